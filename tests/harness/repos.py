@@ -1,0 +1,28 @@
+"""Git repositories, made on the host by the test's user."""
+
+from harness.host import require
+
+AUTHOR = "Tess Tester <tess@example.test>"
+
+
+def git(host, *arguments, cwd=None):
+    return host.outside(["git", *arguments], cwd=cwd).ok()
+
+
+def make_repository(host, path):
+    """Makes a repository with one commit, for a user whose identity is in ~/.gitconfig."""
+    require("git")
+    if not (host.home / ".gitconfig").exists():
+        host.write(
+            host.home / ".gitconfig",
+            "[user]\nname = Tess Tester\nemail = tess@example.test\n[init]\ndefaultBranch = main\n",
+        )
+    path = host.mkdir(path)
+    host.write(path / "README", "hello\n")
+    host.write(path / "src/code.txt", "code\n")
+    host.outside("git init -q && git add -A && git commit -qm first", cwd=path).ok()
+    return path
+
+
+def last_commit(host, cwd=None):
+    return git(host, "log", "-1", "--format=%s by %an <%ae>", cwd=cwd)

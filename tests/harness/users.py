@@ -1,0 +1,42 @@
+"""The two kinds of user that start Tideyard: root, and anybody else."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+
+USER_NAMES = ("root", "user")
+# Has no account and owns no files, so nothing on the machine needs setting up.
+SPARE_ID = 60123
+
+
+@dataclass(frozen=True)
+class User:
+    uid: int
+    gid: int
+
+    @property
+    def is_current(self):
+        return self.uid == os.geteuid()
+
+    def popen_arguments(self):
+        if self.is_current:
+            return {}
+        return {"user": self.uid, "group": self.gid, "extra_groups": []}
+
+    def command_prefix(self):
+        """Becomes this user, for launchers that cannot take `popen_arguments`."""
+        if self.is_current:
+            return []
+        return ["setpriv", f"--reuid={self.uid}", f"--regid={self.gid}", "--clear-groups"]
+
+    def own(self, path):
+        os.lchown(path, self.uid, self.gid)
+
+
+def find_user(name):
+    if os.geteuid() == 0:
+        return User(0, 0) if name == "root" else User(SPARE_ID, SPARE_ID)
+    if name == "root":
+        pytest.skip("needs root")
+    return User(os.geteuid(), os.getegid())
