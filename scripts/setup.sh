@@ -1,0 +1,66 @@
+# shellcheck shell=bash
+# Prerequisites of the tests and the linters. Source this from the top of the repository.
+
+VENV=target/venv
+
+# Each system program that a test uses, and the Debian package that has it.
+declare -A SYSTEM_PACKAGES=(
+    [cc]=build-essential
+    [curl]=curl
+    [git]=git
+    [ip]=iproute2
+    [make]=make
+    [node]=nodejs
+    [npm]=npm
+    [python3]=python3
+    [setpriv]=util-linux
+    [vim]=vim
+)
+# Where the tests' users look for programs; tests/harness/host.py has the same list.
+SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin
+
+in_ci() {
+    [[ ${CI:-} == true ]]
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    else
+        sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" "$@"
+    fi
+}
+
+install_system_packages() {
+    local program missing=()
+    for program in "${!SYSTEM_PACKAGES[@]}"; do
+        PATH=$SYSTEM_PATH command -v "$program" > /dev/null ||
+            missing+=("${SYSTEM_PACKAGES[$program]}")
+    done
+    PATH=$SYSTEM_PATH python3 -c 'import ensurepip' 2> /dev/null || missing+=(python3-venv)
+    ((${#missing[@]} > 0)) || return 0
+    as_root apt-get update -q
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qy --no-install-recommends "${missing[@]}"
+}
+
+# The copy of the requirements is written last, so it also shows that the install finished.
+make_venv() {
+    if cmp -s tests/requirements.txt "$VENV/requirements.txt" && [[ -x $VENV/bin/python ]]; then
+        return
+    fi
+    if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "The tests need Python 3.11 or later as python3." >&2
+        return 1
+    fi
+    python3 -m venv --clear "$VENV"
+    "$VENV/bin/python" -m pip install --quiet --requirement tests/requirements.txt
+    cp tests/requirements.txt "$VENV/requirements.txt"
+}
+
+set_up() {
+    if in_ci; then
+        install_system_packages
+    fi
+    make_venv
+}
