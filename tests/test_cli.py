@@ -1,0 +1,141 @@
+"""Usage errors, Tideyard's own messages, and `mcp --print-config`."""
+
+import json
+import os
+import re
+
+import pytest
+
+USAGE_CODES = [("run", 125), ("mcp", 2)]
+ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b"
+
+
+def start(host, command, *flags):
+    tail = ["--", "touch", "ran"] if command == "run" else []
+    return host.tideyard(command, *flags, *tail)
+
+
+def assert_no_escapes(text):
+    assert not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f]", text), repr(text)
+
+
+@pytest.mark.only_as("user")
+def test_help_and_version(host):
+    assert {"run", "mcp", "doctor"} <= set(host.tideyard("--help").ok().split())
+    assert "--workspace" in host.tideyard("run", "--help").ok()
+    assert re.match(r"tideyard \d+\.\d+\.\d+", host.tideyard("--version").ok())
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize("arguments", [[], ["frobnicate"], ["doctor", "--frobnicate"]])
+def test_bad_usage_is_2(host, arguments):
+    result = host.tideyard(*arguments)
+    assert (result.code, result.out) == (2, "")
+    assert "usage" in result.err.lower()
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize(("command", "code"), USAGE_CODES)
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--frobnicate"], "--frobnicate"),
+        (["--sandbox-mode", "everything"], "workspace-write"),
+        (["--git", "sometimes"], "protect"),
+        (["--env", "=value"], "env"),
+        (["--workspace", ""], "workspace"),
+        (["--workspace", "missing"], "missing"),
+        (["--workspace", "file.txt"], "file.txt"),
+        (["--readable-root", "missing"], "missing"),
+        (["--readable-root", ""], "readable"),
+        (["--writable-root", "missing"], "missing"),
+        (["--writable-root", ""], "writable"),
+    ],
+    ids=lambda value: "=".join(value) if isinstance(value, list) else "",
+)
+def test_bad_flag_is_named_and_nothing_runs(host, command, code, flags, named):
+    host.write("file.txt", "")
+    result = start(host, command, *flags)
+    assert (result.code, result.out) == (code, "")
+    assert named in result.err
+    assert os.listdir(host.workspace) == ["file.txt"]
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize("value", ["soon", "-1", "nan", "1e999"])
+def test_bad_duration_is_named(host, value):
+    for command, flag, code in [("run", "--timeout", 125), ("mcp", "--yield-after", 2)]:
+        result = start(host, command, f"{flag}={value}")
+        assert result.code == code
+        assert flag in result.err
+
+
+@pytest.mark.parametrize(("command", "code"), USAGE_CODES)
+@pytest.mark.parametrize("path", ["/", "~", "~/..", "~/project/..", "link-to-home"])
+def test_home_and_its_ancestors_are_refused_as_the_workspace(host, command, code, path):
+    host.symlink("link-to-home", host.home)
+    result = start(host, command, "--workspace", path)
+    assert result.code == code
+    assert "workspace" in result.err
+
+
+def test_run_refuses_to_default_to_the_home(host):
+    result = host.tideyard("run", "--", "touch", "ran", cwd=host.home)
+    assert result.code == 125
+    assert "--workspace" in result.err
+    assert not (host.home / "ran").exists()
+
+
+def test_missing_command_is_named_without_its_escape_sequences(host):
+    result = host.inside([f"missing{ESCAPES}"])
+    assert "missing" in result.err
+    assert_no_escapes(result.err)
+
+
+def test_bad_path_is_named_without_its_escape_sequences(host):
+    result = start(host, "run", "--workspace", f"missing{ESCAPES}")
+    assert "missing" in result.err
+    assert_no_escapes(result.err)
+
+
+def test_server_log_carries_no_escape_sequences(server):
+    server.run(f"echo '{ESCAPES}' >&2; mkdir '{ESCAPES}'")
+    server.error("read_file", path=ESCAPES)
+    server.request(ESCAPES).response()
+    server.send_bytes(f"{ESCAPES}\n".encode())
+    assert server.close() == 0
+    assert_no_escapes(server.log)
+
+
+def printed_server(host, *flags, **options):
+    config = json.loads(host.tideyard("mcp", *flags, "--print-config", **options).ok())
+    (entry,) = config["mcpServers"].values()
+    return entry
+
+
+def test_printed_config_has_absolute_paths_and_this_shells_path(host):
+    host.mkdir(host.home / "notes")
+    host.prepend_path(host.mkdir(host.home / "bin"))
+    entry = printed_server(host, "--workspace", ".", "--readable-root=~/notes")
+    assert entry["command"] == str(host.binary)
+    assert entry["env"]["PATH"] == host.env["PATH"]
+    assert entry["args"][0] == "mcp"
+    assert "--print-config" not in entry["args"]
+    for path in (host.workspace, host.home / "notes"):
+        assert any(argument.endswith(str(path)) for argument in entry["args"])
+
+
+def test_printed_config_starts_the_same_server_from_anywhere(host, canary):
+    flags = ["--workspace", ".", "--readable-root", "../../elsewhere", "--env", "COLOUR=sea green"]
+    entry = printed_server(host, *flags, "--sandbox-mode", "read-only", "--tools", "terminal")
+    host.env = {"HOME": str(host.home)}
+    server = host.connect([entry["command"], *entry["args"]], env=entry["env"])
+    info = server.call("workspace_info")
+    assert (info["workspace"], info["sandbox_mode"]) == (str(host.workspace), "read-only")
+    assert server.output(f"echo $COLOUR; cat {canary.path}") == f"sea green\n{canary.secret}"
+    assert "read_file" not in server.tools
+
+
+def test_print_config_checks_the_flags(host):
+    result = host.tideyard("mcp", "--workspace", "missing", "--print-config")
+    assert (result.code, result.out) == (2, "")
