@@ -1,0 +1,43 @@
+//! Compiles the guest into a small static program for the library to embed.
+//!
+//! This calls `rustc` directly: a nested Cargo project is left out of published packages and fails
+//! in vendored builds. That is also why the guest uses the standard library alone.
+
+use std::env;
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::Command;
+
+const FLAGS: &[&str] = &[
+    "--edition=2024",
+    "--crate-name=tideyard_guest",
+    "--cfg=tideyard_guest",
+    "--cap-lints=allow",
+    "-Copt-level=s",
+    "-Cpanic=abort",
+    "-Clto=fat",
+    "-Ccodegen-units=1",
+    "-Cstrip=symbols",
+    "-Ctarget-feature=+crt-static",
+    // No relocations to apply, so idle guests share more of their pages.
+    "-Crelocation-model=static",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=src/guest");
+    if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
+        return Err("Tideyard runs on Linux only; on macOS or Windows, build it in a Linux VM or WSL2".into());
+    }
+    let mut rustc = Command::new(env::var("RUSTC")?);
+    rustc.args(FLAGS).arg("--target").arg(env::var("TARGET")?).arg("src/guest/mod.rs");
+    rustc.arg("-o").arg(PathBuf::from(env::var("OUT_DIR")?).join("guest"));
+    if let Ok(linker) = env::var("RUSTC_LINKER") {
+        rustc.arg(format!("-Clinker={linker}"));
+    }
+    if !rustc.status()?.success() {
+        return Err("cannot build the guest; it links the C library statically, so where the linker \
+                    misses libc.a, install it (glibc-static on Fedora and openSUSE)"
+            .into());
+    }
+    Ok(())
+}

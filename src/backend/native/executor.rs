@@ -1,0 +1,243 @@
+//! Runs a plan in the cloned child.
+//!
+//! The child shares the memory of a host that has threads, so nothing here allocates, locks or panics.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::process::{Gid, Uid};
+use rustix::thread::ThreadNameSpaceType;
+
+use super::landlock::{self, Rights};
+use super::netlink::Messages;
+use super::step::{Node, Origin, Step};
+use super::sys;
+
+/// The child's only message: which step failed, and how.
+pub(super) struct Failure {
+    pub step: usize,
+    pub errno: Errno,
+}
+
+impl Failure {
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (step, errno) = bytes.split_first_chunk()?;
+        let errno = Errno::from_raw_os_error(i32::from_ne_bytes(errno.try_into().ok()?));
+        Some(Self { step: u32::from_ne_bytes(*step) as usize, errno })
+    }
+
+    fn encode(&self) -> [u8; 8] {
+        let ([a, b, c, d], [e, f, g, h]) =
+            ((self.step as u32).to_ne_bytes(), self.errno.raw_os_error().to_ne_bytes());
+        [a, b, c, d, e, f, g, h]
+    }
+}
+
+/// What the steps use of the host's.
+#[derive(Default)]
+pub(super) struct Resources<'a> {
+    /// For each step, the tree that root has already cloned for it.
+    pub trees: &'a [Option<OwnedFd>],
+    /// The guest's program and its descriptors.
+    pub guest: Option<(BorrowedFd<'a>, [BorrowedFd<'a>; 4])>,
+    /// A pidfd of the running sandbox.
+    pub sandbox: Option<BorrowedFd<'a>>,
+}
+
+struct Executor<'a> {
+    resources: &'a Resources<'a>,
+    root: Option<OwnedFd>,
+}
+
+/// The child's whole life. `keep` lists the descriptors of `resources`, sorted.
+pub(super) fn run(steps: &[Step], resources: &Resources<'_>, keep: &[RawFd], socket: BorrowedFd<'_>) -> i32 {
+    // First of all, let go of the host's descriptors: one of them may be another sandbox's lifeline.
+    if sys::close_others(keep, socket).is_err() || rustix::io::read(socket, &mut [0]) != Ok(1) {
+        return 1;
+    }
+    let mut executor = Executor { resources, root: None };
+    for (step, action) in steps.iter().enumerate() {
+        if let Err(errno) = executor.perform(step, action) {
+            let _ = rustix::io::write(socket, &Failure { step, errno }.encode());
+            return 1;
+        }
+    }
+    0
+}
+
+impl Executor<'_> {
+    fn perform(&mut self, index: usize, step: &Step) -> Result<()> {
+        match step {
+            Step::BecomeUser(ids) => {
+                let (uid, gid) = (Uid::from_raw_unchecked(ids.uid), Gid::from_raw_unchecked(ids.gid));
+                rustix::thread::set_thread_groups(&[])?;
+                rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+                rustix::thread::set_thread_res_uid(uid, uid, uid)
+            }
+            Step::NewSession => rustix::process::setsid().map(drop),
+            Step::SetHostname(name) => rustix::system::sethostname(name.as_bytes()),
+            Step::ConfigureLoopback(messages) => configure(None, messages),
+            Step::NewRoot => {
+                let root = new_mount(
+                    c"tmpfs",
+                    &[(c"mode", c"0755")],
+                    libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV,
+                )?;
+                // On top of the old root, it hides nothing: absolute paths go on starting underneath.
+                rustix::mount::move_mount(&root, c"", CWD, c"/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+                self.root = Some(root);
+                Ok(())
+            }
+            Step::Make { parent, name, node } => make(self.open(parent)?.as_fd(), name, node),
+            Step::Bind { origin, target, flags } => self.attach(self.tree(index, origin, *flags)?, target),
+            Step::Mount { kind, options, target, flags } => {
+                self.attach(new_mount(kind, options, *flags)?, target)
+            }
+            Step::Seal(target) => {
+                sys::restrict_mount(self.open(target)?.as_fd(), libc::MOUNT_ATTR_RDONLY, None, false)
+            }
+            Step::PivotRoot => {
+                rustix::process::fchdir(self.root.as_ref().ok_or(Errno::BADF)?)?;
+                rustix::process::pivot_root(c".", c".")?;
+                rustix::mount::unmount(c".", UnmountFlags::DETACH)
+            }
+            Step::DropPrivileges => {
+                sys::drop_capability_bounds().and_then(|()| rustix::thread::set_no_new_privs(true))
+            }
+            Step::Landlock { abi, rules } => self.landlock(*abi, rules),
+            Step::Seccomp(filter) => sys::load_filter(filter),
+            Step::Execute => {
+                let (program, descriptors) = self.resources.guest.ok_or(Errno::BADF)?;
+                Err(sys::execute(program, c"tideyard-guest", descriptors))
+            }
+            Step::Rebind { origin, target, flags } => self.rebind(index, origin, target, *flags),
+        }
+    }
+
+    /// Opens a path in the sandbox. A lasting home holds whatever the last run left, so no link is
+    /// followed; one at the very end is opened itself.
+    fn open(&self, path: &CStr) -> Result<OwnedFd> {
+        let relative =
+            path.to_bytes_with_nul().get(1..).and_then(|rest| CStr::from_bytes_with_nul(rest).ok());
+        let relative = relative.ok_or(Errno::INVAL)?;
+        open_exactly(
+            self.root.as_ref().ok_or(Errno::BADF)?.as_fd(),
+            if relative.is_empty() { c"." } else { relative },
+        )
+    }
+
+    fn tree(&self, index: usize, origin: &Origin, flags: u64) -> Result<OwnedFd> {
+        if let Some(Some(tree)) = self.resources.trees.get(index) {
+            return rustix::io::fcntl_dupfd_cloexec(tree, 0);
+        }
+        let source = match origin {
+            Origin::Host(path, _) => open_source(path)?,
+            Origin::Inside(path) => self.open(path)?,
+        };
+        clone_tree(source.as_fd(), flags, None)
+    }
+
+    fn attach(&self, tree: OwnedFd, target: &CStr) -> Result<()> {
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+        rustix::mount::move_mount(tree, c"", self.open(target)?, c"", flags)
+    }
+
+    fn landlock(&self, abi: u32, rules: &[(std::ffi::CString, Rights)]) -> Result<()> {
+        let ruleset = sys::landlock_ruleset(landlock::handled_rights(abi), landlock::scopes(abi))?;
+        for (path, rights) in rules {
+            sys::landlock_allow(ruleset.as_fd(), self.open(path)?.as_fd(), rights.bits(abi))?;
+        }
+        sys::landlock_enforce(ruleset.as_fd())
+    }
+
+    fn rebind(&mut self, index: usize, origin: &Origin, target: &CStr, flags: u64) -> Result<()> {
+        let sandbox = self.resources.sandbox.ok_or(Errno::BADF)?;
+        rustix::thread::move_into_thread_name_spaces(sandbox, ThreadNameSpaceType::USER)?;
+        let from_host = match origin {
+            // Cloning a tree takes a mount namespace that we own, and that still shows the host.
+            Origin::Host(..) => Some(sys::unshare_mounts().and_then(|()| self.tree(index, origin, flags))?),
+            Origin::Inside(_) => None,
+        };
+        rustix::thread::move_into_thread_name_spaces(sandbox, ThreadNameSpaceType::MOUNT)?;
+        self.root = Some(open_exactly(CWD, c"/")?);
+        self.attach(from_host.map_or_else(|| self.tree(index, origin, flags), Ok)?, target)
+    }
+}
+
+fn open_exactly(directory: BorrowedFd<'_>, path: &CStr) -> Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    rustix::fs::openat2(directory, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+/// The path had no links when the policy was checked. Another sandbox may have put one there since.
+pub(super) fn open_source(path: &CStr) -> Result<OwnedFd> {
+    rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+pub(super) fn clone_tree(
+    source: BorrowedFd<'_>,
+    flags: u64,
+    idmap: Option<BorrowedFd<'_>>,
+) -> Result<OwnedFd> {
+    let how = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    let tree = rustix::mount::open_tree(source, c"", how)?;
+    sys::restrict_mount(tree.as_fd(), flags, idmap, true)?;
+    Ok(tree)
+}
+
+fn new_mount(kind: &CStr, options: &[(&CStr, &CStr)], flags: u64) -> Result<OwnedFd> {
+    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in options {
+        rustix::mount::fsconfig_set_string(&context, *key, *value)?;
+    }
+    rustix::mount::fsconfig_create(&context)?;
+    rustix::mount::fsmount(
+        context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        MountAttrFlags::from_bits_retain(flags as u32),
+    )
+}
+
+fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
+    let create = |mode| {
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+        rustix::fs::openat(parent, name, flags, Mode::from_raw_mode(mode))
+    };
+    let result = match node {
+        Node::Directory => rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)),
+        Node::MountPoint => create(0o644).map(drop),
+        Node::File { contents, mode } => return rustix::io::write(create(*mode)?, contents).map(drop),
+        Node::Symlink(target) => {
+            let mut old = [0; 512];
+            let length = rustix::fs::readlinkat_raw(parent, name, &mut old[..]);
+            if length.is_ok_and(|length| old.get(..length) != Some(target.as_bytes())) {
+                let _ = rustix::fs::unlinkat(parent, name, AtFlags::empty());
+            }
+            rustix::fs::symlinkat(target.as_c_str(), parent, name)
+        }
+    };
+    // An earlier run with the same home has made it already.
+    result.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
+}
+
+/// The kernel handles the messages during `send`, so any complaint is waiting when that returns.
+fn configure(protocol: Option<Protocol>, messages: &Messages) -> Result<()> {
+    let socket =
+        rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+    rustix::net::send(&socket, &messages.0, SendFlags::empty())?;
+    let mut reply = [0; 20];
+    match (rustix::net::recv(&socket, &mut reply, RecvFlags::DONTWAIT), reply) {
+        (Err(Errno::AGAIN), _) => Ok(()),
+        (Err(errno), _) => Err(errno),
+        (Ok(_), [.., a, b, c, d]) => {
+            Err(Errno::from_raw_os_error(i32::from_ne_bytes([a, b, c, d]).saturating_neg().clamp(1, 4095)))
+        }
+    }
+}

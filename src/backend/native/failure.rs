@@ -1,0 +1,119 @@
+//! Why a native sandbox could not be made, and what to do about it on this host.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::step::Step;
+use crate::error::{Error, ErrorCode, describe};
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum SetupError {
+    #[error("this kernel has no Landlock ({})", describe(.0))]
+    NoLandlock(io::Error),
+    #[error("cannot compile the seccomp filter: {0}")]
+    Filter(String),
+    #[error("cannot hold the guest program in memory: {}", describe(.0))]
+    GuestImage(io::Error),
+    #[error("cannot make the sandbox's descriptors: {}", describe(.0))]
+    Descriptors(io::Error),
+    #[error("cannot create the user namespace and the namespaces in it: {}", describe(.0))]
+    Namespaces(io::Error),
+    #[error("cannot map the user namespace's ids: {}", describe(.0))]
+    IdMaps(io::Error),
+    #[error("cannot give {} to the sandbox's user: {}", .0.display(), describe(.1))]
+    Chown(PathBuf, io::Error),
+    #[error("cannot prepare the mount of {}: {}", .0.display(), describe(.1))]
+    Tree(PathBuf, io::Error),
+    #[error("cannot make an ID-mapped mount of {}: {}", .0.display(), describe(.1))]
+    MappedTree(PathBuf, io::Error),
+    #[error("cannot {}: {}", .0, describe(.1))]
+    Step(Box<Step>, io::Error),
+}
+
+const RUN_UNPRIVILEGED: &str = "run Tideyard as an ordinary user";
+const IN_A_CONTAINER: &str = "in a container, start it with `--security-opt seccomp=unconfined --security-opt \
+                              apparmor=unconfined --security-opt systempaths=unconfined` and a non-root user";
+
+impl SetupError {
+    fn errno(&self) -> Option<i32> {
+        match self {
+            Self::Filter(_) => None,
+            Self::NoLandlock(error)
+            | Self::GuestImage(error)
+            | Self::Descriptors(error)
+            | Self::Namespaces(error)
+            | Self::IdMaps(error)
+            | Self::Chown(_, error)
+            | Self::Tree(_, error)
+            | Self::MappedTree(_, error)
+            | Self::Step(_, error) => error.raw_os_error(),
+        }
+    }
+
+    fn diagnose(&self) -> (ErrorCode, String) {
+        let isolation = |remedy: &str| (ErrorCode::IsolationUnavailable, remedy.to_owned());
+        let step = if let Self::Step(step, _) = self { Some(&**step) } else { None };
+        match (self, step, self.errno().unwrap_or_default()) {
+            (_, _, libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM) => (
+                ErrorCode::LimitReached,
+                "end some sandboxes, or raise the limits that `ulimit -a` shows".into(),
+            ),
+            (Self::NoLandlock(_), ..) | (_, Some(Step::Landlock { .. }), _) => isolation(
+                "add `landlock` to the kernel's `lsm=` boot option, or accept one layer less with --isolation no-landlock",
+            ),
+            (Self::GuestImage(_), ..) | (_, Some(Step::Execute), libc::EACCES)
+                if setting("vm/memfd_noexec") == "2" =>
+            {
+                isolation("programs in memory are forbidden here; set the sysctl vm.memfd_noexec to 1")
+            }
+            (Self::Namespaces(_), _, libc::ENOSPC) => isolation(
+                "the limit on namespaces is used up or is zero; raise the sysctl user.max_user_namespaces and its siblings",
+            ),
+            (
+                Self::Tree(..) | Self::Step(..),
+                _,
+                libc::ENOENT | libc::ELOOP | libc::ENOTDIR | libc::EINVAL,
+            ) if !matches!(step, Some(Step::PivotRoot | Step::Seccomp(_))) => {
+                let remedy = "the path has changed, or an earlier run left something else there in the \
+                              sandbox's home; try again, or use --fresh-home";
+                (ErrorCode::Io, remedy.into())
+            }
+            (Self::MappedTree(..), _, libc::EINVAL) => isolation(&format!(
+                "root needs that to keep its rights out of the sandbox, and this file system lacks it; \
+                 {RUN_UNPRIVILEGED}, or give the directory to one with chown"
+            )),
+            (Self::Namespaces(_) | Self::IdMaps(_) | Self::Step(..), _, libc::EPERM | libc::EACCES) => {
+                isolation(&forbidden_remedy())
+            }
+            (Self::Chown(..) | Self::Tree(..) | Self::MappedTree(..), ..) => {
+                isolation(&format!("root lacks some of its usual privileges here; {RUN_UNPRIVILEGED}"))
+            }
+            _ => isolation("Tideyard needs Linux 5.15 or later; `tideyard doctor` shows what this host has"),
+        }
+    }
+}
+
+fn setting(name: &str) -> String {
+    fs::read_to_string(Path::new("/proc/sys").join(name)).unwrap_or_default().trim().to_owned()
+}
+
+fn forbidden_remedy() -> String {
+    if setting("kernel/apparmor_restrict_unprivileged_userns") == "1" {
+        "AppArmor restricts user namespaces here; allow them for this program with `tideyard doctor \
+         --print-apparmor | sudo tee /etc/apparmor.d/tideyard && sudo apparmor_parser -r /etc/apparmor.d/tideyard`"
+            .into()
+    } else if setting("kernel/unprivileged_userns_clone") == "0" {
+        "unprivileged user namespaces are turned off; set the sysctl kernel.unprivileged_userns_clone to 1"
+            .into()
+    } else {
+        format!("a seccomp filter, a security module or a file's mode forbids it; {IN_A_CONTAINER}")
+    }
+}
+
+impl From<SetupError> for Error {
+    fn from(error: SetupError) -> Self {
+        let (code, remedy) = error.diagnose();
+        code.because(error).advise(remedy)
+    }
+}

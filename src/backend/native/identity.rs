@@ -1,0 +1,128 @@
+//! Who a sandbox's processes are on the host.
+//!
+//! For an ordinary user they are that user. Root cannot do the same: even without capabilities, uid 0
+//! opens root's files and sockets, writes sysctls and escapes the process limit. So root's sandboxes
+//! run under an unprivileged uid, and ID-mapped mounts make the granted directories appear as its own.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Pid, WaitId, WaitIdOptions};
+
+use super::sys::{self, Child};
+
+/// In a range that neither distributions nor systemd assign, and low enough for every archive format.
+const RESERVED_ID: u32 = 65529;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Ids {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Ids {
+    pub fn of(metadata: &fs::Metadata) -> Self {
+        Self { uid: metadata.uid(), gid: metadata.gid() }
+    }
+
+    fn without_root(self) -> Self {
+        let replace = |id| if id == 0 { RESERVED_ID } else { id };
+        Self { uid: replace(self.uid), gid: replace(self.gid) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Identity {
+    /// Never 0: programs that think they are root try things that then fail, such as tar's `chown`.
+    pub inside: Ids,
+    pub on_host: Ids,
+    /// The machine's real root started us.
+    pub leaves_root: bool,
+}
+
+impl Identity {
+    pub fn choose(workspace: Option<&Path>) -> Self {
+        let own = Ids { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
+        // /proc/sys belongs to the real root, who has another number in a rootless container.
+        if own.uid != 0 || fs::metadata("/proc/sys").is_ok_and(|metadata| metadata.uid() != 0) {
+            return Self { inside: own.without_root(), on_host: own, leaves_root: false };
+        }
+        // Another user's workspace needs no mapping, so it works on every file system.
+        let owner = workspace.and_then(|path| fs::metadata(path).ok()).map(|metadata| Ids::of(&metadata));
+        let ids = owner.filter(|owner| owner.uid != 0).unwrap_or(Ids { uid: 0, gid: 0 }).without_root();
+        Self { inside: ids, on_host: ids, leaves_root: true }
+    }
+
+    pub fn write_maps(&self, pid: Pid) -> rustix::io::Result<()> {
+        // Root's child drops its groups itself; anyone else must renounce that first.
+        if !self.leaves_root {
+            write_proc(pid, "setgroups", "deny")?;
+        }
+        write_proc(pid, "uid_map", &format!("{} {} 1", self.inside.uid, self.on_host.uid))?;
+        write_proc(pid, "gid_map", &format!("{} {} 1", self.inside.gid, self.on_host.gid))
+    }
+
+    /// A user namespace that shows `owner`'s files as the sandbox's, and all others as they are.
+    pub fn mapping_from(&self, owner: Ids) -> io::Result<Arc<OwnedFd>> {
+        static MADE: Mutex<BTreeMap<(Ids, Ids), Arc<OwnedFd>>> = Mutex::new(BTreeMap::new());
+        let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(namespace) = made.get(&(owner, self.on_host)) {
+            return Ok(namespace.clone());
+        }
+        let mut wait = |socket: std::os::fd::BorrowedFd<'_>| {
+            i32::from(
+                sys::close_others(&[], socket).and_then(|()| rustix::io::read(socket, &mut [0])).is_err(),
+            )
+        };
+        let (child, namespace) = Child::spawn(libc::CLONE_NEWUSER, &mut wait, |child, _| {
+            write_proc(child.pid, "uid_map", &exchange(owner.uid, self.on_host.uid))?;
+            write_proc(child.pid, "gid_map", &exchange(owner.gid, self.on_host.gid))?;
+            rustix::fs::open(format!("/proc/{}/ns/user", child.pid), OFlags::CLOEXEC, Mode::empty())
+        })?;
+        let _ = rustix::process::waitid(WaitId::PidFd(child.pidfd.as_fd()), WaitIdOptions::EXITED);
+        Ok(made.entry((owner, self.on_host)).or_insert(Arc::new(namespace?)).clone())
+    }
+}
+
+fn write_proc(pid: Pid, name: &str, text: &str) -> rustix::io::Result<()> {
+    let file =
+        rustix::fs::open(format!("/proc/{pid}/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::io::write(file, text.as_bytes()).map(drop)
+}
+
+/// An id map in which `a` and `b` change places.
+fn exchange(a: u32, b: u32) -> String {
+    let (low, high) = (a.min(b), a.max(b));
+    let ranges = match high - low {
+        0 => vec![(0, 0, u32::MAX)],
+        gap => vec![
+            (0, 0, low),
+            (low, high, 1),
+            (low + 1, low + 1, gap - 1),
+            (high, low, 1),
+            (high + 1, high + 1, u32::MAX - high - 1),
+        ],
+    };
+    ranges
+        .iter()
+        .filter(|range| range.2 > 0)
+        .map(|(from, to, count)| format!("{from} {to} {count}\n"))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exchange_maps_every_id_once() {
+        assert_eq!(exchange(0, 5), "0 5 1\n1 1 4\n5 0 1\n6 6 4294967289\n");
+        assert_eq!(exchange(7, 7), "0 0 4294967295\n");
+    }
+}

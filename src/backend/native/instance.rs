@@ -1,0 +1,81 @@
+//! A running native sandbox.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use super::executor::Resources;
+use super::identity::Identity;
+use super::step::Step;
+use super::{launch, plan};
+use crate::backend::{BoxFuture, Instance, Mount, Source};
+use crate::error::Result;
+
+/// Tells a file from its replacement. File systems reuse an inode's number at once.
+type Stamp = Option<(u64, Option<SystemTime>)>;
+
+/// The mounts that the kernel drops, or leaves stale, when the host renames a new file over their
+/// source. Git does that to its config on every change.
+pub(super) struct Renewals(Mutex<Vec<(Mount, Stamp)>>);
+
+impl Renewals {
+    /// Call this before the mounts are made, so that no replacement can go unnoticed.
+    pub fn of(mounts: &[Mount]) -> Self {
+        let mut stamped: Vec<_> =
+            mounts.iter().filter_map(|it| Some((it.clone(), stamp(host_path(it)?)))).collect();
+        stamped.sort_by(|a, b| a.0.target.cmp(&b.0.target));
+        Self(Mutex::new(stamped))
+    }
+}
+
+fn host_path(mount: &Mount) -> Option<&Path> {
+    match &mount.source {
+        Source::Tracked { path } | Source::Guard { path, .. } => Some(path),
+        _ => None,
+    }
+}
+
+fn stamp(path: &Path) -> Stamp {
+    let metadata = path.symlink_metadata().ok()?;
+    let modified = || metadata.modified().ok().filter(|_| metadata.is_file());
+    Some((metadata.ino(), metadata.created().ok().or_else(modified)))
+}
+
+pub(super) struct Running {
+    pub pidfd: Arc<OwnedFd>,
+    pub identity: Identity,
+    pub renewals: Renewals,
+}
+
+impl Instance for Running {
+    fn renew(&self) -> Result<()> {
+        for (mount, old) in self.renewals.0.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+            let new = host_path(mount).and_then(stamp);
+            if new.is_none() || new == *old {
+                continue;
+            }
+            if let Some((origin, flags)) = plan::renewable(&mount.target, &mount.source, &|_| true) {
+                let steps = [Step::Rebind { origin, target: plan::c_path(&mount.target), flags }];
+                let resources = Resources { sandbox: Some(self.pidfd.as_fd()), ..Resources::default() };
+                launch::kill_and_collect(launch::run(&steps, 0, &self.identity, resources)?.pidfd.as_fd());
+            }
+            *old = new;
+        }
+        Ok(())
+    }
+
+    fn terminate(&self) -> BoxFuture<'_, ()> {
+        let pidfd = self.pidfd.clone();
+        Box::pin(async move {
+            _ = tokio::task::spawn_blocking(move || launch::kill_and_collect(pidfd.as_fd())).await
+        })
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        launch::kill_and_collect(self.pidfd.as_fd());
+    }
+}

@@ -1,0 +1,64 @@
+//! What this host can enforce, for `tideyard doctor`.
+
+use std::path::Path;
+
+use super::identity::Identity;
+use super::landlock::{ABI_WITH_RENAME, ABI_WITH_SOCKETS};
+use super::sys;
+use crate::backend::Finding;
+
+pub(super) fn rename_gap(abi: u32) -> Option<String> {
+    (abi < ABI_WITH_RENAME).then(|| {
+        "this kernel's Landlock refuses to rename or link a file into another directory, which breaks some \
+         build tools; use Linux 5.19 or later, or --isolation no-landlock"
+            .into()
+    })
+}
+
+pub(crate) fn host_findings() -> Vec<Finding> {
+    let identity = Identity::choose(None);
+    let mut findings = vec![
+        Finding::ok("kernel", format!("Linux {}", rustix::system::uname().release().to_string_lossy())),
+        Finding::ok(
+            "user",
+            match identity.leaves_root {
+                true => format!(
+                    "started by root, so commands run as uid {} or as the workspace's owner",
+                    identity.on_host.uid
+                ),
+                false => format!("commands run as uid {}, without capabilities", identity.on_host.uid),
+            },
+        ),
+    ];
+    // Its absence is reported by the launch that then fails.
+    let Ok(abi @ 1..) = sys::landlock_abi() else { return findings };
+    findings.push(match rename_gap(abi) {
+        Some(gap) => Finding::warn("landlock", format!("ABI {abi}"), gap),
+        None => Finding::ok("landlock", format!("ABI {abi}")),
+    });
+    findings.push(match abi {
+        ABI_WITH_SOCKETS.. => {
+            Finding::ok("unix sockets", "the host's are closed, even in a granted directory")
+        }
+        _ => Finding::warn(
+            "unix sockets",
+            "a host socket that lies in the workspace or in a granted directory can be connected to",
+            format!(
+                "grant no directory that holds one, or use a kernel with Landlock ABI {ABI_WITH_SOCKETS}"
+            ),
+        ),
+    });
+    findings
+}
+
+/// A profile that restricts nothing, and lets this one program make user namespaces.
+pub(crate) fn apparmor_profile(program: &Path) -> String {
+    let mut quoted = String::new();
+    for character in program.to_string_lossy().chars() {
+        quoted.extend("\"\\*?[]{}^".contains(character).then_some('\\').into_iter().chain([character]));
+    }
+    format!(
+        "abi <abi/4.0>,\ninclude <tunables/global>\n\nprofile tideyard \"{quoted}\" flags=(unconfined) {{\n  \
+         userns,\n\n  include if exists <local/tideyard>\n}}\n"
+    )
+}

@@ -1,0 +1,109 @@
+//! The steps that a plan is made of.
+
+use std::ffi::{CStr, CString};
+use std::fmt;
+
+use super::identity::Ids;
+use super::landlock::Rights;
+use super::netlink::Messages;
+
+/// Paths in the sandbox are absolute, as its programs will see them, and have no links in them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Drops the supplementary groups too.
+    BecomeUser(Ids),
+    /// Leaves the terminal's session, so that only the host gets its signals.
+    NewSession,
+    SetHostname(&'static str),
+    ConfigureLoopback(Messages),
+    /// An empty file system in memory, which the later steps fill.
+    NewRoot,
+    Make {
+        parent: CString,
+        name: CString,
+        node: Node,
+    },
+    Bind {
+        origin: Origin,
+        target: CString,
+        flags: u64,
+    },
+    Mount {
+        kind: &'static CStr,
+        options: &'static [(&'static CStr, &'static CStr)],
+        target: CString,
+        flags: u64,
+    },
+    /// Makes one mount read-only, and not those below it.
+    Seal(CString),
+    /// Switches to the new root, and lets go of the host's.
+    PivotRoot,
+    DropPrivileges,
+    Landlock {
+        abi: u32,
+        rules: Vec<(CString, Rights)>,
+    },
+    Seccomp(&'static [seccompiler::sock_filter]),
+    Execute,
+    /// A `Bind` into a sandbox that is already running.
+    Rebind {
+        origin: Origin,
+        target: CString,
+        flags: u64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Node {
+    Directory,
+    /// An empty file, unless there is one already.
+    MountPoint,
+    File {
+        contents: Vec<u8>,
+        mode: u32,
+    },
+    Symlink(CString),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    Host(CString, Ownership),
+    Inside(CString),
+}
+
+/// Whose files a bind shows as the sandbox's own. It matters only when root starts the sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ownership {
+    Unchanged,
+    /// The owner's, if nobody else could even look inside: the grant would otherwise be void.
+    OwnerIfPrivate,
+    Owner,
+}
+
+/// Completes "cannot ...".
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = |path: &CStr| path.to_string_lossy().into_owned();
+        match self {
+            Self::BecomeUser(ids) => write!(f, "switch to uid {}", ids.uid),
+            Self::NewSession => write!(f, "start a session"),
+            Self::SetHostname(_) => write!(f, "set the host name"),
+            Self::ConfigureLoopback(_) => write!(f, "bring up the loopback interface"),
+            Self::NewRoot => write!(f, "mount the root file system"),
+            Self::Make { parent, name, .. } => {
+                write!(f, "make {}/{}", text(parent).trim_end_matches('/'), text(name))
+            }
+            Self::Bind { origin, target, .. } | Self::Rebind { origin, target, .. } => match origin {
+                Origin::Host(source, _) => write!(f, "mount {} at {}", text(source), text(target)),
+                Origin::Inside(_) => write!(f, "protect {}", text(target)),
+            },
+            Self::Mount { kind, target, .. } => write!(f, "mount {} at {}", text(kind), text(target)),
+            Self::Seal(target) => write!(f, "make {} read-only", text(target)),
+            Self::PivotRoot => write!(f, "switch to the new root (pivot_root)"),
+            Self::DropPrivileges => write!(f, "drop the capabilities"),
+            Self::Landlock { .. } => write!(f, "apply the Landlock rules"),
+            Self::Seccomp(_) => write!(f, "load the seccomp filter"),
+            Self::Execute => write!(f, "start the guest"),
+        }
+    }
+}

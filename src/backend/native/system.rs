@@ -1,0 +1,67 @@
+//! What the plan needs to know of the host's own directories.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::identity::Identity;
+use crate::backend::{Access, Guard, Mount, Source};
+use crate::policy::paths::{Link, SYSTEM_PATHS};
+
+pub(super) const HOSTNAME: &str = "tideyard";
+
+/// In a rootless container, we own /etc without being able to change uid. These would then be readable.
+const OWNERS_SECRETS: &[&str] = &[
+    "/etc/shadow",
+    "/etc/shadow-",
+    "/etc/gshadow",
+    "/etc/gshadow-",
+    "/etc/ssh",
+    "/etc/ssl/private",
+    "/etc/pki/tls/private",
+];
+
+#[derive(Debug, Default)]
+pub(super) struct System {
+    pub mounts: Vec<Mount>,
+    pub links: Vec<Link>,
+    /// Our own versions of files in /etc.
+    pub files: Vec<(PathBuf, String)>,
+}
+
+impl System {
+    pub fn inspect(identity: &Identity, home: &Path) -> Self {
+        let mut system = Self::default();
+        for path in SYSTEM_PATHS.iter().map(PathBuf::from) {
+            match fs::read_link(&path) {
+                Ok(target) => system.links.push(Link { path, target }),
+                Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
+                    let source =
+                        Source::Host { path: path.clone(), is_directory: true, access: Access::Read };
+                    system.mounts.push(Mount { target: path, source });
+                }
+                Err(_) => {}
+            }
+        }
+        if identity.on_host.uid == 0 {
+            for path in OWNERS_SECRETS.iter().map(PathBuf::from).filter(|path| path.exists()) {
+                let guard = if path.is_dir() { Guard::HideDirectory } else { Guard::HideFile };
+                system.mounts.push(Mount { target: path.clone(), source: Source::Guard { path, guard } });
+            }
+        }
+        let (uid, gid, user) = (identity.inside.uid, identity.inside.gid, crate::backend::USER);
+        let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
+        // The host's own may not list the user (LDAP), or name hosts that the sandbox cannot reach.
+        system.add_file("/etc/passwd", format!(
+            "root:x:0:0::/root:/bin/sh\n{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
+        ));
+        system.add_file("/etc/group", format!("root:x:0:\n{user}:x:{gid}:\nnogroup:x:65534:\n"));
+        system.add_file("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {HOSTNAME}\n"));
+        system
+    }
+
+    pub fn add_file(&mut self, path: &str, contents: String) {
+        if fs::symlink_metadata(path).is_ok() {
+            self.files.push((path.into(), contents));
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! `tideyard run`
+
+mod signals;
+mod stdio;
+mod terminal;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use super::{parse_positive_seconds, say};
+use crate::backend;
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::{Program, Spawn};
+use crate::policy::{Policy, Settings};
+use crate::sandbox::Sandbox;
+use crate::sandbox::process::{BRIEF_GRACE, Event, Exit, Process};
+use signals::Signals;
+use stdio::{Relay, Wiring};
+
+const TIMED_OUT: u8 = 124;
+pub(super) const REFUSED: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Kill the command, and all that it started, after this long
+    #[arg(long, value_name = "SECS", value_parser = parse_positive_seconds)]
+    timeout: Option<Duration>,
+
+    /// The program and its arguments
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
+    command: Vec<OsString>,
+
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub(super) async fn run(mut args: Args) -> Result<u8> {
+    args.settings.workspace.get_or_insert_with(|| ".".into());
+    let policy = Policy::new(&args.settings)?;
+    let backend = backend::select(&policy);
+    let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors)
+        .map_err(|error| Error::io("inspect stdio", error))?;
+    let sandbox = Sandbox::launch_on(&*backend, &policy, wiring.take_lent()).await?;
+    let outcome = run_in(&sandbox, &args, wiring).await;
+    sandbox.close().await;
+    sandbox.take_warnings().await.iter().for_each(|warning| say(format!("warning: {warning}")));
+    outcome
+}
+
+async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring) -> Result<u8> {
+    let program = match args.command.clone() {
+        argv if argv.is_empty() => Program::Shell { args: argv },
+        argv => Program::Argv { argv },
+    };
+    let cwd = std::env::current_dir().ok().filter(|cwd| cwd.starts_with(sandbox.workspace()));
+    let signals = Signals::listen().map_err(|error| Error::io("listen for signals", error))?;
+    let mut process = match sandbox
+        .start(wiring.attach(Spawn { cwd: cwd.unwrap_or(".".into()), ..Spawn::new(program) }))
+        .await
+    {
+        Ok(process) => process,
+        Err(failure) if failure.program_failed => {
+            say(&failure.error);
+            return Ok(if failure.error.code() == ErrorCode::NotFound { NOT_FOUND } else { CANNOT_RUN });
+        }
+        Err(failure) => return Err(failure.error),
+    };
+    let sender = process.sender();
+    let (mut relay, terminal) = wiring.connect(&sender);
+    let mut timed_out = false;
+    let limit = async {
+        if let Some(timeout) = args.timeout {
+            tokio::time::sleep(timeout).await;
+            timed_out = true;
+            sender.stop(BRIEF_GRACE);
+            // Its last output may be waiting for a reader that never comes.
+            tokio::time::sleep(BRIEF_GRACE * 3).await;
+        } else {
+            std::future::pending::<()>().await;
+        }
+    };
+    let exit = tokio::select! {
+        exit = follow(&mut process, &mut relay) => exit,
+        () = limit => Ok(Exit::Signal(libc::SIGKILL as u8)),
+        never = signals.forward(&sender, &terminal) => match never {},
+    };
+    drop(terminal);
+    // Ends what the command left in the background, before anything is checked.
+    sandbox.close().await;
+    let (exit, tail) = (exit?, relay.finish()?);
+    let hints = match tail {
+        Some(tail) => sandbox.hints(&tail),
+        None if exit != Exit::Code(0) => {
+            sandbox.hints_without_output(&args.command.join(" ".as_ref()).to_string_lossy())
+        }
+        None => Vec::new(),
+    };
+    hints.iter().for_each(|hint| say(format!("warning: {hint}")));
+    if let Some(timeout) = args.timeout.filter(|_| timed_out) {
+        say(format!("the command timed out after {} s, and was killed", timeout.as_secs_f64()));
+        return Ok(TIMED_OUT);
+    }
+    Ok(exit.code())
+}
+
+async fn follow(process: &mut Process, relay: &mut Relay) -> Result<Exit> {
+    loop {
+        match process.next().await? {
+            Event::Output(stream, bytes) => relay.write(stream, bytes).await,
+            Event::Exited(exit) => return Ok(exit),
+            Event::Closed => return Ok(Exit::Signal(libc::SIGKILL as u8)),
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Connects our stdin, stdout and stderr to the command's.
+//!
+//! Only pipes are handed over, which costs nothing per byte. Anything else would give the sandbox more
+//! than a stream: a file can be truncated or chmod-ed through its descriptor, a socket connected anew
+//! in the host's network, and a terminal read after we have left. Those are relayed.
+
+use std::io::{self, PipeReader, PipeWriter, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::{FileType, SeekFrom};
+use rustix::io::Errno;
+use rustix::stdio::{stderr, stdin, stdout};
+
+use super::terminal::{self, RawMode};
+use crate::error::{Error, Result};
+use crate::guest::wire::{Attach, CHUNK, Spawn, Stream, Terminal, ToGuest};
+use crate::link::Sender;
+use crate::sandbox::TAIL_BYTES;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Null,
+    Pipe,
+    Terminal,
+    File,
+    Other,
+}
+
+/// What a descriptor is open on, and that thing's identity.
+fn inspect(fd: BorrowedFd<'_>) -> io::Result<(Kind, (u64, u64))> {
+    const PIPE_FS: rustix::fs::FsWord = 0x5049_5045;
+    let status = rustix::fs::fstat(fd)?;
+    let kind = match FileType::from_raw_mode(status.st_mode) {
+        FileType::CharacterDevice if status.st_rdev == rustix::fs::makedev(1, 3) => Kind::Null,
+        FileType::CharacterDevice if rustix::termios::isatty(fd) => Kind::Terminal,
+        FileType::Fifo if rustix::fs::fstatfs(fd)?.f_type == PIPE_FS => Kind::Pipe,
+        FileType::RegularFile => Kind::File,
+        _ => Kind::Other,
+    };
+    Ok((kind, (status.st_dev, status.st_ino)))
+}
+
+pub(super) struct Wiring {
+    attached: [Attach; 3],
+    lent: [Option<OwnedFd>; 3],
+    input_is_terminal: bool,
+    feeder: Option<FileFeeder>,
+}
+
+impl Wiring {
+    pub fn inspect(may_lend: bool) -> io::Result<Self> {
+        let ((input, _), (output, output_id), (errors, errors_id)) =
+            (inspect(stdin())?, inspect(stdout())?, inspect(stderr())?);
+        let mut wiring = Self {
+            attached: [Attach::Channel; 3],
+            lent: Default::default(),
+            input_is_terminal: input == Kind::Terminal,
+            feeder: None,
+        };
+        match input {
+            Kind::Null => wiring.attached[0] = Attach::Null,
+            // In a pipeline, the terminal's mode is for whatever shows the output to set.
+            Kind::Terminal if output == Kind::Terminal => wiring.attached[0] = Attach::Terminal,
+            Kind::Pipe if may_lend => wiring.lend(0, stdin())?,
+            Kind::File if may_lend => {
+                let feeder = FileFeeder::start()?;
+                wiring.lend(0, feeder.reader.as_fd())?;
+                wiring.feeder = Some(feeder);
+            }
+            _ => {}
+        }
+        match output {
+            Kind::Null => wiring.attached[1] = Attach::Null,
+            Kind::Terminal => wiring.attached[1] = Attach::Terminal,
+            Kind::Pipe if may_lend => wiring.lend(1, stdout())?,
+            _ => {}
+        }
+        // Sharing one descriptor keeps the two in order. Otherwise stderr is relayed, even to a pipe,
+        // so that we can explain the errors that the sandbox caused.
+        wiring.attached[2] = match errors {
+            _ if errors_id == output_id => Attach::Stdout,
+            Kind::Null => Attach::Null,
+            _ => Attach::Channel,
+        };
+        Ok(wiring)
+    }
+
+    fn lend(&mut self, number: usize, fd: BorrowedFd<'_>) -> io::Result<()> {
+        (self.attached[number], self.lent[number]) = (Attach::Lent, Some(fd.try_clone_to_owned()?));
+        Ok(())
+    }
+
+    pub fn take_lent(&mut self) -> [Option<OwnedFd>; 3] {
+        std::mem::take(&mut self.lent)
+    }
+
+    pub fn attach(&self, spawn: Spawn) -> Spawn {
+        let [stdin, stdout, stderr] = self.attached;
+        let terminal = (stdout == Attach::Terminal)
+            .then(|| Terminal { size: terminal::size(), raw_output: stdin != Attach::Terminal });
+        Spawn { stdin, stdout, stderr, terminal, ..spawn }
+    }
+
+    pub fn connect(self, command: &Sender) -> (Relay, RawMode) {
+        let raw_mode = RawMode::new(self.attached[0] == Attach::Terminal);
+        if matches!(self.attached[0], Attach::Channel | Attach::Terminal) {
+            let (command, runtime) = (command.clone(), tokio::runtime::Handle::current());
+            thread::spawn(move || relay_input(&command, &runtime, self.input_is_terminal));
+        }
+        let errors = match self.attached {
+            [.., Attach::Channel] => Some(Stream::Stderr),
+            [_, Attach::Channel | Attach::Terminal, Attach::Stdout] => Some(Stream::Stdout),
+            _ => None,
+        };
+        let relay =
+            Relay { command: command.clone(), errors, tail: Vec::new(), failure: None, feeder: self.feeder };
+        (relay, raw_mode)
+    }
+}
+
+/// Whoever shares the descriptor may have made it non-blocking.
+fn wait_for(fd: BorrowedFd<'_>, events: PollFlags) {
+    let _ = rustix::event::poll(&mut [PollFd::new(&fd, events)], None);
+}
+
+fn relay_input(command: &Sender, runtime: &tokio::runtime::Handle, is_terminal: bool) {
+    let mut buffer = vec![0; CHUNK];
+    loop {
+        wait_for(stdin(), PollFlags::IN);
+        if is_terminal && !terminal::in_foreground() {
+            thread::sleep(Duration::from_millis(100));
+            continue;
+        }
+        match rustix::io::read(stdin(), &mut buffer) {
+            Err(Errno::INTR | Errno::AGAIN) => {}
+            Ok(length @ 1..) if runtime.block_on(command.write(&buffer[..length], None)).is_ok() => {}
+            _ => return command.send(&ToGuest::EndOfInput),
+        }
+    }
+}
+
+pub(super) struct Relay {
+    command: Sender,
+    /// The stream on which we get to see the command's errors.
+    errors: Option<Stream>,
+    tail: Vec<u8>,
+    failure: Option<Errno>,
+    feeder: Option<FileFeeder>,
+}
+
+impl Relay {
+    pub async fn write(&mut self, stream: Stream, bytes: Vec<u8>) {
+        if self.errors == Some(stream) {
+            self.tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+            self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+        }
+        let fd = if stream == Stream::Stdout { stdout() } else { stderr() };
+        // On another thread, so that signals and the time limit still work while the reader is slow.
+        if let Ok(Err(errno)) = tokio::task::spawn_blocking(move || write_all(fd, &bytes)).await {
+            self.command.send(&ToGuest::CloseOutput { stream });
+            self.failure =
+                self.failure.or(Some(errno).filter(|errno| ![Errno::PIPE, Errno::CONNRESET].contains(errno)));
+        }
+    }
+
+    /// Returns the end of the command's error output, if that came through us.
+    pub fn finish(self) -> Result<Option<Vec<u8>>> {
+        self.feeder
+            .into_iter()
+            .try_for_each(FileFeeder::finish)
+            .map_err(|error| Error::io("read stdin", error))?;
+        match self.failure {
+            Some(errno) => Err(Error::io("write the command's output", errno)),
+            None => Ok(self.errors.map(|_| self.tail)),
+        }
+    }
+}
+
+fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
+    while !bytes.is_empty() {
+        match rustix::io::write(fd, bytes) {
+            Ok(length) => bytes = &bytes[length..],
+            Err(Errno::INTR | Errno::AGAIN) => wait_for(fd, PollFlags::OUT),
+            Err(errno) => return Err(errno),
+        }
+    }
+    Ok(())
+}
+
+/// Feeds a file on stdin through a pipe, and afterwards gives back what the command did not read, so
+/// that `while read line; do tideyard run ...; done < file` sees every line.
+struct FileFeeder {
+    reader: PipeReader,
+    stop: Arc<AtomicBool>,
+    thread: JoinHandle<io::Result<()>>,
+}
+
+impl FileFeeder {
+    fn start() -> io::Result<Self> {
+        let ((reader, writer), stop) = (io::pipe()?, Arc::<AtomicBool>::default());
+        let stopped = stop.clone();
+        Ok(Self { reader, stop, thread: thread::spawn(move || Self::feed(writer, &stopped)) })
+    }
+
+    fn feed(mut writer: PipeWriter, stop: &AtomicBool) -> io::Result<()> {
+        let mut buffer = vec![0; CHUNK];
+        while !stop.load(Ordering::Relaxed) {
+            match rustix::io::retry_on_intr(|| rustix::io::read(stdin(), &mut buffer)) {
+                // nohup leaves a stdin that is open for writing only.
+                Ok(0) | Err(Errno::BADF) => break,
+                length => writer.write_all(&buffer[..length?])?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Call this once the sandbox has ended.
+    fn finish(mut self) -> io::Result<()> {
+        self.stop.store(true, Ordering::Relaxed);
+        rustix::io::ioctl_fionbio(&self.reader, false)?;
+        let unread = io::copy(&mut self.reader, &mut io::sink())?;
+        let _ = rustix::fs::seek(stdin(), SeekFrom::Current(-(unread as i64)));
+        self.thread.join().unwrap_or(Ok(()))
+    }
+}

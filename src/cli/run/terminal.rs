@@ -1,0 +1,60 @@
+//! The user's terminal. The command never gets it: it gets one of its own, and we relay.
+
+use std::cell::RefCell;
+
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::{self, OptionalActions, Termios};
+
+use crate::guest::wire::TerminalSize;
+
+pub(super) fn size() -> TerminalSize {
+    let size = [stdout(), stderr(), stdin()].into_iter().find_map(|fd| termios::tcgetwinsize(fd).ok());
+    let size = size.filter(|size| size.ws_row > 0 && size.ws_col > 0);
+    size.map_or(TerminalSize { rows: 24, columns: 80 }, |size| TerminalSize {
+        rows: size.ws_row,
+        columns: size.ws_col,
+    })
+}
+
+/// A background job that read the terminal, or changed its mode, would be stopped.
+pub(super) fn in_foreground() -> bool {
+    termios::tcgetpgrp(stdin()).map_or(true, |group| group == rustix::process::getpgrp())
+}
+
+/// While it is in force, every key goes to the command's terminal as it is, Ctrl-C included.
+pub(super) struct RawMode {
+    wanted: bool,
+    former: RefCell<Option<Termios>>,
+}
+
+impl RawMode {
+    pub fn new(wanted: bool) -> Self {
+        let mode = Self { wanted, former: RefCell::default() };
+        mode.enter();
+        mode
+    }
+
+    pub fn enter(&self) {
+        if self.wanted
+            && in_foreground()
+            && let Ok(mut settings) = termios::tcgetattr(stdin())
+        {
+            self.former.borrow_mut().get_or_insert_with(|| settings.clone());
+            settings.make_raw();
+            // If the terminal has gone, so has the need.
+            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &settings);
+        }
+    }
+
+    pub fn leave(&self) {
+        if let Some(former) = self.former.take() {
+            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &former);
+        }
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

@@ -1,0 +1,165 @@
+//! Failures, each with a stable code and a message that names the cause and the remedy.
+
+use std::fmt;
+use std::io;
+
+/// The result of anything that Tideyard can refuse or fail at.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A refusal or a failure.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    code: ErrorCode,
+    message: String,
+}
+
+/// What kind of failure an [`Error`] is. A failed tool call starts with its [`as_str`](Self::as_str).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorCode {
+    /// A setting or an argument is wrong.
+    InvalidArgument,
+    /// No file, directory or program has that name.
+    NotFound,
+    /// The policy or the file's mode forbids it.
+    PermissionDenied,
+    /// Something already has that name.
+    AlreadyExists,
+    /// A working directory lies outside the workspace.
+    OutsideWorkspace,
+    /// No tool has that name.
+    UnknownTool,
+    /// No process has that id.
+    UnknownProcess,
+    /// The process has ended, or has closed its input.
+    NotRunning,
+    /// The process does not read its input.
+    InputBlocked,
+    /// The text to replace is not in the file.
+    NoMatch,
+    /// The text to replace is in the file more than once.
+    AmbiguousMatch,
+    /// The file is not UTF-8.
+    NotText,
+    /// The input or the file is past a size limit.
+    TooLarge,
+    /// A limit on sandboxes, processes or descriptors was reached.
+    LimitReached,
+    /// The back end cannot do what was asked.
+    Unsupported,
+    /// No sandbox has that id.
+    UnknownSandbox,
+    /// The sandbox has ended.
+    SandboxNotRunning,
+    /// This host cannot isolate a sandbox, or the isolation could not be proved.
+    IsolationUnavailable,
+    /// The operating system reported another error.
+    Io,
+    /// A fault in Tideyard.
+    Internal,
+}
+
+impl ErrorCode {
+    /// The code as tools report it, such as `not_found`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::InvalidArgument => "invalid_argument",
+            Self::NotFound => "not_found",
+            Self::PermissionDenied => "permission_denied",
+            Self::AlreadyExists => "already_exists",
+            Self::OutsideWorkspace => "outside_workspace",
+            Self::UnknownTool => "unknown_tool",
+            Self::UnknownProcess => "unknown_process",
+            Self::NotRunning => "not_running",
+            Self::InputBlocked => "input_blocked",
+            Self::NoMatch => "no_match",
+            Self::AmbiguousMatch => "ambiguous_match",
+            Self::NotText => "not_text",
+            Self::TooLarge => "too_large",
+            Self::LimitReached => "limit_reached",
+            Self::Unsupported => "unsupported",
+            Self::UnknownSandbox => "unknown_sandbox",
+            Self::SandboxNotRunning => "sandbox_not_running",
+            Self::IsolationUnavailable => "isolation_unavailable",
+            Self::Io => "io_error",
+            Self::Internal => "internal",
+        }
+    }
+
+    pub(crate) fn because(self, message: impl fmt::Display) -> Error {
+        Error { code: self, message: printable(&message.to_string()) }
+    }
+}
+
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl Error {
+    /// What kind of failure this is.
+    pub fn code(&self) -> ErrorCode {
+        self.code
+    }
+
+    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+        ErrorCode::InvalidArgument.because(message)
+    }
+
+    /// A failure of the host's own I/O. `attempt` completes "cannot ...".
+    pub(crate) fn io(attempt: impl fmt::Display, error: impl Into<io::Error>) -> Self {
+        ErrorCode::Io.because(format!("cannot {attempt}: {}", describe(&error.into())))
+    }
+
+    /// Adds what to do about it.
+    pub(crate) fn advise(self, remedy: impl fmt::Display) -> Self {
+        self.code.because(format!("{self}; {remedy}"))
+    }
+}
+
+/// The system's words for an error, without Rust's "(os error N)".
+pub(crate) fn describe(error: &io::Error) -> String {
+    let text = error.to_string();
+    text.split(" (os error ").next().unwrap_or(&text).to_owned()
+}
+
+/// Spells out the characters that a terminal would act on. Names in our messages may come from a
+/// sandbox, which must not be able to move the cursor, forge a line or reorder text through them.
+pub(crate) fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// "; did you mean `x`?" for the candidate that `given` most likely misspells, or nothing.
+pub(crate) fn suggestion<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    let scored = candidates.into_iter().map(|candidate| (strsim::jaro_winkler(given, candidate), candidate));
+    match scored.filter(|(score, _)| *score > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((_, nearest)) => format!("; did you mean `{nearest}`?"),
+        None => String::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_carry_no_escape_sequences() {
+        assert_eq!(Error::invalid("é\x1b[2J\n\u{9b}\u{202e}").to_string(), r"é\u{1b}[2J\n\u{9b}\u{202e}");
+    }
+
+    #[test]
+    fn only_near_names_are_suggested() {
+        assert_eq!(suggestion("comand", ["cwd", "command"]), "; did you mean `command`?");
+        assert_eq!(suggestion("zzz", ["cwd", "command"]), "");
+    }
+}

@@ -1,0 +1,165 @@
+//! Starts a command under a reaper of its own.
+//!
+//! The reaper is a subreaper, so everything that the command starts stays below it, whatever it does
+//! with `setsid` or double forks. It lives until the last of those processes is gone.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::sys;
+use super::task::{Reporter, Task};
+use super::wire::{Attach, Outcome, Program, Spawn, Stage, Stream, ToHost};
+
+/// What every command of the sandbox starts from.
+pub struct Defaults {
+    pub env: BTreeMap<OsString, OsString>,
+    pub max_processes: u32,
+    pub descriptor_limit: u64,
+}
+
+pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
+    let mut task = Task::for_command();
+    let terminal = spawn.terminal.map(sys::open_terminal).transpose()?;
+    let mut standard = Vec::<OwnedFd>::new();
+    for (number, attach) in (0..).zip([spawn.stdin, spawn.stdout, spawn.stderr]) {
+        standard.push(match (attach, &terminal, standard.get(1)) {
+            (Attach::Null, ..) => null()?.into(),
+            (Attach::Channel, ..) if number == 0 => task.pipe_input()?,
+            (Attach::Channel, ..) => {
+                task.pipe_output(if number == 1 { Stream::Stdout } else { Stream::Stderr })?
+            }
+            (Attach::Terminal, Some((_, device)), _) => device.try_clone()?,
+            (Attach::Stdout, _, Some(stdout)) => stdout.try_clone()?,
+            (Attach::Lent, ..) => take_lent(number)?,
+            _ => return Err(io::ErrorKind::InvalidInput.into()),
+        });
+    }
+    if let Some((master, _)) = terminal {
+        task.attach_terminal(master, spawn.stdin == Attach::Terminal)?;
+    }
+    let keep = standard.iter().map(AsRawFd::as_raw_fd).collect();
+    task.fork(keep, |reporter| reap(spawn, standard, defaults, reporter))?;
+    Ok(task)
+}
+
+fn null() -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).open("/dev/null")
+}
+
+/// A lent descriptor serves one command; a copy left here would be open to every later one.
+fn take_lent(number: i32) -> io::Result<OwnedFd> {
+    let lent = match number {
+        0 => io::stdin().as_fd().try_clone_to_owned(),
+        1 => io::stdout().as_fd().try_clone_to_owned(),
+        _ => io::stderr().as_fd().try_clone_to_owned(),
+    }?;
+    sys::replace_standard(number, &null()?)?;
+    Ok(lent)
+}
+
+fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, mut reporter: Reporter) {
+    let (leader, cwd) = match launch(spawn, standard, defaults) {
+        Ok(started) => started,
+        Err(outcome) => return reporter.finish(outcome),
+    };
+    sys::block_all_signals();
+    reporter.send(&ToHost::Started { pid: leader, cwd });
+    while let Some((pid, status)) = sys::reap(true) {
+        if pid as u32 == leader {
+            reporter.finish(match status.signal() {
+                Some(signal) => Outcome::Signaled { signal: signal as u8 },
+                None => Outcome::Exited { code: status.code().unwrap_or_default() as u8 },
+            });
+        }
+    }
+}
+
+fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(u32, PathBuf), Outcome> {
+    let at = |stage| move |error| Outcome::failed(stage, &error);
+    sys::adopt_orphans().map_err(at(Stage::Prepare))?;
+    sys::limit_processes(defaults.max_processes.into()).map_err(at(Stage::Prepare))?;
+    sys::unblock_all_signals();
+
+    let cwd = env::set_current_dir(&spawn.cwd).and_then(|()| env::current_dir());
+    let cwd = cwd.map_err(at(Stage::ChangeDirectory))?;
+    if spawn.cwd_within.is_some_and(|bound| !cwd.starts_with(bound)) {
+        return Err(Outcome::Failed { stage: Stage::DirectoryOutside, errno: sys::EACCES });
+    }
+    let mut env = defaults.env.clone();
+    env.insert("PWD".into(), cwd.clone().into());
+    env.extend(spawn.env);
+
+    let (program, argv) = locate(spawn.program, &env).map_err(at(Stage::Execute))?;
+    let attached = [spawn.stdin, spawn.stdout, spawn.stderr];
+    let execute = |program: &Path, argv: &[OsString]| {
+        let mut command = Command::new(program);
+        command.arg0(&argv[0]).args(&argv[1..]).env_clear().envs(&env);
+        command
+            .stdin(standard[0].try_clone()?)
+            .stdout(standard[1].try_clone()?)
+            .stderr(standard[2].try_clone()?);
+        match attached.iter().position(|attach| *attach == Attach::Terminal) {
+            Some(fd) => sys::control_terminal(&mut command, fd as i32),
+            None => _ = command.process_group(0),
+        }
+        sys::set_descriptor_limit(defaults.descriptor_limit);
+        command.spawn()
+    };
+    let child = match execute(&program, &argv) {
+        // As `execvp` does, hand a script without a `#!` line to the shell.
+        Err(error) if error.raw_os_error() == Some(sys::ENOEXEC) && is_text(&program) => {
+            execute(Path::new("/bin/sh"), &[&["sh".into(), program.into()], &argv[1..]].concat())
+        }
+        other => other,
+    };
+    Ok((child.map_err(at(Stage::Execute))?.id(), cwd))
+}
+
+fn is_text(path: &Path) -> bool {
+    let mut start = [0; 128];
+    let read = File::open(path).and_then(|mut file| io::Read::read(&mut file, &mut start));
+    read.is_ok_and(|length| !start[..length].contains(&0))
+}
+
+/// The file to execute and its non-empty argument list.
+fn locate(program: Program, env: &BTreeMap<OsString, OsString>) -> io::Result<(PathBuf, Vec<OsString>)> {
+    let path = env.get(OsStr::new("PATH")).map_or(OsStr::new("/usr/local/bin:/usr/bin:/bin"), |path| path);
+    match program {
+        Program::Argv { argv } => Ok((search(argv.first().ok_or(io::ErrorKind::InvalidInput)?, path)?, argv)),
+        Program::Shell { mut args } => {
+            // The system's shell comes first: a call that changes PATH still needs one.
+            let shell = ["/bin/bash", "bash", "/bin/sh", "sh"]
+                .iter()
+                .find_map(|name| {
+                    search(name.as_ref(), path).ok().filter(|shell| sys::may_execute(shell).is_ok())
+                })
+                .ok_or(io::Error::from_raw_os_error(sys::ENOENT))?;
+            args.insert(0, shell.file_name().unwrap_or_default().to_owned());
+            Ok((shell, args))
+        }
+    }
+}
+
+fn search(name: &OsStr, path: &OsStr) -> io::Result<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Ok(name.into());
+    }
+    let mut errno = sys::ENOENT;
+    for candidate in env::split_paths(path).map(|directory| Path::new(".").join(directory).join(name)) {
+        if candidate.is_file() {
+            if sys::may_execute(&candidate).is_ok() {
+                return Ok(candidate);
+            }
+            errno = sys::EACCES;
+        }
+    }
+    Err(io::Error::from_raw_os_error(errno))
+}

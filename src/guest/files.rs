@@ -1,0 +1,149 @@
+//! File operations. Each runs in a fork with a command's rights, so the kernel confines it.
+
+use std::collections::VecDeque;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use super::task::Task;
+use super::wire::{self, CHUNK, Entry, EntryKind, FileOperation, Outcome, Stage, Stream, Wire};
+use super::{atomic_file, sys};
+
+enum Failure {
+    Io(io::Error),
+    NotRegularFile,
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+pub fn start(operation: FileOperation) -> io::Result<Task> {
+    let mut task = Task::default();
+    let input = File::from(task.pipe_input()?);
+    let output = File::from(task.pipe_output(Stream::Stdout)?);
+    task.fork(vec![input.as_raw_fd(), output.as_raw_fd()], |mut reporter| {
+        reporter.finish(match perform(operation, input, output) {
+            Ok(size) => Outcome::Done { size },
+            Err(Failure::Io(error)) => Outcome::failed(Stage::FileOperation, &error),
+            Err(Failure::NotRegularFile) => Outcome::Failed { stage: Stage::NotRegularFile, errno: 0 },
+        });
+    })?;
+    Ok(task)
+}
+
+fn perform(operation: FileOperation, input: File, mut output: File) -> Result<u64, Failure> {
+    match operation {
+        FileOperation::Read { path, skip_lines, max_bytes } => {
+            read(&path, skip_lines, max_bytes, &mut output)
+        }
+        FileOperation::Write { path } => {
+            if let Ok(old) = fs::metadata(&path) {
+                require_regular(&old)?;
+            }
+            let mut input = BufReader::with_capacity(CHUNK, input);
+            Ok(atomic_file::replace(&path, |file| wire::copy_chunks(&mut input, file))?)
+        }
+        FileOperation::List { path, depth, limit } => Ok(list(&path, depth, limit, &mut output)?),
+        FileOperation::MakeDirectory { path, parents: true } => Ok(fs::create_dir_all(path).map(|()| 0)?),
+        FileOperation::MakeDirectory { path, parents: false } => Ok(fs::create_dir(path).map(|()| 0)?),
+        FileOperation::Remove { path, recursive } => Ok(remove(&path, recursive).map(|()| 0)?),
+    }
+}
+
+fn require_regular(metadata: &fs::Metadata) -> Result<(), Failure> {
+    match metadata {
+        _ if metadata.is_file() => Ok(()),
+        _ if metadata.is_dir() => Err(io::Error::from_raw_os_error(sys::EISDIR).into()),
+        _ => Err(Failure::NotRegularFile),
+    }
+}
+
+fn read(path: &Path, skip_lines: u64, max_bytes: u64, output: &mut File) -> Result<u64, Failure> {
+    // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    let file = OpenOptions::new().read(true).custom_flags(sys::O_NONBLOCK).open(path)?;
+    let metadata = file.metadata()?;
+    require_regular(&metadata)?;
+    let mut reader = BufReader::with_capacity(CHUNK, file);
+    for _ in 0..skip_lines {
+        if reader.skip_until(b'\n')? == 0 {
+            break;
+        }
+    }
+    io::copy(&mut reader.take(max_bytes), output)?;
+    Ok(metadata.len())
+}
+
+/// Breadth first, so that a cut list still shows the top of the tree.
+fn list(root: &Path, depth: u32, limit: u32, output: &mut File) -> io::Result<u64> {
+    let mut pending = VecDeque::from([(PathBuf::new(), 1)]);
+    let (mut encoded, mut count) = (Vec::new(), 0);
+    while let Some((directory, level)) = pending.pop_front()
+        && count < limit
+    {
+        let mut children: Vec<_> = match fs::read_dir(root.join(&directory)) {
+            Ok(children) => children.flatten().collect(),
+            Err(_) if level > 1 => continue,
+            Err(error) => return Err(error),
+        };
+        children.sort_by_cached_key(fs::DirEntry::file_name);
+        for child in children.iter().take((limit - count) as usize) {
+            let Ok(metadata) = child.metadata() else { continue };
+            let kind = kind_of(&metadata);
+            let size = if kind == EntryKind::File { metadata.len() } else { 0 };
+            let entry = Entry { path: directory.join(child.file_name()), kind, size };
+            entry.put(&mut encoded);
+            count += 1;
+            if kind == EntryKind::Directory && level < depth {
+                pending.push_back((entry.path, level + 1));
+            }
+        }
+    }
+    output.write_all(&encoded)?;
+    Ok(count.into())
+}
+
+fn kind_of(metadata: &fs::Metadata) -> EntryKind {
+    match metadata.file_type() {
+        kind if kind.is_file() => EntryKind::File,
+        kind if kind.is_dir() => EntryKind::Directory,
+        kind if kind.is_symlink() => EntryKind::Symlink,
+        _ => EntryKind::Other,
+    }
+}
+
+fn remove(path: &Path, recursive: bool) -> io::Result<()> {
+    // Without its trailing slash, a link to a directory names the link.
+    let path: PathBuf = path.components().collect();
+    if !fs::symlink_metadata(&path)?.is_dir() {
+        return fs::remove_file(path);
+    }
+    if !recursive {
+        return fs::remove_dir(path);
+    }
+    // A mount point cannot be removed, so find that out before deleting all that lies around it.
+    if holds_mount_point(&fs::canonicalize(&path)?)? {
+        return Err(io::Error::from_raw_os_error(sys::EBUSY));
+    }
+    fs::remove_dir_all(path)
+}
+
+fn holds_mount_point(directory: &Path) -> io::Result<bool> {
+    let mut escaped = Vec::new();
+    for byte in directory.as_os_str().as_bytes() {
+        match byte {
+            b' ' | b'\t' | b'\n' | b'\\' => write!(escaped, "\\{byte:03o}")?,
+            _ => escaped.push(*byte),
+        }
+    }
+    let escaped = Path::new(std::ffi::OsStr::from_bytes(&escaped));
+    Ok(fs::read("/proc/self/mountinfo")?
+        .split(|byte| *byte == b'\n')
+        .filter_map(|line| line.split(|byte| *byte == b' ').nth(4))
+        .any(|mount_point| Path::new(std::ffi::OsStr::from_bytes(mount_point)).starts_with(escaped)))
+}

@@ -1,0 +1,28 @@
+//! The program that runs inside every sandbox, and the wire format that it shares with the host.
+//!
+//! This file is the root of the guest's own crate (see `build.rs`) and also a module of the library,
+//! which uses `wire` and lets clippy and the unit tests see the rest. Hence the `super::` paths,
+//! and no dependencies.
+//!
+//! The guest is one thread around one `poll` loop. Whatever may block, a command or a file
+//! operation, happens in a fork, so nothing that a sandbox does can stall the link.
+
+#![cfg_attr(tideyard_guest, no_main)]
+#![cfg_attr(not(tideyard_guest), allow(dead_code))]
+
+mod atomic_file;
+mod command;
+mod files;
+mod proof;
+mod server;
+#[allow(unsafe_code)]
+mod sys;
+mod task;
+mod tree;
+pub(crate) mod wire;
+
+#[cfg(tideyard_guest)]
+#[unsafe(no_mangle)]
+extern "C" fn main() -> i32 {
+    i32::from(server::serve().is_err())
+}

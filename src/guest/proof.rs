@@ -1,0 +1,68 @@
+//! Checks, from inside, that the confinement which the back end claims is really in force.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::time::Duration;
+
+use super::command::Defaults;
+use super::sys;
+use super::task::Task;
+use super::wire::{Claim, Outcome, Stream};
+
+/// Returns the first claim that does not hold, in words.
+pub fn check(claims: &[Claim]) -> Result<(), String> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    for claim in claims {
+        let (holds, otherwise) = match claim {
+            Claim::OwnProcessNamespace => (std::process::id() == 1, "the host's processes are visible"),
+            Claim::NoCapabilities => (
+                ["CapPrm:", "CapEff:", "CapAmb:"].iter().all(|set| field(set) == Some("0000000000000000")),
+                "capabilities are left",
+            ),
+            Claim::NoNewPrivileges => (field("NoNewPrivs:") == Some("1"), "programs could gain privileges"),
+            Claim::SyscallFilter => (sys::keyring_is_filtered(), "the seccomp filter is not in force"),
+            Claim::LoopbackOnly => (only_loopback_has_routes(), "the host's network is visible"),
+            Claim::Landlocked { tripwire } => (
+                File::open(tripwire).is_err_and(|error| error.raw_os_error() == Some(sys::EACCES)),
+                "Landlock is not in force",
+            ),
+        };
+        if !holds {
+            return Err(otherwise.to_owned());
+        }
+    }
+    Ok(())
+}
+
+/// Goes by routes, since some kernels put idle tunnel devices into every new network namespace.
+fn only_loopback_has_routes() -> bool {
+    fs::read_to_string("/proc/net/route")
+        .is_ok_and(|table| table.lines().skip(1).all(|row| row.starts_with("lo\t")))
+}
+
+/// Tries the host's canaries from a fork, which is confined exactly as a command is.
+pub fn probe(file: &Path, variables: &[OsString], port: u16, defaults: &Defaults) -> io::Result<Task> {
+    let mut task = Task::default();
+    let mut output = File::from(task.pipe_output(Stream::Stdout)?);
+    task.fork(vec![output.as_raw_fd()], |mut reporter| {
+        let listener = (Ipv4Addr::LOCALHOST, port).into();
+        let tries = [
+            (File::options().append(true).open(file).is_ok(), "write a file outside"),
+            (File::open(file).is_ok(), "read a file outside"),
+            (
+                variables.iter().any(|name| defaults.env.contains_key(name)),
+                "see a variable that was not passed on",
+            ),
+            (TcpStream::connect_timeout(&listener, Duration::from_secs(1)).is_ok(), "connect to the host"),
+        ];
+        if tries.iter().filter(|(worked, _)| *worked).all(|(_, what)| writeln!(output, "{what}").is_ok()) {
+            reporter.finish(Outcome::Done { size: 0 });
+        }
+    })?;
+    Ok(task)
+}

@@ -1,0 +1,229 @@
+//! The guest's main loop: frames in, frames out, and the processes that nobody else would reap.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::time::Instant;
+
+use super::command::{self, Defaults};
+use super::sys::{self, POLLIN, POLLOUT, PollFd};
+use super::task::Task;
+use super::tree::{self, Tree};
+use super::wire::{self, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Setup, Stage, ToGuest, ToHost};
+use super::{atomic_file, files, proof};
+
+/// How often orphans are killed again while some remain.
+const SWEEP_INTERVAL_MS: i32 = 5;
+
+struct Server {
+    link: File,
+    child_events: File,
+    received: Vec<u8>,
+    unsent: Vec<u8>,
+    buffer: Vec<u8>,
+    /// Absent until the confinement has been proved; nothing runs without it.
+    defaults: Option<Defaults>,
+    tasks: BTreeMap<u32, Task>,
+    /// Channels on which something may have changed.
+    stirred: BTreeSet<u32>,
+    shutting_down: bool,
+}
+
+/// Serves the host until it closes the stream or dies. As the guest is PID 1, the kernel then kills
+/// whatever is left.
+pub fn serve() -> io::Result<()> {
+    sys::hide()?;
+    sys::adopt_orphans()?;
+    let mut server = Server {
+        link: sys::link()?,
+        child_events: sys::child_events()?,
+        received: Vec::new(),
+        unsent: Vec::new(),
+        buffer: vec![0; CHUNK],
+        defaults: None,
+        tasks: BTreeMap::new(),
+        stirred: BTreeSet::new(),
+        shutting_down: false,
+    };
+    while server.turn()? {}
+    Ok(())
+}
+
+impl Server {
+    fn turn(&mut self) -> io::Result<bool> {
+        let (link_ready, children_ended) = self.wait()?;
+        if link_ready && !self.receive()? {
+            return Ok(false);
+        }
+        if children_ended {
+            self.collect_children();
+        }
+        self.sweep_orphans();
+        for channel in std::mem::take(&mut self.stirred) {
+            let Some(task) = self.tasks.get_mut(&channel) else { continue };
+            if !task
+                .pump(&mut self.buffer, &mut |message| wire::put_frame(channel, message, &mut self.unsent))
+            {
+                self.tasks.remove(&channel);
+            }
+        }
+        if self.shutting_down && self.tasks.is_empty() {
+            self.shutting_down = false;
+            self.send(CONTROL, &ToHost::Closed);
+        }
+        self.flush()?;
+        Ok(true)
+    }
+
+    /// Sleeps until there is work. Returns whether the link is ready and whether a child has ended.
+    fn wait(&mut self) -> io::Result<(bool, bool)> {
+        let link_events = if self.unsent.is_empty() { POLLIN } else { POLLIN | POLLOUT };
+        let own = [(self.link.as_raw_fd(), link_events), (self.child_events.as_raw_fd(), POLLIN)];
+        let (channels, mut fds): (Vec<u32>, Vec<PollFd>) = (own
+            .into_iter()
+            .map(|interest| (CONTROL, interest)))
+        .chain(self.tasks.iter().flat_map(|(channel, task)| task.interests().map(|it| (*channel, it))))
+        .map(|(channel, (fd, events))| (channel, PollFd { fd, events, revents: 0 }))
+        .unzip();
+        sys::poll(&mut fds, self.timeout_ms())?;
+
+        let ready = channels.iter().zip(&fds).filter(|(_, fd)| fd.revents != 0).map(|(channel, _)| channel);
+        let waiting =
+            self.tasks.iter().filter(|(_, task)| task.deadline().is_some()).map(|(channel, _)| channel);
+        self.stirred.extend(ready.chain(waiting));
+        Ok((fds[0].revents & !POLLOUT != 0, fds[1].revents != 0))
+    }
+
+    fn timeout_ms(&self) -> i32 {
+        if self.tasks.values().any(|task| task.orphaned) {
+            return SWEEP_INTERVAL_MS;
+        }
+        let next = self.tasks.values().filter_map(Task::deadline).min();
+        next.map_or(-1, |deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i32 + 1)
+    }
+
+    /// Returns false once the host is gone.
+    fn receive(&mut self) -> io::Result<bool> {
+        match self.link.read(&mut self.buffer) {
+            Ok(0) => return Ok(false),
+            Ok(length) => self.received.extend_from_slice(&self.buffer[..length]),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        let mut received = std::mem::take(&mut self.received);
+        let mut rest = &received[..];
+        while let Some((channel, message)) =
+            wire::take_frame(&mut rest, MAX_HOST_FRAME).map_err(|_| io::ErrorKind::InvalidData)?
+        {
+            self.handle(channel, message);
+        }
+        received.drain(..received.len() - rest.len());
+        self.received = received;
+        Ok(true)
+    }
+
+    fn handle(&mut self, channel: u32, message: ToGuest) {
+        self.stirred.insert(channel);
+        match message {
+            ToGuest::Setup { setup } => {
+                let answer =
+                    self.set_up(setup).map_or_else(|reason| ToHost::Refused { reason }, |()| ToHost::Ready);
+                self.send(CONTROL, &answer);
+            }
+            ToGuest::Open { request } => match self.open(request) {
+                Ok(task) => _ = self.tasks.insert(channel, task),
+                Err(error) => {
+                    self.send(
+                        channel,
+                        &ToHost::Finished { outcome: Outcome::failed(Stage::Prepare, &error) },
+                    );
+                    self.send(channel, &ToHost::Closed);
+                }
+            },
+            ToGuest::Shutdown => {
+                (self.shutting_down, self.defaults) = (true, None);
+                self.stirred.extend(self.tasks.keys());
+                self.tasks.values_mut().for_each(|task| task.handle(ToGuest::Close));
+            }
+            message => {
+                if let Some(task) = self.tasks.get_mut(&channel) {
+                    task.handle(message);
+                }
+            }
+        }
+    }
+
+    fn set_up(&mut self, setup: Setup) -> Result<(), String> {
+        proof::check(&setup.claims)?;
+        std::env::set_current_dir(&setup.workdir)
+            .map_err(|error| format!("cannot enter {}: {error}", setup.workdir.display()))?;
+        for (path, contents) in &setup.seeds {
+            // A home may be in any state that an earlier run left it in, and that must not keep this
+            // one from starting. The files are conveniences, not a part of the confinement.
+            let _ = atomic_file::seed(path, &contents.0);
+        }
+        self.defaults = Some(Defaults {
+            env: std::env::vars_os().chain(setup.env).collect(),
+            max_processes: setup.max_processes,
+            descriptor_limit: setup.descriptor_limit,
+        });
+        sys::set_descriptor_limit(u64::MAX);
+        Ok(())
+    }
+
+    fn open(&mut self, request: Request) -> io::Result<Task> {
+        let defaults = self.defaults.as_ref().ok_or(io::Error::from_raw_os_error(sys::EACCES))?;
+        match request {
+            Request::Spawn { spawn } => command::start(spawn, defaults),
+            Request::File { operation } => files::start(operation),
+            Request::Probe { file, variables, port } => proof::probe(&file, &variables, port, defaults),
+        }
+    }
+
+    fn collect_children(&mut self) {
+        while self.child_events.read(&mut self.buffer[..1024]).is_ok() {}
+        while let Some((pid, status)) = sys::reap(false) {
+            if let Some((channel, task)) = self.tasks.iter_mut().find(|(_, task)| task.helper() == Some(pid))
+            {
+                task.helper_ended(status);
+                self.stirred.insert(*channel);
+            }
+        }
+    }
+
+    /// Kills the trees of dead reapers. A dead orphan stays listed until it is collected, which cannot
+    /// happen during the scan, so one that keeps forking and exiting cannot make the list look empty.
+    fn sweep_orphans(&mut self) {
+        if !self.tasks.values().any(|task| task.orphaned) {
+            return;
+        }
+        let helpers: BTreeSet<i32> = self.tasks.values().filter_map(Task::helper).collect();
+        let mut processes = Tree::scan();
+        let mut orphans = processes.children(std::process::id() as i32).to_vec();
+        orphans.retain(|process| !helpers.contains(&process.pid));
+        if !orphans.is_empty() {
+            return tree::kill(&processes.take_with_descendants(orphans));
+        }
+        for (channel, task) in self.tasks.iter_mut().filter(|(_, task)| task.orphaned) {
+            task.orphaned = false;
+            self.stirred.insert(*channel);
+        }
+    }
+
+    fn send(&mut self, channel: u32, message: &ToHost) {
+        wire::put_frame(channel, message, &mut self.unsent);
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if self.unsent.is_empty() {
+            return Ok(());
+        }
+        match self.link.write(&self.unsent) {
+            Ok(length) => _ = self.unsent.drain(..length),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,285 @@
+//! The guest's side of one channel: a helper process, the pipes to it, and flow control.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use super::sys::{self, POLLIN, POLLOUT};
+use super::tree::Tree;
+use super::wire::{self, Blob, CHUNK, CONTROL, MAX_GUEST_FRAME, Outcome, Stream, ToGuest, ToHost, WINDOW};
+
+/// How much output may come between a command's end and the report of it. A pipe holds no more, so
+/// anything beyond this is from a background process, which must not delay the report for ever.
+const DRAIN_LIMIT: usize = 1 << 20;
+
+/// A helper's way to tell the guest how it is doing.
+pub struct Reporter(io::PipeWriter);
+
+impl Reporter {
+    pub fn send(&mut self, message: &ToHost) {
+        let mut frame = Vec::new();
+        wire::put_frame(CONTROL, message, &mut frame);
+        // This fails only if the guest is gone, and then nobody is left to tell.
+        let _ = self.0.write_all(&frame);
+    }
+
+    pub fn finish(&mut self, outcome: Outcome) {
+        self.send(&ToHost::Finished { outcome });
+    }
+}
+
+#[derive(Default)]
+enum Phase {
+    /// Output waits, so that the host hears of the start first.
+    Starting,
+    #[default]
+    Running,
+    /// The outcome is known, and waits for the output that was written before it.
+    Draining(Outcome, usize),
+    Reported,
+}
+
+#[derive(Default)]
+pub struct Task {
+    /// The reaper or file worker, until it has been collected.
+    helper: Option<i32>,
+    /// The command's own process, while it runs.
+    leader: Option<i32>,
+    /// The helper was killed, and its orphans may still be alive.
+    pub orphaned: bool,
+    phase: Phase,
+    reports: Option<File>,
+    unparsed_reports: Vec<u8>,
+    input: Option<File>,
+    input_is_terminal: bool,
+    input_ended: bool,
+    unwritten: VecDeque<u8>,
+    outputs: Vec<(Stream, File)>,
+    /// Output that the host has not yet given credit for.
+    unacknowledged: u32,
+    terminal: Option<File>,
+    kill_at: Option<Instant>,
+}
+
+fn nonblocking(fd: impl Into<OwnedFd>) -> io::Result<File> {
+    let file = File::from(fd.into());
+    sys::set_nonblocking(&file)?;
+    Ok(file)
+}
+
+fn would_block(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+impl Task {
+    pub fn for_command() -> Self {
+        Self { phase: Phase::Starting, ..Self::default() }
+    }
+
+    fn may_send(&self) -> bool {
+        self.unacknowledged < WINDOW && !matches!(self.phase, Phase::Starting)
+    }
+
+    /// Returns the end that the helper reads.
+    pub fn pipe_input(&mut self) -> io::Result<OwnedFd> {
+        let (reader, writer) = io::pipe()?;
+        self.input = Some(nonblocking(writer)?);
+        Ok(reader.into())
+    }
+
+    /// Returns the end that the helper writes.
+    pub fn pipe_output(&mut self, stream: Stream) -> io::Result<OwnedFd> {
+        let (reader, writer) = io::pipe()?;
+        self.outputs.push((stream, nonblocking(reader)?));
+        Ok(writer.into())
+    }
+
+    pub fn attach_terminal(&mut self, master: File, takes_input: bool) -> io::Result<()> {
+        self.outputs.push((Stream::Stdout, nonblocking(master.try_clone()?)?));
+        if takes_input {
+            self.input = Some(master.try_clone()?);
+            self.input_is_terminal = true;
+        }
+        self.terminal = Some(master);
+        Ok(())
+    }
+
+    /// Starts the helper, which may use no descriptors but those in `keep`.
+    pub fn fork(&mut self, mut keep: Vec<RawFd>, body: impl FnOnce(Reporter)) -> io::Result<()> {
+        let (reader, writer) = io::pipe()?;
+        self.reports = Some(nonblocking(reader)?);
+        keep.push(writer.as_raw_fd());
+        self.helper = Some(sys::fork(keep, || {
+            sys::new_session();
+            body(Reporter(writer));
+        })?);
+        Ok(())
+    }
+
+    pub fn helper(&self) -> Option<i32> {
+        self.helper
+    }
+
+    pub fn helper_ended(&mut self, status: ExitStatus) {
+        self.helper = None;
+        self.kill_at = None;
+        self.orphaned = !status.success();
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.kill_at
+    }
+
+    /// Kills the helper. That hands its whole tree to the guest, which kills every orphan it gets.
+    pub fn kill(&mut self) {
+        self.kill_at = None;
+        if let Some(helper) = self.helper {
+            sys::kill(helper, sys::SIGKILL);
+        }
+    }
+
+    pub fn handle(&mut self, message: ToGuest) {
+        match message {
+            ToGuest::Data { bytes } if self.input.is_some() => self.unwritten.extend(bytes.0),
+            ToGuest::EndOfInput if self.input_is_terminal => self.unwritten.push_back(b'\x04'),
+            ToGuest::EndOfInput => self.input_ended = true,
+            ToGuest::Credit { bytes } => self.unacknowledged = self.unacknowledged.saturating_sub(bytes),
+            ToGuest::Signal { signal, group } => {
+                self.leader.iter().for_each(|pid| sys::kill(if group { -pid } else { *pid }, signal));
+            }
+            ToGuest::Resize { size } => {
+                self.terminal.iter().for_each(|master| sys::resize_terminal(master, size))
+            }
+            ToGuest::Stop { grace_ms: 0 } => self.kill(),
+            ToGuest::Stop { grace_ms } => self.terminate(Duration::from_millis(grace_ms.into())),
+            ToGuest::CloseOutput { stream } => self.outputs.retain(|(kind, _)| *kind != stream),
+            ToGuest::Close => {
+                self.kill();
+                self.input = None;
+                self.outputs.clear();
+                self.unacknowledged = 0;
+            }
+            _ => {}
+        }
+    }
+
+    fn terminate(&mut self, grace: Duration) {
+        let Some(helper) = self.helper else { return };
+        for process in Tree::scan().take_descendants(helper) {
+            sys::kill(process.pid, sys::SIGTERM);
+            sys::kill(process.pid, sys::SIGCONT);
+        }
+        self.kill_at.get_or_insert(Instant::now() + grace);
+    }
+
+    /// The descriptors whose readiness would let [`Self::pump`] do something.
+    pub fn interests(&self) -> impl Iterator<Item = (RawFd, i16)> {
+        let input = self.input.iter().filter(|_| !self.unwritten.is_empty());
+        let outputs = self.outputs.iter().map(|(_, file)| file).filter(|_| self.may_send());
+        let readable = self.reports.iter().chain(outputs);
+        input.map(|file| (file.as_raw_fd(), POLLOUT)).chain(readable.map(|file| (file.as_raw_fd(), POLLIN)))
+    }
+
+    /// Moves whatever can move without blocking. Returns false once the channel has closed.
+    pub fn pump(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> bool {
+        if self.kill_at.is_some_and(|deadline| deadline <= Instant::now()) {
+            self.kill();
+        }
+        self.read_reports(buffer, send);
+        self.write_input(send);
+        let gone = self.helper.is_none() && !self.orphaned;
+        if gone && matches!(self.phase, Phase::Starting | Phase::Running) {
+            self.phase = Phase::Draining(Outcome::Signaled { signal: sys::SIGKILL as u8 }, 0);
+        }
+        let (moved, emptied) = if self.may_send() { self.read_outputs(buffer, send) } else { (0, false) };
+        if gone && emptied {
+            // Whoever else still holds a pipe was handed it by this tree, and is not waited for.
+            self.outputs.clear();
+        }
+        if let Phase::Draining(outcome, drained) = &mut self.phase {
+            *drained += moved;
+            if emptied || *drained > DRAIN_LIMIT {
+                send(&ToHost::Finished { outcome: outcome.clone() });
+                self.phase = Phase::Reported;
+            }
+        }
+        let closed = gone && self.outputs.is_empty();
+        if closed {
+            send(&ToHost::Closed);
+        }
+        !closed
+    }
+
+    fn read_reports(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) {
+        while let Some(reports) = &mut self.reports {
+            match reports.read(buffer) {
+                Ok(length @ 1..) => self.unparsed_reports.extend_from_slice(&buffer[..length]),
+                Err(error) if would_block(&error) => break,
+                _ => self.reports = None,
+            }
+        }
+        let mut rest = &self.unparsed_reports[..];
+        while let Ok(Some((_, report))) = wire::take_frame(&mut rest, MAX_GUEST_FRAME) {
+            match report {
+                ToHost::Finished { outcome } => {
+                    (self.leader, self.phase) = (None, Phase::Draining(outcome, 0))
+                }
+                ToHost::Started { pid, .. } => {
+                    (self.leader, self.phase) = (Some(pid as i32), Phase::Running);
+                    send(&report);
+                }
+                _ => {}
+            }
+        }
+        self.unparsed_reports = rest.to_vec();
+    }
+
+    fn write_input(&mut self, send: &mut impl FnMut(&ToHost)) {
+        while let Some(input) = &mut self.input
+            && !self.unwritten.is_empty()
+        {
+            match input.write(self.unwritten.as_slices().0) {
+                Ok(length) => {
+                    self.unwritten.drain(..length);
+                    send(&ToHost::Credit { bytes: length as u32 });
+                }
+                Err(error) if would_block(&error) => return,
+                Err(_) => {
+                    (self.input, self.unwritten) = (None, VecDeque::new());
+                    send(&ToHost::InputClosed);
+                }
+            }
+        }
+        if self.input_ended {
+            self.input = None;
+        }
+    }
+
+    /// Returns how many bytes were sent, and whether every output was seen empty.
+    fn read_outputs(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> (usize, bool) {
+        let (mut moved, mut emptied) = (0, true);
+        self.outputs.retain_mut(|(stream, file)| {
+            while self.unacknowledged < WINDOW {
+                let room = CHUNK.min((WINDOW - self.unacknowledged) as usize);
+                match file.read(&mut buffer[..room]) {
+                    Ok(length @ 1..) => {
+                        self.unacknowledged += length as u32;
+                        moved += length;
+                        send(&ToHost::Data { stream: *stream, bytes: Blob(buffer[..length].to_vec()) });
+                    }
+                    Err(error) if would_block(&error) => return true,
+                    // A terminal reports its end as an error.
+                    _ => return false,
+                }
+            }
+            emptied = false;
+            true
+        });
+        // Take turns, so that a flood on one stream cannot use up all the credit.
+        self.outputs.reverse();
+        (moved, emptied)
+    }
+}

@@ -1,0 +1,81 @@
+//! A snapshot of the sandbox's processes, and who descends from whom.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use super::sys;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
+    pub group: i32,
+}
+
+pub struct Tree {
+    children: BTreeMap<i32, Vec<Process>>,
+}
+
+impl Tree {
+    pub fn scan() -> Self {
+        let mut children = BTreeMap::<i32, Vec<Process>>::new();
+        for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+            let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
+            if let Some(process) =
+                fs::read(format!("/proc/{pid}/stat")).ok().and_then(|stat| parse(pid, &stat))
+            {
+                children.entry(process.parent).or_default().push(process);
+            }
+        }
+        Self { children }
+    }
+
+    pub fn children(&self, pid: i32) -> &[Process] {
+        self.children.get(&pid).map_or(&[], Vec::as_slice)
+    }
+
+    /// The given processes and all that descend from them. Each is handed out once, so pids that were
+    /// reused during the scan cannot make a loop.
+    pub fn take_with_descendants(&mut self, mut found: Vec<Process>) -> Vec<Process> {
+        let mut next = 0;
+        while let Some(process) = found.get(next) {
+            found.extend(self.children.remove(&process.pid).unwrap_or_default());
+            next += 1;
+        }
+        found
+    }
+
+    pub fn take_descendants(&mut self, pid: i32) -> Vec<Process> {
+        let children = self.children.remove(&pid).unwrap_or_default();
+        self.take_with_descendants(children)
+    }
+}
+
+/// Kills the processes, and their groups too: that catches what they forked since the scan.
+pub fn kill(processes: &[Process]) {
+    for process in processes {
+        // A helper that has not yet left the guest's group must not take the guest along.
+        if process.group > 1 && process.group != std::process::id() as i32 {
+            sys::kill(-process.group, sys::SIGKILL);
+        }
+        sys::kill(process.pid, sys::SIGKILL);
+    }
+}
+
+fn parse(pid: i32, stat: &[u8]) -> Option<Process> {
+    // The name comes in parentheses and may hold any byte, so count fields from the last one.
+    let rest = &stat[stat.iter().rposition(|byte| *byte == b')')? + 1..];
+    let fields: Vec<&str> = str::from_utf8(rest).ok()?.split_ascii_whitespace().collect();
+    Some(Process { pid, parent: fields.get(1)?.parse().ok()?, group: fields.get(2)?.parse().ok()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_cannot_forge_its_parent_through_its_name() {
+        let process = parse(9, b"9 (x) S 1 1 \xff) S 7 8 8 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 5 0 3").unwrap();
+        assert_eq!((process.parent, process.group), (7, 8));
+    }
+}

@@ -1,0 +1,331 @@
+//! What the host and the guest say to each other.
+//!
+//! The stream is a sequence of frames: a 32-bit length, a channel number and one message. Channel 0
+//! is about the sandbox as a whole. The host opens every other channel, each for one [`Request`], and
+//! the guest ends it with [`ToHost::Closed`]. In each direction a channel may have [`WINDOW`] bytes
+//! of data under way, so a slow reader holds up its own channel only.
+
+mod codec;
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+
+use codec::wire;
+pub use codec::{Blob, Wire};
+
+/// The descriptor on which the guest finds its stream.
+pub const LINK_FD: i32 = 3;
+/// The channel that belongs to no request.
+pub const CONTROL: u32 = 0;
+/// Bytes of data that may be sent on a channel before the other side gives credit.
+pub const WINDOW: u32 = 256 * 1024;
+/// The most data in one frame.
+pub const CHUNK: usize = 64 * 1024;
+/// The longest frame from a guest.
+pub const MAX_GUEST_FRAME: usize = CHUNK + 1024;
+/// The longest frame from the host, which is more than `execve` takes.
+pub const MAX_HOST_FRAME: usize = 8 << 20;
+
+wire! {
+    enum ToGuest {
+        /// The first frame. Answered by `Ready` or `Refused`.
+        0 => Setup { setup: Setup },
+        1 => Open { request: Request },
+        2 => Data { bytes: Blob },
+        3 => EndOfInput,
+        4 => Credit { bytes: u32 },
+        /// Signals the command itself, or its whole process group.
+        5 => Signal { signal: i32, group: bool },
+        6 => Resize { size: TerminalSize },
+        /// Sends TERM to the whole tree, and KILL once the grace is over (at once, if there is none).
+        7 => Stop { grace_ms: u32 },
+        /// Closes the read ends of the output, so that the command's next write raises SIGPIPE.
+        8 => CloseOutput { stream: Stream },
+        /// Kills whatever serves the channel and discards its output.
+        9 => Close,
+        /// Kills every process. Answered by `Closed` on the control channel.
+        10 => Shutdown,
+    }
+}
+
+wire! {
+    enum ToHost {
+        0 => Ready,
+        /// The guest could not prove its confinement, and will run nothing.
+        1 => Refused { reason: String },
+        2 => Started { pid: u32, cwd: PathBuf },
+        3 => Data { stream: Stream, bytes: Blob },
+        4 => Credit { bytes: u32 },
+        /// Nothing reads the input any more.
+        5 => InputClosed,
+        /// Comes after all the output that was written before it. Processes that the command left in
+        /// the background may still write more.
+        6 => Finished { outcome: Outcome },
+        /// Every process of the channel is gone, and all their output was sent.
+        7 => Closed,
+    }
+}
+
+wire! {
+    struct Setup {
+        /// Laid over the guest's own environment for every command.
+        env: Vec<(OsString, OsString)>,
+        /// Where relative paths start.
+        workdir: PathBuf,
+        /// Files to write before anything runs.
+        seeds: Vec<(PathBuf, Blob)>,
+        max_processes: u32,
+        /// The soft limit on descriptors that commands start with.
+        descriptor_limit: u64,
+        /// What must hold before the guest takes a request.
+        claims: Vec<Claim>,
+    }
+}
+
+wire! {
+    /// A part of the confinement that can be checked from inside.
+    enum Claim {
+        0 => OwnProcessNamespace,
+        1 => NoCapabilities,
+        2 => NoNewPrivileges,
+        3 => SyscallFilter,
+        4 => LoopbackOnly,
+        /// The file is visible and world-readable, so only Landlock can refuse to open it.
+        5 => Landlocked { tripwire: PathBuf },
+    }
+}
+
+wire! {
+    enum Request {
+        0 => Spawn { spawn: Spawn },
+        1 => File { operation: FileOperation },
+        /// Tries what a command must not be able to do, and sends a line for each try that worked.
+        2 => Probe { file: PathBuf, variables: Vec<OsString>, port: u16 },
+    }
+}
+
+wire! {
+    struct Spawn {
+        program: Program,
+        /// Relative to the workdir.
+        cwd: PathBuf,
+        /// The resolved `cwd` must lie in this directory.
+        cwd_within: Option<PathBuf>,
+        env: Vec<(OsString, OsString)>,
+        stdin: Attach,
+        stdout: Attach,
+        stderr: Attach,
+        /// Present if any of the three is attached to a terminal.
+        terminal: Option<Terminal>,
+    }
+}
+
+wire! {
+    enum Program {
+        0 => Argv { argv: Vec<OsString> },
+        /// Arguments for bash, or for sh where there is no bash.
+        1 => Shell { args: Vec<OsString> },
+    }
+}
+
+wire! {
+    /// What one of a command's standard descriptors is connected to.
+    #[derive(Copy)]
+    enum Attach {
+        0 => Null,
+        /// A pipe that the channel carries.
+        1 => Channel,
+        /// The terminal, whose output the channel carries as stdout.
+        2 => Terminal,
+        /// The guest's own descriptor of the same number, which the host lent it at launch.
+        3 => Lent,
+        /// For stderr: wherever stdout goes.
+        4 => Stdout,
+    }
+}
+
+wire! {
+    #[derive(Copy)]
+    struct Terminal {
+        size: TerminalSize,
+        /// Leaves newlines alone, for output that will pass through a second terminal.
+        raw_output: bool,
+    }
+}
+
+wire! {
+    #[derive(Copy)]
+    struct TerminalSize {
+        rows: u16,
+        columns: u16,
+    }
+}
+
+wire! {
+    #[derive(Copy)]
+    enum Stream {
+        0 => Stdout,
+        1 => Stderr,
+    }
+}
+
+wire! {
+    enum FileOperation {
+        /// Sends up to `max_bytes` from the start of a line. Done with the file's size.
+        0 => Read { path: PathBuf, skip_lines: u64, max_bytes: u64 },
+        /// Replaces the file with the input, which is in [`write_chunk`]'s form. Done with its size.
+        1 => Write { path: PathBuf },
+        /// Sends up to `limit` encoded [`Entry`] values, upper levels first.
+        2 => List { path: PathBuf, depth: u32, limit: u32 },
+        3 => MakeDirectory { path: PathBuf, parents: bool },
+        4 => Remove { path: PathBuf, recursive: bool },
+    }
+}
+
+wire! {
+    struct Entry {
+        /// Relative to the directory that was asked for.
+        path: PathBuf,
+        kind: EntryKind,
+        size: u64,
+    }
+}
+
+wire! {
+    #[derive(Copy)]
+    enum EntryKind {
+        0 => File,
+        1 => Directory,
+        2 => Symlink,
+        3 => Other,
+    }
+}
+
+wire! {
+    enum Outcome {
+        0 => Exited { code: u8 },
+        1 => Signaled { signal: u8 },
+        2 => Done { size: u64 },
+        3 => Failed { stage: Stage, errno: i32 },
+    }
+}
+
+wire! {
+    /// Where a request failed.
+    #[derive(Copy)]
+    enum Stage {
+        /// Making pipes, a terminal or a process.
+        0 => Prepare,
+        1 => ChangeDirectory,
+        2 => DirectoryOutside,
+        3 => Execute,
+        4 => FileOperation,
+        /// The path names a device, a pipe or a socket.
+        5 => NotRegularFile,
+    }
+}
+
+impl Outcome {
+    pub fn failed(stage: Stage, error: &io::Error) -> Self {
+        const EINVAL: i32 = 22;
+        Self::Failed { stage, errno: error.raw_os_error().unwrap_or(EINVAL) }
+    }
+}
+
+/// Appends one frame to `out`.
+pub fn put_frame(channel: u32, message: &impl Wire, out: &mut Vec<u8>) {
+    let start = out.len();
+    0u32.put(out);
+    channel.put(out);
+    message.put(out);
+    let length = (out.len() - start - 4) as u32;
+    out[start..start + 4].copy_from_slice(&length.to_le_bytes());
+}
+
+/// Bytes that are no frame. The stream cannot be trusted after them.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Malformed;
+
+/// Decodes the frame at the front of `input` and advances past it, if all of it has arrived.
+pub fn take_frame<T: Wire>(input: &mut &[u8], limit: usize) -> Result<Option<(u32, T)>, Malformed> {
+    let mut rest = *input;
+    let Some(length) = u32::take(&mut rest) else { return Ok(None) };
+    if length as usize > limit {
+        return Err(Malformed);
+    }
+    let Some(mut body) = rest.split_off(..length as usize) else { return Ok(None) };
+    let frame = Wire::take(&mut body).filter(|_| body.is_empty()).ok_or(Malformed)?;
+    *input = rest;
+    Ok(Some(frame))
+}
+
+/// Writes a piece of a file's contents; an empty piece ends the file.
+///
+/// The explicit end tells a whole file from one whose sender died.
+pub fn write_chunk(bytes: &[u8], out: &mut impl Write) -> io::Result<()> {
+    out.write_all(&(bytes.len() as u32).to_le_bytes())?;
+    out.write_all(bytes)
+}
+
+/// Copies one file's chunks to `out`, and returns its size.
+pub fn copy_chunks(input: &mut impl Read, out: &mut impl Write) -> io::Result<u64> {
+    let mut total = 0;
+    loop {
+        let mut length = [0; 4];
+        input.read_exact(&mut length)?;
+        let length = u64::from(u32::from_le_bytes(length));
+        if length == 0 {
+            return Ok(total);
+        }
+        if io::copy(&mut input.take(length), out)? < length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        total += length;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_frame_is_taken_only_once_it_is_whole() {
+        let message = ToHost::Started { pid: 7, cwd: "/a b".into() };
+        let mut bytes = Vec::new();
+        put_frame(3, &message, &mut bytes);
+        for cut in 0..bytes.len() {
+            assert_eq!(take_frame::<ToHost>(&mut &bytes[..cut], MAX_GUEST_FRAME), Ok(None));
+        }
+        assert_eq!(take_frame(&mut &bytes[..], MAX_GUEST_FRAME), Ok(Some((3, message))));
+    }
+
+    #[test]
+    fn an_oversized_length_is_refused_before_its_body_arrives() {
+        assert_eq!(take_frame::<ToHost>(&mut &[0xff; 4][..], MAX_GUEST_FRAME), Err(Malformed));
+    }
+
+    #[test]
+    fn a_file_without_its_end_is_an_error() {
+        let mut stream = Vec::new();
+        write_chunk(b"abc", &mut stream).unwrap();
+        assert!(copy_chunks(&mut &stream[..], &mut Vec::new()).is_err());
+        write_chunk(b"", &mut stream).unwrap();
+        assert_eq!(copy_chunks(&mut &stream[..], &mut Vec::new()).unwrap(), 3);
+    }
+
+    proptest! {
+        #[test]
+        fn whatever_decodes_encodes_to_the_same_bytes(body in prop::collection::vec(0u8..9, 0..24)) {
+            let mut bytes = Vec::new();
+            Blob(body).put(&mut bytes);
+            if let Ok(Some((channel, message))) = take_frame::<ToHost>(&mut &bytes[..], MAX_GUEST_FRAME) {
+                let mut again = Vec::new();
+                put_frame(channel, &message, &mut again);
+                prop_assert_eq!(again, bytes);
+            }
+        }
+    }
+}

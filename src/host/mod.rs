@@ -1,0 +1,53 @@
+//! What Tideyard reads and keeps on the host: its store, the user's toolchains and git repository.
+
+pub(crate) mod git;
+pub(crate) mod store;
+pub(crate) mod toolchains;
+
+use std::fs::{File, Metadata};
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+/// Reads a file that a sandbox may have replaced with a pipe, a device or something huge.
+fn read_bounded(path: &Path, limit: u64) -> Option<Vec<u8>> {
+    let fits = |metadata: &Metadata| metadata.is_file() && metadata.len() <= limit;
+    // Checked before opening, since merely opening a device can have effects, and again after.
+    path.metadata().ok().filter(fits)?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
+    let mut bytes = Vec::with_capacity(file.metadata().ok().filter(fits)?.len() as usize + 1);
+    file.take(limit).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+/// The entries of a directory, or none where it cannot be read.
+fn children(directory: &Path) -> impl Iterator<Item = std::path::PathBuf> + use<> {
+    std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// A directory from an environment variable, or its default below the home.
+fn directory_from(variable: &str, home: &Path, default: &str) -> std::path::PathBuf {
+    let named = std::env::var_os(variable).map(std::path::PathBuf::from);
+    named.filter(|path| path.is_absolute()).unwrap_or_else(|| home.join(default))
+}
+
+/// Hex digits that nobody can guess.
+pub(crate) fn random_hex(bytes: usize) -> crate::Result<String> {
+    let mut random = vec![0; bytes];
+    rustix::rand::getrandom(&mut random[..], rustix::rand::GetRandomFlags::empty())
+        .map_err(|errno| crate::Error::io("get random bytes", errno))?;
+    Ok(random.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+/// The soft limit on descriptors that this process started with. The first call raises ours to the
+/// hard limit, since each sandbox takes a few; commands get the original, which `select` relies on.
+pub(crate) fn descriptor_limit() -> u64 {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    static ORIGINAL: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
+    *ORIGINAL.get_or_init(|| {
+        let limit = getrlimit(Resource::Nofile);
+        // If this fails, running out of descriptors is reported when it happens.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        limit.current.unwrap_or(u64::MAX)
+    })
+}

@@ -1,0 +1,214 @@
+//! Tideyard's own directories: lasting homes under the data directory, scratch space under the cache.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::{children, directory_from, random_hex};
+use crate::error::{Error, ErrorCode, Result};
+use crate::policy::paths;
+
+/// The layout of the data directory; see docs/storage.md.
+const FORMAT: &str = "1";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Store {
+    pub data: PathBuf,
+    pub cache: PathBuf,
+}
+
+impl Store {
+    /// Makes nothing yet.
+    pub fn locate() -> Result<Self> {
+        let home = paths::home().ok_or_else(|| Error::invalid("there is no home directory; set HOME"))?;
+        Ok(Self {
+            data: directory_from("XDG_DATA_HOME", &home, ".local/share").join("tideyard"),
+            cache: directory_from("XDG_CACHE_HOME", &home, ".cache").join("tideyard"),
+        })
+    }
+
+    /// The home that lasts between runs with the same workspace and `grants`.
+    pub fn home(&self, workspace: &Path, grants: &blake3::Hash) -> Result<Lease> {
+        let label = workspace.file_name().unwrap_or_default().as_bytes().iter();
+        let label: String = label
+            .take(32)
+            .map(|byte| if byte.is_ascii_alphanumeric() { *byte as char } else { '_' })
+            .collect();
+        self.lease(Path::new("homes").join(format!("{label}-{}", &grants.to_hex()[..24])))
+    }
+
+    fn lease(&self, name: PathBuf) -> Result<Lease> {
+        self.check_format()?;
+        let path = self.data.join(name);
+        let lease = Lease::take(&path);
+        lease.map_err(|error| unusable(&path, error, "XDG_DATA_HOME"))
+    }
+
+    fn check_format(&self) -> Result<()> {
+        let marker = self.data.join("FORMAT");
+        match fs::read_to_string(&marker) {
+            Ok(found) if found.trim() == FORMAT => Ok(()),
+            Ok(found) => Err(ErrorCode::Unsupported.because(format!(
+                "{} has format {}, and this Tideyard reads format {FORMAT}; upgrade Tideyard, or point \
+                 XDG_DATA_HOME elsewhere",
+                self.data.display(),
+                found.trim()
+            ))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                // Renamed into place, so that a second Tideyard starting now never reads half of it.
+                let staged = self.data.join(format!(".FORMAT-{}", random_hex(8)?));
+                make_private(&self.data)
+                    .and_then(|()| fs::write(&staged, format!("{FORMAT}\n")))
+                    .and_then(|()| fs::rename(&staged, &marker))
+                    .map_err(|error| unusable(&self.data, error, "XDG_DATA_HOME"))
+            }
+            Err(error) => Err(unusable(&self.data, error, "XDG_DATA_HOME")),
+        }
+    }
+
+    /// An empty directory that is removed when it is dropped, or by a later Tideyard if this one is killed.
+    pub fn scratch(&self) -> Result<Scratch> {
+        static AREA: Mutex<Weak<Area>> = Mutex::new(Weak::new());
+        let parent = self.cache.join("scratch");
+        let mut shared = AREA.lock().unwrap_or_else(PoisonError::into_inner);
+        let area = match shared.upgrade().filter(|area| area.lease.path.starts_with(&parent)) {
+            Some(area) => area,
+            None => {
+                self.remove_abandoned_scratch();
+                let lease = Lease::take(&parent.join(random_hex(8)?));
+                let lease = lease.map_err(|error| unusable(&parent, error, "XDG_CACHE_HOME"))?;
+                Arc::new(Area { lease, next: AtomicU64::new(0) })
+            }
+        };
+        *shared = Arc::downgrade(&area);
+        drop(shared);
+        let path = area.lease.path.join(area.next.fetch_add(1, Ordering::Relaxed).to_string());
+        make_private(&path).map_err(|error| unusable(&parent, error, "XDG_CACHE_HOME"))?;
+        Ok(Scratch { path, _area: area })
+    }
+
+    pub fn remove_abandoned_scratch(&self) {
+        children(&self.cache.join("scratch")).for_each(|area| _ = remove_unless_leased(&area));
+    }
+}
+
+fn unusable(path: &Path, error: io::Error, variable: &str) -> Error {
+    Error::io(format!("use {}", path.display()), error)
+        .advise(format!("point {variable} at a writable directory"))
+}
+
+pub(crate) fn make_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// A directory that is in use. The lock that says so goes with its holder, however that ends.
+#[derive(Debug)]
+pub(crate) struct Lease {
+    /// Has no links in it.
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Lease {
+    fn take(path: &Path) -> io::Result<Self> {
+        loop {
+            make_private(path)?;
+            let attempt = File::open(path).and_then(|lock| {
+                lock.lock_shared()?;
+                // Marks the last use, for `tideyard clean --older-than`.
+                lock.set_modified(std::time::SystemTime::now())?;
+                Ok(Self { path: path.canonicalize()?, _lock: lock })
+            });
+            // Another Tideyard may have removed it between its making and the lock.
+            if !attempt.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+                return attempt;
+            }
+        }
+    }
+}
+
+/// Removes a directory unless a [`Lease`] holds it. Returns whether it did.
+pub(crate) fn remove_unless_leased(path: &Path) -> io::Result<bool> {
+    let lock = File::open(path)?;
+    if lock.try_lock().is_err() {
+        return Ok(false);
+    }
+    remove_tree(path).map(|()| true)
+}
+
+/// One process's scratch directories, which share one lock.
+#[derive(Debug)]
+struct Area {
+    lease: Lease,
+    next: AtomicU64,
+}
+
+impl Drop for Area {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.lease.path);
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Scratch {
+    pub path: PathBuf,
+    _area: Arc<Area>,
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // What cannot be removed now is tried again as abandoned.
+        let _ = remove_tree(&self.path);
+    }
+}
+
+/// Removes what a dead sandbox left, read-only directories (as in Go's module cache) included.
+fn remove_tree(root: &Path) -> io::Result<()> {
+    if fs::remove_dir_all(root).is_ok() {
+        return Ok(());
+    }
+    let mut pending = vec![root.to_owned()];
+    while let Some(path) = pending.pop() {
+        if path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+            let _ = fs::set_permissions(&path, fs::Permissions::from_mode(0o700));
+            pending.extend(children(&path));
+        }
+    }
+    fs::remove_dir_all(root)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn store(root: &tempfile::TempDir) -> Store {
+        Store { data: root.path().join("data"), cache: root.path().join("cache") }
+    }
+
+    #[test]
+    fn scratch_in_use_stays_and_abandoned_scratch_goes() {
+        let root = tempfile::tempdir().unwrap();
+        let abandoned = store(&root).cache.join("scratch/old/0/locked");
+        fs::create_dir_all(abandoned.join("inner")).unwrap();
+        fs::set_permissions(&abandoned, fs::Permissions::from_mode(0o000)).unwrap();
+
+        let scratch = store(&root).scratch().unwrap();
+        store(&root).remove_abandoned_scratch();
+        assert!(scratch.path.is_dir());
+        drop(scratch);
+        assert_eq!(children(&store(&root).cache.join("scratch")).count(), 0);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused() {
+        let root = tempfile::tempdir().unwrap();
+        let home = || store(&root).home(Path::new("/project"), &blake3::hash(b""));
+        home().unwrap();
+        fs::write(store(&root).data.join("FORMAT"), "2\n").unwrap();
+        assert!(home().unwrap_err().to_string().contains("upgrade"));
+    }
+}

@@ -1,0 +1,108 @@
+//! How each kind of toolchain is laid out on disk.
+
+use std::path::Path;
+
+pub(super) struct Layout {
+    pub kind: &'static str,
+    /// Where its programs are, below its root.
+    programs: &'static [&'static str],
+    /// Paths below the root that must all exist.
+    marks: &'static [&'static str],
+    /// What a sandbox sees of it; the empty path is all of it.
+    pub shown: &'static [&'static str],
+    /// Files that may hold credentials.
+    pub hidden: &'static [&'static str],
+    /// Passed on from the host.
+    pub variables: &'static [&'static str],
+    /// Set to the root.
+    pub root_variable: Option<&'static str>,
+}
+
+const fn prefix(kind: &'static str, marks: &'static [&'static str]) -> Layout {
+    Layout { kind, programs: &["bin"], marks, shown: &[""], hidden: &[], variables: &[], root_variable: None }
+}
+
+/// The first that matches counts.
+pub(super) const LAYOUTS: &[Layout] = &[
+    Layout {
+        programs: &["shims", "bin"],
+        variables: &["PYENV_VERSION"],
+        root_variable: Some("PYENV_ROOT"),
+        ..prefix("pyenv", &["versions", "libexec/pyenv"])
+    },
+    // pyenv itself is installed elsewhere, by the system's package manager.
+    Layout {
+        programs: &["shims"],
+        variables: &["PYENV_VERSION"],
+        root_variable: Some("PYENV_ROOT"),
+        ..prefix("pyenv", &["versions", "shims/python3"])
+    },
+    Layout { hidden: &["pip.conf"], variables: &["VIRTUAL_ENV"], ..prefix("venv", &["pyvenv.cfg"]) },
+    Layout {
+        programs: &["bin", "condabin"],
+        hidden: &[
+            ".condarc",
+            "condarc",
+            ".mambarc",
+            "condarc.d",
+            "etc/npmrc",
+            "pip.conf",
+            "conda-meta/state",
+        ],
+        variables: &["CONDA_PREFIX", "CONDA_DEFAULT_ENV"],
+        ..prefix("conda", &["conda-meta"])
+    },
+    // One version under nvm, fnm, asdf, mise or n, or an unpacked release.
+    Layout {
+        programs: &["bin", "lib/node_modules"],
+        hidden: &["etc/npmrc"],
+        ..prefix("node", &["bin/node", "lib/node_modules"])
+    },
+    Layout { hidden: &["etc/npmrc"], ..prefix("node", &["bin/node", "include/node"]) },
+    // Where `npm install --global` puts programs if it is given a prefix of its own.
+    Layout { shown: &["bin", "lib/node_modules"], ..prefix("npm", &["lib/node_modules"]) },
+    Layout { hidden: &["pip.conf"], ..prefix("python", &["bin/python3", "lib", "include"]) },
+    Layout { variables: &["GOROOT"], ..prefix("go", &["bin/go", "pkg/tool", "src"]) },
+    prefix("rust", &["bin/rustc", "lib/rustlib"]),
+    Layout { variables: &["JAVA_HOME"], ..prefix("java", &["bin/java", "release"]) },
+    Layout { shown: &["bin"], ..prefix("bun", &["bin/bun", "install"]) },
+    Layout {
+        programs: &["shims", "bin"],
+        variables: &["RBENV_VERSION"],
+        root_variable: Some("RBENV_ROOT"),
+        ..prefix("rbenv", &["versions", "shims/ruby"])
+    },
+    Layout {
+        programs: &["bin", "sbin"],
+        shown: &["bin", "sbin", "lib", "include", "share", "opt", "Cellar"],
+        ..prefix("homebrew", &["bin/brew", "Cellar"])
+    },
+];
+
+/// Programs that are looked for in the other directories on `PATH`, by name without a version. Those
+/// with a kind are one self-contained file; the others count only as links into a toolchain.
+pub(super) const LOOSE_PROGRAMS: &[(&str, Option<&str>)] = &[
+    ("uv", Some("uv")),
+    ("uvx", Some("uv")),
+    ("deno", Some("deno")),
+    ("python", None),
+    ("pip", None),
+    ("node", None),
+    ("npm", None),
+    ("npx", None),
+    ("go", None),
+    ("poetry", None),
+    ("pdm", None),
+    ("hatch", None),
+    ("ruff", None),
+    ("tox", None),
+];
+
+impl Layout {
+    /// The root of the toolchain whose programs are in `directory`, if it has this layout.
+    pub fn root_of<'a>(&self, directory: &'a Path) -> Option<&'a Path> {
+        let programs = self.programs.iter().find(|programs| directory.ends_with(programs))?;
+        let root = directory.ancestors().nth(Path::new(programs).components().count())?;
+        self.marks.iter().all(|mark| root.join(mark).exists()).then_some(root)
+    }
+}

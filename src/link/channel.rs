@@ -1,0 +1,92 @@
+//! One request's two-way stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, mpsc};
+
+use super::Link;
+use crate::error::Result;
+use crate::guest::wire::{Blob, CHUNK, ToGuest, ToHost, WINDOW};
+
+/// Dropping it kills whatever serves it.
+pub(crate) struct Channel {
+    sender: Sender,
+    events: mpsc::UnboundedReceiver<ToHost>,
+    /// Output that was handed on, and that the guest has not been given credit for.
+    consumed: u32,
+}
+
+#[derive(Clone)]
+pub(crate) struct Sender {
+    link: Link,
+    id: u32,
+    credit: Arc<Semaphore>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum WriteError {
+    /// Nothing reads the input any more.
+    Closed,
+    /// The reader took this many bytes and then no more.
+    Stalled { accepted: usize },
+}
+
+impl Channel {
+    pub(super) fn new(
+        link: Link,
+        id: u32,
+        credit: Arc<Semaphore>,
+        events: mpsc::UnboundedReceiver<ToHost>,
+    ) -> Self {
+        Self { sender: Sender { link, id, credit }, events, consumed: 0 }
+    }
+
+    pub fn sender(&self) -> Sender {
+        self.sender.clone()
+    }
+
+    /// The next message, or an error if the sandbox has ended. Safe to cancel.
+    pub async fn next(&mut self) -> Result<ToHost> {
+        // Credit goes out in batches, and only once the caller has come back for more.
+        if self.consumed >= WINDOW / 4 {
+            self.sender.send(&ToGuest::Credit { bytes: std::mem::take(&mut self.consumed) });
+        }
+        let message = self.events.recv().await.ok_or_else(|| self.sender.link.not_running())?;
+        if let ToHost::Data { bytes, .. } = &message {
+            self.consumed += bytes.0.len() as u32;
+        }
+        Ok(message)
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.sender.link.close(self.sender.id);
+    }
+}
+
+impl Sender {
+    pub fn send(&self, message: &ToGuest) {
+        self.link.send(self.id, message);
+    }
+
+    /// Sends input as fast as it is read. With `patience`, gives up once none was read for that long.
+    pub async fn write(&self, bytes: &[u8], patience: Option<Duration>) -> Result<(), WriteError> {
+        let mut accepted = 0;
+        while accepted < bytes.len() {
+            let length = (bytes.len() - accepted).min(CHUNK).min(self.credit.available_permits().max(1));
+            let permits = self.credit.acquire_many(length as u32);
+            let permits = match patience {
+                Some(patience) => {
+                    tokio::time::timeout(patience, permits).await.or(Err(WriteError::Stalled { accepted }))?
+                }
+                None => permits.await,
+            };
+            permits.or(Err(WriteError::Closed))?.forget();
+            self.send(&ToGuest::Data { bytes: Blob(bytes[accepted..][..length].to_vec()) });
+            accepted += length;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,252 @@
+//! The host's end of the stream to a guest.
+//!
+//! A guest shares its sandbox with hostile code, so nothing that it sends is trusted: whatever breaks
+//! the protocol ends the link, and nothing that it sends or withholds makes the host's memory grow
+//! without bound.
+
+mod channel;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Notify, Semaphore, mpsc};
+
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::{
+    self, CHUNK, CONTROL, MAX_GUEST_FRAME, MAX_HOST_FRAME, Request, ToGuest, ToHost, WINDOW,
+};
+pub(crate) use channel::{Channel, Sender, WriteError};
+
+/// Flow control keeps the backlog far below this, unless the guest has stopped reading.
+const MAX_BACKLOG: usize = 256 << 20;
+
+pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
+pub(crate) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+
+#[derive(Clone)]
+pub(crate) struct Link(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    wake_writer: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    slots: HashMap<u32, Slot>,
+    last_channel: u32,
+    unsent: Vec<u8>,
+    /// Why the link is down.
+    ended: Option<String>,
+}
+
+struct Slot {
+    events: mpsc::UnboundedSender<ToHost>,
+    /// What the host may still send.
+    credit: Arc<Semaphore>,
+    /// What the guest has sent and has not been given credit for.
+    unacknowledged: u32,
+    /// The kinds of message seen so far, of those that may come only once.
+    seen: Vec<std::mem::Discriminant<ToHost>>,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.credit.close();
+    }
+}
+
+impl Link {
+    /// Returns the link and its control channel. It lasts until [`Self::end`] or the stream's end.
+    pub fn start(reader: Reader, writer: Writer) -> (Self, Channel) {
+        let link = Self(Arc::default());
+        let control = link.register(&mut link.state(), CONTROL);
+        let driver = link.clone();
+        tokio::spawn(async move {
+            let result = tokio::select! {
+                result = driver.read_frames(reader) => result,
+                result = driver.write_frames(writer) => result,
+            };
+            driver.end(match result {
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => "its guest broke the protocol",
+                _ => "its guest process ended",
+            });
+        });
+        (link, control)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn open(&self, request: Request) -> Result<Channel> {
+        let mut state = self.state();
+        let id = match state.last_channel.checked_add(1) {
+            Some(id) if state.ended.is_none() => id,
+            _ => return Err(not_running(&state)),
+        };
+        let mut frame = Vec::new();
+        wire::put_frame(id, &ToGuest::Open { request }, &mut frame);
+        if frame.len() > MAX_HOST_FRAME {
+            return Err(ErrorCode::TooLarge.because(
+                "the command, its variables and its paths are longer than 8 MiB; write long input to a file",
+            ));
+        }
+        state.last_channel = id;
+        state.unsent.append(&mut frame);
+        self.0.wake_writer.notify_one();
+        Ok(self.register(&mut state, id))
+    }
+
+    fn register(&self, state: &mut State, id: u32) -> Channel {
+        let (events, receiver) = mpsc::unbounded_channel();
+        let credit = Arc::new(Semaphore::new(WINDOW as usize));
+        state.slots.insert(id, Slot { events, credit: credit.clone(), unacknowledged: 0, seen: Vec::new() });
+        Channel::new(self.clone(), id, credit, receiver)
+    }
+
+    fn send(&self, id: u32, message: &ToGuest) {
+        let mut state = self.state();
+        let Some(slot) = state.slots.get_mut(&id) else { return };
+        if let ToGuest::Credit { bytes } = message {
+            slot.unacknowledged = slot.unacknowledged.saturating_sub(*bytes);
+        }
+        wire::put_frame(id, message, &mut state.unsent);
+        let stalled = state.unsent.len() > MAX_BACKLOG;
+        drop(state);
+        self.0.wake_writer.notify_one();
+        if stalled {
+            self.end("its guest stopped reading");
+        }
+    }
+
+    fn close(&self, id: u32) {
+        self.send(id, &ToGuest::Close);
+        self.state().slots.remove(&id);
+    }
+
+    /// Fails every channel, now and later. The first reason given is the one that is reported.
+    pub fn end(&self, reason: &str) {
+        let mut state = self.state();
+        state.ended.get_or_insert_with(|| reason.to_owned());
+        (state.slots, state.unsent) = Default::default();
+        self.0.wake_writer.notify_one();
+    }
+
+    /// The error for a call on a link that is down.
+    pub fn not_running(&self) -> Error {
+        not_running(&self.state())
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.state().ended.is_none()
+    }
+
+    async fn read_frames(&self, mut reader: Reader) -> io::Result<()> {
+        const IDLE_CAPACITY: usize = 1024;
+        let mut received = Vec::with_capacity(IDLE_CAPACITY);
+        while reader.read_buf(&mut received).await? > 0 {
+            let (mut rest, mut bulk) = (&received[..], received.len() >= IDLE_CAPACITY);
+            while let Some((id, message)) =
+                wire::take_frame(&mut rest, MAX_GUEST_FRAME).map_err(|_| io::ErrorKind::InvalidData)?
+            {
+                bulk &= message != ToHost::Closed;
+                self.deliver(id, message).ok_or(io::ErrorKind::InvalidData)?;
+            }
+            received.drain(..received.len() - rest.len());
+            // A thousand idle sandboxes should not each keep the buffer of their busiest moment.
+            if bulk {
+                received.reserve(2 * CHUNK)
+            } else {
+                received.shrink_to(received.len() + IDLE_CAPACITY)
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the message breaks the protocol.
+    fn deliver(&self, id: u32, message: ToHost) -> Option<()> {
+        let mut state = self.state();
+        // The host may have closed the channel while this was under way.
+        let Some(slot) = state.slots.get_mut(&id) else { return Some(()) };
+        match &message {
+            ToHost::Credit { bytes } => {
+                // One more than was sent is the end-of-file character that a terminal was given.
+                let room = WINDOW as usize - slot.credit.available_permits().min(WINDOW as usize);
+                slot.credit.add_permits(room.min(*bytes as usize));
+                return Some(());
+            }
+            ToHost::Data { bytes, .. } => {
+                slot.unacknowledged += u32::try_from(bytes.0.len()).ok().filter(|length| *length > 0)?;
+                (slot.unacknowledged <= WINDOW).then_some(())?;
+            }
+            _ if slot.seen.contains(&std::mem::discriminant(&message)) => return None,
+            _ => slot.seen.push(std::mem::discriminant(&message)),
+        }
+        if message == ToHost::InputClosed {
+            slot.credit.close();
+            return Some(());
+        }
+        let last = message == ToHost::Closed;
+        let _ = slot.events.send(message);
+        if last {
+            state.slots.remove(&id);
+        }
+        Some(())
+    }
+
+    async fn write_frames(&self, mut writer: Writer) -> io::Result<()> {
+        while self.is_up() {
+            let frames = std::mem::take(&mut self.state().unsent);
+            if frames.is_empty() {
+                self.0.wake_writer.notified().await;
+            } else {
+                writer.write_all(&frames).await?;
+                writer.flush().await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn not_running(state: &State) -> Error {
+    let reason = state.ended.as_deref().unwrap_or("its guest closed a request early");
+    ErrorCode::SandboxNotRunning.because(format!("the sandbox is not running: {reason}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guest::wire::{Blob, FileOperation, Stream};
+
+    /// Plays a guest that answers one request with these messages, and returns how the channel ends.
+    async fn ending(messages: Vec<ToHost>) -> String {
+        let (ours, mut theirs) = tokio::io::duplex(1 << 20);
+        let (reader, writer) = tokio::io::split(ours);
+        let (link, _control) = Link::start(Box::new(reader), Box::new(writer));
+        let operation = FileOperation::Write { path: "x".into() };
+        let _channel = link.open(Request::File { operation }).unwrap();
+        let mut frames = Vec::new();
+        messages.iter().for_each(|message| wire::put_frame(1, message, &mut frames));
+        theirs.write_all(&frames).await.unwrap();
+        theirs.shutdown().await.unwrap();
+        while link.is_up() {
+            tokio::task::yield_now().await;
+        }
+        link.not_running().to_string()
+    }
+
+    #[tokio::test]
+    async fn a_guest_that_breaks_the_rules_loses_its_link() {
+        let data = |length| ToHost::Data { stream: Stream::Stdout, bytes: Blob(vec![0; length]) };
+        let started = ToHost::Started { pid: 2, cwd: "/".into() };
+        let full_window = vec![data(CHUNK); WINDOW as usize / CHUNK];
+        assert!(ending(full_window.clone()).await.contains("process ended"));
+        for lie in [[full_window, vec![data(1)]].concat(), vec![data(0)], vec![started.clone(), started]] {
+            assert!(ending(lie).await.contains("broke the protocol"));
+        }
+    }
+}

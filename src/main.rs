@@ -1,0 +1,5 @@
+//! The `tideyard` command.
+
+fn main() -> std::process::ExitCode {
+    tideyard::cli::main()
+}

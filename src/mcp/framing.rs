@@ -1,0 +1,128 @@
+//! Cuts a byte stream into JSON-RPC messages, and answers what is too long, too deep or not JSON.
+
+use std::io;
+
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt};
+
+pub(super) const MAX_MESSAGE_BYTES: usize = 64 << 20;
+const PARSE_ERROR: i32 = -32700;
+pub(super) const INVALID_REQUEST: i32 = -32600;
+
+pub(super) fn error_reply(id: Value, code: i32, message: &str) -> Value {
+    json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
+}
+
+pub(super) fn too_long(id: Value) -> Value {
+    error_reply(id, INVALID_REQUEST, "the message is longer than the limit of 64 MiB; send less at a time")
+}
+
+/// A message, or the reply to it.
+pub(super) fn parse(bytes: &[u8]) -> Result<Value, Value> {
+    serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map_err(|error| {
+        // Skipping over JSON has no depth limit, and lets lone surrogates pass.
+        let mut finder = IdFinder::default();
+        if serde_json::from_slice::<IgnoredAny>(bytes).is_ok() {
+            finder.feed(bytes);
+        }
+        if error.to_string().starts_with("recursion limit") {
+            return error_reply(
+                finder.id(),
+                INVALID_REQUEST,
+                "the message nests deeper than the limit of 128 levels",
+            );
+        }
+        error_reply(finder.id(), PARSE_ERROR, &format!("the message is not valid JSON: {error}"))
+    })
+}
+
+/// The next line's message or the reply to it, or `None` at the end of the stream.
+pub(super) async fn read(
+    input: &mut (impl AsyncBufRead + Unpin),
+) -> io::Result<Option<Result<Value, Value>>> {
+    let (mut line, mut overflow) = (Vec::new(), None::<IdFinder>);
+    loop {
+        let available = input.fill_buf().await?;
+        let (newline, ended) = (memchr::memchr(b'\n', available), available.is_empty());
+        let piece = &available[..newline.unwrap_or(available.len())];
+        if overflow.is_none() && line.len() + piece.len() > MAX_MESSAGE_BYTES {
+            overflow.insert(IdFinder::default()).feed(&std::mem::take(&mut line));
+        }
+        match &mut overflow {
+            Some(finder) => finder.feed(piece),
+            None => line.extend_from_slice(piece),
+        }
+        let used = piece.len() + usize::from(newline.is_some());
+        input.consume(used);
+        match overflow {
+            _ if newline.is_none() && !ended => {}
+            Some(finder) => return Ok(Some(Err(too_long(finder.id())))),
+            None if !line.trim_ascii().is_empty() => return Ok(Some(parse(&line))),
+            None if ended => return Ok(None),
+            None => line.clear(),
+        }
+    }
+}
+
+/// Picks the id out of a message that cannot be kept, so that its sender is not left waiting.
+#[derive(Default)]
+struct IdFinder {
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    /// The start of the current member of the outermost object.
+    member: Vec<u8>,
+    id: Option<Value>,
+}
+
+impl IdFinder {
+    fn feed(&mut self, bytes: &[u8]) {
+        const MAX_MEMBER_BYTES: usize = 1024;
+        for byte in bytes {
+            match byte {
+                _ if self.escaped => self.escaped = false,
+                b'\\' => self.escaped = self.in_string,
+                b'"' => self.in_string = !self.in_string,
+                _ if self.in_string => {}
+                b'{' if self.depth == 0 => {
+                    self.depth = 1;
+                    continue;
+                }
+                b',' | b'}' if self.depth == 1 => {
+                    let member = [b"{", &std::mem::take(&mut self.member)[..], b"}"].concat();
+                    let id =
+                        serde_json::from_slice::<Value>(&member).ok().and_then(|it| it.get("id").cloned());
+                    self.id = id.or(self.id.take());
+                    continue;
+                }
+                b'{' | b'[' => self.depth += 1,
+                b'}' | b']' => self.depth = self.depth.saturating_sub(1),
+                _ => {}
+            }
+            if self.member.len() < MAX_MEMBER_BYTES {
+                self.member.push(*byte);
+            }
+        }
+    }
+
+    fn id(self) -> Value {
+        self.id.filter(|id| id.is_string() || id.is_number()).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_message_is_answered_under_its_own_id_wherever_that_stands() {
+        let deep = format!("{}{}", "[".repeat(200), "]".repeat(200));
+        let message =
+            format!(r#"{{"params": {{"id": 1, "text": "\\\",\"id\":2}}", "deep": {deep}}}, "id": "mine"}}"#);
+        let reply = parse(message.as_bytes()).unwrap_err();
+        assert_eq!((&reply["id"], &reply["error"]["code"]), (&json!("mine"), &json!(INVALID_REQUEST)));
+        assert_eq!(parse(br#"{"id": 3, "text": "\ud800"}"#).unwrap_err()["id"], 3);
+        assert_eq!(parse(br#"{"id": 3, "#).unwrap_err()["id"], Value::Null);
+    }
+}

@@ -1,0 +1,147 @@
+//! One client's session, between JSON and rmcp's types.
+//!
+//! rmcp's own stream transport drops bad input without a word, and has no batches, which the revision
+//! of 2025-03-26 requires.
+
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rmcp::RoleServer;
+use rmcp::model::{ClientJsonRpcMessage, ServerJsonRpcMessage};
+use rmcp::transport::Transport;
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::mpsc;
+
+use super::Server;
+use super::framing::{INVALID_REQUEST, error_reply};
+
+/// A client that does not read its replies is made to wait once this many are queued.
+const QUEUE: usize = 16;
+
+/// The ids that a batch still waits for, and its replies so far.
+type Batch = (Vec<Value>, Vec<Value>);
+
+/// Takes a client's messages. Dropping every clone ends the session.
+#[derive(Clone)]
+pub(super) struct Inbox {
+    messages: mpsc::Sender<ClientJsonRpcMessage>,
+    outbox: Outbox,
+}
+
+#[derive(Clone)]
+struct Outbox {
+    lines: mpsc::Sender<String>,
+    batches: Arc<Mutex<Vec<Batch>>>,
+}
+
+struct Session {
+    messages: mpsc::Receiver<ClientJsonRpcMessage>,
+    outbox: Outbox,
+}
+
+/// Returns the way in, the messages for the client, and the session's own work.
+pub(super) fn session(server: Server) -> (Inbox, mpsc::Receiver<String>, impl Future<Output = ()>) {
+    let ((messages, incoming), (lines, outgoing)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
+    let outbox = Outbox { lines, batches: Arc::default() };
+    let session = Session { messages: incoming, outbox: outbox.clone() };
+    let work = async move {
+        // An error here means that the client left before it had introduced itself.
+        if let Ok(running) = rmcp::serve_server(server, session).await {
+            let _ = running.waiting().await;
+        }
+    };
+    (Inbox { messages, outbox }, outgoing, work)
+}
+
+fn request_id(message: &Value) -> Option<Value> {
+    message.get("method").and(message.get("id")).filter(|id| id.is_string() || id.is_number()).cloned()
+}
+
+impl Inbox {
+    /// Takes a message, or the reply to one that could not be read.
+    pub async fn deliver(&self, message: Result<Value, Value>) {
+        match message {
+            Ok(Value::Array(batch)) if !batch.is_empty() => {
+                let ids: Vec<Value> = batch.iter().filter_map(request_id).collect();
+                if !ids.is_empty() {
+                    self.outbox
+                        .batches
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .push((ids, Vec::new()));
+                }
+                for message in batch {
+                    self.deliver_one(message).await;
+                }
+            }
+            Ok(message) => self.deliver_one(message).await,
+            Err(reply) => _ = self.outbox.send(reply).await,
+        }
+    }
+
+    async fn deliver_one(&self, message: Value) {
+        if message["method"] == "notifications/cancelled" {
+            // No reply will come for that request, so its batch must not wait for one.
+            let _ = self.outbox.settle(&message["params"]["requestId"], None).await;
+        }
+        match ClientJsonRpcMessage::deserialize(&message) {
+            // This server sends no requests, so nothing waits for an answer.
+            Ok(ClientJsonRpcMessage::Response(_) | ClientJsonRpcMessage::Error(_)) => {}
+            Ok(message) => _ = self.messages.send(message).await,
+            Err(_) if message["method"].is_string() && message.get("id").is_none() => {}
+            Err(_) => {
+                let advice = "not a JSON-RPC request: it needs \"jsonrpc\": \"2.0\", a string or integer `id`, a \
+                              `method`, and `params` that are an object";
+                let id = message.get("id").filter(|id| id.is_string() || id.is_number()).cloned();
+                let _ = self.outbox.send(error_reply(id.unwrap_or_default(), INVALID_REQUEST, advice)).await;
+            }
+        }
+    }
+}
+
+impl Outbox {
+    async fn send(&self, message: Value) -> io::Result<()> {
+        self.settle(&message["id"].clone(), Some(message)).await
+    }
+
+    /// Sends a message, unless it belongs to a batch that is not complete.
+    async fn settle(&self, id: &Value, mut message: Option<Value>) -> io::Result<()> {
+        {
+            let mut batches = self.batches.lock().unwrap_or_else(PoisonError::into_inner);
+            let place =
+                |(index, batch): (usize, &Batch)| Some((index, batch.0.iter().position(|it| it == id)?));
+            if let Some((index, position)) = batches.iter().enumerate().find_map(place) {
+                batches[index].0.swap_remove(position);
+                batches[index].1.extend(message.take());
+                if batches[index].0.is_empty() {
+                    message = Some(batches.swap_remove(index).1)
+                        .filter(|replies| !replies.is_empty())
+                        .map(Value::Array);
+                }
+            }
+        }
+        let Some(message) = message else { return Ok(()) };
+        self.lines.send(message.to_string()).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}
+
+impl Transport<RoleServer> for Session {
+    type Error = io::Error;
+
+    fn send(
+        &mut self,
+        message: ServerJsonRpcMessage,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        let outbox = self.outbox.clone();
+        async move { outbox.send(serde_json::to_value(message)?).await }
+    }
+
+    async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        self.messages.recv().await
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+//! What a sandbox may do: plain, validated data.
+
+pub(crate) mod paths;
+mod settings;
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result, describe};
+use paths::{Resolved, Untrusted};
+pub(crate) use settings::Settings;
+pub use settings::{GitMode, IsolationLevel, SandboxMode};
+
+/// Enough for a large parallel build, and far below what would starve the host.
+const DEFAULT_MAX_PROCESSES: u32 = 4096;
+
+/// What a sandbox may do.
+#[derive(Clone)]
+pub struct Policy {
+    /// Absent for an empty scratch directory.
+    pub(crate) workspace: Option<Resolved>,
+    pub(crate) mode: SandboxMode,
+    pub(crate) readable_roots: Vec<Resolved>,
+    pub(crate) writable_roots: Vec<Resolved>,
+    pub(crate) git: GitMode,
+    pub(crate) toolchains: bool,
+    pub(crate) env: BTreeMap<OsString, OsString>,
+    pub(crate) fresh_home: bool,
+    pub(crate) isolation: IsolationLevel,
+    pub(crate) max_processes: u32,
+}
+
+impl Policy {
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let roots =
+            |flag, paths: &[PathBuf]| paths.iter().map(|path| grant(flag, path)).collect::<Result<Vec<_>>>();
+        let policy = Self {
+            workspace: settings.workspace.as_deref().map(workspace).transpose()?,
+            mode: settings.sandbox_mode.unwrap_or_default(),
+            readable_roots: roots("--readable-root", &settings.readable_root)?,
+            writable_roots: roots("--writable-root", &settings.writable_root)?,
+            git: settings.git.unwrap_or_default(),
+            toolchains: !settings.no_toolchains,
+            env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,
+            fresh_home: settings.fresh_home,
+            isolation: settings.isolation.unwrap_or_default(),
+            max_processes: DEFAULT_MAX_PROCESSES,
+        };
+        policy.refuse_planted_links()?;
+        policy.refuse_contradictions()?;
+        Ok(policy)
+    }
+
+    /// The workspace counts even when it is read-only, since an earlier run may have written it.
+    pub(crate) fn untrusted(&self) -> Untrusted {
+        Untrusted(self.workspace.iter().chain(&self.writable_roots).map(|root| root.real.clone()).collect())
+    }
+
+    /// Every path that the operator has granted.
+    pub(crate) fn roots(&self) -> impl Iterator<Item = &Resolved> {
+        self.workspace.iter().chain(&self.readable_roots).chain(&self.writable_roots)
+    }
+
+    fn refuse_planted_links(&self) -> Result<()> {
+        let untrusted = self.untrusted();
+        for root in self.roots() {
+            if let Some(link) = untrusted.planted_link(root) {
+                return Err(Error::invalid(format!(
+                    "{} is a link that a sandbox could have changed, so it grants nothing; if {} is what \
+                     you mean, name that path",
+                    link.path.display(),
+                    root.real.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse_contradictions(&self) -> Result<()> {
+        let is_writable = |root: &&Resolved| self.writable_roots.iter().any(|other| other.real == root.real);
+        match self.workspace.iter().find(is_writable) {
+            Some(root) if self.mode == SandboxMode::ReadOnly => Err(Error::invalid(format!(
+                "--writable-root {} contradicts --sandbox-mode read-only; drop one of them",
+                root.real.display()
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn existing(flag: &str, path: &Path) -> Result<Resolved> {
+    paths::resolve(&paths::expand_home(path)).map_err(|error| {
+        Error::invalid(format!("{flag} {}: {}; name a path that exists", path.display(), describe(&error)))
+    })
+}
+
+fn grant(flag: &str, path: &Path) -> Result<Resolved> {
+    let root = existing(flag, path)?;
+    let real = root.real.as_path();
+    let refuse = |reason| Err(Error::invalid(format!("{flag} {}: {reason}", real.display())));
+    if real == Path::new("/") {
+        return refuse("the root directory cannot be granted; name the directories that are needed");
+    }
+    let is_kernel = ["/proc", "/dev"].iter().any(|tree| real.starts_with(tree))
+        || (real.starts_with("/sys") && flag != "--readable-root");
+    if is_kernel && !real.starts_with("/dev/shm") {
+        return refuse(
+            "devices and the kernel's own files cannot be granted; name an ordinary file or directory",
+        );
+    }
+    Ok(root)
+}
+
+fn workspace(path: &Path) -> Result<Resolved> {
+    let root = grant("--workspace", path)?;
+    let refuse = |reason| Err(Error::invalid(format!("--workspace {}: {reason}", root.real.display())));
+    if !root.is_directory {
+        return refuse("not a directory; name the project's directory");
+    }
+    if paths::home().is_some_and(|home| paths::resolve_partly(&home).0.real.starts_with(&root.real)) {
+        return refuse(
+            "the home directory and its ancestors cannot be a workspace, as they hold your keys and \
+             start-up files; name a project's directory",
+        );
+    }
+    Ok(root)
+}
+
+/// Splits `KEY=VALUE`, or looks up a bare `KEY` in our own environment.
+fn variable(entry: &OsStr) -> Result<(OsString, OsString)> {
+    let mut parts = entry.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+    let (name, value) = (parts.next().unwrap_or_default(), parts.next());
+    check_variable(name, value.unwrap_or_default())
+        .map_err(|error| Error::invalid(format!("--env: {error}")))?;
+    let value = value.map(OsStr::to_owned).or_else(|| std::env::var_os(name)).ok_or_else(|| {
+        let name = name.display();
+        Error::invalid(format!("--env {name}: that variable is not set; set it, or write --env {name}=VALUE"))
+    })?;
+    Ok((name.to_owned(), value))
+}
+
+/// The message never holds the value, which may be a secret.
+pub(crate) fn check_variable(name: &OsStr, value: &OsStr) -> Result<()> {
+    if name.is_empty() || name.as_bytes().contains(&b'=') || name.as_bytes().contains(&0) {
+        return Err(Error::invalid("a variable's name cannot be empty or hold `=` or NUL"));
+    }
+    if value.as_bytes().contains(&0) {
+        return Err(Error::invalid(format!("the value of {} cannot hold NUL", name.display())));
+    }
+    Ok(())
+}

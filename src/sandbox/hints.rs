@@ -1,0 +1,107 @@
+//! Explains failures that the sandbox caused.
+//!
+//! The kernel tells a program "Read-only file system", and nobody why. So the end of a command's
+//! output is searched for such words, and the result names the rule and the flag that lifts it.
+
+use std::path::Path;
+
+use super::Sandbox;
+use crate::host::git::Repository;
+use crate::policy::paths::normalize;
+use crate::policy::{GitMode, SandboxMode};
+
+/// How much of the end of the output is searched.
+pub(crate) const TAIL_BYTES: usize = 4096;
+
+const READ_ONLY: &str = "Read-only file system";
+const BUSY: &str = "Device or resource busy";
+const CONFIG_FAILURES: &[&str] =
+    &["could not write config file", "could not lock config file", "update of config-file failed"];
+
+impl Sandbox {
+    pub(crate) fn hints(&self, output: &[u8]) -> Vec<String> {
+        let output = String::from_utf8_lossy(output);
+        let mut hints = Vec::new();
+        if output.contains("not a git repository") {
+            hints.extend(self.missing_repository());
+        }
+        let refusals = || output.lines().filter(|line| line.contains(READ_ONLY) || line.contains(BUSY));
+        let names_protected = |line: &str| {
+            let mut names =
+                self.protected_paths().filter_map(|path| path.strip_prefix(self.workspace()).ok()?.to_str());
+            line.contains(".git") || names.any(|name| line.contains(name))
+        };
+        if CONFIG_FAILURES.iter().any(|words| output.contains(words)) || refusals().any(names_protected) {
+            hints.push(self.protection());
+        } else if output.contains(READ_ONLY) {
+            hints.push(self.write_limit());
+        }
+        hints
+    }
+
+    /// For a failed command whose output went straight to the caller, so that only its words are known.
+    pub(crate) fn hints_without_output(&self, command: &str) -> Vec<String> {
+        let mentions =
+            |word: &str| command.split(|it: char| it.is_whitespace() || it == '/').any(|it| it == word);
+        let writes_config = || ["remote", "config", "branch", "submodule"].into_iter().any(mentions);
+        let guarded = || (self.policy().git != GitMode::Write && writes_config()).then(|| self.protection());
+        mentions("git").then(|| self.missing_repository().or_else(guarded)).flatten().into_iter().collect()
+    }
+
+    /// Why `path` could not be changed.
+    pub(super) fn write_refusal(&self, path: &Path) -> String {
+        let path = normalize(path);
+        if path == self.workspace() {
+            "the workspace itself cannot be removed; remove what is in it".into()
+        } else if self.protected_paths().any(|it| path.starts_with(it) || it.starts_with(&path)) {
+            self.protection()
+        } else {
+            self.write_limit()
+        }
+    }
+
+    fn missing_repository(&self) -> Option<String> {
+        match &self.0.layout.repository {
+            Repository::Above { root } => Some(format!(
+                "the workspace is a subfolder of the git repository {0}, which the sandbox cannot see; to use \
+                 git, start Tideyard with --workspace {0}",
+                root.display()
+            )),
+            Repository::Unverified => Some(
+                "the workspace's .git points at a repository that does not point back, so that was not granted; \
+                 run `git worktree repair` on the host, or grant it with --writable-root"
+                    .into(),
+            ),
+            _ => None,
+        }
+    }
+
+    fn protection(&self) -> String {
+        match (self.policy().mode, self.policy().git) {
+            (SandboxMode::ReadOnly, _) => self.write_limit(),
+            (_, GitMode::ReadOnly) => {
+                "the git repository is read-only; --git protect allows commits, and --git write everything".into()
+            }
+            (_, GitMode::Protect) => "a protected path was hit: git's config and hooks, and Tideyard's own files, are \
+                                      read-only because the host runs what they say. Commits work; to change the config \
+                                      or a hook, do it on the host, or start Tideyard with --git write"
+                .into(),
+            (_, GitMode::Write) => "a protected path was hit: Tideyard's own files cannot be changed from inside".into(),
+        }
+    }
+
+    fn write_limit(&self) -> String {
+        match self.policy().mode {
+            SandboxMode::ReadOnly => {
+                "the workspace is read-only, and only /tmp, the home and the writable roots are \
+                                      not; --sandbox-mode workspace-write or --writable-root would allow more"
+                    .into()
+            }
+            SandboxMode::WorkspaceWrite => format!(
+                "only the workspace ({}), /tmp, the home and the writable roots can be written; --writable-root \
+                 grants another path",
+                self.workspace().display()
+            ),
+        }
+    }
+}

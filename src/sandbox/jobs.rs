@@ -1,0 +1,314 @@
+//! Commands whose output is kept, so that a caller can leave them running and come back.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use super::log::{CAPACITY, Log};
+use super::process::{BRIEF_GRACE, Event, Exit, Process};
+use super::{Inner, Sandbox, lock};
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::{Attach, Spawn, Stream, ToGuest};
+use crate::link::{Sender, WriteError};
+
+/// A foreground command is killed past this much output.
+const OUTPUT_LIMIT: u64 = 256 << 20;
+const STOP_GRACE: Duration = Duration::from_secs(2);
+/// How long a process may leave its input unread before a sender is told so.
+const INPUT_PATIENCE: Duration = Duration::from_secs(1);
+/// How long after a kill we wait for processes that are stuck in the kernel.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
+/// Of the jobs that are over, the newest are remembered, and the newest of those keep their output.
+const ENDED_JOBS: usize = 256;
+const ENDED_OUTPUT: usize = 2 * CAPACITY + (1 << 20);
+const COMMAND_CHARACTERS: usize = 1000;
+
+/// Why Tideyard killed a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Killed {
+    /// It ran past its time limit.
+    Timeout,
+    /// It wrote more than 256 MiB.
+    OutputLimit,
+    /// The sandbox went over its memory limit.
+    MemoryLimit,
+    /// A caller stopped it, or the sandbox ended.
+    Stopped,
+}
+
+pub(crate) struct Job {
+    pub id: String,
+    pub command: String,
+    pub cwd: PathBuf,
+    started: Instant,
+    sender: Sender,
+    /// Held while sending, so that two texts are not mixed. False once the input is closed.
+    input_open: tokio::sync::Mutex<bool>,
+    is_terminal: bool,
+    state: watch::Sender<State>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// Also holds stderr, unless the command was given a separate one.
+    pub stdout: Log,
+    pub stderr: Log,
+    pub ending: Option<Ending>,
+    /// Set before the kill is sent, so that the exit that follows is put down to it.
+    doomed: Option<Killed>,
+    /// Every process that the command started is gone.
+    closed: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Ending {
+    pub exit: Exit,
+    pub killed: Option<Killed>,
+    pub elapsed: Duration,
+    /// What the output suggests that the caller ran into.
+    pub hints: Vec<String>,
+    /// Set if the sandbox ended under the command.
+    pub failure: Option<Error>,
+}
+
+#[derive(Default)]
+pub(super) struct Table(Mutex<(u64, BTreeMap<u64, Arc<Job>>)>);
+
+impl Table {
+    fn insert(&self, make: impl FnOnce(String) -> Job) -> Arc<Job> {
+        let (last, jobs) = &mut *lock(&self.0);
+        *last += 1;
+        jobs.entry(*last).or_insert(Arc::new(make(format!("p{last}")))).clone()
+    }
+
+    pub fn clear(&self) {
+        lock(&self.0).1.clear();
+    }
+
+    fn trim(&self) {
+        let jobs = &mut lock(&self.0).1;
+        let (mut memory, mut forgotten) = (0, Vec::new());
+        for (rank, (number, job)) in jobs.iter().rev().filter(|(_, job)| job.state().closed).enumerate() {
+            let size = job.state().memory();
+            memory += size;
+            // A call that is still reading the job holds a reference, and must find its output.
+            if Arc::strong_count(job) > 1 {
+                continue;
+            }
+            if rank >= ENDED_JOBS {
+                forgotten.push(*number);
+            } else if memory > ENDED_OUTPUT && size > 0 {
+                job.state.send_modify(|state| {
+                    [&mut state.stdout, &mut state.stderr].into_iter().for_each(Log::discard)
+                });
+                memory -= size;
+            }
+        }
+        forgotten.iter().for_each(|number| _ = jobs.remove(number));
+    }
+}
+
+impl State {
+    fn memory(&self) -> usize {
+        self.stdout.memory() + self.stderr.memory()
+    }
+}
+
+impl Sandbox {
+    /// With a `timeout` the job is in the foreground, and also has a limit on its output.
+    pub(crate) async fn start_job(
+        &self,
+        command: &str,
+        spawn: Spawn,
+        timeout: Option<Duration>,
+    ) -> Result<Arc<Job>> {
+        let (started, input) = (Instant::now(), spawn.stdin);
+        let process = self.start(spawn).await?;
+        let mut shown: String = command.chars().take(COMMAND_CHARACTERS).collect();
+        shown.extend((shown.len() < command.len()).then_some(" [...]"));
+        let job = self.0.jobs.insert(|id| Job {
+            id,
+            command: shown,
+            cwd: process.cwd.clone(),
+            started,
+            sender: process.sender(),
+            input_open: (input != Attach::Null).into(),
+            is_terminal: input == Attach::Terminal,
+            state: watch::Sender::default(),
+        });
+        tokio::spawn(job.clone().follow(process, timeout, Arc::downgrade(&self.0)));
+        Ok(job)
+    }
+
+    pub(crate) fn jobs(&self) -> Result<Vec<Arc<Job>>> {
+        if !self.is_running() {
+            return Err(self.0.link.not_running());
+        }
+        Ok(lock(&self.0.jobs.0).1.values().cloned().collect())
+    }
+
+    pub(crate) fn job(&self, id: &str) -> Result<Arc<Job>> {
+        self.jobs()?.into_iter().find(|job| job.id == id).ok_or_else(|| {
+            ErrorCode::UnknownProcess
+                .because(format!("no process has the id {id:.64?}"))
+                .advise(format!("list_processes shows the running ones and the last {ENDED_JOBS} that ended"))
+        })
+    }
+}
+
+impl Job {
+    pub fn state(&self) -> watch::Ref<'_, State> {
+        self.state.borrow()
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.state().ending.as_ref().map_or_else(|| self.started.elapsed(), |ending| ending.elapsed)
+    }
+
+    pub async fn until(&self, condition: impl FnMut(&State) -> bool) {
+        // This cannot fail, since `self` keeps the sending side alive.
+        let _ = self.state.subscribe().wait_for(condition).await;
+    }
+
+    /// Until the command has ended, and if it was killed, until all that it started has too.
+    pub async fn finished(&self) {
+        self.until(|state| state.ending.is_some()).await;
+        let survivors_gone = self.until(|state| state.doomed.is_none() || state.closed);
+        let _ = tokio::time::timeout(STOP_GRACE + KILL_PATIENCE, survivors_gone).await;
+    }
+
+    pub fn kill(&self, reason: Killed, grace: Duration) {
+        self.state.send_modify(|state| _ = state.doomed.get_or_insert(reason));
+        self.sender.stop(grace);
+    }
+
+    /// Returns false if nothing was left to stop.
+    pub async fn stop(&self) -> Result<bool> {
+        if self.state().closed {
+            return Ok(false);
+        }
+        self.kill(Killed::Stopped, STOP_GRACE);
+        match tokio::time::timeout(STOP_GRACE + KILL_PATIENCE, self.until(|state| state.closed)).await {
+            Ok(()) => Ok(true),
+            Err(_) => {
+                Err(ErrorCode::Io.because(format!("{} was sent KILL, but is stuck in the kernel", self.id)))
+            }
+        }
+    }
+
+    /// Sends all of `bytes` and closes the input, for as long as that takes.
+    pub fn feed(self: &Arc<Self>, bytes: Vec<u8>) {
+        let job = self.clone();
+        tokio::spawn(async move {
+            let mut open = job.input_open.lock().await;
+            *open = false;
+            // A command is free not to read its input.
+            let _ = job.sender.write(&bytes, None).await;
+            job.sender.send(&ToGuest::EndOfInput);
+        });
+    }
+
+    pub async fn send_input(&self, bytes: &[u8], close: bool) -> Result<()> {
+        let gone = |what| ErrorCode::NotRunning.because(format!("{} {what}", self.id));
+        let closed = || gone("has no open input").advise("start_process starts a process that has one");
+        let blocked = |accepted| {
+            ErrorCode::InputBlocked
+                .because(format!(
+                    "{} is not reading its input: {accepted} of {} bytes were queued",
+                    self.id,
+                    bytes.len()
+                ))
+                .advise("send the rest once it reads, or stop it with stop_process")
+        };
+        if self.state().ending.is_some() {
+            return Err(gone("has exited").advise("read_output has what it wrote"));
+        }
+        let mut open =
+            tokio::time::timeout(INPUT_PATIENCE, self.input_open.lock()).await.map_err(|_| blocked(0))?;
+        if !*open {
+            return Err(closed());
+        }
+        self.sender.write(bytes, Some(INPUT_PATIENCE)).await.map_err(|error| match error {
+            WriteError::Closed => closed(),
+            WriteError::Stalled { accepted } => blocked(accepted),
+        })?;
+        if close {
+            // A terminal has no end, only Ctrl-D, and after part of a line the first one just sends that.
+            let presses = if self.is_terminal && bytes.last().is_some_and(|last| !b"\r\n".contains(last)) {
+                2
+            } else {
+                1
+            };
+            (0..presses).for_each(|_| self.sender.send(&ToGuest::EndOfInput));
+            *open = self.is_terminal;
+        }
+        Ok(())
+    }
+
+    /// Records the process's events and enforces its limits. It must not keep the sandbox alive.
+    async fn follow(self: Arc<Self>, mut process: Process, timeout: Option<Duration>, sandbox: Weak<Inner>) {
+        let mut deadline = timeout.map(|timeout| self.started + timeout);
+        let failure = loop {
+            let event = tokio::select! {
+                event = process.next() => event,
+                () = sleep_until(deadline.unwrap_or(self.started)), if deadline.is_some() => {
+                    if self.state().doomed == Some(Killed::Timeout) {
+                        break None;
+                    }
+                    self.kill(Killed::Timeout, BRIEF_GRACE);
+                    deadline = Some(Instant::now() + STOP_GRACE + KILL_PATIENCE);
+                    continue;
+                }
+            };
+            match event {
+                Ok(Event::Output(stream, bytes)) => self.record(stream, &bytes, deadline.is_some()),
+                Ok(Event::Exited(exit)) => {
+                    deadline = None;
+                    self.conclude(exit, None, &sandbox);
+                }
+                Ok(Event::Closed) => break None,
+                Err(error) => break Some(error),
+            }
+        };
+        if self.state().ending.is_none() {
+            self.state.send_modify(|state| _ = state.doomed.get_or_insert(Killed::Stopped));
+            self.conclude(Exit::Signal(libc::SIGKILL as u8), failure, &sandbox);
+        }
+        self.state.send_modify(|state| state.closed = true);
+        sandbox.upgrade().iter().for_each(|inner| inner.jobs.trim());
+    }
+
+    fn record(&self, stream: Stream, bytes: &[u8], limited: bool) {
+        let mut flooded = false;
+        self.state.send_modify(|state| {
+            match stream {
+                Stream::Stdout => state.stdout.push(bytes),
+                Stream::Stderr => state.stderr.push(bytes),
+            }
+            flooded =
+                limited && state.doomed.is_none() && state.stdout.end() + state.stderr.end() > OUTPUT_LIMIT;
+        });
+        if flooded {
+            self.kill(Killed::OutputLimit, Duration::ZERO);
+        }
+    }
+
+    fn conclude(&self, exit: Exit, failure: Option<Error>, sandbox: &Weak<Inner>) {
+        let sandbox = sandbox.upgrade().map(Sandbox);
+        self.state.send_modify(|state| {
+            (state.stdout.complete, state.stderr.complete) = (true, true);
+            let tail =
+                |log: &Log| log.bytes(log.end().saturating_sub(super::hints::TAIL_BYTES as u64), usize::MAX);
+            let output = [tail(&state.stdout), tail(&state.stderr)].concat();
+            let hints = sandbox.as_ref().map(|sandbox| sandbox.hints(&output)).unwrap_or_default();
+            state.ending =
+                Some(Ending { exit, killed: state.doomed, elapsed: self.started.elapsed(), hints, failure });
+        });
+    }
+}

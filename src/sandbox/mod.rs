@@ -1,0 +1,202 @@
+//! One sandbox, on whatever back end: its life, its processes and its files.
+
+mod files;
+mod hints;
+pub(crate) mod jobs;
+mod layout;
+pub(crate) mod log;
+pub(crate) mod process;
+mod self_check;
+mod view;
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::backend::{self, Backend, Capabilities, Instance, Isolation};
+use crate::error::{ErrorCode, Result, printable};
+use crate::guest::wire::{Blob, Request, Setup, ToGuest, ToHost};
+use crate::host::git::Watch;
+use crate::link::{Channel, Link};
+use crate::policy::Policy;
+pub(crate) use hints::TAIL_BYTES;
+use layout::{Layout, Storage};
+
+/// How long a guest may take over something that needs no work, before it counts as broken.
+const GUEST_PATIENCE: Duration = Duration::from_secs(30);
+
+/// A running sandbox. Clones refer to the same one, which ends when the last is dropped.
+#[derive(Clone)]
+pub struct Sandbox(Arc<Inner>);
+
+struct Inner {
+    policy: Policy,
+    capabilities: Capabilities,
+    layout: Layout,
+    link: Link,
+    control: tokio::sync::Mutex<Channel>,
+    jobs: jobs::Table,
+    /// Makes edits of one file, which read and then write it, happen one after the other.
+    writing: tokio::sync::Mutex<()>,
+    git_watch: Option<Arc<Mutex<Watch>>>,
+    warnings: Mutex<Vec<String>>,
+    // In this order: the processes must be gone before their directories are removed.
+    instance: Box<dyn Instance>,
+    storage: Mutex<Option<Storage>>,
+}
+
+/// No code that can panic runs under these locks, so the data is sound even if one is poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Sandbox {
+    /// Starts a sandbox, and returns once it has proved its confinement.
+    pub async fn launch(policy: &Policy) -> Result<Self> {
+        Self::launch_on(&*backend::select(policy), policy, Default::default()).await
+    }
+
+    /// `lent` becomes the standard descriptors of the one command that asks for them.
+    pub(crate) async fn launch_on(
+        backend: &dyn Backend,
+        policy: &Policy,
+        lent: [Option<OwnedFd>; 3],
+    ) -> Result<Self> {
+        let (layout, storage, git_watch) = Layout::build(policy)?;
+        let launched = backend.launch(backend::Spec { lent, ..layout.spec(policy) }).await?;
+        let (link, control) = Link::start(launched.reader, launched.writer);
+        let setup = Setup {
+            env: layout.env.clone().into_iter().collect(),
+            workdir: layout.workspace.clone(),
+            seeds: layout
+                .seeds
+                .iter()
+                .map(|(path, bytes)| (layout.home.join(path), Blob(bytes.clone())))
+                .collect(),
+            max_processes: policy.max_processes,
+            descriptor_limit: crate::host::descriptor_limit(),
+            claims: launched.claims,
+        };
+        control.sender().send(&ToGuest::Setup { setup });
+        let sandbox = Self(Arc::new(Inner {
+            policy: policy.clone(),
+            capabilities: backend.capabilities(),
+            layout,
+            link,
+            control: control.into(),
+            jobs: jobs::Table::default(),
+            writing: Default::default(),
+            git_watch: git_watch.map(|watch| Arc::new(watch.into())),
+            warnings: launched.notices.into(),
+            instance: launched.instance,
+            storage: Some(storage).into(),
+        }));
+        let reason = match sandbox.next_control_message().await {
+            Some(ToHost::Ready) => return Ok(sandbox),
+            Some(ToHost::Refused { reason }) => reason,
+            _ => "its guest did not answer".into(),
+        };
+        Err(ErrorCode::IsolationUnavailable
+            .because(format!("the sandbox could not prove its confinement: {reason}"))
+            .advise("nothing was run; `tideyard doctor` shows what this host can enforce"))
+    }
+
+    async fn next_control_message(&self) -> Option<ToHost> {
+        tokio::time::timeout(GUEST_PATIENCE, async { self.0.control.lock().await.next().await })
+            .await
+            .ok()?
+            .ok()
+    }
+
+    /// The workspace's path inside the sandbox. Relative paths start there.
+    pub fn workspace(&self) -> &Path {
+        &self.0.layout.workspace
+    }
+
+    /// The kind of boundary that is really around this sandbox.
+    pub fn isolation(&self) -> Isolation {
+        self.0.capabilities.isolation
+    }
+
+    /// False once the sandbox has ended, for whatever reason.
+    pub fn is_running(&self) -> bool {
+        self.0.link.is_up()
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        &self.0.policy
+    }
+
+    pub(crate) fn capabilities(&self) -> Capabilities {
+        self.0.capabilities
+    }
+
+    pub(crate) fn home(&self) -> &Path {
+        &self.0.layout.home
+    }
+
+    pub(crate) fn toolchains(&self) -> impl Iterator<Item = (&Path, &'static str)> {
+        self.0.layout.toolchains.iter().map(|(path, kind)| (path.as_path(), *kind))
+    }
+
+    pub(crate) fn protected_paths(&self) -> impl Iterator<Item = &Path> {
+        self.0.layout.view.protected()
+    }
+
+    /// A path as a caller wrote it, made absolute. No shell sees it, so `~` is expanded here.
+    pub(crate) fn resolve(&self, path: &Path) -> std::path::PathBuf {
+        path.strip_prefix("~").map_or_else(|_| self.workspace().join(path), |rest| self.home().join(rest))
+    }
+
+    fn open(&self, request: Request) -> Result<Channel> {
+        if self.is_running() {
+            self.0.instance.renew()?;
+        }
+        self.0.link.open(request)
+    }
+
+    fn warn(&self, warning: String) {
+        const MAX_PENDING: usize = 32;
+        let mut pending = lock(&self.0.warnings);
+        if pending.len() < MAX_PENDING && !pending.contains(&warning) {
+            pending.push(warning);
+        }
+    }
+
+    /// What the user should know of what has happened since the last call, such as a file planted for
+    /// the host's git.
+    pub async fn take_warnings(&self) -> Vec<String> {
+        if let Some(watch) =
+            self.0.git_watch.clone().filter(|it| !it.try_lock().is_ok_and(|it| it.is_current()))
+        {
+            // The sandbox decides how much there is to read, so keep that off the runtime's thread.
+            let this = self.clone();
+            let check = move || lock(&watch).check().into_iter().for_each(|warning| this.warn(warning));
+            let _ = tokio::task::spawn_blocking(check).await;
+        }
+        lock(&self.0.warnings).drain(..).map(|warning| printable(&warning)).collect()
+    }
+
+    /// Kills every process in the sandbox, and removes what it does not keep.
+    pub async fn close(&self) {
+        self.end("it was closed").await;
+    }
+
+    /// `reason` completes "the sandbox is not running: ...".
+    pub(crate) async fn end(&self, reason: &str) {
+        self.0.link.end(reason);
+        self.0.instance.terminate().await;
+        self.0.jobs.clear();
+        let storage = lock(&self.0.storage).take();
+        if storage.as_ref().is_some_and(Storage::has_scratch) {
+            let _ = tokio::task::spawn_blocking(move || drop(storage)).await;
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.link.end("it was dropped");
+    }
+}

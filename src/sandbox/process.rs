@@ -1,0 +1,186 @@
+//! One command in a sandbox, as a stream of events.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{GUEST_PATIENCE, Sandbox};
+use crate::error::{Error, ErrorCode, Result, describe};
+use crate::guest::wire::{Attach, Outcome, Program, Request, Spawn, Stage, Stream, ToGuest, ToHost};
+use crate::link::{Channel, Sender};
+
+/// What a process that ran out of time gets to clean up in, such as git its lock files.
+pub(crate) const BRIEF_GRACE: Duration = Duration::from_millis(500);
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Code(u8),
+    Signal(u8),
+}
+
+impl Exit {
+    /// As a shell reports it: 128+N for signal N.
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => signal | 128,
+        }
+    }
+}
+
+pub(crate) enum Event {
+    Output(Stream, Vec<u8>),
+    /// The command itself has ended. What it left in the background may go on.
+    Exited(Exit),
+    /// All of its processes have ended.
+    Closed,
+}
+
+/// Dropping it kills the command and all that it started.
+pub(crate) struct Process {
+    channel: Channel,
+    /// Set if the command was over before its start could be reported.
+    early_exit: Option<Exit>,
+    pub cwd: PathBuf,
+}
+
+pub(crate) struct StartError {
+    pub error: Error,
+    /// The program is to blame: it is missing, or cannot be executed.
+    pub program_failed: bool,
+}
+
+impl From<Error> for StartError {
+    fn from(error: Error) -> Self {
+        Self { error, program_failed: false }
+    }
+}
+
+impl From<StartError> for Error {
+    fn from(error: StartError) -> Self {
+        error.error
+    }
+}
+
+impl Spawn {
+    /// In the workspace, with no input, and with stdout and stderr on the channel.
+    pub(crate) fn new(program: Program) -> Self {
+        Self {
+            program,
+            cwd: ".".into(),
+            cwd_within: None,
+            env: Vec::new(),
+            stdin: Attach::Null,
+            stdout: Attach::Channel,
+            stderr: Attach::Channel,
+            terminal: None,
+        }
+    }
+}
+
+impl Sandbox {
+    pub(crate) async fn start(&self, mut spawn: Spawn) -> Result<Process, StartError> {
+        for (name, value) in &spawn.env {
+            crate::policy::check_variable(name, value)?;
+        }
+        let (Program::Argv { argv: words } | Program::Shell { args: words }) = &spawn.program;
+        if words
+            .iter()
+            .map(|word| word.as_os_str())
+            .chain([spawn.cwd.as_os_str()])
+            .any(|it| it.as_encoded_bytes().contains(&0))
+        {
+            return Err(Error::invalid("a command and its directory cannot hold NUL").into());
+        }
+        let name = match &spawn.program {
+            Program::Argv { argv } => {
+                argv.first().ok_or_else(|| Error::invalid("the command is empty"))?.clone()
+            }
+            Program::Shell { .. } => "the shell".into(),
+        };
+        let cwd = self.resolve(&spawn.cwd);
+        spawn.cwd = cwd.clone();
+        let mut channel = self.open(Request::Spawn { spawn })?;
+        let unanswered = || ErrorCode::Io.because("the sandbox did not report the command's start");
+        let (cwd, early_exit) =
+            match tokio::time::timeout(GUEST_PATIENCE, channel.next()).await.map_err(|_| unanswered())?? {
+                ToHost::Started { cwd, .. } => (cwd, None),
+                ToHost::Finished { outcome: Outcome::Failed { stage, errno } } => {
+                    let error =
+                        self.start_error(stage, errno, &name.to_string_lossy(), &cwd.to_string_lossy());
+                    return Err(StartError {
+                        error,
+                        program_failed: stage == Stage::Execute && errno != libc::EAGAIN,
+                    });
+                }
+                ToHost::Finished { outcome } => (cwd, Some(exit_of(&outcome))),
+                _ => return Err(unanswered().into()),
+            };
+        Ok(Process { channel, early_exit, cwd })
+    }
+
+    fn start_error(&self, stage: Stage, errno: i32, program: &str, cwd: &str) -> Error {
+        let cause = describe(&io::Error::from_raw_os_error(errno));
+        let workspace = self.workspace().display();
+        // Of a path that the sandbox cannot see, "outside" is the more useful truth.
+        let outside = !crate::policy::paths::normalize(cwd.as_ref()).starts_with(self.workspace());
+        match (stage, errno) {
+            (Stage::DirectoryOutside | Stage::ChangeDirectory, _)
+                if outside || stage == Stage::DirectoryOutside =>
+            {
+                ErrorCode::OutsideWorkspace
+                    .because(format!("{cwd} is outside the workspace"))
+                    .advise(format!("give a directory in {workspace}"))
+            }
+            (Stage::ChangeDirectory, _) => super::files::code_for(errno)
+                .because(format!("cannot enter {cwd}: {cause}"))
+                .advise(format!("give an existing directory in {workspace}")),
+            (_, libc::EAGAIN | libc::EMFILE | libc::ENOSPC | libc::ENOMEM) => ErrorCode::LimitReached
+                .because(format!("cannot start {program}: {cause}"))
+                .advise(format!("stop some processes; --max-processes is {}", self.policy().max_processes)),
+            (_, libc::E2BIG) => ErrorCode::TooLarge
+                .because("the command or one of its variables is longer than the kernel takes (128 KiB each)")
+                .advise("write it to a file, and run that"),
+            (Stage::Execute, libc::ENOENT) => ErrorCode::NotFound
+                .because(format!("{program}: command not found in the sandbox, or its interpreter is not"))
+                .advise(
+                    "if it is installed outside /usr and the known toolchains, grant it with --readable-root",
+                ),
+            _ => super::files::code_for(errno).because(format!("cannot run {program}: {cause}")),
+        }
+    }
+}
+
+fn exit_of(outcome: &Outcome) -> Exit {
+    match *outcome {
+        Outcome::Exited { code } => Exit::Code(code),
+        Outcome::Signaled { signal } => Exit::Signal(signal),
+        _ => Exit::Signal(libc::SIGKILL as u8),
+    }
+}
+
+impl Process {
+    /// Fails if the sandbox has ended. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Event> {
+        if let Some(exit) = self.early_exit.take() {
+            return Ok(Event::Exited(exit));
+        }
+        Ok(match self.channel.next().await? {
+            ToHost::Data { stream, bytes } => Event::Output(stream, bytes.0),
+            ToHost::Finished { outcome } => Event::Exited(exit_of(&outcome)),
+            _ => Event::Closed,
+        })
+    }
+
+    pub fn sender(&self) -> Sender {
+        self.channel.sender()
+    }
+}
+
+impl Sender {
+    /// TERM for the whole tree, and KILL after `grace`.
+    pub(crate) fn stop(&self, grace: Duration) {
+        self.send(&ToGuest::Stop { grace_ms: grace.as_millis() as u32 });
+    }
+}

@@ -1,0 +1,126 @@
+//! Real canaries, which a server tries before it takes a client.
+
+use std::env;
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use super::files::collect;
+use super::{GUEST_PATIENCE, Sandbox};
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::{Outcome, Request};
+use crate::host::random_hex;
+use crate::host::store::Store;
+
+/// A file that any user could read and write, so that only the sandbox stands in the way.
+struct Canary(PathBuf);
+
+impl Drop for Canary {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Sandbox {
+    /// Tries to read and write outside, to see a variable of ours and to connect to a listener of ours.
+    pub(crate) async fn self_check(&self) -> Result<()> {
+        let canary = self.place_canary()?;
+        let listener =
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| Ok((it.local_addr()?.port(), it)));
+        let (port, _listener) =
+            listener.map_err(|error| Error::io("listen on the loopback for the self-check", error))?;
+        let withheld =
+            env::vars_os().map(|(name, _)| name).filter(|name| !self.0.layout.env.contains_key(name));
+        let mut channel =
+            self.open(Request::Probe { file: canary.0.clone(), variables: withheld.collect(), port })?;
+        let finding = match tokio::time::timeout(GUEST_PATIENCE, collect(&mut channel, 1024)).await {
+            Ok(Ok((breaches, Outcome::Done { .. }))) if breaches.is_empty() => return Ok(()),
+            Ok(Ok((breaches, Outcome::Done { .. }))) => {
+                format!(
+                    "a sandbox could {}",
+                    String::from_utf8_lossy(&breaches).trim_end().replace('\n', ", ")
+                )
+            }
+            _ => "it did not finish".into(),
+        };
+        Err(ErrorCode::IsolationUnavailable
+            .because(format!("the self-check failed: {finding}"))
+            .advise("nothing was run; `tideyard doctor` shows what this host can enforce"))
+    }
+
+    fn place_canary(&self) -> Result<Canary> {
+        let name = format!("tideyard-canary-{}", random_hex(8)?);
+        let shared = [env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
+        let shared = shared
+            .into_iter()
+            .filter_map(|it| it.canonicalize().ok())
+            .filter(|it| !self.0.layout.view.shows(it));
+        // The store is hidden whatever is granted.
+        for path in shared.chain([Store::locate()?.cache]).map(|directory| directory.join(&name)) {
+            if File::create_new(&path)
+                .and_then(|file| file.set_permissions(fs::Permissions::from_mode(0o666)))
+                .is_ok()
+            {
+                return Ok(Canary(path));
+            }
+        }
+        Err(ErrorCode::IsolationUnavailable
+            .because("the self-check has no place outside the sandbox for its canary")
+            .advise("point TMPDIR at a writable directory that is not granted"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::native::{Layer, Native};
+    use crate::backend::{Backend, BoxFuture, Capabilities, Launched, Spec};
+    use crate::policy::{Policy, Settings};
+
+    /// Makes no claims, so that a missing layer gets past the guest's own proof to the canaries.
+    struct Unproved(Native);
+
+    impl Backend for Unproved {
+        fn capabilities(&self) -> Capabilities {
+            self.0.capabilities()
+        }
+
+        fn launch(&self, spec: Spec) -> BoxFuture<'_, Result<Launched>> {
+            Box::pin(async { Ok(Launched { claims: Vec::new(), ..self.0.launch(spec).await? }) })
+        }
+    }
+
+    async fn check(backend: &dyn Backend) -> Result<()> {
+        let workspace = Some(PathBuf::from("/usr/share"));
+        let sandbox_mode = Some(crate::SandboxMode::ReadOnly);
+        let policy =
+            Policy::new(&Settings { workspace, sandbox_mode, fresh_home: true, ..Settings::default() })?;
+        Sandbox::launch_on(backend, &policy, Default::default()).await?.self_check().await
+    }
+
+    async fn complaint(backend: &dyn Backend) -> String {
+        let error = check(backend).await.unwrap_err();
+        assert_eq!(error.code(), ErrorCode::IsolationUnavailable, "{error}");
+        error.to_string()
+    }
+
+    #[tokio::test]
+    async fn a_whole_sandbox_passes() {
+        check(&Native::new(Default::default())).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn the_guest_notices_a_missing_layer() {
+        assert!(complaint(&Native::without(Layer::Landlock)).await.contains("Landlock is not in force"));
+        assert!(complaint(&Native::without(Layer::Seccomp)).await.contains("seccomp filter is not in force"));
+    }
+
+    #[tokio::test]
+    async fn the_canaries_notice_a_missing_layer() {
+        let open_network = complaint(&Unproved(Native::without(Layer::NetworkNamespace))).await;
+        assert!(open_network.contains("could connect to the host;"), "{open_network}");
+        let open_files = complaint(&Unproved(Native::without(Layer::RootFileSystem))).await;
+        assert!(open_files.contains("could write a file outside, read a file outside;"), "{open_files}");
+    }
+}

@@ -1,0 +1,145 @@
+//! The mounts that make up what a sandbox sees, and the guards that narrow them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use crate::backend::{Access, Guard, Mount, Source};
+use crate::policy::paths::{self, Resolved, is_system_path};
+
+#[derive(Debug, Default)]
+pub(super) struct View {
+    mounts: BTreeMap<PathBuf, Source>,
+    guards: BTreeMap<PathBuf, Guard>,
+}
+
+impl View {
+    pub fn mount(&mut self, target: &Path, source: Source) {
+        self.mounts.insert(target.to_owned(), source);
+    }
+
+    pub fn grant(&mut self, root: &Resolved, access: Access) {
+        let source = Source::Host { path: root.real.clone(), is_directory: root.is_directory, access };
+        self.mount(&root.real, source);
+    }
+
+    /// The innermost mount that holds a path inside the sandbox.
+    fn enclosing(&self, target: &Path) -> Option<(&PathBuf, &Source)> {
+        target.ancestors().find_map(|ancestor| self.mounts.get_key_value(ancestor))
+    }
+
+    /// Whether the host's file of this name is what the sandbox sees there.
+    pub fn shows(&self, real: &Path) -> bool {
+        match self.enclosing(real) {
+            Some((target, Source::Host { path, .. })) => target == path,
+            Some(_) => false,
+            None => is_system_path(real),
+        }
+    }
+
+    /// The writable grant through which the host's file can be changed.
+    pub fn writable_root(&self, real: &Path) -> Option<PathBuf> {
+        let guarded = |path: &Path| self.guards.get(path).is_some_and(|guard| *guard != Guard::Pin);
+        match self.enclosing(real)? {
+            (root, Source::Host { access: Access::Write, .. }) => {
+                (!real.ancestors().take_while(|it| it.starts_with(root)).any(guarded)).then(|| root.clone())
+            }
+            _ => None,
+        }
+    }
+
+    /// Makes a host path read-only, and the way to it, links included, unchangeable.
+    pub fn protect(&mut self, path: &Path) {
+        let (resolved, outcome) = paths::resolve_partly(path);
+        for link in &resolved.links {
+            self.guard(&link.path, Guard::Pin);
+        }
+        if outcome.is_ok() {
+            self.guard(&resolved.real, Guard::ReadOnly);
+        }
+    }
+
+    pub fn hide(&mut self, path: &Path) {
+        let Ok(resolved) = paths::resolve(path) else { return };
+        if self.shows(&resolved.real) {
+            self.protect(path);
+            let guard = if resolved.is_directory { Guard::HideDirectory } else { Guard::HideFile };
+            self.guards.insert(resolved.real, guard);
+        }
+    }
+
+    /// A mount point cannot be renamed, but the directory above it can, unless that is one too.
+    pub fn guard(&mut self, real: &Path, guard: Guard) {
+        let Some(root) = self.writable_root(real) else { return };
+        if real == root && guard == Guard::Pin {
+            return;
+        }
+        for ancestor in real.ancestors().skip(1).take_while(|it| it.starts_with(&root) && *it != root) {
+            self.guards.entry(ancestor.to_owned()).or_insert(Guard::Pin);
+        }
+        self.guards.insert(real.to_owned(), guard);
+    }
+
+    /// A grant deep in the private home or /tmp needs directories above it. They are made read-only,
+    /// so that a write to `../other-project` fails and does not land somewhere that nobody will look.
+    pub fn scaffold(&mut self, home: &Path, target: &Path) {
+        let private = match target.parent().and_then(|parent| self.enclosing(parent)) {
+            Some((mount, _)) if mount == home => home,
+            None => Path::new("/tmp"),
+            _ => return,
+        };
+        let Some(top) = target.strip_prefix(private).ok().and_then(|rest| rest.iter().next()) else { return };
+        // Programs expect to write next to whatever is granted in ~/.cache or ~/.config.
+        let is_settings = private == home && top.as_encoded_bytes().starts_with(b".");
+        if !is_settings {
+            self.mounts.entry(private.join(top)).or_insert(Source::Empty { writable: false });
+        }
+    }
+
+    pub fn mounts(&self) -> Vec<Mount> {
+        let hidden = |path: &Path| {
+            path.ancestors().skip(1).any(|it| self.guards.get(it) == Some(&Guard::HideDirectory))
+        };
+        let guards = self
+            .guards
+            .iter()
+            .map(|(path, guard)| (path, Source::Guard { path: path.clone(), guard: *guard }));
+        (self.mounts.iter().map(|(target, source)| (target, source.clone())).chain(guards))
+            .filter(|(target, _)| !hidden(target))
+            .map(|(target, source)| Mount { target: target.clone(), source })
+            .collect()
+    }
+
+    /// The paths that are read-only although they lie in a writable grant.
+    pub fn protected(&self) -> impl Iterator<Item = &Path> {
+        self.guards.iter().filter(|(_, guard)| **guard == Guard::ReadOnly).map(|(path, _)| path.as_path())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn directory(path: &str) -> Resolved {
+        Resolved { real: path.into(), links: Vec::new(), is_directory: true }
+    }
+
+    #[test]
+    fn a_guard_pins_the_way_to_it_and_only_inside_writable_grants() {
+        let mut view = View::default();
+        view.grant(&directory("/w"), Access::Write);
+        view.grant(&directory("/r"), Access::Read);
+        for path in ["/w/a/b/c", "/w/a/b/c/d", "/r/x", "/elsewhere"] {
+            view.guard(Path::new(path), Guard::ReadOnly);
+        }
+        let expected = [("/w/a", Guard::Pin), ("/w/a/b", Guard::Pin), ("/w/a/b/c", Guard::ReadOnly)];
+        assert_eq!(view.guards, expected.map(|(path, guard)| (path.into(), guard)).into());
+    }
+
+    #[test]
+    fn a_private_home_hides_the_hosts_even_inside_a_system_directory() {
+        let mut view = View::default();
+        view.mount(Path::new("/usr/home/me"), Source::Private { path: "/store".into() });
+        assert!(view.shows(Path::new("/usr/bin")));
+        assert!(!view.shows(Path::new("/usr/home/me/.cargo")));
+    }
+}

@@ -1,0 +1,120 @@
+//! Tells a model what its sandbox allows, from the policy that is really in force.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::terminal::NoArguments;
+use super::{Call, Registry, Reply, SideEffect, shown};
+use crate::backend::Isolation;
+use crate::error::Result;
+use crate::policy::paths::Resolved;
+use crate::policy::{GitMode, Policy, SandboxMode};
+
+pub(super) fn register(registry: &mut Registry) {
+    let description = "Show what the sandbox allows: its workspace, paths, network, toolchains and limits.";
+    registry.add("workspace_info", SideEffect::ReadOnly, description, workspace_info);
+}
+
+fn paths(roots: &[Resolved]) -> Vec<String> {
+    roots.iter().map(|root| shown(&root.real)).collect()
+}
+
+/// The facts that decide whether a command will work.
+pub(super) fn summary(policy: &Policy) -> String {
+    let workspace =
+        policy.workspace.as_ref().map_or("an empty scratch directory".into(), |it| shown(&it.real));
+    let mode = match policy.mode {
+        SandboxMode::WorkspaceWrite => "writable",
+        SandboxMode::ReadOnly => "read-only",
+    };
+    format!("The workspace is {workspace} ({mode}). There is no network access.")
+}
+
+pub(super) fn instructions(policy: &Policy) -> String {
+    let mut text = format!(
+        "These tools work in a sandbox. {} Relative paths start at the workspace. /tmp and the home directory are \
+         private to the sandbox and writable; system programs{} are readable.",
+        summary(policy),
+        if policy.toolchains { " and the user's toolchains" } else { "" }
+    );
+    for (kind, roots) in [("readable", &policy.readable_roots), ("writable", &policy.writable_roots)] {
+        text.extend((!roots.is_empty()).then(|| format!(" Also {kind}: {}.", paths(roots).join(", "))));
+    }
+    text += " Nothing else of the host is visible.";
+    if policy.workspace.is_some() && policy.mode == SandboxMode::WorkspaceWrite {
+        text += match policy.git {
+            GitMode::Protect => " Git commits work, but git's config and hooks are read-only.",
+            GitMode::ReadOnly => " The git repository is read-only.",
+            GitMode::Write => "",
+        };
+    }
+    text + " Only the user can widen these limits: if a result's warnings name a flag, tell them."
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Toolchain {
+    kind: &'static str,
+    path: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Limit {
+    /// Null where there is no limit.
+    value: Option<u64>,
+    enforced_by: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Info {
+    workspace: String,
+    home: String,
+    sandbox_mode: SandboxMode,
+    git: GitMode,
+    network_access: bool,
+    allowed_hosts: Vec<String>,
+    backend: &'static str,
+    isolation: Isolation,
+    mechanisms: &'static str,
+    readable_roots: Vec<String>,
+    writable_roots: Vec<String>,
+    protected_paths: Vec<String>,
+    toolchains: Vec<Toolchain>,
+    limits: BTreeMap<&'static str, Limit>,
+}
+
+impl Reply for Info {
+    fn text(&self) -> String {
+        let fields = serde_json::to_value(self).unwrap_or_default();
+        let line = |(name, value): (&String, &serde_json::Value)| match value.as_str() {
+            Some(text) => format!("{name}: {text}"),
+            None => format!("{name}: {value}"),
+        };
+        fields.as_object().into_iter().flatten().map(line).collect::<Vec<_>>().join("\n")
+    }
+}
+
+async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<Info> {
+    let (policy, capabilities) = (sandbox.policy(), sandbox.capabilities());
+    Ok(Info {
+        workspace: shown(sandbox.workspace()),
+        home: shown(sandbox.home()),
+        sandbox_mode: policy.mode,
+        git: policy.git,
+        network_access: false,
+        allowed_hosts: Vec::new(),
+        backend: capabilities.name,
+        isolation: capabilities.isolation,
+        mechanisms: capabilities.mechanisms,
+        readable_roots: paths(&policy.readable_roots),
+        writable_roots: paths(&policy.writable_roots),
+        protected_paths: sandbox.protected_paths().map(shown).collect(),
+        toolchains: sandbox.toolchains().map(|(path, kind)| Toolchain { kind, path: shown(path) }).collect(),
+        limits: [(
+            "max_processes",
+            Limit { value: Some(policy.max_processes.into()), enforced_by: "RLIMIT_NPROC" },
+        )]
+        .into(),
+    })
+}
