@@ -248,7 +248,7 @@ def test_commands_leave_no_descriptors_or_zombies_behind(server):
 
 def test_workspace_info_reports_the_defaults(host, server):
     info = server.call("workspace_info")
-    assert {
+    wanted = {
         "workspace": str(host.workspace),
         "sandbox_mode": "workspace-write",
         "network_access": False,
@@ -256,7 +256,8 @@ def test_workspace_info_reports_the_defaults(host, server):
         "backend": "native",
         "isolation": "namespaces",
         "readable_roots": [],
-    }.items() <= info.items()
+    }
+    assert {name: info.get(name) for name in wanted} == wanted
     assert {"writable_roots", "toolchains", "limits"} <= info.keys()
 
 

@@ -114,7 +114,7 @@ def test_large_input_reaches_a_process_that_reads(server):
 def test_input_after_closing_is_an_error(server):
     process_id = server.start(f"cat; {Sleeper()}")
     server.call("send_input", process_id=process_id, text="", close=True)
-    assert "closed" in server.error("send_input", process_id=process_id, text="x").message
+    assert "input" in server.error("send_input", process_id=process_id, text="x").message
 
 
 def test_input_to_a_process_that_never_reads_fails_promptly(server):

@@ -129,8 +129,12 @@ def test_reader_that_leaves_ends_the_command_quietly(host):
 
 
 def test_command_starts_with_no_signal_blocked_or_ignored(host):
-    status = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
-    assert host.inside(status).ok() == host.outside(status).ok()
+    def masks(run):
+        words = run(["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]).ok().split()
+        # Signals 32 and 33 are the C library's own, and its posix_spawn leaves them ignored.
+        return [int(mask, 16) & ~(0b11 << 31) for mask in words[1::2]]
+
+    assert masks(host.inside) == masks(host.outside)
 
 
 @pytest.mark.parametrize("name", ["INT", "TERM", "HUP", "QUIT", "USR1"])

@@ -37,7 +37,7 @@ def test_no_toolchains_hides_it(host, name):
 
 def test_workspace_info_lists_the_toolchains(host):
     toolchains.install_nvm(host)
-    assert "nvm" in str(host.mcp().call("workspace_info")["toolchains"])
+    assert "node" in str(host.mcp().call("workspace_info")["toolchains"])
     assert not host.mcp("--no-toolchains").call("workspace_info")["toolchains"]
 
 

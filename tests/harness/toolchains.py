@@ -102,6 +102,7 @@ def install_nvm(host):
     root = host.home / ".nvm"
     prefix = root / "versions/node" / ask(node, "--version")
     link_file(host, node, prefix / "bin/node")
+    host.mkdir(prefix / "lib/node_modules")
     host.write(root / "nvm.sh", "")
     host.env["NVM_DIR"] = str(root)
     host.prepend_path(prefix / "bin")
@@ -118,6 +119,8 @@ def install_rustup(host):
         link_file(host, library, toolchain / "lib" / library.name)
     settings = f'version = "12"\ndefault_toolchain = "{toolchain.name}"\n'
     host.write(host.home / ".rustup/settings.toml", settings)
+    for name in ("downloads", "tmp", "update-hashes"):
+        host.mkdir(host.home / ".rustup" / name)
     link_file(host, rustup, host.home / ".cargo/bin/rustup")
     for proxy in ("cargo", "rustc", "rustdoc"):
         host.symlink(host.home / ".cargo/bin" / proxy, "rustup")
