@@ -102,3 +102,14 @@ def test_harmless_seccomp_filter_around_tideyard_is_no_obstacle(host):
 )
 def test_nothing_starts_when_a_layer_is_missing(host, fault):
     assert_nothing_starts(host, probe("faulty_kernel", fault), layer=fault.split("-")[0])
+
+
+def test_weaker_level_works_without_landlock_once_it_is_asked_for(host, canary):
+    prefix = probe("faulty_kernel", "landlock-missing")
+    assert "--isolation no-landlock" in host.outside([*prefix, *host.run_argv(["true"])]).err
+    read = [*prefix, *host.run_argv(["cat", canary.path], "--isolation=no-landlock")]
+    assert host.outside(read).failed
+    server = host.connect(
+        [*prefix, *host.mcp_argv("--isolation=no-landlock", "--readable-root", host.elsewhere)]
+    )
+    assert server.output(f"cat {canary.path}") == canary.secret

@@ -164,6 +164,7 @@ class TestClone:
     def test_report_carries_no_escape_sequences(self, host):
         module = r"$'.git/modules/a\e[2Jb'"
         result = host.inside(f"git init -q --bare {module} && echo x > {module}/hooks/pre-commit")
+        assert result.failed or "modules/a" in result.err
         assert "\x1b" not in result.err
 
     def test_ordinary_work_draws_no_warning(self, host):
