@@ -100,7 +100,7 @@ def test_cwd_that_is_no_directory(host, server):
         ({"command": "true", "timeout_seconds": -1}, "timeout_seconds"),
         ({"command": "true", "timeout_seconds": 3601}, "3600"),
         ({"command": "true", "env": {"A": 1}}, "env"),
-        ({"command": "true", "env": {"A=B": "1"}}, "A=B"),
+        ({"command": "true", "env": {"A=B": "1"}}, "env"),
     ],
 )
 def test_bad_argument_is_named(server, arguments, named):

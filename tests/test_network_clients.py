@@ -72,8 +72,9 @@ def test_npm_install(host, site, gateway):
     listing = {"name": "pebble", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": release}}
     site.pages |= {"/pebble": json.dumps(listing).encode(), "/pebble.tgz": npm_package(manifest)}
     host.write("package.json", "{}")
-    script = f"""npm install --silent --no-audit --no-update-notifier --fetch-retries 0 \
-        --registry https://{API}/ pebble && node -p 'require("pebble").n'"""
+    # The machine's own npmrc may name another CA bundle.
+    script = f"""npm install --globalconfig /dev/null --no-audit --no-update-notifier \
+        --fetch-retries 0 --registry https://{API}/ pebble >&2 && node -p 'require("pebble").n'"""
     assert host.inside(script, *gateway, *allow(API)).ok() == "42"
 
 

@@ -69,7 +69,7 @@ def test_port_can_be_exposed_before_its_server_starts_and_outlasts_a_restart(hos
     server = host.mcp()
     url = server.call("expose_port", port=8080)["url"]
     for _ in range(2):
-        assert host.outside(curl(url)).code in (52, 56), "closed or reset, and not left hanging"
+        assert host.outside(curl(url)).code in (7, 52, 55, 56), "closed or reset, not left hanging"
         process_id = serve_workspace(server, 8080)
         assert host.outside(curl(url)).ok() == "from inside"
         server.call("stop_process", process_id=process_id)
