@@ -1,8 +1,10 @@
 //! A rootless sandbox for AI agents.
 
+mod audit;
 mod backend;
 #[doc(hidden)]
 pub mod cli;
+mod egress;
 mod error;
 mod guest;
 mod host;
@@ -15,7 +17,7 @@ mod tools;
 
 pub use backend::Isolation;
 pub use error::{Error, ErrorCode, Result};
-pub use policy::{GitMode, IsolationLevel, Policy, SandboxMode};
+pub use policy::{GitMode, IsolationLevel, NetworkMode, Policy, SandboxMode};
 pub use sandbox::Sandbox;
 pub use sandbox::jobs::Killed;
 pub use tools::{Image, SideEffect, Tool, ToolGroup, ToolOutput, ToolSet};

@@ -2,6 +2,7 @@
 
 pub(crate) mod native;
 
+use std::net::SocketAddrV4;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -33,6 +34,8 @@ pub(crate) fn select(policy: &Policy) -> Box<dyn Backend> {
 pub(crate) struct Capabilities {
     pub name: &'static str,
     pub isolation: Isolation,
+    /// The same more exactly: on the native back end, the level that `--isolation` names.
+    pub level: &'static str,
     /// The mechanisms behind it, in words.
     pub mechanisms: &'static str,
     /// A command can be given the host's own pipes.
@@ -64,6 +67,25 @@ pub(crate) struct Spec {
     pub workspace: Option<PathBuf>,
     /// The guest's stdin, stdout and stderr, for one command to use.
     pub lent: [Option<OwnedFd>; 3],
+    /// Asks for the sandbox's connections to be redirected to the gateway.
+    pub redirect: Option<Redirect>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Redirect {
+    /// Connections to the loopback stay inside, except for these.
+    pub loopback_ports: Vec<SocketAddrV4>,
+    /// Fail where it cannot be done, and do not leave the gateway to be a proxy.
+    pub required: bool,
+}
+
+/// Non-blocking sockets in the sandbox's network, for the host to serve.
+#[derive(Debug, Default)]
+pub(crate) struct Interception {
+    /// Gets the DNS queries. With the network off, it is how we learn which host was wanted.
+    pub queries: Option<OwnedFd>,
+    /// Gets the redirected connections.
+    pub connections: Option<OwnedFd>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -112,6 +134,7 @@ pub(crate) struct Launched {
     /// What the guest must find true before it runs anything.
     pub claims: Vec<Claim>,
     pub instance: Box<dyn Instance>,
+    pub interception: Interception,
     /// What this host cannot give the sandbox, in words.
     pub notices: Vec<String>,
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{NO_ISOLATION, own_path, print};
 use crate::backend::{Finding, Status, native};
 use crate::error::Result;
-use crate::policy::{IsolationLevel, Policy, Settings};
+use crate::policy::{IsolationLevel, NetworkMode, Policy, Settings};
 use crate::sandbox::Sandbox;
 
 #[derive(clap::Args)]
@@ -28,13 +28,16 @@ pub(super) async fn run(args: &Args) -> Result<u8> {
         return print(&native::apparmor_profile(&own_path()?)).map(|()| 0);
     }
     let mut findings = native::host_findings();
-    findings.push(try_sandbox(args).await.unwrap_or_else(|error| {
-        let message = error.to_string();
-        let (detail, remedy) = message
-            .split_once("; ")
-            .map_or((&*message, None), |(cause, remedy)| (cause, Some(remedy.into())));
-        Finding { name: "native", status: Status::Fail, detail: detail.into(), remedy }
-    }));
+    match try_sandbox(args).await {
+        Ok(found) => findings.extend(found),
+        Err(error) => {
+            let message = error.to_string();
+            let (detail, remedy) = message
+                .split_once("; ")
+                .map_or((&*message, None), |(cause, remedy)| (cause, Some(remedy.into())));
+            findings.push(Finding { name: "native", status: Status::Fail, detail: detail.into(), remedy });
+        }
+    }
     let ok = findings.iter().all(|finding| finding.status != Status::Fail);
     print(&if args.json {
         format!("{:#}\n", json!({"ok": ok, "checks": findings}))
@@ -44,16 +47,33 @@ pub(super) async fn run(args: &Args) -> Result<u8> {
     Ok(if ok { 0 } else { NO_ISOLATION })
 }
 
-async fn try_sandbox(args: &Args) -> Result<Finding> {
-    let sandbox =
-        Sandbox::launch(&Policy::new(&Settings { isolation: args.isolation, ..Settings::default() })?)
-            .await?;
+async fn try_sandbox(args: &Args) -> Result<Vec<Finding>> {
+    // A host that cannot exist, to see which gateway this kernel gives. Nothing is connected to.
+    let allow_host = vec!["doctor.invalid".into()];
+    let sandbox = Sandbox::launch(&Policy::new(&Settings {
+        isolation: args.isolation,
+        allow_host,
+        ..Settings::default()
+    })?)
+    .await?;
     sandbox.self_check().await?;
     let mechanisms = sandbox.capabilities().mechanisms;
-    Ok(Finding::ok(
-        "native",
-        format!("a sandbox with {mechanisms} started, and could reach none of the canaries"),
-    ))
+    Ok(vec![
+        Finding::ok(
+            "native",
+            format!("a sandbox with {mechanisms} started, and could reach none of the canaries"),
+        ),
+        match sandbox.gateway().mode() {
+            Some(NetworkMode::Transparent) => {
+                Finding::ok("network", "the gateway is transparent, so every program can use it")
+            }
+            _ => Finding::warn(
+                "network",
+                "the gateway is a proxy, so only programs that honour HTTPS_PROXY reach allowed hosts",
+                "load the kernel modules nf_tables, nft_chain_nat and nft_redir",
+            ),
+        },
+    ])
 }
 
 fn lines(finding: &Finding) -> String {

@@ -10,13 +10,13 @@ use clap::ValueEnum;
 use serde_json::{Map, Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{own_path, parse_seconds, print, say};
+use super::{announce_ports, own_path, parse_seconds, print, say};
 use crate::error::{Error, Result};
 use crate::policy::{Policy, Settings, paths};
 use crate::tools::{ToolGroup, ToolSet};
 
 /// Flags whose values are paths, which a client would resolve from some other directory.
-const PATH_FLAGS: &[&str] = &["--workspace", "--readable-root", "--writable-root"];
+const PATH_FLAGS: &[&str] = &["--workspace", "--readable-root", "--writable-root", "--audit-log"];
 /// Variables that say where things are, and that a desktop client would not pass on.
 const LOCATIONS: &[&str] =
     &["PATH", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "CARGO_HOME", "RUSTUP_HOME"];
@@ -47,8 +47,8 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     let stop = stop_signal()?;
     let groups = if args.tools.is_empty() { ToolGroup::value_variants() } else { &args.tools };
     let tools =
-        Arc::new(ToolSet::with(policy, groups, Some(args.yield_after).filter(|after| !after.is_zero())));
-    tools.sandbox().await?;
+        Arc::new(ToolSet::with(policy, groups, Some(args.yield_after).filter(|after| !after.is_zero()))?);
+    announce_ports(&tools.sandbox().await?);
     tokio::select! {
         () = crate::mcp::stdio::serve(tools.clone()) => {}
         () = stop => {}

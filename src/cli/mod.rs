@@ -79,6 +79,10 @@ fn say(message: impl std::fmt::Display) {
         std::io::stderr().write_all(format!("tideyard: {}\n", printable(&message.to_string())).as_bytes());
 }
 
+fn announce_ports(sandbox: &crate::Sandbox) {
+    sandbox.gateway().published().for_each(|(port, url)| say(format!("port {port} is published at {url}")));
+}
+
 fn print(text: &str) -> Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {

@@ -17,7 +17,11 @@ pub fn replace<T>(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<T>) ->
     match &old {
         Some(_) => sys::may_write(&path)?,
         None if directory.is_dir() => {}
-        None => fs::create_dir_all(directory)?,
+        // What exists but is no directory is a dangling link, or a file. Let the kernel say which.
+        None => fs::create_dir_all(directory).or_else(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => fs::read_dir(directory).map(drop),
+            _ => Err(error),
+        })?,
     }
     let nonce = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
     let temporary = directory.join(format!(".tideyard-{}-{nonce:x}", std::process::id()));

@@ -15,6 +15,7 @@ mod command;
 mod files;
 mod proof;
 mod server;
+mod sockets;
 #[allow(unsafe_code)]
 mod sys;
 mod task;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
@@ -11,7 +12,7 @@ use super::sys::{self, POLLIN, POLLOUT, PollFd};
 use super::task::Task;
 use super::tree::{self, Tree};
 use super::wire::{self, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Setup, Stage, ToGuest, ToHost};
-use super::{atomic_file, files, proof};
+use super::{atomic_file, files, proof, sockets};
 
 /// How often orphans are killed again while some remain.
 const SWEEP_INTERVAL_MS: i32 = 5;
@@ -25,6 +26,7 @@ struct Server {
     /// Absent until the confinement has been proved; nothing runs without it.
     defaults: Option<Defaults>,
     tasks: BTreeMap<u32, Task>,
+    listeners: BTreeMap<u16, TcpListener>,
     /// Channels on which something may have changed.
     stirred: BTreeSet<u32>,
     shutting_down: bool,
@@ -43,6 +45,7 @@ pub fn serve() -> io::Result<()> {
         buffer: vec![0; CHUNK],
         defaults: None,
         tasks: BTreeMap::new(),
+        listeners: BTreeMap::new(),
         stirred: BTreeSet::new(),
         shutting_down: false,
     };
@@ -68,7 +71,7 @@ impl Server {
                 self.tasks.remove(&channel);
             }
         }
-        if self.shutting_down && self.tasks.is_empty() {
+        if self.shutting_down && self.tasks.values().all(Task::is_connection) {
             self.shutting_down = false;
             self.send(CONTROL, &ToHost::Closed);
         }
@@ -144,7 +147,8 @@ impl Server {
             ToGuest::Shutdown => {
                 (self.shutting_down, self.defaults) = (true, None);
                 self.stirred.extend(self.tasks.keys());
-                self.tasks.values_mut().for_each(|task| task.handle(ToGuest::Close));
+                let helpers = self.tasks.values_mut().filter(|task| !task.is_connection());
+                helpers.for_each(|task| task.handle(ToGuest::Close));
             }
             message => {
                 if let Some(task) = self.tasks.get_mut(&channel) {
@@ -163,6 +167,11 @@ impl Server {
             // one from starting. The files are conveniences, not a part of the confinement.
             let _ = atomic_file::seed(path, &contents.0);
         }
+        for port in setup.ports {
+            let listener =
+                sockets::listen(port).map_err(|error| format!("cannot listen on port {port}: {error}"))?;
+            self.listeners.insert(port, listener);
+        }
         self.defaults = Some(Defaults {
             env: std::env::vars_os().chain(setup.env).collect(),
             max_processes: setup.max_processes,
@@ -173,11 +182,15 @@ impl Server {
     }
 
     fn open(&mut self, request: Request) -> io::Result<Task> {
-        let defaults = self.defaults.as_ref().ok_or(io::Error::from_raw_os_error(sys::EACCES))?;
+        let defaults = || self.defaults.as_ref().ok_or(io::Error::from_raw_os_error(sys::EACCES));
         match request {
-            Request::Spawn { spawn } => command::start(spawn, defaults),
-            Request::File { operation } => files::start(operation),
-            Request::Probe { file, variables, port } => proof::probe(&file, &variables, port, defaults),
+            Request::Spawn { spawn } => command::start(spawn, defaults()?),
+            Request::File { operation } => defaults().and_then(|_| files::start(operation)),
+            Request::Probe { file, variables, port } => proof::probe(&file, &variables, port, defaults()?),
+            Request::Connect { port } => Task::for_socket(sockets::connect(port)?),
+            Request::Accept { port } => {
+                Task::for_listener(self.listeners.get(&port).ok_or(io::ErrorKind::NotFound)?)
+            }
         }
     }
 

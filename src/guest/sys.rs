@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_char, c_int, c_long, c_ulong};
 use std::fs::{File, OpenOptions};
 use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
@@ -66,6 +67,9 @@ mod c {
         pub safe fn _exit(code: c_int) -> !;
         pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
         pub safe fn setsid() -> c_int;
+        pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+        pub safe fn listen(fd: c_int, backlog: c_int) -> c_int;
+        pub fn connect(fd: c_int, address: *const u8, length: u32) -> c_int;
         pub fn fork() -> c_int;
         pub fn dup2(from: c_int, to: c_int) -> c_int;
         pub fn close(fd: c_int) -> c_int;
@@ -265,6 +269,31 @@ pub fn name_file(file: &File, path: &Path) -> io::Result<()> {
     let (from, to) = (CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?, c_path(path)?);
     // SAFETY: both C strings outlive the call.
     check(unsafe { c::linkat(AT_FDCWD, from.as_ptr(), AT_FDCWD, to.as_ptr(), AT_SYMLINK_FOLLOW) }).map(drop)
+}
+
+/// Lets as many connections wait as the kernel allows.
+pub fn deepen_backlog(listener: &TcpListener) -> io::Result<()> {
+    check(c::listen(listener.as_raw_fd(), c_int::MAX)).map(drop)
+}
+
+/// Connects without waiting for the other side.
+pub fn start_connecting(to: SocketAddr) -> io::Result<TcpStream> {
+    const SOCK_STREAM: c_int = 1;
+    const EINPROGRESS: i32 = 115;
+    let (family, rest) = match to {
+        SocketAddr::V4(to) => (2u16, [&to.ip().octets()[..], &[0; 8]].concat()),
+        SocketAddr::V6(to) => (10, [&[0; 4], &to.ip().octets()[..], &[0; 4]].concat()),
+    };
+    let address = [&family.to_ne_bytes()[..], &to.port().to_be_bytes(), &rest].concat();
+    let fd = check(c::socket(family.into(), SOCK_STREAM | O_NONBLOCK | O_CLOEXEC, 0))?;
+    // SAFETY: the descriptor is new, and the address is as long as we say.
+    let (stream, result) = unsafe {
+        (TcpStream::from_raw_fd(fd), check(c::connect(fd, address.as_ptr(), address.len() as u32)))
+    };
+    match result {
+        Err(error) if error.raw_os_error() != Some(EINPROGRESS) => Err(error),
+        _ => Ok(stream),
+    }
 }
 
 /// Opens a new pseudo-terminal: our side, then the command's.

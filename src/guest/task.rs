@@ -1,8 +1,9 @@
-//! The guest's side of one channel: a helper process, the pipes to it, and flow control.
+//! The guest's side of one channel: a helper process with its pipes, or a connection, and flow control.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
@@ -62,6 +63,9 @@ pub struct Task {
     unacknowledged: u32,
     terminal: Option<File>,
     kill_at: Option<Instant>,
+    /// Present until a connection has been accepted from it.
+    listener: Option<TcpListener>,
+    socket: Option<TcpStream>,
 }
 
 fn nonblocking(fd: impl Into<OwnedFd>) -> io::Result<File> {
@@ -77,6 +81,25 @@ fn would_block(error: &io::Error) -> bool {
 impl Task {
     pub fn for_command() -> Self {
         Self { phase: Phase::Starting, ..Self::default() }
+    }
+
+    pub fn for_listener(listener: &TcpListener) -> io::Result<Self> {
+        Ok(Self { listener: Some(listener.try_clone()?), ..Self::default() })
+    }
+
+    pub fn for_socket(socket: TcpStream) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        let (input, output) = (nonblocking(socket.try_clone()?)?, nonblocking(socket.try_clone()?)?);
+        Ok(Self {
+            input: Some(input),
+            outputs: vec![(Stream::Stdout, output)],
+            socket: Some(socket),
+            ..Self::default()
+        })
+    }
+
+    pub fn is_connection(&self) -> bool {
+        self.listener.is_some() || self.socket.is_some()
     }
 
     fn may_send(&self) -> bool {
@@ -158,7 +181,7 @@ impl Task {
             ToGuest::CloseOutput { stream } => self.outputs.retain(|(kind, _)| *kind != stream),
             ToGuest::Close => {
                 self.kill();
-                self.input = None;
+                (self.input, self.listener) = (None, None);
                 self.outputs.clear();
                 self.unacknowledged = 0;
             }
@@ -179,12 +202,42 @@ impl Task {
     pub fn interests(&self) -> impl Iterator<Item = (RawFd, i16)> {
         let input = self.input.iter().filter(|_| !self.unwritten.is_empty());
         let outputs = self.outputs.iter().map(|(_, file)| file).filter(|_| self.may_send());
-        let readable = self.reports.iter().chain(outputs);
-        input.map(|file| (file.as_raw_fd(), POLLOUT)).chain(readable.map(|file| (file.as_raw_fd(), POLLIN)))
+        let readable = self.reports.iter().chain(outputs).map(File::as_raw_fd);
+        let readable = readable.chain(self.listener.iter().map(TcpListener::as_raw_fd));
+        input.map(|file| (file.as_raw_fd(), POLLOUT)).chain(readable.map(|fd| (fd, POLLIN)))
     }
 
     /// Moves whatever can move without blocking. Returns false once the channel has closed.
     pub fn pump(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> bool {
+        let open = if self.is_connection() {
+            self.pump_connection(buffer, send)
+        } else {
+            self.pump_helper(buffer, send)
+        };
+        if !open {
+            send(&ToHost::Closed);
+        }
+        open
+    }
+
+    fn pump_connection(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> bool {
+        if let Some(listener) = &self.listener {
+            let Ok(accepted) = listener.accept().and_then(|(socket, _)| Self::for_socket(socket)) else {
+                return true;
+            };
+            *self = accepted;
+            send(&ToHost::Connected);
+        }
+        self.write_input(send);
+        self.read_outputs(buffer, send);
+        if self.outputs.is_empty() && matches!(self.phase, Phase::Running) {
+            self.phase = Phase::Reported;
+            send(&ToHost::Finished { outcome: Outcome::Done { size: 0 } });
+        }
+        self.input.is_some() || !self.outputs.is_empty()
+    }
+
+    fn pump_helper(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> bool {
         if self.kill_at.is_some_and(|deadline| deadline <= Instant::now()) {
             self.kill();
         }
@@ -206,11 +259,7 @@ impl Task {
                 self.phase = Phase::Reported;
             }
         }
-        let closed = gone && self.outputs.is_empty();
-        if closed {
-            send(&ToHost::Closed);
-        }
-        !closed
+        !(gone && self.outputs.is_empty())
     }
 
     fn read_reports(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) {
@@ -253,8 +302,8 @@ impl Task {
                 }
             }
         }
-        if self.input_ended {
-            self.input = None;
+        if self.input_ended && self.input.take().is_some() {
+            self.socket.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Write));
         }
     }
 

@@ -87,7 +87,7 @@ impl Server {
             .read_only(effect == SideEffect::ReadOnly)
             .destructive(matches!(effect, SideEffect::Destructive | SideEffect::Execute))
             .idempotent(effect == SideEffect::ReadOnly)
-            .open_world(false);
+            .open_world(effect == SideEffect::Execute && self.0.policy().network.is_on());
         rmcp::model::Tool::new(tool.name, tool.description.clone(), tool.input_schema.clone())
             .with_raw_output_schema(Arc::new(tool.output_schema.clone()))
             .with_annotations(annotations)

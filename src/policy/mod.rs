@@ -1,5 +1,6 @@
 //! What a sandbox may do: plain, validated data.
 
+pub(crate) mod network;
 pub(crate) mod paths;
 mod settings;
 
@@ -9,9 +10,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result, describe};
+use network::{Network, Publication};
 use paths::{Resolved, Untrusted};
 pub(crate) use settings::Settings;
-pub use settings::{GitMode, IsolationLevel, SandboxMode};
+pub use settings::{GitMode, IsolationLevel, NetworkMode, SandboxMode};
 
 /// Enough for a large parallel build, and far below what would starve the host.
 const DEFAULT_MAX_PROCESSES: u32 = 4096;
@@ -28,6 +30,11 @@ pub struct Policy {
     pub(crate) toolchains: bool,
     pub(crate) env: BTreeMap<OsString, OsString>,
     pub(crate) fresh_home: bool,
+    pub(crate) network: Network,
+    pub(crate) network_mode: Option<NetworkMode>,
+    pub(crate) publish: Vec<Publication>,
+    /// Its directory has no links in it.
+    pub(crate) audit_log: Option<PathBuf>,
     pub(crate) isolation: IsolationLevel,
     pub(crate) max_processes: u32,
 }
@@ -36,7 +43,7 @@ impl Policy {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
         let roots =
             |flag, paths: &[PathBuf]| paths.iter().map(|path| grant(flag, path)).collect::<Result<Vec<_>>>();
-        let policy = Self {
+        let mut policy = Self {
             workspace: settings.workspace.as_deref().map(workspace).transpose()?,
             mode: settings.sandbox_mode.unwrap_or_default(),
             readable_roots: roots("--readable-root", &settings.readable_root)?,
@@ -45,11 +52,19 @@ impl Policy {
             toolchains: !settings.no_toolchains,
             env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,
             fresh_home: settings.fresh_home,
+            network: Network {
+                open: settings.network,
+                rules: parse_each("--allow-host", &settings.allow_host)?,
+            },
+            network_mode: settings.network_mode,
+            publish: parse_each("--publish", &settings.publish)?,
+            audit_log: None,
             isolation: settings.isolation.unwrap_or_default(),
             max_processes: DEFAULT_MAX_PROCESSES,
         };
-        policy.refuse_planted_links()?;
+        policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
         policy.refuse_contradictions()?;
+        policy.audit_log = settings.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;
         Ok(policy)
     }
 
@@ -63,19 +78,24 @@ impl Policy {
         self.workspace.iter().chain(&self.readable_roots).chain(&self.writable_roots)
     }
 
-    fn refuse_planted_links(&self) -> Result<()> {
-        let untrusted = self.untrusted();
-        for root in self.roots() {
-            if let Some(link) = untrusted.planted_link(root) {
-                return Err(Error::invalid(format!(
-                    "{} is a link that a sandbox could have changed, so it grants nothing; if {} is what \
-                     you mean, name that path",
-                    link.path.display(),
-                    root.real.display()
-                )));
-            }
-        }
-        Ok(())
+    fn refuse_planted_link(&self, resolved: &Resolved) -> Result<()> {
+        self.untrusted().planted_link(resolved).map_or(Ok(()), |link| {
+            Err(Error::invalid(format!(
+                "{} is a link that a sandbox could have changed, so it is not followed; if {} is what you \
+                 mean, name that path",
+                link.path.display(),
+                resolved.real.display()
+            )))
+        })
+    }
+
+    fn log_path(&self, path: &Path) -> Result<PathBuf> {
+        let path = Path::new(".").join(paths::expand_home(path));
+        let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else {
+            return Err(Error::invalid(format!("--audit-log {}: name a file", path.display())));
+        };
+        self.refuse_planted_link(&paths::resolve_partly(&path).0)?;
+        Ok(existing("--audit-log", directory)?.real.join(name))
     }
 
     fn refuse_contradictions(&self) -> Result<()> {
@@ -88,6 +108,21 @@ impl Policy {
             _ => Ok(()),
         }
     }
+}
+
+/// Keeps the order, and drops repeats.
+fn parse_each<T: std::str::FromStr<Err = &'static str> + PartialEq>(
+    flag: &str,
+    texts: &[String],
+) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    for text in texts {
+        let value = text.parse().map_err(|reason| Error::invalid(format!("{flag} {text:?}: {reason}")))?;
+        if !values.contains(&value) {
+            values.push(value);
+        }
+    }
+    Ok(values)
 }
 
 fn existing(flag: &str, path: &Path) -> Result<Resolved> {
@@ -133,7 +168,7 @@ fn variable(entry: &OsStr) -> Result<(OsString, OsString)> {
     let mut parts = entry.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
     let (name, value) = (parts.next().unwrap_or_default(), parts.next());
     check_variable(name, value.unwrap_or_default())
-        .map_err(|error| Error::invalid(format!("--env: {error}")))?;
+        .map_err(|error| error.advise("write --env KEY or --env KEY=VALUE"))?;
     let value = value.map(OsStr::to_owned).or_else(|| std::env::var_os(name)).ok_or_else(|| {
         let name = name.display();
         Error::invalid(format!("--env {name}: that variable is not set; set it, or write --env {name}=VALUE"))
@@ -144,7 +179,11 @@ fn variable(entry: &OsStr) -> Result<(OsString, OsString)> {
 /// The message never holds the value, which may be a secret.
 pub(crate) fn check_variable(name: &OsStr, value: &OsStr) -> Result<()> {
     if name.is_empty() || name.as_bytes().contains(&b'=') || name.as_bytes().contains(&0) {
-        return Err(Error::invalid("a variable's name cannot be empty or hold `=` or NUL"));
+        // What follows an `=` may be a value that was put in the wrong place.
+        let shown = name.to_string_lossy().split_inclusive('=').next().unwrap_or_default().to_owned();
+        return Err(Error::invalid(format!(
+            "`env` has the name {shown:.64?}, but a name cannot be empty or hold `=` or NUL"
+        )));
     }
     if value.as_bytes().contains(&0) {
         return Err(Error::invalid(format!("the value of {} cannot hold NUL", name.display())));

@@ -45,6 +45,17 @@ pub enum IsolationLevel {
     NoLandlock,
 }
 
+/// How a sandbox's programs reach the gateway.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum NetworkMode {
+    /// DNS and TCP just work, for every program
+    Transparent,
+    /// Through HTTP_PROXY, HTTPS_PROXY and ALL_PROXY, for programs that honour them
+    Proxy,
+}
+
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Sandbox")]
 pub(crate) struct Settings {
@@ -75,6 +86,30 @@ pub(crate) struct Settings {
     /// Set a variable, or without a value pass on yours (repeatable)
     #[arg(long, value_name = "KEY[=VALUE]")]
     pub env: Vec<OsString>,
+
+    /// Allow any public address; the host's loopback and private ranges stay closed
+    #[arg(long, overrides_with = "no_network")]
+    pub network: bool,
+
+    /// Allow no network access (the default)
+    #[arg(long, conflicts_with = "allow_host")]
+    pub no_network: bool,
+
+    /// Allow a host, *.example.com or localhost:PORT; without a port, 80 and 443 (repeatable)
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub allow_host: Vec<String>,
+
+    /// Insist on one kind of gateway [default: transparent where possible]
+    #[arg(long, value_name = "MODE")]
+    pub network_mode: Option<NetworkMode>,
+
+    /// Make a port of the sandbox reachable on the host's loopback; HOSTPORT 0 picks one (repeatable)
+    #[arg(long, value_name = "[HOSTPORT:]PORT")]
+    pub publish: Vec<String>,
+
+    /// Append each command, tool call and connection decision to this file, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    pub audit_log: Option<PathBuf>,
 
     /// Use a throw-away home in place of the workspace's lasting one
     #[arg(long)]

@@ -25,6 +25,11 @@ impl Sandbox {
         if output.contains("not a git repository") {
             hints.extend(self.missing_repository());
         }
+        if !self.policy().network.is_on() && output.contains("Network is unreachable") {
+            hints.push(
+                "the sandbox has no network; start Tideyard with --allow-host HOST to allow a host".into(),
+            );
+        }
         let refusals = || output.lines().filter(|line| line.contains(READ_ONLY) || line.contains(BUSY));
         let names_protected = |line: &str| {
             let mut names =

@@ -87,6 +87,11 @@ impl Table {
         jobs.entry(*last).or_insert(Arc::new(make(format!("p{last}")))).clone()
     }
 
+    /// Puts the exits that follow down to the sandbox's end.
+    pub fn doom_all(&self) {
+        lock(&self.0).1.values().for_each(|job| job.doom(Killed::Stopped));
+    }
+
     pub fn clear(&self) {
         lock(&self.0).1.clear();
     }
@@ -183,8 +188,12 @@ impl Job {
         let _ = tokio::time::timeout(STOP_GRACE + KILL_PATIENCE, survivors_gone).await;
     }
 
-    pub fn kill(&self, reason: Killed, grace: Duration) {
+    fn doom(&self, reason: Killed) {
         self.state.send_modify(|state| _ = state.doomed.get_or_insert(reason));
+    }
+
+    pub fn kill(&self, reason: Killed, grace: Duration) {
+        self.doom(reason);
         self.sender.stop(grace);
     }
 
@@ -277,7 +286,7 @@ impl Job {
             }
         };
         if self.state().ending.is_none() {
-            self.state.send_modify(|state| _ = state.doomed.get_or_insert(Killed::Stopped));
+            self.doom(Killed::Stopped);
             self.conclude(Exit::Signal(libc::SIGKILL as u8), failure, &sandbox);
         }
         self.state.send_modify(|state| state.closed = true);

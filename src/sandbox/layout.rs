@@ -7,13 +7,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::view::View;
-use crate::backend::{Access, Guard, Source, Spec, USER};
+use crate::backend::{Access, Guard, Redirect, Source, Spec, USER};
 use crate::error::{Error, Result};
 use crate::host::git::{Repository, UserConfig, Watch};
 use crate::host::store::{Lease, Scratch, Store, make_private};
 use crate::host::toolchains::{Exposure, Finder};
+use crate::policy::network::Host;
 use crate::policy::paths::{self, Link, Untrusted};
-use crate::policy::{GitMode, Policy, SandboxMode};
+use crate::policy::{GitMode, NetworkMode, Policy, SandboxMode};
 
 const SCRATCH_WORKSPACE: &str = "/workspace";
 /// Where the home goes if it cannot keep its path, as when the real one is granted.
@@ -88,7 +89,7 @@ impl Layout {
         this.add_private_directories(policy, &store, &mut storage)?;
         let watch = this.add_git(policy, &host_home);
         this.add_toolchains(policy, &host_home);
-        this.protect_own_files(&store)?;
+        this.protect_own_files(policy, &store)?;
         this.env.extend(
             [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
                 .map(|(name, value)| (OsString::from(name), value.to_owned())),
@@ -103,6 +104,12 @@ impl Layout {
             links: self.links.iter().cloned().collect(),
             home: self.home.clone(),
             workspace: policy.workspace.as_ref().map(|it| it.real.clone()),
+            redirect: (policy.network.is_on() && policy.network_mode != Some(NetworkMode::Proxy)).then(
+                || Redirect {
+                    loopback_ports: policy.network.loopback_ports(),
+                    required: policy.network_mode.is_some(),
+                },
+            ),
             ..Spec::default()
         }
     }
@@ -229,7 +236,10 @@ impl Layout {
             untrusted: &policy.untrusted(),
             home: host_home,
             inner_home: &self.home,
-            can_reach: &|_| false,
+            can_reach: &|host| match host.map(Host::parse) {
+                Some(host) => host.is_ok_and(|host| policy.network.decide(&host, None).is_some()),
+                None => policy.network.is_on(),
+            },
             exposure: Exposure::default(),
         };
         finder.add_certificates();
@@ -256,8 +266,8 @@ impl Layout {
         self.toolchains = exposure.found;
     }
 
-    fn protect_own_files(&mut self, store: &Store) -> Result<()> {
-        env::current_exe().iter().for_each(|program| self.view.protect(program));
+    fn protect_own_files(&mut self, policy: &Policy, store: &Store) -> Result<()> {
+        env::current_exe().iter().chain(&policy.audit_log).for_each(|file| self.view.protect(file));
         for directory in [&store.data, &store.cache] {
             // One that is missing could be made, and filled, from inside.
             if self.view.writable_root(&paths::resolve_partly(directory).0.real).is_some() {
@@ -297,11 +307,13 @@ fn grants_digest(policy: &Policy) -> blake3::Hash {
     grants.extend(policy.readable_roots.iter().map(|root| ("read", root.real.clone().into())));
     grants.extend(policy.writable_roots.iter().map(|root| ("write", root.real.clone().into())));
     grants.extend(policy.env.keys().map(|name| ("env", name.clone())));
+    grants.extend(policy.network.rules.iter().map(|rule| ("host", rule.to_string().into())));
     let switches = [
         ("read-only", policy.mode == SandboxMode::ReadOnly),
         ("git-read-only", policy.git == GitMode::ReadOnly),
         ("git-write", policy.git == GitMode::Write),
         ("no-toolchains", !policy.toolchains),
+        ("network", policy.network.open),
     ];
     grants.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| (*name, OsString::new())));
     let mut digest = blake3::Hasher::new();

@@ -14,17 +14,21 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::audit::{Audit, Notices};
 use crate::backend::{self, Backend, Capabilities, Instance, Isolation};
-use crate::error::{ErrorCode, Result, printable};
+use crate::egress::Gateway;
+use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{Blob, Request, Setup, ToGuest, ToHost};
 use crate::host::git::Watch;
 use crate::link::{Channel, Link};
 use crate::policy::Policy;
+use crate::policy::network::Publication;
 pub(crate) use hints::TAIL_BYTES;
 use layout::{Layout, Storage};
 
 /// How long a guest may take over something that needs no work, before it counts as broken.
 const GUEST_PATIENCE: Duration = Duration::from_secs(30);
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A running sandbox. Clones refer to the same one, which ends when the last is dropped.
 #[derive(Clone)]
@@ -40,7 +44,9 @@ struct Inner {
     /// Makes edits of one file, which read and then write it, happen one after the other.
     writing: tokio::sync::Mutex<()>,
     git_watch: Option<Arc<Mutex<Watch>>>,
-    warnings: Mutex<Vec<String>>,
+    notices: Notices,
+    audit: Audit,
+    gateway: Gateway,
     // In this order: the processes must be gone before their directories are removed.
     instance: Box<dyn Instance>,
     storage: Mutex<Option<Storage>>,
@@ -63,11 +69,17 @@ impl Sandbox {
         policy: &Policy,
         lent: [Option<OwnedFd>; 3],
     ) -> Result<Self> {
+        // First, so that the log exists to be protected.
+        let (audit, notices) = (Audit::open(policy)?, Notices::default());
         let (layout, storage, git_watch) = Layout::build(policy)?;
         let launched = backend.launch(backend::Spec { lent, ..layout.spec(policy) }).await?;
         let (link, control) = Link::start(launched.reader, launched.writer);
+        launched.notices.iter().for_each(|notice| notices.add(notice));
+        let gateway = Gateway::start(&policy.network, launched.interception, &link, &audit, &notices)
+            .inspect_err(|_| link.end("it could not start"))?;
         let setup = Setup {
-            env: layout.env.clone().into_iter().collect(),
+            env: gateway.variables().into_iter().chain(layout.env.clone()).collect(),
+            ports: gateway.guest_ports(),
             workdir: layout.workspace.clone(),
             seeds: layout
                 .seeds
@@ -88,12 +100,18 @@ impl Sandbox {
             jobs: jobs::Table::default(),
             writing: Default::default(),
             git_watch: git_watch.map(|watch| Arc::new(watch.into())),
-            warnings: launched.notices.into(),
+            notices,
+            audit,
+            gateway,
             instance: launched.instance,
             storage: Some(storage).into(),
         }));
         let reason = match sandbox.next_control_message().await {
-            Some(ToHost::Ready) => return Ok(sandbox),
+            Some(ToHost::Ready) => {
+                sandbox.0.gateway.accept_from_guest();
+                policy.publish.iter().try_for_each(|it| sandbox.0.gateway.publish(*it).map(drop))?;
+                return Ok(sandbox);
+            }
             Some(ToHost::Refused { reason }) => reason,
             _ => "its guest did not answer".into(),
         };
@@ -156,26 +174,39 @@ impl Sandbox {
         self.0.link.open(request)
     }
 
-    fn warn(&self, warning: String) {
-        const MAX_PENDING: usize = 32;
-        let mut pending = lock(&self.0.warnings);
-        if pending.len() < MAX_PENDING && !pending.contains(&warning) {
-            pending.push(warning);
+    /// Makes a port of the sandbox reachable from the host, and returns the address on its loopback.
+    pub fn expose_port(&self, port: u16) -> Result<std::net::SocketAddr> {
+        if port == 0 {
+            return Err(crate::Error::invalid("`port` must be from 1 to 65535"));
         }
+        if !self.is_running() {
+            return Err(self.0.link.not_running());
+        }
+        // The kernel picks the host's port, so that a sandbox cannot pose as a well-known service.
+        Ok((std::net::Ipv4Addr::LOCALHOST, self.0.gateway.publish(Publication { host_port: 0, port })?)
+            .into())
     }
 
-    /// What the user should know of what has happened since the last call, such as a file planted for
-    /// the host's git.
+    pub(crate) fn gateway(&self) -> &Gateway {
+        &self.0.gateway
+    }
+
+    pub(crate) fn notices(&self) -> &Notices {
+        &self.0.notices
+    }
+
+    /// What the user should know of what has happened since the last call, such as a host that was
+    /// denied, or a file planted for the host's git.
     pub async fn take_warnings(&self) -> Vec<String> {
         if let Some(watch) =
             self.0.git_watch.clone().filter(|it| !it.try_lock().is_ok_and(|it| it.is_current()))
         {
             // The sandbox decides how much there is to read, so keep that off the runtime's thread.
-            let this = self.clone();
-            let check = move || lock(&watch).check().into_iter().for_each(|warning| this.warn(warning));
+            let notices = self.0.notices.clone();
+            let check = move || lock(&watch).check().iter().for_each(|warning| notices.add(warning));
             let _ = tokio::task::spawn_blocking(check).await;
         }
-        lock(&self.0.warnings).drain(..).map(|warning| printable(&warning)).collect()
+        self.0.notices.take()
     }
 
     /// Kills every process in the sandbox, and removes what it does not keep.
@@ -185,6 +216,13 @@ impl Sandbox {
 
     /// `reason` completes "the sandbox is not running: ...".
     pub(crate) async fn end(&self, reason: &str) {
+        if self.is_running() && self.0.gateway.carries_traffic() {
+            self.0.jobs.doom_all();
+            self.0.control.lock().await.sender().send(&ToGuest::Shutdown);
+            let _ = tokio::time::timeout(SHUTDOWN_PATIENCE, self.next_control_message()).await;
+            self.0.gateway.drain().await;
+        }
+        self.0.gateway.stop();
         self.0.link.end(reason);
         self.0.instance.terminate().await;
         self.0.jobs.clear();

@@ -4,10 +4,13 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::{GUEST_PATIENCE, Sandbox};
 use crate::error::{Error, ErrorCode, Result, describe};
 use crate::guest::wire::{Attach, Outcome, Program, Request, Spawn, Stage, Stream, ToGuest, ToHost};
 use crate::link::{Channel, Sender};
+use crate::policy::paths::normalize;
 
 /// What a process that ran out of time gets to clean up in, such as git its lock files.
 pub(crate) const BRIEF_GRACE: Duration = Duration::from_millis(500);
@@ -101,6 +104,7 @@ impl Sandbox {
         };
         let cwd = self.resolve(&spawn.cwd);
         spawn.cwd = cwd.clone();
+        self.record(&spawn)?;
         let mut channel = self.open(Request::Spawn { spawn })?;
         let unanswered = || ErrorCode::Io.because("the sandbox did not report the command's start");
         let (cwd, early_exit) =
@@ -120,11 +124,28 @@ impl Sandbox {
         Ok(Process { channel, early_exit, cwd })
     }
 
+    fn record(&self, spawn: &Spawn) -> Result<()> {
+        if !self.0.audit.is_on() {
+            return Ok(());
+        }
+        let (shell, words) = match &spawn.program {
+            Program::Argv { argv } => (None, argv),
+            Program::Shell { args } => (Some("sh".into()), args),
+        };
+        let argv: Vec<_> = shell.into_iter().chain(words.iter().map(|word| word.to_string_lossy())).collect();
+        let names: Vec<_> = spawn.env.iter().map(|(name, _)| name.to_string_lossy()).collect();
+        let audit = self.0.audit.hiding(spawn.env.iter().map(|(_, value)| value.to_string_lossy()));
+        audit.record(
+            "command",
+            || json!({"argv": argv, "cwd": normalize(&spawn.cwd).to_string_lossy(), "env": names}),
+        )
+    }
+
     fn start_error(&self, stage: Stage, errno: i32, program: &str, cwd: &str) -> Error {
         let cause = describe(&io::Error::from_raw_os_error(errno));
         let workspace = self.workspace().display();
         // Of a path that the sandbox cannot see, "outside" is the more useful truth.
-        let outside = !crate::policy::paths::normalize(cwd.as_ref()).starts_with(self.workspace());
+        let outside = !normalize(cwd.as_ref()).starts_with(self.workspace());
         match (stage, errno) {
             (Stage::DirectoryOutside | Stage::ChangeDirectory, _)
                 if outside || stage == Stage::DirectoryOutside =>

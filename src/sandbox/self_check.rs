@@ -111,6 +111,19 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn without_nftables_the_gateway_is_a_proxy_unless_the_operator_insists() {
+        let launch = async |network_mode| {
+            let policy = Policy::new(&Settings { network: true, network_mode, ..Settings::default() })?;
+            Sandbox::launch_on(&Native::without(Layer::Nftables), &policy, Default::default()).await
+        };
+        let sandbox = launch(None).await.unwrap();
+        assert_eq!(sandbox.gateway().mode(), Some(crate::NetworkMode::Proxy));
+        sandbox.self_check().await.unwrap();
+        let refusal = launch(Some(crate::NetworkMode::Transparent)).await.err().unwrap();
+        assert!(refusal.to_string().contains("--network-mode proxy"), "{refusal}");
+    }
+
+    #[tokio::test]
     async fn the_guest_notices_a_missing_layer() {
         assert!(complaint(&Native::without(Layer::Landlock)).await.contains("Landlock is not in force"));
         assert!(complaint(&Native::without(Layer::Seccomp)).await.contains("seccomp filter is not in force"));

@@ -7,10 +7,9 @@ use serde::Serialize;
 
 use super::terminal::NoArguments;
 use super::{Call, Registry, Reply, SideEffect, shown};
-use crate::backend::Isolation;
 use crate::error::Result;
 use crate::policy::paths::Resolved;
-use crate::policy::{GitMode, Policy, SandboxMode};
+use crate::policy::{GitMode, NetworkMode, Policy, SandboxMode};
 
 pub(super) fn register(registry: &mut Registry) {
     let description = "Show what the sandbox allows: its workspace, paths, network, toolchains and limits.";
@@ -29,7 +28,25 @@ pub(super) fn summary(policy: &Policy) -> String {
         SandboxMode::WorkspaceWrite => "writable",
         SandboxMode::ReadOnly => "read-only",
     };
-    format!("The workspace is {workspace} ({mode}). There is no network access.")
+    let network = match (policy.network.open, allowed_hosts(policy).join(", ")) {
+        (false, hosts) if hosts.is_empty() => "There is no network access.".into(),
+        (false, hosts) => format!("The network reaches only {}.", abridged(hosts)),
+        (true, hosts) if hosts.is_empty() => "The network reaches any public address.".into(),
+        (true, hosts) => format!("The network reaches any public address, and {}.", abridged(hosts)),
+    };
+    format!("The workspace is {workspace} ({mode}). {network}")
+}
+
+fn allowed_hosts(policy: &Policy) -> Vec<String> {
+    policy.network.rules.iter().map(ToString::to_string).collect()
+}
+
+/// Keeps a long list from using up the model's context.
+fn abridged(list: String) -> String {
+    match list.match_indices(", ").find(|(at, _)| *at > 600) {
+        Some((at, _)) => format!("{} and more (see workspace_info)", &list[..at]),
+        None => list,
+    }
 }
 
 pub(super) fn instructions(policy: &Policy) -> String {
@@ -40,7 +57,9 @@ pub(super) fn instructions(policy: &Policy) -> String {
         if policy.toolchains { " and the user's toolchains" } else { "" }
     );
     for (kind, roots) in [("readable", &policy.readable_roots), ("writable", &policy.writable_roots)] {
-        text.extend((!roots.is_empty()).then(|| format!(" Also {kind}: {}.", paths(roots).join(", "))));
+        text.extend(
+            (!roots.is_empty()).then(|| format!(" Also {kind}: {}.", abridged(paths(roots).join(", ")))),
+        );
     }
     text += " Nothing else of the host is visible.";
     if policy.workspace.is_some() && policy.mode == SandboxMode::WorkspaceWrite {
@@ -74,8 +93,12 @@ struct Info {
     git: GitMode,
     network_access: bool,
     allowed_hosts: Vec<String>,
+    /// off, transparent, or proxy: only programs that honour HTTPS_PROXY get through.
+    network_mode: &'static str,
+    /// URLs on the host, by the sandbox's port.
+    exposed_ports: BTreeMap<String, String>,
     backend: &'static str,
-    isolation: Isolation,
+    isolation: &'static str,
     mechanisms: &'static str,
     readable_roots: Vec<String>,
     writable_roots: Vec<String>,
@@ -102,10 +125,16 @@ async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<In
         home: shown(sandbox.home()),
         sandbox_mode: policy.mode,
         git: policy.git,
-        network_access: false,
-        allowed_hosts: Vec::new(),
+        network_access: policy.network.is_on(),
+        allowed_hosts: allowed_hosts(policy),
+        network_mode: match sandbox.gateway().mode() {
+            None => "off",
+            Some(NetworkMode::Transparent) => "transparent",
+            Some(NetworkMode::Proxy) => "proxy",
+        },
+        exposed_ports: sandbox.gateway().published().map(|(port, url)| (port.to_string(), url)).collect(),
         backend: capabilities.name,
-        isolation: capabilities.isolation,
+        isolation: capabilities.level,
         mechanisms: capabilities.mechanisms,
         readable_roots: paths(&policy.readable_roots),
         writable_roots: paths(&policy.writable_roots),

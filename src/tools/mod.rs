@@ -2,6 +2,7 @@
 
 mod files;
 mod info;
+mod record;
 mod schema;
 mod terminal;
 
@@ -14,6 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::audit::Audit;
 use crate::backend::BoxFuture;
 use crate::error::{Error, ErrorCode, Result, printable, suggestion};
 use crate::policy::Policy;
@@ -187,12 +189,13 @@ fn shown(path: &std::path::Path) -> String {
 pub struct ToolSet {
     registry: Registry,
     policy: Policy,
+    audit: Audit,
     yield_after: Option<Duration>,
     sandbox: tokio::sync::OnceCell<Sandbox>,
 }
 
 impl ToolSet {
-    pub(crate) fn with(policy: Policy, groups: &[ToolGroup], yield_after: Option<Duration>) -> Self {
+    pub(crate) fn with(policy: Policy, groups: &[ToolGroup], yield_after: Option<Duration>) -> Result<Self> {
         let mut registry = Registry::default();
         for group in ToolGroup::value_variants().iter().filter(|group| groups.contains(group)) {
             match group {
@@ -200,12 +203,16 @@ impl ToolSet {
                 ToolGroup::Files => files::register(&mut registry),
             }
         }
-        Self { registry, policy, yield_after, sandbox: Default::default() }
+        Ok(Self { registry, audit: Audit::open(&policy)?, policy, yield_after, sandbox: Default::default() })
     }
 
     /// The tools, to be described to a model.
     pub fn tools(&self) -> &[Tool] {
         &self.registry.tools
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        &self.policy
     }
 
     /// What a model should know of the sandbox, for its system prompt.
@@ -233,6 +240,7 @@ impl ToolSet {
         arguments: Value,
         progress: Option<Progress>,
     ) -> Result<ToolOutput> {
+        record::tool_call(&self.audit, name, &arguments)?;
         let Some(index) = self.tools().iter().position(|tool| tool.name == name) else {
             let name = format!("{name:.64}");
             let nearest = suggestion(&name, self.tools().iter().map(|tool| tool.name));

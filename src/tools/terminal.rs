@@ -44,6 +44,9 @@ pub(super) fn register(registry: &mut Registry, policy: &Policy, yield_after: Op
     registry.add("stop_process", SideEffect::Destructive, stop, stop_process);
     let list = "List the running processes and the most recent ended ones.";
     registry.add("list_processes", SideEffect::ReadOnly, list, list_processes);
+    let expose = "Make a server in the sandbox reachable from the user's machine, and return the URL to give them. \
+                  Commands in the sandbox need no such thing: they reach it at localhost.";
+    registry.add("expose_port", SideEffect::Additive, expose, expose_port);
     info::register(registry);
 }
 
@@ -415,4 +418,24 @@ async fn list_processes(call: Call, _: NoArguments) -> Result<Processes> {
         status: Status::of(&job.state()),
     };
     Ok(Processes { processes: call.sandbox.jobs()?.iter().map(|job| describe(job)).collect() })
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ExposePort {
+    port: u16,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Exposed {
+    url: String,
+}
+
+impl Reply for Exposed {
+    fn text(&self) -> String {
+        self.url.clone()
+    }
+}
+
+async fn expose_port(call: Call, args: ExposePort) -> Result<Exposed> {
+    Ok(Exposed { url: format!("http://{}", call.sandbox.expose_port(args.port)?) })
 }

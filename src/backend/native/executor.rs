@@ -3,21 +3,27 @@
 //! The child shares the memory of a host that has threads, so nothing here allocates, locks or panics.
 
 use std::ffi::CStr;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
-use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{
+    AddressFamily, Protocol, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags,
+    SocketType,
+};
 use rustix::process::{Gid, Uid};
 use rustix::thread::ThreadNameSpaceType;
 
 use super::landlock::{self, Rights};
 use super::netlink::Messages;
-use super::step::{Node, Origin, Step};
+use super::step::{Node, Origin, Step, Transport};
 use super::sys;
 
-/// The child's only message: which step failed, and how.
+/// The child's last message, if it fails: at which step, and how.
 pub(super) struct Failure {
     pub step: usize,
     pub errno: Errno,
@@ -50,6 +56,7 @@ pub(super) struct Resources<'a> {
 
 struct Executor<'a> {
     resources: &'a Resources<'a>,
+    host: BorrowedFd<'a>,
     root: Option<OwnedFd>,
 }
 
@@ -59,7 +66,7 @@ pub(super) fn run(steps: &[Step], resources: &Resources<'_>, keep: &[RawFd], soc
     if sys::close_others(keep, socket).is_err() || rustix::io::read(socket, &mut [0]) != Ok(1) {
         return 1;
     }
-    let mut executor = Executor { resources, root: None };
+    let mut executor = Executor { resources, host: socket, root: None };
     for (step, action) in steps.iter().enumerate() {
         if let Err(errno) = executor.perform(step, action) {
             let _ = rustix::io::write(socket, &Failure { step, errno }.encode());
@@ -81,6 +88,8 @@ impl Executor<'_> {
             Step::NewSession => rustix::process::setsid().map(drop),
             Step::SetHostname(name) => rustix::system::sethostname(name.as_bytes()),
             Step::ConfigureLoopback(messages) => configure(None, messages),
+            Step::Offer(transport, address) => self.offer(*transport, address),
+            Step::Redirect(messages) => configure(Some(rustix::net::netlink::NETFILTER), messages),
             Step::NewRoot => {
                 let root = new_mount(
                     c"tmpfs",
@@ -116,6 +125,25 @@ impl Executor<'_> {
             }
             Step::Rebind { origin, target, flags } => self.rebind(index, origin, target, *flags),
         }
+    }
+
+    fn offer(&self, transport: Transport, address: &SocketAddrV4) -> Result<()> {
+        let kind = if transport == Transport::Tcp { SocketType::STREAM } else { SocketType::DGRAM };
+        let socket = rustix::net::socket_with(
+            AddressFamily::INET,
+            kind,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        )?;
+        rustix::net::bind(&socket, address)?;
+        if transport == Transport::Tcp {
+            rustix::net::listen(&socket, i32::MAX)?;
+        }
+        let (sockets, mut space) =
+            ([socket.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&sockets));
+        rustix::net::sendmsg(self.host, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
     /// Opens a path in the sandbox. A lasting home holds whatever the last run left, so no link is

@@ -59,7 +59,7 @@ impl Instance for Running {
             if let Some((origin, flags)) = plan::renewable(&mount.target, &mount.source, &|_| true) {
                 let steps = [Step::Rebind { origin, target: plan::c_path(&mount.target), flags }];
                 let resources = Resources { sandbox: Some(self.pidfd.as_fd()), ..Resources::default() };
-                launch::kill_and_collect(launch::run(&steps, 0, &self.identity, resources)?.pidfd.as_fd());
+                launch::kill_and_collect(launch::run(&steps, 0, &self.identity, resources)?.0.pidfd.as_fd());
             }
             *old = new;
         }

@@ -2,13 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use rustix::net::SendFlags;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
 use super::executor::{self, Failure, Resources};
@@ -18,12 +19,13 @@ use super::step::{Origin, Ownership, Step};
 use super::sys::Child;
 
 /// Runs `steps` in a child in new `namespaces`, and returns once it has executed the guest or exited.
+/// With it come the sockets that the steps offered.
 pub(super) fn run(
     steps: &[Step],
     namespaces: i32,
     identity: &Identity,
     resources: Resources<'_>,
-) -> Result<Child, SetupError> {
+) -> Result<(Child, Vec<OwnedFd>), SetupError> {
     let trees = if identity.leaves_root { clone_trees(steps, identity)? } else { Vec::new() };
     let resources = Resources { trees: &trees, ..resources };
     let guest = resources
@@ -39,13 +41,13 @@ pub(super) fn run(
         if namespaces & libc::CLONE_NEWUSER != 0 {
             identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
         }
-        let mut report = [0; 16];
-        let length = rustix::net::send(socket, &[1], SendFlags::NOSIGNAL)
-            .and_then(|_| rustix::io::retry_on_intr(|| rustix::io::read(socket, &mut report)))
+        rustix::net::send(socket, &[1], SendFlags::NOSIGNAL)
             .map_err(|errno| SetupError::Namespaces(errno.into()))?;
-        match Failure::decode(&report[..length]).and_then(|it| Some((steps.get(it.step)?, it.errno))) {
-            Some((step, errno)) => Err(SetupError::Step(Box::new(step.clone()), errno.into())),
-            None => Ok(()),
+        match listen(socket).map_err(|errno| SetupError::Descriptors(errno.into()))? {
+            (_, Some(Failure { step, errno })) => {
+                Err(SetupError::Step(Box::new(steps[step].clone()), errno.into()))
+            }
+            (sockets, None) => Ok(sockets),
         }
     };
     let (child, outcome) = Child::spawn(namespaces, &mut body, supervise)
@@ -53,7 +55,30 @@ pub(super) fn run(
     if outcome.is_err() {
         kill_and_collect(child.pidfd.as_fd());
     }
-    outcome.map(|()| child)
+    outcome.map(|sockets| (child, sockets))
+}
+
+/// Takes the child's messages until it has gone or has executed the guest.
+fn listen(socket: BorrowedFd<'_>) -> rustix::io::Result<(Vec<OwnedFd>, Option<Failure>)> {
+    let mut sockets = Vec::new();
+    loop {
+        let (mut report, mut space) = ([0; 16], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let receive = || {
+            rustix::net::recvmsg(
+                socket,
+                &mut [IoSliceMut::new(&mut report)],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        };
+        let received = rustix::io::retry_on_intr(receive)?;
+        match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(offered)) => sockets.extend(offered),
+            _ if received.flags.contains(ReturnFlags::CTRUNC) => return Err(rustix::io::Errno::MFILE),
+            _ => return Ok((sockets, Failure::decode(&report[..received.bytes]))),
+        }
+    }
 }
 
 /// For a guest, this returns only when every process in its namespace is gone.

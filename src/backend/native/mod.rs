@@ -12,6 +12,7 @@ mod landlock;
 mod launch;
 mod netlink;
 mod plan;
+mod redirect;
 mod report;
 mod seccomp;
 mod step;
@@ -28,7 +29,7 @@ use std::sync::OnceLock;
 
 use rustix::fs::Mode;
 
-use super::{Backend, BoxFuture, Capabilities, Isolation, Launched, Source, Spec};
+use super::{Backend, BoxFuture, Capabilities, Interception, Isolation, Launched, Source, Spec};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::Claim;
 use crate::policy::IsolationLevel;
@@ -39,6 +40,8 @@ use instance::{Renewals, Running};
 pub(crate) use report::{apparmor_profile, host_findings};
 use step::Step;
 use system::System;
+
+type Started = (Running, UnixStream, Interception);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Native {
@@ -60,15 +63,28 @@ impl Native {
         }
     }
 
-    fn start(&self, spec: Spec, landlock_abi: Option<u32>) -> Result<(Running, UnixStream), SetupError> {
+    fn start(&self, mut spec: Spec, landlock_abi: Option<u32>) -> Result<Started, SetupError> {
+        match self.attempt(&spec, landlock_abi) {
+            // The kernel lacks nftables. As a proxy the gateway lets no more through, only fewer programs.
+            Err(SetupError::Step(step, _))
+                if matches!(*step, Step::Redirect(_))
+                    && spec.redirect.take_if(|it| !it.required).is_some() =>
+            {
+                self.attempt(&spec, landlock_abi)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn attempt(&self, spec: &Spec, landlock_abi: Option<u32>) -> Result<Started, SetupError> {
         let identity = Identity::choose(spec.workspace.as_deref());
         if identity.leaves_root {
-            hand_over(&spec, &identity)?;
+            hand_over(spec, &identity)?;
         }
         let renewals = Renewals::of(&spec.mounts);
         let (mut steps, mut namespaces) = (
             plan::plan(&plan::Inputs {
-                spec: &spec,
+                spec,
                 system: &System::inspect(&identity, &spec.home),
                 identity,
                 landlock_abi,
@@ -87,13 +103,16 @@ impl Native {
             image::guest().map_err(SetupError::GuestImage)?,
             [standard(0), standard(1), standard(2), theirs.as_fd()],
         );
-        let child = launch::run(
+        let (child, sockets) = launch::run(
             &steps,
             namespaces,
             &identity,
             Resources { guest: Some(guest), ..Resources::default() },
         )?;
-        Ok((Running { pidfd: child.pidfd.into(), identity, renewals }, ours))
+        let mut sockets = sockets.into_iter();
+        let (queries, connections) = (sockets.next(), sockets.next());
+        let running = Running { pidfd: child.pidfd.into(), identity, renewals };
+        Ok((running, ours, Interception { queries, connections }))
     }
 }
 
@@ -102,6 +121,10 @@ impl Backend for Native {
         Capabilities {
             name: "native",
             isolation: Isolation::Process,
+            level: match self.level {
+                IsolationLevel::Namespaces => "namespaces",
+                IsolationLevel::NoLandlock => "no-landlock",
+            },
             mechanisms: match self.level {
                 IsolationLevel::Namespaces => "namespaces, Landlock and seccomp",
                 IsolationLevel::NoLandlock => "namespaces and seccomp",
@@ -115,7 +138,8 @@ impl Backend for Native {
         Box::pin(async move {
             let abi = this.landlock_abi()?;
             let started = tokio::task::spawn_blocking(move || this.start(spec, abi)).await;
-            let (running, stream) = started.map_err(|error| ErrorCode::Internal.because(error))??;
+            let (running, stream, interception) =
+                started.map_err(|error| ErrorCode::Internal.because(error))??;
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();
             let mut claims = vec![
@@ -131,6 +155,7 @@ impl Backend for Native {
                 writer: Box::new(writer),
                 claims,
                 instance: Box::new(running),
+                interception,
                 notices: abi.and_then(report::rename_gap).into_iter().collect(),
             })
         })
@@ -172,6 +197,7 @@ pub(crate) enum Layer {
     Seccomp,
     NetworkNamespace,
     RootFileSystem,
+    Nftables,
 }
 
 #[cfg(test)]
@@ -181,8 +207,17 @@ impl Native {
             Layer::Landlock => |steps, _| steps.retain(|step| !matches!(step, Step::Landlock { .. })),
             Layer::Seccomp => |steps, _| steps.retain(|step| !matches!(step, Step::Seccomp(_))),
             Layer::NetworkNamespace => |steps, namespaces| {
-                steps.retain(|step| !matches!(step, Step::ConfigureLoopback(_)));
+                steps.retain(|step| !matches!(step, Step::ConfigureLoopback(_) | Step::Offer(..)));
                 *namespaces &= !libc::CLONE_NEWNET;
+            },
+            Layer::Nftables => |steps, _| {
+                for step in steps {
+                    if let Step::Redirect(messages) = step {
+                        // The kernel refuses a message for a subsystem that it does not have.
+                        *messages = netlink::Messages::default();
+                        messages.push(0xff00, 0, &[&[0; 4]]);
+                    }
+                }
             },
             Layer::RootFileSystem => {
                 |steps, _| steps.retain(|step| !matches!(step, Step::PivotRoot | Step::Landlock { .. }))

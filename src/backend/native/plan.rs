@@ -9,9 +9,9 @@ use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RD
 
 use super::identity::Identity;
 use super::landlock::Rights;
-use super::netlink;
-use super::step::{Node, Origin, Ownership, Step};
+use super::step::{Node, Origin, Ownership, Step, Transport};
 use super::system::{HOSTNAME, System};
+use super::{netlink, redirect};
 use crate::backend::{Access, Guard, Source, Spec};
 use crate::policy::paths::Link;
 
@@ -79,9 +79,14 @@ pub(super) fn plan(inputs: &Inputs<'_>) -> Vec<Step> {
     planner.steps.extend([
         Step::NewSession,
         Step::SetHostname(HOSTNAME),
-        Step::ConfigureLoopback(netlink::loopback()),
-        Step::NewRoot,
+        Step::ConfigureLoopback(netlink::loopback(inputs.spec.redirect.is_some())),
+        Step::Offer(Transport::Udp, redirect::QUERIES),
     ]);
+    if let Some(wanted) = &inputs.spec.redirect {
+        let rules = redirect::rules(&wanted.loopback_ports);
+        planner.steps.extend([Step::Offer(Transport::Tcp, redirect::CONNECTIONS), Step::Redirect(rules)]);
+    }
+    planner.steps.push(Step::NewRoot);
     for (path, mode) in [(TRIPWIRE, 0o444), (EMPTY_FILE, 0o444), (UNREADABLE_FILE, 0)] {
         planner.make(Path::new(path), Node::File { contents: Vec::new(), mode });
     }

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::fmt;
+use std::net::SocketAddrV4;
 
 use super::identity::Ids;
 use super::landlock::Rights;
@@ -16,6 +17,9 @@ pub(super) enum Step {
     NewSession,
     SetHostname(&'static str),
     ConfigureLoopback(Messages),
+    /// Makes a socket in the sandbox's network, and sends it to the host.
+    Offer(Transport, SocketAddrV4),
+    Redirect(Messages),
     /// An empty file system in memory, which the later steps fill.
     NewRoot,
     Make {
@@ -51,6 +55,12 @@ pub(super) enum Step {
         target: CString,
         flags: u64,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Transport {
+    Udp,
+    Tcp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,6 +99,8 @@ impl fmt::Display for Step {
             Self::NewSession => write!(f, "start a session"),
             Self::SetHostname(_) => write!(f, "set the host name"),
             Self::ConfigureLoopback(_) => write!(f, "bring up the loopback interface"),
+            Self::Offer(_, address) => write!(f, "listen on {address} for the gateway"),
+            Self::Redirect(_) => write!(f, "redirect connections to the gateway with nftables"),
             Self::NewRoot => write!(f, "mount the root file system"),
             Self::Make { parent, name, .. } => {
                 write!(f, "make {}/{}", text(parent).trim_end_matches('/'), text(name))

@@ -56,10 +56,11 @@ impl System {
         ));
         system.add_file("/etc/group", format!("root:x:0:\n{user}:x:{gid}:\nnogroup:x:65534:\n"));
         system.add_file("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {HOSTNAME}\n"));
+        system.add_file("/etc/resolv.conf", format!("nameserver {}\n", super::redirect::QUERIES.ip()));
         system
     }
 
-    pub fn add_file(&mut self, path: &str, contents: String) {
+    fn add_file(&mut self, path: &str, contents: String) {
         if fs::symlink_metadata(path).is_ok() {
             self.files.push((path.into(), contents));
         }

@@ -7,7 +7,7 @@ mod terminal;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use super::{parse_positive_seconds, say};
+use super::{announce_ports, parse_positive_seconds, say};
 use crate::backend;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Program, Spawn};
@@ -43,13 +43,40 @@ pub(super) async fn run(mut args: Args) -> Result<u8> {
     let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors)
         .map_err(|error| Error::io("inspect stdio", error))?;
     let sandbox = Sandbox::launch_on(&*backend, &policy, wiring.take_lent()).await?;
-    let outcome = run_in(&sandbox, &args, wiring).await;
+    announce_ports(&sandbox);
+    let mut warnings = Warnings::default();
+    let outcome = run_in(&sandbox, &args, wiring, &mut warnings).await;
     sandbox.close().await;
-    sandbox.take_warnings().await.iter().for_each(|warning| say(format!("warning: {warning}")));
+    warnings.say(sandbox.take_warnings().await);
     outcome
 }
 
-async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring) -> Result<u8> {
+/// Says each warning once, since a program may try a denied host again and again.
+#[derive(Default)]
+struct Warnings(Vec<String>);
+
+impl Warnings {
+    fn say(&mut self, warnings: Vec<String>) {
+        const REMEMBERED: usize = 256;
+        for warning in warnings {
+            if !self.0.contains(&warning) {
+                say(format!("warning: {warning}"));
+                self.0.insert(0, warning);
+                self.0.truncate(REMEMBERED);
+            }
+        }
+    }
+
+    /// Reports denials as they happen.
+    async fn follow(&mut self, sandbox: &Sandbox) -> std::convert::Infallible {
+        loop {
+            sandbox.notices().added().await;
+            self.say(sandbox.notices().take());
+        }
+    }
+}
+
+async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring, warnings: &mut Warnings) -> Result<u8> {
     let program = match args.command.clone() {
         argv if argv.is_empty() => Program::Shell { args: argv },
         argv => Program::Argv { argv },
@@ -85,6 +112,8 @@ async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring) -> Result<u8> {
         exit = follow(&mut process, &mut relay) => exit,
         () = limit => Ok(Exit::Signal(libc::SIGKILL as u8)),
         never = signals.forward(&sender, &terminal) => match never {},
+        // A full-screen program's display would be garbled, so there they wait for its end.
+        never = warnings.follow(sandbox), if !terminal.wanted => match never {},
     };
     drop(terminal);
     // Ends what the command left in the background, before anything is checked.
@@ -97,7 +126,7 @@ async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring) -> Result<u8> {
         }
         None => Vec::new(),
     };
-    hints.iter().for_each(|hint| say(format!("warning: {hint}")));
+    warnings.say(hints);
     if let Some(timeout) = args.timeout.filter(|_| timed_out) {
         say(format!("the command timed out after {} s, and was killed", timeout.as_secs_f64()));
         return Ok(TIMED_OUT);

@@ -23,7 +23,7 @@ pub(super) fn in_foreground() -> bool {
 
 /// While it is in force, every key goes to the command's terminal as it is, Ctrl-C included.
 pub(super) struct RawMode {
-    wanted: bool,
+    pub wanted: bool,
     former: RefCell<Option<Termios>>,
 }
 

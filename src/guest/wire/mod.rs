@@ -44,7 +44,7 @@ wire! {
         8 => CloseOutput { stream: Stream },
         /// Kills whatever serves the channel and discards its output.
         9 => Close,
-        /// Kills every process. Answered by `Closed` on the control channel.
+        /// Kills every process, and answers `Closed` on the control channel. Connections go on.
         10 => Shutdown,
     }
 }
@@ -64,6 +64,8 @@ wire! {
         6 => Finished { outcome: Outcome },
         /// Every process of the channel is gone, and all their output was sent.
         7 => Closed,
+        /// An `Accept` has got its connection.
+        8 => Connected,
     }
 }
 
@@ -76,6 +78,8 @@ wire! {
         /// Files to write before anything runs.
         seeds: Vec<(PathBuf, Blob)>,
         max_processes: u32,
+        /// Ports of the loopback to listen on, for `Accept`.
+        ports: Vec<u16>,
         /// The soft limit on descriptors that commands start with.
         descriptor_limit: u64,
         /// What must hold before the guest takes a request.
@@ -102,6 +106,10 @@ wire! {
         1 => File { operation: FileOperation },
         /// Tries what a command must not be able to do, and sends a line for each try that worked.
         2 => Probe { file: PathBuf, variables: Vec<OsString>, port: u16 },
+        /// Carries a connection to a port of the loopback. `Done` says that the other side sends no more.
+        3 => Connect { port: u16 },
+        /// The same for the next connection that a program makes to one of our ports.
+        4 => Accept { port: u16 },
     }
 }
 

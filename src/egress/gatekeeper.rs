@@ -1,0 +1,136 @@
+//! Takes each look-up and connection through the policy, and records and explains the outcome.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Mutex, PoisonError};
+
+use serde_json::json;
+
+use super::dial::{Dialer, Route};
+use super::dns::MadeUpAddresses;
+use super::http::Form;
+use super::inspect::{Inspector, Violation};
+use super::proxy::{Dialect, Opening};
+use super::relay::relay;
+use super::stream::End;
+use crate::audit::{Audit, Notices};
+use crate::error::describe;
+use crate::policy::network::{Destination, Host, Network, Reach, Rule};
+
+pub(super) struct Gatekeeper {
+    pub network: Network,
+    pub dialer: Dialer,
+    pub audit: Audit,
+    pub notices: Notices,
+    pub made_up: Mutex<MadeUpAddresses>,
+}
+
+enum Refusal {
+    Denied,
+    Unreachable,
+}
+
+impl Gatekeeper {
+    /// The address that the sandbox is told for a host.
+    pub fn look_up(&self, host: &Host, wants_address: bool) -> Option<Ipv4Addr> {
+        match host {
+            Host::Loopback => Some(Ipv4Addr::LOCALHOST),
+            Host::Name(name) if self.network.decide(host, None).is_some() => {
+                Some(self.made_up.lock().unwrap_or_else(PoisonError::into_inner).address_of(name))
+            }
+            _ => {
+                // Reverse and service look-ups are a resolver's own business, and not worth a warning.
+                wants_address.then(|| self.deny(host, None, "it is not allowed", Rule::allowing(host, None)));
+                None
+            }
+        }
+    }
+
+    /// The host that the sandbox means by an address.
+    pub fn host_at(&self, address: Ipv4Addr) -> Host {
+        let made_up = self.made_up.lock().unwrap_or_else(PoisonError::into_inner);
+        made_up.name_at(address).map_or_else(|| IpAddr::V4(address).into(), |name| Host::Name(name.clone()))
+    }
+
+    /// Serves one connection to its end. `sent` is dropped once the sandbox's last byte has gone out.
+    pub async fn serve(&self, inner: End, opening: Opening, sent: impl Sized) {
+        let Opening { destination, dialect, unread } = opening;
+        let (outer, form) = match self.open(&destination).await {
+            Ok(opened) => opened,
+            Err(refusal) => {
+                drop(sent);
+                return match dialect.refusal(matches!(refusal, Refusal::Denied)) {
+                    Some(reply) if inner.sink.write(reply).await.is_ok() => inner.close().await,
+                    _ => inner.reset(),
+                };
+            }
+        };
+        // If the client has gone, the relay finds that out.
+        let _ = inner.sink.write(dialect.granted()).await;
+        let form = if dialect == Dialect::Forward && form == Form::AsSent { Form::Origin } else { form };
+        let inspector = Inspector::new(&self.network, &destination, form);
+        relay(inner, outer.into(), unread, Some(inspector), sent, |violation| {
+            self.cut(&destination, &violation)
+        })
+        .await;
+    }
+
+    async fn open(&self, destination: &Destination) -> Result<(tokio::net::TcpStream, Form), Refusal> {
+        let (host, port) = (&destination.host, Some(destination.port));
+        let Some(reach) = self.network.decide(host, port) else {
+            self.deny(host, port, "it is not allowed", Rule::allowing(host, port));
+            return Err(Refusal::Denied);
+        };
+        let route = self.dialer.route(destination, reach).await;
+        if let Ok(Route::Forbidden(address)) = route {
+            let meant = if Reach::PublicOrPrivate.admits(address) { host.clone() } else { address.into() };
+            self.deny(
+                host,
+                port,
+                &format!("it resolves to {address}, which is not public"),
+                Rule::allowing(&meant, port),
+            );
+            return Err(Refusal::Denied);
+        }
+        let fields = || json!({"host": host.to_string(), "port": port, "decision": "allowed"});
+        if let Err(error) = self.audit.record("connection", fields) {
+            self.notices.add(&error.to_string());
+            return Err(Refusal::Denied);
+        }
+        async { route?.connect(destination).await }.await.map_err(|error| {
+            self.notices.add(&format!(
+                "{destination} is allowed, but the host cannot reach it: {}",
+                describe(&error)
+            ));
+            Refusal::Unreachable
+        })
+    }
+
+    fn cut(&self, destination: &Destination, violation: &Violation) {
+        let port = Some(destination.port);
+        match violation {
+            Violation::Site(site) => {
+                self.deny(
+                    site,
+                    port,
+                    &format!("a connection to {destination} asked for it"),
+                    Rule::allowing(site, port),
+                );
+            }
+            Violation::Unclear(what) => {
+                self.deny(&destination.host, port, &format!("the connection carried {what}"), None)
+            }
+        }
+    }
+
+    fn deny(&self, host: &Host, port: Option<u16>, reason: &str, remedy: Option<Rule>) {
+        // It is denied whether or not that can be recorded.
+        let _ = self.audit.record(
+            "connection",
+            || json!({"host": host.to_string(), "port": port, "decision": "denied", "reason": reason}),
+        );
+        let place = port.map_or_else(|| host.to_string(), |port| format!("{host}:{port}"));
+        let remedy = remedy
+            .map_or(String::new(), |rule| format!("; start Tideyard with --allow-host {rule} to allow it"));
+        self.notices.add(&format!("network access to {place} was denied: {reason}{remedy}"));
+    }
+}

@@ -1,0 +1,320 @@
+//! The gateway: the one way in or out of a sandbox's network, and it runs on the host.
+//!
+//! Connections reach it in one of two ways. Where the back end could redirect them, they arrive on a
+//! socket that was made in the sandbox's network namespace. Elsewhere the guest listens as a proxy,
+//! and carries them over its stream. From there on, both take the same path.
+
+mod dial;
+mod dns;
+mod gatekeeper;
+mod http;
+mod inspect;
+mod proxy;
+mod relay;
+mod stream;
+mod tls;
+mod upstream;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpSocket, UdpSocket};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::audit::{Audit, Notices};
+use crate::backend::Interception;
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::{Request, ToHost};
+use crate::link::Link;
+use crate::policy::NetworkMode;
+use crate::policy::network::{Destination, Host, Network, Publication};
+use gatekeeper::Gatekeeper;
+use proxy::{Dialect, Opening};
+use stream::End;
+
+/// Where the guest listens as a proxy.
+const PROXY_PORT: u16 = 61080;
+/// For each listener. Beyond it, connections wait to be accepted.
+const MAX_CONNECTIONS: usize = 2048;
+const MAX_PUBLISHED: usize = 64;
+/// How long what a finished sandbox has sent may take to go out.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) struct Gateway {
+    keeper: Arc<Gatekeeper>,
+    link: Link,
+    mode: Option<NetworkMode>,
+    /// Each connection holds a receiver until the sandbox's last byte on it has gone out.
+    sending: watch::Sender<()>,
+    /// Dropping this ends every listener and connection.
+    tasks: Mutex<JoinSet<()>>,
+    /// Host ports, by the sandbox's port.
+    published: Mutex<BTreeMap<u16, u16>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Gateway {
+    pub fn start(
+        network: &Network,
+        sockets: Interception,
+        link: &Link,
+        audit: &Audit,
+        notices: &Notices,
+    ) -> Result<Self> {
+        let upstream =
+            if network.is_on() { upstream::Upstream::from_environment()? } else { Default::default() };
+        let mode = if sockets.connections.is_some() { NetworkMode::Transparent } else { NetworkMode::Proxy };
+        let gateway = Self {
+            keeper: Arc::new(Gatekeeper {
+                network: network.clone(),
+                dialer: dial::Dialer::new(upstream),
+                audit: audit.clone(),
+                notices: notices.clone(),
+                made_up: Mutex::default(),
+            }),
+            link: link.clone(),
+            mode: network.is_on().then_some(mode),
+            sending: watch::Sender::new(()),
+            tasks: Mutex::default(),
+            published: Mutex::default(),
+        };
+        gateway.check_rules()?;
+        let failed = |error| Error::io("start the network gateway", error);
+        sockets.queries.map(|socket| gateway.answer_queries(socket)).transpose().map_err(failed)?;
+        sockets
+            .connections
+            .map(|listener| gateway.accept_redirected(listener))
+            .transpose()
+            .map_err(failed)?;
+        Ok(gateway)
+    }
+
+    fn check_rules(&self) -> Result<()> {
+        let network = &self.keeper.network;
+        let unsupported = |message: String| Err(ErrorCode::Unsupported.because(message));
+        match (self.mode, network.loopback_ports().iter().find(|it| it.port() < 1024 || *it.ip() != Ipv4Addr::LOCALHOST)) {
+            (Some(NetworkMode::Transparent), _) if network.names_ipv6_address() => unsupported(
+                "--allow-host names an IPv6 address, which the transparent gateway does not carry; allow the host by \
+                 its name, or add --network-mode proxy"
+                    .into(),
+            ),
+            (Some(NetworkMode::Proxy), Some(address)) => unsupported(format!(
+                "--allow-host {address}: as a proxy, the gateway offers only localhost's ports from 1024 up; move \
+                 the server to one of those"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` while the network is off.
+    pub fn mode(&self) -> Option<NetworkMode> {
+        self.mode
+    }
+
+    /// The ports on which the guest must listen for us.
+    pub fn guest_ports(&self) -> Vec<u16> {
+        let mut ports = Vec::new();
+        if self.mode == Some(NetworkMode::Proxy) {
+            ports.extend(self.keeper.network.loopback_ports().iter().map(|it| it.port()).chain([PROXY_PORT]));
+            ports.sort_unstable();
+            ports.dedup();
+        }
+        ports
+    }
+
+    /// What tells programs of the proxy, if it is one.
+    pub fn variables(&self) -> Vec<(OsString, OsString)> {
+        if self.mode != Some(NetworkMode::Proxy) {
+            return Vec::new();
+        }
+        let (http, socks) =
+            (format!("http://127.0.0.1:{PROXY_PORT}"), format!("socks5h://127.0.0.1:{PROXY_PORT}"));
+        let named = [
+            ("HTTP_PROXY", &*http),
+            ("HTTPS_PROXY", &http),
+            ("ALL_PROXY", &socks),
+            ("NO_PROXY", "localhost,127.0.0.1,::1"),
+        ];
+        let both_cases =
+            named.into_iter().flat_map(|(name, value)| [(name.into(), value), (name.to_lowercase(), value)]);
+        both_cases
+            .chain([("NODE_USE_ENV_PROXY".into(), "1")])
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect()
+    }
+
+    fn answer_queries(&self, socket: OwnedFd) -> io::Result<()> {
+        let (socket, keeper) = (UdpSocket::from_std(socket.into())?, self.keeper.clone());
+        lock(&self.tasks).spawn(async move {
+            while socket.readable().await.is_ok() {
+                let mut packet = [0; 1500];
+                if let Ok((length, asker)) = socket.try_recv_from(&mut packet)
+                    && let Some(reply) =
+                        dns::answer(&packet[..length], |host, wanted| keeper.look_up(host, wanted))
+                {
+                    // As on any network, a reply that does not fit is lost.
+                    let _ = rustix::net::sendto(&socket, &reply, rustix::net::SendFlags::DONTWAIT, &asker);
+                }
+                tokio::task::coop::consume_budget().await;
+            }
+        });
+        Ok(())
+    }
+
+    fn accept_redirected(&self, listener: OwnedFd) -> io::Result<()> {
+        let (listener, keeper) = (Arc::new(TcpListener::from_std(listener.into())?), self.keeper.clone());
+        self.listen(
+            move || accept(listener.clone()),
+            move |socket, sent| {
+                let keeper = keeper.clone();
+                async move {
+                    let Ok(wanted) = rustix::net::sockopt::ip_original_dst(&socket) else { return };
+                    let destination = Destination { host: keeper.host_at(*wanted.ip()), port: wanted.port() };
+                    let opening = Opening { destination, dialect: Dialect::Transparent, unread: Vec::new() };
+                    keeper.serve(socket.into(), opening, sent).await;
+                }
+            },
+        );
+        Ok(())
+    }
+
+    /// Call this once the guest is listening on [`Self::guest_ports`].
+    pub fn accept_from_guest(&self) {
+        for port in self.guest_ports() {
+            let (link, keeper) = (self.link.clone(), self.keeper.clone());
+            let accept = move || {
+                let channel = link.open(Request::Accept { port });
+                async move {
+                    let mut channel = channel.ok()?;
+                    (channel.next().await.ok()? == ToHost::Connected).then(|| End::from(channel))
+                }
+            };
+            self.listen(accept, move |mut client, sent| {
+                let keeper = keeper.clone();
+                async move {
+                    let destination = Destination { host: Host::Loopback, port };
+                    let opening = match port {
+                        PROXY_PORT => proxy::read_opening(&mut client).await,
+                        _ => Some(Opening { destination, dialect: Dialect::Transparent, unread: Vec::new() }),
+                    };
+                    if let Some(opening) = opening {
+                        keeper.serve(client, opening, sent).await;
+                    }
+                }
+            });
+        }
+    }
+
+    /// Makes a port of the sandbox reachable on the host's loopback, and returns the host's port.
+    pub fn publish(&self, Publication { host_port, port }: Publication) -> Result<u16> {
+        let mut published = lock(&self.published);
+        if let Some(known) = published.get(&port).filter(|known| host_port == 0 || host_port == **known) {
+            return Ok(*known);
+        }
+        if self.keeper.network.loopback_ports().iter().any(|allowed| allowed.port() == port) {
+            return Err(Error::invalid(format!(
+                "port {port} in the sandbox leads to the host's, because of --allow-host localhost:{port}; serve on another"
+            )));
+        }
+        if published.len() >= MAX_PUBLISHED {
+            return Err(ErrorCode::LimitReached
+                .because(format!("{MAX_PUBLISHED} ports are exposed already; reuse one")));
+        }
+        let bind = || {
+            let socket = TcpSocket::new_v4()?;
+            socket.set_reuseaddr(true)?;
+            socket.bind((Ipv4Addr::LOCALHOST, host_port).into())?;
+            io::Result::Ok((socket.local_addr()?.port(), Arc::new(socket.listen(MAX_CONNECTIONS as u32)?)))
+        };
+        let (bound, listener) = bind().map_err(|error| {
+            Error::io(format!("publish port {port} on the host's port {host_port}"), error)
+                .advise(format!("--publish 0:{port} picks a free one"))
+        })?;
+        let link = self.link.clone();
+        self.listen(
+            move || accept(listener.clone()),
+            move |socket, sent| {
+                let channel = link.open(Request::Connect { port });
+                async move {
+                    if let Ok(channel) = channel {
+                        relay::relay(channel.into(), socket.into(), Vec::new(), None, sent, drop).await;
+                    }
+                }
+            },
+        );
+        published.insert(port, bound);
+        Ok(bound)
+    }
+
+    /// The sandbox's ports, each with its URL on the host.
+    pub fn published(&self) -> impl Iterator<Item = (u16, String)> {
+        lock(&self.published)
+            .clone()
+            .into_iter()
+            .map(|(port, on_host)| (port, format!("http://127.0.0.1:{on_host}")))
+    }
+
+    /// Serves each accepted connection in a task of its own, until `accept` yields none.
+    fn listen<C, A, S>(
+        &self,
+        accept: impl Fn() -> A + Send + 'static,
+        serve: impl Fn(C, watch::Receiver<()>) -> S + Send + 'static,
+    ) where
+        A: Future<Output = Option<C>> + Send,
+        S: Future<Output = ()> + Send + 'static,
+        C: Send,
+    {
+        let sending = self.sending.clone();
+        lock(&self.tasks).spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Some(client) = accept().await {
+                connections.spawn(serve(client, sending.subscribe()));
+                while connections.try_join_next().is_some() {}
+                if connections.len() >= MAX_CONNECTIONS {
+                    connections.join_next().await;
+                }
+            }
+            connections.join_all().await;
+        });
+    }
+
+    /// Whether connections may be under way that [`Self::drain`] would wait for.
+    pub fn carries_traffic(&self) -> bool {
+        self.mode.is_some() || !lock(&self.published).is_empty()
+    }
+
+    /// A program may send and exit at once, trusting the kernel to deliver. Here that is our job, so
+    /// once the processes are gone, this waits for their last bytes to go out.
+    pub async fn drain(&self) {
+        // Lets the listeners take what is waiting for them.
+        tokio::task::yield_now().await;
+        if tokio::time::timeout(DRAIN_TIMEOUT, self.sending.closed()).await.is_err() {
+            self.keeper.notices.add(
+                "a connection was cut at the sandbox's end, before all that was sent on it had gone out",
+            );
+        }
+    }
+
+    pub fn stop(&self) {
+        lock(&self.tasks).abort_all();
+    }
+}
+
+async fn accept(listener: Arc<TcpListener>) -> Option<tokio::net::TcpStream> {
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) => return Some(socket),
+            // Out of descriptors, most likely. The connection waits in the queue until one is free.
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! What the audit log keeps of a tool call.
+
+use serde_json::{Value, json};
+
+use crate::audit::Audit;
+use crate::error::Result;
+
+/// Arguments that map names to secrets.
+const VARIABLES: &[&str] = &["env", "secrets"];
+/// Arguments that say what was done, and to what. Any other text may be a file's contents or a
+/// password for a prompt, so only its length is kept.
+const KEPT: &[&str] = &["command", "cwd", "path", "process_id", "encoding"];
+
+pub(super) fn tool_call(audit: &Audit, tool: &str, arguments: &Value) -> Result<()> {
+    if !audit.is_on() {
+        return Ok(());
+    }
+    let summary = |(name, value): (&String, &Value)| {
+        let kept = match value {
+            Value::Object(variables) if VARIABLES.contains(&name.as_str()) => {
+                variables.keys().cloned().collect()
+            }
+            _ if KEPT.contains(&name.as_str()) => value.clone(),
+            Value::String(text) => json!({"bytes": text.len()}),
+            Value::Array(_) | Value::Object(_) => json!({"bytes": value.to_string().len()}),
+            _ => value.clone(),
+        };
+        (name.clone(), kept)
+    };
+    let secrets = VARIABLES.iter().filter_map(|name| arguments[name].as_object()).flat_map(|it| it.values());
+    let arguments: Value = arguments.as_object().into_iter().flatten().map(summary).collect();
+    audit
+        .hiding(secrets.filter_map(Value::as_str))
+        .record("tool_call", || json!({"tool": tool, "arguments": arguments}))
+}
