@@ -1,0 +1,1 @@
+"""Tideyard's benchmark. Start it with scripts/bench."""

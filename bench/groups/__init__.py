@@ -1,0 +1,15 @@
+"""Each group is a module whose `measure` yields rows. They run in this order."""
+
+from collections.abc import Callable, Iterator
+
+from bench.groups import commands, memory, network, startup, throughput
+from bench.lab import Lab
+from bench.rows import Row
+
+GROUPS: dict[str, Callable[[Lab], Iterator[Row]]] = {
+    "startup": startup.measure,
+    "commands": commands.measure,
+    "throughput": throughput.measure,
+    "memory": memory.measure,
+    "network": network.measure,
+}
