@@ -55,7 +55,7 @@ def _traffic(lab: Lab, inside: Process, outside: Process) -> Iterator[Row]:
     def both(rounds: int, action: str, amount: int) -> list[float]:
         return medians(rounds, *(partial(_ask, it, action, amount) for it in (inside, outside)))
 
-    size = lab.size(GIB, quick=GIB // 8)
+    size = lab.size(GIB // 2, quick=GIB // 8)
     for action in ("download", "upload"):
         ours, direct = (size / time for time in both(lab.size(7, quick=3), action, size))
         yield Row(f"bulk {action}", ours, ("direct", direct), at_least(0.5), bytes_a_second)

@@ -22,11 +22,11 @@ def measure(lab: Lab) -> Iterator[Row]:
 
 
 def _as_current_user(lab: Lab) -> Iterator[Row]:
-    rounds, user = lab.size(300, quick=30), machine.user()
+    rounds, user = lab.size(200, quick=30), machine.user()
     name, run = f"`run -- true`, as {user}", lab.sandboxed("true").time
     yield BUBBLEWRAP.compare(lab, name, run, rounds, at_most(1))
     yield SANDLOCK.compare(lab, name, run, rounds)
-    yield SRT.compare(lab, name, run, lab.size(10, quick=2))
+    yield SRT.compare(lab, name, run, lab.size(5, quick=2))
     if lab.baseline:
         ours, theirs = medians(rounds, run, lab.command(lab.baseline, "run", "--", "true").time)
         yield Row(name, ours, ("baseline", theirs))

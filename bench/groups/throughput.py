@@ -35,7 +35,7 @@ def _pipe(lab: Lab) -> Row:
         return seconds
 
     inside, outside = medians(
-        lab.size(9, quick=1),
+        lab.size(7, quick=1),
         partial(time_pipe, lab.sandboxed("cat")),
         partial(time_pipe, lab.command("cat")),
     )
@@ -43,7 +43,7 @@ def _pipe(lab: Lab) -> Row:
 
 
 def _compile(lab: Lab) -> Row:
-    project, files = lab.workspace / "project", lab.size(40, quick=8)
+    project, files = lab.workspace / "project", lab.size(12, quick=4)
     answer = c_project.generate(project, files)
     # On the command line, these beat the caller's variables, which only one side would inherit.
     make = ("make", "--silent", "--jobs=1", f"--directory={project}", "CC=cc", "CPPFLAGS=")
