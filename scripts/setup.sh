@@ -2,12 +2,16 @@
 # Prerequisites of the tests and the linters. Source this from the top of the repository.
 
 VENV=target/venv
+# tests/harness/node.py looks in these two.
+NODE_PREFIX=target/node
+NPM_PREFIX=target/npm
 
 # Each system program that a test uses, and the Debian package that has it.
 declare -A SYSTEM_PACKAGES=(
     [cc]=build-essential
     [curl]=curl
     [git]=git
+    [hostname]=hostname
     [ip]=iproute2
     [make]=make
     [node]=nodejs
@@ -58,9 +62,42 @@ make_venv() {
     cp tests/requirements.txt "$VENV/requirements.txt"
 }
 
+is_node_22() {
+    "$1" -e 'process.exit(parseInt(process.versions.node) >= 22 ? 0 : 1)' 2> /dev/null
+}
+
+# The conformance suite needs Node 22. The clients are content with 20.
+install_node() {
+    if is_node_22 "$NODE_PREFIX/bin/node" || is_node_22 node; then
+        return
+    fi
+    command -v micromamba > /dev/null && rm -rf "$NODE_PREFIX" &&
+        micromamba create --yes --quiet --prefix "$PWD/$NODE_PREFIX" \
+            --override-channels --channel conda-forge nodejs=22.22
+}
+
+# As with the venv, the last copy shows that the install finished.
+install_npm_packages() {
+    if cmp -s tests/npm/package-lock.json "$NPM_PREFIX/node_modules/installed.json"; then
+        return
+    fi
+    mkdir -p "$NPM_PREFIX" && cp tests/npm/package{,-lock}.json "$NPM_PREFIX" &&
+        PATH=$PWD/$NODE_PREFIX/bin:$PATH \
+            npm ci --prefix "$NPM_PREFIX" --ignore-scripts --no-audit --no-fund --loglevel=error &&
+        cp tests/npm/package-lock.json "$NPM_PREFIX/node_modules/installed.json"
+}
+
+# `lacking WHAT` stops CI. Elsewhere the tests that need it are skipped.
+lacking() {
+    echo "Could not install $1, which some of the tests need." >&2
+    ! in_ci
+}
+
 set_up() {
     if in_ci; then
         install_system_packages
     fi
     make_venv
+    install_node || lacking "Node 22 (put it or micromamba on PATH)"
+    install_npm_packages || lacking "the npm packages in tests/npm"
 }
