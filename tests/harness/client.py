@@ -1,4 +1,4 @@
-"""A raw MCP client for stdio, which can also send what a well-behaved client never would."""
+"""A raw MCP client, which can also send what a well-behaved client never would."""
 
 import contextlib
 import itertools
@@ -102,70 +102,56 @@ class ToolCall:
         return ToolError(*match.groups())
 
 
-class Client:
-    def __init__(self, process, revision):
-        self.process = process
+class Session:
+    """The client's side of MCP. A subclass has `send`, and hands what arrives to `receive`."""
+
+    def __init__(self, revision):
         self.revision = revision
         self.greeting = None
         self.notifications = []
         # Responses to no request that this client is waiting for.
         self.strays = queue.Queue()
-        self.log = ""
-        self._not_protocol = []
         self._ids = itertools.count(1)
         self._pending = {}
-        self._ended = False
-        self._writing = threading.Lock()
-        self._log_reader = _in_background(self._read_log)
-        self._reader = _in_background(self._read_messages)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.close(timeout=5)
-        self.process.kill()
-        print(self.log, end="")
-        assert not self._not_protocol, "stdout must carry nothing but JSON-RPC"
-        assert "panicked at" not in self.log
-
-    def close(self, timeout=PATIENCE):
-        """Closes stdin, and returns the server's exit code."""
-        with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.close()
-        code = self.process.wait(timeout)
-        self._reader.join(timeout)
-        return code
 
     # JSON-RPC.
 
-    def send_bytes(self, data):
-        with self._writing:
-            self.process.stdin.write(data)
-            self.process.stdin.flush()
+    def receive(self, message):
+        if "method" in message:
+            self.notifications.append(message)
+        elif request := self._pending.pop(message.get("id"), None):
+            request.answer.set_result(message)
+        else:
+            self.strays.put(message)
 
-    def send(self, message):
-        self.send_bytes(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+    def give_up(self, ids, reason):
+        for id in ids:
+            if request := self._pending.pop(id, None):
+                request.answer.set_exception(AssertionError(reason))
 
     def notify(self, method, params=None):
         self.send({"method": method, "params": params or {}})
 
     def request(self, method, params=None, *, id=None, meta=None):
         request = Request(self, next(self._ids) if id is None else id)
-        params, meta = dict(params or {}), dict(meta or {})
-        if self.revision not in HANDSHAKE_REVISIONS:
-            meta["io.modelcontextprotocol/protocolVersion"] = self.revision
-            meta["io.modelcontextprotocol/clientCapabilities"] = {}
-            meta["io.modelcontextprotocol/clientInfo"] = CLIENT_INFO
+        params, meta = dict(params or {}), self.meta() | (meta or {})
         if meta:
             params["_meta"] = meta
         self._pending[request.id] = request
-        assert not self._ended, f"the server has ended: {self.log}"
         self.send({"id": request.id, "method": method, "params": params})
         return request
 
     # MCP.
+
+    def meta(self):
+        """What every request carries in a revision that has no handshake."""
+        if self.revision in HANDSHAKE_REVISIONS:
+            return {}
+        return {
+            "io.modelcontextprotocol/protocolVersion": self.revision,
+            "io.modelcontextprotocol/clientCapabilities": {},
+            "io.modelcontextprotocol/clientInfo": CLIENT_INFO,
+        }
 
     def greet(self):
         if self.revision in HANDSHAKE_REVISIONS:
@@ -235,6 +221,48 @@ class Client:
                 return match
         raise AssertionError(f"the process ended without printing {pattern!r}: {output!r}")
 
+
+class Client(Session):
+    """A session on a server's stdio."""
+
+    def __init__(self, process, revision):
+        super().__init__(revision)
+        self.process = process
+        self.log = ""
+        self._not_protocol = []
+        self._ended = False
+        self._writing = threading.Lock()
+        self._log_reader = in_background(self._read_log)
+        self._reader = in_background(self._read_messages)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.close(timeout=5)
+        self.process.kill()
+        print(self.log, end="")
+        assert not self._not_protocol, "stdout must carry nothing but JSON-RPC"
+        assert "panicked at" not in self.log
+
+    def close(self, timeout=PATIENCE):
+        """Closes stdin, and returns the server's exit code."""
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.close()
+        code = self.process.wait(timeout)
+        self._reader.join(timeout)
+        return code
+
+    def send_bytes(self, data):
+        with self._writing:
+            self.process.stdin.write(data)
+            self.process.stdin.flush()
+
+    def send(self, message):
+        assert not self._ended, f"the server has ended: {self.log}"
+        self.send_bytes(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+
     def _read_log(self):
         for line in self.process.stderr:
             self.log += line.decode(errors="replace")
@@ -247,19 +275,13 @@ class Client:
             except (ValueError, TypeError, KeyError, AssertionError):
                 self._not_protocol.append(line[:200])
                 continue
-            if "method" in message:
-                self.notifications.append(message)
-            elif request := self._pending.pop(message.get("id"), None):
-                request.answer.set_result(message)
-            else:
-                self.strays.put(message)
+            self.receive(message)
         self._log_reader.join(5)
         self._ended = True
-        for request in list(self._pending.values()):
-            request.answer.set_exception(AssertionError(f"the server has ended: {self.log}"))
+        self.give_up(list(self._pending), f"the server has ended: {self.log}")
 
 
-def _in_background(function):
+def in_background(function):
     thread = threading.Thread(target=function, daemon=True)
     thread.start()
     return thread
