@@ -1,4 +1,42 @@
-//! A rootless sandbox for AI agents.
+//! A rootless sandbox for AI agents, to embed in a Rust program. It needs no daemon and no other binary.
+//!
+//! Build a [`Policy`], launch a [`Sandbox`] with it, and run [`Command`]s there:
+//!
+//! ```
+//! use tideyard::{Command, Policy, Sandbox};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> tideyard::Result<()> {
+//! let sandbox = Sandbox::launch(&Policy::builder().memory(256 << 20).build()?).await?;
+//! sandbox.write_file("names.txt", "b\na\n").await?;
+//! let output = sandbox.run(Command::new("sort").arg("names.txt")).await?;
+//! assert_eq!(output.stdout, b"a\nb\n");
+//! sandbox.close().await;
+//! # Ok(()) }
+//! ```
+//!
+//! [`Sandbox::spawn`] gives a command's streams:
+//!
+//! ```
+//! # use tideyard::{Command, Policy, Sandbox};
+//! use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let sandbox = Sandbox::launch(&Policy::builder().build()?).await?;
+//! let mut child = sandbox.spawn(Command::shell("read name; echo hello, $name")).await?;
+//! let mut lines = BufReader::new(child.stdout.take().ok_or("no stdout")?).lines();
+//! child.stdin.as_mut().ok_or("no stdin")?.write_all(b"world\n").await?;
+//! assert_eq!(lines.next_line().await?.as_deref(), Some("hello, world"));
+//! assert!(child.wait().await?.success());
+//! # Ok(()) }
+//! ```
+//!
+//! A [`ToolSet`] gives an agent framework the tools of `tideyard mcp`, without MCP.
+//!
+//! Everything asynchronous runs on Tokio, with its I/O and time drivers enabled. Dropping a sandbox
+//! ends it, with or without a runtime. The first launch raises the process's soft limit on open files
+//! to the hard one.
 
 mod audit;
 mod backend;
@@ -8,6 +46,8 @@ mod egress;
 mod error;
 mod guest;
 mod host;
+#[cfg(feature = "http")]
+mod http;
 mod link;
 #[cfg(feature = "mcp")]
 mod mcp;
@@ -17,7 +57,8 @@ mod tools;
 
 pub use backend::Isolation;
 pub use error::{Error, ErrorCode, Result};
-pub use policy::{GitMode, IsolationLevel, NetworkMode, Policy, SandboxMode};
+pub use policy::{Backend, GitMode, IsolationLevel, NetworkMode, Policy, PolicyBuilder, SandboxMode};
 pub use sandbox::Sandbox;
+pub use sandbox::command::{Child, ChildInput, ChildOutput, Command, ExitStatus, Output};
 pub use sandbox::jobs::Killed;
-pub use tools::{Image, SideEffect, Tool, ToolGroup, ToolOutput, ToolSet};
+pub use tools::{Image, SideEffect, Tool, ToolGroup, ToolOutput, ToolSet, ToolSetBuilder};

@@ -10,8 +10,8 @@ use std::pin::Pin;
 use crate::error::Result;
 use crate::guest::wire::Claim;
 use crate::link::{Reader, Writer};
-use crate::policy::Policy;
 use crate::policy::paths::Link;
+use crate::policy::{self, Limits, Policy};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
@@ -21,12 +21,17 @@ pub(crate) const USER: &str = "user";
 pub(crate) trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
+    /// Finding this out may take work, so ask only when it matters.
+    fn enforcement(&self) -> Enforcement;
+
     fn launch(&self, spec: Spec) -> BoxFuture<'_, Result<Launched>>;
 }
 
 /// The back end that the policy names.
 pub(crate) fn select(policy: &Policy) -> Box<dyn Backend> {
-    Box::new(native::Native::new(policy.isolation))
+    match policy.backend {
+        policy::Backend::Native => Box::new(native::Native::new(policy.isolation)),
+    }
 }
 
 /// All that the layers above may know about a back end.
@@ -40,6 +45,16 @@ pub(crate) struct Capabilities {
     pub mechanisms: &'static str,
     /// A command can be given the host's own pipes.
     pub lends_descriptors: bool,
+}
+
+/// How each limit is enforced, in words.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Enforcement {
+    /// The back end leaves the memory limit to the guest.
+    pub guest_watches_memory: bool,
+    pub memory: &'static str,
+    pub cpus: &'static str,
+    pub processes: &'static str,
 }
 
 /// The kind of boundary around a sandbox.
@@ -69,6 +84,7 @@ pub(crate) struct Spec {
     pub lent: [Option<OwnedFd>; 3],
     /// Asks for the sandbox's connections to be redirected to the gateway.
     pub redirect: Option<Redirect>,
+    pub limits: Limits,
 }
 
 #[derive(Debug)]
@@ -112,11 +128,17 @@ pub(crate) enum Source {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
-    /// Readable as far as any user could read it.
+    /// Readable as far as any user could read it, or as its owner could if it [`is_private`].
     Read,
     /// Readable as its owner could read it.
     ReadAsOwner,
     Write,
+}
+
+/// Whether nobody but the owner could even look inside, so that a grant to others would be void.
+pub(crate) fn is_private(metadata: &std::fs::Metadata) -> bool {
+    let open_to_all = if metadata.is_dir() { 0o5 } else { 0o4 };
+    std::os::unix::fs::MetadataExt::mode(metadata) & open_to_all != open_to_all
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -143,6 +165,9 @@ pub(crate) struct Launched {
 pub(crate) trait Instance: Send + Sync {
     /// Restores the guards and tracked files that the host has replaced since the last call.
     fn renew(&self) -> Result<()>;
+
+    /// Whether the place itself has killed a process for memory since the last call.
+    fn take_memory_kill(&self) -> bool;
 
     /// Kills everything in it, and returns when all of that is gone.
     fn terminate(&self) -> BoxFuture<'_, ()>;

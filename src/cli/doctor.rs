@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{NO_ISOLATION, own_path, print};
 use crate::backend::{Finding, Status, native};
 use crate::error::Result;
-use crate::policy::{IsolationLevel, NetworkMode, Policy, Settings};
+use crate::policy::{IsolationLevel, NetworkMode, Policy};
 use crate::sandbox::Sandbox;
 
 #[derive(clap::Args)]
@@ -49,13 +49,11 @@ pub(super) async fn run(args: &Args) -> Result<u8> {
 
 async fn try_sandbox(args: &Args) -> Result<Vec<Finding>> {
     // A host that cannot exist, to see which gateway this kernel gives. Nothing is connected to.
-    let allow_host = vec!["doctor.invalid".into()];
-    let sandbox = Sandbox::launch(&Policy::new(&Settings {
-        isolation: args.isolation,
-        allow_host,
-        ..Settings::default()
-    })?)
-    .await?;
+    let policy = Policy::builder()
+        .isolation(args.isolation.unwrap_or_default())
+        .allow_host("doctor.invalid")
+        .build()?;
+    let sandbox = Sandbox::launch(&policy).await?;
     sandbox.self_check().await?;
     let mechanisms = sandbox.capabilities().mechanisms;
     Ok(vec![

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod clean;
 mod doctor;
 #[cfg(feature = "mcp")]
 mod mcp;
@@ -7,11 +8,11 @@ mod run;
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::error::{Error, ErrorCode, Result, printable};
+use crate::policy::{self, Policy, Settings, paths};
 
 /// A rootless sandbox for AI agents
 #[derive(Parser)]
@@ -21,7 +22,9 @@ struct Cli {
     command: Command,
 }
 
+// Only the flags of the command that is used are set up, which `run` notices.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run one command in a sandbox, or without one a shell
     Run(run::Args),
@@ -30,6 +33,10 @@ enum Command {
     Mcp(mcp::Args),
     /// Show what this host can enforce, and the remedy for each gap
     Doctor(doctor::Args),
+    /// Free the cache; homes and volumes go only where they are named
+    Clean(clean::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 const BAD_USAGE: u8 = 2;
@@ -67,6 +74,12 @@ fn execute(command: Command) -> Result<u8> {
         #[cfg(feature = "mcp")]
         Command::Mcp(args) => runtime.block_on(mcp::run(args)),
         Command::Doctor(args) => runtime.block_on(doctor::run(&args)),
+        Command::Clean(args) => clean::run(&args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tideyard", &mut script);
+            print(&String::from_utf8_lossy(&script)).map(|()| 0)
+        }
     };
     // A thread that is blocked on stdin would hold up an orderly shutdown for ever.
     runtime.shutdown_background();
@@ -96,19 +109,22 @@ fn own_path() -> Result<std::path::PathBuf> {
     std::env::current_exe().map_err(|error| Error::io("find this program's path", error))
 }
 
-/// Up to a century, which is safe to add to any clock.
-fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.0..3.2e9).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| "expected a number of seconds, such as 30 or 0.5".into())
-}
-
-fn parse_positive_seconds(text: &str) -> Result<Duration, String> {
-    let duration = parse_seconds(text)?;
-    if duration.is_zero() {
-        Err("expected more than 0 seconds; leave the flag out for no limit".into())
-    } else {
-        Ok(duration)
+/// The policy from the flags, and from the config file that they name or else the user's own.
+fn load_policy(mut flags: Settings, defaults: Settings) -> Result<Policy> {
+    if let Some(file) = policy::default_config_path().filter(|file| flags.config.is_none() && file.exists()) {
+        let workspace = flags.workspace.as_ref().or(defaults.workspace.as_ref());
+        let workspace = workspace.and_then(|path| paths::expand_home(path).canonicalize().ok());
+        if paths::Untrusted(workspace.into_iter().collect()).trusted(&file).is_some() {
+            flags.config = Some(file);
+        } else {
+            // First of all, the workspace may be one that is refused.
+            let policy = Policy::with_defaults(flags, defaults)?;
+            say(format!(
+                "warning: {} is in the workspace, so it was not loaded; --config loads it",
+                file.display()
+            ));
+            return Ok(policy);
+        }
     }
+    Policy::with_defaults(flags, defaults)
 }

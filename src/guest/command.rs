@@ -21,7 +21,8 @@ use super::wire::{Attach, Outcome, Program, Spawn, Stage, Stream, ToHost};
 /// What every command of the sandbox starts from.
 pub struct Defaults {
     pub env: BTreeMap<OsString, OsString>,
-    pub max_processes: u32,
+    /// For the kernel, which counts our own processes too.
+    pub process_limit: u64,
     pub descriptor_limit: u64,
 }
 
@@ -85,7 +86,7 @@ fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, mut reporter:
 fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(u32, PathBuf), Outcome> {
     let at = |stage| move |error| Outcome::failed(stage, &error);
     sys::adopt_orphans().map_err(at(Stage::Prepare))?;
-    sys::limit_processes(defaults.max_processes.into()).map_err(at(Stage::Prepare))?;
+    sys::limit_processes(defaults.process_limit).map_err(at(Stage::Prepare))?;
     sys::unblock_all_signals();
 
     let cwd = env::set_current_dir(&spawn.cwd).and_then(|()| env::current_dir());

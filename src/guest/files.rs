@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use super::task::Task;
 use super::wire::{self, CHUNK, Entry, EntryKind, FileOperation, Outcome, Stage, Stream, Wire};
-use super::{atomic_file, sys};
+use super::{atomic_file, sys, transfer};
 
 enum Failure {
     Io(io::Error),
@@ -52,6 +52,12 @@ fn perform(operation: FileOperation, input: File, mut output: File) -> Result<u6
         FileOperation::List { path, depth, limit } => Ok(list(&path, depth, limit, &mut output)?),
         FileOperation::MakeDirectory { path, parents: true } => Ok(fs::create_dir_all(path).map(|()| 0)?),
         FileOperation::MakeDirectory { path, parents: false } => Ok(fs::create_dir(path).map(|()| 0)?),
+        FileOperation::Pack { path } => {
+            Ok(transfer::pack(&path, &mut BufWriter::with_capacity(CHUNK, output))?)
+        }
+        FileOperation::Unpack { path } => {
+            Ok(transfer::unpack(&path, &mut BufReader::with_capacity(CHUNK, input))?)
+        }
         FileOperation::Remove { path, recursive } => Ok(remove(&path, recursive).map(|()| 0)?),
     }
 }

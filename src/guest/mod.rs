@@ -13,12 +13,14 @@
 mod atomic_file;
 mod command;
 mod files;
+mod limits;
 mod proof;
 mod server;
 mod sockets;
 #[allow(unsafe_code)]
 mod sys;
 mod task;
+mod transfer;
 mod tree;
 pub(crate) mod wire;
 

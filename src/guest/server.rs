@@ -8,6 +8,7 @@ use std::os::fd::AsRawFd;
 use std::time::Instant;
 
 use super::command::{self, Defaults};
+use super::limits::{OWN_PROCESSES, Supervisor};
 use super::sys::{self, POLLIN, POLLOUT, PollFd};
 use super::task::Task;
 use super::tree::{self, Tree};
@@ -25,6 +26,7 @@ struct Server {
     buffer: Vec<u8>,
     /// Absent until the confinement has been proved; nothing runs without it.
     defaults: Option<Defaults>,
+    supervisor: Supervisor,
     tasks: BTreeMap<u32, Task>,
     listeners: BTreeMap<u16, TcpListener>,
     /// Channels on which something may have changed.
@@ -44,6 +46,7 @@ pub fn serve() -> io::Result<()> {
         unsent: Vec::new(),
         buffer: vec![0; CHUNK],
         defaults: None,
+        supervisor: Supervisor::new(0, None),
         tasks: BTreeMap::new(),
         listeners: BTreeMap::new(),
         stirred: BTreeSet::new(),
@@ -63,6 +66,11 @@ impl Server {
             self.collect_children();
         }
         self.sweep_orphans();
+        if self.commands().next().is_some()
+            && (self.supervisor.next_check <= Instant::now() || self.a_command_is_ending())
+        {
+            self.enforce_limits(1);
+        }
         for channel in std::mem::take(&mut self.stirred) {
             let Some(task) = self.tasks.get_mut(&channel) else { continue };
             if !task
@@ -102,7 +110,12 @@ impl Server {
         if self.tasks.values().any(|task| task.orphaned) {
             return SWEEP_INTERVAL_MS;
         }
-        let next = self.tasks.values().filter_map(Task::deadline).min();
+        let next = self
+            .tasks
+            .values()
+            .filter_map(Task::deadline)
+            .chain(self.commands().next().map(|_| self.supervisor.next_check))
+            .min();
         next.map_or(-1, |deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i32 + 1)
     }
 
@@ -172,9 +185,10 @@ impl Server {
                 sockets::listen(port).map_err(|error| format!("cannot listen on port {port}: {error}"))?;
             self.listeners.insert(port, listener);
         }
+        self.supervisor = Supervisor::new(setup.max_processes, setup.memory);
         self.defaults = Some(Defaults {
             env: std::env::vars_os().chain(setup.env).collect(),
-            max_processes: setup.max_processes,
+            process_limit: u64::from(setup.max_processes) + OWN_PROCESSES,
             descriptor_limit: setup.descriptor_limit,
         });
         sys::set_descriptor_limit(u64::MAX);
@@ -182,6 +196,9 @@ impl Server {
     }
 
     fn open(&mut self, request: Request) -> io::Result<Task> {
+        if matches!(request, Request::Spawn { .. }) && self.commands().next().is_some() {
+            self.make_room()?;
+        }
         let defaults = || self.defaults.as_ref().ok_or(io::Error::from_raw_os_error(sys::EACCES));
         match request {
             Request::Spawn { spawn } => command::start(spawn, defaults()?),
@@ -192,6 +209,53 @@ impl Server {
                 Task::for_listener(self.listeners.get(&port).ok_or(io::ErrorKind::NotFound)?)
             }
         }
+    }
+
+    /// The reapers of the commands that still have processes.
+    fn commands(&self) -> impl Iterator<Item = i32> {
+        self.tasks.values().filter(|task| task.is_command).filter_map(Task::helper)
+    }
+
+    /// A command that fails for a limit is often over before the next check is due.
+    fn a_command_is_ending(&mut self) -> bool {
+        self.stirred.iter().any(|channel| {
+            let send = &mut |message: &ToHost| wire::put_frame(*channel, message, &mut self.unsent);
+            self.tasks.get_mut(channel).is_some_and(|task| task.is_ending(&mut self.buffer, send))
+        })
+    }
+
+    /// Kills for memory. If `room` more processes would not fit, returns who holds most, and how many.
+    fn enforce_limits(&mut self, room: u64) -> Option<(i32, u64)> {
+        let excess = self.supervisor.check(&self.commands().collect::<Vec<_>>(), room);
+        for (channel, task) in self.tasks.iter_mut().filter(|(_, task)| task.helper().is_some()) {
+            let send = &mut |message: &ToHost| wire::put_frame(*channel, message, &mut self.unsent);
+            if task.helper() == excess.processes.map(|(reaper, _)| reaper) {
+                task.tell(ToHost::OutOfProcesses, &mut self.buffer, send);
+            }
+            if task.helper() == excess.memory {
+                task.tell(ToHost::OverMemory, &mut self.buffer, send);
+                task.kill();
+            }
+        }
+        excess.processes
+    }
+
+    /// One runaway command must not lock out all others, so it is killed when another needs room.
+    fn make_room(&mut self) -> io::Result<()> {
+        let limit = self.supervisor.max_processes();
+        match self.enforce_limits((limit / 8).clamp(2, 8)) {
+            Some((reaper, held)) if held > limit / 2 => sys::kill(reaper, sys::SIGKILL),
+            _ => return Ok(()),
+        }
+        for _ in 0..400 {
+            std::thread::sleep(std::time::Duration::from_millis(SWEEP_INTERVAL_MS as u64));
+            self.collect_children();
+            self.sweep_orphans();
+            if !self.tasks.values().any(|task| task.orphaned) {
+                return Ok(());
+            }
+        }
+        Err(io::Error::from_raw_os_error(sys::EAGAIN))
     }
 
     fn collect_children(&mut self) {

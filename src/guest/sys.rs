@@ -1,6 +1,6 @@
 //! The system calls that the standard library lacks. Constants are those of x86-64 and arm64.
 
-use std::ffi::{CString, c_char, c_int, c_long, c_ulong};
+use std::ffi::{CStr, CString, c_char, c_int, c_long, c_ulong};
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -22,6 +22,8 @@ const SIGCHLD: i32 = 17;
 const EPERM: i32 = 1;
 const ENOSYS: i32 = 38;
 pub const ENOENT: i32 = 2;
+pub const ENXIO: i32 = 6;
+pub const EAGAIN: i32 = 11;
 pub const ENOEXEC: i32 = 8;
 pub const EACCES: i32 = 13;
 pub const EBUSY: i32 = 16;
@@ -67,6 +69,8 @@ mod c {
         pub safe fn _exit(code: c_int) -> !;
         pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
         pub safe fn setsid() -> c_int;
+        pub safe fn getpagesize() -> c_int;
+        pub fn statfs(path: *const c_char, status: *mut [u64; 16]) -> c_int;
         pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
         pub safe fn listen(fd: c_int, backlog: c_int) -> c_int;
         pub fn connect(fd: c_int, address: *const u8, length: u32) -> c_int;
@@ -247,6 +251,20 @@ pub fn set_descriptor_limit(count: u64) {
     let [_, hard] = limit(RLIMIT_NOFILE);
     // SAFETY: an `rlimit` is two 64-bit numbers.
     unsafe { c::setrlimit(RLIMIT_NOFILE, &[count.min(hard), hard]) };
+}
+
+pub fn page_bytes() -> u64 {
+    c::getpagesize() as u64
+}
+
+/// How much the file system at `path` holds, if it is one that lives in memory.
+pub fn used_bytes(path: &CStr) -> u64 {
+    const TMPFS: u64 = 0x0102_1994;
+    let mut status = [0; 16];
+    // SAFETY: a `statfs` is fifteen 64-bit words, and the path is a C string.
+    unsafe { c::statfs(path.as_ptr(), &mut status) };
+    let [kind, block_bytes, blocks, free, ..] = status;
+    if kind == TMPFS { blocks.saturating_sub(free) * block_bytes } else { 0 }
 }
 
 fn access(path: &Path, mode: c_int) -> io::Result<()> {

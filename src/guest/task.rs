@@ -51,6 +51,9 @@ pub struct Task {
     leader: Option<i32>,
     /// The helper was killed, and its orphans may still be alive.
     pub orphaned: bool,
+    pub is_command: bool,
+    /// The limits that the host has been told of.
+    told: Vec<ToHost>,
     phase: Phase,
     reports: Option<File>,
     unparsed_reports: Vec<u8>,
@@ -80,7 +83,7 @@ fn would_block(error: &io::Error) -> bool {
 
 impl Task {
     pub fn for_command() -> Self {
-        Self { phase: Phase::Starting, ..Self::default() }
+        Self { phase: Phase::Starting, is_command: true, ..Self::default() }
     }
 
     pub fn for_listener(listener: &TcpListener) -> io::Result<Self> {
@@ -150,6 +153,22 @@ impl Task {
         self.helper = None;
         self.kill_at = None;
         self.orphaned = !status.success();
+    }
+
+    /// Tells the host of a limit, once.
+    pub fn tell(&mut self, limit: ToHost, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) {
+        // Its start comes first.
+        self.read_reports(buffer, send);
+        if !self.told.contains(&limit) && !matches!(self.phase, Phase::Starting) {
+            send(&limit);
+            self.told.push(limit);
+        }
+    }
+
+    /// Whether the command has ended, and that is yet to be reported.
+    pub fn is_ending(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> bool {
+        self.read_reports(buffer, send);
+        self.is_command && matches!(self.phase, Phase::Draining(_, 0))
     }
 
     pub fn deadline(&self) -> Option<Instant> {

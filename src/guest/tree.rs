@@ -10,6 +10,8 @@ pub struct Process {
     pub pid: i32,
     pub parent: i32,
     pub group: i32,
+    pub threads: u64,
+    pub resident_pages: u64,
 }
 
 pub struct Tree {
@@ -28,6 +30,10 @@ impl Tree {
             }
         }
         Self { children }
+    }
+
+    pub fn threads(&self) -> u64 {
+        self.children.values().flatten().map(|process| process.threads).sum()
     }
 
     pub fn children(&self, pid: i32) -> &[Process] {
@@ -66,7 +72,13 @@ fn parse(pid: i32, stat: &[u8]) -> Option<Process> {
     // The name comes in parentheses and may hold any byte, so count fields from the last one.
     let rest = &stat[stat.iter().rposition(|byte| *byte == b')')? + 1..];
     let fields: Vec<&str> = str::from_utf8(rest).ok()?.split_ascii_whitespace().collect();
-    Some(Process { pid, parent: fields.get(1)?.parse().ok()?, group: fields.get(2)?.parse().ok()? })
+    Some(Process {
+        pid,
+        parent: fields.get(1)?.parse().ok()?,
+        group: fields.get(2)?.parse().ok()?,
+        threads: fields.get(17)?.parse().ok()?,
+        resident_pages: fields.get(21)?.parse().ok()?,
+    })
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! What Tideyard reads and keeps on the host: its store, the user's toolchains and git repository.
 
+pub(crate) mod confined;
 pub(crate) mod git;
 pub(crate) mod store;
 pub(crate) mod toolchains;
@@ -8,6 +9,8 @@ use std::fs::{File, Metadata};
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+
+use crate::policy::paths::directory_from;
 
 /// Reads a file that a sandbox may have replaced with a pipe, a device or something huge.
 fn read_bounded(path: &Path, limit: u64) -> Option<Vec<u8>> {
@@ -23,12 +26,6 @@ fn read_bounded(path: &Path, limit: u64) -> Option<Vec<u8>> {
 /// The entries of a directory, or none where it cannot be read.
 fn children(directory: &Path) -> impl Iterator<Item = std::path::PathBuf> + use<> {
     std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-/// A directory from an environment variable, or its default below the home.
-fn directory_from(variable: &str, home: &Path, default: &str) -> std::path::PathBuf {
-    let named = std::env::var_os(variable).map(std::path::PathBuf::from);
-    named.filter(|path| path.is_absolute()).unwrap_or_else(|| home.join(default))
 }
 
 /// Hex digits that nobody can guess.

@@ -1,4 +1,4 @@
-//! Tideyard's own directories: lasting homes under the data directory, scratch space under the cache.
+//! Tideyard's own directories: homes and volumes under the data directory, scratch space under the cache.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -39,6 +39,22 @@ impl Store {
             .map(|byte| if byte.is_ascii_alphanumeric() { *byte as char } else { '_' })
             .collect();
         self.lease(Path::new("homes").join(format!("{label}-{}", &grants.to_hex()[..24])))
+    }
+
+    pub fn volume(&self, name: &str) -> Result<Lease> {
+        self.lease(Path::new("volumes").join(name))
+    }
+
+    /// All homes, or all volumes.
+    pub fn stored(&self, kind: &str) -> Result<Vec<PathBuf>> {
+        if self.data.exists() {
+            self.check_format()?;
+        }
+        Ok(children(&self.data.join(kind)).collect())
+    }
+
+    pub fn scratch_areas(&self) -> impl Iterator<Item = PathBuf> {
+        children(&self.cache.join("scratch"))
     }
 
     fn lease(&self, name: PathBuf) -> Result<Lease> {
@@ -91,8 +107,8 @@ impl Store {
         Ok(Scratch { path, _area: area })
     }
 
-    pub fn remove_abandoned_scratch(&self) {
-        children(&self.cache.join("scratch")).for_each(|area| _ = remove_unless_leased(&area));
+    fn remove_abandoned_scratch(&self) {
+        self.scratch_areas().for_each(|area| _ = remove_unless_leased(&area));
     }
 }
 

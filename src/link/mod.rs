@@ -32,6 +32,7 @@ pub(crate) struct Link(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     wake_writer: Notify,
+    went_down: Notify,
 }
 
 #[derive(Default)]
@@ -59,13 +60,23 @@ impl Drop for Slot {
     }
 }
 
+/// Ends the link if its task is dropped, so that no call waits for a runtime that is gone.
+struct Driver(Link);
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.0.end("the runtime that launched it has shut down");
+    }
+}
+
 impl Link {
     /// Returns the link and its control channel. It lasts until [`Self::end`] or the stream's end.
     pub fn start(reader: Reader, writer: Writer) -> (Self, Channel) {
         let link = Self(Arc::default());
         let control = link.register(&mut link.state(), CONTROL);
-        let driver = link.clone();
+        let driver = Driver(link.clone());
         tokio::spawn(async move {
+            let Driver(driver) = &driver;
             let result = tokio::select! {
                 result = driver.read_frames(reader) => result,
                 result = driver.write_frames(writer) => result,
@@ -134,6 +145,14 @@ impl Link {
         state.ended.get_or_insert_with(|| reason.to_owned());
         (state.slots, state.unsent) = Default::default();
         self.0.wake_writer.notify_one();
+        self.0.went_down.notify_waiters();
+    }
+
+    pub async fn ended(&self) {
+        let went_down = self.0.went_down.notified();
+        if self.is_up() {
+            went_down.await;
+        }
     }
 
     /// The error for a call on a link that is down.

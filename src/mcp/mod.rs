@@ -1,6 +1,8 @@
 //! The MCP server: the tool set, translated for rmcp.
 
 mod framing;
+#[cfg(feature = "http")]
+pub(crate) mod http;
 pub(crate) mod stdio;
 mod transport;
 

@@ -1,31 +1,45 @@
 //! What a sandbox may do: plain, validated data.
 
+mod builder;
+mod config;
+mod limits;
+mod modes;
 pub(crate) mod network;
 pub(crate) mod paths;
+mod request;
 mod settings;
+pub(crate) mod units;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::error::{Error, Result, describe};
+pub use builder::PolicyBuilder;
+use config::Config;
+pub(crate) use config::default_path as default_config_path;
+pub(crate) use limits::Limits;
+pub use modes::{Backend, GitMode, IsolationLevel, NetworkMode, SandboxMode};
 use network::{Network, Publication};
 use paths::{Resolved, Untrusted};
+pub(crate) use request::Request;
 pub(crate) use settings::Settings;
-pub use settings::{GitMode, IsolationLevel, NetworkMode, SandboxMode};
 
-/// Enough for a large parallel build, and far below what would starve the host.
-const DEFAULT_MAX_PROCESSES: u32 = 4096;
-
-/// What a sandbox may do.
+/// What a sandbox may do. The default is an empty workspace, the system's programs and the user's
+/// toolchains, and no network.
 #[derive(Clone)]
 pub struct Policy {
     /// Absent for an empty scratch directory.
     pub(crate) workspace: Option<Resolved>,
+    /// Where that scratch directory appears.
+    pub(crate) scratch_workspace: PathBuf,
     pub(crate) mode: SandboxMode,
     pub(crate) readable_roots: Vec<Resolved>,
     pub(crate) writable_roots: Vec<Resolved>,
+    /// What the server's other sandboxes can write.
+    written_by_others: Vec<PathBuf>,
     pub(crate) git: GitMode,
     pub(crate) toolchains: bool,
     pub(crate) env: BTreeMap<OsString, OsString>,
@@ -33,44 +47,114 @@ pub struct Policy {
     pub(crate) network: Network,
     pub(crate) network_mode: Option<NetworkMode>,
     pub(crate) publish: Vec<Publication>,
+    pub(crate) limits: Limits,
+    /// Those that may be mounted.
+    pub(crate) volumes: Vec<String>,
+    /// Those that are, by their path inside.
+    pub(crate) mounts: BTreeMap<PathBuf, String>,
+    pub(crate) max_sandboxes: u32,
     /// Its directory has no links in it.
     pub(crate) audit_log: Option<PathBuf>,
+    pub(crate) backend: Backend,
     pub(crate) isolation: IsolationLevel,
-    pub(crate) max_processes: u32,
+    /// What it was made from, so that a template can be laid over that.
+    sources: Arc<(Settings, Arc<Config>)>,
+}
+
+impl std::fmt::Debug for Policy {
+    /// Shows no variable, since those may be secrets.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Policy")
+            .field("roots", &self.roots().map(|root| &root.real).collect::<Vec<_>>())
+            .field("mode", &self.mode)
+            .field("network", &self.network)
+            .field("limits", &self.limits)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Policy {
-    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+    /// Starts from the default policy.
+    pub fn builder() -> PolicyBuilder {
+        PolicyBuilder::default()
+    }
+
+    pub(crate) fn new(flags: Settings) -> Result<Self> {
+        Self::with_defaults(flags, Settings::default())
+    }
+
+    /// Flags beat the template, which beats the config file, which beats `defaults`.
+    pub(crate) fn with_defaults(flags: Settings, defaults: Settings) -> Result<Self> {
+        let config = flags
+            .config
+            .as_deref()
+            .map(|path| Config::load(&paths::expand_home(path)))
+            .transpose()?
+            .unwrap_or_default();
+        let template =
+            flags.template.as_ref().or(config.settings.template.as_ref()).map(|name| config.template(name));
+        let settings = flags
+            .over(template.transpose()?.unwrap_or_default().over(config.settings.clone().over(defaults)));
+        Self::from_settings(settings, Arc::new(config))
+    }
+
+    fn from_settings(settings: Settings, config: Arc<Config>) -> Result<Self> {
         let roots =
             |flag, paths: &[PathBuf]| paths.iter().map(|path| grant(flag, path)).collect::<Result<Vec<_>>>();
+        let network = Network { open: settings.network == Some(true), rules: distinct(&settings.allow_host) };
+        if network.is_on() && settings.no_network == Some(true) {
+            return Err(Error::invalid(
+                "--no-network contradicts --allow-host and --network; drop one of them",
+            ));
+        }
+        let limits = Limits {
+            memory: settings.memory,
+            cpus: settings.cpus,
+            processes: settings.max_processes.unwrap_or(limits::DEFAULT_MAX_PROCESSES),
+            lifetime: settings.lifetime,
+        };
         let mut policy = Self {
             workspace: settings.workspace.as_deref().map(workspace).transpose()?,
+            scratch_workspace: "/workspace".into(),
             mode: settings.sandbox_mode.unwrap_or_default(),
-            readable_roots: roots("--readable-root", &settings.readable_root)?,
-            writable_roots: roots("--writable-root", &settings.writable_root)?,
+            readable_roots: distinct(&roots("--readable-root", &settings.readable_root)?),
+            writable_roots: distinct(&roots("--writable-root", &settings.writable_root)?),
+            written_by_others: Vec::new(),
             git: settings.git.unwrap_or_default(),
-            toolchains: !settings.no_toolchains,
+            toolchains: settings.no_toolchains != Some(true),
             env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,
-            fresh_home: settings.fresh_home,
-            network: Network {
-                open: settings.network,
-                rules: parse_each("--allow-host", &settings.allow_host)?,
-            },
+            fresh_home: settings.fresh_home == Some(true),
+            network,
             network_mode: settings.network_mode,
-            publish: parse_each("--publish", &settings.publish)?,
+            publish: distinct(&settings.publish),
+            limits: limits.checked()?,
+            volumes: distinct(&settings.volume),
+            mounts: BTreeMap::new(),
+            max_sandboxes: settings.max_sandboxes.unwrap_or(limits::DEFAULT_MAX_SANDBOXES),
             audit_log: None,
+            backend: settings.backend.unwrap_or_default(),
             isolation: settings.isolation.unwrap_or_default(),
-            max_processes: DEFAULT_MAX_PROCESSES,
+            sources: Arc::new((settings, config)),
         };
         policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
         policy.refuse_contradictions()?;
-        policy.audit_log = settings.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;
+        policy.audit_log =
+            policy.sources.0.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;
         Ok(policy)
+    }
+
+    pub(crate) fn config_file(&self) -> Option<&PathBuf> {
+        self.sources.1.path.as_ref()
+    }
+
+    pub(crate) fn templates(&self) -> impl Iterator<Item = &str> {
+        self.sources.1.templates.keys().map(String::as_str)
     }
 
     /// The workspace counts even when it is read-only, since an earlier run may have written it.
     pub(crate) fn untrusted(&self) -> Untrusted {
-        Untrusted(self.workspace.iter().chain(&self.writable_roots).map(|root| root.real.clone()).collect())
+        let own = self.workspace.iter().chain(&self.writable_roots).map(|root| &root.real);
+        Untrusted(own.chain(&self.written_by_others).cloned().collect())
     }
 
     /// Every path that the operator has granted.
@@ -111,18 +195,24 @@ impl Policy {
 }
 
 /// Keeps the order, and drops repeats.
-fn parse_each<T: std::str::FromStr<Err = &'static str> + PartialEq>(
-    flag: &str,
-    texts: &[String],
-) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    for text in texts {
-        let value = text.parse().map_err(|reason| Error::invalid(format!("{flag} {text:?}: {reason}")))?;
-        if !values.contains(&value) {
-            values.push(value);
-        }
+fn distinct<T: Clone + PartialEq>(values: &[T]) -> Vec<T> {
+    values
+        .iter()
+        .enumerate()
+        .filter(|(at, value)| !values[..*at].contains(value))
+        .map(|(_, value)| value.clone())
+        .collect()
+}
+
+/// It becomes a directory's name in the store.
+fn volume_name(name: &str) -> Result<String, &'static str> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    match name.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_plain && name.len() <= 64 {
+        true => Ok(name.into()),
+        false => Err(
+            "a volume's name is up to 64 letters, digits, dots, hyphens and underscores, and is not a path",
+        ),
     }
-    Ok(values)
 }
 
 fn existing(flag: &str, path: &Path) -> Result<Resolved> {

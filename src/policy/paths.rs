@@ -44,6 +44,12 @@ pub(crate) fn home() -> Option<PathBuf> {
     env::home_dir().filter(|home| home.is_absolute())
 }
 
+/// A directory from an environment variable, or its default below the home.
+pub(crate) fn directory_from(variable: &str, home: &Path, default: &str) -> PathBuf {
+    let named = env::var_os(variable).map(PathBuf::from);
+    named.filter(|path| path.is_absolute()).unwrap_or_else(|| home.join(default))
+}
+
 /// Expands a leading `~`: MCP clients start us without a shell that would.
 pub(crate) fn expand_home(path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), home()) {
@@ -69,6 +75,14 @@ pub(crate) fn normalize(path: &Path) -> PathBuf {
 pub(crate) fn resolve(path: &Path) -> io::Result<Resolved> {
     let (resolved, outcome) = resolve_partly(path);
     outcome.map(|()| resolved)
+}
+
+/// Resolves a path whose last parts need not exist yet. A link that dangles is an error.
+pub(crate) fn resolve_new(path: &Path) -> io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let existing = path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(&path);
+    let new = path.strip_prefix(existing).ok().filter(|new| !new.iter().any(|name| name == ".."));
+    Ok(resolve(existing)?.real.iter().chain(new.ok_or(io::ErrorKind::NotFound)?).collect())
 }
 
 /// Resolves as much of `path` as exists.

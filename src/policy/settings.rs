@@ -1,63 +1,21 @@
-//! The settings as an operator gives them. One definition serves the flags and the builder.
+//! The settings as an operator gives them.
+//!
+//! The flags are their one definition. The config file and the `TIDEYARD_*` variables name the same
+//! flags, and their values go through the same parsers.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use clap::{Args, ValueEnum};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use clap::{Arg, ArgAction, Args, Command, FromArgMatches, value_parser};
 
-/// Whether the workspace can be changed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum SandboxMode {
-    /// Commands can read and write the workspace
-    #[default]
-    WorkspaceWrite,
-    /// Commands can only read the workspace
-    ReadOnly,
-}
-
-/// What a sandbox may do to the workspace's git repository.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum GitMode {
-    /// Commits work; the config and the hooks, which the host's git would run, are read-only
-    #[default]
-    Protect,
-    /// The whole repository is read-only
-    ReadOnly,
-    /// The config and the hooks are writable too
-    Write,
-}
-
-/// The kernel mechanisms that confine a native sandbox.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum IsolationLevel {
-    /// Namespaces, Landlock and seccomp
-    #[default]
-    Namespaces,
-    /// Namespaces and seccomp alone, for kernels whose Landlock is missing or older than Linux 5.19
-    NoLandlock,
-}
-
-/// How a sandbox's programs reach the gateway.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum NetworkMode {
-    /// DNS and TCP just work, for every program
-    Transparent,
-    /// Through HTTP_PROXY, HTTPS_PROXY and ALL_PROXY, for programs that honour them
-    Proxy,
-}
+use super::modes::{Backend, GitMode, IsolationLevel, NetworkMode, SandboxMode};
+use super::network::{Publication, Rule};
+use super::{limits, paths, units};
+use crate::error::suggestion;
 
 #[derive(Args, Clone, Debug, Default)]
-#[command(next_help_heading = "Sandbox")]
+#[command(next_help_heading = "Sandbox", mut_args(as_switch))]
 pub(crate) struct Settings {
     /// The one project directory [default: for `run`, the current directory; else an empty one]
     #[arg(long, value_name = "DIR")]
@@ -80,24 +38,24 @@ pub(crate) struct Settings {
     pub git: Option<GitMode>,
 
     /// Hide the toolchains on PATH (pyenv, uv, venv, conda, nvm, rustup, go)
-    #[arg(long)]
-    pub no_toolchains: bool,
+    #[arg(long, value_name = SWITCH)]
+    pub no_toolchains: Option<bool>,
 
     /// Set a variable, or without a value pass on yours (repeatable)
     #[arg(long, value_name = "KEY[=VALUE]")]
     pub env: Vec<OsString>,
 
     /// Allow any public address; the host's loopback and private ranges stay closed
-    #[arg(long, overrides_with = "no_network")]
-    pub network: bool,
+    #[arg(long, value_name = SWITCH, overrides_with = "no_network")]
+    pub network: Option<bool>,
 
-    /// Allow no network access (the default)
-    #[arg(long, conflicts_with = "allow_host")]
-    pub no_network: bool,
+    /// Allow no network access, whatever a template or the config file says
+    #[arg(long, value_name = SWITCH)]
+    pub no_network: Option<bool>,
 
     /// Allow a host, *.example.com or localhost:PORT; without a port, 80 and 443 (repeatable)
     #[arg(long, value_name = "HOST[:PORT]")]
-    pub allow_host: Vec<String>,
+    pub allow_host: Vec<Rule>,
 
     /// Insist on one kind of gateway [default: transparent where possible]
     #[arg(long, value_name = "MODE")]
@@ -105,17 +63,145 @@ pub(crate) struct Settings {
 
     /// Make a port of the sandbox reachable on the host's loopback; HOSTPORT 0 picks one (repeatable)
     #[arg(long, value_name = "[HOSTPORT:]PORT")]
-    pub publish: Vec<String>,
+    pub publish: Vec<Publication>,
+
+    /// The most memory for each sandbox, such as 512m or 2G
+    #[arg(long, value_name = "SIZE", value_parser = limits::parse_memory)]
+    pub memory: Option<u64>,
+
+    /// The most cores for each sandbox
+    #[arg(long, value_name = "N", value_parser = limits::parse_cpus)]
+    pub cpus: Option<f64>,
+
+    /// The most processes and threads in each sandbox [default: 4096]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub max_processes: Option<u32>,
+
+    /// The longest that a sandbox lives
+    #[arg(long, value_name = "SECS", value_parser = units::time_limit)]
+    pub lifetime: Option<Duration>,
+
+    /// Use a throw-away home in place of the workspace's lasting one
+    #[arg(long, value_name = SWITCH)]
+    pub fresh_home: Option<bool>,
+
+    /// A lasting volume that a server's callers may mount (repeatable)
+    #[arg(long, value_name = "NAME", value_parser = super::volume_name)]
+    pub volume: Vec<String>,
+
+    /// The most sandboxes that a server's callers may launch at once [default: 256]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub max_sandboxes: Option<u32>,
+
+    /// Where sandboxes run [default: native]
+    #[arg(long, value_name = "NAME")]
+    pub backend: Option<Backend>,
+
+    /// The kernel mechanisms to use [default: namespaces]
+    #[arg(long, value_name = "LEVEL")]
+    pub isolation: Option<IsolationLevel>,
 
     /// Append each command, tool call and connection decision to this file, as JSON Lines
     #[arg(long, value_name = "FILE")]
     pub audit_log: Option<PathBuf>,
 
-    /// Use a throw-away home in place of the workspace's lasting one
-    #[arg(long)]
-    pub fresh_home: bool,
+    /// A named set of these settings, from the config file
+    #[arg(long, value_name = "NAME")]
+    pub template: Option<String>,
 
-    /// The kernel mechanisms to use [default: namespaces]
-    #[arg(long, value_name = "LEVEL")]
-    pub isolation: Option<IsolationLevel>,
+    /// A TOML file of these settings [default: ~/.config/tideyard/config.toml]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+const SWITCH: &str = "BOOL";
+
+/// A switch is on by its name alone, and `--name=false` turns off what a file has turned on.
+fn as_switch(flag: Arg) -> Arg {
+    match flag.get_value_names() {
+        Some([name]) if name == SWITCH => {
+            flag.num_args(0..=1).require_equals(true).default_missing_value("true").hide_possible_values(true)
+        }
+        _ => flag,
+    }
+}
+
+impl Settings {
+    /// These settings, with `lower` filling the gaps. Lists add up.
+    pub fn over(self, mut lower: Self) -> Self {
+        if self.no_network == Some(true) {
+            (lower.network, lower.allow_host) = (None, Vec::new());
+        }
+        if self.network == Some(true) || !self.allow_host.is_empty() {
+            lower.no_network = None;
+        }
+        macro_rules! merged {
+            ($($single:ident)*; $($list:ident)*) => {
+                Self { $($single: self.$single.or(lower.$single),)* $($list: [lower.$list, self.$list].concat(),)* }
+            };
+        }
+        merged!(
+            workspace sandbox_mode git no_toolchains network no_network network_mode memory cpus max_processes
+            lifetime fresh_home max_sandboxes backend isolation audit_log template config;
+            readable_root writable_root env allow_host publish volume
+        )
+    }
+
+    /// Makes relative paths start at `base`.
+    pub fn anchor(&mut self, base: &Path) {
+        let singles = self.workspace.iter_mut().chain(&mut self.audit_log);
+        for path in singles.chain(&mut self.readable_root).chain(&mut self.writable_root) {
+            if !path.as_os_str().is_empty() {
+                *path = base.join(paths::expand_home(path));
+            }
+        }
+    }
+}
+
+/// Reads settings that come as names with values.
+pub(super) struct Keys(Command);
+
+impl Keys {
+    pub fn new() -> Self {
+        let command = Command::new("").no_binary_name(true).disable_help_flag(true);
+        Self(Settings::augment_args(command))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.get_arguments().filter_map(Arg::get_long)
+    }
+
+    /// Whether the setting takes a list, or the complaint that there is no such setting.
+    pub fn is_list(&self, name: &str) -> Result<bool, String> {
+        let flag = self.0.get_arguments().find(|flag| flag.get_long() == Some(name));
+        let unknown = || {
+            format!(
+                "unknown key `{name:.64}`{}",
+                suggestion(&format!("{name:.64}"), self.names().chain(["templates"]))
+            )
+        };
+        flag.map(|flag| matches!(flag.get_action(), ArgAction::Append)).ok_or_else(unknown)
+    }
+
+    /// The settings that hold just this value.
+    pub fn parse(&mut self, name: &str, value: &OsStr) -> Result<Settings, String> {
+        let word = [OsStr::new(&format!("--{name}=")), value].join(OsStr::new(""));
+        self.0
+            .try_get_matches_from_mut([word])
+            .and_then(|matches| Settings::from_arg_matches(&matches))
+            .map_err(|error| {
+                let choices = self
+                    .0
+                    .get_arguments()
+                    .filter(|flag| flag.get_long() == Some(name))
+                    .flat_map(Arg::get_possible_values);
+                let choices: Vec<String> = choices.map(|choice| choice.get_name().to_owned()).collect();
+                let reason = match std::error::Error::source(&error) {
+                    Some(reason) => reason.to_string(),
+                    None if choices.is_empty() => "expected a value".into(),
+                    None => format!("expected one of: {}", choices.join(", ")),
+                };
+                format!("`{name}` cannot be {:.64?}: {reason}", value.to_string_lossy())
+            })
+    }
 }

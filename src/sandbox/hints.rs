@@ -8,6 +8,7 @@ use std::path::Path;
 use super::Sandbox;
 use crate::host::git::Repository;
 use crate::policy::paths::normalize;
+use crate::policy::units::show_size;
 use crate::policy::{GitMode, SandboxMode};
 
 /// How much of the end of the output is searched.
@@ -15,6 +16,7 @@ pub(crate) const TAIL_BYTES: usize = 4096;
 
 const READ_ONLY: &str = "Read-only file system";
 const BUSY: &str = "Device or resource busy";
+const NO_MORE: &str = "Resource temporarily unavailable";
 const CONFIG_FAILURES: &[&str] =
     &["could not write config file", "could not lock config file", "update of config-file failed"];
 
@@ -29,6 +31,20 @@ impl Sandbox {
             hints.push(
                 "the sandbox has no network; start Tideyard with --allow-host HOST to allow a host".into(),
             );
+        }
+        if output.contains(NO_MORE)
+            && ["fork", "thread", "BlockingIOError"].iter().any(|word| output.contains(word))
+        {
+            self.notices().add(&self.process_limit_words());
+        }
+        if let Some(bytes) =
+            self.policy().limits.memory.filter(|_| output.contains("No space left on device"))
+        {
+            hints.push(format!(
+                "files in /tmp and /dev/shm are memory, and may take a half and a quarter of --memory {}; the \
+                 workspace and the home are on disk",
+                show_size(bytes)
+            ));
         }
         let refusals = || output.lines().filter(|line| line.contains(READ_ONLY) || line.contains(BUSY));
         let names_protected = |line: &str| {
@@ -51,6 +67,21 @@ impl Sandbox {
         let writes_config = || ["remote", "config", "branch", "submodule"].into_iter().any(mentions);
         let guarded = || (self.policy().git != GitMode::Write && writes_config()).then(|| self.protection());
         mentions("git").then(|| self.missing_repository().or_else(guarded)).flatten().into_iter().collect()
+    }
+
+    pub(super) fn process_limit_words(&self) -> String {
+        format!(
+            "the sandbox reached its limit of {} processes and threads (--max-processes); a command that holds \
+             most of them is killed when another needs room",
+            self.policy().limits.processes
+        )
+    }
+
+    pub(super) fn memory_limit_words(&self) -> String {
+        let limit = self.policy().limits.memory.map(show_size).unwrap_or_default();
+        format!(
+            "the sandbox went over its memory limit of {limit} (--memory), so what held the most was killed"
+        )
     }
 
     /// Why `path` could not be changed.

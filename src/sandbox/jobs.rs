@@ -16,7 +16,7 @@ use crate::guest::wire::{Attach, Spawn, Stream, ToGuest};
 use crate::link::{Sender, WriteError};
 
 /// A foreground command is killed past this much output.
-const OUTPUT_LIMIT: u64 = 256 << 20;
+pub(super) const OUTPUT_LIMIT: u64 = 256 << 20;
 const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a process may leave its input unread before a sender is told so.
 const INPUT_PATIENCE: Duration = Duration::from_secs(1);
@@ -152,9 +152,7 @@ impl Sandbox {
     }
 
     pub(crate) fn jobs(&self) -> Result<Vec<Arc<Job>>> {
-        if !self.is_running() {
-            return Err(self.0.link.not_running());
-        }
+        self.require_running()?;
         Ok(lock(&self.0.jobs.0).1.values().cloned().collect())
     }
 
@@ -279,6 +277,9 @@ impl Job {
                 Ok(Event::Output(stream, bytes)) => self.record(stream, &bytes, deadline.is_some()),
                 Ok(Event::Exited(exit)) => {
                     deadline = None;
+                    if process.over_memory() {
+                        self.doom(Killed::MemoryLimit);
+                    }
                     self.conclude(exit, None, &sandbox);
                 }
                 Ok(Event::Closed) => break None,

@@ -16,7 +16,6 @@ use crate::policy::network::Host;
 use crate::policy::paths::{self, Link, Untrusted};
 use crate::policy::{GitMode, NetworkMode, Policy, SandboxMode};
 
-const SCRATCH_WORKSPACE: &str = "/workspace";
 /// Where the home goes if it cannot keep its path, as when the real one is granted.
 const DISPLACED_HOME: &str = "/.tideyard/home";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -34,6 +33,8 @@ pub(super) struct Layout {
     pub toolchains: BTreeMap<PathBuf, &'static str>,
     pub repository: Repository,
     pub view: View,
+    /// The default config file, if it is missing and the sandbox could make it.
+    pub unclaimed_config: Option<PathBuf>,
     links: BTreeSet<Link>,
 }
 
@@ -74,13 +75,14 @@ impl Layout {
         let named_home = paths::home().unwrap_or_default();
         let real_home = paths::resolve(&named_home).ok();
         let mut this = Self {
-            workspace: policy.workspace.as_ref().map_or(SCRATCH_WORKSPACE.into(), |it| it.real.clone()),
+            workspace: policy.workspace.as_ref().map_or(&policy.scratch_workspace, |it| &it.real).clone(),
             home: real_home.as_ref().map_or(named_home, |it| it.real.clone()),
             env: inherited(),
             seeds: Vec::new(),
             toolchains: BTreeMap::new(),
             repository: Repository::None,
             view: View::default(),
+            unclaimed_config: None,
             links: real_home.iter().flat_map(|it| it.links.clone()).collect(),
         };
         let host_home = this.home.clone();
@@ -89,6 +91,7 @@ impl Layout {
         this.add_private_directories(policy, &store, &mut storage)?;
         let watch = this.add_git(policy, &host_home);
         this.add_toolchains(policy, &host_home);
+        this.add_chosen_directories(policy, &store, &mut storage)?;
         this.protect_own_files(policy, &store)?;
         this.env.extend(
             [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
@@ -110,6 +113,7 @@ impl Layout {
                     required: policy.network_mode.is_some(),
                 },
             ),
+            limits: policy.limits,
             ..Spec::default()
         }
     }
@@ -157,14 +161,48 @@ impl Layout {
             _ => storage.scratch(store, "home")?,
         };
         self.view.mount(&self.home, Source::Private { path });
-        if policy.workspace.is_none() {
+        policy.roots().for_each(|root| self.view.scaffold(&self.home, &root.real));
+        Ok(())
+    }
+
+    /// The scratch workspace and the volumes, whose paths a caller may have picked.
+    fn add_chosen_directories(
+        &mut self,
+        policy: &Policy,
+        store: &Store,
+        storage: &mut Storage,
+    ) -> Result<()> {
+        let scratch = policy
+            .workspace
+            .is_none()
+            .then_some(&self.workspace)
+            .filter(|it| !policy.mounts.contains_key(*it));
+        for path in scratch.into_iter().chain(policy.mounts.keys()) {
+            let overlaps = |other: &&PathBuf| other.starts_with(path) || path.starts_with(other);
+            let links = self.links.iter().map(|link| &link.path);
+            let taken = self
+                .view
+                .host_paths()
+                .chain(links)
+                .find(overlaps)
+                .or(Some(&self.home).filter(|it| it.starts_with(path)));
+            if let Some(taken) = taken {
+                let (path, taken) = (path.display(), taken.display());
+                return Err(Error::invalid(format!(
+                    "nothing can be mounted at {path}, since {taken} is in use; pick another path"
+                )));
+            }
+        }
+        if let Some(path) = scratch {
             let source = match policy.mode {
                 SandboxMode::ReadOnly => Source::Empty { writable: false },
                 SandboxMode::WorkspaceWrite => Source::Private { path: storage.scratch(store, "workspace")? },
             };
-            self.view.mount(&self.workspace, source);
+            self.view.mount(path, source);
         }
-        policy.roots().for_each(|root| self.view.scaffold(&self.home, &root.real));
+        for (path, name) in &policy.mounts {
+            self.view.mount(path, Source::Private { path: storage.keep(store.volume(name)?)? });
+        }
         Ok(())
     }
 
@@ -267,7 +305,26 @@ impl Layout {
     }
 
     fn protect_own_files(&mut self, policy: &Policy, store: &Store) -> Result<()> {
-        env::current_exe().iter().chain(&policy.audit_log).for_each(|file| self.view.protect(file));
+        env::current_exe()
+            .iter()
+            .chain(&policy.audit_log)
+            .chain(policy.config_file())
+            .for_each(|file| self.view.protect(file));
+        // Later runs read this file unasked, so it must not be made from inside either.
+        if let Some(file) = crate::policy::default_config_path()
+            && let (real, Some(directory)) = (paths::resolve_partly(&file).0.real, file.parent())
+        {
+            if self.view.writable_root(&real).is_some() && !real.starts_with(&self.workspace) {
+                make_private(directory)
+                    .map_err(|error| Error::io(format!("make {}", directory.display()), error))?;
+            }
+            [directory, &file]
+                .into_iter()
+                .filter(|it| *it != self.workspace)
+                .for_each(|path| self.view.protect(path));
+            self.unclaimed_config =
+                self.view.writable_root(&real).filter(|_| !file.exists()).map(|_| file.clone());
+        }
         for directory in [&store.data, &store.cache] {
             // One that is missing could be made, and filled, from inside.
             if self.view.writable_root(&paths::resolve_partly(directory).0.real).is_some() {
@@ -307,6 +364,7 @@ fn grants_digest(policy: &Policy) -> blake3::Hash {
     grants.extend(policy.readable_roots.iter().map(|root| ("read", root.real.clone().into())));
     grants.extend(policy.writable_roots.iter().map(|root| ("write", root.real.clone().into())));
     grants.extend(policy.env.keys().map(|name| ("env", name.clone())));
+    grants.extend(policy.mounts.values().map(|name| ("volume", name.into())));
     grants.extend(policy.network.rules.iter().map(|rule| ("host", rule.to_string().into())));
     let switches = [
         ("read-only", policy.mode == SandboxMode::ReadOnly),

@@ -1,12 +1,16 @@
 //! One sandbox, on whatever back end: its life, its processes and its files.
 
+pub(crate) mod command;
 mod files;
+pub(crate) mod fleet;
 mod hints;
 pub(crate) mod jobs;
 mod layout;
+mod lifetime;
 pub(crate) mod log;
 pub(crate) mod process;
 mod self_check;
+mod transfer;
 mod view;
 
 use std::os::fd::OwnedFd;
@@ -35,6 +39,8 @@ const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
 pub struct Sandbox(Arc<Inner>);
 
 struct Inner {
+    id: String,
+    lifetime: lifetime::Lifetime,
     policy: Policy,
     capabilities: Capabilities,
     layout: Layout,
@@ -49,7 +55,7 @@ struct Inner {
     gateway: Gateway,
     // In this order: the processes must be gone before their directories are removed.
     instance: Box<dyn Instance>,
-    storage: Mutex<Option<Storage>>,
+    storage: Arc<Mutex<Option<Storage>>>,
 }
 
 /// No code that can panic runs under these locks, so the data is sound even if one is poisoned.
@@ -69,8 +75,9 @@ impl Sandbox {
         policy: &Policy,
         lent: [Option<OwnedFd>; 3],
     ) -> Result<Self> {
+        let id = format!("sb{}", crate::host::random_hex(16)?);
         // First, so that the log exists to be protected.
-        let (audit, notices) = (Audit::open(policy)?, Notices::default());
+        let (audit, notices) = (Audit::open(policy)?.about(&id), Notices::default());
         let (layout, storage, git_watch) = Layout::build(policy)?;
         let launched = backend.launch(backend::Spec { lent, ..layout.spec(policy) }).await?;
         let (link, control) = Link::start(launched.reader, launched.writer);
@@ -86,12 +93,15 @@ impl Sandbox {
                 .iter()
                 .map(|(path, bytes)| (layout.home.join(path), Blob(bytes.clone())))
                 .collect(),
-            max_processes: policy.max_processes,
+            max_processes: policy.limits.processes,
+            memory: policy.limits.memory.filter(|_| backend.enforcement().guest_watches_memory),
             descriptor_limit: crate::host::descriptor_limit(),
             claims: launched.claims,
         };
         control.sender().send(&ToGuest::Setup { setup });
         let sandbox = Self(Arc::new(Inner {
+            id,
+            lifetime: lifetime::Lifetime::new(policy.limits.lifetime),
             policy: policy.clone(),
             capabilities: backend.capabilities(),
             layout,
@@ -104,10 +114,11 @@ impl Sandbox {
             audit,
             gateway,
             instance: launched.instance,
-            storage: Some(storage).into(),
+            storage: Arc::new(Some(storage).into()),
         }));
         let reason = match sandbox.next_control_message().await {
             Some(ToHost::Ready) => {
+                sandbox.start_timer();
                 sandbox.0.gateway.accept_from_guest();
                 policy.publish.iter().try_for_each(|it| sandbox.0.gateway.publish(*it).map(drop))?;
                 return Ok(sandbox);
@@ -127,6 +138,11 @@ impl Sandbox {
             .ok()
     }
 
+    /// A name that nobody can guess, under which the audit log knows it.
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
     /// The workspace's path inside the sandbox. Relative paths start there.
     pub fn workspace(&self) -> &Path {
         &self.0.layout.workspace
@@ -140,6 +156,10 @@ impl Sandbox {
     /// False once the sandbox has ended, for whatever reason.
     pub fn is_running(&self) -> bool {
         self.0.link.is_up()
+    }
+
+    fn require_running(&self) -> Result<()> {
+        if self.is_running() { Ok(()) } else { Err(self.0.link.not_running()) }
     }
 
     pub(crate) fn policy(&self) -> &Policy {
@@ -179,9 +199,7 @@ impl Sandbox {
         if port == 0 {
             return Err(crate::Error::invalid("`port` must be from 1 to 65535"));
         }
-        if !self.is_running() {
-            return Err(self.0.link.not_running());
-        }
+        self.require_running()?;
         // The kernel picks the host's port, so that a sandbox cannot pose as a well-known service.
         Ok((std::net::Ipv4Addr::LOCALHOST, self.0.gateway.publish(Publication { host_port: 0, port })?)
             .into())
@@ -189,6 +207,10 @@ impl Sandbox {
 
     pub(crate) fn gateway(&self) -> &Gateway {
         &self.0.gateway
+    }
+
+    pub(crate) fn audit(&self) -> &Audit {
+        &self.0.audit
     }
 
     pub(crate) fn notices(&self) -> &Notices {
@@ -205,6 +227,12 @@ impl Sandbox {
             let notices = self.0.notices.clone();
             let check = move || lock(&watch).check().iter().for_each(|warning| notices.add(warning));
             let _ = tokio::task::spawn_blocking(check).await;
+        }
+        if let Some(file) = self.0.layout.unclaimed_config.as_ref().filter(|file| file.exists()) {
+            let file = file.display();
+            self.0.notices.add(&format!(
+                "{file} was made, and Tideyard would take its settings in other workspaces: check it"
+            ));
         }
         self.0.notices.take()
     }
@@ -226,9 +254,13 @@ impl Sandbox {
         self.0.link.end(reason);
         self.0.instance.terminate().await;
         self.0.jobs.clear();
-        let storage = lock(&self.0.storage).take();
-        if storage.as_ref().is_some_and(Storage::has_scratch) {
-            let _ = tokio::task::spawn_blocking(move || drop(storage)).await;
+        // Whoever else is ending it waits here too, so that none returns before the directories are gone.
+        let storage = self.0.storage.clone();
+        let remove = move || *lock(&storage) = None;
+        if self.0.storage.try_lock().is_ok_and(|it| !it.as_ref().is_some_and(Storage::has_scratch)) {
+            remove();
+        } else {
+            let _ = tokio::task::spawn_blocking(remove).await;
         }
     }
 }

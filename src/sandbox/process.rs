@@ -2,11 +2,12 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use serde_json::json;
 
-use super::{GUEST_PATIENCE, Sandbox};
+use super::{GUEST_PATIENCE, Inner, Sandbox};
 use crate::error::{Error, ErrorCode, Result, describe};
 use crate::guest::wire::{Attach, Outcome, Program, Request, Spawn, Stage, Stream, ToGuest, ToHost};
 use crate::link::{Channel, Sender};
@@ -45,6 +46,8 @@ pub(crate) struct Process {
     channel: Channel,
     /// Set if the command was over before its start could be reported.
     early_exit: Option<Exit>,
+    over_memory: bool,
+    sandbox: Weak<Inner>,
     pub cwd: PathBuf,
 }
 
@@ -63,6 +66,12 @@ impl From<Error> for StartError {
 impl From<StartError> for Error {
     fn from(error: StartError) -> Self {
         error.error
+    }
+}
+
+impl Program {
+    pub(crate) fn script(text: impl Into<std::ffi::OsString>) -> Self {
+        Self::Shell { args: vec!["-c".into(), "--".into(), text.into()] }
     }
 }
 
@@ -121,7 +130,7 @@ impl Sandbox {
                 ToHost::Finished { outcome } => (cwd, Some(exit_of(&outcome))),
                 _ => return Err(unanswered().into()),
             };
-        Ok(Process { channel, early_exit, cwd })
+        Ok(Process { channel, early_exit, over_memory: false, sandbox: Arc::downgrade(&self.0), cwd })
     }
 
     fn record(&self, spawn: &Spawn) -> Result<()> {
@@ -157,9 +166,12 @@ impl Sandbox {
             (Stage::ChangeDirectory, _) => super::files::code_for(errno)
                 .because(format!("cannot enter {cwd}: {cause}"))
                 .advise(format!("give an existing directory in {workspace}")),
-            (_, libc::EAGAIN | libc::EMFILE | libc::ENOSPC | libc::ENOMEM) => ErrorCode::LimitReached
-                .because(format!("cannot start {program}: {cause}"))
-                .advise(format!("stop some processes; --max-processes is {}", self.policy().max_processes)),
+            (_, libc::EAGAIN | libc::EMFILE | libc::ENOSPC | libc::ENOMEM) => {
+                ErrorCode::LimitReached.because(format!("cannot start {program}: {cause}")).advise(format!(
+                    "stop some processes; --max-processes is {}",
+                    self.policy().limits.processes
+                ))
+            }
             (_, libc::E2BIG) => ErrorCode::TooLarge
                 .because("the command or one of its variables is longer than the kernel takes (128 KiB each)")
                 .advise("write it to a file, and run that"),
@@ -187,11 +199,35 @@ impl Process {
         if let Some(exit) = self.early_exit.take() {
             return Ok(Event::Exited(exit));
         }
-        Ok(match self.channel.next().await? {
-            ToHost::Data { stream, bytes } => Event::Output(stream, bytes.0),
-            ToHost::Finished { outcome } => Event::Exited(exit_of(&outcome)),
-            _ => Event::Closed,
-        })
+        loop {
+            let message = self.channel.next().await?;
+            let sandbox = || self.sandbox.upgrade().map(Sandbox);
+            match message {
+                ToHost::Data { stream, bytes } => return Ok(Event::Output(stream, bytes.0)),
+                ToHost::OutOfProcesses => {
+                    sandbox().iter().for_each(|it| it.notices().add(&it.process_limit_words()))
+                }
+                ToHost::OverMemory => {
+                    sandbox().iter().for_each(|it| it.notices().add(&it.memory_limit_words()));
+                    self.over_memory = true;
+                }
+                ToHost::Finished { outcome } => {
+                    let exit = exit_of(&outcome);
+                    // The kernel kills one process. Where that was not the command's own, a shell has noticed.
+                    if let Some(sandbox) = sandbox().filter(|it| it.0.instance.take_memory_kill()) {
+                        sandbox.notices().add(&sandbox.memory_limit_words());
+                        self.over_memory = exit.code() == Exit::Signal(libc::SIGKILL as u8).code();
+                    }
+                    return Ok(Event::Exited(exit));
+                }
+                _ => return Ok(Event::Closed),
+            }
+        }
+    }
+
+    /// Whether it was killed because the sandbox ran out of memory.
+    pub fn over_memory(&self) -> bool {
+        self.over_memory
     }
 
     pub fn sender(&self) -> Sender {

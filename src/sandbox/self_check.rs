@@ -75,7 +75,7 @@ impl Sandbox {
 mod tests {
     use super::*;
     use crate::backend::native::{Layer, Native};
-    use crate::backend::{Backend, BoxFuture, Capabilities, Launched, Spec};
+    use crate::backend::{Backend, BoxFuture, Capabilities, Enforcement, Launched, Spec};
     use crate::policy::{Policy, Settings};
 
     /// Makes no claims, so that a missing layer gets past the guest's own proof to the canaries.
@@ -84,6 +84,10 @@ mod tests {
     impl Backend for Unproved {
         fn capabilities(&self) -> Capabilities {
             self.0.capabilities()
+        }
+
+        fn enforcement(&self) -> Enforcement {
+            self.0.enforcement()
         }
 
         fn launch(&self, spec: Spec) -> BoxFuture<'_, Result<Launched>> {
@@ -95,7 +99,7 @@ mod tests {
         let workspace = Some(PathBuf::from("/usr/share"));
         let sandbox_mode = Some(crate::SandboxMode::ReadOnly);
         let policy =
-            Policy::new(&Settings { workspace, sandbox_mode, fresh_home: true, ..Settings::default() })?;
+            Policy::new(Settings { workspace, sandbox_mode, fresh_home: Some(true), ..Settings::default() })?;
         Sandbox::launch_on(backend, &policy, Default::default()).await?.self_check().await
     }
 
@@ -113,7 +117,7 @@ mod tests {
     #[tokio::test]
     async fn without_nftables_the_gateway_is_a_proxy_unless_the_operator_insists() {
         let launch = async |network_mode| {
-            let policy = Policy::new(&Settings { network: true, network_mode, ..Settings::default() })?;
+            let policy = Policy::new(Settings { network: Some(true), network_mode, ..Settings::default() })?;
             Sandbox::launch_on(&Native::without(Layer::Nftables), &policy, Default::default()).await
         };
         let sandbox = launch(None).await.unwrap();

@@ -23,7 +23,7 @@ impl View {
     }
 
     /// The innermost mount that holds a path inside the sandbox.
-    fn enclosing(&self, target: &Path) -> Option<(&PathBuf, &Source)> {
+    pub fn enclosing(&self, target: &Path) -> Option<(&PathBuf, &Source)> {
         target.ancestors().find_map(|ancestor| self.mounts.get_key_value(ancestor))
     }
 
@@ -107,6 +107,32 @@ impl View {
             .filter(|(target, _)| !hidden(target))
             .map(|(target, source)| Mount { target: target.clone(), source })
             .collect()
+    }
+
+    /// What a sandbox cannot read, or with `write` cannot change, although it lies in the grant `root`.
+    pub fn closed_below(&self, root: &Path, write: bool) -> impl Iterator<Item = &Path> {
+        let guarded = self.guards.iter().filter(move |(path, guard)| match guard {
+            Guard::HideFile | Guard::HideDirectory => true,
+            Guard::ReadOnly => write,
+            Guard::Pin => write && path.is_symlink(),
+        });
+        let is_read_only =
+            move |source: &Source| write && !matches!(source, Source::Host { access: Access::Write, .. });
+        let mounted =
+            self.mounts.iter().filter(move |(_, source)| is_read_only(source)).map(|(path, _)| path);
+        guarded
+            .map(|(path, _)| path)
+            .chain(mounted)
+            .filter(move |path| path.starts_with(root))
+            .map(PathBuf::as_path)
+    }
+
+    /// The paths at which something of the host's is mounted.
+    pub fn host_paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.mounts
+            .iter()
+            .filter(|(_, source)| !matches!(source, Source::Private { .. }))
+            .map(|(path, _)| path)
     }
 
     /// The paths that are read-only although they lie in a writable grant.

@@ -42,7 +42,7 @@ fn allowed_hosts(policy: &Policy) -> Vec<String> {
 }
 
 /// Keeps a long list from using up the model's context.
-fn abridged(list: String) -> String {
+pub(super) fn abridged(list: String) -> String {
     match list.match_indices(", ").find(|(at, _)| *at > 600) {
         Some((at, _)) => format!("{} and more (see workspace_info)", &list[..at]),
         None => list,
@@ -81,7 +81,7 @@ struct Toolchain {
 #[derive(Serialize, JsonSchema)]
 struct Limit {
     /// Null where there is no limit.
-    value: Option<u64>,
+    value: Option<serde_json::Number>,
     enforced_by: &'static str,
 }
 
@@ -104,7 +104,10 @@ struct Info {
     writable_roots: Vec<String>,
     protected_paths: Vec<String>,
     toolchains: Vec<Toolchain>,
+    /// memory (in bytes), cpus, max_processes and lifetime_seconds.
     limits: BTreeMap<&'static str, Limit>,
+    /// Volumes' names, by their path.
+    volumes: BTreeMap<String, String>,
 }
 
 impl Reply for Info {
@@ -120,6 +123,10 @@ impl Reply for Info {
 
 async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<Info> {
     let (policy, capabilities) = (sandbox.policy(), sandbox.capabilities());
+    let (limits, enforcement) = (policy.limits, crate::backend::select(policy).enforcement());
+    let number = |value: f64| {
+        if value.fract() == 0.0 { Some((value as u64).into()) } else { serde_json::Number::from_f64(value) }
+    };
     Ok(Info {
         workspace: shown(sandbox.workspace()),
         home: shown(sandbox.home()),
@@ -140,10 +147,22 @@ async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<In
         writable_roots: paths(&policy.writable_roots),
         protected_paths: sandbox.protected_paths().map(shown).collect(),
         toolchains: sandbox.toolchains().map(|(path, kind)| Toolchain { kind, path: shown(path) }).collect(),
-        limits: [(
-            "max_processes",
-            Limit { value: Some(policy.max_processes.into()), enforced_by: "RLIMIT_NPROC" },
-        )]
+        limits: [
+            ("memory", Limit { value: limits.memory.map(Into::into), enforced_by: enforcement.memory }),
+            ("cpus", Limit { value: limits.cpus.and_then(number), enforced_by: enforcement.cpus }),
+            (
+                "max_processes",
+                Limit { value: Some(limits.processes.into()), enforced_by: enforcement.processes },
+            ),
+            (
+                "lifetime_seconds",
+                Limit {
+                    value: limits.lifetime.and_then(|it| number(it.as_secs_f64())),
+                    enforced_by: "a timer on the host",
+                },
+            ),
+        ]
         .into(),
+        volumes: policy.mounts.iter().map(|(path, name)| (shown(path), name.clone())).collect(),
     })
 }

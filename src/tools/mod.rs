@@ -3,6 +3,8 @@
 mod files;
 mod info;
 mod record;
+mod registry;
+mod sandboxes;
 mod schema;
 mod terminal;
 
@@ -10,16 +12,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use schemars::JsonSchema;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::audit::Audit;
-use crate::backend::BoxFuture;
-use crate::error::{Error, ErrorCode, Result, printable, suggestion};
-use crate::policy::Policy;
+use crate::error::{Error, ErrorCode, Result, suggestion};
+use crate::policy::{Policy, PolicyBuilder};
 use crate::sandbox::Sandbox;
+use crate::sandbox::fleet::Fleet;
+pub(crate) use registry::Progress;
+use registry::{Call, Context, Registry, Reply, append_line, seconds, shown};
 use schema::Object;
 
 /// Tools that are offered or withheld together.
@@ -30,6 +31,8 @@ pub enum ToolGroup {
     Terminal,
     /// Read, write and list files
     Files,
+    /// Launch more sandboxes, and move files to and from them
+    Sandboxes,
 }
 
 /// What calling a tool can do, so that a framework can decide which calls need approval.
@@ -84,126 +87,77 @@ pub struct Image {
     pub bytes: Vec<u8>,
 }
 
-/// Tells a waiting client what a call is doing.
-pub(crate) type Progress = Arc<dyn Fn(String) + Send + Sync>;
-
-/// What a tool works with.
-struct Call {
-    sandbox: Sandbox,
+/// Builds a [`ToolSet`].
+#[must_use]
+pub struct ToolSetBuilder {
+    policy: Policy,
+    groups: Vec<ToolGroup>,
     yield_after: Option<Duration>,
-    progress: Option<Progress>,
 }
 
-/// A tool's typed result.
-trait Reply: Serialize + JsonSchema {
-    fn text(&self) -> String;
-
-    fn take_images(&mut self) -> Vec<Image> {
-        Vec::new()
+impl ToolSetBuilder {
+    /// Offers only these groups, in place of all.
+    pub fn groups(self, groups: impl IntoIterator<Item = ToolGroup>) -> Self {
+        Self { groups: groups.into_iter().collect(), ..self }
     }
 
-    /// Warnings about this call in particular.
-    fn warnings(&self) -> &[String] {
-        &[]
+    /// Makes `run_command` answer after this long, and leave its work running. By default, and with
+    /// zero, it waits to the end.
+    pub fn yield_after(self, time: Duration) -> Self {
+        Self { yield_after: Some(time).filter(|time| !time.is_zero()), ..self }
     }
-}
 
-type Handler = Box<dyn Fn(Call, Object) -> BoxFuture<'static, Result<ToolOutput>> + Send + Sync>;
-
-#[derive(Default)]
-struct Registry {
-    tools: Vec<Tool>,
-    handlers: Vec<Handler>,
-}
-
-impl Registry {
-    fn add<A, R, F>(
-        &mut self,
-        name: &'static str,
-        side_effect: SideEffect,
-        description: impl Into<String>,
-        run: fn(Call, A) -> F,
-    ) where
-        A: DeserializeOwned + JsonSchema + Send + 'static,
-        R: Reply + Send + 'static,
-        F: Future<Output = Result<R>> + Send + 'static,
-    {
-        let (mut input_schema, mut output_schema) = (schema::for_arguments::<A>(), schema::for_result::<R>());
-        input_schema.insert("additionalProperties".into(), false.into());
-        schema::add_property(
-            &mut output_schema,
-            "warnings",
-            json!({"type": "array", "items": {"type": "string"}}),
-        );
-        self.tools.push(Tool {
-            name,
-            description: description.into(),
-            input_schema,
-            output_schema,
-            side_effect,
-        });
-        self.handlers.push(Box::new(move |call, arguments| {
-            Box::pin(async move {
-                let sandbox = call.sandbox.clone();
-                let reply = run(call, schema::parse(arguments)?).await?;
-                render(reply, sandbox.take_warnings().await)
-            })
-        }));
+    /// Starts no sandbox yet.
+    pub fn build(self) -> Result<ToolSet> {
+        let mut registry = Registry::new(self.groups.contains(&ToolGroup::Sandboxes));
+        for group in ToolGroup::value_variants().iter().filter(|group| self.groups.contains(group)) {
+            match group {
+                ToolGroup::Terminal => terminal::register(&mut registry, &self.policy, self.yield_after),
+                ToolGroup::Files => files::register(&mut registry),
+                ToolGroup::Sandboxes => sandboxes::register(&mut registry, &self.policy),
+            }
+        }
+        let audit = Audit::open(&self.policy)?;
+        Ok(ToolSet {
+            registry,
+            audit,
+            yield_after: self.yield_after,
+            fleet: Arc::new(Fleet::new(self.policy)),
+        })
     }
 }
 
-fn render(mut reply: impl Reply, mut warnings: Vec<String>) -> Result<ToolOutput> {
-    let mut structured = serde_json::to_value(&reply).map_err(|error| ErrorCode::Internal.because(error))?;
-    let mut text = reply.text();
-    warnings.extend(reply.warnings().iter().map(|warning| printable(warning)));
-    for warning in &warnings {
-        text = append_line(text, &format!("warning: {warning}"));
-    }
-    if !warnings.is_empty() {
-        structured["warnings"] = warnings.into();
-    }
-    Ok(ToolOutput { structured, text, images: reply.take_images() })
-}
-
-fn append_line(mut text: String, line: &str) -> String {
-    if !text.is_empty() && !text.ends_with('\n') {
-        text.push('\n');
-    }
-    text + line
-}
-
-/// Checks an argument that is a number of seconds.
-fn seconds(name: &str, value: f64, allowed: std::ops::RangeInclusive<f64>) -> Result<Duration> {
-    let duration = Duration::try_from_secs_f64(value).ok().filter(|_| allowed.contains(&value));
-    duration.ok_or_else(|| {
-        Error::invalid(format!("`{name}` must be from {} to {}, not {value}", allowed.start(), allowed.end()))
-    })
-}
-
-/// Paths are shown as text even if they are not UTF-8, since JSON has nothing else.
-fn shown(path: &std::path::Path) -> String {
-    path.to_string_lossy().into_owned()
-}
-
-/// A set of tools, and the sandbox that they work in.
+/// The tools of `tideyard mcp`, for an agent framework to call with JSON.
+///
+/// The sandbox starts on first use, and is reused. Calls may overlap. Dropping the set ends its sandboxes.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> tideyard::Result<()> {
+/// let tools = tideyard::ToolSet::builder(tideyard::Policy::builder().build()?).build()?;
+/// assert!(tools.tools().iter().any(|tool| tool.name == "run_command"));
+///
+/// let output = tools.call("run_command", serde_json::json!({"command": "echo $((6 * 7))"})).await?;
+/// assert_eq!(output.structured["output"], "42\n");
+/// assert_eq!(tools.sandbox().await?.isolation(), tideyard::Isolation::Process);
+/// # Ok(()) }
+/// ```
 pub struct ToolSet {
     registry: Registry,
-    policy: Policy,
     audit: Audit,
     yield_after: Option<Duration>,
-    sandbox: tokio::sync::OnceCell<Sandbox>,
+    fleet: Arc<Fleet>,
 }
 
 impl ToolSet {
-    pub(crate) fn with(policy: Policy, groups: &[ToolGroup], yield_after: Option<Duration>) -> Result<Self> {
-        let mut registry = Registry::default();
-        for group in ToolGroup::value_variants().iter().filter(|group| groups.contains(group)) {
-            match group {
-                ToolGroup::Terminal => terminal::register(&mut registry, &policy, yield_after),
-                ToolGroup::Files => files::register(&mut registry),
-            }
-        }
-        Ok(Self { registry, audit: Audit::open(&policy)?, policy, yield_after, sandbox: Default::default() })
+    /// Starts from all tools, under this policy.
+    pub fn builder(policy: Policy) -> ToolSetBuilder {
+        ToolSetBuilder { policy, groups: ToolGroup::value_variants().into(), yield_after: None }
+    }
+
+    /// All tools, under the policy that the `TIDEYARD_*` variables give; see [`PolicyBuilder::from_env`].
+    pub fn from_env() -> Result<Self> {
+        Self::builder(PolicyBuilder::from_env().build()?).build()
     }
 
     /// The tools, to be described to a model.
@@ -211,25 +165,24 @@ impl ToolSet {
         &self.registry.tools
     }
 
-    pub(crate) fn policy(&self) -> &Policy {
-        &self.policy
+    /// The policy that is the ceiling for every call.
+    pub fn policy(&self) -> &Policy {
+        self.fleet.policy()
     }
 
     /// What a model should know of the sandbox, for its system prompt.
     pub fn instructions(&self) -> String {
-        info::instructions(&self.policy)
+        info::instructions(self.policy())
     }
 
-    /// The sandbox that the tools work in. The first call starts it, and checks it with canaries.
+    /// The default sandbox. The first use starts it, and checks it with canaries.
     pub async fn sandbox(&self) -> Result<Sandbox> {
-        let launch = || async {
-            let sandbox = Sandbox::launch(&self.policy).await?;
-            sandbox.self_check().await.map(|()| sandbox)
-        };
-        self.sandbox.get_or_try_init(launch).await.cloned()
+        self.fleet.default_sandbox().await
     }
 
-    /// Calls a tool. Calls may overlap, and dropping one kills what it started.
+    /// Calls a tool. Dropping the call kills what it started.
+    ///
+    /// An error is meant for the model too: show it the [code](Error::code) and the message.
     pub async fn call(&self, name: &str, arguments: Value) -> Result<ToolOutput> {
         self.call_with(name, arguments, None).await
     }
@@ -240,7 +193,7 @@ impl ToolSet {
         arguments: Value,
         progress: Option<Progress>,
     ) -> Result<ToolOutput> {
-        record::tool_call(&self.audit, name, &arguments)?;
+        record::tool_call(&self.audit, &self.fleet, name, &arguments)?;
         let Some(index) = self.tools().iter().position(|tool| tool.name == name) else {
             let name = format!("{name:.64}");
             let nearest = suggestion(&name, self.tools().iter().map(|tool| tool.name));
@@ -251,15 +204,17 @@ impl ToolSet {
             Value::Null => Object::new(),
             _ => return Err(Error::invalid("the arguments must be a JSON object")),
         };
-        schema::refuse_unknown(name, &self.tools()[index].input_schema, &arguments)?;
-        let call = Call { sandbox: self.sandbox().await?, yield_after: self.yield_after, progress };
-        self.registry.handlers[index](call, arguments).await
+        self.registry
+            .call(
+                index,
+                Context { fleet: self.fleet.clone(), yield_after: self.yield_after, progress },
+                arguments,
+            )
+            .await
     }
 
-    /// Ends the sandbox, and returns the warnings that no call has reported.
+    /// Ends every sandbox, and returns the warnings that no call has reported.
     pub async fn close(&self) -> Vec<String> {
-        let Some(sandbox) = self.sandbox.get() else { return Vec::new() };
-        sandbox.close().await;
-        sandbox.take_warnings().await
+        self.fleet.close().await
     }
 }

@@ -4,23 +4,28 @@ use serde_json::{Value, json};
 
 use crate::audit::Audit;
 use crate::error::Result;
+use crate::sandbox::fleet::Fleet;
 
 /// Arguments that map names to secrets.
 const VARIABLES: &[&str] = &["env", "secrets"];
 /// Arguments that say what was done, and to what. Any other text may be a file's contents or a
 /// password for a prompt, so only its length is kept.
-const KEPT: &[&str] = &["command", "cwd", "path", "process_id", "encoding"];
+const KEPT: &str =
+    "command cwd path process_id encoding sandbox_id local_path sandbox_path template volumes workdir";
 
-pub(super) fn tool_call(audit: &Audit, tool: &str, arguments: &Value) -> Result<()> {
+pub(super) fn tool_call(audit: &Audit, fleet: &Fleet, tool: &str, arguments: &Value) -> Result<()> {
     if !audit.is_on() {
         return Ok(());
     }
+    // A launched sandbox's own log also knows the secrets that it was launched with.
+    let launched = arguments["sandbox_id"].as_str().and_then(|id| fleet.find(id).ok());
+    let audit = launched.as_ref().map_or(audit, |sandbox| sandbox.audit());
     let summary = |(name, value): (&String, &Value)| {
         let kept = match value {
             Value::Object(variables) if VARIABLES.contains(&name.as_str()) => {
                 variables.keys().cloned().collect()
             }
-            _ if KEPT.contains(&name.as_str()) => value.clone(),
+            _ if KEPT.split(' ').any(|kept| kept == name) => value.clone(),
             Value::String(text) => json!({"bytes": text.len()}),
             Value::Array(_) | Value::Object(_) => json!({"bytes": value.to_string().len()}),
             _ => value.clone(),

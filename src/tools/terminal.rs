@@ -50,7 +50,7 @@ pub(super) fn register(registry: &mut Registry, policy: &Policy, yield_after: Op
     info::register(registry);
 }
 
-fn is_zero(count: &u64) -> bool {
+pub(super) fn is_zero(count: &u64) -> bool {
     *count == 0
 }
 
@@ -109,7 +109,7 @@ fn shell(
     if command.trim().is_empty() {
         return Err(Error::invalid("`command` is empty"));
     }
-    let program = Program::Shell { args: vec!["-c".into(), "--".into(), command.into()] };
+    let program = Program::script(command);
     let env = env.into_iter().flatten().map(|(name, value)| (name.into(), value.into())).collect();
     Ok(Spawn { env, stderr: Attach::Stdout, ..in_workspace(call, program, cwd) })
 }
@@ -118,7 +118,7 @@ impl Call {
     /// Waits for `done`, but no longer than `limit`, and reports on `job` meanwhile.
     async fn wait(&self, job: &Job, limit: Option<Duration>, done: impl Future<Output = ()>) {
         let report = async {
-            while let Some(progress) = &self.progress {
+            while let Some(progress) = &self.context.progress {
                 tokio::time::sleep(PROGRESS_INTERVAL).await;
                 let tail = {
                     let output = &job.state().stdout;
@@ -204,7 +204,7 @@ async fn run_command(call: Call, args: RunCommand) -> Result<Ran> {
     let spawn = Spawn { stdin, ..shell(&call, &args.command, args.cwd, args.env)? };
     let job = call.sandbox.start_job(&args.command, spawn, Some(timeout)).await?;
     args.stdin.into_iter().for_each(|text| job.feed(text.into_bytes()));
-    call.attend(&job, call.yield_after).await?;
+    call.attend(&job, call.context.yield_after).await?;
 
     let execution_time = job.elapsed().as_secs_f64();
     let state = job.state();
@@ -314,7 +314,7 @@ async fn read_output(call: Call, args: ReadOutput) -> Result<Output> {
     }
     if !wait.is_zero() {
         let news = job.until(|state| state.ending.is_some() || state.stdout.page(since).next_offset > since);
-        call.wait(&job, Some(call.yield_after.map_or(wait, |cap| cap.min(wait))), news).await;
+        call.wait(&job, Some(call.context.yield_after.map_or(wait, |cap| cap.min(wait))), news).await;
     }
     let state = job.state();
     let page = state.stdout.page(since);

@@ -86,6 +86,7 @@ impl Executor<'_> {
                 rustix::thread::set_thread_res_uid(uid, uid, uid)
             }
             Step::NewSession => rustix::process::setsid().map(drop),
+            Step::BindToCores(cores) => rustix::thread::sched_setaffinity(None, cores),
             Step::SetHostname(name) => rustix::system::sethostname(name.as_bytes()),
             Step::ConfigureLoopback(messages) => configure(None, messages),
             Step::Offer(transport, address) => self.offer(*transport, address),
@@ -220,10 +221,10 @@ pub(super) fn clone_tree(
     Ok(tree)
 }
 
-fn new_mount(kind: &CStr, options: &[(&CStr, &CStr)], flags: u64) -> Result<OwnedFd> {
+fn new_mount(kind: &CStr, options: &[(&CStr, impl AsRef<CStr>)], flags: u64) -> Result<OwnedFd> {
     let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in options {
-        rustix::mount::fsconfig_set_string(&context, *key, *value)?;
+        rustix::mount::fsconfig_set_string(&context, *key, value.as_ref())?;
     }
     rustix::mount::fsconfig_create(&context)?;
     rustix::mount::fsmount(

@@ -21,6 +21,8 @@ pub(super) enum SetupError {
     Namespaces(io::Error),
     #[error("cannot map the user namespace's ids: {}", describe(.0))]
     IdMaps(io::Error),
+    #[error("cannot set up the sandbox's cgroup: {}", describe(.0))]
+    Cgroup(io::Error),
     #[error("cannot give {} to the sandbox's user: {}", .0.display(), describe(.1))]
     Chown(PathBuf, io::Error),
     #[error("cannot prepare the mount of {}: {}", .0.display(), describe(.1))]
@@ -44,6 +46,7 @@ impl SetupError {
             | Self::Descriptors(error)
             | Self::Namespaces(error)
             | Self::IdMaps(error)
+            | Self::Cgroup(error)
             | Self::Chown(_, error)
             | Self::Tree(_, error)
             | Self::MappedTree(_, error)
@@ -59,6 +62,9 @@ impl SetupError {
                 ErrorCode::LimitReached,
                 "end some sandboxes, or raise the limits that `ulimit -a` shows".into(),
             ),
+            (Self::Cgroup(_), ..) => {
+                (ErrorCode::Io, "check the delegation, or run outside the delegated cgroup".into())
+            }
             (Self::NoLandlock(_), ..) | (_, Some(Step::Landlock { .. }), _) => isolation(
                 "add `landlock` to the kernel's `lsm=` boot option, or accept one layer less with --isolation no-landlock",
             ),

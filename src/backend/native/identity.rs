@@ -91,9 +91,16 @@ impl Identity {
 }
 
 fn write_proc(pid: Pid, name: &str, text: &str) -> rustix::io::Result<()> {
-    let file =
-        rustix::fs::open(format!("/proc/{pid}/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-    rustix::io::write(file, text.as_bytes()).map(drop)
+    write_file(Path::new(&format!("/proc/{pid}/{name}")), text)
+}
+
+/// Leaves `errno` alone, unlike `fs::write`.
+pub(super) fn write_file(path: &Path, text: &str) -> rustix::io::Result<()> {
+    rustix::io::write(
+        rustix::fs::open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?,
+        text.as_bytes(),
+    )
+    .map(drop)
 }
 
 /// An id map in which `a` and `b` change places.

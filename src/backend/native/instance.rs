@@ -3,9 +3,11 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
+use super::cgroup::Cgroup;
 use super::executor::Resources;
 use super::identity::Identity;
 use super::step::Step;
@@ -47,6 +49,8 @@ pub(super) struct Running {
     pub pidfd: Arc<OwnedFd>,
     pub identity: Identity,
     pub renewals: Renewals,
+    /// With the kills for memory that were reported.
+    pub cgroup: Option<(Cgroup, AtomicU64)>,
 }
 
 impl Instance for Running {
@@ -59,11 +63,20 @@ impl Instance for Running {
             if let Some((origin, flags)) = plan::renewable(&mount.target, &mount.source, &|_| true) {
                 let steps = [Step::Rebind { origin, target: plan::c_path(&mount.target), flags }];
                 let resources = Resources { sandbox: Some(self.pidfd.as_fd()), ..Resources::default() };
-                launch::kill_and_collect(launch::run(&steps, 0, &self.identity, resources)?.0.pidfd.as_fd());
+                launch::kill_and_collect(
+                    launch::run(&steps, 0, &self.identity, None, resources)?.0.pidfd.as_fd(),
+                );
             }
             *old = new;
         }
         Ok(())
+    }
+
+    fn take_memory_kill(&self) -> bool {
+        self.cgroup.as_ref().is_some_and(|(cgroup, reported)| {
+            let kills = cgroup.memory_kills();
+            reported.fetch_max(kills, Ordering::Relaxed) < kills
+        })
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {

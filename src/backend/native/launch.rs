@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
+use super::cgroup::Cgroup;
 use super::executor::{self, Failure, Resources};
 use super::failure::SetupError;
 use super::identity::{Identity, Ids};
@@ -24,6 +25,7 @@ pub(super) fn run(
     steps: &[Step],
     namespaces: i32,
     identity: &Identity,
+    cgroup: Option<&Cgroup>,
     resources: Resources<'_>,
 ) -> Result<(Child, Vec<OwnedFd>), SetupError> {
     let trees = if identity.leaves_root { clone_trees(steps, identity)? } else { Vec::new() };
@@ -41,6 +43,7 @@ pub(super) fn run(
         if namespaces & libc::CLONE_NEWUSER != 0 {
             identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
         }
+        cgroup.map(|it| it.admit(child.pid)).transpose().map_err(|errno| SetupError::Cgroup(errno.into()))?;
         rustix::net::send(socket, &[1], SendFlags::NOSIGNAL)
             .map_err(|errno| SetupError::Namespaces(errno.into()))?;
         match listen(socket).map_err(|errno| SetupError::Descriptors(errno.into()))? {
@@ -102,11 +105,10 @@ fn clone_trees(steps: &[Step], identity: &Identity) -> Result<Vec<Option<OwnedFd
         let failed = |error: io::Error| SetupError::Tree(path(), error);
         let source = File::from(executor::open_source(source).map_err(|errno| failed(errno.into()))?);
         let metadata = source.metadata().map_err(failed)?;
-        let open_to_all = if metadata.is_dir() { 0o5 } else { 0o4 };
         let mapped = metadata.uid() != identity.on_host.uid
             && match ownership {
                 Ownership::Unchanged => false,
-                Ownership::OwnerIfPrivate => metadata.mode() & open_to_all != open_to_all,
+                Ownership::OwnerIfPrivate => crate::backend::is_private(&metadata),
                 Ownership::Owner => true,
             };
         if !mapped {

@@ -3,6 +3,7 @@
 //! A spec becomes a plan, which is a list of typed steps. A cloned child runs the steps and executes
 //! the guest as PID 1.
 
+mod cgroup;
 mod executor;
 mod failure;
 mod identity;
@@ -10,6 +11,7 @@ mod image;
 mod instance;
 mod landlock;
 mod launch;
+mod limits;
 mod netlink;
 mod plan;
 mod redirect;
@@ -28,8 +30,9 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use rustix::fs::Mode;
+use rustix::thread::CpuSet;
 
-use super::{Backend, BoxFuture, Capabilities, Interception, Isolation, Launched, Source, Spec};
+use super::{Backend, BoxFuture, Capabilities, Enforcement, Interception, Isolation, Launched, Source, Spec};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::Claim;
 use crate::policy::IsolationLevel;
@@ -63,20 +66,30 @@ impl Native {
         }
     }
 
-    fn start(&self, mut spec: Spec, landlock_abi: Option<u32>) -> Result<Started, SetupError> {
-        match self.attempt(&spec, landlock_abi) {
+    fn start(
+        &self,
+        mut spec: Spec,
+        landlock_abi: Option<u32>,
+        cores: Option<CpuSet>,
+    ) -> Result<Started, SetupError> {
+        match self.attempt(&spec, landlock_abi, cores) {
             // The kernel lacks nftables. As a proxy the gateway lets no more through, only fewer programs.
             Err(SetupError::Step(step, _))
                 if matches!(*step, Step::Redirect(_))
                     && spec.redirect.take_if(|it| !it.required).is_some() =>
             {
-                self.attempt(&spec, landlock_abi)
+                self.attempt(&spec, landlock_abi, cores)
             }
             outcome => outcome,
         }
     }
 
-    fn attempt(&self, spec: &Spec, landlock_abi: Option<u32>) -> Result<Started, SetupError> {
+    fn attempt(
+        &self,
+        spec: &Spec,
+        landlock_abi: Option<u32>,
+        cores: Option<CpuSet>,
+    ) -> Result<Started, SetupError> {
         let identity = Identity::choose(spec.workspace.as_deref());
         if identity.leaves_root {
             hand_over(spec, &identity)?;
@@ -88,7 +101,11 @@ impl Native {
                 system: &System::inspect(&identity, &spec.home),
                 identity,
                 landlock_abi,
-                filter: filter(identity.leaves_root)?,
+                cores,
+                filter: filter(seccomp::Extras {
+                    no_setgid: identity.leaves_root,
+                    no_affinity: cores.is_some(),
+                })?,
                 exists: &Path::exists,
             }),
             plan::NAMESPACES,
@@ -103,15 +120,22 @@ impl Native {
             image::guest().map_err(SetupError::GuestImage)?,
             [standard(0), standard(1), standard(2), theirs.as_fd()],
         );
+        let cgroup = cgroup::Cgroup::create(&spec.limits).map_err(SetupError::Cgroup)?;
         let (child, sockets) = launch::run(
             &steps,
             namespaces,
             &identity,
+            cgroup.as_ref(),
             Resources { guest: Some(guest), ..Resources::default() },
         )?;
         let mut sockets = sockets.into_iter();
         let (queries, connections) = (sockets.next(), sockets.next());
-        let running = Running { pidfd: child.pidfd.into(), identity, renewals };
+        let running = Running {
+            pidfd: child.pidfd.into(),
+            identity,
+            renewals,
+            cgroup: cgroup.map(|it| (it, 0.into())),
+        };
         Ok((running, ours, Interception { queries, connections }))
     }
 }
@@ -133,11 +157,15 @@ impl Backend for Native {
         }
     }
 
+    fn enforcement(&self) -> Enforcement {
+        limits::enforcement()
+    }
+
     fn launch(&self, spec: Spec) -> BoxFuture<'_, Result<Launched>> {
         let this = *self;
         Box::pin(async move {
-            let abi = this.landlock_abi()?;
-            let started = tokio::task::spawn_blocking(move || this.start(spec, abi)).await;
+            let (abi, cores) = (this.landlock_abi()?, limits::affinity(&spec.limits)?);
+            let started = tokio::task::spawn_blocking(move || this.start(spec, abi, cores)).await;
             let (running, stream, interception) =
                 started.map_err(|error| ErrorCode::Internal.because(error))??;
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
@@ -162,10 +190,10 @@ impl Backend for Native {
     }
 }
 
-fn filter(files_belong_to_root: bool) -> Result<&'static [seccompiler::sock_filter], SetupError> {
-    static COMPILED: [OnceLock<Result<seccompiler::BpfProgram, String>>; 2] = [const { OnceLock::new() }; 2];
-    let compile = || seccomp::compile(files_belong_to_root).map_err(|error| error.to_string());
-    COMPILED[usize::from(files_belong_to_root)]
+fn filter(extras: seccomp::Extras) -> Result<&'static [seccompiler::sock_filter], SetupError> {
+    static COMPILED: [OnceLock<Result<seccompiler::BpfProgram, String>>; 4] = [const { OnceLock::new() }; 4];
+    let compile = || seccomp::compile(extras).map_err(|error| error.to_string());
+    COMPILED[usize::from(extras.no_setgid) * 2 + usize::from(extras.no_affinity)]
         .get_or_init(compile)
         .as_deref()
         .map_err(|it| SetupError::Filter(it.clone()))

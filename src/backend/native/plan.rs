@@ -48,6 +48,7 @@ pub(super) struct Inputs<'a> {
     pub identity: Identity,
     /// Absent where the operator turned Landlock off.
     pub landlock_abi: Option<u32>,
+    pub cores: Option<rustix::thread::CpuSet>,
     pub filter: &'static [seccompiler::sock_filter],
     /// Whether a tracked file exists on the host.
     pub exists: &'a dyn Fn(&Path) -> bool,
@@ -60,7 +61,8 @@ enum Item<'a> {
     Device,
     Proc,
     Terminals,
-    Temporary,
+    /// With its size, if memory is limited.
+    Temporary(Option<u64>),
 }
 
 #[derive(Default)]
@@ -86,6 +88,7 @@ pub(super) fn plan(inputs: &Inputs<'_>) -> Vec<Step> {
         let rules = redirect::rules(&wanted.loopback_ports);
         planner.steps.extend([Step::Offer(Transport::Tcp, redirect::CONNECTIONS), Step::Redirect(rules)]);
     }
+    planner.steps.extend(inputs.cores.map(|cores| Step::BindToCores(cores.into())));
     planner.steps.push(Step::NewRoot);
     for (path, mode) in [(TRIPWIRE, 0o444), (EMPTY_FILE, 0o444), (UNREADABLE_FILE, 0)] {
         planner.make(Path::new(path), Node::File { contents: Vec::new(), mode });
@@ -109,8 +112,9 @@ fn items<'a>(inputs: &Inputs<'a>) -> Vec<(&'a Path, Item<'a>)> {
     let built_in = [
         ("/proc", Item::Proc),
         ("/dev/pts", Item::Terminals),
-        ("/dev/shm", Item::Temporary),
-        ("/tmp", Item::Temporary),
+        // Files in these count as memory, and no kill would free them, so they may not fill it.
+        ("/dev/shm", Item::Temporary(spec.limits.memory.map(|bytes| bytes / 4))),
+        ("/tmp", Item::Temporary(spec.limits.memory.map(|bytes| bytes / 2))),
     ];
     let built_in = (built_in.into_iter())
         .chain(DEVICES.iter().map(|path| (*path, Item::Device)))
@@ -151,7 +155,20 @@ impl Planner {
                 let options = &[(c"ptmxmode", c"0666"), (c"mode", c"0620"), (c"max", c"256")];
                 self.mount(c"devpts", options, target, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC);
             }
-            Item::Temporary => self.mount(c"tmpfs", &[(c"mode", c"1777")], target, WRITABLE),
+            Item::Temporary(size) => {
+                // An inode takes about a kilobyte, which the size does not count.
+                let limits =
+                    size.map(|bytes| [(c"size", bytes), (c"nr_inodes", bytes / 4096)]).into_iter().flatten();
+                let limits: Vec<_> = limits
+                    .map(|(key, count)| (key, CString::new(count.to_string()).unwrap_or_default()))
+                    .collect();
+                let options: Vec<_> = limits
+                    .iter()
+                    .map(|(key, count)| (*key, count.as_c_str()))
+                    .chain([(c"mode", c"1777")])
+                    .collect();
+                self.mount(c"tmpfs", &options, target, WRITABLE);
+            }
         }
     }
 
@@ -206,8 +223,9 @@ impl Planner {
         self.steps.push(Step::Bind { origin, target: c_path(target), flags });
     }
 
-    fn mount(&mut self, kind: &'static CStr, options: &'static [(&CStr, &CStr)], target: &Path, flags: u64) {
+    fn mount(&mut self, kind: &'static CStr, options: &[(&'static CStr, &CStr)], target: &Path, flags: u64) {
         self.make(target, Node::Directory);
+        let options = options.iter().map(|(key, value)| (*key, CString::from(*value))).collect();
         self.steps.push(Step::Mount { kind, options, target: c_path(target), flags });
         self.mounted.push((target.to_owned(), kind == c"tmpfs"));
         self.allow(target, Rights::WriteTree);
@@ -256,6 +274,7 @@ mod tests {
             system: &System::default(),
             identity: Identity { inside: ids, on_host: ids, leaves_root: false },
             landlock_abi: Some(4),
+            cores: None,
             filter: &[],
             exists: &|_| true,
         });

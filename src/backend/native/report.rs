@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::identity::Identity;
 use super::landlock::{ABI_WITH_RENAME, ABI_WITH_SOCKETS};
+use super::limits::{self, DELEGATION_REMEDY};
 use super::sys;
 use crate::backend::Finding;
 
@@ -30,6 +31,20 @@ pub(crate) fn host_findings() -> Vec<Finding> {
             },
         ),
     ];
+    let enforcement = limits::enforcement();
+    let without_cgroup = |name, how: &str, gap| match how {
+        "cgroup v2" => Finding::ok(name, format!("enforced by {how}")),
+        _ => Finding::warn(
+            name,
+            format!("enforced by {how}: {gap}"),
+            format!("for a cgroup, {DELEGATION_REMEDY}"),
+        ),
+    };
+    findings.extend([
+        without_cgroup("memory", enforcement.memory, "a burst can overshoot --memory for a moment"),
+        without_cgroup("cpus", enforcement.cpus, "--cpus takes no fraction"),
+        Finding::ok("processes", format!("--max-processes is enforced by {}", enforcement.processes)),
+    ]);
     // Its absence is reported by the launch that then fails.
     let Ok(abi @ 1..) = sys::landlock_abi() else { return findings };
     findings.push(match rename_gap(abi) {

@@ -53,12 +53,19 @@ const MODE_SETTERS: &[(c_long, u8, Option<u8>)] = &[
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 type Test = (u8, SeccompCmpOp, u64);
 
-/// `files_belong_to_root` also forbids the setgid bit. Others keep it, since shared project
-/// directories carry it, and tools copy a directory's mode.
-pub(super) fn compile(files_belong_to_root: bool) -> Result<BpfProgram, BackendError> {
+/// What only some sandboxes are denied.
+#[derive(Clone, Copy)]
+pub(super) struct Extras {
+    /// For root's files. Others keep the bit, since shared project directories carry it, and tools copy
+    /// a directory's mode.
+    pub no_setgid: bool,
+    /// Where the affinity is what limits the CPUs.
+    pub no_affinity: bool,
+}
+
+pub(super) fn compile(extras: Extras) -> Result<BpfProgram, BackendError> {
     let mut program = refuse_x32();
-    for (rules, errno) in
-        [(forbidden(files_belong_to_root)?, EPERM), (families()?, EAFNOSUPPORT), (always(OPAQUE), ENOSYS)]
+    for (rules, errno) in [(forbidden(extras)?, EPERM), (families()?, EAFNOSUPPORT), (always(OPAQUE), ENOSYS)]
     {
         let refusal = SeccompAction::Errno(errno as u32);
         let filter =
@@ -86,8 +93,9 @@ fn has_bits(index: u8, bits: c_int) -> Test {
     (index, SeccompCmpOp::MaskedEq(bits as u64), bits as u64)
 }
 
-fn forbidden(files_belong_to_root: bool) -> Result<Rules, BackendError> {
+fn forbidden(extras: Extras) -> Result<Rules, BackendError> {
     let mut rules = always(&FORBIDDEN.concat());
+    rules.extend(extras.no_affinity.then_some((libc::SYS_sched_setaffinity, Vec::new())));
     // A new user namespace gives capabilities back, and with them most of the kernel's attack surface.
     for call in [libc::SYS_clone, libc::SYS_unshare] {
         rules.insert(call, vec![rule([has_bits(0, libc::CLONE_NEWUSER)])?]);
@@ -98,7 +106,7 @@ fn forbidden(files_belong_to_root: bool) -> Result<Rules, BackendError> {
     rules.insert(libc::SYS_ioctl, requests.into_iter().collect::<Result<_, _>>()?);
     // A set-id program left in the workspace would give its owner's rights to any user of the host.
     let set_id = [libc::S_ISUID, libc::S_ISGID];
-    for bit in &set_id[..if files_belong_to_root { 2 } else { 1 }] {
+    for bit in &set_id[..if extras.no_setgid { 2 } else { 1 }] {
         for (call, mode, flags) in MODE_SETTERS {
             let (sets_bit, rules) = (has_bits(*mode, *bit as c_int), rules.entry(*call).or_default());
             match flags {

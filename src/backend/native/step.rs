@@ -15,6 +15,7 @@ pub(super) enum Step {
     BecomeUser(Ids),
     /// Leaves the terminal's session, so that only the host gets its signals.
     NewSession,
+    BindToCores(Box<rustix::thread::CpuSet>),
     SetHostname(&'static str),
     ConfigureLoopback(Messages),
     /// Makes a socket in the sandbox's network, and sends it to the host.
@@ -34,7 +35,7 @@ pub(super) enum Step {
     },
     Mount {
         kind: &'static CStr,
-        options: &'static [(&'static CStr, &'static CStr)],
+        options: Vec<(&'static CStr, CString)>,
         target: CString,
         flags: u64,
     },
@@ -85,7 +86,6 @@ pub(super) enum Origin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ownership {
     Unchanged,
-    /// The owner's, if nobody else could even look inside: the grant would otherwise be void.
     OwnerIfPrivate,
     Owner,
 }
@@ -97,6 +97,7 @@ impl fmt::Display for Step {
         match self {
             Self::BecomeUser(ids) => write!(f, "switch to uid {}", ids.uid),
             Self::NewSession => write!(f, "start a session"),
+            Self::BindToCores(_) => write!(f, "set the CPU affinity"),
             Self::SetHostname(_) => write!(f, "set the host name"),
             Self::ConfigureLoopback(_) => write!(f, "bring up the loopback interface"),
             Self::Offer(_, address) => write!(f, "listen on {address} for the gateway"),

@@ -7,11 +7,11 @@ mod terminal;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use super::{announce_ports, parse_positive_seconds, say};
+use super::{announce_ports, load_policy, say};
 use crate::backend;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Program, Spawn};
-use crate::policy::{Policy, Settings};
+use crate::policy::{Settings, units};
 use crate::sandbox::Sandbox;
 use crate::sandbox::process::{BRIEF_GRACE, Event, Exit, Process};
 use signals::Signals;
@@ -25,7 +25,7 @@ const NOT_FOUND: u8 = 127;
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// Kill the command, and all that it started, after this long
-    #[arg(long, value_name = "SECS", value_parser = parse_positive_seconds)]
+    #[arg(long, value_name = "SECS", value_parser = units::time_limit)]
     timeout: Option<Duration>,
 
     /// The program and its arguments
@@ -36,9 +36,14 @@ pub(super) struct Args {
     settings: Settings,
 }
 
-pub(super) async fn run(mut args: Args) -> Result<u8> {
-    args.settings.workspace.get_or_insert_with(|| ".".into());
-    let policy = Policy::new(&args.settings)?;
+pub(super) async fn run(args: Args) -> Result<u8> {
+    if !args.settings.volume.is_empty() || args.settings.max_sandboxes.is_some() {
+        return Err(Error::invalid(
+            "--volume and --max-sandboxes are for a server's callers; to keep files from a run, use --writable-root",
+        ));
+    }
+    let policy =
+        load_policy(args.settings.clone(), Settings { workspace: Some(".".into()), ..Settings::default() })?;
     let backend = backend::select(&policy);
     let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors)
         .map_err(|error| Error::io("inspect stdio", error))?;
@@ -46,8 +51,13 @@ pub(super) async fn run(mut args: Args) -> Result<u8> {
     announce_ports(&sandbox);
     let mut warnings = Warnings::default();
     let outcome = run_in(&sandbox, &args, wiring, &mut warnings).await;
+    let expired = sandbox.has_expired();
     sandbox.close().await;
     warnings.say(sandbox.take_warnings().await);
+    if expired && !outcome.as_ref().is_ok_and(|code| *code < 128) {
+        say("the sandbox's --lifetime expired, and the command was killed");
+        return Ok(TIMED_OUT);
+    }
     outcome
 }
 

@@ -5,6 +5,7 @@
 //! the guest ends it with [`ToHost::Closed`]. In each direction a channel may have [`WINDOW`] bytes
 //! of data under way, so a slow reader holds up its own channel only.
 
+pub mod archive;
 mod codec;
 
 use std::ffi::OsString;
@@ -66,6 +67,10 @@ wire! {
         7 => Closed,
         /// An `Accept` has got its connection.
         8 => Connected,
+        /// The command is being killed, because the sandbox is over its memory limit and it holds the most.
+        9 => OverMemory,
+        /// The sandbox is at its limit of processes, and this command holds the most.
+        10 => OutOfProcesses,
     }
 }
 
@@ -78,6 +83,8 @@ wire! {
         /// Files to write before anything runs.
         seeds: Vec<(PathBuf, Blob)>,
         max_processes: u32,
+        /// The limit in bytes, if it is for the guest to enforce.
+        memory: Option<u64>,
         /// Ports of the loopback to listen on, for `Accept`.
         ports: Vec<u16>,
         /// The soft limit on descriptors that commands start with.
@@ -188,6 +195,10 @@ wire! {
         2 => List { path: PathBuf, depth: u32, limit: u32 },
         3 => MakeDirectory { path: PathBuf, parents: bool },
         4 => Remove { path: PathBuf, recursive: bool },
+        /// Sends a file or a directory as an [`archive`].
+        5 => Pack { path: PathBuf },
+        /// Merges the [`archive`] on its input into the path.
+        6 => Unpack { path: PathBuf },
     }
 }
 

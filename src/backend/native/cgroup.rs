@@ -1,0 +1,108 @@
+//! Limits through cgroup v2, where a part of the tree has been delegated to us.
+//!
+//! We never make room for ourselves anywhere else: a cgroup that systemd or a container engine manages
+//! is not ours to change, and moving out of it would shed the limits that it puts on us.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use rustix::process::Pid;
+
+use crate::host::random_hex;
+use crate::policy::Limits;
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const PERIOD_MICROSECONDS: f64 = 100_000.0;
+
+/// The cgroup below which we may make others, and the controllers that those get.
+pub(super) struct Delegation {
+    directory: PathBuf,
+    pub memory: bool,
+    pub cpu: bool,
+}
+
+pub(super) fn delegation() -> Option<&'static Delegation> {
+    static FOUND: OnceLock<Option<Delegation>> = OnceLock::new();
+    FOUND.get_or_init(claim).as_ref()
+}
+
+fn claim() -> Option<Delegation> {
+    let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let directory = Path::new(MOUNT).join(membership.lines().find_map(|line| line.strip_prefix("0::/"))?);
+    let lists = |file: &str, word: &str| {
+        fs::read_to_string(directory.join(file)).is_ok_and(|it| it.split_whitespace().any(|it| it == word))
+    };
+    let offered: Vec<&str> =
+        ["memory", "cpu"].into_iter().filter(|name| lists("cgroup.controllers", name)).collect();
+    rustix::fs::access(directory.join("cgroup.procs"), rustix::fs::Access::WRITE_OK)
+        .ok()
+        .filter(|()| !offered.is_empty())?;
+
+    let is_marked = ["user.delegate", "trusted.delegate"]
+        .iter()
+        .any(|name| rustix::fs::getxattr(&directory, *name, &mut [0; 8]).is_ok());
+    let is_alone = fs::read_to_string(directory.join("cgroup.procs"))
+        .is_ok_and(|it| it.trim() == std::process::id().to_string());
+    if is_marked && is_alone {
+        // A cgroup that hands controllers down may hold no process itself.
+        let own = directory.join("tideyard");
+        fs::create_dir_all(&own).and_then(|()| fs::write(own.join("cgroup.procs"), "0")).ok()?;
+        offered
+            .iter()
+            .for_each(|name| _ = fs::write(directory.join("cgroup.subtree_control"), format!("+{name}")));
+    }
+    let (memory, cpu) = (lists("cgroup.subtree_control", "memory"), lists("cgroup.subtree_control", "cpu"));
+    Some(Delegation { directory, memory, cpu })
+}
+
+/// One sandbox's cgroup, which is removed when this is dropped.
+pub(super) struct Cgroup(PathBuf);
+
+impl Cgroup {
+    /// `None` if no limit is asked for that a cgroup could enforce here.
+    pub fn create(limits: &Limits) -> io::Result<Option<Self>> {
+        let Some(parent) = limits.memory.map(drop).or(limits.cpus.map(drop)).and_then(|()| delegation())
+        else {
+            return Ok(None);
+        };
+        let (memory, cpus) = (limits.memory.filter(|_| parent.memory), limits.cpus.filter(|_| parent.cpu));
+        if memory.is_none() && cpus.is_none() {
+            return Ok(None);
+        }
+        let path = parent.directory.join(format!("tideyard-{}", random_hex(8).map_err(io::Error::other)?));
+        let cgroup = fs::create_dir(&path).map(|()| Self(path))?;
+        if let Some(bytes) = memory {
+            fs::write(cgroup.0.join("memory.max"), bytes.to_string())?;
+            // The file is absent where swap is not accounted.
+            if cgroup.0.join("memory.swap.max").exists() {
+                fs::write(cgroup.0.join("memory.swap.max"), "0")?;
+            }
+        }
+        if let Some(cpus) = cpus {
+            fs::write(
+                cgroup.0.join("cpu.max"),
+                format!("{:.0} {PERIOD_MICROSECONDS}", cpus * PERIOD_MICROSECONDS),
+            )?;
+        }
+        Ok(Some(cgroup))
+    }
+
+    /// Uses rustix alone, since the child that it moves shares our `errno`.
+    pub fn admit(&self, pid: Pid) -> rustix::io::Result<()> {
+        super::identity::write_file(&self.0.join("cgroup.procs"), &pid.to_string())
+    }
+
+    /// How many processes the kernel has killed for memory.
+    pub fn memory_kills(&self) -> u64 {
+        let events = fs::read_to_string(self.0.join("memory.events")).unwrap_or_default();
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or_default()
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.0);
+    }
+}

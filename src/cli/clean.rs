@@ -1,0 +1,49 @@
+//! `tideyard clean`
+
+use std::time::Duration;
+
+use super::print;
+use crate::error::{Error, Result, printable};
+use crate::host::store::{Store, remove_unless_leased};
+use crate::policy::units;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Also delete the lasting homes of workspaces
+    #[arg(long)]
+    homes: bool,
+
+    /// Also delete volumes
+    #[arg(long)]
+    volumes: bool,
+
+    /// Delete only what has not been used for this long, such as 30d or 12h
+    #[arg(long, value_name = "AGE", value_parser = units::duration)]
+    older_than: Option<Duration>,
+}
+
+pub(super) fn run(args: &Args) -> Result<u8> {
+    let store = Store::locate()?;
+    let named = [("homes", args.homes), ("volumes", args.volumes)].into_iter().filter(|(_, named)| *named);
+    let stored = named.map(|(kind, _)| store.stored(kind)).collect::<Result<Vec<_>>>()?;
+    let (mut report, mut failure) = (String::new(), None);
+    // A running Tideyard's scratch space is no news.
+    for (path, is_stored) in
+        store.scratch_areas().map(|it| (it, false)).chain(stored.into_iter().flatten().map(|it| (it, true)))
+    {
+        let age =
+            path.symlink_metadata().and_then(|it| it.modified()).ok().and_then(|used| used.elapsed().ok());
+        if args.older_than.is_some_and(|limit| age.unwrap_or_default() < limit) {
+            continue;
+        }
+        let shown = printable(&path.to_string_lossy());
+        match remove_unless_leased(&path) {
+            Ok(true) => report += &format!("removed {shown}\n"),
+            Ok(false) if is_stored => report += &format!("kept {shown}: it is in use\n"),
+            Ok(false) => {}
+            Err(error) => failure = Some(Error::io(format!("remove {shown}"), error)),
+        }
+    }
+    print(if report.is_empty() && failure.is_none() { "nothing to remove\n" } else { &report })?;
+    failure.map_or(Ok(0), Err)
+}

@@ -1,0 +1,76 @@
+//! `tideyard mcp --print-config`
+
+use std::env;
+use std::ffi::OsString;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::Args;
+use crate::cli::own_path;
+use crate::error::{Error, Result};
+use crate::policy::{Settings, paths};
+
+/// Flags whose values are paths, which a client would resolve from some other directory.
+const PATH_FLAGS: &[&str] = &["--workspace", "--readable-root", "--writable-root", "--audit-log", "--config"];
+/// Variables that say where things are, and that a desktop client would not pass on.
+const LOCATIONS: &[&str] =
+    &["PATH", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "CARGO_HOME", "RUSTUP_HOME"];
+
+pub(super) fn for_args(args: &Args) -> Result<Value> {
+    #[cfg(feature = "http")]
+    if let Some(address) = args.http.listen {
+        return Ok(json!({"mcpServers": {"tideyard": over_http(address, &args.http)?}}));
+    }
+    Ok(json!({"mcpServers": {"tideyard": over_stdio(&args.settings)?}}))
+}
+
+#[cfg(feature = "http")]
+fn over_http(address: std::net::SocketAddr, options: &crate::http::Options) -> Result<Value> {
+    let Some(token) = options.given_token(address)?.filter(|_| address.port() != 0) else {
+        return Err(Error::invalid(
+            "a client's config needs a port and a token that last; name a port, and set TIDEYARD_TOKEN",
+        ));
+    };
+    let mut entry = json!({"type": "http", "url": format!("{}/mcp", options.url(address))});
+    token.iter().for_each(|token| entry["headers"] = json!({"Authorization": format!("Bearer {token}")}));
+    Ok(entry)
+}
+
+fn text(value: impl Into<OsString>) -> Result<String> {
+    value.into().into_string().map_err(|value| {
+        Error::invalid(format!(
+            "{} is not UTF-8, which a client's JSON cannot hold; rename it",
+            value.display()
+        ))
+    })
+}
+
+fn over_stdio(settings: &Settings) -> Result<Value> {
+    let absolute = |path: &str| {
+        let path = paths::expand_home(Path::new(path));
+        text(
+            path.canonicalize()
+                .or_else(|_| std::path::absolute(&path))
+                .map_err(|error| Error::io("resolve a path", error))?,
+        )
+    };
+    let mut args = Vec::<String>::new();
+    for word in env::args_os().skip(1).filter(|word| word != "--print-config").map(text) {
+        let word = word?;
+        args.push(match word.split_once('=') {
+            _ if args.last().is_some_and(|flag| PATH_FLAGS.contains(&flag.as_str())) => absolute(&word)?,
+            Some((flag, path)) if PATH_FLAGS.contains(&flag) => format!("{flag}={}", absolute(path)?),
+            _ => word,
+        });
+    }
+    let passed_on =
+        settings.env.iter().filter_map(|entry| entry.to_str()).filter(|entry| !entry.contains('='));
+    let mut variables = Map::new();
+    for name in LOCATIONS.iter().copied().chain(passed_on) {
+        if let Some(value) = env::var_os(name) {
+            variables.insert(name.into(), text(value)?.into());
+        }
+    }
+    Ok(json!({"command": text(own_path()?)?, "args": args, "env": variables}))
+}

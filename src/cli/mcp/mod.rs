@@ -1,0 +1,82 @@
+//! `tideyard mcp`
+
+mod client_config;
+#[cfg(feature = "http")]
+mod listen;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{announce_ports, load_policy, print, say};
+use crate::error::{Error, Result};
+use crate::policy::{Settings, units};
+use crate::tools::{ToolGroup, ToolSet};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The groups of tools to offer [default: all]
+    #[arg(long, value_name = "GROUP,...", value_delimiter = ',')]
+    tools: Vec<ToolGroup>,
+
+    /// Answer a call after this long, and leave its work running; 0 waits to the end
+    #[arg(long, value_name = "SECS", default_value = "45", value_parser = units::duration)]
+    yield_after: Duration,
+
+    /// Print the JSON that makes an MCP client use this server with these flags
+    #[arg(long)]
+    print_config: bool,
+
+    #[cfg(feature = "http")]
+    #[command(flatten)]
+    http: crate::http::Options,
+
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub(super) async fn run(args: Args) -> Result<u8> {
+    let policy = load_policy(args.settings.clone(), Settings::default())?;
+    if args.print_config {
+        return print(&format!("{:#}\n", client_config::for_args(&args)?)).map(|()| 0);
+    }
+    let mut builder = ToolSet::builder(policy).yield_after(args.yield_after);
+    if !args.tools.is_empty() {
+        builder = builder.groups(args.tools.iter().copied());
+    }
+    let (tools, stop) = (Arc::new(builder.build()?), stop_signal()?);
+    #[cfg(feature = "http")]
+    if let Some(address) = args.http.listen {
+        return listen::serve(address, &args.http, tools, stop).await.map(|()| 0);
+    }
+    start(&tools).await?;
+    tokio::select! {
+        () = crate::mcp::stdio::serve(tools.clone()) => {}
+        () = stop => {}
+    }
+    close(&tools).await;
+    Ok(0)
+}
+
+/// Starts the default sandbox before any client is served, so that a host that cannot isolate is known at once.
+async fn start(tools: &ToolSet) -> Result<()> {
+    tools.sandbox().await.map(|sandbox| announce_ports(&sandbox))
+}
+
+async fn close(tools: &ToolSet) {
+    tools.close().await.iter().for_each(|warning| say(format!("warning: {warning}")));
+}
+
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let listen = |kind| signal(kind).map_err(|error| Error::io("listen for signals", error));
+    let (mut terminate, mut interrupt, mut hangup) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?, listen(SignalKind::hangup())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}

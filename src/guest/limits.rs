@@ -1,0 +1,116 @@
+//! Watches a sandbox's memory and its number of processes, while commands run.
+//!
+//! The kernel refuses forks past the limit, so for processes this only finds out whom to tell. Memory
+//! it enforces, where no cgroup does.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use super::sys;
+use super::tree::{Process, Tree};
+
+/// The guest and one reaper count towards the kernel's limit too.
+pub const OWN_PROCESSES: u64 = 2;
+/// How fast a program can fill memory, in bytes a millisecond. It sets how soon to look again.
+const FILL_RATE: u64 = 4 << 20;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const IN_MEMORY: [&std::ffi::CStr; 2] = [c"/tmp", c"/dev/shm"];
+
+pub struct Supervisor {
+    max_processes: u64,
+    memory: Option<u64>,
+    pub next_check: Instant,
+    /// The newest pid and the number of threads, at the last count.
+    counted: (u64, u64),
+}
+
+/// The reaper of the command that holds the most, for each limit that was reached.
+#[derive(Default)]
+pub struct Excess {
+    pub memory: Option<i32>,
+    pub processes: Option<(i32, u64)>,
+}
+
+impl Supervisor {
+    pub fn new(max_processes: u32, memory: Option<u64>) -> Self {
+        Self { max_processes: max_processes.into(), memory, next_check: Instant::now(), counted: (1, 1) }
+    }
+
+    pub fn max_processes(&self) -> u64 {
+        self.max_processes
+    }
+
+    /// `room` is how many more processes must fit.
+    pub fn check(&mut self, reapers: &[i32], room: u64) -> Excess {
+        let started = Instant::now();
+        self.next_check = started + LONGEST_PAUSE;
+        let (newest, limit) = (newest_pid(), self.max_processes + OWN_PROCESSES);
+        // There cannot be more threads than there were, plus the pids handed out since.
+        let at_most =
+            newest.and_then(|newest| newest.checked_sub(self.counted.0)).map(|new| new + self.counted.1);
+        if self.memory.is_none() && at_most.is_some_and(|count| count + room <= limit) {
+            return Excess::default();
+        }
+        let mut all = Tree::scan();
+        self.counted = (newest.unwrap_or_default(), all.threads());
+        let trees: BTreeMap<i32, Vec<Process>> =
+            reapers.iter().map(|pid| (*pid, all.take_descendants(*pid))).collect();
+        let totals = |measure: &dyn Fn(&Process) -> u64| -> Vec<(u64, i32)> {
+            trees.iter().map(|(reaper, tree)| (tree.iter().map(measure).sum(), *reaper)).collect()
+        };
+        let mut excess = Excess::default();
+        if self.counted.1 + room > limit {
+            excess.processes =
+                totals(&|it| it.threads).into_iter().max().map(|(threads, reaper)| (reaper, threads));
+        }
+        let Some(limit) = self.memory else { return excess };
+        let files: u64 = IN_MEMORY.iter().map(|path| sys::used_bytes(path)).sum();
+        let sum = |totals: &[(u64, i32)]| totals.iter().map(|(bytes, _)| bytes).sum::<u64>();
+        // Resident sizes are cheap to get, but count shared pages and mapped files many times over.
+        let mut used = files + sum(&totals(&|it| it.resident_pages * sys::page_bytes()));
+        if used > limit {
+            let shares: BTreeMap<i32, Share> =
+                trees.values().flatten().map(|it| (it.pid, share_of(it.pid))).collect();
+            let (private, shared) =
+                shares.values().fold((0, 0), |sum, it| (sum.0 + it.private, sum.1 + it.shared));
+            // Shared memory is often a file in /dev/shm, and must not be counted twice.
+            used = private + shared.max(files);
+            let largest = totals(&|it| shares[&it.pid].private + shares[&it.pid].shared).into_iter().max();
+            excess.memory = largest.filter(|_| used > limit).map(|(_, reaper)| reaper);
+        }
+        // Watching may take a tenth of a core, and no more.
+        let pause = Duration::from_millis(limit.saturating_sub(used) / FILL_RATE).max(started.elapsed() * 9);
+        self.next_check = Instant::now() + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        excess
+    }
+}
+
+fn newest_pid() -> Option<u64> {
+    fs::read_to_string("/proc/loadavg").ok()?.split_ascii_whitespace().last()?.parse().ok()
+}
+
+/// A process's part of the memory that the kernel cannot simply drop, in bytes.
+struct Share {
+    private: u64,
+    shared: u64,
+}
+
+fn share_of(pid: i32) -> Share {
+    // A process can hide the first file, and is then charged in full for the pages that it shares.
+    let (text, [anonymous, swapped, shared]) = match fs::read(format!("/proc/{pid}/smaps_rollup")) {
+        Ok(text) if !text.is_empty() => (text, ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"]),
+        _ => (
+            fs::read(format!("/proc/{pid}/status")).unwrap_or_default(),
+            ["RssAnon:", "VmSwap:", "RssShmem:"],
+        ),
+    };
+    let text = String::from_utf8_lossy(&text);
+    let bytes = |name| {
+        let kilobytes =
+            text.lines().find_map(|line| line.strip_prefix(name)?.trim().strip_suffix(" kB")?.parse().ok());
+        kilobytes.unwrap_or(0u64) << 10
+    };
+    Share { private: bytes(anonymous) + bytes(swapped), shared: bytes(shared) }
+}

@@ -1,0 +1,165 @@
+//! What the HTTP front doors share: listening, who may connect, and shutting down.
+
+mod guard;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use axum::Router;
+use axum::serve::ListenerExt;
+use tokio::net::TcpListener;
+
+use crate::error::{Error, Result};
+use crate::host::random_hex;
+use crate::policy::network::Host;
+use guard::Guard;
+
+const TOKEN_VARIABLE: &str = "TIDEYARD_TOKEN";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "HTTP")]
+pub(crate) struct Options {
+    /// Serve HTTP at this address; a bare port is on the loopback, and port 0 picks one
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pub listen: Option<SocketAddr>,
+
+    /// Ask for no token, so that any local program can connect; on the loopback only
+    #[arg(long, requires = "listen")]
+    no_auth: bool,
+
+    /// Admit web pages from this origin, such as http://localhost:6274 (repeatable)
+    #[arg(long, value_name = "ORIGIN", requires = "listen", value_parser = Origin::parse)]
+    cors: Vec<Origin>,
+
+    /// The address at which clients reach this server through a proxy
+    #[arg(long, value_name = "URL", requires = "listen", value_parser = BaseUrl::parse)]
+    base_url: Option<BaseUrl>,
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let on_loopback = text
+        .strip_prefix("localhost:")
+        .unwrap_or(text)
+        .parse()
+        .map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or_else(|_| text.parse())
+        .or(Err("expected a port, or an address and a port, such as 127.0.0.1:8000"))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Origin {
+    scheme: String,
+    host: Host,
+    port: Option<u16>,
+}
+
+impl Origin {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        const ADVICE: &str = "expected one origin, such as https://app.example.com, with no path or wildcard";
+        let (scheme, authority) =
+            text.split_once("://").filter(|(scheme, _)| !scheme.is_empty()).ok_or(ADVICE)?;
+        let (host, port) =
+            Host::parse_authority(authority.strip_suffix('/').unwrap_or(authority)).or(Err(ADVICE))?;
+        let scheme = scheme.to_ascii_lowercase();
+        let port = port.filter(|port| !matches!((scheme.as_str(), port), ("http", 80) | ("https", 443)));
+        Ok(Self { scheme, host, port })
+    }
+}
+
+#[derive(Clone)]
+struct BaseUrl {
+    origin: Origin,
+    /// Without a final slash.
+    whole: String,
+    path: String,
+}
+
+impl BaseUrl {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        const ADVICE: &str = "expected a URL such as https://tools.example.com/tideyard";
+        let whole = text.trim_end_matches('/');
+        let (origin, path) =
+            whole.split_at(whole.match_indices('/').nth(2).map_or(whole.len(), |(at, _)| at));
+        let origin = Origin::parse(origin)
+            .ok()
+            .filter(|it| it.scheme == "http" || it.scheme == "https")
+            .ok_or(ADVICE)?;
+        let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#".contains(&byte));
+        is_plain.then(|| Self { origin, whole: whole.into(), path: path.into() }).ok_or(ADVICE)
+    }
+}
+
+impl Options {
+    /// The token that the operator chose. `Some(None)` where none is asked for.
+    pub fn given_token(&self, address: SocketAddr) -> Result<Option<Option<String>>> {
+        if self.no_auth && !address.ip().is_loopback() {
+            return Err(Error::invalid(format!(
+                "--no-auth would let anyone who reaches {address} run commands; listen on the loopback, or drop the flag"
+            )));
+        }
+        let Some(token) = std::env::var_os(TOKEN_VARIABLE).filter(|_| !self.no_auth) else {
+            return Ok(self.no_auth.then_some(None));
+        };
+        match token.into_string() {
+            Ok(token) if !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()) => {
+                Ok(Some(Some(token)))
+            }
+            _ => Err(Error::invalid(format!(
+                "{TOKEN_VARIABLE} must be ASCII without spaces, and not empty; unset it to have one made"
+            ))),
+        }
+    }
+
+    /// Where clients find a server that listens at `address`.
+    pub fn url(&self, address: SocketAddr) -> String {
+        self.base_url.as_ref().map_or_else(|| format!("http://{address}"), |base| base.whole.clone())
+    }
+
+    /// What a proxy puts before our paths.
+    pub fn path_prefix(&self) -> &str {
+        self.base_url.as_ref().map_or("", |base| &base.path)
+    }
+}
+
+/// A socket that is bound, and not yet served.
+pub(crate) struct Listener {
+    socket: TcpListener,
+    guard: Guard,
+    pub address: SocketAddr,
+    /// Set if we made the token, so that the operator must be told it.
+    pub made_token: Option<String>,
+}
+
+impl Listener {
+    pub async fn bind(address: SocketAddr, options: &Options) -> Result<Self> {
+        let given = options.given_token(address)?;
+        let made_token = given.is_none().then(|| random_hex(24)).transpose()?;
+        let failed =
+            |error| Error::io(format!("listen on {address}"), error).advise("--listen 0 picks a free port");
+        let socket = TcpListener::bind(address).await.map_err(failed)?;
+        let guard = Guard {
+            token: given.flatten().or(made_token.clone()).map(|token| blake3::hash(token.as_bytes())),
+            on_loopback: address.ip().is_loopback(),
+            public: options.base_url.as_ref().map(|base| base.origin.clone()),
+            cors: options.cors.clone(),
+        };
+        Ok(Self { address: socket.local_addr().map_err(failed)?, socket, guard, made_token })
+    }
+
+    /// Serves until `shutdown`, and then until the open requests have been answered.
+    pub async fn serve(
+        self,
+        routes: Router,
+        shutdown: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<()> {
+        let routes = routes
+            .route(guard::HEALTH_PATH, axum::routing::get(async || "ok\n"))
+            .layer(axum::middleware::from_fn_with_state(Arc::new(self.guard), guard::check));
+        let socket = self.socket.tap_io(|stream| _ = stream.set_nodelay(true));
+        axum::serve(socket, routes)
+            .with_graceful_shutdown(shutdown)
+            .await
+            .map_err(|error| Error::io("serve HTTP", error))
+    }
+}

@@ -1,0 +1,189 @@
+//! Builds a policy in code.
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{Backend, GitMode, IsolationLevel, NetworkMode, Policy, SandboxMode, Settings, config};
+use crate::error::{Error, Result};
+
+/// Builds a [`Policy`]. Each method is the command line's flag of the same name.
+///
+/// ```
+/// # fn main() -> tideyard::Result<()> {
+/// let policy = tideyard::Policy::builder()
+///     .readable_root("/usr/share")
+///     .allow_host("api.example.com")
+///     .memory(512 << 20)
+///     .build()?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct PolicyBuilder {
+    settings: Settings,
+    mounts: Vec<(PathBuf, String)>,
+    /// The first mistake, which `build` reports.
+    error: Option<Error>,
+}
+
+impl PolicyBuilder {
+    /// Starts from the `TIDEYARD_*` variables, which are named after the flags: `TIDEYARD_WORKSPACE`,
+    /// `TIDEYARD_MEMORY=2G`, `TIDEYARD_ALLOW_HOST=a.example,b.example`.
+    pub fn from_env() -> Self {
+        let variables = std::env::vars_os()
+            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+        match config::from_variables(variables) {
+            Ok(settings) => Self { settings, ..Self::default() },
+            Err(error) => Self { error: Some(error), ..Self::default() },
+        }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.settings);
+        self
+    }
+
+    fn with_checked<T>(
+        mut self,
+        what: String,
+        checked: Result<T, &str>,
+        change: impl FnOnce(&mut Settings, T),
+    ) -> Self {
+        match checked {
+            Ok(value) => change(&mut self.settings, value),
+            Err(reason) => _ = self.error.get_or_insert(Error::invalid(format!("{what}: {reason}"))),
+        }
+        self
+    }
+
+    /// The one project directory. Without one, a sandbox gets an empty directory that ends with it.
+    pub fn workspace(self, directory: impl Into<PathBuf>) -> Self {
+        self.with(|it| it.workspace = Some(directory.into()))
+    }
+
+    /// Whether the workspace is writable.
+    pub fn sandbox_mode(self, mode: SandboxMode) -> Self {
+        self.with(|it| it.sandbox_mode = Some(mode))
+    }
+
+    /// Adds a file or directory that commands may read.
+    pub fn readable_root(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|it| it.readable_root.push(path.into()))
+    }
+
+    /// Adds a file or directory that commands may read and write.
+    pub fn writable_root(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|it| it.writable_root.push(path.into()))
+    }
+
+    /// What commands may do to the workspace's git repository.
+    pub fn git(self, mode: GitMode) -> Self {
+        self.with(|it| it.git = Some(mode))
+    }
+
+    /// Whether the toolchains on `PATH` are readable, as they are by default.
+    pub fn toolchains(self, shown: bool) -> Self {
+        self.with(|it| it.no_toolchains = Some(!shown))
+    }
+
+    /// Sets a variable for every command. Its value is never logged.
+    pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.error = self.error.or(super::check_variable(name.as_ref(), value.as_ref()).err());
+        let entry: OsString = [name.as_ref(), value.as_ref()].join(OsStr::new("="));
+        self.with(|it| it.env.push(entry))
+    }
+
+    /// Whether any public address may be reached.
+    pub fn network(self, open: bool) -> Self {
+        self.with(|it| (it.network, it.no_network) = (Some(open), it.no_network.filter(|_| !open)))
+    }
+
+    /// Allows `host`, `host:port`, `*.example.com` or `localhost:port`. Without a port, 80 and 443.
+    pub fn allow_host(self, rule: impl AsRef<str>) -> Self {
+        let rule = rule.as_ref();
+        self.with_checked(format!("allow_host({rule:?})"), rule.parse(), |it, rule| it.allow_host.push(rule))
+    }
+
+    /// Insists on one kind of gateway.
+    pub fn network_mode(self, mode: NetworkMode) -> Self {
+        self.with(|it| it.network_mode = Some(mode))
+    }
+
+    /// The most memory for a sandbox, in bytes.
+    pub fn memory(self, bytes: u64) -> Self {
+        self.with(|it| it.memory = Some(bytes))
+    }
+
+    /// The most cores for a sandbox.
+    pub fn cpus(self, cores: f64) -> Self {
+        self.with(|it| it.cpus = Some(cores))
+    }
+
+    /// The most processes and threads in a sandbox.
+    pub fn max_processes(self, count: u32) -> Self {
+        self.with(|it| it.max_processes = Some(count))
+    }
+
+    /// The longest that a sandbox lives, however often it is extended.
+    pub fn lifetime(self, time: Duration) -> Self {
+        self.with(|it| it.lifetime = Some(time))
+    }
+
+    /// Whether to use a throw-away home in place of the workspace's lasting one.
+    pub fn fresh_home(self, fresh: bool) -> Self {
+        self.with(|it| it.fresh_home = Some(fresh))
+    }
+
+    /// Adds a lasting volume that `launch_sandbox` may mount.
+    pub fn volume(self, name: impl AsRef<str>) -> Self {
+        let name = name.as_ref();
+        self.with_checked(format!("volume({name:?})"), super::volume_name(name), |it, name| {
+            it.volume.push(name)
+        })
+    }
+
+    /// Adds a lasting volume, and mounts it at an absolute path in the sandbox.
+    pub fn mount_volume(mut self, name: impl AsRef<str>, path: impl Into<PathBuf>) -> Self {
+        self.mounts.push((path.into(), name.as_ref().into()));
+        self.volume(name)
+    }
+
+    /// The most sandboxes that `launch_sandbox` may have running at once.
+    pub fn max_sandboxes(self, count: u32) -> Self {
+        self.with(|it| it.max_sandboxes = Some(count))
+    }
+
+    /// Where sandboxes run.
+    pub fn backend(self, backend: Backend) -> Self {
+        self.with(|it| it.backend = Some(backend))
+    }
+
+    /// The kernel mechanisms of the native back end.
+    pub fn isolation(self, level: IsolationLevel) -> Self {
+        self.with(|it| it.isolation = Some(level))
+    }
+
+    /// Appends each command, tool call and connection decision to a file, as JSON Lines.
+    pub fn audit_log(self, file: impl Into<PathBuf>) -> Self {
+        self.with(|it| it.audit_log = Some(file.into()))
+    }
+
+    /// Fills what is not set here from a config file. Unlike the command line, the library reads none unasked.
+    pub fn config(self, file: impl Into<PathBuf>) -> Self {
+        self.with(|it| it.config = Some(file.into()))
+    }
+
+    /// Fills what is not set here from a template of the config file.
+    pub fn template(self, name: impl Into<String>) -> Self {
+        self.with(|it| it.template = Some(name.into()))
+    }
+
+    /// Checks the settings, and resolves their paths.
+    pub fn build(self) -> Result<Policy> {
+        self.error.map_or(Ok(()), Err)?;
+        let mut policy = Policy::new(self.settings)?;
+        policy.mount_volumes(self.mounts)?;
+        Ok(policy)
+    }
+}

@@ -1,0 +1,244 @@
+//! The config file, and the `TIDEYARD_*` variables.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::paths;
+use super::settings::{Keys, Settings};
+use crate::error::{Error, Result, describe, suggestion};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const VARIABLE_PREFIX: &str = "TIDEYARD_";
+
+/// Where in the text, and what.
+type Complaint = (Range<usize>, String);
+
+#[derive(Debug, Default)]
+pub(super) struct Config {
+    pub path: Option<PathBuf>,
+    pub settings: Settings,
+    pub templates: BTreeMap<String, Settings>,
+}
+
+/// The file that is read when none is named.
+pub(crate) fn default_path() -> Option<PathBuf> {
+    Some(paths::directory_from("XDG_CONFIG_HOME", &paths::home()?, ".config").join("tideyard/config.toml"))
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let failed = |cause: &str| Error::invalid(format!("--config {}: {cause}", path.display()));
+        let mut bytes = Vec::new();
+        let path = std::path::absolute(path)
+            .and_then(|path| {
+                std::fs::File::open(&path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map(|_| path)
+            })
+            .map_err(|error| failed(&describe(&error)).advise("name a TOML file that can be read"))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(failed("the file is larger than the limit of 1 MiB"));
+        }
+        let text = decode(&bytes).ok_or_else(|| failed("the file is not UTF-8; save it in that encoding"))?;
+        let mut config = Self::parse(&text).map_err(|(place, cause)| {
+            let line = text.bytes().take(place.start).filter(|byte| *byte == b'\n').count() + 1;
+            Error::invalid(format!("{}:{line}: {cause}", path.display()))
+        })?;
+        let directory = path.parent().unwrap_or(&path);
+        config
+            .templates
+            .values_mut()
+            .chain([&mut config.settings])
+            .for_each(|settings| settings.anchor(directory));
+        Ok(Self { path: Some(path), ..config })
+    }
+
+    fn parse(text: &str) -> Result<Self, Complaint> {
+        let table = DeTable::parse(text).map_err(|error| {
+            (error.span().unwrap_or_default(), format!("not valid TOML: {}", error.message()))
+        });
+        let (mut table, mut keys, mut config) = (table?.into_inner(), Keys::new(), Self::default());
+        if let Some(templates) = table.remove("templates") {
+            let misshapen = |value: &Spanned<DeValue<'_>>| {
+                (value.span(), "a template is a table: [templates.NAME]".to_owned())
+            };
+            for (name, template) in templates.get_ref().as_table().ok_or_else(|| misshapen(&templates))? {
+                let table = template.get_ref().as_table().ok_or_else(|| misshapen(template))?;
+                config.templates.insert(
+                    name.get_ref().to_string(),
+                    read_table(table, &mut keys, &["config", "template", "templates"])?,
+                );
+            }
+        }
+        config.settings = read_table(&table, &mut keys, &["config"])?;
+        Ok(config)
+    }
+
+    pub fn template(&self, name: &str) -> Result<Settings> {
+        self.templates.get(name).cloned().ok_or_else(|| {
+            let (name, known) = (format!("{name:.64}"), || self.templates.keys().map(String::as_str));
+            let remedy = match known().collect::<Vec<_>>().join(", ") {
+                names if names.is_empty() => format!("; define it in the config file, as [templates.{name}]"),
+                names => format!(" (there are: {names}){}", suggestion(&name, known())),
+            };
+            Error::invalid(format!("there is no template `{name}`{remedy}"))
+        })
+    }
+}
+
+/// Takes what Windows editors save, too: a byte-order mark, or UTF-16 with one.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
+        (pairs, []) => {
+            char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
+        }
+        _ => None,
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+fn read_table(table: &DeTable<'_>, keys: &mut Keys, misplaced: &[&str]) -> Result<Settings, Complaint> {
+    let mut entries: Vec<_> = table.iter().collect();
+    entries.sort_by_key(|(key, _)| key.span().start);
+    let (mut settings, mut seen) = (Settings::default(), Vec::new());
+    for (key, value) in entries {
+        let name = key.get_ref().replace('_', "-");
+        let complain = |cause: String| (key.span(), cause);
+        if misplaced.contains(&name.as_str()) {
+            return Err(complain(format!("`{name}` cannot be set here; remove it")));
+        }
+        if name == "template" && value.get_ref().is_table() {
+            return Err(complain("unknown table `template`; did you mean `templates`?".into()));
+        }
+        let is_list = keys.is_list(&name).map_err(complain)?;
+        if seen.contains(&name) {
+            return Err(complain(format!("`{name}` is set twice; remove one")));
+        }
+        for (place, text) in texts(&name, value, is_list)? {
+            let one = keys.parse(&name, OsStr::new(&text)).map_err(|cause| (place, cause))?;
+            // Within one table, no key beats another: a contradiction must stay visible.
+            let network = (one.network.or(settings.network), one.no_network.or(settings.no_network));
+            let allow_host = [std::mem::take(&mut settings.allow_host), one.allow_host.clone()].concat();
+            settings =
+                Settings { network: network.0, no_network: network.1, allow_host, ..one.over(settings) };
+        }
+        seen.push(name);
+    }
+    Ok(settings)
+}
+
+/// A value as it would be written after its flag, once for each item of a list.
+fn texts(
+    name: &str,
+    value: &Spanned<DeValue<'_>>,
+    is_list: bool,
+) -> Result<Vec<(Range<usize>, String)>, Complaint> {
+    let scalar = |value: &Spanned<DeValue<'_>>| {
+        let text = match value.get_ref() {
+            DeValue::String(text) => Some(text.to_string()),
+            DeValue::Boolean(switch) => Some(switch.to_string()),
+            DeValue::Integer(number) => {
+                i128::from_str_radix(number.as_str(), number.radix()).ok().map(|it| it.to_string())
+            }
+            DeValue::Float(number) => number.as_str().parse::<f64>().ok().map(|it| it.to_string()),
+            _ => None,
+        };
+        let expected = if is_list { "a list of strings" } else { "one string, number or boolean" };
+        Ok((value.span(), text.ok_or_else(|| (value.span(), format!("`{name}` takes {expected}")))?))
+    };
+    match value.get_ref() {
+        DeValue::Array(items) if is_list => items.iter().map(scalar).collect(),
+        DeValue::Table(variables) if name == "env" => variables
+            .iter()
+            .map(|(key, value)| {
+                scalar(value).map(|(place, text)| (place, format!("{}={text}", key.get_ref())))
+            })
+            .collect(),
+        _ => Ok(vec![scalar(value)?]),
+    }
+}
+
+/// `TIDEYARD_ALLOW_HOST=a,b` is `--allow-host a --allow-host b`.
+pub(super) fn from_variables(variables: impl Iterator<Item = (String, String)>) -> Result<Settings> {
+    let (mut keys, mut settings) = (Keys::new(), Settings::default());
+    for (variable, value) in variables.filter(|(_, value)| !value.is_empty()) {
+        let Some(name) = variable.strip_prefix(VARIABLE_PREFIX).map(|it| it.to_lowercase().replace('_', "-"))
+        else {
+            continue;
+        };
+        let failed = |cause| Error::invalid(format!("{variable}: {cause}"));
+        let is_list = match keys.is_list(&name) {
+            Ok(is_list) => is_list,
+            Err(cause)
+                if keys
+                    .names()
+                    .any(|known| strsim::damerau_levenshtein(known, &name) <= known.len() / 5 + 1) =>
+            {
+                return Err(failed(cause));
+            }
+            // Not a setting, and no slip for one: TIDEYARD_TOKEN, or the embedding program's own.
+            Err(_) => continue,
+        };
+        for item in value.split(|it| is_list && it == ',').map(str::trim) {
+            let item = match (
+                item,
+                keys.parse(&name, "true".as_ref()).is_ok() && keys.parse(&name, "1".as_ref()).is_err(),
+            ) {
+                ("1", true) => "true",
+                ("0", true) => "false",
+                _ => item,
+            };
+            settings = keys.parse(&name, item.as_ref()).map_err(failed)?.over(settings);
+        }
+    }
+    Ok(settings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn variables(pairs: &[(&str, &str)]) -> Result<Settings> {
+        from_variables(pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())))
+    }
+
+    #[test]
+    fn variables_are_flags() {
+        let settings = variables(&[
+            ("TIDEYARD_ALLOW_HOST", "a.test, b.test:81"),
+            ("TIDEYARD_MEMORY", "1G"),
+            ("TIDEYARD_FRESH_HOME", "1"),
+            ("TIDEYARD_TOKEN", "no setting"),
+        ])
+        .unwrap();
+        assert_eq!(settings.allow_host, ["a.test", "b.test:81"].map(|it| it.parse().unwrap()));
+        assert_eq!((settings.memory, settings.fresh_home), (Some(1 << 30), Some(true)));
+    }
+
+    #[test]
+    fn a_misspelled_or_malformed_variable_is_named() {
+        let slip = variables(&[("TIDEYARD_MEMROY", "1G")]).unwrap_err().to_string();
+        assert!(slip.contains("TIDEYARD_MEMROY") && slip.contains("`memory`"), "{slip}");
+        assert!(
+            variables(&[("TIDEYARD_GIT", "yes")])
+                .unwrap_err()
+                .to_string()
+                .contains("protect, read-only, write")
+        );
+    }
+
+    #[test]
+    fn every_way_to_write_a_variable_means_the_same() {
+        for text in ["env = 'A=1'", "env = ['A=1']", "env = { A = 1 }", "[env]\nA = '1'"] {
+            assert_eq!(Config::parse(text).unwrap().settings.env, ["A=1"], "{text}");
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! How much of the machine a sandbox may use.
+
+use std::time::Duration;
+
+use super::units::{self, show_size};
+use crate::error::{Error, ErrorCode, Result};
+
+/// Enough for a large parallel build, and far below what would starve the host.
+pub(super) const DEFAULT_MAX_PROCESSES: u32 = 4096;
+pub(super) const DEFAULT_MAX_SANDBOXES: u32 = 256;
+/// Less than this does not start a shell. It also catches a size that lacks its unit.
+const MIN_MEMORY: u64 = 8 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Limits {
+    /// In bytes.
+    pub memory: Option<u64>,
+    pub cpus: Option<f64>,
+    /// Threads count too.
+    pub processes: u32,
+    pub lifetime: Option<Duration>,
+}
+
+pub(super) fn parse_memory(text: &str) -> Result<u64, &'static str> {
+    units::size(text).and_then(check_memory)
+}
+
+pub(super) fn parse_cpus(text: &str) -> Result<f64, &'static str> {
+    check_cpus(text.trim().parse().unwrap_or(f64::NAN))
+}
+
+fn check_memory(bytes: u64) -> Result<u64, &'static str> {
+    if bytes >= MIN_MEMORY {
+        Ok(bytes)
+    } else {
+        Err("no program runs in less than 8 MiB; give a size such as 512m")
+    }
+}
+
+fn check_cpus(cpus: f64) -> Result<f64, &'static str> {
+    if (0.01..=65_536.0).contains(&cpus) { Ok(cpus) } else { Err("expected a number of cores, from 0.01 up") }
+}
+
+impl Limits {
+    /// For values that did not come through a flag's parser.
+    pub(super) fn checked(self) -> Result<Self> {
+        let named = |name| move |reason| Error::invalid(format!("{name}: {reason}"));
+        self.memory.map(check_memory).transpose().map_err(named("memory"))?;
+        self.cpus.map(check_cpus).transpose().map_err(named("cpu"))?;
+        if self.processes == 0 {
+            return Err(named("max-processes")("expected 1 or more"));
+        }
+        if self.lifetime.is_some_and(|it| units::time_limit(&it.as_secs_f64().to_string()).is_err()) {
+            return Err(named("lifetime")("expected more than 0 seconds, and less than a century"));
+        }
+        Ok(self)
+    }
+
+    /// Refuses limits that are looser than `ceiling`'s.
+    pub(super) fn within(self, ceiling: &Self) -> Result<Self> {
+        fn check<T: PartialOrd + Copy>(
+            flag: &str,
+            wanted: Option<T>,
+            most: Option<T>,
+            show: fn(T) -> String,
+        ) -> Result<()> {
+            match most {
+                Some(most) if wanted.is_none_or(|wanted| wanted > most) => Err(ErrorCode::PermissionDenied
+                    .because(format!("that is more than the operator's {flag} of {}", show(most)))
+                    .advise("ask for that much or less")),
+                _ => Ok(()),
+            }
+        }
+        check("--memory", self.memory, ceiling.memory, show_size)?;
+        check("--cpus", self.cpus, ceiling.cpus, |cpus| cpus.to_string())?;
+        check("--max-processes", Some(self.processes), Some(ceiling.processes), |count| count.to_string())?;
+        check("--lifetime", self.lifetime, ceiling.lifetime, |time| format!("{} s", time.as_secs_f64()))?;
+        self.checked()
+    }
+}

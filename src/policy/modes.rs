@@ -1,0 +1,61 @@
+//! The settings that are a choice among a few words.
+
+use clap::ValueEnum;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+/// Whether the workspace can be changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum SandboxMode {
+    /// Commands can read and write the workspace
+    #[default]
+    WorkspaceWrite,
+    /// Commands can only read the workspace
+    ReadOnly,
+}
+
+/// What a sandbox may do to the workspace's git repository.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum GitMode {
+    /// Commits work; the config and the hooks, which the host's git would run, are read-only
+    #[default]
+    Protect,
+    /// The whole repository is read-only
+    ReadOnly,
+    /// The config and the hooks are writable too
+    Write,
+}
+
+/// The kernel mechanisms that confine a native sandbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum IsolationLevel {
+    /// Namespaces, Landlock and seccomp
+    #[default]
+    Namespaces,
+    /// Namespaces and seccomp alone, for kernels whose Landlock is missing or older than Linux 5.19
+    NoLandlock,
+}
+
+/// How a sandbox's programs reach the gateway.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum NetworkMode {
+    /// DNS and TCP just work, for every program
+    Transparent,
+    /// Through HTTP_PROXY, HTTPS_PROXY and ALL_PROXY, for programs that honour them
+    Proxy,
+}
+
+/// Where sandboxes run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum Backend {
+    /// On this machine's kernel
+    #[default]
+    Native,
+}

@@ -1,0 +1,293 @@
+//! Commands, as a Rust program runs them.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf};
+use tokio::sync::watch;
+
+use super::Sandbox;
+use super::jobs::{Killed, OUTPUT_LIMIT};
+use super::process::{BRIEF_GRACE, Event, Process};
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::{Attach, CHUNK, Program, Spawn, Stream, ToGuest};
+use crate::link::Sender;
+
+/// A program to run in a sandbox.
+#[derive(Clone)]
+#[must_use]
+pub struct Command {
+    spawn: Spawn,
+    input: Vec<u8>,
+    timeout: Option<Duration>,
+}
+
+impl Command {
+    /// A program, which is looked for on the sandbox's `PATH`. No shell sees its arguments.
+    pub fn new(program: impl AsRef<OsStr>) -> Self {
+        Self::of(Program::Argv { argv: vec![program.as_ref().into()] })
+    }
+
+    /// A script for bash, or for sh where there is no bash.
+    pub fn shell(script: impl AsRef<OsStr>) -> Self {
+        Self::of(Program::script(script.as_ref()))
+    }
+
+    fn of(program: Program) -> Self {
+        Self {
+            spawn: Spawn { stdin: Attach::Channel, ..Spawn::new(program) },
+            input: Vec::new(),
+            timeout: None,
+        }
+    }
+
+    /// Adds arguments. For a script, the first is `$0`.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        let (Program::Argv { argv: words } | Program::Shell { args: words }) = &mut self.spawn.program;
+        words.extend(args.into_iter().map(|arg| OsString::from(arg.as_ref())));
+        self
+    }
+
+    /// Adds one argument.
+    pub fn arg(self, arg: impl AsRef<OsStr>) -> Self {
+        self.args([arg])
+    }
+
+    /// Where to run it; by default, and for a relative path, the workspace.
+    pub fn cwd(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.spawn.cwd = directory.into();
+        self
+    }
+
+    /// Sets a variable. Its value is never logged.
+    pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.spawn.env.push((name.as_ref().into(), value.as_ref().into()));
+        self
+    }
+
+    /// What it reads first on stdin.
+    pub fn input(self, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { input: bytes.into(), ..self }
+    }
+
+    /// Kills it, and all that it started, after this long. There is no limit by default.
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self { timeout: Some(limit), ..self }
+    }
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExitStatus {
+    /// As a shell reports it: 128+N for signal N.
+    pub code: i32,
+    /// Set if Tideyard killed it.
+    pub killed: Option<Killed>,
+}
+
+impl ExitStatus {
+    /// Whether it exited by itself, with 0.
+    pub fn success(self) -> bool {
+        self.code == 0 && self.killed.is_none()
+    }
+}
+
+/// All that a command wrote, and how it ended.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub status: ExitStatus,
+    /// What it wrote to stdout.
+    pub stdout: Vec<u8>,
+    /// What it wrote to stderr.
+    pub stderr: Vec<u8>,
+}
+
+/// A running command. Dropping it before the command has ended kills that, and all that it started.
+///
+/// As with pipes, the command waits while its output is not read. Drop a stream to discard it. The
+/// streams end when the command does; what it left in the background runs on, unheard.
+#[non_exhaustive]
+pub struct Child {
+    /// Dropping it ends the input.
+    pub stdin: Option<ChildInput>,
+    /// Its standard output.
+    pub stdout: Option<ChildOutput>,
+    /// Its standard error.
+    pub stderr: Option<ChildOutput>,
+    sender: Sender,
+    state: watch::Sender<State>,
+    _sandbox: Sandbox,
+}
+
+#[derive(Default)]
+struct State {
+    doomed: Option<Killed>,
+    ending: Option<Result<ExitStatus>>,
+}
+
+/// A [`Child`]'s stdin.
+pub struct ChildInput(DuplexStream);
+
+/// A [`Child`]'s stdout or stderr.
+pub struct ChildOutput(DuplexStream);
+
+impl Sandbox {
+    /// Runs a command to its end. It is killed if it writes more than 256 MiB to one stream.
+    pub async fn run(&self, command: Command) -> Result<Output> {
+        let mut child = self.spawn(command).await?;
+        let (_, stdout, stderr) = (child.stdin = None, child.stdout.take(), child.stderr.take());
+        let (stdout, stderr) = tokio::try_join!(child.collect(stdout), child.collect(stderr))?;
+        let mut status = child.wait().await?;
+        // It may have exited before the kill reached it.
+        if stdout.len().max(stderr.len()) as u64 > OUTPUT_LIMIT {
+            status.killed = Some(Killed::OutputLimit);
+        }
+        Ok(Output { status, stdout, stderr })
+    }
+
+    /// Starts a command, and returns its streams.
+    pub async fn spawn(&self, command: Command) -> Result<Child> {
+        let process = self.start(command.spawn).await?;
+        let [(stdin, input), (stdout, out), (stderr, errors)] = [(); 3].map(|()| tokio::io::duplex(CHUNK));
+        let child = Child {
+            stdin: Some(ChildInput(stdin)),
+            stdout: Some(ChildOutput(stdout)),
+            stderr: Some(ChildOutput(stderr)),
+            sender: process.sender(),
+            state: watch::Sender::default(),
+            _sandbox: self.clone(),
+        };
+        let (sender, state) = (process.sender(), child.state.clone());
+        tokio::spawn(async move {
+            let limit = async {
+                if let Some(timeout) = command.timeout {
+                    tokio::time::sleep(timeout).await;
+                    kill(&state, &sender, Killed::Timeout);
+                }
+            };
+            let attend = async {
+                tokio::join!(limit, feed(&sender, command.input, input));
+                std::future::pending().await
+            };
+            tokio::select! {
+                () = follow(process, [out, errors], &state) => {}
+                () = attend => {}
+            }
+        });
+        Ok(child)
+    }
+}
+
+fn kill(state: &watch::Sender<State>, sender: &Sender, reason: Killed) {
+    if state.borrow().ending.is_none() {
+        state.send_modify(|state| _ = state.doomed.get_or_insert(reason));
+        sender.stop(BRIEF_GRACE);
+    }
+}
+
+async fn feed(sender: &Sender, mut bytes: Vec<u8>, mut input: DuplexStream) {
+    while sender.write(&bytes, None).await.is_ok() {
+        bytes = Vec::with_capacity(CHUNK);
+        if !input.read_buf(&mut bytes).await.is_ok_and(|length| length > 0) {
+            return sender.send(&ToGuest::EndOfInput);
+        }
+    }
+}
+
+async fn follow(mut process: Process, outputs: [DuplexStream; 2], state: &watch::Sender<State>) {
+    let mut outputs = Some(outputs);
+    loop {
+        let ending = match process.next().await {
+            Ok(Event::Output(stream, bytes)) => {
+                if let Some([stdout, stderr]) = &mut outputs {
+                    // This fails for a stream that was dropped, whose bytes nobody wants.
+                    let _ = if stream == Stream::Stdout { stdout } else { stderr }.write_all(&bytes).await;
+                }
+                continue;
+            }
+            Ok(Event::Exited(exit)) => {
+                let killed =
+                    if process.over_memory() { Some(Killed::MemoryLimit) } else { state.borrow().doomed };
+                Ok(ExitStatus { code: exit.code().into(), killed })
+            }
+            Ok(Event::Closed) => Err(ErrorCode::Io.because("the sandbox did not report the command's end")),
+            Err(error) => Err(error),
+        };
+        let is_last = ending.is_err();
+        state.send_modify(|state| _ = state.ending.get_or_insert(ending));
+        outputs = None;
+        if is_last {
+            return;
+        }
+    }
+}
+
+impl Child {
+    /// Closes `stdin`, if it is still here, and waits for the command's end.
+    pub async fn wait(&mut self) -> Result<ExitStatus> {
+        self.stdin = None;
+        let mut state = self.state.subscribe();
+        let ending =
+            state.wait_for(|state| state.ending.is_some()).await.ok().and_then(|state| state.ending.clone());
+        ending.unwrap_or_else(|| Err(ErrorCode::Internal.because("the command's end was lost")))
+    }
+
+    /// Sends TERM to the command and all that it started, and KILL half a second later.
+    pub fn kill(&self) {
+        kill(&self.state, &self.sender, Killed::Stopped);
+    }
+
+    async fn collect(&self, stream: Option<ChildOutput>) -> Result<Vec<u8>> {
+        let (Some(stream), mut bytes) = (stream, Vec::new()) else { return Ok(Vec::new()) };
+        stream
+            .take(OUTPUT_LIMIT + 1)
+            .read_to_end(&mut bytes)
+            .await
+            .map_err(|error| Error::io("read the output", error))?;
+        if bytes.len() as u64 > OUTPUT_LIMIT {
+            kill(&self.state, &self.sender, Killed::OutputLimit);
+        }
+        Ok(bytes)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+impl AsyncRead for ChildOutput {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for ChildInput {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
+    }
+}

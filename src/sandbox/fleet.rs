@@ -1,0 +1,189 @@
+//! A server's sandboxes: the default one, and those that callers launch.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+use tokio::task::JoinSet;
+
+use super::{Sandbox, lock};
+use crate::error::{Error, ErrorCode, Result};
+use crate::policy::{Policy, Request};
+
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(600);
+/// How many ended sandboxes are remembered, with the reason.
+const REMEMBERED: usize = 1024;
+
+pub(crate) struct Fleet {
+    policy: Policy,
+    default: OnceCell<Sandbox>,
+    slots: Arc<Semaphore>,
+    members: Arc<Mutex<Members>>,
+}
+
+#[derive(Default)]
+struct Members {
+    running: HashMap<String, (Sandbox, OwnedSemaphorePermit)>,
+    ended: VecDeque<(Summary, Error)>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Summary {
+    pub id: String,
+    pub running: bool,
+    pub backend: &'static str,
+    pub expires_at: Option<SystemTime>,
+    launched: std::time::Instant,
+}
+
+impl Summary {
+    fn of(sandbox: &Sandbox) -> Self {
+        Self {
+            id: sandbox.id().into(),
+            running: sandbox.is_running(),
+            backend: sandbox.capabilities().name,
+            expires_at: sandbox.expires_at(),
+            launched: sandbox.launched(),
+        }
+    }
+}
+
+impl Members {
+    /// Lets go of a sandbox that has ended, which frees its slot.
+    fn retire(&mut self, id: &str) -> Option<Sandbox> {
+        let (sandbox, _slot) = self.running.remove(id)?;
+        self.ended.truncate(REMEMBERED - 1);
+        self.ended.push_front((Summary::of(&sandbox), sandbox.0.link.not_running()));
+        Some(sandbox)
+    }
+}
+
+impl Fleet {
+    pub fn new(policy: Policy) -> Self {
+        let slots = Arc::new(Semaphore::new(policy.max_sandboxes as usize));
+        Self { policy, default: OnceCell::new(), slots, members: Arc::default() }
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    fn shut_down() -> Error {
+        ErrorCode::SandboxNotRunning.because("the sandbox is not running: Tideyard is shutting down")
+    }
+
+    /// The first call starts it, and checks it with canaries.
+    pub async fn default_sandbox(&self) -> Result<Sandbox> {
+        let launch = || async {
+            if self.slots.is_closed() {
+                return Err(Self::shut_down());
+            }
+            let sandbox = Sandbox::launch(&self.policy).await?;
+            sandbox.self_check().await.map(|()| sandbox)
+        };
+        self.default.get_or_try_init(launch).await.cloned()
+    }
+
+    /// The running sandbox with this id, or without one the default sandbox.
+    pub async fn get(&self, id: Option<&str>) -> Result<Sandbox> {
+        let sandbox = match id {
+            Some(id) => self.find(id)?,
+            None => self.default_sandbox().await?,
+        };
+        sandbox.require_running().map(|()| sandbox)
+    }
+
+    pub fn find(&self, id: &str) -> Result<Sandbox> {
+        let members = lock(&self.members);
+        if let Some((sandbox, _)) = members.running.get(id) {
+            return Ok(sandbox.clone());
+        }
+        let error =
+            members.ended.iter().find(|(summary, _)| summary.id == id).map(|(_, reason)| reason.clone());
+        Err(error.map_or_else(
+            || {
+                ErrorCode::UnknownSandbox
+                    .because(format!("no sandbox has the id {id:.64?}"))
+                    .advise("list_sandboxes shows the ids")
+            },
+            |reason| reason.advise("launch_sandbox starts a new one"),
+        ))
+    }
+
+    pub async fn launch(&self, request: Request, lifetime: Option<Duration>) -> Result<Sandbox> {
+        let policy = self.policy.for_request(request)?;
+        let ceiling = policy.limits.lifetime.unwrap_or(Duration::MAX);
+        if lifetime.is_some_and(|lifetime| lifetime > ceiling) {
+            return Err(ErrorCode::PermissionDenied
+                .because(format!(
+                    "that is more than the operator's --lifetime of {} s",
+                    ceiling.as_secs_f64()
+                ))
+                .advise("ask for that much or less"));
+        }
+        let slot = self.slots.clone().try_acquire_owned().map_err(|_| match self.slots.is_closed() {
+            true => Self::shut_down(),
+            false => ErrorCode::LimitReached
+                .because(format!(
+                    "{} sandboxes are running, which is the operator's --max-sandboxes",
+                    self.policy.max_sandboxes
+                ))
+                .advise("end one with terminate_sandbox"),
+        })?;
+        let sandbox = Sandbox::launch(&policy).await?;
+        sandbox.shorten(lifetime.unwrap_or(DEFAULT_LIFETIME));
+
+        let mut members = lock(&self.members);
+        if self.slots.is_closed() {
+            return Err(Self::shut_down());
+        }
+        members.running.insert(sandbox.id().into(), (sandbox.clone(), slot));
+        // However it comes to end, it is cleared away. Waiting for that keeps nothing alive.
+        let (link, id, members) =
+            (sandbox.0.link.clone(), sandbox.id().to_owned(), Arc::downgrade(&self.members));
+        tokio::spawn(async move {
+            link.ended().await;
+            if let Some(sandbox) = members.upgrade().and_then(|members| lock(&members).retire(&id)) {
+                Box::pin(sandbox.close()).await;
+            }
+        });
+        Ok(sandbox)
+    }
+
+    /// Ending one that has ended is no error.
+    pub async fn terminate(&self, id: &str) -> Result<()> {
+        match self.find(id) {
+            Ok(sandbox) => sandbox.end("it was terminated").await,
+            Err(error) if error.code() == ErrorCode::UnknownSandbox => return Err(error),
+            Err(_) => {}
+        }
+        lock(&self.members).retire(id);
+        Ok(())
+    }
+
+    /// In the order of their launch.
+    pub fn list(&self) -> Vec<Summary> {
+        let members = lock(&self.members);
+        let running = members.running.values().map(|(sandbox, _)| Summary::of(sandbox));
+        let mut all: Vec<Summary> =
+            running.chain(members.ended.iter().map(|(summary, _)| summary.clone())).collect();
+        all.sort_by_key(|summary| summary.launched);
+        all
+    }
+
+    /// Ends every sandbox, and returns the default one's last warnings.
+    pub async fn close(&self) -> Vec<String> {
+        self.slots.close();
+        let launched: Vec<Sandbox> =
+            lock(&self.members).running.values().map(|(sandbox, _)| sandbox.clone()).collect();
+        let all = launched.into_iter().chain(self.default.get().cloned());
+        let endings: JoinSet<()> =
+            all.map(|it| async move { it.end("Tideyard is shutting down").await }).collect();
+        endings.join_all().await;
+        match self.default.get() {
+            Some(sandbox) => sandbox.take_warnings().await,
+            None => Vec::new(),
+        }
+    }
+}

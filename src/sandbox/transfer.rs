@@ -1,0 +1,214 @@
+//! Copies files and directories between the host and a sandbox, as a stream.
+
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use tokio::sync::mpsc;
+
+use super::Sandbox;
+use super::files::{code_for, collect};
+use crate::backend::{Access, Source};
+use crate::error::{Error, ErrorCode, Result, describe};
+use crate::guest::wire::{CHUNK, FileOperation, Outcome, Request, ToHost};
+use crate::host::confined::{Confined, Copied};
+use crate::policy::paths::{self, normalize};
+
+/// Chunks on their way between the runtime and the thread that does the host's file work.
+const QUEUE: usize = 4;
+
+struct Outgoing(mpsc::Sender<Vec<u8>>);
+
+impl Write for Outgoing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.blocking_send(bytes.to_vec()).map(|()| bytes.len()).or(Err(io::ErrorKind::BrokenPipe.into()))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Incoming(mpsc::Receiver<Vec<u8>>, io::Cursor<Vec<u8>>);
+
+impl Read for Incoming {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.1.position() == self.1.get_ref().len() as u64 {
+            self.1 = io::Cursor::new(self.0.blocking_recv().unwrap_or_default());
+        }
+        self.1.read(buffer)
+    }
+}
+
+impl Sandbox {
+    /// Copies a file or a directory of the host to `path`, and returns the size of its files.
+    ///
+    /// Directories merge. Links in a directory are copied as links.
+    pub async fn push(&self, local: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<u64> {
+        self.push_from(anywhere(local.as_ref())?, path.as_ref()).await
+    }
+
+    /// Copies a file or a directory at `path` to the host, and returns the size of its files.
+    ///
+    /// Nothing is written outside `local`, and no set-id bit is kept. Devices, and links that lead out
+    /// of the directory, are left out; [`take_warnings`](Self::take_warnings) names them.
+    pub async fn pull(&self, path: impl AsRef<Path>, local: impl AsRef<Path>) -> Result<u64> {
+        self.pull_to(path.as_ref(), anywhere(local.as_ref())?).await
+    }
+
+    pub(crate) async fn push_from(&self, local: Confined, path: &Path) -> Result<u64> {
+        let path = self.checked_path(path)?;
+        let mut channel =
+            self.open(Request::File { operation: FileOperation::Unpack { path: path.clone() } })?;
+        let ((chunks, mut packed), sender) = (mpsc::channel(QUEUE), channel.sender());
+        let packing = on_host("read", local, move |local, copied| {
+            local.pack(&mut BufWriter::with_capacity(CHUNK, Outgoing(chunks)), copied)
+        });
+        let send = async {
+            while let Some(chunk) = packed.recv().await {
+                if sender.write(&chunk, None).await.is_err() {
+                    // The guest has stopped reading, and its outcome says why.
+                    std::future::pending::<()>().await;
+                }
+            }
+            Ok(())
+        };
+        let unpacking = async { self.size_or_error("write", &path, &collect(&mut channel, 0).await?.1) };
+        let (copied, (), _) = tokio::try_join!(packing, send, unpacking)?;
+        Ok(self.report(&copied, "they cannot be read, or are devices, pipes or sockets"))
+    }
+
+    pub(crate) async fn pull_to(&self, path: &Path, local: Confined) -> Result<u64> {
+        let path = self.checked_path(path)?;
+        let mut channel =
+            self.open(Request::File { operation: FileOperation::Pack { path: path.clone() } })?;
+        let (chunks, received) = mpsc::channel(QUEUE);
+        let unpacking = on_host("write", local, |local, copied| {
+            local.unpack(&mut Incoming(received, Default::default()), copied)
+        });
+        let receive = async move {
+            loop {
+                match channel.next().await? {
+                    ToHost::Data { bytes, .. } => {
+                        if chunks.send(bytes.0).await.is_err() {
+                            // The unpacking is over, and its result says how.
+                            return Ok(Outcome::Done { size: 0 });
+                        }
+                    }
+                    ToHost::Finished { outcome } => return Ok(outcome),
+                    _ => return Err(ErrorCode::Io.because("the sandbox's answer is not what was asked for")),
+                }
+            }
+        };
+        // Both run to their end, so that no temporary file is left when this returns.
+        let (copied, outcome) = tokio::join!(unpacking, receive);
+        self.size_or_error("read", &path, &outcome?)?;
+        Ok(self.report(
+            &copied?,
+            "they cannot be read, are devices, pipes or sockets, or are links that lead out",
+        ))
+    }
+
+    fn report(&self, copied: &Copied, why: &str) -> u64 {
+        if let (names, count @ 1..) = &copied.left_out {
+            let names: Vec<_> = names.iter().map(|name| format!("{:.200}", name.to_string_lossy())).collect();
+            self.0
+                .notices
+                .add(&format!("{count} entries were left out, because {why}: {}", names.join(", ")));
+        }
+        copied.size
+    }
+
+    /// The host's side of a path as this sandbox sees it, if it lies in a grant that allows the access.
+    pub(crate) fn granted(&self, path: &Path, write: bool) -> Result<Confined> {
+        let view = &self.0.layout.view;
+        let named =
+            normalize(&self.workspace().join(paths::expand_home(self.checked_path(path).map(|_| path)?)));
+        let refused = || {
+            let (verb, flag) = if write { ("write", "--writable-root") } else { ("read", "--readable-root") };
+            ErrorCode::PermissionDenied
+                .because(format!(
+                    "{} is not in a directory that the default sandbox may {verb}",
+                    named.display()
+                ))
+                .advise(format!("use a path in the workspace, or have it granted with {flag}"))
+        };
+        // Only the scratch workspace has another path inside than on the host.
+        let scratch = match view.enclosing(self.workspace()) {
+            Some((_, Source::Private { path })) => Some(path),
+            _ => None,
+        };
+        let on_host = scratch
+            .zip(named.strip_prefix(self.workspace()).ok())
+            .map_or(named.clone(), |(root, rest)| root.join(rest));
+        let real = paths::resolve_new(&on_host).map_err(|_| refused())?;
+        let is_granted = |path: &Path| self.policy().roots().any(|root| path.starts_with(&root.real));
+        let (root, access) = match (scratch.filter(|root| real.starts_with(root)), view.enclosing(&real)) {
+            (Some(root), _) => (root, Access::Write),
+            (_, Some((_, Source::Host { path, access, .. }))) if is_granted(&real) => (path, *access),
+            _ => return Err(refused()),
+        };
+        if write && access != Access::Write {
+            return Err(refused());
+        }
+        let status = |path: &Path| path.symlink_metadata().ok();
+        let owner = status(root)
+            .filter(|it| access != Access::Read || crate::backend::is_private(it))
+            .map(|it| (it.uid(), it.gid()));
+        let directory = if root.is_dir() { root } else { root.parent().unwrap_or(root) };
+        Ok(Confined {
+            path: real.strip_prefix(directory).map_err(|_| refused())?.to_owned(),
+            root: directory.to_owned(),
+            closed: view
+                .closed_below(root, write)
+                .filter_map(status)
+                .map(|it| (it.dev(), it.ino()))
+                .collect(),
+            acting_for: rustix::process::geteuid().is_root().then_some(owner),
+        })
+    }
+}
+
+/// A path that the embedding program chose, and so may be anywhere.
+fn anywhere(local: &Path) -> Result<Confined> {
+    let real = paths::resolve_new(local).map_err(|error| host_error("reach", local, &error))?;
+    let root = real.ancestors().skip(1).find(|it| it.is_dir()).unwrap_or(Path::new("/"));
+    Ok(Confined {
+        path: real.strip_prefix(root).unwrap_or(&real).to_owned(),
+        root: root.to_owned(),
+        ..Confined::default()
+    })
+}
+
+/// Starts the work at once, on a thread of its own.
+fn on_host<F>(verb: &'static str, local: Confined, work: F) -> impl Future<Output = Result<Copied>>
+where
+    F: FnOnce(&Confined, &mut Copied) -> io::Result<()> + Send + 'static,
+{
+    let task = tokio::task::spawn_blocking(move || {
+        let mut copied = Copied::default();
+        let outcome = work(&local, &mut copied);
+        let path: PathBuf = local.root.iter().chain(&local.path).chain(&copied.current).collect();
+        outcome.map(|()| copied).map_err(|error| host_error(verb, &path, &error))
+    });
+    async { task.await.map_err(|error| ErrorCode::Internal.because(error))? }
+}
+
+fn host_error(verb: &str, path: &Path, error: &io::Error) -> Error {
+    let errno = error.raw_os_error().unwrap_or_default();
+    let failed = |code: ErrorCode, cause: &str| {
+        code.because(format!("cannot {verb} the host's {}: {cause}", path.display()))
+    };
+    match errno {
+        libc::EROFS => {
+            failed(ErrorCode::PermissionDenied, "it is protected or read-only").advise("copy to another path")
+        }
+        libc::ELOOP => failed(ErrorCode::PermissionDenied, "a link is in the way, and is not followed")
+            .advise("remove it"),
+        libc::ENXIO => failed(ErrorCode::InvalidArgument, "it is a device, a pipe or a socket"),
+        libc::EISDIR => {
+            failed(ErrorCode::InvalidArgument, "it is a directory").advise("give the new file's own path")
+        }
+        _ => failed(code_for(errno), &describe(error)),
+    }
+}

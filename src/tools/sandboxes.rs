@@ -1,0 +1,366 @@
+//! The `sandboxes` tools: more sandboxes than the default one, and files to and from them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::SystemTime;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::terminal::{NoArguments, TIMEOUTS, in_workspace, is_zero, kill_words};
+use super::{Call, Context, Registry, Reply, SideEffect, append_line, seconds, shown};
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::Program;
+use crate::policy::units::show_size;
+use crate::policy::{Policy, Request};
+use crate::sandbox::jobs::Killed;
+use crate::sandbox::log::REPLY_CHARACTERS;
+
+const LIFETIMES: std::ops::RangeInclusive<f64> = 0.001..=31_536_000.0;
+const DEFAULT_TIMEOUT: f64 = 30.0;
+
+pub(super) fn register(registry: &mut Registry, policy: &Policy) {
+    let mut launch = format!(
+        "Start another sandbox, with an empty workspace of its own and this server's network policy. Pass its \
+         `sandbox_id` to the other tools. At most {} run at once.",
+        policy.max_sandboxes
+    );
+    let limits = policy.limits;
+    let facts = [
+        ("Templates", policy.templates().collect::<Vec<_>>().join(", ")),
+        ("Volumes", policy.volumes.join(", ")),
+        ("Most memory", limits.memory.map(show_size).unwrap_or_default()),
+        ("Most cpu", limits.cpus.map(|cpus| cpus.to_string()).unwrap_or_default()),
+        ("Longest lifetime", limits.lifetime.map(|it| format!("{} s", it.as_secs_f64())).unwrap_or_default()),
+    ];
+    launch.extend(
+        facts
+            .into_iter()
+            .filter(|(_, it)| !it.is_empty())
+            .map(|(name, it)| format!(" {name}: {}.", super::info::abridged(it))),
+    );
+    registry.add_general("launch_sandbox", SideEffect::Additive, launch, launch_sandbox);
+    let execute = "Run a program in a launched sandbox, with no shell, and wait for it. Returns stdout and stderr \
+                   apart. For work that takes more than 45 s use run_command.";
+    registry.add_addressed("execute_command", SideEffect::Execute, execute, execute_command);
+    registry.add_general(
+        "list_sandboxes",
+        SideEffect::ReadOnly,
+        "List the launched sandboxes.",
+        list_sandboxes,
+    );
+    let extend = "Make a launched sandbox live for `timeout_seconds` from now.";
+    registry.add_addressed("extend_sandbox", SideEffect::Additive, extend, extend_sandbox);
+    let terminate = "End a launched sandbox. Its files are deleted; its volumes stay.";
+    registry.add_general("terminate_sandbox", SideEffect::Destructive, terminate, terminate_sandbox);
+    let push = "Copy a file or directory of any size from the user's workspace into a launched sandbox.";
+    registry.add_addressed("push_file", SideEffect::Destructive, push, push_file);
+    let pull = "Copy a file or directory of any size from a launched sandbox into the user's workspace.";
+    registry.add_addressed("pull_file", SideEffect::Destructive, pull, pull_file);
+}
+
+/// RFC 3339, in UTC.
+fn timestamp(time: Option<SystemTime>) -> Option<String> {
+    jiff::Timestamp::try_from(time?).ok().map(|time| format!("{time:.3}"))
+}
+
+#[derive(Clone, Copy, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Running,
+    Stopped,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Launch {
+    /// A named set of settings.
+    template: Option<String>,
+    python_version: Option<String>,
+    pip_packages: Option<Vec<String>>,
+    apt_packages: Option<Vec<String>>,
+    /// Its lifetime; 600 by default.
+    timeout_seconds: Option<f64>,
+    /// Cores.
+    cpu: Option<f64>,
+    /// In MiB.
+    memory: Option<u32>,
+    /// Variables for every command.
+    env: Option<BTreeMap<String, String>>,
+    /// The same, for tokens and passwords. Never logged.
+    secrets: Option<BTreeMap<String, String>>,
+    /// Lasting volumes' names, by absolute mount path.
+    volumes: Option<BTreeMap<String, String>>,
+    /// The absolute path of its workspace; /workspace by default.
+    workdir: Option<String>,
+    gpu_type: Option<String>,
+    gpu_count: Option<u32>,
+    from_checkpoint: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Launched {
+    sandbox_id: String,
+    status: Status,
+    workdir: String,
+    expires_at: Option<String>,
+    #[serde(skip)]
+    warnings: Vec<String>,
+}
+
+impl Reply for Launched {
+    fn text(&self) -> String {
+        format!(
+            "Launched {} in {}. It expires at {}.",
+            self.sandbox_id,
+            self.workdir,
+            self.expires_at.as_deref().unwrap_or("no time")
+        )
+    }
+
+    fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}
+
+impl Launch {
+    /// No back end of this version builds images, installs packages or has GPUs.
+    fn refuse_unsupported(&self, backend: &str) -> Result<()> {
+        const IMAGES: &str = "that takes an image, and so a back end such as docker, podman or modal";
+        const GPUS: &str = "that takes a back end with GPUs, such as modal, kubernetes or docker";
+        let listed = |list: &Option<Vec<String>>| list.as_ref().is_some_and(|list| !list.is_empty());
+        let asked = [
+            ("apt_packages", listed(&self.apt_packages), IMAGES),
+            ("python_version", self.python_version.is_some(), IMAGES),
+            ("gpu_type", self.gpu_type.is_some(), GPUS),
+            ("gpu_count", self.gpu_count.is_some_and(|count| count > 0), GPUS),
+            (
+                "pip_packages",
+                listed(&self.pip_packages),
+                "where the network allows, install them with a command",
+            ),
+            ("from_checkpoint", self.from_checkpoint.is_some(), "copy the files in with push_file"),
+        ];
+        asked.into_iter().find(|(_, asked, _)| *asked).map_or(Ok(()), |(name, _, remedy)| {
+            Err(ErrorCode::Unsupported
+                .because(format!("the {backend} back end cannot honour `{name}`"))
+                .advise(remedy))
+        })
+    }
+}
+
+async fn launch_sandbox(context: Context, args: Launch) -> Result<Launched> {
+    args.refuse_unsupported(crate::backend::select(context.fleet.policy()).capabilities().name)?;
+    let lifetime =
+        args.timeout_seconds.map(|time| seconds("timeout_seconds", time, LIFETIMES)).transpose()?;
+    let request = Request {
+        template: args.template,
+        memory: args.memory.map(|mebibytes| u64::from(mebibytes) << 20),
+        cpus: args.cpu,
+        env: args.env.into_iter().chain(args.secrets).flatten().collect(),
+        volumes: args.volumes.unwrap_or_default(),
+        workdir: args.workdir,
+    };
+    let sandbox = context.fleet.launch(request, lifetime).await?;
+    Ok(Launched {
+        sandbox_id: sandbox.id().into(),
+        status: Status::Running,
+        workdir: shown(sandbox.workspace()),
+        expires_at: timestamp(sandbox.expires_at()),
+        warnings: sandbox.take_warnings().await,
+    })
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Execute {
+    /// The program and its arguments.
+    command: Vec<String>,
+    /// A directory in its workspace.
+    cwd: Option<String>,
+    /// Kill it after this long: 30 by default, at most 3600.
+    timeout_seconds: Option<f64>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Executed {
+    stdout: String,
+    stderr: String,
+    /// 128+N for signal N.
+    returncode: u8,
+    /// In seconds.
+    execution_time: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    killed: Option<Killed>,
+    #[serde(skip_serializing_if = "is_zero")]
+    omitted_bytes: u64,
+    #[serde(skip)]
+    hints: Vec<String>,
+}
+
+impl Reply for Executed {
+    fn text(&self) -> String {
+        let mut text = self.stdout.clone();
+        if !self.stderr.is_empty() {
+            text = append_line(text, "[stderr]\n") + &self.stderr;
+        }
+        append_line(
+            text,
+            &self.killed.map_or_else(
+                || format!("[exit code {}]", self.returncode),
+                |it| format!("[{}]", kill_words(it)),
+            ),
+        )
+    }
+
+    fn warnings(&self) -> &[String] {
+        &self.hints
+    }
+}
+
+async fn execute_command(call: Call, args: Execute) -> Result<Executed> {
+    let timeout = seconds("timeout_seconds", args.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT), TIMEOUTS)?;
+    if args.command.first().is_none_or(String::is_empty) {
+        return Err(Error::invalid("`command` must start with a program's name"));
+    }
+    let spawn =
+        in_workspace(&call, Program::Argv { argv: args.command.iter().map(Into::into).collect() }, args.cwd);
+    let job = call.sandbox.start_job(&args.command.join(" "), spawn, Some(timeout)).await?;
+    call.attend(&job, None).await?;
+
+    let state = job.state();
+    let ending =
+        state.ending.clone().ok_or_else(|| ErrorCode::Internal.because("the command has no ending"))?;
+    // Each stream gets half of the reply, and whatever the other does not need.
+    let note = |_| "; to see it all, write it to a file".to_owned();
+    let stderr =
+        state.stderr.clip(REPLY_CHARACTERS - (state.stdout.end() as usize).min(REPLY_CHARACTERS / 2), note);
+    let stdout = state.stdout.clip(REPLY_CHARACTERS - stderr.text.chars().count(), note);
+    Ok(Executed {
+        omitted_bytes: stdout.omitted + stderr.omitted,
+        stdout: stdout.text,
+        stderr: stderr.text,
+        returncode: ending.exit.code(),
+        execution_time: ending.elapsed.as_secs_f64(),
+        killed: ending.killed,
+        hints: ending.hints,
+    })
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Listed {
+    sandbox_id: String,
+    status: Status,
+    backend: &'static str,
+    expires_at: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Sandboxes {
+    sandboxes: Vec<Listed>,
+}
+
+impl Reply for Sandboxes {
+    fn text(&self) -> String {
+        let line = |it: &Listed| match (it.status, &it.expires_at) {
+            (Status::Running, Some(time)) => format!("{} running until {time}", it.sandbox_id),
+            (Status::Running, None) => format!("{} running", it.sandbox_id),
+            (Status::Stopped, _) => format!("{} stopped", it.sandbox_id),
+        };
+        let lines: Vec<String> = self.sandboxes.iter().map(line).collect();
+        if lines.is_empty() { "No sandbox has been launched.".into() } else { lines.join("\n") }
+    }
+}
+
+async fn list_sandboxes(context: Context, _: NoArguments) -> Result<Sandboxes> {
+    let sandboxes = context.fleet.list().into_iter().map(|it| Listed {
+        sandbox_id: it.id,
+        status: if it.running { Status::Running } else { Status::Stopped },
+        backend: it.backend,
+        expires_at: timestamp(it.expires_at),
+    });
+    Ok(Sandboxes { sandboxes: sandboxes.collect() })
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Extend {
+    timeout_seconds: f64,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Extended {
+    expires_at: String,
+}
+
+impl Reply for Extended {
+    fn text(&self) -> String {
+        format!("It now expires at {}.", self.expires_at)
+    }
+}
+
+async fn extend_sandbox(call: Call, args: Extend) -> Result<Extended> {
+    let expiry = call.sandbox.extend(seconds("timeout_seconds", args.timeout_seconds, LIFETIMES)?)?;
+    Ok(Extended { expires_at: timestamp(Some(expiry)).unwrap_or_default() })
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Terminate {
+    sandbox_id: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Terminated {
+    status: Status,
+}
+
+impl Reply for Terminated {
+    fn text(&self) -> String {
+        "Stopped.".into()
+    }
+}
+
+async fn terminate_sandbox(context: Context, args: Terminate) -> Result<Terminated> {
+    context.fleet.terminate(&args.sandbox_id).await.map(|()| Terminated { status: Status::Stopped })
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Transfer {
+    /// In the user's workspace, or in another granted directory.
+    local_path: String,
+    /// Both paths name the file or directory itself. Directories merge.
+    sandbox_path: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Transferred {
+    /// Of all files, in bytes.
+    size: u64,
+    #[serde(skip)]
+    warnings: Vec<String>,
+}
+
+impl Reply for Transferred {
+    fn text(&self) -> String {
+        format!("Copied {} bytes.", self.size)
+    }
+
+    fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}
+
+async fn push_file(call: Call, args: Transfer) -> Result<Transferred> {
+    let local = call.context.fleet.default_sandbox().await?.granted(Path::new(&args.local_path), false)?;
+    Ok(Transferred {
+        size: call.sandbox.push_from(local, Path::new(&args.sandbox_path)).await?,
+        warnings: Vec::new(),
+    })
+}
+
+async fn pull_file(call: Call, args: Transfer) -> Result<Transferred> {
+    let default = call.context.fleet.default_sandbox().await?;
+    let size = call
+        .sandbox
+        .pull_to(Path::new(&args.sandbox_path), default.granted(Path::new(&args.local_path), true)?)
+        .await?;
+    // A pull can plant something for the host's git, just as a command can.
+    Ok(Transferred { size, warnings: default.take_warnings().await })
+}
