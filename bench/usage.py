@@ -43,7 +43,14 @@ def slab() -> int:
     return _bytes_in("meminfo", "Slab")
 
 
-def cpu_seconds(pid: int) -> float:
+def load(pids: list[int], seconds: float) -> float:
+    """The share of one core that these processes use, watched for a while."""
+    before = sum(map(_cpu_seconds, pids))
+    time.sleep(seconds)
+    return (sum(map(_cpu_seconds, pids)) - before) / seconds
+
+
+def _cpu_seconds(pid: int) -> float:
     # The id that clock_getcpuclockid(3) gives. /proc counts in ticks, which hide brief wake-ups.
     return time.clock_gettime(~pid << 3 | 2)
 

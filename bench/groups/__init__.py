@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from bench.groups import commands, memory, network, startup, throughput
+from bench.groups import commands, fleet, memory, network, startup, throughput
 from bench.lab import Lab
 from bench.rows import Row
 
@@ -12,4 +12,5 @@ GROUPS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "throughput": throughput.measure,
     "memory": memory.measure,
     "network": network.measure,
+    "fleet": fleet.measure,
 }
