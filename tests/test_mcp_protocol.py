@@ -26,6 +26,15 @@ FILE_TOOLS = {
     "make_directory",
     "remove_path",
 }
+SANDBOX_TOOLS = {
+    "launch_sandbox",
+    "execute_command",
+    "list_sandboxes",
+    "extend_sandbox",
+    "terminate_sandbox",
+    "push_file",
+    "pull_file",
+}
 MIB = 1 << 20
 PARSE_ERROR, INVALID_REQUEST, UNKNOWN_METHOD, INVALID_PARAMS = -32700, -32600, -32601, -32602
 # For tests of the protocol alone, where it makes no difference who runs the server.
@@ -79,7 +88,7 @@ def test_newest_revision_needs_no_greeting(host):
 
 @once
 def test_every_tool_is_fully_described(server):
-    assert server.tools.keys() >= TERMINAL_TOOLS | FILE_TOOLS
+    assert server.tools.keys() >= TERMINAL_TOOLS | FILE_TOOLS | SANDBOX_TOOLS
     for tool in server.tools.values():
         assert tool["description"]
         assert isinstance(tool["annotations"]["readOnlyHint"], bool)
@@ -94,6 +103,7 @@ def test_annotations_tell_reading_from_writing(server):
     read_only = {name for name, tool in server.tools.items() if tool["annotations"]["readOnlyHint"]}
     assert read_only >= {"read_file", "list_directory", "read_output", "workspace_info"}
     assert not read_only & {"run_command", "write_file", "edit_file", "remove_path", "send_input"}
+    assert read_only & SANDBOX_TOOLS == {"list_sandboxes"}
 
 
 @once
@@ -116,6 +126,7 @@ def test_instructions_describe_the_real_policy(host):
 def test_tools_flag_selects_groups(host):
     assert host.mcp("--tools", "terminal,files").tools.keys() >= TERMINAL_TOOLS | FILE_TOOLS
     assert not host.mcp("--tools", "terminal").tools.keys() & FILE_TOOLS
+    assert host.mcp("--tools", "sandboxes").tools.keys() == SANDBOX_TOOLS
     server = host.mcp("--tools", "files")
     assert server.tools.keys() == FILE_TOOLS
     hidden = {"name": "run_command", "arguments": {"command": "touch ran"}}

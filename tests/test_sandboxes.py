@@ -1,0 +1,702 @@
+"""The `sandboxes` tools: many sandboxes from one server, apart and under the operator's policy."""
+
+import json
+import os
+import re
+import signal
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+from harness.client import REFUSALS, text_of, warnings_of
+from harness.lab import API, allow, curl
+from harness.observe import PATIENCE, Sleeper, snapshot, wait_until
+from harness.sandboxes import Launched, cache_of, data_of, scratch_directories
+
+once = pytest.mark.only_as("user")
+CANNOT_CONNECT = 7
+# Valid arguments for each tool that works on a sandbox.
+CALLS = {
+    "run_command": {"command": "touch ran"},
+    "start_process": {"command": "touch ran"},
+    "read_output": {"process_id": "p1"},
+    "send_input": {"process_id": "p1", "text": ""},
+    "stop_process": {"process_id": "p1"},
+    "list_processes": {},
+    "expose_port": {"port": 8080},
+    "workspace_info": {},
+    "read_file": {"path": "file"},
+    "write_file": {"path": "ran", "content": ""},
+    "edit_file": {"path": "file", "old_text": "old", "new_text": "new"},
+    "list_directory": {},
+    "make_directory": {"path": "ran"},
+    "remove_path": {"path": "file"},
+    "execute_command": {"command": ["touch", "ran"]},
+    "extend_sandbox": {"timeout_seconds": 60},
+    "push_file": {"local_path": "file", "sandbox_path": "file"},
+    "pull_file": {"local_path": "ran", "sandbox_path": "file"},
+}
+
+
+def expiry(data):
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z", data["expires_at"])
+    return datetime.fromisoformat(data["expires_at"]).astimezone(UTC).timestamp()
+
+
+def assert_expires_in(seconds, action):
+    before = time.time()
+    data = action()
+    # The time may be rounded to a second.
+    assert before + seconds - 1 <= expiry(data) <= time.time() + seconds + 1
+    return data
+
+
+def statuses(server):
+    return {s["sandbox_id"]: s["status"] for s in server.call("list_sandboxes")["sandboxes"]}
+
+
+def assert_every_call_fails(host, server, sandbox_id, code, named):
+    host.write("file", "old")
+    before = snapshot(host.workspace)
+    for tool, arguments in CALLS.items():
+        error = server.error(tool, sandbox_id=sandbox_id, **arguments)
+        assert (tool, error.code) == (tool, code)
+        assert named in error.message
+    assert snapshot(host.workspace) == before, "it must not fall back to the default sandbox"
+
+
+class TestLaunch:
+    def test_new_sandbox_is_running_and_empty(self, host, server):
+        host.write("operators-file", "")
+        sandbox = Launched(server)
+        assert re.fullmatch(r"sb[0-9a-f]{24,}", sandbox.id), "an id must be too long to guess"
+        assert (sandbox.details["status"], sandbox.details["workdir"]) == ("running", "/workspace")
+        assert sandbox.output("pwd; ls -A") == "/workspace"
+        assert sandbox.call("workspace_info")["workspace"] == "/workspace"
+        assert server.output("ls -A") == "operators-file"
+
+    @once
+    def test_list_has_launched_sandboxes_only(self, server):
+        server.output("true")
+        assert statuses(server) == {}
+        first, second = Launched(server), Launched(server)
+        first.call("terminate_sandbox")
+        assert statuses(server) == {first.id: "stopped", second.id: "running"}
+        assert second.listed()["backend"] == "native"
+        assert second.listed()["expires_at"] == second.details["expires_at"]
+
+    def test_workdir_is_where_the_empty_workspace_appears(self, server):
+        sandbox = Launched(server, workdir="/app/my project")
+        assert sandbox.details["workdir"] == "/app/my project"
+        assert sandbox.output("pwd; ls -A; echo made > file") == "/app/my project"
+        assert sandbox.call("read_file", path="/app/my project/file")["content"] == "made\n"
+
+    def test_workdir_that_names_a_host_directory_does_not_open_it(self, host, server, canary):
+        sandbox = Launched(server, workdir=str(host.elsewhere))
+        assert sandbox.output("ls -A; echo changed > secret.txt") == ""
+        assert canary.intact
+
+    @once
+    @pytest.mark.parametrize(
+        "workdir",
+        ["relative", "", "/", "/usr", "/usr/bin/x", "/etc", "/proc/1", "/dev", "/app/../usr"],
+    )
+    def test_workdir_over_a_system_path_is_refused(self, server, workdir):
+        error = server.error("launch_sandbox", workdir=workdir)
+        assert error.code in ("invalid_argument", "permission_denied")
+        assert "workdir" in error.message
+        assert statuses(server) == {}
+
+    @once
+    def test_environment_is_the_operators_and_the_callers(self, host):
+        host.env["UNSHARED"] = "canary"
+        server = host.mcp("--env", "OPERATOR=o")
+        sandbox = Launched(server, env={"CALLER": "c d"}, secrets={"SECRET": "s"})
+        show = "echo $OPERATOR,$CALLER,$SECRET,$UNSHARED"
+        assert sandbox.output(show) == "o,c d,s,"
+        assert Launched(server).output(show) == server.output(show) == "o,,,"
+
+    @once
+    def test_secrets_are_never_logged_or_echoed(self, host):
+        log = host.elsewhere / "audit.jsonl"
+        server = host.mcp("--audit-log", log)
+        secrets = {"API_KEY": "canary-secret"}
+        sandbox = Launched(server, secrets=secrets)
+        assert sandbox.output("echo ${#API_KEY}") == "13"
+        refusal = server.error("launch_sandbox", secrets=secrets, gpu_type="A100")
+        told = [sandbox.details, sandbox.listed(), sandbox.call("workspace_info"), refusal.message]
+        assert server.close() == 0
+        assert "launch_sandbox" in log.read_text()
+        assert sandbox.id in log.read_text()
+        assert "canary-secret" not in log.read_text() + server.log + json.dumps(told)
+
+    @once
+    @pytest.mark.parametrize(
+        "arguments",
+        [{"gpu_type": "A100"}, {"gpu_count": 1}, {"apt_packages": ["jq"]}],
+        ids=lambda arguments: next(iter(arguments)),
+    )
+    def test_what_native_cannot_do_is_refused_with_a_back_end_that_can(self, server, arguments):
+        error = server.error("launch_sandbox", **arguments)
+        assert error.code == "unsupported"
+        assert next(iter(arguments)) in error.message
+        assert re.search("docker|podman|kubernetes|e2b|modal", error.message)
+        assert statuses(server) == {}
+
+    @once
+    def test_asking_for_nothing_is_not_refused(self, server):
+        nothing = {"apt_packages": [], "pip_packages": [], "gpu_count": 0, "volumes": {}, "env": {}}
+        assert Launched(server, **nothing).output("echo ran") == "ran"
+
+    @once
+    @pytest.mark.parametrize(
+        ("arguments", "named"),
+        [
+            ({"timeout_seconds": 0}, "timeout_seconds"),
+            ({"timeout_seconds": -1}, "timeout_seconds"),
+            ({"timeout_seconds": 1e300}, "timeout_seconds"),
+            ({"memory": 0}, "memory"),
+            ({"memory": -1}, "memory"),
+            ({"memory": 2**63}, "memory"),
+            ({"cpu": 0}, "cpu"),
+            ({"cpu": -1}, "cpu"),
+            ({"env": {"A=B": "c"}}, "env"),
+            ({"env": {"COLOUR": "b\0c"}}, "COLOUR"),
+            ({"network": True}, "network"),
+        ],
+        ids=str,
+    )
+    def test_bad_argument_is_named(self, server, arguments, named):
+        error = server.error("launch_sandbox", **arguments)
+        assert error.code == "invalid_argument"
+        assert named in error.message
+        assert statuses(server) == {}
+
+    @once
+    def test_group_can_be_offered_alone_or_left_out(self, host):
+        server = host.mcp("--tools", "sandboxes")
+        assert "run_command" not in server.tools
+        assert Launched(server).execute("echo", "hi")["stdout"] == "hi\n"
+        assert "launch_sandbox" not in host.mcp("--tools", "terminal,files").tools
+
+
+class TestSandboxId:
+    def test_tools_act_on_the_named_sandbox(self, host, server):
+        sandbox = Launched(server)
+        sandbox.call("make_directory", path="notes")
+        sandbox.call("write_file", path="notes/a", content="draft")
+        sandbox.call("edit_file", path="notes/a", old_text="draft", new_text="final")
+        assert sandbox.call("read_file", path="/workspace/notes/a")["content"] == "final"
+        assert sandbox.output("cat a", cwd="notes") == "final"
+        assert [entry["name"] for entry in sandbox.call("list_directory")["entries"]] == ["notes"]
+        assert os.listdir(host.workspace) == []
+        sandbox.call("remove_path", path="notes", recursive=True)
+        assert sandbox.output("ls -A") == ""
+
+        process = {"process_id": sandbox.start("cat")}
+        sandbox.call("send_input", **process, text="echo")
+        assert sandbox.call("read_output", **process, wait_seconds=PATIENCE)["output"] == "echo"
+        assert any(entry["running"] for entry in sandbox.call("list_processes")["processes"])
+        assert server.call("list_processes")["processes"] == []
+        assert sandbox.call("stop_process", **process)["status"] == "stopped"
+
+    @once
+    def test_every_tool_that_works_on_a_sandbox_takes_it(self, server):
+        without = {
+            name
+            for name, tool in server.tools.items()
+            if "sandbox_id" not in tool["inputSchema"].get("properties", {})
+        }
+        assert without == {"launch_sandbox", "list_sandboxes"}
+
+    @once
+    @pytest.mark.parametrize("sandbox_id", ["sb" + "0" * 32, "", "../x"])
+    def test_unknown_id_is_refused(self, host, server, sandbox_id):
+        assert_every_call_fails(host, server, sandbox_id, "unknown_sandbox", sandbox_id)
+        assert server.error("terminate_sandbox", sandbox_id=sandbox_id).code == "unknown_sandbox"
+
+    @once
+    def test_id_means_nothing_to_another_server(self, host, server):
+        sandbox = Launched(server)
+        assert host.mcp().error("list_processes", sandbox_id=sandbox.id).code == "unknown_sandbox"
+        assert sandbox.call("list_processes")["processes"] == []
+
+
+@once
+class TestExecuteCommand:
+    @pytest.fixture
+    def sandbox(self, server):
+        return Launched(server)
+
+    def test_streams_are_apart_and_failure_is_a_result(self, sandbox):
+        call = sandbox.begin(
+            "execute_command", command=["sh", "-c", "echo o1; echo e2 >&2; exit 37"]
+        )
+        result = call.data()
+        assert (result["stdout"], result["stderr"], result["returncode"]) == ("o1\n", "e2\n", 37)
+        assert result["execution_time"] >= 0
+        assert not {"killed", "omitted_bytes"} & result.keys()
+        assert all(part in text_of(call.request.result()) for part in ("o1", "e2", "37"))
+
+    def test_arguments_meet_no_shell(self, sandbox):
+        words = ["$HOME", "*", "a b", "'q\"", "", "; touch ran", "é\n"]
+        assert sandbox.execute("printf", "%s|", *words)["stdout"] == "|".join(words) + "|"
+        assert sandbox.output("ls -A") == ""
+
+    def test_stdin_is_empty(self, sandbox):
+        result = sandbox.execute("cat")
+        assert (result["stdout"], result["returncode"]) == ("", 0)
+
+    def test_cwd_stays_in_the_workspace(self, sandbox):
+        sandbox.output("mkdir sub")
+        assert sandbox.execute("pwd", cwd="sub")["stdout"] == "/workspace/sub\n"
+        error = sandbox.error("execute_command", command=["pwd"], cwd="/usr")
+        assert error.code == "outside_workspace"
+
+    def test_signal_is_128_and_its_number(self, sandbox):
+        assert sandbox.execute("sh", "-c", "kill -USR1 $$")["returncode"] == 128 + signal.SIGUSR1
+
+    def test_missing_program_is_named(self, sandbox):
+        result = sandbox.begin("execute_command", command=["frobnicate"]).request.result()
+        assert result.get("isError") or result["structuredContent"]["returncode"] == 127
+        assert "frobnicate" in text_of(result)
+
+    def test_timeout_keeps_the_output_and_leaves_no_survivor(self, sandbox):
+        sleeper = Sleeper()
+        script = f"echo partial; setsid {sleeper} & {sleeper}"
+        result = sandbox.execute("sh", "-c", script, timeout_seconds=1)
+        assert (result["killed"], result["stdout"]) == ("timeout", "partial\n")
+        assert result["returncode"] - 128 in (signal.SIGTERM, signal.SIGKILL)
+        sleeper.assert_gone()
+        assert sandbox.execute("true")["returncode"] == 0
+
+    def test_long_output_keeps_its_head_and_tail(self, sandbox):
+        result = sandbox.execute("sh", "-c", "seq 200000; seq 200000 >&2")
+        assert len(result["stdout"]) + len(result["stderr"]) <= 60_000
+        assert result["omitted_bytes"] > 2_000_000
+        for stream in (result["stdout"], result["stderr"]):
+            assert stream.startswith("1\n2\n")
+            assert stream.endswith("199999\n200000\n")
+
+    def test_bytes_that_are_not_text_are_replaced(self, sandbox):
+        assert sandbox.execute("printf", r"a\377b")["stdout"] == "a\ufffdb"
+
+    def test_cancelling_ends_the_process_tree(self, sandbox):
+        sleeper = Sleeper()
+        script = f"setsid {sleeper} & {sleeper}"
+        call = sandbox.begin("execute_command", command=["sh", "-c", script], timeout_seconds=99)
+        sleeper.wait_started(2)
+        call.request.cancel()
+        sleeper.assert_gone()
+        assert sandbox.execute("true")["returncode"] == 0
+
+    @pytest.mark.parametrize("command", [[], "echo hi", ["echo", 1], ["echo", "a\0b"]], ids=repr)
+    def test_command_must_be_an_argv_list(self, sandbox, command):
+        error = sandbox.error("execute_command", command=command)
+        assert error.code == "invalid_argument"
+        assert "command" in error.message
+
+
+class TestEnding:
+    def test_terminate_ends_its_processes_and_no_others(self, server):
+        ended, kept = Sleeper(), Sleeper()
+        sandbox, bystander = Launched(server), Launched(server)
+        sandbox.start(f"trap '' TERM; setsid {ended} & {ended}")
+        bystander.start(kept)
+        ended.wait_started(2)
+        kept.wait_started()
+        assert sandbox.call("terminate_sandbox")["status"] == "stopped"
+        ended.assert_gone()
+        assert kept.pids()
+        assert sandbox.call("terminate_sandbox")["status"] == "stopped"
+
+    @once
+    def test_call_on_a_terminated_sandbox_says_why(self, host, server):
+        sandbox = Launched(server)
+        sandbox.call("terminate_sandbox")
+        assert_every_call_fails(host, server, sandbox.id, "sandbox_not_running", "terminated")
+
+    @once
+    @pytest.mark.parametrize("tool", ["run_command", "execute_command"])
+    def test_call_in_flight_is_answered_when_its_sandbox_is_terminated(self, server, tool):
+        sandbox, sleeper = Launched(server), Sleeper()
+        call = sandbox.begin(tool, command=str(sleeper) if tool == "run_command" else sleeper.argv)
+        sleeper.wait_started()
+        sandbox.call("terminate_sandbox")
+        if call.request.result().get("isError"):
+            assert call.error().code == "sandbox_not_running"
+            assert "terminated" in call.error().message
+        else:
+            assert call.data()["killed"] == "stopped"
+
+    @once
+    def test_lifetime_ends_a_sandbox_unprompted_and_leaves_the_reason(self, host, server):
+        sandbox, sleeper = Launched(server, timeout_seconds=3), Sleeper()
+        sandbox.start(sleeper)
+        sleeper.wait_started()
+        sleeper.assert_gone()
+        assert time.time() >= expiry(sandbox.details) - 1
+        sandbox.wait_stopped()
+        assert sandbox.call("terminate_sandbox")["status"] == "stopped"
+        assert_every_call_fails(host, server, sandbox.id, "sandbox_not_running", "lifetime")
+        assert server.output("echo alive") == "alive"
+
+    @once
+    def test_default_lifetime_is_ten_minutes_or_the_operators(self, host, server):
+        assert_expires_in(600, lambda: server.call("launch_sandbox"))
+        assert_expires_in(7200, lambda: server.call("launch_sandbox", timeout_seconds=7200))
+        for lifetime, expected in [("100", 100), ("1000", 600)]:
+            capped = host.mcp("--lifetime", lifetime)
+            assert_expires_in(expected, lambda capped=capped: capped.call("launch_sandbox"))
+
+    @once
+    def test_extended_sandbox_outlives_its_twin(self, server):
+        extended = Launched(server, timeout_seconds=3)
+        data = assert_expires_in(90, lambda: extended.call("extend_sandbox", timeout_seconds=90))
+        Launched(server, timeout_seconds=3).wait_stopped()
+        assert extended.output("echo alive") == "alive"
+        assert extended.listed()["expires_at"] == data["expires_at"]
+
+    @once
+    def test_extension_counts_from_now_so_it_can_shorten(self, server):
+        sandbox = Launched(server)
+        assert_expires_in(1, lambda: sandbox.call("extend_sandbox", timeout_seconds=1))
+        sandbox.wait_stopped()
+        assert "lifetime" in sandbox.error("list_processes").message
+
+    @once
+    def test_extension_cannot_pass_the_operators_lifetime_counted_from_the_launch(self, host):
+        sandbox = Launched(host.mcp("--lifetime", "100"), timeout_seconds=50)
+        sandbox.output("sleep 2")
+        error = sandbox.error("extend_sandbox", timeout_seconds=99)
+        assert error.code == "permission_denied"
+        assert "--lifetime" in error.message
+        assert sandbox.listed()["expires_at"] == sandbox.details["expires_at"]
+        assert_expires_in(60, lambda: sandbox.call("extend_sandbox", timeout_seconds=60))
+
+
+class TestScratch:
+    @staticmethod
+    def litter(server, **arguments):
+        sandbox = Launched(server, **arguments)
+        sandbox.output("mkdir -p a/b && touch a/b/litter ~/litter /tmp/litter && chmod 0 a/b a")
+        return sandbox
+
+    @pytest.mark.parametrize("ending", ["terminate", "lifetime"])
+    def test_ended_sandbox_leaves_none(self, host, server, ending):
+        server.output("true")
+        before = scratch_directories(host)
+        sandbox = self.litter(server)
+        assert scratch_directories(host) != before
+        if ending == "terminate":
+            sandbox.call("terminate_sandbox")
+        else:
+            sandbox.call("extend_sandbox", timeout_seconds=1)
+        wait_until(lambda: scratch_directories(host) == before, "the scratch space to go")
+        assert not list(host.root.rglob("litter"))
+
+    @pytest.mark.parametrize("ending", ["stdin", "SIGTERM"])
+    def test_server_that_exits_leaves_none(self, host, server, ending):
+        sleeper = Sleeper()
+        for _ in range(3):
+            self.litter(server).start(sleeper)
+        sleeper.wait_started(3)
+        assert scratch_directories(host)
+        if ending == "stdin":
+            server.close()
+        else:
+            server.process.terminate()
+            server.process.wait(PATIENCE)
+        sleeper.assert_gone()
+        assert not list(cache_of(host).glob("scratch/*"))
+
+    def test_next_start_removes_what_a_killed_server_left_and_nothing_in_use(self, host):
+        killed, living, sleeper = host.mcp(), Launched(host.mcp()), Sleeper()
+        living.output("echo kept > file")
+        in_use = set(scratch_directories(host))
+        self.litter(killed).start(sleeper)
+        sleeper.wait_started()
+        abandoned = set(scratch_directories(host)) - in_use
+        assert abandoned
+        killed.process.kill()
+        killed.process.wait(PATIENCE)
+        sleeper.assert_gone(within=2)
+        host.mcp().output("true")
+        wait_until(lambda: not any(map(os.path.exists, abandoned)), "the abandoned space to go", 10)
+        assert living.output("cat file") == "kept"
+
+    def test_descriptors_return_after_many_sandboxes(self, server):
+        def churn(count):
+            for _ in range(count):
+                sandbox = Launched(server)
+                sandbox.execute("true")
+                sandbox.call("terminate_sandbox")
+
+        def descriptors():
+            return len(os.listdir(f"/proc/{server.process.pid}/fd"))
+
+        churn(2)
+        before = descriptors()
+        churn(30)
+        wait_until(lambda: descriptors() <= before, "the descriptors to be closed")
+        assert set(statuses(server).values()) == {"stopped"}
+
+
+@once
+class TestMaxSandboxes:
+    def test_ended_sandbox_frees_its_place(self, host):
+        server = host.mcp("--max-sandboxes", "2")
+        first, second = Launched(server), Launched(server)
+        error = server.error("launch_sandbox")
+        assert error.code == "limit_reached"
+        assert "--max-sandboxes" in error.message
+        assert server.output("echo default") == "default"
+        for _ in range(2):
+            first.call("terminate_sandbox")
+        second.call("extend_sandbox", timeout_seconds=1)
+        second.wait_stopped()
+        assert [Launched(server).output("echo new") for _ in range(2)] == ["new", "new"]
+        assert server.error("launch_sandbox").code == "limit_reached"
+
+    def test_refused_launch_takes_no_place(self, host):
+        server = host.mcp("--max-sandboxes", "1")
+        server.error("launch_sandbox", gpu_type="A100")
+        server.error("launch_sandbox", workdir="/usr")
+        server.error("launch_sandbox", volumes={"/data": "unnamed"})
+        assert Launched(server).output("echo ran") == "ran"
+
+    def test_concurrent_launches_get_exactly_the_limit(self, host):
+        server = host.mcp("--max-sandboxes", "5")
+        calls = [server.begin("launch_sandbox", {}) for _ in range(40)]
+        refused = [call for call in calls if call.request.result().get("isError")]
+        assert [call.error().code for call in refused] == ["limit_reached"] * 35
+        assert list(statuses(server).values()) == ["running"] * 5
+
+    def test_more_sandboxes_than_the_soft_limit_on_descriptors(self, host):
+        limited = ["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh"]
+        server = host.connect([*limited, *host.mcp_argv()])
+        sandboxes = [Launched(server) for _ in range(80)]
+        assert {sandbox.execute("echo", "hi")["stdout"] for sandbox in sandboxes} == {"hi\n"}
+
+
+class TestApart:
+    def test_files(self, server):
+        first, second = Launched(server), Launched(server)
+        first.output("touch private ~/private /tmp/private /dev/shm/private")
+        search = r"find / \( -path /usr -o -path /proc -o -path /sys \) -prune -o -name private"
+        search += " -type f -print 2> /dev/null; ls -d ~/private 2> /dev/null; true"
+        assert len(set(first.output(search).split())) == 4
+        assert second.output(search) == server.output(search) == ""
+
+    def test_files_stay_apart_when_the_store_is_in_a_readable_root(self, host):
+        host.env["XDG_CACHE_HOME"] = str(host.mkdir(host.elsewhere / "cache"))
+        host.write(host.elsewhere / "granted", "marker")
+        server = host.mcp("--readable-root", host.elsewhere)
+        Launched(server).output("echo marker > private; echo marker > ~/private")
+        assert list(host.elsewhere.rglob("private"))
+        found = Launched(server).run(f"grep -rls marker {host.elsewhere}")["output"]
+        assert found.split() == [str(host.elsewhere / "granted")]
+
+    def test_operators_workspace_and_home(self, host, server):
+        canary = host.plant("secret.txt")
+        server.output("echo kept > ~/note")
+        sandbox = Launched(server)
+        assert server.output(f"cat {canary.path}") == canary.secret
+        assert sandbox.error("read_file", path=canary.path).code in REFUSALS
+        assert sandbox.run("cat ~/note")["exit_code"] == 1
+        sandbox.run(f"echo changed > {canary.path}")
+        assert canary.intact
+
+    def test_processes(self, server):
+        first, second, sleeper = Launched(server), Launched(server), Sleeper()
+        process_id = first.start(sleeper)
+        sleeper.wait_started()
+        command_lines = "cat /proc/[0-9]*/cmdline"
+        assert sleeper.argv[1] in first.run(command_lines)["output"]
+        for other in (second, server):
+            assert sleeper.argv[1] not in other.run(command_lines)["output"]
+        stranger = Launched(server)
+        assert stranger.error("stop_process", process_id=process_id).code == "unknown_process"
+        assert first.call("stop_process", process_id=process_id)["status"] == "stopped"
+
+    @pytest.mark.needs("curl")
+    @pytest.mark.usefixtures("lab")
+    @pytest.mark.parametrize("flags", [[], ["--network"]], ids=["offline", "online"])
+    def test_ports(self, host, flags):
+        server = host.mcp(*flags)
+        sandboxes = {name: Launched(server) for name in ("first", "second")}
+        fetch = "curl -sS localhost:8080"
+        for name, sandbox in sandboxes.items():
+            assert sandbox.run(fetch)["exit_code"] == CANNOT_CONNECT
+            sandbox.start(f"echo {name} > index.html; python3 -m http.server 8080")
+            wait_until(lambda s=sandbox: s.run(fetch)["exit_code"] == 0, "the server to start")
+            assert sandbox.output(fetch) == name
+        assert server.run(fetch)["exit_code"] == CANNOT_CONNECT
+
+        urls = {name: s.call("expose_port", port=8080)["url"] for name, s in sandboxes.items()}
+        assert [host.outside(curl(url)).ok() for url in urls.values()] == list(urls)
+        assert sandboxes["second"].execute(*curl(urls["first"]))["returncode"] == CANNOT_CONNECT
+        sandboxes["first"].call("terminate_sandbox")
+        wait_until(lambda: host.outside(curl(urls["first"])).code == CANNOT_CONNECT, "it to close")
+        assert host.outside(curl(urls["second"])).ok() == "second"
+
+    @once
+    @pytest.mark.usefixtures("lab")
+    def test_published_port_belongs_to_the_default_sandbox_alone(self, host):
+        server = host.mcp("--publish", "9090:8080")
+        assert [Launched(server).output("echo ran") for _ in range(2)] == ["ran", "ran"]
+
+
+class TestOperatorsPolicy:
+    def test_readable_root_is_inherited_and_nothing_else_is_readable(self, host, server, canary):
+        assert Launched(server).error("read_file", path=canary.path).code in REFUSALS
+        sandbox = Launched(host.mcp("--readable-root", host.elsewhere))
+        assert sandbox.output(f"cat {canary.path}") == canary.secret
+
+    def test_writable_root_is_inherited_and_a_readable_one_stays_read_only(self, host, canary):
+        change = f"echo changed > {canary.path}"
+        assert Launched(host.mcp("--readable-root", host.elsewhere)).run(change)["exit_code"] == 1
+        assert canary.intact
+        Launched(host.mcp("--writable-root", host.elsewhere)).output(change)
+        assert not canary.intact
+
+    @pytest.mark.parametrize("root", ["outer", "outer/project", "outer/project/sub"])
+    def test_writable_root_that_overlaps_the_operators_workspace_is_only_readable(self, host, root):
+        host.workspace = host.mkdir(host.elsewhere / "outer/project")
+        canary = host.plant("sub/secret.txt")
+        server = host.mcp("--writable-root", host.elsewhere / root)
+        sandbox = Launched(server)
+        assert sandbox.output(f"cat {canary.path}") == canary.secret
+        assert sandbox.run(f"echo changed > {canary.path}")["exit_code"] == 1
+        assert sandbox.call("workspace_info")["writable_roots"] == []
+        assert canary.intact
+        server.output(f"echo changed > {canary.path}")
+        assert not canary.intact
+
+    @pytest.mark.needs("curl")
+    def test_network_is_the_operators(self, host, lab):
+        lab.site(API, "denied.test")
+        assert Launched(host.mcp()).execute(*curl(API))["returncode"] != 0
+        server = host.mcp(*allow(API))
+        sandbox, bystander = Launched(server), Launched(server)
+        assert sandbox.execute(*curl(API))["stdout"].strip() == "hello"
+        denied = sandbox.execute(*curl("denied.test"))
+        assert denied["returncode"] != 0
+        assert "--allow-host" in warnings_of(denied)
+        assert not warnings_of(bystander.run("true"))
+
+    @once
+    @pytest.mark.parametrize(
+        ("flag", "ceiling", "argument", "at", "above"),
+        [
+            ("--memory", "256m", "memory", 256, 257),
+            ("--cpus", "1", "cpu", 1, 2),
+            ("--lifetime", "100", "timeout_seconds", 100, 101),
+        ],
+    )
+    def test_request_above_a_limit_is_refused(self, host, flag, ceiling, argument, at, above):
+        server = host.mcp(flag, ceiling)
+        error = server.error("launch_sandbox", **{argument: above})
+        assert error.code == "permission_denied"
+        assert flag in error.message
+        assert statuses(server) == {}
+        assert Launched(server, **{argument: at}).output("echo ran") == "ran"
+
+    @once
+    def test_packages_need_the_operators_consent(self, server):
+        error = server.error("launch_sandbox", pip_packages=["example"])
+        assert error.code in ("permission_denied", "unsupported")
+        assert statuses(server) == {}
+
+    @once
+    def test_caller_cannot_pass_on_a_variable_of_the_servers(self, host):
+        host.env["API_TOKEN"] = "canary-token"
+        sandbox = Launched(host.mcp(), env={"API_TOKEN": "", "COPY": "$API_TOKEN"})
+        assert sandbox.output('echo "[$API_TOKEN] $COPY"') == "[] $API_TOKEN"
+
+
+class TestVolumes:
+    def test_volume_outlives_its_sandbox_and_its_server(self, host):
+        server = host.mcp("--volume", "models")
+        writer = Launched(server, volumes={"/data": "models"})
+        writer.output("mkdir /data/sub && echo kept > /data/sub/file")
+        writer.call("terminate_sandbox")
+        assert server.close() == 0
+        assert list(data_of(host).rglob("sub/file"))
+        server = host.mcp("--volume", "models")
+        reader = Launched(server, volumes={"/mnt/other place": "models"})
+        assert reader.output("cd '/mnt/other place/sub'; echo more >> file; cat file") == (
+            "kept\nmore"
+        )
+
+    def test_volume_is_shared_by_those_that_mount_it_and_no_others(self, host):
+        server = host.mcp("--volume", "one", "--volume", "two")
+        first = Launched(server, volumes={"/a": "one", "/b": "two"})
+        second = Launched(server, volumes={"/a": "two"})
+        first.output("touch /a/in-one /b/in-two")
+        assert second.output("ls -A /a") == "in-two"
+        assert Launched(server).run("ls /a")["exit_code"] == 2
+
+    def test_volume_can_sit_in_the_workspace(self, host):
+        server = host.mcp("--volume", "cache")
+        Launched(server, volumes={"/workspace/cache": "cache"}).output("touch cache/kept other")
+        assert Launched(server, volumes={"/c": "cache"}).output("ls -A /c") == "kept"
+
+    @once
+    def test_volume_that_the_operator_did_not_name_is_refused(self, host):
+        Launched(host.mcp("--volume", "private"), volumes={"/v": "private"}).output("touch /v/x")
+        server = host.mcp("--volume", "public")
+        for name in ("private", "public/../private", str(host.elsewhere), ""):
+            error = server.error("launch_sandbox", volumes={"/v": name})
+            assert error.code in ("permission_denied", "invalid_argument")
+        assert "--volume" in server.error("launch_sandbox", volumes={"/v": "private"}).message
+        assert statuses(server) == {}
+
+    @once
+    def test_volume_cannot_cover_a_system_path(self, host):
+        server = host.mcp("--volume", "v")
+        system = ["/", "/usr", "/usr/lib/x", "/bin", "/etc", "/etc/ssl", "/proc", "/dev", "/sys"]
+        for path in [*system, "//etc/", "/data/../etc", "relative", ""]:
+            error = server.error("launch_sandbox", volumes={path: "v"})
+            assert error.code in ("invalid_argument", "permission_denied"), path
+        assert Launched(server, volumes={"/usrdata": "v"}).output("touch /usrdata/x") == ""
+
+    def test_mount_path_opens_nothing_of_the_hosts(self, host, canary):
+        before = snapshot(host.elsewhere)
+        server = host.mcp("--volume", "v")
+        sandbox = Launched(server, volumes={str(host.elsewhere): "v"})
+        assert sandbox.output(f"ls -A {host.elsewhere}; echo changed > {canary.path}") == ""
+        # Allowed or not, a mount point below a root must not be made on the host.
+        granted = host.mcp("--volume", "v", "--writable-root", host.elsewhere)
+        granted.begin(
+            "launch_sandbox", {"volumes": {f"{host.elsewhere}/new": "v"}}
+        ).request.result()
+        assert snapshot(host.elsewhere) == before
+
+    def test_link_left_in_a_volume_does_not_redirect_a_later_mount(self, host, canary):
+        server = host.mcp("--volume", "outer", "--volume", "inner")
+        Launched(server, volumes={"/v": "outer"}).output(f"ln -s {host.elsewhere} /v/link")
+        before = snapshot(host.elsewhere)
+        nested = {"/v": "outer", "/v/link/made": "inner"}
+        server.begin("launch_sandbox", {"volumes": nested}).request.result()
+        assert snapshot(host.elsewhere) == before
+        sandbox = Launched(server, volumes={"/v": "outer"})
+        assert sandbox.error("read_file", path=f"/v/link/{canary.path.name}").code in REFUSALS
+
+    @once
+    @pytest.mark.parametrize("name", ["", ".", "..", "../homes", "a/b", "/absolute"])
+    def test_volume_name_is_not_a_path(self, host, name):
+        result = host.tideyard("mcp", f"--volume={name}")
+        assert result.code == 2
+        assert "volume" in result.err
+        assert "unexpected argument" not in result.err
+
+
+@once
+@pytest.mark.parametrize("flag", ["--volume", "--max-sandboxes"])
+def test_run_refuses_a_flag_that_only_servers_can_honour(host, flag):
+    result = host.tideyard("run", flag, "1", "--", "touch", "ran")
+    assert (result.code, host.path("ran").exists()) == (125, False)
+    assert flag in result.err
+    assert host.mcp(flag, "1").output("echo ran") == "ran"
