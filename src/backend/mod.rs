@@ -2,16 +2,16 @@
 
 pub(crate) mod native;
 
-use std::net::SocketAddrV4;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::pin::Pin;
+use std::sync::Arc;
 
 use crate::error::Result;
 use crate::guest::wire::Claim;
 use crate::link::{Reader, Writer};
 use crate::policy::paths::Link;
-use crate::policy::{self, Limits, Policy};
+use crate::policy::{self, Policy};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
@@ -24,7 +24,7 @@ pub(crate) trait Backend: Send + Sync {
     /// Finding this out may take work, so ask only when it matters.
     fn enforcement(&self) -> Enforcement;
 
-    fn launch(&self, spec: Spec) -> BoxFuture<'_, Result<Launched>>;
+    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>>;
 }
 
 /// The back end that the policy names.
@@ -70,7 +70,15 @@ pub enum Isolation {
     MicroVm,
 }
 
-/// The place to make.
+pub(crate) struct Launch {
+    pub policy: Arc<Policy>,
+    /// This looks at the host, which takes a while, so a back end can get started before it asks.
+    pub spec: Box<dyn FnOnce() -> Result<Spec> + Send>,
+    /// Nothing else needs the runtime's thread, so starting another would be a waste.
+    pub may_block: bool,
+}
+
+/// What the sandbox sees of the host.
 #[derive(Debug, Default)]
 pub(crate) struct Spec {
     /// Where two have the same target, the later one covers the earlier.
@@ -78,21 +86,8 @@ pub(crate) struct Spec {
     /// Links of the host's that lead to some of the mounts.
     pub links: Vec<Link>,
     pub home: PathBuf,
-    /// The host directory whose owner's files the sandbox works on.
-    pub workspace: Option<PathBuf>,
     /// The guest's stdin, stdout and stderr, for one command to use.
     pub lent: [Option<OwnedFd>; 3],
-    /// Asks for the sandbox's connections to be redirected to the gateway.
-    pub redirect: Option<Redirect>,
-    pub limits: Limits,
-}
-
-#[derive(Debug)]
-pub(crate) struct Redirect {
-    /// Connections to the loopback stay inside, except for these.
-    pub loopback_ports: Vec<SocketAddrV4>,
-    /// Fail where it cannot be done, and do not leave the gateway to be a proxy.
-    pub required: bool,
 }
 
 /// Non-blocking sockets in the sandbox's network, for the host to serve.
@@ -100,7 +95,7 @@ pub(crate) struct Redirect {
 pub(crate) struct Interception {
     /// Gets the DNS queries. With the network off, it is how we learn which host was wanted.
     pub queries: Option<OwnedFd>,
-    /// Gets the redirected connections.
+    /// Gets the connections, if the policy allows any and the back end could redirect them.
     pub connections: Option<OwnedFd>,
 }
 
@@ -168,6 +163,9 @@ pub(crate) trait Instance: Send + Sync {
 
     /// Whether the place itself has killed a process for memory since the last call.
     fn take_memory_kill(&self) -> bool;
+
+    /// Whether it ends without a trace when our process exits.
+    fn can_be_left(&self) -> bool;
 
     /// Kills everything in it, and returns when all of that is gone.
     fn terminate(&self) -> BoxFuture<'_, ()>;

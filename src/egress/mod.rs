@@ -187,7 +187,7 @@ impl Gateway {
         Ok(())
     }
 
-    /// Call this once the guest is listening on [`Self::guest_ports`].
+    /// Call this once the guest has been told of [`Self::guest_ports`].
     pub fn accept_from_guest(&self) {
         for port in self.guest_ports() {
             let (link, keeper) = (self.link.clone(), self.keeper.clone());

@@ -10,7 +10,7 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -24,6 +24,7 @@ pub struct Defaults {
     /// For the kernel, which counts our own processes too.
     pub process_limit: u64,
     pub descriptor_limit: u64,
+    pub one_command: bool,
 }
 
 pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
@@ -45,6 +46,13 @@ pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
     }
     if let Some((master, _)) = terminal {
         task.attach_terminal(master, spawn.stdin == Attach::Terminal)?;
+    }
+    if defaults.one_command {
+        let started = launch(spawn, standard, defaults);
+        sys::block_child_signals();
+        sys::set_descriptor_limit(u64::MAX);
+        task.reap_here(started);
+        return Ok(task);
     }
     let keep = standard.iter().map(AsRawFd::as_raw_fd).collect();
     task.fork(keep, |reporter| reap(spawn, standard, defaults, reporter))?;
@@ -75,10 +83,7 @@ fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, mut reporter:
     reporter.send(&ToHost::Started { pid: leader, cwd });
     while let Some((pid, status)) = sys::reap(true) {
         if pid as u32 == leader {
-            reporter.finish(match status.signal() {
-                Some(signal) => Outcome::Signaled { signal: signal as u8 },
-                None => Outcome::Exited { code: status.code().unwrap_or_default() as u8 },
-            });
+            reporter.finish(Outcome::of(status));
         }
     }
 }

@@ -10,8 +10,6 @@ use std::time::{Duration, Instant};
 use super::sys;
 use super::tree::{Process, Tree};
 
-/// The guest and one reaper count towards the kernel's limit too.
-pub const OWN_PROCESSES: u64 = 2;
 /// How fast a program can fill memory, in bytes a millisecond. It sets how soon to look again.
 const FILL_RATE: u64 = 4 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
@@ -20,6 +18,8 @@ const IN_MEMORY: [&std::ffi::CStr; 2] = [c"/tmp", c"/dev/shm"];
 
 pub struct Supervisor {
     max_processes: u64,
+    /// The kernel's, which counts our own processes too.
+    process_limit: u64,
     memory: Option<u64>,
     pub next_check: Instant,
     /// The newest pid and the number of threads, at the last count.
@@ -34,8 +34,14 @@ pub struct Excess {
 }
 
 impl Supervisor {
-    pub fn new(max_processes: u32, memory: Option<u64>) -> Self {
-        Self { max_processes: max_processes.into(), memory, next_check: Instant::now(), counted: (1, 1) }
+    pub fn new(max_processes: u32, process_limit: u64, memory: Option<u64>) -> Self {
+        Self {
+            max_processes: max_processes.into(),
+            process_limit,
+            memory,
+            next_check: Instant::now(),
+            counted: (1, 1),
+        }
     }
 
     pub fn max_processes(&self) -> u64 {
@@ -46,7 +52,7 @@ impl Supervisor {
     pub fn check(&mut self, reapers: &[i32], room: u64) -> Excess {
         let started = Instant::now();
         self.next_check = started + LONGEST_PAUSE;
-        let (newest, limit) = (newest_pid(), self.max_processes + OWN_PROCESSES);
+        let (newest, limit) = (newest_pid(), self.process_limit);
         // There cannot be more threads than there were, plus the pids handed out since.
         let at_most =
             newest.and_then(|newest| newest.checked_sub(self.counted.0)).map(|new| new + self.counted.1);
@@ -62,8 +68,8 @@ impl Supervisor {
         };
         let mut excess = Excess::default();
         if self.counted.1 + room > limit {
-            excess.processes =
-                totals(&|it| it.threads).into_iter().max().map(|(threads, reaper)| (reaper, threads));
+            let largest = totals(&|it| it.threads).into_iter().max().filter(|(threads, _)| *threads > 0);
+            excess.processes = largest.map(|(threads, reaper)| (reaper, threads));
         }
         let Some(limit) = self.memory else { return excess };
         let files: u64 = IN_MEMORY.iter().map(|path| sys::used_bytes(path)).sum();

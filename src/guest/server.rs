@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::time::Instant;
 
 use super::command::{self, Defaults};
-use super::limits::{OWN_PROCESSES, Supervisor};
+use super::limits::Supervisor;
 use super::sys::{self, POLLIN, POLLOUT, PollFd};
 use super::task::Task;
 use super::tree::{self, Tree};
@@ -46,7 +46,7 @@ pub fn serve() -> io::Result<()> {
         unsent: Vec::new(),
         buffer: vec![0; CHUNK],
         defaults: None,
-        supervisor: Supervisor::new(0, None),
+        supervisor: Supervisor::new(0, 0, None),
         tasks: BTreeMap::new(),
         listeners: BTreeMap::new(),
         stirred: BTreeSet::new(),
@@ -66,10 +66,13 @@ impl Server {
             self.collect_children();
         }
         self.sweep_orphans();
-        if self.commands().next().is_some()
-            && (self.supervisor.next_check <= Instant::now() || self.a_command_is_ending())
-        {
-            self.enforce_limits(1);
+        if self.commands().next().is_some() {
+            if self.a_command_is_ending() {
+                // The command, and the program in it that could not fork, have just made room.
+                self.enforce_limits(3);
+            } else if self.supervisor.next_check <= Instant::now() {
+                self.enforce_limits(1);
+            }
         }
         for channel in std::mem::take(&mut self.stirred) {
             let Some(task) = self.tasks.get_mut(&channel) else { continue };
@@ -148,7 +151,13 @@ impl Server {
                 self.send(CONTROL, &answer);
             }
             ToGuest::Open { request } => match self.open(request) {
-                Ok(task) => _ = self.tasks.insert(channel, task),
+                Ok(task) => {
+                    self.tasks.insert(channel, task);
+                    // A command of our own may have ended while signals were not blocked.
+                    if self.defaults.as_ref().is_some_and(|defaults| defaults.one_command) {
+                        self.collect_children();
+                    }
+                }
                 Err(error) => {
                     self.send(
                         channel,
@@ -185,10 +194,13 @@ impl Server {
                 sockets::listen(port).map_err(|error| format!("cannot listen on port {port}: {error}"))?;
             self.listeners.insert(port, listener);
         }
-        self.supervisor = Supervisor::new(setup.max_processes, setup.memory);
+        // The guest, and a reaper if there is one, count towards the kernel's limit too.
+        let process_limit = u64::from(setup.max_processes) + if setup.one_command { 1 } else { 2 };
+        self.supervisor = Supervisor::new(setup.max_processes, process_limit, setup.memory);
         self.defaults = Some(Defaults {
             env: std::env::vars_os().chain(setup.env).collect(),
-            process_limit: u64::from(setup.max_processes) + OWN_PROCESSES,
+            process_limit,
+            one_command: setup.one_command,
             descriptor_limit: setup.descriptor_limit,
         });
         sys::set_descriptor_limit(u64::MAX);
@@ -261,11 +273,11 @@ impl Server {
     fn collect_children(&mut self) {
         while self.child_events.read(&mut self.buffer[..1024]).is_ok() {}
         while let Some((pid, status)) = sys::reap(false) {
-            if let Some((channel, task)) = self.tasks.iter_mut().find(|(_, task)| task.helper() == Some(pid))
-            {
-                task.helper_ended(status);
-                self.stirred.insert(*channel);
-            }
+            self.stirred.extend(
+                self.tasks
+                    .iter_mut()
+                    .find_map(|(channel, task)| task.child_ended(pid, status).then_some(*channel)),
+            );
         }
     }
 
@@ -276,7 +288,7 @@ impl Server {
             return;
         }
         let helpers: BTreeSet<i32> = self.tasks.values().filter_map(Task::helper).collect();
-        let mut processes = Tree::scan();
+        let mut processes = if sys::has_children() { Tree::scan() } else { Tree::default() };
         let mut orphans = processes.children(std::process::id() as i32).to_vec();
         orphans.retain(|process| !helpers.contains(&process.pid));
         if !orphans.is_empty() {

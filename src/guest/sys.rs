@@ -39,6 +39,8 @@ const O_CLOEXEC: i32 = 0o2000000;
 pub const POLLIN: i16 = 1;
 pub const POLLOUT: i16 = 4;
 
+const WNOHANG: c_int = 1;
+const WALL: c_int = 0x4000_0000;
 const RLIMIT_NPROC: c_int = 6;
 const RLIMIT_NOFILE: c_int = 7;
 
@@ -83,6 +85,7 @@ mod c {
         pub fn syscall(number: c_long, ...) -> c_long;
         pub fn poll(fds: *mut PollFd, count: c_ulong, timeout: c_int) -> c_int;
         pub fn waitpid(pid: c_int, status: *mut c_int, flags: c_int) -> c_int;
+        pub fn waitid(kind: c_int, id: c_int, info: *mut [u64; 16], flags: c_int) -> c_int;
         pub fn signal(signal: c_int, handler: usize) -> usize;
         pub fn signalfd(fd: c_int, set: *const SignalSet, flags: c_int) -> c_int;
         pub fn sigprocmask(how: c_int, set: *const SignalSet, old: *mut SignalSet) -> c_int;
@@ -145,6 +148,10 @@ pub fn unblock_all_signals() {
     block_only(0);
 }
 
+pub fn block_child_signals() -> SignalSet {
+    block_only(1 << (SIGCHLD - 1))
+}
+
 /// Resets whatever the host ignored, and returns a descriptor that is readable when a child ends.
 pub fn child_events() -> io::Result<File> {
     const SIG_DFL: usize = 0;
@@ -153,7 +160,7 @@ pub fn child_events() -> io::Result<File> {
         // SAFETY: neither disposition runs code. `Command` gives SIGPIPE its default back.
         unsafe { c::signal(signal, if signal == SIGPIPE { SIG_IGN } else { SIG_DFL }) };
     }
-    let set = block_only(1 << (SIGCHLD - 1));
+    let set = block_child_signals();
     // SAFETY: the set is as large as a `sigset_t`, and the descriptor that comes back is new.
     unsafe { Ok(File::from_raw_fd(check(c::signalfd(-1, &set, O_NONBLOCK | O_CLOEXEC))?)) }
 }
@@ -219,8 +226,6 @@ pub fn new_session() {
 
 /// Collects one ended child. `None` means that there is none, or with `block` that no child is left.
 pub fn reap(block: bool) -> Option<(i32, ExitStatus)> {
-    const WNOHANG: c_int = 1;
-    const WALL: c_int = 0x4000_0000;
     let mut status = 0;
     loop {
         // SAFETY: `status` outlives the call.
@@ -230,6 +235,14 @@ pub fn reap(block: bool) -> Option<(i32, ExitStatus)> {
             _ => return None,
         }
     }
+}
+
+/// Dead ones that are not yet collected count too.
+pub fn has_children() -> bool {
+    const WEXITED: c_int = 4;
+    const WNOWAIT: c_int = 0x0100_0000;
+    // SAFETY: a `siginfo_t` is 128 bytes.
+    unsafe { c::waitid(0, 0, &mut [0; 16], WEXITED | WNOWAIT | WNOHANG | WALL) == 0 }
 }
 
 fn limit(resource: c_int) -> [u64; 2] {

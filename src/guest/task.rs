@@ -54,6 +54,8 @@ pub struct Task {
     pub is_command: bool,
     /// The limits that the host has been told of.
     told: Vec<ToHost>,
+    /// To be reported once the orphans are gone too.
+    last_outcome: Option<Outcome>,
     phase: Phase,
     reports: Option<File>,
     unparsed_reports: Vec<u8>,
@@ -75,6 +77,10 @@ fn nonblocking(fd: impl Into<OwnedFd>) -> io::Result<File> {
     let file = File::from(fd.into());
     sys::set_nonblocking(&file)?;
     Ok(file)
+}
+
+fn own_pid() -> i32 {
+    std::process::id() as i32
 }
 
 fn would_block(error: &io::Error) -> bool {
@@ -145,14 +151,36 @@ impl Task {
         Ok(())
     }
 
-    pub fn helper(&self) -> Option<i32> {
-        self.helper
+    /// Makes the guest itself the helper, of a command that it has just tried to start.
+    pub fn reap_here(&mut self, started: Result<(u32, std::path::PathBuf), Outcome>) {
+        let report = match started {
+            Ok((pid, cwd)) => {
+                (self.helper, self.leader) = (Some(own_pid()), Some(pid as i32));
+                ToHost::Started { pid, cwd }
+            }
+            Err(outcome) => ToHost::Finished { outcome },
+        };
+        wire::put_frame(CONTROL, &report, &mut self.unparsed_reports);
     }
 
-    pub fn helper_ended(&mut self, status: ExitStatus) {
-        self.helper = None;
-        self.kill_at = None;
-        self.orphaned = !status.success();
+    /// Takes note of a child of the guest that has ended. Returns whether it was this task's.
+    pub fn child_ended(&mut self, pid: i32, status: ExitStatus) -> bool {
+        if self.helper == Some(pid) {
+            (self.helper, self.kill_at, self.orphaned) = (None, None, !status.success());
+        } else if self.helper == Some(own_pid()) && self.leader == Some(pid) {
+            self.last_outcome = Some(Outcome::of(status));
+            // What it left gets its grace, if it is being stopped.
+            if self.kill_at.is_none() || !sys::has_children() {
+                self.kill();
+            }
+        } else {
+            return false;
+        }
+        true
+    }
+
+    pub fn helper(&self) -> Option<i32> {
+        self.helper
     }
 
     /// Tells the host of a limit, once.
@@ -178,8 +206,10 @@ impl Task {
     /// Kills the helper. That hands its whole tree to the guest, which kills every orphan it gets.
     pub fn kill(&mut self) {
         self.kill_at = None;
-        if let Some(helper) = self.helper {
-            sys::kill(helper, sys::SIGKILL);
+        match self.helper {
+            Some(helper) if helper == own_pid() => (self.helper, self.orphaned) = (None, true),
+            Some(helper) => sys::kill(helper, sys::SIGKILL),
+            None => {}
         }
     }
 
@@ -264,7 +294,10 @@ impl Task {
         self.write_input(send);
         let gone = self.helper.is_none() && !self.orphaned;
         if gone && matches!(self.phase, Phase::Starting | Phase::Running) {
-            self.phase = Phase::Draining(Outcome::Signaled { signal: sys::SIGKILL as u8 }, 0);
+            self.phase = Phase::Draining(
+                self.last_outcome.take().unwrap_or(Outcome::Signaled { signal: sys::SIGKILL as u8 }),
+                0,
+            );
         }
         let (moved, emptied) = if self.may_send() { self.read_outputs(buffer, send) } else { (0, false) };
         if gone && emptied {

@@ -14,6 +14,7 @@ pub struct Process {
     pub resident_pages: u64,
 }
 
+#[derive(Default)]
 pub struct Tree {
     children: BTreeMap<i32, Vec<Process>>,
 }

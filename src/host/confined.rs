@@ -6,7 +6,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -183,11 +183,10 @@ impl Confined {
             match node {
                 Node::Directory { mode } => drop(self.descend(&full, Some(mode))?),
                 Node::File { mode } => self.replace(&full, |directory, staged| {
-                    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                    let mut file =
-                        File::from(rustix::fs::openat(directory, staged, flags, Mode::RUSR | Mode::WUSR)?);
-                    copied.size += copy_chunks(input, &mut file)?;
-                    Ok(rustix::fs::fchmod(&file, Mode::from_raw_mode(mode & 0o777))?)
+                    write_new(directory, staged, |file| {
+                        copied.size += copy_chunks(input, file)?;
+                        Ok(rustix::fs::fchmod(file, Mode::from_raw_mode(mode & 0o777))?)
+                    })
                 })?,
                 Node::Symlink { target } if stays_inside(&path, &target) => {
                     self.replace(&full, |directory, staged| {
@@ -219,6 +218,28 @@ impl Confined {
             .and_then(|()| Ok(rustix::fs::renameat(&directory, &staged, &directory, name)?))
             .inspect_err(|_| _ = rustix::fs::unlinkat(&directory, &staged, AtFlags::empty()))
     }
+}
+
+/// Where the file system allows, the file gets its name only once it is whole, so that a kill leaves nothing.
+fn write_new(
+    directory: &OwnedFd,
+    name: &OsStr,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
+    let open = |name: &OsStr, flags| {
+        rustix::fs::openat(directory, name, flags | OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
+    };
+    let Ok(mut file) = open(".".as_ref(), OFlags::TMPFILE).map(File::from) else {
+        return fill(&mut open(name, OFlags::CREATE | OFlags::EXCL)?.into());
+    };
+    fill(&mut file)?;
+    Ok(rustix::fs::linkat(
+        CWD,
+        format!("/proc/self/fd/{}", file.as_raw_fd()),
+        directory,
+        name,
+        AtFlags::SYMLINK_FOLLOW,
+    )?)
 }
 
 /// Whether a link at `path` in a tree leads to a place in that tree. It may climb only at its start,

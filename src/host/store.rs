@@ -107,7 +107,7 @@ impl Store {
         Ok(Scratch { path, _area: area })
     }
 
-    fn remove_abandoned_scratch(&self) {
+    pub fn remove_abandoned_scratch(&self) {
         self.scratch_areas().for_each(|area| _ = remove_unless_leased(&area));
     }
 }

@@ -9,6 +9,7 @@ use tokio::task::JoinSet;
 
 use super::{Sandbox, lock};
 use crate::error::{Error, ErrorCode, Result};
+use crate::host::store::Store;
 use crate::policy::{Policy, Request};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(600);
@@ -80,6 +81,7 @@ impl Fleet {
                 return Err(Self::shut_down());
             }
             let sandbox = Sandbox::launch(&self.policy).await?;
+            tokio::task::spawn_blocking(|| Store::locate().map(|store| store.remove_abandoned_scratch()));
             sandbox.self_check().await.map(|()| sandbox)
         };
         self.default.get_or_try_init(launch).await.cloned()

@@ -126,7 +126,7 @@ impl Sandbox {
         }
     }
 
-    fn write_limit(&self) -> String {
+    pub(super) fn write_limit(&self) -> String {
         match self.policy().mode {
             SandboxMode::ReadOnly => {
                 "the workspace is read-only, and only /tmp, the home and the writable roots are \

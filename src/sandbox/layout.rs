@@ -3,18 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::ffi::OsString;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::view::View;
-use crate::backend::{Access, Guard, Redirect, Source, Spec, USER};
+use crate::backend::{Access, Guard, Source, Spec, USER};
 use crate::error::{Error, Result};
 use crate::host::git::{Repository, UserConfig, Watch};
 use crate::host::store::{Lease, Scratch, Store, make_private};
 use crate::host::toolchains::{Exposure, Finder};
 use crate::policy::network::Host;
 use crate::policy::paths::{self, Link, Untrusted};
-use crate::policy::{GitMode, NetworkMode, Policy, SandboxMode};
+use crate::policy::{GitMode, Policy, SandboxMode};
 
 /// Where the home goes if it cannot keep its path, as when the real one is granted.
 const DISPLACED_HOME: &str = "/.tideyard/home";
@@ -101,20 +102,12 @@ impl Layout {
         Ok((this, storage, watch))
     }
 
-    pub fn spec(&self, policy: &Policy) -> Spec {
+    pub fn spec(&self, lent: [Option<OwnedFd>; 3]) -> Spec {
         Spec {
             mounts: self.view.mounts(),
             links: self.links.iter().cloned().collect(),
             home: self.home.clone(),
-            workspace: policy.workspace.as_ref().map(|it| it.real.clone()),
-            redirect: (policy.network.is_on() && policy.network_mode != Some(NetworkMode::Proxy)).then(
-                || Redirect {
-                    loopback_ports: policy.network.loopback_ports(),
-                    required: policy.network_mode.is_some(),
-                },
-            ),
-            limits: policy.limits,
-            ..Spec::default()
+            lent,
         }
     }
 

@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::audit::{Audit, Notices};
-use crate::backend::{self, Backend, Capabilities, Instance, Isolation};
+use crate::backend::{self, Backend, Capabilities, Instance, Isolation, Launch};
 use crate::egress::Gateway;
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{Blob, Request, Setup, ToGuest, ToHost};
@@ -41,7 +41,7 @@ pub struct Sandbox(Arc<Inner>);
 struct Inner {
     id: String,
     lifetime: lifetime::Lifetime,
-    policy: Policy,
+    policy: Arc<Policy>,
     capabilities: Capabilities,
     layout: Layout,
     link: Link,
@@ -49,7 +49,7 @@ struct Inner {
     jobs: jobs::Table,
     /// Makes edits of one file, which read and then write it, happen one after the other.
     writing: tokio::sync::Mutex<()>,
-    git_watch: Option<Arc<Mutex<Watch>>>,
+    git_watch: Option<Mutex<Watch>>,
     notices: Notices,
     audit: Audit,
     gateway: Gateway,
@@ -66,20 +66,37 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Sandbox {
     /// Starts a sandbox, and returns once it has proved its confinement.
     pub async fn launch(policy: &Policy) -> Result<Self> {
-        Self::launch_on(&*backend::select(policy), policy, Default::default()).await
+        let sandbox = Self::begin(&*backend::select(policy), policy, None).await?;
+        sandbox.proved().await.map(|()| sandbox)
     }
 
-    /// `lent` becomes the standard descriptors of the one command that asks for them.
-    pub(crate) async fn launch_on(
+    /// Returns before the guest has answered. Requests may be sent at once, since it refuses them all
+    /// unless [`Self::proved`] succeeds.
+    ///
+    /// With `lent`, the sandbox is all that this process does, and is for one command, which gets those
+    /// as its standard descriptors.
+    pub(crate) async fn begin(
         backend: &dyn Backend,
         policy: &Policy,
-        lent: [Option<OwnedFd>; 3],
+        lent: Option<[Option<OwnedFd>; 3]>,
     ) -> Result<Self> {
         let id = format!("sb{}", crate::host::random_hex(16)?);
         // First, so that the log exists to be protected.
         let (audit, notices) = (Audit::open(policy)?.about(&id), Notices::default());
-        let (layout, storage, git_watch) = Layout::build(policy)?;
-        let launched = backend.launch(backend::Spec { lent, ..layout.spec(policy) }).await?;
+        let (policy, (built, mut laid_out)) = (Arc::new(policy.clone()), tokio::sync::oneshot::channel());
+        let (one_command, for_layout) = (lent.is_some(), policy.clone());
+        let spec = Box::new(move || {
+            let parts = Layout::build(&for_layout)?;
+            let spec = parts.0.spec(lent.unwrap_or_default());
+            built
+                .send(parts)
+                .map(|()| spec)
+                .map_err(|_| ErrorCode::SandboxNotRunning.because("the launch was cancelled"))
+        });
+        let launched =
+            backend.launch(Launch { policy: policy.clone(), spec, may_block: one_command }).await?;
+        let (layout, storage, git_watch) =
+            laid_out.try_recv().map_err(|error| ErrorCode::Internal.because(error))?;
         let (link, control) = Link::start(launched.reader, launched.writer);
         launched.notices.iter().for_each(|notice| notices.add(notice));
         let gateway = Gateway::start(&policy.network, launched.interception, &link, &audit, &notices)
@@ -94,6 +111,7 @@ impl Sandbox {
                 .map(|(path, bytes)| (layout.home.join(path), Blob(bytes.clone())))
                 .collect(),
             max_processes: policy.limits.processes,
+            one_command,
             memory: policy.limits.memory.filter(|_| backend.enforcement().guest_watches_memory),
             descriptor_limit: crate::host::descriptor_limit(),
             claims: launched.claims,
@@ -109,20 +127,23 @@ impl Sandbox {
             control: control.into(),
             jobs: jobs::Table::default(),
             writing: Default::default(),
-            git_watch: git_watch.map(|watch| Arc::new(watch.into())),
+            git_watch: git_watch.map(Mutex::new),
             notices,
             audit,
             gateway,
             instance: launched.instance,
             storage: Arc::new(Some(storage).into()),
         }));
-        let reason = match sandbox.next_control_message().await {
-            Some(ToHost::Ready) => {
-                sandbox.start_timer();
-                sandbox.0.gateway.accept_from_guest();
-                policy.publish.iter().try_for_each(|it| sandbox.0.gateway.publish(*it).map(drop))?;
-                return Ok(sandbox);
-            }
+        sandbox.start_timer();
+        sandbox.0.gateway.accept_from_guest();
+        policy.publish.iter().try_for_each(|it| sandbox.0.gateway.publish(*it).map(drop))?;
+        Ok(sandbox)
+    }
+
+    pub(crate) async fn proved(&self) -> Result<()> {
+        let reason = match self.next_control_message().await {
+            Some(ToHost::Ready) => return Ok(()),
+            _ if self.has_expired() => return Err(self.0.link.not_running()),
             Some(ToHost::Refused { reason }) => reason,
             _ => "its guest did not answer".into(),
         };
@@ -220,14 +241,28 @@ impl Sandbox {
     /// What the user should know of what has happened since the last call, such as a host that was
     /// denied, or a file planted for the host's git.
     pub async fn take_warnings(&self) -> Vec<String> {
-        if let Some(watch) =
-            self.0.git_watch.clone().filter(|it| !it.try_lock().is_ok_and(|it| it.is_current()))
-        {
-            // The sandbox decides how much there is to read, so keep that off the runtime's thread.
-            let notices = self.0.notices.clone();
-            let check = move || lock(&watch).check().iter().for_each(|warning| notices.add(warning));
-            let _ = tokio::task::spawn_blocking(check).await;
+        if self.0.git_watch.as_ref().is_none_or(|watch| watch.try_lock().is_ok_and(|it| it.is_current())) {
+            return self.pending_warnings();
         }
+        // The sandbox decides how much there is to read, so keep that off the runtime's thread.
+        let this = self.clone();
+        tokio::task::spawn_blocking(move || this.check_repository()).await.unwrap_or_default();
+        self.pending_warnings()
+    }
+
+    /// The same, for a caller that may block.
+    pub(crate) fn check_now(&self) -> Vec<String> {
+        self.check_repository();
+        self.pending_warnings()
+    }
+
+    fn check_repository(&self) {
+        if let Some(mut watch) = self.0.git_watch.as_ref().map(lock).filter(|watch| !watch.is_current()) {
+            watch.check().iter().for_each(|warning| self.0.notices.add(warning));
+        }
+    }
+
+    fn pending_warnings(&self) -> Vec<String> {
         if let Some(file) = self.0.layout.unclaimed_config.as_ref().filter(|file| file.exists()) {
             let file = file.display();
             self.0.notices.add(&format!(
@@ -242,13 +277,36 @@ impl Sandbox {
         self.end("it was closed").await;
     }
 
+    /// Like [`Self::close`], for a process that is about to exit. It does not wait for the kernel to take
+    /// the namespaces apart, which takes as long as a short command does.
+    pub(crate) async fn leave(&self, command_ended: bool) {
+        let is_quiet = command_ended && !self.0.gateway.carries_traffic();
+        if !((is_quiet || self.end_processes().await) && self.0.instance.can_be_left()) {
+            return self.close().await;
+        }
+        self.0.link.end("it was closed");
+        *lock(&self.0.storage) = None;
+        std::mem::forget(self.clone());
+    }
+
+    /// Has the guest kill every process, and lets what they sent go out. Returns whether it did.
+    async fn end_processes(&self) -> bool {
+        if !self.is_running() {
+            return false;
+        }
+        self.0.jobs.doom_all();
+        self.0.control.lock().await.sender().send(&ToGuest::Shutdown);
+        let answer = tokio::time::timeout(SHUTDOWN_PATIENCE, self.next_control_message()).await;
+        if self.0.gateway.carries_traffic() {
+            self.0.gateway.drain().await;
+        }
+        answer == Ok(Some(ToHost::Closed))
+    }
+
     /// `reason` completes "the sandbox is not running: ...".
     pub(crate) async fn end(&self, reason: &str) {
-        if self.is_running() && self.0.gateway.carries_traffic() {
-            self.0.jobs.doom_all();
-            self.0.control.lock().await.sender().send(&ToGuest::Shutdown);
-            let _ = tokio::time::timeout(SHUTDOWN_PATIENCE, self.next_control_message()).await;
-            self.0.gateway.drain().await;
+        if self.0.gateway.carries_traffic() {
+            self.end_processes().await;
         }
         self.0.gateway.stop();
         self.0.link.end(reason);

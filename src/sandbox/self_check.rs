@@ -75,7 +75,7 @@ impl Sandbox {
 mod tests {
     use super::*;
     use crate::backend::native::{Layer, Native};
-    use crate::backend::{Backend, BoxFuture, Capabilities, Enforcement, Launched, Spec};
+    use crate::backend::{Backend, BoxFuture, Capabilities, Enforcement, Launch, Launched};
     use crate::policy::{Policy, Settings};
 
     /// Makes no claims, so that a missing layer gets past the guest's own proof to the canaries.
@@ -90,8 +90,8 @@ mod tests {
             self.0.enforcement()
         }
 
-        fn launch(&self, spec: Spec) -> BoxFuture<'_, Result<Launched>> {
-            Box::pin(async { Ok(Launched { claims: Vec::new(), ..self.0.launch(spec).await? }) })
+        fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
+            Box::pin(async { Ok(Launched { claims: Vec::new(), ..self.0.launch(launch).await? }) })
         }
     }
 
@@ -100,7 +100,9 @@ mod tests {
         let sandbox_mode = Some(crate::SandboxMode::ReadOnly);
         let policy =
             Policy::new(Settings { workspace, sandbox_mode, fresh_home: Some(true), ..Settings::default() })?;
-        Sandbox::launch_on(backend, &policy, Default::default()).await?.self_check().await
+        let sandbox = Sandbox::begin(backend, &policy, None).await?;
+        sandbox.proved().await?;
+        sandbox.self_check().await
     }
 
     async fn complaint(backend: &dyn Backend) -> String {
@@ -118,7 +120,7 @@ mod tests {
     async fn without_nftables_the_gateway_is_a_proxy_unless_the_operator_insists() {
         let launch = async |network_mode| {
             let policy = Policy::new(Settings { network: Some(true), network_mode, ..Settings::default() })?;
-            Sandbox::launch_on(&Native::without(Layer::Nftables), &policy, Default::default()).await
+            Sandbox::begin(&Native::without(Layer::Nftables), &policy, None).await
         };
         let sandbox = launch(None).await.unwrap();
         assert_eq!(sandbox.gateway().mode(), Some(crate::NetworkMode::Proxy));

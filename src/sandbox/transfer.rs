@@ -149,7 +149,9 @@ impl Sandbox {
             _ => return Err(refused()),
         };
         if write && access != Access::Write {
-            return Err(refused());
+            return Err(ErrorCode::PermissionDenied
+                .because(format!("{} is read-only", named.display()))
+                .advise(self.write_limit()));
         }
         let status = |path: &Path| path.symlink_metadata().ok();
         let owner = status(root)

@@ -89,9 +89,8 @@ impl Cgroup {
         Ok(Some(cgroup))
     }
 
-    /// Uses rustix alone, since the child that it moves shares our `errno`.
-    pub fn admit(&self, pid: Pid) -> rustix::io::Result<()> {
-        super::identity::write_file(&self.0.join("cgroup.procs"), &pid.to_string())
+    pub fn admit(&self, pid: Pid) -> io::Result<()> {
+        fs::write(self.0.join("cgroup.procs"), pid.to_string())
     }
 
     /// How many processes the kernel has killed for memory.

@@ -3,82 +3,48 @@
 //! The child shares the memory of a host that has threads, so nothing here allocates, locks or panics.
 
 use std::ffi::CStr;
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::net::SocketAddrV4;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
-use rustix::net::{
-    AddressFamily, Protocol, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags,
-    SocketType,
-};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 use rustix::process::{Gid, Uid};
-use rustix::thread::ThreadNameSpaceType;
+use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
+use super::control::{self, Message};
 use super::landlock::{self, Rights};
 use super::netlink::Messages;
 use super::step::{Node, Origin, Step, Transport};
 use super::sys;
 
-/// The child's last message, if it fails: at which step, and how.
-pub(super) struct Failure {
-    pub step: usize,
-    pub errno: Errno,
-}
-
-impl Failure {
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (step, errno) = bytes.split_first_chunk()?;
-        let errno = Errno::from_raw_os_error(i32::from_ne_bytes(errno.try_into().ok()?));
-        Some(Self { step: u32::from_ne_bytes(*step) as usize, errno })
-    }
-
-    fn encode(&self) -> [u8; 8] {
-        let ([a, b, c, d], [e, f, g, h]) =
-            ((self.step as u32).to_ne_bytes(), self.errno.raw_os_error().to_ne_bytes());
-        [a, b, c, d, e, f, g, h]
-    }
-}
-
-/// What the steps use of the host's.
-#[derive(Default)]
-pub(super) struct Resources<'a> {
-    /// For each step, the tree that root has already cloned for it.
-    pub trees: &'a [Option<OwnedFd>],
-    /// The guest's program and its descriptors.
-    pub guest: Option<(BorrowedFd<'a>, [BorrowedFd<'a>; 4])>,
-    /// A pidfd of the running sandbox.
-    pub sandbox: Option<BorrowedFd<'a>>,
-}
+/// What a step fails with when the parent has given up.
+pub(super) const ABANDONED: Errno = Errno::CANCELED;
 
 struct Executor<'a> {
-    resources: &'a Resources<'a>,
     host: BorrowedFd<'a>,
     root: Option<OwnedFd>,
 }
 
-/// The child's whole life. `keep` lists the descriptors of `resources`, sorted.
-pub(super) fn run(steps: &[Step], resources: &Resources<'_>, keep: &[RawFd], socket: BorrowedFd<'_>) -> i32 {
-    // First of all, let go of the host's descriptors: one of them may be another sandbox's lifeline.
-    if sys::close_others(keep, socket).is_err() || rustix::io::read(socket, &mut [0]) != Ok(1) {
-        return 1;
+/// The child's whole life. The parent sets `rest` before it lets the child past the end of `first`.
+pub(super) fn run(first: &[Step], rest: &OnceLock<Vec<Step>>, host: BorrowedFd<'_>) -> Result<()> {
+    let mut executor = Executor { host, root: None };
+    let later = std::iter::once(rest).flat_map(|rest| rest.get().map_or(&[][..], Vec::as_slice));
+    for (step, action) in (0..).zip(first.iter().chain(later)) {
+        executor
+            .perform(action)
+            .or_else(|errno| control::send(host, &Message::Failed { step, errno }).and(Err(errno)))?;
     }
-    let mut executor = Executor { resources, host: socket, root: None };
-    for (step, action) in steps.iter().enumerate() {
-        if let Err(errno) = executor.perform(step, action) {
-            let _ = rustix::io::write(socket, &Failure { step, errno }.encode());
-            return 1;
-        }
-    }
-    0
+    Ok(())
 }
 
 impl Executor<'_> {
-    fn perform(&mut self, index: usize, step: &Step) -> Result<()> {
+    fn perform(&mut self, step: &Step) -> Result<()> {
         match step {
+            Step::Unshare(namespaces) => sys::unshare(*namespaces),
+            Step::AwaitHost => control::receive(self.host)?.map(drop).ok_or(ABANDONED),
             Step::BecomeUser(ids) => {
                 let (uid, gid) = (Uid::from_raw_unchecked(ids.uid), Gid::from_raw_unchecked(ids.gid));
                 rustix::thread::set_thread_groups(&[])?;
@@ -90,7 +56,14 @@ impl Executor<'_> {
             Step::SetHostname(name) => rustix::system::sethostname(name.as_bytes()),
             Step::ConfigureLoopback(messages) => configure(None, messages),
             Step::Offer(transport, address) => self.offer(*transport, address),
-            Step::Redirect(messages) => configure(Some(rustix::net::netlink::NETFILTER), messages),
+            Step::Redirect { rules, route, listener, required } => {
+                match configure(Some(rustix::net::netlink::NETFILTER), rules) {
+                    Ok(()) => configure(None, route).and_then(|()| self.offer(Transport::Tcp, listener)),
+                    Err(errno) if *required => Err(errno),
+                    // Without the listener the gateway is a proxy, which lets no more through, only fewer programs.
+                    Err(_) => Ok(()),
+                }
+            }
             Step::NewRoot => {
                 let root = new_mount(
                     c"tmpfs",
@@ -103,7 +76,7 @@ impl Executor<'_> {
                 Ok(())
             }
             Step::Make { parent, name, node } => make(self.open(parent)?.as_fd(), name, node),
-            Step::Bind { origin, target, flags } => self.attach(self.tree(index, origin, *flags)?, target),
+            Step::Bind { origin, target, flags } => self.attach(self.tree(origin, *flags)?, target),
             Step::Mount { kind, options, target, flags } => {
                 self.attach(new_mount(kind, options, *flags)?, target)
             }
@@ -121,10 +94,14 @@ impl Executor<'_> {
             Step::Landlock { abi, rules } => self.landlock(*abi, rules),
             Step::Seccomp(filter) => sys::load_filter(filter),
             Step::Execute => {
-                let (program, descriptors) = self.resources.guest.ok_or(Errno::BADF)?;
-                Err(sys::execute(program, c"tideyard-guest", descriptors))
+                let next = || self.supplied();
+                let descriptors = [next()?, next()?, next()?, next()?];
+                let program = next()?;
+                // Its number may be one of those that the guest gets.
+                self.root = None;
+                sys::execute(program, c"tideyard-guest", descriptors)
             }
-            Step::Rebind { origin, target, flags } => self.rebind(index, origin, target, *flags),
+            Step::Rebind { origin, target, flags } => self.rebind(origin, target, *flags),
         }
     }
 
@@ -140,11 +117,14 @@ impl Executor<'_> {
         if transport == Transport::Tcp {
             rustix::net::listen(&socket, i32::MAX)?;
         }
-        let (sockets, mut space) =
-            ([socket.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&sockets));
-        rustix::net::sendmsg(self.host, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).map(drop)
+        control::send(self.host, &Message::Descriptor(socket.as_fd()))
+    }
+
+    fn supplied(&self) -> Result<OwnedFd> {
+        match control::receive(self.host)? {
+            Some(Message::Descriptor(fd)) => Ok(fd),
+            _ => Err(ABANDONED),
+        }
     }
 
     /// Opens a path in the sandbox. A lasting home holds whatever the last run left, so no link is
@@ -159,12 +139,10 @@ impl Executor<'_> {
         )
     }
 
-    fn tree(&self, index: usize, origin: &Origin, flags: u64) -> Result<OwnedFd> {
-        if let Some(Some(tree)) = self.resources.trees.get(index) {
-            return rustix::io::fcntl_dupfd_cloexec(tree, 0);
-        }
+    fn tree(&self, origin: &Origin, flags: u64) -> Result<OwnedFd> {
         let source = match origin {
-            Origin::Host(path, _) => open_source(path)?,
+            Origin::Supplied(..) => return self.supplied(),
+            Origin::Host(path) => open_source(path)?,
             Origin::Inside(path) => self.open(path)?,
         };
         clone_tree(source.as_fd(), flags, None)
@@ -183,17 +161,21 @@ impl Executor<'_> {
         sys::landlock_enforce(ruleset.as_fd())
     }
 
-    fn rebind(&mut self, index: usize, origin: &Origin, target: &CStr, flags: u64) -> Result<()> {
-        let sandbox = self.resources.sandbox.ok_or(Errno::BADF)?;
+    fn rebind(&mut self, origin: &Origin, target: &CStr, flags: u64) -> Result<()> {
+        let supplied = matches!(origin, Origin::Supplied(..)).then(|| self.supplied()).transpose()?;
+        let pidfd = self.supplied()?;
+        let sandbox = pidfd.as_fd();
         rustix::thread::move_into_thread_name_spaces(sandbox, ThreadNameSpaceType::USER)?;
         let from_host = match origin {
             // Cloning a tree takes a mount namespace that we own, and that still shows the host.
-            Origin::Host(..) => Some(sys::unshare_mounts().and_then(|()| self.tree(index, origin, flags))?),
-            Origin::Inside(_) => None,
+            Origin::Host(_) => {
+                Some(sys::unshare(UnshareFlags::NEWNS).and_then(|()| self.tree(origin, flags))?)
+            }
+            _ => supplied,
         };
         rustix::thread::move_into_thread_name_spaces(sandbox, ThreadNameSpaceType::MOUNT)?;
         self.root = Some(open_exactly(CWD, c"/")?);
-        self.attach(from_host.map_or_else(|| self.tree(index, origin, flags), Ok)?, target)
+        self.attach(from_host.map_or_else(|| self.tree(origin, flags), Ok)?, target)
     }
 }
 

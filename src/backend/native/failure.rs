@@ -11,13 +11,11 @@ use crate::error::{Error, ErrorCode, describe};
 pub(super) enum SetupError {
     #[error("this kernel has no Landlock ({})", describe(.0))]
     NoLandlock(io::Error),
-    #[error("cannot compile the seccomp filter: {0}")]
-    Filter(String),
     #[error("cannot hold the guest program in memory: {}", describe(.0))]
     GuestImage(io::Error),
     #[error("cannot make the sandbox's descriptors: {}", describe(.0))]
     Descriptors(io::Error),
-    #[error("cannot create the user namespace and the namespaces in it: {}", describe(.0))]
+    #[error("cannot create a user namespace: {}", describe(.0))]
     Namespaces(io::Error),
     #[error("cannot map the user namespace's ids: {}", describe(.0))]
     IdMaps(io::Error),
@@ -40,7 +38,6 @@ const IN_A_CONTAINER: &str = "in a container, start it with `--security-opt secc
 impl SetupError {
     fn errno(&self) -> Option<i32> {
         match self {
-            Self::Filter(_) => None,
             Self::NoLandlock(error)
             | Self::GuestImage(error)
             | Self::Descriptors(error)
@@ -68,7 +65,7 @@ impl SetupError {
             (Self::NoLandlock(_), ..) | (_, Some(Step::Landlock { .. }), _) => isolation(
                 "add `landlock` to the kernel's `lsm=` boot option, or accept one layer less with --isolation no-landlock",
             ),
-            (_, Some(Step::Redirect(_)), _) => (
+            (_, Some(Step::Redirect { .. }), _) => (
                 ErrorCode::Unsupported,
                 "load the kernel modules nf_tables, nft_chain_nat and nft_redir, or use --network-mode proxy"
                     .into(),
@@ -78,14 +75,14 @@ impl SetupError {
             {
                 isolation("programs in memory are forbidden here; set the sysctl vm.memfd_noexec to 1")
             }
-            (Self::Namespaces(_), _, libc::ENOSPC) => isolation(
+            (Self::Namespaces(_), _, libc::ENOSPC) | (_, Some(Step::Unshare(_)), libc::ENOSPC) => isolation(
                 "the limit on namespaces is used up or is zero; raise the sysctl user.max_user_namespaces and its siblings",
             ),
             (
                 Self::Tree(..) | Self::Step(..),
                 _,
                 libc::ENOENT | libc::ELOOP | libc::ENOTDIR | libc::EINVAL,
-            ) if !matches!(step, Some(Step::PivotRoot | Step::Seccomp(_))) => {
+            ) if !matches!(step, Some(Step::Unshare(_) | Step::PivotRoot | Step::Seccomp(_))) => {
                 let remedy = "the path has changed, or an earlier run left something else there in the \
                               sandbox's home; try again, or use --fresh-home";
                 (ErrorCode::Io, remedy.into())

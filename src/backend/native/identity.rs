@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, WaitId, WaitIdOptions};
 
-use super::sys::{self, Child};
+use super::sys::Child;
 
 /// In a range that neither distributions nor systemd assign, and low enough for every archive format.
 const RESERVED_ID: u32 = 65529;
@@ -75,12 +75,8 @@ impl Identity {
         if let Some(namespace) = made.get(&(owner, self.on_host)) {
             return Ok(namespace.clone());
         }
-        let mut wait = |socket: std::os::fd::BorrowedFd<'_>| {
-            i32::from(
-                sys::close_others(&[], socket).and_then(|()| rustix::io::read(socket, &mut [0])).is_err(),
-            )
-        };
-        let (child, namespace) = Child::spawn(libc::CLONE_NEWUSER, &mut wait, |child, _| {
+        let wait = |socket: std::os::fd::BorrowedFd<'_>| rustix::io::read(socket, &mut [0]).map(drop);
+        let (child, namespace) = Child::spawn(libc::CLONE_NEWUSER, &wait, |child, _| {
             write_proc(child.pid, "uid_map", &exchange(owner.uid, self.on_host.uid))?;
             write_proc(child.pid, "gid_map", &exchange(owner.gid, self.on_host.gid))?;
             rustix::fs::open(format!("/proc/{}/ns/user", child.pid), OFlags::CLOEXEC, Mode::empty())
@@ -91,16 +87,9 @@ impl Identity {
 }
 
 fn write_proc(pid: Pid, name: &str, text: &str) -> rustix::io::Result<()> {
-    write_file(Path::new(&format!("/proc/{pid}/{name}")), text)
-}
-
-/// Leaves `errno` alone, unlike `fs::write`.
-pub(super) fn write_file(path: &Path, text: &str) -> rustix::io::Result<()> {
-    rustix::io::write(
-        rustix::fs::open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?,
-        text.as_bytes(),
-    )
-    .map(drop)
+    let file =
+        rustix::fs::open(format!("/proc/{pid}/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::io::write(file, text.as_bytes()).map(drop)
 }
 
 /// An id map in which `a` and `b` change places.

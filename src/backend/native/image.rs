@@ -26,9 +26,10 @@ pub(super) fn guest() -> io::Result<BorrowedFd<'static>> {
         other => other?,
     });
     file.write_all(GUEST)?;
+    // Unlike the plain write seal, this one cannot fail because the kernel is still busy with a page.
     rustix::fs::fcntl_add_seals(
         &file,
-        SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,
+        SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::FUTURE_WRITE,
     )?;
     Ok(FILE.get_or_init(|| file).as_fd())
 }

@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use super::cgroup::Cgroup;
-use super::executor::Resources;
 use super::identity::Identity;
 use super::step::Step;
 use super::{launch, plan};
@@ -60,12 +59,17 @@ impl Instance for Running {
             if new.is_none() || new == *old {
                 continue;
             }
-            if let Some((origin, flags)) = plan::renewable(&mount.target, &mount.source, &|_| true) {
-                let steps = [Step::Rebind { origin, target: plan::c_path(&mount.target), flags }];
-                let resources = Resources { sandbox: Some(self.pidfd.as_fd()), ..Resources::default() };
-                launch::kill_and_collect(
-                    launch::run(&steps, 0, &self.identity, None, resources)?.0.pidfd.as_fd(),
-                );
+            if let Some((origin, flags)) =
+                plan::renewable(&mount.target, &mount.source, self.identity.leaves_root, &|_| true)
+            {
+                let (rebinder, ..) = launch::run(&[Step::AwaitHost], 0, |child| {
+                    child.go_on(
+                        vec![Step::Rebind { origin, target: plan::c_path(&mount.target), flags }],
+                        &self.identity,
+                    )?;
+                    Ok(child.supply(self.pidfd.as_fd())?)
+                })?;
+                launch::kill_and_collect(rebinder.as_fd());
             }
             *old = new;
         }
@@ -77,6 +81,10 @@ impl Instance for Running {
             let kills = cgroup.memory_kills();
             reported.fetch_max(kills, Ordering::Relaxed) < kills
         })
+    }
+
+    fn can_be_left(&self) -> bool {
+        self.cgroup.is_none()
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {

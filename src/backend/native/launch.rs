@@ -1,86 +1,106 @@
 //! The parent's part in running a plan.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::fs::File;
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
-use rustix::process::{Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use rustix::thread::CpuSet;
 
-use super::cgroup::Cgroup;
-use super::executor::{self, Failure, Resources};
+use super::control::{self, Message};
+use super::executor;
 use super::failure::SetupError;
 use super::identity::{Identity, Ids};
 use super::step::{Origin, Ownership, Step};
 use super::sys::Child;
+use crate::error::Result;
 
-/// Runs `steps` in a child in new `namespaces`, and returns once it has executed the guest or exited.
-/// With it come the sockets that the steps offered.
-pub(super) fn run(
-    steps: &[Step],
-    namespaces: i32,
-    identity: &Identity,
-    cgroup: Option<&Cgroup>,
-    resources: Resources<'_>,
-) -> Result<(Child, Vec<OwnedFd>), SetupError> {
-    let trees = if identity.leaves_root { clone_trees(steps, identity)? } else { Vec::new() };
-    let resources = Resources { trees: &trees, ..resources };
-    let guest = resources
-        .guest
-        .iter()
-        .flat_map(|(program, descriptors)| descriptors.iter().chain([program]).copied());
-    let kept = trees.iter().flatten().map(AsFd::as_fd).chain(guest).chain(resources.sandbox);
-    let mut keep: Vec<RawFd> = kept.map(|fd| fd.as_raw_fd()).collect();
-    keep.sort_unstable();
-
-    let mut body = |socket: BorrowedFd<'_>| executor::run(steps, &resources, &keep, socket);
-    let supervise = |child: &Child, socket: BorrowedFd<'_>| {
-        if namespaces & libc::CLONE_NEWUSER != 0 {
-            identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
-        }
-        cgroup.map(|it| it.admit(child.pid)).transpose().map_err(|errno| SetupError::Cgroup(errno.into()))?;
-        rustix::net::send(socket, &[1], SendFlags::NOSIGNAL)
-            .map_err(|errno| SetupError::Namespaces(errno.into()))?;
-        match listen(socket).map_err(|errno| SetupError::Descriptors(errno.into()))? {
-            (_, Some(Failure { step, errno })) => {
-                Err(SetupError::Step(Box::new(steps[step].clone()), errno.into()))
-            }
-            (sockets, None) => Ok(sockets),
-        }
-    };
-    let (child, outcome) = Child::spawn(namespaces, &mut body, supervise)
-        .map_err(|errno| SetupError::Namespaces(errno.into()))?;
-    if outcome.is_err() {
-        kill_and_collect(child.pidfd.as_fd());
-    }
-    outcome.map(|sockets| (child, sockets))
+/// The parent's hold on a child that is running the first part of a plan.
+pub(super) struct Underway<'a> {
+    pub pid: Pid,
+    socket: BorrowedFd<'a>,
+    rest: &'a OnceLock<Vec<Step>>,
 }
 
-/// Takes the child's messages until it has gone or has executed the guest.
-fn listen(socket: BorrowedFd<'_>) -> rustix::io::Result<(Vec<OwnedFd>, Option<Failure>)> {
-    let mut sockets = Vec::new();
-    loop {
-        let (mut report, mut space) = ([0; 16], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let receive = || {
-            rustix::net::recvmsg(
-                socket,
-                &mut [IoSliceMut::new(&mut report)],
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC,
-            )
-        };
-        let received = rustix::io::retry_on_intr(receive)?;
-        match control.drain().next() {
-            Some(RecvAncillaryMessage::ScmRights(offered)) => sockets.extend(offered),
-            _ if received.flags.contains(ReturnFlags::CTRUNC) => return Err(rustix::io::Errno::MFILE),
-            _ => return Ok((sockets, Failure::decode(&report[..received.bytes]))),
+/// Runs `first` in a child in new `namespaces`, while `meanwhile` works out the rest of the plan and
+/// supplies what it needs. Returns, once the child has executed the guest or exited, its pidfd and the
+/// sockets that it offered.
+pub(super) fn run<T>(
+    first: &[Step],
+    namespaces: i32,
+    meanwhile: impl FnOnce(&Underway<'_>) -> Result<T>,
+) -> Result<(OwnedFd, Vec<OwnedFd>, T)> {
+    let rest = OnceLock::new();
+    let supervise = |child: &Child, socket: BorrowedFd<'_>| {
+        let outcome = meanwhile(&Underway { pid: child.pid, socket, rest: &rest });
+        // A child that waits for more will now give up.
+        let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+        let mut sockets = Vec::new();
+        while let Some(message) =
+            control::receive(socket).map_err(|errno| SetupError::Descriptors(errno.into()))?
+        {
+            match message {
+                Message::Descriptor(offered) => sockets.push(offered),
+                // Its own failure came first, and is likely to be the cause of ours.
+                Message::Failed { step, errno } if errno != executor::ABANDONED || outcome.is_ok() => {
+                    let step = first.iter().chain(rest.get().into_iter().flatten()).nth(step as usize);
+                    return Err(SetupError::Step(
+                        Box::new(step.unwrap_or(&Step::Execute).clone()),
+                        errno.into(),
+                    )
+                    .into());
+                }
+                _ => {}
+            }
         }
+        outcome.map(|value| (sockets, value))
+    };
+    let (child, outcome) = Child::spawn(namespaces, &|socket| executor::run(first, &rest, socket), supervise)
+        .map_err(|errno| SetupError::Namespaces(errno.into()))?;
+    let (sockets, value) = outcome.inspect_err(|_| kill_and_collect(child.pidfd.as_fd()))?;
+    Ok((child.pidfd, sockets, value))
+}
+
+impl Underway<'_> {
+    fn send(&self, message: &Message<BorrowedFd<'_>>) -> Result<(), SetupError> {
+        control::send(self.socket, message).map_err(|errno| SetupError::Descriptors(errno.into()))
+    }
+
+    /// Moves the child off our core, until its plan sets its affinity again. A scheduler may queue it
+    /// behind us while another core is idle, and the two halves of a launch would then not overlap.
+    pub fn run_beside_us(&self, mut cores: CpuSet) {
+        cores.unset(rustix::thread::sched_getcpu());
+        // With one core this fails, and nothing is lost.
+        let _ = rustix::thread::sched_setaffinity(Some(self.pid), &cores);
+    }
+
+    /// Lets the child past an `AwaitHost`.
+    pub fn proceed(&self) -> Result<(), SetupError> {
+        self.send(&Message::Proceed)
+    }
+
+    /// Gives the child the next descriptor that its steps ask for.
+    pub fn supply(&self, fd: BorrowedFd<'_>) -> Result<(), SetupError> {
+        self.send(&Message::Descriptor(fd))
+    }
+
+    /// Hands over the rest of the plan, and the trees that are for us to clone.
+    pub fn go_on(&self, steps: Vec<Step>, identity: &Identity) -> Result<(), SetupError> {
+        let steps = self.rest.get_or_init(|| steps);
+        self.proceed()?;
+        for step in steps {
+            if let Step::Bind { origin: Origin::Supplied(source, ownership), flags, .. }
+            | Step::Rebind { origin: Origin::Supplied(source, ownership), flags, .. } = step
+            {
+                self.supply(clone_tree(source, *ownership, *flags, identity)?.as_fd())?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -92,37 +112,25 @@ pub(super) fn kill_and_collect(pidfd: BorrowedFd<'_>) {
         rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::PidFd(pidfd), WaitIdOptions::EXITED));
 }
 
-/// Root clones the host's trees itself: only it can map their ids, and the child's uid may not be
-/// able to reach them.
-fn clone_trees(steps: &[Step], identity: &Identity) -> Result<Vec<Option<OwnedFd>>, SetupError> {
-    let clone = |step: &Step| {
-        let (Step::Bind { origin: Origin::Host(source, ownership), flags, .. }
-        | Step::Rebind { origin: Origin::Host(source, ownership), flags, .. }) = step
-        else {
-            return Ok(None);
-        };
-        let path = || PathBuf::from(OsStr::from_bytes(source.as_bytes()));
-        let failed = |error: io::Error| SetupError::Tree(path(), error);
-        let source = File::from(executor::open_source(source).map_err(|errno| failed(errno.into()))?);
-        let metadata = source.metadata().map_err(failed)?;
-        let mapped = metadata.uid() != identity.on_host.uid
-            && match ownership {
-                Ownership::Unchanged => false,
-                Ownership::OwnerIfPrivate => crate::backend::is_private(&metadata),
-                Ownership::Owner => true,
-            };
-        if !mapped {
-            return executor::clone_tree(source.as_fd(), *flags, None)
-                .map(Some)
-                .map_err(|errno| failed(errno.into()));
-        }
-        let mapping = identity.mapping_from(Ids::of(&metadata)).map_err(SetupError::Namespaces)?;
-        let tree = executor::clone_tree(source.as_fd(), *flags, Some(mapping.as_fd()));
-        tree.map(Some).map_err(|errno| SetupError::MappedTree(path(), errno.into()))
+fn clone_tree(
+    source: &CStr,
+    ownership: Ownership,
+    flags: u64,
+    identity: &Identity,
+) -> Result<OwnedFd, SetupError> {
+    let path = || PathBuf::from(OsStr::from_bytes(source.to_bytes()));
+    let failed = |error: io::Error| SetupError::Tree(path(), error);
+    let source = File::from(executor::open_source(source).map_err(|errno| failed(errno.into()))?);
+    let metadata = source.metadata().map_err(failed)?;
+    let mapped = match ownership {
+        Ownership::Unchanged => false,
+        Ownership::OwnerIfPrivate => crate::backend::is_private(&metadata),
+        Ownership::Owner => true,
     };
-    // Where user namespaces are forbidden, say that, and not that a mount was refused.
-    steps.iter().map(clone).collect::<Result<_, _>>().map_err(|error| {
-        let root = Ids { uid: 0, gid: 0 };
-        identity.mapping_from(root).err().map_or(error, SetupError::Namespaces)
-    })
+    if !mapped || metadata.uid() == identity.on_host.uid {
+        return executor::clone_tree(source.as_fd(), flags, None).map_err(|errno| failed(errno.into()));
+    }
+    let mapping = identity.mapping_from(Ids::of(&metadata)).map_err(SetupError::Namespaces)?;
+    executor::clone_tree(source.as_fd(), flags, Some(mapping.as_fd()))
+        .map_err(|errno| SetupError::MappedTree(path(), errno.into()))
 }

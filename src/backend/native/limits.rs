@@ -6,7 +6,7 @@ use rustix::thread::CpuSet;
 
 use super::cgroup;
 use crate::backend::Enforcement;
-use crate::error::{Error, ErrorCode, Result};
+use crate::error::{ErrorCode, Result};
 use crate::policy::Limits;
 
 pub(super) const DELEGATION_REMEDY: &str =
@@ -26,18 +26,23 @@ pub(super) fn enforcement() -> Enforcement {
     }
 }
 
-/// The cores to bind a sandbox to, if its limit needs that. Successive sandboxes get different ones.
-pub(super) fn affinity(limits: &Limits) -> Result<Option<CpuSet>> {
+/// The cores that a sandbox runs on.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cores {
+    pub set: CpuSet,
+    /// They are what limits its CPUs. Otherwise they are just ours.
+    pub is_limit: bool,
+}
+
+/// Successive sandboxes that are limited get different cores.
+pub(super) fn cores(limits: &Limits, own: CpuSet) -> Result<Cores> {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
-    let Some(cpus) = limits.cpus.filter(|_| !cgroup::delegation().is_some_and(|it| it.cpu)) else {
-        return Ok(None);
+    let needs_affinity =
+        |cpus: &f64| *cpus < own.count().into() && !cgroup::delegation().is_some_and(|it| it.cpu);
+    let Some(cpus) = limits.cpus.filter(needs_affinity) else {
+        return Ok(Cores { set: own, is_limit: false });
     };
-    let own =
-        rustix::thread::sched_getaffinity(None).map_err(|errno| Error::io("read the CPU affinity", errno))?;
     let cores: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|core| own.is_set(*core)).collect();
-    if cpus >= cores.len() as f64 {
-        return Ok(None);
-    }
     if cpus.fract() != 0.0 {
         return Err(ErrorCode::Unsupported
             .because(format!(
@@ -48,5 +53,5 @@ pub(super) fn affinity(limits: &Limits) -> Result<Option<CpuSet>> {
     let first = std::process::id() as usize + NEXT.fetch_add(cpus as usize, Ordering::Relaxed);
     let mut chosen = CpuSet::new();
     cores.iter().cycle().skip(first % cores.len()).take(cpus as usize).for_each(|core| chosen.set(*core));
-    Ok(Some(chosen))
+    Ok(Cores { set: chosen, is_limit: true })
 }

@@ -4,6 +4,7 @@
 //! the guest as PID 1.
 
 mod cgroup;
+mod control;
 mod executor;
 mod failure;
 mod identity;
@@ -26,17 +27,15 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::sync::OnceLock;
 
 use rustix::fs::Mode;
-use rustix::thread::CpuSet;
 
-use super::{Backend, BoxFuture, Capabilities, Enforcement, Interception, Isolation, Launched, Source, Spec};
-use crate::error::{ErrorCode, Result};
+use super::{
+    Backend, BoxFuture, Capabilities, Enforcement, Interception, Isolation, Launch, Launched, Source, Spec,
+};
+use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Claim;
 use crate::policy::IsolationLevel;
-use executor::Resources;
 use failure::SetupError;
 use identity::Identity;
 use instance::{Renewals, Running};
@@ -50,12 +49,12 @@ type Started = (Running, UnixStream, Interception);
 pub(crate) struct Native {
     level: IsolationLevel,
     /// Lets the tests take a layer away, to show that the checks notice.
-    sabotage: fn(&mut Vec<Step>, &mut i32),
+    sabotage: fn(&mut Vec<Step>),
 }
 
 impl Native {
     pub fn new(level: IsolationLevel) -> Self {
-        Self { level, sabotage: |_, _| {} }
+        Self { level, sabotage: |_| {} }
     }
 
     fn landlock_abi(&self) -> Result<Option<u32>, SetupError> {
@@ -66,77 +65,46 @@ impl Native {
         }
     }
 
-    fn start(
-        &self,
-        mut spec: Spec,
-        landlock_abi: Option<u32>,
-        cores: Option<CpuSet>,
-    ) -> Result<Started, SetupError> {
-        match self.attempt(&spec, landlock_abi, cores) {
-            // The kernel lacks nftables. As a proxy the gateway lets no more through, only fewer programs.
-            Err(SetupError::Step(step, _))
-                if matches!(*step, Step::Redirect(_))
-                    && spec.redirect.take_if(|it| !it.required).is_some() =>
-            {
-                self.attempt(&spec, landlock_abi, cores)
+    fn start(&self, Launch { policy, spec, .. }: Launch, landlock_abi: Option<u32>) -> Result<Started> {
+        let identity = Identity::choose(policy.workspace.as_ref().map(|it| it.real.as_path()));
+        let own_cores = rustix::thread::sched_getaffinity(None)
+            .map_err(|errno| Error::io("read the CPU affinity", errno))?;
+        let cores = limits::cores(&policy.limits, own_cores)?;
+        let cgroup = cgroup::Cgroup::create(&policy.limits).map_err(SetupError::Cgroup)?;
+        let (planner, mut first) = plan::Planner::begin(&policy, identity, &System::inspect(&identity));
+        (self.sabotage)(&mut first);
+
+        let (pidfd, sockets, (link, renewals)) = launch::run(&first, plan::CLONED, |child| {
+            child.run_beside_us(own_cores);
+            identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
+            cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
+            child.proceed()?;
+
+            let spec = spec()?;
+            if identity.leaves_root {
+                hand_over(&spec, &identity)?;
             }
-            outcome => outcome,
-        }
-    }
+            let renewals = Renewals::of(&spec.mounts);
+            let mut rest =
+                planner.finish(&spec, landlock_abi, cores, &|path| path.symlink_metadata().is_ok());
+            (self.sabotage)(&mut rest);
+            child.go_on(rest, &identity)?;
 
-    fn attempt(
-        &self,
-        spec: &Spec,
-        landlock_abi: Option<u32>,
-        cores: Option<CpuSet>,
-    ) -> Result<Started, SetupError> {
-        let identity = Identity::choose(spec.workspace.as_deref());
-        if identity.leaves_root {
-            hand_over(spec, &identity)?;
-        }
-        let renewals = Renewals::of(&spec.mounts);
-        let (mut steps, mut namespaces) = (
-            plan::plan(&plan::Inputs {
-                spec,
-                system: &System::inspect(&identity, &spec.home),
-                identity,
-                landlock_abi,
-                cores,
-                filter: filter(seccomp::Extras {
-                    no_setgid: identity.leaves_root,
-                    no_affinity: cores.is_some(),
-                })?,
-                exists: &Path::exists,
-            }),
-            plan::NAMESPACES,
-        );
-        (self.sabotage)(&mut steps, &mut namespaces);
-
-        let (ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
-        let null =
-            File::options().read(true).write(true).open("/dev/null").map_err(SetupError::Descriptors)?;
-        let standard = |number: usize| spec.lent[number].as_ref().map_or(null.as_fd(), OwnedFd::as_fd);
-        let guest = (
-            image::guest().map_err(SetupError::GuestImage)?,
-            [standard(0), standard(1), standard(2), theirs.as_fd()],
-        );
-        let cgroup = cgroup::Cgroup::create(&spec.limits).map_err(SetupError::Cgroup)?;
-        let (child, sockets) = launch::run(
-            &steps,
-            namespaces,
-            &identity,
-            cgroup.as_ref(),
-            Resources { guest: Some(guest), ..Resources::default() },
-        )?;
+            let (ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
+            let null =
+                File::options().read(true).write(true).open("/dev/null").map_err(SetupError::Descriptors)?;
+            let standard = spec.lent.iter().map(|lent| lent.as_ref().map_or(null.as_fd(), OwnedFd::as_fd));
+            standard.chain([theirs.as_fd()]).try_for_each(|fd| child.supply(fd))?;
+            child.supply(image::guest().map_err(SetupError::GuestImage)?)?;
+            Ok((ours, renewals))
+        })?;
         let mut sockets = sockets.into_iter();
-        let (queries, connections) = (sockets.next(), sockets.next());
-        let running = Running {
-            pidfd: child.pidfd.into(),
-            identity,
-            renewals,
-            cgroup: cgroup.map(|it| (it, 0.into())),
-        };
-        Ok((running, ours, Interception { queries, connections }))
+        let interception = Interception { queries: sockets.next(), connections: sockets.next() };
+        Ok((
+            Running { pidfd: pidfd.into(), identity, renewals, cgroup: cgroup.map(|it| (it, 0.into())) },
+            link,
+            interception,
+        ))
     }
 }
 
@@ -161,13 +129,16 @@ impl Backend for Native {
         limits::enforcement()
     }
 
-    fn launch(&self, spec: Spec) -> BoxFuture<'_, Result<Launched>> {
+    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
         let this = *self;
         Box::pin(async move {
-            let (abi, cores) = (this.landlock_abi()?, limits::affinity(&spec.limits)?);
-            let started = tokio::task::spawn_blocking(move || this.start(spec, abi, cores)).await;
-            let (running, stream, interception) =
-                started.map_err(|error| ErrorCode::Internal.because(error))??;
+            let abi = this.landlock_abi()?;
+            let (running, stream, interception) = match launch.may_block {
+                true => this.start(launch, abi)?,
+                false => tokio::task::spawn_blocking(move || this.start(launch, abi))
+                    .await
+                    .map_err(|error| ErrorCode::Internal.because(error))??,
+            };
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();
             let mut claims = vec![
@@ -188,15 +159,6 @@ impl Backend for Native {
             })
         })
     }
-}
-
-fn filter(extras: seccomp::Extras) -> Result<&'static [seccompiler::sock_filter], SetupError> {
-    static COMPILED: [OnceLock<Result<seccompiler::BpfProgram, String>>; 4] = [const { OnceLock::new() }; 4];
-    let compile = || seccomp::compile(extras).map_err(|error| error.to_string());
-    COMPILED[usize::from(extras.no_setgid) * 2 + usize::from(extras.no_affinity)]
-        .get_or_init(compile)
-        .as_deref()
-        .map_err(|it| SetupError::Filter(it.clone()))
 }
 
 /// Lets the unprivileged uid use what root made for it.
@@ -231,25 +193,27 @@ pub(crate) enum Layer {
 #[cfg(test)]
 impl Native {
     pub fn without(layer: Layer) -> Self {
-        let sabotage: fn(&mut Vec<Step>, &mut i32) = match layer {
-            Layer::Landlock => |steps, _| steps.retain(|step| !matches!(step, Step::Landlock { .. })),
-            Layer::Seccomp => |steps, _| steps.retain(|step| !matches!(step, Step::Seccomp(_))),
-            Layer::NetworkNamespace => |steps, namespaces| {
+        let sabotage: fn(&mut Vec<Step>) = match layer {
+            Layer::Landlock => |steps| steps.retain(|step| !matches!(step, Step::Landlock { .. })),
+            Layer::Seccomp => |steps| steps.retain(|step| !matches!(step, Step::Seccomp(_))),
+            Layer::RootFileSystem => {
+                |steps| steps.retain(|step| !matches!(step, Step::PivotRoot | Step::Landlock { .. }))
+            }
+            Layer::NetworkNamespace => |steps| {
                 steps.retain(|step| !matches!(step, Step::ConfigureLoopback(_) | Step::Offer(..)));
-                *namespaces &= !libc::CLONE_NEWNET;
+                if let Some(Step::Unshare(namespaces)) = steps.first_mut() {
+                    *namespaces -= rustix::thread::UnshareFlags::NEWNET;
+                }
             },
-            Layer::Nftables => |steps, _| {
+            Layer::Nftables => |steps| {
                 for step in steps {
-                    if let Step::Redirect(messages) = step {
+                    if let Step::Redirect { rules, .. } = step {
                         // The kernel refuses a message for a subsystem that it does not have.
-                        *messages = netlink::Messages::default();
-                        messages.push(0xff00, 0, &[&[0; 4]]);
+                        *rules = netlink::Messages::default();
+                        rules.push(0xff00, 0, &[&[0; 4]]);
                     }
                 }
             },
-            Layer::RootFileSystem => {
-                |steps, _| steps.retain(|step| !matches!(step, Step::PivotRoot | Step::Landlock { .. }))
-            }
         };
         Self { level: IsolationLevel::Namespaces, sabotage }
     }

@@ -35,8 +35,7 @@ pub(super) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// With `default_route`, packets for anywhere get as far as the redirect rules.
-pub(super) fn loopback(default_route: bool) -> Messages {
+pub(super) fn loopback() -> Messages {
     let (index, up) = (LOOPBACK_INDEX.to_ne_bytes(), (libc::IFF_UP as u32).to_ne_bytes());
     let mut messages = Messages::default();
     messages.push(libc::RTM_NEWLINK, 0, &[&[0; 4], &index, &up, &up]);
@@ -46,20 +45,26 @@ pub(super) fn loopback(default_route: bool) -> Messages {
         CREATE,
         &[&header, &index, &attribute(libc::IFA_LOCAL, &OWN_ADDRESS.octets())],
     );
-    if default_route {
-        let header = [
-            libc::AF_INET as u8,
-            0,
-            0,
-            0,
-            libc::RT_TABLE_MAIN,
-            libc::RTPROT_BOOT,
-            libc::RT_SCOPE_LINK,
-            libc::RTN_UNICAST,
-        ];
-        let (device, source) =
-            (attribute(libc::RTA_OIF, &index), attribute(libc::RTA_PREFSRC, &OWN_ADDRESS.octets()));
-        messages.push(libc::RTM_NEWROUTE, CREATE, &[&header, &[0; 4], &device, &source]);
-    }
+    messages
+}
+
+/// Lets packets for anywhere get as far as the redirect rules.
+pub(super) fn default_route() -> Messages {
+    let header = [
+        libc::AF_INET as u8,
+        0,
+        0,
+        0,
+        libc::RT_TABLE_MAIN,
+        libc::RTPROT_BOOT,
+        libc::RT_SCOPE_LINK,
+        libc::RTN_UNICAST,
+    ];
+    let (device, source) = (
+        attribute(libc::RTA_OIF, &LOOPBACK_INDEX.to_ne_bytes()),
+        attribute(libc::RTA_PREFSRC, &OWN_ADDRESS.octets()),
+    );
+    let mut messages = Messages::default();
+    messages.push(libc::RTM_NEWROUTE, CREATE, &[&header, &[0; 4], &device, &source]);
     messages
 }

@@ -1,4 +1,7 @@
-//! Turns a spec into the steps that build the sandbox. Nothing here touches the machine.
+//! Turns a policy and a spec into the steps that build the sandbox. Nothing here touches the machine.
+//!
+//! A plan has two parts. The first needs only the policy, so the child runs it while the host is still
+//! looking at the toolchains and the repository, which the second depends on.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
@@ -6,21 +9,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use rustix::thread::UnshareFlags;
 
 use super::identity::Identity;
 use super::landlock::Rights;
+use super::limits::Cores;
 use super::step::{Node, Origin, Ownership, Step, Transport};
-use super::system::{HOSTNAME, System};
-use super::{netlink, redirect};
-use crate::backend::{Access, Guard, Source, Spec};
+use super::system::{self, HOSTNAME, System};
+use super::{netlink, redirect, seccomp};
+use crate::backend::{Access, Guard, Mount, Source, Spec};
 use crate::policy::paths::Link;
+use crate::policy::{NetworkMode, Policy};
 
-pub(super) const NAMESPACES: i32 = libc::CLONE_NEWUSER
-    | libc::CLONE_NEWNS
-    | libc::CLONE_NEWPID
-    | libc::CLONE_NEWIPC
-    | libc::CLONE_NEWUTS
-    | libc::CLONE_NEWNET;
+/// The namespaces that only a clone can give. The child makes the others, which take far longer, itself.
+pub(super) const CLONED: i32 = libc::CLONE_NEWUSER | libc::CLONE_NEWPID;
 
 /// World-readable, but named in no Landlock rule.
 pub(super) const TRIPWIRE: &str = "/.tideyard/tripwire";
@@ -42,17 +44,8 @@ const DEVICE_LINKS: &[(&str, &str)] = &[
     ("/dev/ptmx", "pts/ptmx"),
 ];
 
-pub(super) struct Inputs<'a> {
-    pub spec: &'a Spec,
-    pub system: &'a System,
-    pub identity: Identity,
-    /// Absent where the operator turned Landlock off.
-    pub landlock_abi: Option<u32>,
-    pub cores: Option<rustix::thread::CpuSet>,
-    pub filter: &'static [seccompiler::sock_filter],
-    /// Whether a tracked file exists on the host.
-    pub exists: &'a dyn Fn(&Path) -> bool,
-}
+/// Whether something is at a path of the host.
+type Exists<'a> = &'a dyn Fn(&Path) -> bool;
 
 enum Item<'a> {
     Mount(&'a Source),
@@ -65,8 +58,10 @@ enum Item<'a> {
     Temporary(Option<u64>),
 }
 
-#[derive(Default)]
-struct Planner {
+pub(super) struct Planner {
+    identity: Identity,
+    /// Whether the parent clones the host's trees.
+    supplied: bool,
     steps: Vec<Step>,
     rules: Vec<(CString, Rights)>,
     sealed: Vec<CString>,
@@ -75,66 +70,99 @@ struct Planner {
     made: BTreeSet<PathBuf>,
 }
 
-pub(super) fn plan(inputs: &Inputs<'_>) -> Vec<Step> {
-    let mut planner = Planner::default();
-    planner.steps.extend(inputs.identity.leaves_root.then_some(Step::BecomeUser(inputs.identity.inside)));
-    planner.steps.extend([
-        Step::NewSession,
-        Step::SetHostname(HOSTNAME),
-        Step::ConfigureLoopback(netlink::loopback(inputs.spec.redirect.is_some())),
-        Step::Offer(Transport::Udp, redirect::QUERIES),
-    ]);
-    if let Some(wanted) = &inputs.spec.redirect {
-        let rules = redirect::rules(&wanted.loopback_ports);
-        planner.steps.extend([Step::Offer(Transport::Tcp, redirect::CONNECTIONS), Step::Redirect(rules)]);
-    }
-    planner.steps.extend(inputs.cores.map(|cores| Step::BindToCores(cores.into())));
-    planner.steps.push(Step::NewRoot);
-    for (path, mode) in [(TRIPWIRE, 0o444), (EMPTY_FILE, 0o444), (UNREADABLE_FILE, 0)] {
-        planner.make(Path::new(path), Node::File { contents: Vec::new(), mode });
-    }
-    planner.make(Path::new(EMPTY_DIRECTORY), Node::Directory);
-    for (target, item) in items(inputs) {
-        planner.place(target, item, inputs);
-    }
-    let Planner { mut steps, mut rules, sealed, .. } = planner;
-    steps.extend(sealed.into_iter().chain([c"/".into()]).map(Step::Seal));
-    steps.extend([Step::PivotRoot, Step::DropPrivileges]);
-    rules.push((c"/".into(), Rights::List));
-    steps.extend(inputs.landlock_abi.map(|abi| Step::Landlock { abi, rules }));
-    steps.extend([Step::Seccomp(inputs.filter), Step::Execute]);
-    steps
-}
-
-/// Everything to put in place, each after whatever encloses it.
-fn items<'a>(inputs: &Inputs<'a>) -> Vec<(&'a Path, Item<'a>)> {
-    let (system, spec) = (inputs.system, inputs.spec);
-    let built_in = [
-        ("/proc", Item::Proc),
-        ("/dev/pts", Item::Terminals),
-        // Files in these count as memory, and no kill would free them, so they may not fill it.
-        ("/dev/shm", Item::Temporary(spec.limits.memory.map(|bytes| bytes / 4))),
-        ("/tmp", Item::Temporary(spec.limits.memory.map(|bytes| bytes / 2))),
-    ];
-    let built_in = (built_in.into_iter())
-        .chain(DEVICES.iter().map(|path| (*path, Item::Device)))
-        .chain(DEVICE_LINKS.iter().map(|(path, target)| (*path, Item::Link(Path::new(target)))));
-    let links: BTreeSet<&Link> = system.links.iter().chain(&spec.links).collect();
-    let mut items: Vec<_> = (built_in.map(|(path, item)| (Path::new(path), item)))
-        .chain(system.files.iter().map(|(path, contents)| (path.as_path(), Item::File(contents))))
-        .chain(
-            system.mounts.iter().chain(&spec.mounts).map(|it| (it.target.as_path(), Item::Mount(&it.source))),
-        )
-        .chain(links.into_iter().map(|link| (link.path.as_path(), Item::Link(&link.target))))
-        .collect();
-    items.sort_by_key(|(target, _)| *target);
-    items
-}
-
 impl Planner {
-    fn place(&mut self, target: &Path, item: Item<'_>, inputs: &Inputs<'_>) {
+    /// The namespaces, the network, and what every sandbox sees.
+    pub fn begin(policy: &Policy, identity: Identity, system: &System) -> (Self, Vec<Step>) {
+        let namespaces =
+            UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+        // The wait is for the id maps.
+        let mut steps = vec![Step::Unshare(namespaces), Step::AwaitHost];
+        steps.extend(identity.leaves_root.then_some(Step::BecomeUser(identity.inside)));
+        steps.extend([
+            Step::NewSession,
+            Step::SetHostname(HOSTNAME),
+            Step::ConfigureLoopback(netlink::loopback()),
+            Step::Offer(Transport::Udp, redirect::QUERIES),
+        ]);
+        if policy.network.is_on() && policy.network_mode != Some(NetworkMode::Proxy) {
+            steps.push(Step::Redirect {
+                rules: redirect::rules(&policy.network.loopback_ports()),
+                route: netlink::default_route(),
+                listener: redirect::CONNECTIONS,
+                required: policy.network_mode.is_some(),
+            });
+        }
+        steps.push(Step::NewRoot);
+        let (rules, sealed, mounted, made) = Default::default();
+        let mut this = Self { identity, supplied: false, steps, rules, sealed, mounted, made };
+        for (path, mode) in [(TRIPWIRE, 0o444), (EMPTY_FILE, 0o444), (UNREADABLE_FILE, 0)] {
+            this.make(Path::new(path), Node::File { contents: Vec::new(), mode });
+        }
+        this.make(Path::new(EMPTY_DIRECTORY), Node::Directory);
+
+        // Files in memory count as memory, and no kill would free them, so they may not fill it.
+        let temporary = |share| Item::Temporary(policy.limits.memory.map(|bytes| bytes / share));
+        let built_in = [
+            ("/proc", Item::Proc),
+            ("/dev/pts", Item::Terminals),
+            ("/dev/shm", temporary(4)),
+            ("/tmp", temporary(2)),
+        ];
+        let built_in = (built_in.into_iter())
+            .chain(DEVICES.iter().map(|path| (*path, Item::Device)))
+            .chain(DEVICE_LINKS.iter().map(|(path, target)| (*path, Item::Link(Path::new(target)))));
+        this.place_all(built_in, &system.mounts, &system.links, &|_| true);
+        this.steps.push(Step::AwaitHost);
+        let steps = std::mem::take(&mut this.steps);
+        (Self { supplied: identity.leaves_root, ..this }, steps)
+    }
+
+    /// What this sandbox sees of the user's, and the layers that close it in.
+    pub fn finish(
+        mut self,
+        spec: &Spec,
+        landlock_abi: Option<u32>,
+        cores: Cores,
+        exists: Exists<'_>,
+    ) -> Vec<Step> {
+        let files = system::settings_files(&self.identity, &spec.home);
+        let files = files
+            .iter()
+            .filter(|(path, _)| exists(Path::new(path)))
+            .map(|(path, text)| (*path, Item::File(text)));
+        self.place_all(files, &spec.mounts, &spec.links, exists);
+        let Self { identity, mut steps, mut rules, sealed, .. } = self;
+        steps.extend(sealed.into_iter().chain([c"/".into()]).map(Step::Seal));
+        steps.extend([Step::PivotRoot, Step::DropPrivileges]);
+        rules.push((c"/".into(), Rights::List));
+        steps.extend(landlock_abi.map(|abi| Step::Landlock { abi, rules }));
+        let filter = seccomp::compile(seccomp::Extras {
+            no_setgid: identity.leaves_root,
+            no_affinity: cores.is_limit,
+        });
+        steps.extend([Step::BindToCores(cores.set.into()), Step::Seccomp(filter), Step::Execute]);
+        steps
+    }
+
+    /// Puts each thing in place after whatever encloses it.
+    fn place_all<'a>(
+        &mut self,
+        own: impl Iterator<Item = (&'a str, Item<'a>)>,
+        mounts: &'a [Mount],
+        links: &'a [Link],
+        exists: Exists<'_>,
+    ) {
+        let mut items: Vec<_> = (own.map(|(path, item)| (Path::new(path), item)))
+            .chain(mounts.iter().map(|it| (it.target.as_path(), Item::Mount(&it.source))))
+            .chain(links.iter().map(|link| (link.path.as_path(), Item::Link(&link.target))))
+            .collect();
+        items.sort_by_key(|(target, _)| *target);
+        items.into_iter().for_each(|(target, item)| self.place(target, item, exists));
+    }
+
+    fn place(&mut self, target: &Path, item: Item<'_>, exists: Exists<'_>) {
         match item {
-            Item::Mount(source) => self.place_mount(target, source, inputs),
+            Item::Mount(source) => self.place_mount(target, source, exists),
             Item::Link(to) if !self.made.contains(target) => self.make(target, Node::Symlink(c_path(to))),
             Item::Link(_) => {}
             Item::File(contents) => {
@@ -144,7 +172,7 @@ impl Planner {
             }
             Item::Device => {
                 self.make(target, Node::MountPoint);
-                self.bind(Origin::Host(c_path(target), Ownership::Unchanged), target, DEVICE);
+                self.bind(Origin::Host(c_path(target)), target, DEVICE);
                 self.allow(target, Rights::WriteFile);
             }
             Item::Proc => {
@@ -172,7 +200,7 @@ impl Planner {
         }
     }
 
-    fn place_mount(&mut self, target: &Path, source: &Source, inputs: &Inputs<'_>) {
+    fn place_mount(&mut self, target: &Path, source: &Source, exists: Exists<'_>) {
         match source {
             Source::Host { path, is_directory, access } => {
                 let (ownership, flags, rights) = match (access, is_directory) {
@@ -184,13 +212,13 @@ impl Planner {
                     (Access::Read, false) => (Ownership::OwnerIfPrivate, READ_ONLY, Rights::ReadFile),
                 };
                 self.make(target, if *is_directory { Node::Directory } else { Node::MountPoint });
-                self.bind(Origin::Host(c_path(path), ownership), target, flags);
+                self.bind(on_host(path, ownership, self.supplied), target, flags);
                 self.mounted.push((target.to_owned(), false));
                 self.allow(target, rights);
             }
             Source::Private { path } => {
                 self.make(target, Node::Directory);
-                self.bind(Origin::Host(c_path(path), Ownership::Unchanged), target, WRITABLE);
+                self.bind(on_host(path, Ownership::Unchanged, self.supplied), target, WRITABLE);
                 self.mounted.push((target.to_owned(), true));
                 self.allow(target, Rights::WriteTree);
             }
@@ -200,7 +228,7 @@ impl Planner {
             }
             Source::Tracked { .. } | Source::Guard { .. } => {
                 self.make(target, Node::MountPoint);
-                if let Some((origin, flags)) = renewable(target, source, inputs.exists) {
+                if let Some((origin, flags)) = renewable(target, source, self.supplied, exists) {
                     self.bind(origin, target, flags);
                 }
             }
@@ -236,15 +264,20 @@ impl Planner {
     }
 }
 
+fn on_host(path: &Path, ownership: Ownership, supplied: bool) -> Origin {
+    if supplied { Origin::Supplied(c_path(path), ownership) } else { Origin::Host(c_path(path)) }
+}
+
 /// How to bind a source that must be bound again when the host replaces its file.
 pub(super) fn renewable(
     target: &Path,
     source: &Source,
-    exists: &dyn Fn(&Path) -> bool,
+    supplied: bool,
+    exists: Exists<'_>,
 ) -> Option<(Origin, u64)> {
     let inside = |path: &Path| Origin::Inside(c_path(path));
     Some(match source {
-        Source::Tracked { path } if exists(path) => (Origin::Host(c_path(path), Ownership::Owner), READ_ONLY),
+        Source::Tracked { path } if exists(path) => (on_host(path, Ownership::Owner, supplied), READ_ONLY),
         Source::Tracked { .. } => (inside(Path::new(EMPTY_FILE)), READ_ONLY),
         Source::Guard { guard: Guard::Pin, .. } => (inside(target), WRITABLE),
         Source::Guard { guard: Guard::ReadOnly, .. } => (inside(target), READ_ONLY),
@@ -263,21 +296,17 @@ pub(super) fn c_path(path: &Path) -> CString {
 mod tests {
     use super::super::identity::Ids;
     use super::*;
-    use crate::backend::Mount;
 
     fn described(mounts: Vec<(&str, Source)>) -> Vec<String> {
         let mounts =
             mounts.into_iter().map(|(target, source)| Mount { target: target.into(), source }).collect();
         let ids = Ids { uid: 1000, gid: 1000 };
-        let steps = plan(&Inputs {
-            spec: &Spec { mounts, ..Spec::default() },
-            system: &System::default(),
-            identity: Identity { inside: ids, on_host: ids, leaves_root: false },
-            landlock_abi: Some(4),
-            cores: None,
-            filter: &[],
-            exists: &|_| true,
-        });
+        let identity = Identity { inside: ids, on_host: ids, leaves_root: false };
+        let (planner, mut steps) =
+            Planner::begin(&Policy::builder().build().unwrap(), identity, &System::default());
+        steps.extend(
+            planner.finish(&Spec { mounts, ..Spec::default() }, Some(4), Cores::default(), &|_| false),
+        );
         steps.iter().map(Step::to_string).collect()
     }
 
@@ -313,6 +342,7 @@ mod tests {
             "switch to the new root (pivot_root)",
             "drop the capabilities",
             "apply the Landlock rules",
+            "set the CPU affinity",
             "load the seccomp filter",
             "start the guest",
         ];

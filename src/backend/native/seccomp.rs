@@ -3,14 +3,11 @@
 //! Namespaces and Landlock do the confining. This filter closes the doors that they leave open, and
 //! the parts of the kernel where most escapes have been found. It refuses with an error and does not
 //! kill, so that programs can fall back.
-
-use std::collections::BTreeMap;
+//!
+//! The kernel compiles the filter at every launch, in a time that grows with its length. `seccompiler`
+//! makes five times as many instructions of these rules, and lets x32 calls past them.
 
 use libc::{EAFNOSUPPORT, ENOSYS, EPERM, c_int, c_long};
-use seccompiler::{
-    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule, sock_filter,
-};
 
 /// Numbers that the libc crate does not have on every architecture.
 const SYS_FCHMODAT2: c_long = 452;
@@ -50,9 +47,6 @@ const MODE_SETTERS: &[(c_long, u8, Option<u8>)] = &[
     (libc::SYS_open, 2, Some(1)),
 ];
 
-type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
-type Test = (u8, SeccompCmpOp, u64);
-
 /// What only some sandboxes are denied.
 #[derive(Clone, Copy)]
 pub(super) struct Extras {
@@ -63,91 +57,116 @@ pub(super) struct Extras {
     pub no_affinity: bool,
 }
 
-pub(super) fn compile(extras: Extras) -> Result<BpfProgram, BackendError> {
-    let mut program = refuse_x32();
-    for (rules, errno) in [(forbidden(extras)?, EPERM), (families()?, EAFNOSUPPORT), (always(OPAQUE), ENOSYS)]
-    {
-        let refusal = SeccompAction::Errno(errno as u32);
-        let filter =
-            SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?;
-        // Each part ends by allowing the calls that it does not name. Without that last instruction
-        // they go on to the next part, and one filter costs a third of what three would to load.
-        program.pop();
-        program.extend(BpfProgram::try_from(filter)?);
-    }
-    Ok(program)
+/// The kernel's `sock_filter`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(super) struct Instruction {
+    code: u16,
+    skip_if_true: u8,
+    skip_if_false: u8,
+    operand: u32,
 }
 
-fn always(calls: &[c_long]) -> Rules {
-    calls.iter().map(|call| (*call, Vec::new())).collect()
-}
+/// A piece of a filter that ends in a verdict on every path, or else falls out at its end.
+type Block = Vec<Instruction>;
 
-fn rule(tests: impl IntoIterator<Item = Test>) -> Result<SeccompRule, BackendError> {
-    // The kernel ignores the upper half of each of these arguments, and so must we.
-    let condition =
-        |(index, operator, value)| SeccompCondition::new(index, SeccompCmpArgLen::Dword, operator, value);
-    SeccompRule::new(tests.into_iter().map(condition).collect::<Result<_, _>>()?)
-}
+const ARCHITECTURE: u32 = if cfg!(target_arch = "aarch64") { 0xc000_00b7 } else { 0xc000_003e };
+/// Calls with this bit pass for x86-64 ones, but have other numbers.
+const X32: c_int = 0x4000_0000;
 
-fn has_bits(index: u8, bits: c_int) -> Test {
-    (index, SeccompCmpOp::MaskedEq(bits as u64), bits as u64)
-}
+pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
+    let unless_allowed = |test: Block| [test, allow()].concat();
+    // A 32-bit program's calls have other numbers too, and none of them could be allowed.
+    let native_only = vec![jump(libc::BPF_JEQ, ARCHITECTURE, 1, 0), verdict(libc::SECCOMP_RET_KILL_PROCESS)];
+    let mut filter = [load(4), native_only, load(0), if_any_bit(X32, refuse(ENOSYS))].concat();
 
-fn forbidden(extras: Extras) -> Result<Rules, BackendError> {
-    let mut rules = always(&FORBIDDEN.concat());
-    rules.extend(extras.no_affinity.then_some((libc::SYS_sched_setaffinity, Vec::new())));
-    // A new user namespace gives capabilities back, and with them most of the kernel's attack surface.
-    for call in [libc::SYS_clone, libc::SYS_unshare] {
-        rules.insert(call, vec![rule([has_bits(0, libc::CLONE_NEWUSER)])?]);
+    // A set-id program left in the workspace would give its owner's rights to any user of the host.
+    let set_id = (libc::S_ISUID | if extras.no_setgid { libc::S_ISGID } else { 0 }) as c_int;
+    for (call, mode, flags) in MODE_SETTERS {
+        let mut test = [argument(*mode), if_any_bit(set_id, refuse(EPERM))].concat();
+        if let Some(flags) = flags {
+            // The mode counts, and is initialised, only when a file is made.
+            test = [argument(*flags), if_any_bit(libc::O_CREAT | libc::O_TMPFILE & !libc::O_DIRECTORY, test)]
+                .concat();
+        }
+        filter.extend(if_any_of([*call], unless_allowed(test)));
     }
     // These type into a terminal.
-    let requests =
-        [libc::TIOCSTI, libc::TIOCLINUX].map(|request| rule([(1, SeccompCmpOp::Eq, request as _)]));
-    rules.insert(libc::SYS_ioctl, requests.into_iter().collect::<Result<_, _>>()?);
-    // A set-id program left in the workspace would give its owner's rights to any user of the host.
-    let set_id = [libc::S_ISUID, libc::S_ISGID];
-    for bit in &set_id[..if extras.no_setgid { 2 } else { 1 }] {
-        for (call, mode, flags) in MODE_SETTERS {
-            let (sets_bit, rules) = (has_bits(*mode, *bit as c_int), rules.entry(*call).or_default());
-            match flags {
-                None => rules.push(rule([sets_bit])?),
-                // The mode counts, and is initialised, only when a file is made.
-                Some(flags) => {
-                    for makes in [libc::O_CREAT, libc::O_TMPFILE] {
-                        rules.push(rule([has_bits(*flags, makes), sets_bit.clone()])?);
-                    }
-                }
-            }
-        }
-    }
-    Ok(rules)
+    let injects =
+        [argument(1), if_any_of([libc::TIOCSTI, libc::TIOCLINUX].map(|it| it as u32), refuse(EPERM))];
+    filter.extend(if_any_of([libc::SYS_ioctl], unless_allowed(injects.concat())));
+    // A new user namespace gives capabilities back, and with them most of the kernel's attack surface.
+    let nests = [argument(0), if_any_bit(libc::CLONE_NEWUSER, refuse(EPERM))];
+    filter.extend(if_any_of([libc::SYS_clone, libc::SYS_unshare], unless_allowed(nests.concat())));
+    filter.extend(if_any_of([libc::SYS_socket, libc::SYS_socketpair], usual_families()));
+
+    let affinity = extras.no_affinity.then_some(libc::SYS_sched_setaffinity);
+    filter.extend(if_any_of(FORBIDDEN.concat().into_iter().chain(affinity), refuse(EPERM)));
+    filter.extend(if_any_of(OPAQUE.iter().copied(), refuse(ENOSYS)));
+    unless_allowed(filter)
 }
 
 /// Other families are either outside the network namespace (vsock reaches the hypervisor) or load
 /// rarely used modules.
-fn families() -> Result<Rules, BackendError> {
-    let usual = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
-    let unusual_family = rule(usual.map(|family| (0, SeccompCmpOp::Ne, family as u64)))?;
-    let unusual_netlink = rule([
-        (0, SeccompCmpOp::Eq, libc::AF_NETLINK as u64),
-        (2, SeccompCmpOp::Ne, libc::NETLINK_ROUTE as u64),
-        (2, SeccompCmpOp::Ne, libc::NETLINK_SOCK_DIAG as u64),
-    ])?;
-    Ok([
-        (libc::SYS_socket, vec![unusual_family.clone(), unusual_netlink]),
-        (libc::SYS_socketpair, vec![unusual_family]),
-    ]
-    .into())
+fn usual_families() -> Block {
+    let netlink = [
+        argument(2),
+        if_any_of([libc::NETLINK_ROUTE, libc::NETLINK_SOCK_DIAG], allow()),
+        refuse(EAFNOSUPPORT),
+    ];
+    let usual = if_any_of([libc::AF_UNIX, libc::AF_INET, libc::AF_INET6], allow());
+    [argument(0), usual, if_any_of([libc::AF_NETLINK], netlink.concat()), refuse(EAFNOSUPPORT)].concat()
 }
 
-/// The x32 calls pass for x86-64 ones but have other numbers, so they would slip past every rule.
-fn refuse_x32() -> BpfProgram {
-    const X32_BIT: u32 = 0x4000_0000;
-    let instruction = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
-    vec![
-        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        instruction(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, X32_BIT, 1),
-        instruction(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ERRNO | ENOSYS as u32, 0),
-        instruction(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ALLOW, 0),
-    ]
+fn jump(test: u32, operand: u32, skip_if_true: usize, skip_if_false: usize) -> Instruction {
+    let code = (libc::BPF_JMP | libc::BPF_K | test) as u16;
+    Instruction { code, skip_if_true: skip_if_true as u8, skip_if_false: skip_if_false as u8, operand }
+}
+
+fn statement(code: u32, operand: u32) -> Instruction {
+    Instruction { code: code as u16, skip_if_true: 0, skip_if_false: 0, operand }
+}
+
+fn verdict(action: u32) -> Instruction {
+    statement(libc::BPF_RET | libc::BPF_K, action)
+}
+
+fn allow() -> Block {
+    vec![verdict(libc::SECCOMP_RET_ALLOW)]
+}
+
+fn refuse(errno: c_int) -> Block {
+    vec![verdict(libc::SECCOMP_RET_ERRNO | errno as u32)]
+}
+
+/// Loads a word of the kernel's `seccomp_data`.
+fn load(offset: u32) -> Block {
+    vec![statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset)]
+}
+
+/// The lower half only: the kernel ignores the upper half of these arguments, and so must we.
+fn argument(index: u8) -> Block {
+    load(16 + 8 * u32::from(index))
+}
+
+fn if_any_bit(bits: c_int, then: Block) -> Block {
+    [vec![jump(libc::BPF_JSET, bits as u32, 0, then.len())], then].concat()
+}
+
+fn if_any_of(values: impl IntoIterator<Item = impl Into<i64>>, then: Block) -> Block {
+    let values: Vec<i64> = values.into_iter().map(Into::into).collect();
+    let test = |(value, left): (&i64, usize)| {
+        jump(libc::BPF_JEQ, *value as u32, left, if left == 0 { then.len() } else { 0 })
+    };
+    [values.iter().zip((0..values.len()).rev()).map(test).collect(), then.clone()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_jump_fits_its_byte() {
+        assert!(compile(Extras { no_setgid: true, no_affinity: true }).len() < 256);
+    }
 }

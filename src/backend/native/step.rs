@@ -11,6 +11,9 @@ use super::netlink::Messages;
 /// Paths in the sandbox are absolute, as its programs will see them, and have no links in them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Step {
+    Unshare(rustix::thread::UnshareFlags),
+    /// Waits until the parent has done its part.
+    AwaitHost,
     /// Drops the supplementary groups too.
     BecomeUser(Ids),
     /// Leaves the terminal's session, so that only the host gets its signals.
@@ -20,7 +23,13 @@ pub(super) enum Step {
     ConfigureLoopback(Messages),
     /// Makes a socket in the sandbox's network, and sends it to the host.
     Offer(Transport, SocketAddrV4),
-    Redirect(Messages),
+    /// Also offers the listener, if the kernel takes the rules.
+    Redirect {
+        rules: Messages,
+        route: Messages,
+        listener: SocketAddrV4,
+        required: bool,
+    },
     /// An empty file system in memory, which the later steps fill.
     NewRoot,
     Make {
@@ -48,9 +57,10 @@ pub(super) enum Step {
         abi: u32,
         rules: Vec<(CString, Rights)>,
     },
-    Seccomp(&'static [seccompiler::sock_filter]),
+    Seccomp(Vec<super::seccomp::Instruction>),
+    /// The parent supplies the guest's descriptors, and then its program.
     Execute,
-    /// A `Bind` into a sandbox that is already running.
+    /// A `Bind` into a sandbox that is already running. The parent supplies its pidfd, after any tree.
     Rebind {
         origin: Origin,
         target: CString,
@@ -78,11 +88,14 @@ pub(super) enum Node {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
-    Host(CString, Ownership),
+    Host(CString),
+    /// Root clones the host's trees itself: only it can map their ids, and the child's uid may not be
+    /// able to reach them.
+    Supplied(CString, Ownership),
     Inside(CString),
 }
 
-/// Whose files a bind shows as the sandbox's own. It matters only when root starts the sandbox.
+/// Whose files a bind shows as the sandbox's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ownership {
     Unchanged,
@@ -95,19 +108,23 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = |path: &CStr| path.to_string_lossy().into_owned();
         match self {
+            Self::Unshare(_) => write!(f, "create the namespaces in the user namespace"),
+            Self::AwaitHost => write!(f, "hear from the host"),
             Self::BecomeUser(ids) => write!(f, "switch to uid {}", ids.uid),
             Self::NewSession => write!(f, "start a session"),
             Self::BindToCores(_) => write!(f, "set the CPU affinity"),
             Self::SetHostname(_) => write!(f, "set the host name"),
             Self::ConfigureLoopback(_) => write!(f, "bring up the loopback interface"),
             Self::Offer(_, address) => write!(f, "listen on {address} for the gateway"),
-            Self::Redirect(_) => write!(f, "redirect connections to the gateway with nftables"),
+            Self::Redirect { .. } => write!(f, "redirect connections to the gateway with nftables"),
             Self::NewRoot => write!(f, "mount the root file system"),
             Self::Make { parent, name, .. } => {
                 write!(f, "make {}/{}", text(parent).trim_end_matches('/'), text(name))
             }
             Self::Bind { origin, target, .. } | Self::Rebind { origin, target, .. } => match origin {
-                Origin::Host(source, _) => write!(f, "mount {} at {}", text(source), text(target)),
+                Origin::Host(source) | Origin::Supplied(source, _) => {
+                    write!(f, "mount {} at {}", text(source), text(target))
+                }
                 Origin::Inside(_) => write!(f, "protect {}", text(target)),
             },
             Self::Mount { kind, target, .. } => write!(f, "mount {} at {}", text(kind), text(target)),

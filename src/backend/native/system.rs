@@ -24,12 +24,10 @@ const OWNERS_SECRETS: &[&str] = &[
 pub(super) struct System {
     pub mounts: Vec<Mount>,
     pub links: Vec<Link>,
-    /// Our own versions of files in /etc.
-    pub files: Vec<(PathBuf, String)>,
 }
 
 impl System {
-    pub fn inspect(identity: &Identity, home: &Path) -> Self {
+    pub fn inspect(identity: &Identity) -> Self {
         let mut system = Self::default();
         for path in SYSTEM_PATHS.iter().map(PathBuf::from) {
             match fs::read_link(&path) {
@@ -48,21 +46,22 @@ impl System {
                 system.mounts.push(Mount { target: path.clone(), source: Source::Guard { path, guard } });
             }
         }
-        let (uid, gid, user) = (identity.inside.uid, identity.inside.gid, crate::backend::USER);
-        let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
-        // The host's own may not list the user (LDAP), or name hosts that the sandbox cannot reach.
-        system.add_file("/etc/passwd", format!(
-            "root:x:0:0::/root:/bin/sh\n{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
-        ));
-        system.add_file("/etc/group", format!("root:x:0:\n{user}:x:{gid}:\nnogroup:x:65534:\n"));
-        system.add_file("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {HOSTNAME}\n"));
-        system.add_file("/etc/resolv.conf", format!("nameserver {}\n", super::redirect::QUERIES.ip()));
         system
     }
+}
 
-    fn add_file(&mut self, path: &str, contents: String) {
-        if fs::symlink_metadata(path).is_ok() {
-            self.files.push((path.into(), contents));
-        }
-    }
+/// Our own versions of files in /etc. The host's may not list the user (LDAP), and name hosts and
+/// resolvers that the sandbox cannot reach.
+pub(super) fn settings_files(identity: &Identity, home: &Path) -> Vec<(&'static str, String)> {
+    let (uid, gid, user) = (identity.inside.uid, identity.inside.gid, crate::backend::USER);
+    let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
+    let accounts = format!(
+        "root:x:0:0::/root:/bin/sh\n{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
+    );
+    vec![
+        ("/etc/passwd", accounts),
+        ("/etc/group", format!("root:x:0:\n{user}:x:{gid}:\nnogroup:x:65534:\n")),
+        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {HOSTNAME}\n")),
+        ("/etc/resolv.conf", format!("nameserver {}\n", super::redirect::QUERIES.ip())),
+    ]
 }

@@ -47,13 +47,15 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     let backend = backend::select(&policy);
     let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors)
         .map_err(|error| Error::io("inspect stdio", error))?;
-    let sandbox = Sandbox::launch_on(&*backend, &policy, wiring.take_lent()).await?;
+    let sandbox = Sandbox::begin(&*backend, &policy, Some(wiring.take_lent())).await?;
     announce_ports(&sandbox);
     let mut warnings = Warnings::default();
     let outcome = run_in(&sandbox, &args, wiring, &mut warnings).await;
     let expired = sandbox.has_expired();
-    sandbox.close().await;
-    warnings.say(sandbox.take_warnings().await);
+    // What the command left in the background ends first, so that nothing is planted after the check.
+    sandbox.leave(matches!(outcome, Ok(Ended::Ran { timed_out: false, .. }))).await;
+    let outcome = outcome.and_then(|ended| ended.conclude(&sandbox, &args, &mut warnings));
+    warnings.say(sandbox.check_now());
     if expired && !outcome.as_ref().is_ok_and(|code| *code < 128) {
         say("the sandbox's --lifetime expired, and the command was killed");
         return Ok(TIMED_OUT);
@@ -86,21 +88,24 @@ impl Warnings {
     }
 }
 
-async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring, warnings: &mut Warnings) -> Result<u8> {
+async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring, warnings: &mut Warnings) -> Result<Ended> {
     let program = match args.command.clone() {
         argv if argv.is_empty() => Program::Shell { args: argv },
         argv => Program::Argv { argv },
     };
     let cwd = std::env::current_dir().ok().filter(|cwd| cwd.starts_with(sandbox.workspace()));
     let signals = Signals::listen().map_err(|error| Error::io("listen for signals", error))?;
-    let mut process = match sandbox
-        .start(wiring.attach(Spawn { cwd: cwd.unwrap_or(".".into()), ..Spawn::new(program) }))
-        .await
-    {
+    let spawn = wiring.attach(Spawn { cwd: cwd.unwrap_or(".".into()), ..Spawn::new(program) });
+    let (started, proof) = tokio::join!(sandbox.start(spawn), sandbox.proved());
+    let mut process = match proof.map(|()| started)? {
         Ok(process) => process,
         Err(failure) if failure.program_failed => {
             say(&failure.error);
-            return Ok(if failure.error.code() == ErrorCode::NotFound { NOT_FOUND } else { CANNOT_RUN });
+            return Ok(Ended::Unstarted(if failure.error.code() == ErrorCode::NotFound {
+                NOT_FOUND
+            } else {
+                CANNOT_RUN
+            }));
         }
         Err(failure) => return Err(failure.error),
     };
@@ -125,23 +130,35 @@ async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring, warnings: &mut W
         // A full-screen program's display would be garbled, so there they wait for its end.
         never = warnings.follow(sandbox), if !terminal.wanted => match never {},
     };
-    drop(terminal);
-    // Ends what the command left in the background, before anything is checked.
-    sandbox.close().await;
-    let (exit, tail) = (exit?, relay.finish()?);
-    let hints = match tail {
-        Some(tail) => sandbox.hints(&tail),
-        None if exit != Exit::Code(0) => {
-            sandbox.hints_without_output(&args.command.join(" ".as_ref()).to_string_lossy())
+    Ok(Ended::Ran { exit: exit?, relay, timed_out })
+}
+
+enum Ended {
+    Unstarted(u8),
+    Ran { exit: Exit, relay: Relay, timed_out: bool },
+}
+
+impl Ended {
+    /// Explains what there is to explain, and returns our exit code.
+    fn conclude(self, sandbox: &Sandbox, args: &Args, warnings: &mut Warnings) -> Result<u8> {
+        let (exit, tail, timed_out) = match self {
+            Self::Unstarted(code) => return Ok(code),
+            Self::Ran { exit, relay, timed_out } => (exit, relay.finish()?, timed_out),
+        };
+        let hints = match tail {
+            Some(tail) => sandbox.hints(&tail),
+            None if exit != Exit::Code(0) => {
+                sandbox.hints_without_output(&args.command.join(" ".as_ref()).to_string_lossy())
+            }
+            None => Vec::new(),
+        };
+        warnings.say(hints);
+        if let Some(timeout) = args.timeout.filter(|_| timed_out) {
+            say(format!("the command timed out after {} s, and was killed", timeout.as_secs_f64()));
+            return Ok(TIMED_OUT);
         }
-        None => Vec::new(),
-    };
-    warnings.say(hints);
-    if let Some(timeout) = args.timeout.filter(|_| timed_out) {
-        say(format!("the command timed out after {} s, and was killed", timeout.as_secs_f64()));
-        return Ok(TIMED_OUT);
+        Ok(exit.code())
     }
-    Ok(exit.code())
 }
 
 async fn follow(process: &mut Process, relay: &mut Relay) -> Result<Exit> {

@@ -83,6 +83,9 @@ wire! {
         /// Files to write before anything runs.
         seeds: Vec<(PathBuf, Blob)>,
         max_processes: u32,
+        /// The sandbox is for one command, and every process ends with that. The guest is then its
+        /// reaper, which saves a fork.
+        one_command: bool,
         /// The limit in bytes, if it is for the guest to enforce.
         memory: Option<u64>,
         /// Ports of the loopback to listen on, for `Accept`.
@@ -246,6 +249,13 @@ wire! {
 }
 
 impl Outcome {
+    pub fn of(status: std::process::ExitStatus) -> Self {
+        match std::os::unix::process::ExitStatusExt::signal(&status) {
+            Some(signal) => Self::Signaled { signal: signal as u8 },
+            None => Self::Exited { code: status.code().unwrap_or_default() as u8 },
+        }
+    }
+
     pub fn failed(stage: Stage, error: &io::Error) -> Self {
         const EINVAL: i32 = 22;
         Self::Failed { stage, errno: error.raw_os_error().unwrap_or(EINVAL) }

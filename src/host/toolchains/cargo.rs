@@ -12,26 +12,26 @@ const SHARED_TABLES: &[&str] =
     &["alias", "build", "profile", "registries", "source", "target", "term", "unstable"];
 
 impl Finder<'_> {
-    pub(super) fn add_rustup(&mut self, programs: &Resolved) {
-        let Some(rustup) = self.untrusted.trusted(&directory_from("RUSTUP_HOME", self.home, ".rustup"))
+    /// Returns whether the whole directory of programs is now shown.
+    pub(super) fn add_rustup(&mut self, programs: &Resolved) -> bool {
+        let rustup = self.untrusted.trusted(&directory_from("RUSTUP_HOME", self.home, ".rustup"));
+        let Some(rustup) =
+            rustup.filter(|it| self.is_narrow(&it.real) && it.real.join("toolchains").is_dir())
         else {
-            return;
+            return false;
         };
-        if !self.is_narrow(&rustup.real) || !rustup.real.join("toolchains").is_dir() {
-            return;
-        }
-        let cargo_home = directory_from("CARGO_HOME", self.home, ".cargo");
+        let cargo_home = self.untrusted.trusted(&directory_from("CARGO_HOME", self.home, ".cargo"));
         // Elsewhere, rustup is one of many programs in a directory that is not ours to show.
-        if self.untrusted.trusted(&cargo_home.join("bin")).is_some_and(|it| it.real == programs.real)
-            || programs
-                .real
-                .parent()
-                .is_some_and(|parent| parent.ends_with(".cargo") || parent.ends_with("cargo"))
-        {
+        let is_cargos = programs.real.parent().is_some_and(|parent| {
+            parent.ends_with(".cargo")
+                || parent.ends_with("cargo")
+                || cargo_home.as_ref().is_some_and(|it| it.real == parent)
+        });
+        if is_cargos {
             self.show(programs.clone());
         }
         if self.exposure.found.insert(rustup.real.clone(), "rustup").is_some() {
-            return;
+            return is_cargos;
         }
         self.exposure.env.push(("RUSTUP_HOME".into(), rustup.real.clone().into()));
         self.exposure
@@ -39,12 +39,13 @@ impl Finder<'_> {
             .extend(env::var_os("RUSTUP_TOOLCHAIN").map(|name| ("RUSTUP_TOOLCHAIN".into(), name)));
         self.show(rustup);
 
-        if let Some(cargo_home) = self.untrusted.trusted(&cargo_home) {
+        if let Some(cargo_home) = cargo_home {
             let secrets = ["credentials.toml", "credentials", "config.toml", "config"];
             self.exposure.hidden.extend(secrets.map(|name| cargo_home.real.join(name)));
             self.add_crates(&cargo_home.real);
             self.add_cargo_config(&cargo_home.real);
         }
+        is_cargos
     }
 
     /// The sandbox has a cargo home of its own. A registry that it cannot reach is shown from the

@@ -55,15 +55,12 @@ pub(crate) struct Finder<'a> {
 
 impl Finder<'_> {
     pub fn add_certificates(&mut self) {
-        for name in CA_VARIABLES {
-            let Some(value) = env::var_os(name) else { continue };
-            for path in env::split_paths(&value) {
-                if let Some(bundle) = self.untrusted.trusted(&path).filter(|it| self.is_narrow(&it.real)) {
-                    self.show(bundle);
-                }
-            }
-            self.exposure.env.push((name.into(), value));
+        let named = CA_VARIABLES.iter().filter_map(|name| Some((OsString::from(name), env::var_os(name)?)));
+        let named: Vec<_> = named.collect();
+        for path in named.iter().flat_map(|(_, value)| env::split_paths(value)).collect::<BTreeSet<_>>() {
+            self.show_path(&path);
         }
+        self.exposure.env.extend(named);
     }
 
     pub fn add_toolchains(&mut self) {
@@ -72,10 +69,8 @@ impl Finder<'_> {
             let Some(directory) = self.untrusted.trusted(entry).filter(|it| it.is_directory) else {
                 continue;
             };
-            if directory.real.join("rustup").is_file() && directory.real.ends_with("bin") {
-                self.add_rustup(&directory);
-            }
-            if is_system_path(&directory.real) {
+            let has_rustup = directory.real.ends_with("bin") && directory.real.join("rustup").is_file();
+            if has_rustup && self.add_rustup(&directory) || is_system_path(&directory.real) {
                 continue;
             }
             if !self.add_enclosing(&directory) {
