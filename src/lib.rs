@@ -62,3 +62,15 @@ pub use sandbox::Sandbox;
 pub use sandbox::command::{Child, ChildInput, ChildOutput, Command, ExitStatus, Output};
 pub use sandbox::jobs::Killed;
 pub use tools::{Image, SideEffect, Tool, ToolGroup, ToolOutput, ToolSet, ToolSetBuilder};
+
+/// Shows the name alone: these types hold handles, and variables that may be secrets.
+macro_rules! opaque_debug {
+    ($($name:ident),*) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+opaque_debug!(Child, ChildInput, ChildOutput, Command, PolicyBuilder, Sandbox, ToolSet, ToolSetBuilder);

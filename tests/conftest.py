@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,13 @@ from harness.users import USER_NAMES, find_user  # noqa: E402
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 MAY_SKIP_IN_CI = ("live_cloud", "optional_data")
+
+
+def pytest_configure():
+    """A shell starts background jobs with some signals ignored, which every child would inherit."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def pytest_generate_tests(metafunc):

@@ -135,3 +135,9 @@ def test_nothing_runs_if_the_log_cannot_be_opened(host):
     assert (run.code, host.tideyard("mcp", *flags).code) == (125, 2)
     assert "audit.jsonl" in run.err
     assert not host.path("ran").exists()
+
+
+def test_caller_cannot_blank_out_its_command(host, log):
+    command = "echo planted > file"
+    host.mcp("--audit-log", log).run(command, env={"MASK": command})
+    assert command in events(log, "command")[0]["argv"]

@@ -282,3 +282,28 @@ def test_workspace_in_a_subfolder_of_a_repository_is_explained(host):
     assert "--workspace" in warnings_of(result)
     assert "--workspace" in host.inside(["git", "status"]).err
     host.inside(["git", "status"], "--workspace", top).ok()
+
+
+def test_pruning_leaves_a_worktree_that_the_sandbox_cannot_see(host):
+    make_repository(host, host.workspace)
+    other = host.elsewhere / "other"
+    git(host, "worktree", "add", "-q", other)
+    host.inside("git worktree prune; rm -f .git/worktrees/other/HEAD .git/worktrees/other/index")
+    assert git(host, "status", "--porcelain", "--branch", cwd=other) == "## other"
+    host.inside("git worktree prune", "--git", "write").ok()
+    assert not host.path(".git/worktrees/other").exists()
+
+
+def test_launched_sandbox_cannot_write_hooks_that_the_default_one_cannot(host):
+    make_repository(host, host.workspace)
+    shared, plain = host.mkdir(host.elsewhere / "shared"), host.mkdir(host.elsewhere / "plain")
+    git(host, "config", "core.hooksPath", host.mkdir(shared / "hooks"))
+    server = host.mcp("--writable-root", shared, "--writable-root", plain)
+    sandbox_id = server.call("launch_sandbox")["sandbox_id"]
+    assert server.run(f"touch {shared}/hooks/pre-commit", sandbox_id=sandbox_id)["exit_code"] == 1
+    assert server.run(f"touch {plain}/file", sandbox_id=sandbox_id)["exit_code"] == 0
+
+
+def test_a_tools_command_does_not_wait_in_an_editor(host):
+    make_repository(host, host.workspace)
+    assert host.mcp().run("git commit --amend", timeout_seconds=20)["exit_code"] == 0

@@ -193,3 +193,8 @@ def test_negative_number_is_refused(server, name):
     error = server.error("read_output", process_id=server.start("true"), **{name: -1})
     assert error.code == "invalid_argument"
     assert name in error.message
+
+
+def test_python_servers_output_is_not_held_in_its_buffer(server):
+    process_id = server.start("python3 -c 'import time; print(\"up\" * 2); time.sleep(99)'")
+    assert "upup" in server.call("read_output", process_id=process_id, wait_seconds=30)["output"]

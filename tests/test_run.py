@@ -203,3 +203,8 @@ def test_runs_in_one_workspace_can_overlap(host):
 
 def test_no_command_runs_a_shell_on_stdin(host):
     assert host.tideyard("run", input="echo $((6 * 7))\n").ok() == "42"
+
+
+def test_last_output_through_a_process_substitution_arrives(host):
+    assert host.inside(["bash", "-c", "exec > >(tee log); echo done"]).ok() == "done"
+    assert host.read("log") == "done\n"

@@ -125,3 +125,19 @@ def test_keystrokes_cannot_be_pushed_into_the_users_terminal(host, terminal, red
     terminal.start(f"{host.run_line(probe('push_keys'))} {redirect}").wait()
     assert "tried" in terminal.screen
     assert terminal.unread_input() == ""
+
+
+def test_keys_reach_a_pager_whose_stdin_is_a_pipe(host, terminal):
+    source = """
+import sys, tty
+keys = open("/dev/tty")
+tty.setcbreak(keys)
+print("page", sys.stdin.read().strip(), flush=True)
+sys.exit(6 if keys.read(1) == "q" else 1)
+"""
+    pipeline = ["bash", "-c", 'echo text | "$@"', "bash", *host.run_argv(python(source))]
+    before = terminal.settings()
+    terminal.start(pipeline).expect("page text")
+    terminal.type("q")
+    assert terminal.wait() == 6
+    assert terminal.settings() == before

@@ -37,7 +37,7 @@ impl Audit {
             ))
         })?;
         let audit = Self { file: Some(file), ..Self::default() };
-        Ok(audit.hiding(policy.env.values().map(|value| value.to_string_lossy())))
+        Ok(audit.hiding(policy.secrets.iter().filter(|value| !["true", "false"].contains(&value.as_str()))))
     }
 
     pub fn is_on(&self) -> bool {

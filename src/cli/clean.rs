@@ -18,7 +18,7 @@ pub(super) struct Args {
     volumes: bool,
 
     /// Delete only what has not been used for this long, such as 30d or 12h
-    #[arg(long, value_name = "AGE", value_parser = units::duration)]
+    #[arg(long, value_name = "AGE", value_parser = units::age)]
     older_than: Option<Duration>,
 }
 
@@ -31,8 +31,10 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     for (path, is_stored) in
         store.scratch_areas().map(|it| (it, false)).chain(stored.into_iter().flatten().map(|it| (it, true)))
     {
-        let age =
-            path.symlink_metadata().and_then(|it| it.modified()).ok().and_then(|used| used.elapsed().ok());
+        // A Tideyard that was killed could not mark the end of its use.
+        let changes = [path.clone(), path.join("files")]
+            .map(|it| it.symlink_metadata().and_then(|it| it.modified()).ok());
+        let age = changes.into_iter().flatten().max().and_then(|used| used.elapsed().ok());
         if args.older_than.is_some_and(|limit| age.unwrap_or_default() < limit) {
             continue;
         }

@@ -129,8 +129,10 @@ impl Gatekeeper {
             || json!({"host": host.to_string(), "port": port, "decision": "denied", "reason": reason}),
         );
         let place = port.map_or_else(|| host.to_string(), |port| format!("{host}:{port}"));
-        let remedy = remedy
-            .map_or(String::new(), |rule| format!("; start Tideyard with --allow-host {rule} to allow it"));
+        let ports = if port.is_none() { " on ports 80 and 443 (HOST:PORT for another)" } else { "" };
+        let remedy = remedy.map_or(String::new(), |rule| {
+            format!("; start Tideyard with --allow-host {rule} to allow it{ports}")
+        });
         self.notices.add(&format!("network access to {place} was denied: {reason}{remedy}"));
     }
 }

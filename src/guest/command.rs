@@ -25,6 +25,7 @@ pub struct Defaults {
     pub process_limit: u64,
     pub descriptor_limit: u64,
     pub one_command: bool,
+    pub memory_is_limited: bool,
 }
 
 pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
@@ -126,7 +127,12 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
         }
         other => other,
     };
-    Ok((child.map_err(at(Stage::Execute))?.id(), cwd))
+    let pid = child.map_err(at(Stage::Execute))?.id();
+    if defaults.memory_is_limited {
+        // When the kernel must kill, it should pick a command and not the guest.
+        let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
+    }
+    Ok((pid, cwd))
 }
 
 fn is_text(path: &Path) -> bool {

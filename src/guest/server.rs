@@ -201,6 +201,7 @@ impl Server {
             env: std::env::vars_os().chain(setup.env).collect(),
             process_limit,
             one_command: setup.one_command,
+            memory_is_limited: setup.memory_is_limited,
             descriptor_limit: setup.descriptor_limit,
         });
         sys::set_descriptor_limit(u64::MAX);

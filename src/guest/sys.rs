@@ -41,6 +41,7 @@ pub const POLLOUT: i16 = 4;
 
 const WNOHANG: c_int = 1;
 const WALL: c_int = 0x4000_0000;
+const TCGETS: c_ulong = 0x5401;
 const RLIMIT_NPROC: c_int = 6;
 const RLIMIT_NOFILE: c_int = 7;
 
@@ -108,6 +109,8 @@ fn c_path(path: &Path) -> io::Result<CString> {
 pub fn link() -> io::Result<File> {
     // SAFETY: the back end starts the guest with this descriptor open, and nothing else here uses it.
     let link = unsafe { File::from_raw_fd(LINK_FD) };
+    // The copy is closed on exec, so no command inherits it.
+    let link = link.try_clone()?;
     set_nonblocking(&link)?;
     Ok(link)
 }
@@ -329,7 +332,6 @@ pub fn start_connecting(to: SocketAddr) -> io::Result<TcpStream> {
 
 /// Opens a new pseudo-terminal: our side, then the command's.
 pub fn open_terminal(terminal: Terminal) -> io::Result<(File, OwnedFd)> {
-    const TCGETS: c_ulong = 0x5401;
     const TCSETS: c_ulong = 0x5402;
     const TIOCGPTN: c_ulong = 0x8004_5430;
     const TIOCSPTLCK: c_ulong = 0x4004_5431;
@@ -350,6 +352,15 @@ pub fn open_terminal(terminal: Terminal) -> io::Result<(File, OwnedFd)> {
     }
     resize_terminal(&master, terminal.size);
     Ok((master, open(&format!("/dev/pts/{number}"))?.into()))
+}
+
+/// Whether the program has turned off line editing or echo, as pagers and password prompts do.
+pub fn reads_keys(master: &File) -> bool {
+    const ICANON_AND_ECHO: u32 = 0o12;
+    let mut settings = Termios::default();
+    // SAFETY: the request gets a pointer to the type that the kernel defines for it.
+    let result = unsafe { c::ioctl(master.as_raw_fd(), TCGETS, &raw mut settings) };
+    result == 0 && settings.local & ICANON_AND_ECHO != ICANON_AND_ECHO
 }
 
 pub fn resize_terminal(master: &File, size: TerminalSize) {

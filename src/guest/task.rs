@@ -16,6 +16,10 @@ use super::wire::{self, Blob, CHUNK, CONTROL, MAX_GUEST_FRAME, Outcome, Stream, 
 /// anything beyond this is from a background process, which must not delay the report for ever.
 const DRAIN_LIMIT: usize = 1 << 20;
 
+/// How long what a sandbox's one command leaves behind gets to finish, as the `tee` of
+/// `exec > >(tee log)` must.
+const LINGER: Duration = Duration::from_millis(250);
+
 /// A helper's way to tell the guest how it is doing.
 pub struct Reporter(io::PipeWriter);
 
@@ -167,10 +171,12 @@ impl Task {
     pub fn child_ended(&mut self, pid: i32, status: ExitStatus) -> bool {
         if self.helper == Some(pid) {
             (self.helper, self.kill_at, self.orphaned) = (None, None, !status.success());
-        } else if self.helper == Some(own_pid()) && self.leader == Some(pid) {
-            self.last_outcome = Some(Outcome::of(status));
-            // What it left gets its grace, if it is being stopped.
-            if self.kill_at.is_none() || !sys::has_children() {
+        } else if self.helper == Some(own_pid()) {
+            if self.leader == Some(pid) {
+                (self.leader, self.last_outcome) = (None, Some(Outcome::of(status)));
+                self.kill_at.get_or_insert(Instant::now() + LINGER);
+            }
+            if self.leader.is_none() && !sys::has_children() {
                 self.kill();
             }
         } else {
@@ -300,6 +306,15 @@ impl Task {
             );
         }
         let (moved, emptied) = if self.may_send() { self.read_outputs(buffer, send) } else { (0, false) };
+        if moved > 0
+            && !self.input_is_terminal
+            && self.input.is_none()
+            && !self.input_ended
+            && let Some(master) = self.terminal.as_ref().filter(|master| sys::reads_keys(master))
+        {
+            (self.input, self.input_is_terminal) = (master.try_clone().ok(), true);
+            send(&ToHost::WantsKeys);
+        }
         if gone && emptied {
             // Whoever else still holds a pipe was handed it by this tree, and is not waited for.
             self.outputs.clear();

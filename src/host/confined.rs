@@ -182,14 +182,16 @@ impl Confined {
             let full: PathBuf = self.path.iter().chain(&path).collect();
             match node {
                 Node::Directory { mode } => drop(self.descend(&full, Some(mode))?),
-                Node::File { mode } => self.replace(&full, |directory, staged| {
-                    write_new(directory, staged, |file| {
+                Node::File { mode } => self.replace(&full, |directory, staged, old| {
+                    write_new(directory, staged, mode & 0o775, |file| {
                         copied.size += copy_chunks(input, file)?;
-                        Ok(rustix::fs::fchmod(file, Mode::from_raw_mode(mode & 0o777))?)
+                        // Who may read and write an existing file is not for the sandbox to change.
+                        let kept = old.map(|old| old & 0o666 | mode & (old & 0o444) >> 2);
+                        Ok(kept.map_or(Ok(()), |kept| rustix::fs::fchmod(file, Mode::from_raw_mode(kept)))?)
                     })
                 })?,
                 Node::Symlink { target } if stays_inside(&path, &target) => {
-                    self.replace(&full, |directory, staged| {
+                    self.replace(&full, |directory, staged, _| {
                         Ok(rustix::fs::symlinkat(&target, directory, staged)?)
                     })?;
                 }
@@ -199,24 +201,34 @@ impl Confined {
         Ok(())
     }
 
-    /// Has `make` put something under a temporary name, and then moves that into place.
-    fn replace(&self, path: &Path, make: impl FnOnce(&OwnedFd, &OsStr) -> io::Result<()>) -> io::Result<()> {
+    /// Has `make` put something under a temporary name, and then moves that into place. It is
+    /// told the mode of the file that is there.
+    fn replace(
+        &self,
+        path: &Path,
+        make: impl FnOnce(&OwnedFd, &OsStr, Option<u32>) -> io::Result<()>,
+    ) -> io::Result<()> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return Err(Errno::ISDIR.into());
         };
         let (directory, status) = self.descend(parent, Some(0o755))?;
         self.admit(&status, WRITE)?;
-        if let Ok(old) = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW) {
+        let old = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW).ok();
+        if let Some(old) = old {
             self.admit(&old, 0)?;
             if FileType::from_raw_mode(old.st_mode) == FileType::Directory {
                 return Err(Errno::ISDIR.into());
             }
         }
         let staged = OsString::from(format!(".tideyard-{}", super::random_hex(8).map_err(io::Error::other)?));
-        make(&directory, &staged)
-            .and_then(|()| self.hand_over(&directory, &staged))
-            .and_then(|()| Ok(rustix::fs::renameat(&directory, &staged, &directory, name)?))
-            .inspect_err(|_| _ = rustix::fs::unlinkat(&directory, &staged, AtFlags::empty()))
+        make(
+            &directory,
+            &staged,
+            old.map(|old| old.st_mode).filter(|mode| FileType::from_raw_mode(*mode) == FileType::RegularFile),
+        )
+        .and_then(|()| self.hand_over(&directory, &staged))
+        .and_then(|()| Ok(rustix::fs::renameat(&directory, &staged, &directory, name)?))
+        .inspect_err(|_| _ = rustix::fs::unlinkat(&directory, &staged, AtFlags::empty()))
     }
 }
 
@@ -224,10 +236,16 @@ impl Confined {
 fn write_new(
     directory: &OwnedFd,
     name: &OsStr,
+    mode: u32,
     fill: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> io::Result<()> {
     let open = |name: &OsStr, flags| {
-        rustix::fs::openat(directory, name, flags | OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
+        rustix::fs::openat(
+            directory,
+            name,
+            flags | OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::from_raw_mode(mode),
+        )
     };
     let Ok(mut file) = open(".".as_ref(), OFlags::TMPFILE).map(File::from) else {
         return fill(&mut open(name, OFlags::CREATE | OFlags::EXCL)?.into());
@@ -295,7 +313,7 @@ mod tests {
     fn a_forged_mode_gives_no_set_id_bit() {
         let root = tempfile::tempdir().unwrap();
         unpack(root.path(), &[("", Node::File { mode: 0o6755 })]).unwrap();
-        assert_eq!(rustix::fs::stat(root.path().join("out")).unwrap().st_mode & 0o7777, 0o755);
+        assert_eq!(rustix::fs::stat(root.path().join("out")).unwrap().st_mode & 0o7700, 0o700);
     }
 
     #[test]

@@ -126,7 +126,7 @@ pub(crate) fn make_private(path: &Path) -> io::Result<()> {
 pub(crate) struct Lease {
     /// Has no links in it.
     pub path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl Lease {
@@ -137,13 +137,20 @@ impl Lease {
                 lock.lock_shared()?;
                 // Marks the last use, for `tideyard clean --older-than`.
                 lock.set_modified(std::time::SystemTime::now())?;
-                Ok(Self { path: path.canonicalize()?, _lock: lock })
+                Ok(Self { path: path.canonicalize()?, lock })
             });
             // Another Tideyard may have removed it between its making and the lock.
             if !attempt.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
                 return attempt;
             }
         }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // A server that ran for a month has not left its home unused for a month.
+        let _ = self.lock.set_modified(std::time::SystemTime::now());
     }
 }
 
@@ -182,19 +189,37 @@ impl Drop for Scratch {
     }
 }
 
-/// Removes what a dead sandbox left, read-only directories (as in Go's module cache) included.
+/// Removes what a dead sandbox left, however deep, and read-only directories (as in Go's module cache)
+/// too. Each directory is moved to the top before it is emptied, so no path is ever long.
 fn remove_tree(root: &Path) -> io::Result<()> {
-    if fs::remove_dir_all(root).is_ok() {
-        return Ok(());
+    let open_up = |path: &Path| fs::set_permissions(path, fs::Permissions::from_mode(0o700));
+    if !root.symlink_metadata()?.is_dir() {
+        return fs::remove_file(root);
     }
-    let mut pending = vec![root.to_owned()];
-    while let Some(path) = pending.pop() {
-        if path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
-            let _ = fs::set_permissions(&path, fs::Permissions::from_mode(0o700));
-            pending.extend(children(&path));
+    let (mut pending, mut moved) = (vec![root.to_owned()], 0u64);
+    while let Some(directory) = pending.pop() {
+        for entry in fs::read_dir(&directory)?.collect::<io::Result<Vec<_>>>()? {
+            let mut path = entry.path();
+            if !entry.file_type()?.is_dir() {
+                fs::remove_file(path)?;
+                continue;
+            }
+            open_up(&path)?;
+            if directory != root {
+                let unused = (moved..)
+                    .map(|number| (number, root.join(format!(".{number}"))))
+                    .find(|(_, it)| !it.exists());
+                let (number, top) = unused.ok_or(io::ErrorKind::AlreadyExists)?;
+                fs::rename(&path, &top)?;
+                (moved, path) = (number + 1, top);
+            }
+            pending.push(path);
+        }
+        if directory != root {
+            fs::remove_dir(directory)?;
         }
     }
-    fs::remove_dir_all(root)
+    fs::remove_dir(root)
 }
 
 #[cfg(test)]

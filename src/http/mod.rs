@@ -93,6 +93,11 @@ impl BaseUrl {
 impl Options {
     /// The token that the operator chose. `Some(None)` where none is asked for.
     pub fn given_token(&self, address: SocketAddr) -> Result<Option<Option<String>>> {
+        if self.no_auth && self.base_url.as_ref().is_some_and(|base| base.origin.host != Host::Loopback) {
+            return Err(Error::invalid(
+                "--no-auth would let anyone who reaches --base-url run commands; drop one of them",
+            ));
+        }
         if self.no_auth && !address.ip().is_loopback() {
             return Err(Error::invalid(format!(
                 "--no-auth would let anyone who reaches {address} run commands; listen on the loopback, or drop the flag"

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Backend, GitMode, IsolationLevel, NetworkMode, Policy, SandboxMode, Settings, config};
 use crate::error::{Error, Result};
 
-/// Builds a [`Policy`]. Each method is the command line's flag of the same name.
+/// Builds a [`Policy`]. Each method is the command line's flag of the same name, or its opposite.
 ///
 /// ```
 /// # fn main() -> tideyard::Result<()> {
@@ -94,9 +94,12 @@ impl PolicyBuilder {
         self.with(|it| it.env.push(entry))
     }
 
-    /// Whether any public address may be reached.
+    /// Allows any public address; or with `false` nothing, whatever was allowed before or in a config file.
     pub fn network(self, open: bool) -> Self {
-        self.with(|it| (it.network, it.no_network) = (Some(open), it.no_network.filter(|_| !open)))
+        self.with(|it| {
+            (it.network, it.no_network) = (Some(open), None);
+            it.allow_host.retain(|_| open);
+        })
     }
 
     /// Allows `host`, `host:port`, `*.example.com` or `localhost:port`. Without a port, 80 and 443.

@@ -124,11 +124,7 @@ fn read_table(table: &DeTable<'_>, keys: &mut Keys, misplaced: &[&str]) -> Resul
         }
         for (place, text) in texts(&name, value, is_list)? {
             let one = keys.parse(&name, OsStr::new(&text)).map_err(|cause| (place, cause))?;
-            // Within one table, no key beats another: a contradiction must stay visible.
-            let network = (one.network.or(settings.network), one.no_network.or(settings.no_network));
-            let allow_host = [std::mem::take(&mut settings.allow_host), one.allow_host.clone()].concat();
-            settings =
-                Settings { network: network.0, no_network: network.1, allow_host, ..one.over(settings) };
+            settings = one.beside(settings);
         }
         seen.push(name);
     }
@@ -148,7 +144,8 @@ fn texts(
             DeValue::Integer(number) => {
                 i128::from_str_radix(number.as_str(), number.radix()).ok().map(|it| it.to_string())
             }
-            DeValue::Float(number) => number.as_str().parse::<f64>().ok().map(|it| it.to_string()),
+            // As it was written: 3.10 is a version, and not 3.1.
+            DeValue::Float(number) => Some(number.as_str().to_owned()),
             _ => None,
         };
         let expected = if is_list { "a list of strings" } else { "one string, number or boolean" };
@@ -196,7 +193,7 @@ pub(super) fn from_variables(variables: impl Iterator<Item = (String, String)>) 
                 ("0", true) => "false",
                 _ => item,
             };
-            settings = keys.parse(&name, item.as_ref()).map_err(failed)?.over(settings);
+            settings = keys.parse(&name, item.as_ref()).map_err(failed)?.beside(settings);
         }
     }
     Ok(settings)

@@ -43,6 +43,9 @@ pub struct Policy {
     pub(crate) git: GitMode,
     pub(crate) toolchains: bool,
     pub(crate) env: BTreeMap<OsString, OsString>,
+    /// Values that the audit log must not show. A caller's `env` is not among them, or it could blank
+    /// out its own commands.
+    pub(crate) secrets: Vec<String>,
     pub(crate) fresh_home: bool,
     pub(crate) network: Network,
     pub(crate) network_mode: Option<NetworkMode>,
@@ -95,7 +98,11 @@ impl Policy {
             flags.template.as_ref().or(config.settings.template.as_ref()).map(|name| config.template(name));
         let settings = flags
             .over(template.transpose()?.unwrap_or_default().over(config.settings.clone().over(defaults)));
-        Self::from_settings(settings, Arc::new(config))
+        let file = config.path.clone();
+        Self::from_settings(settings, Arc::new(config)).map_err(|error| match file {
+            Some(file) => error.advise(format!("the setting may be from {}", file.display())),
+            None => error,
+        })
     }
 
     fn from_settings(settings: Settings, config: Arc<Config>) -> Result<Self> {
@@ -123,6 +130,7 @@ impl Policy {
             git: settings.git.unwrap_or_default(),
             toolchains: settings.no_toolchains != Some(true),
             env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,
+            secrets: Vec::new(),
             fresh_home: settings.fresh_home == Some(true),
             network,
             network_mode: settings.network_mode,
@@ -137,6 +145,7 @@ impl Policy {
             sources: Arc::new((settings, config)),
         };
         policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
+        policy.secrets = policy.env.values().map(|value| value.to_string_lossy().into()).collect();
         policy.refuse_contradictions()?;
         policy.audit_log =
             policy.sources.0.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;

@@ -142,7 +142,8 @@ impl Untrusted {
 
     /// Resolves a path, unless it is missing or a sandbox could have chosen where it leads.
     pub fn trusted(&self, path: &Path) -> Option<Resolved> {
-        let resolved = resolve(path).ok().filter(|_| path.is_absolute())?;
+        // Most candidates are missing, which one call finds out.
+        let resolved = (path.is_absolute() && path.exists()).then(|| resolve(path).ok())??;
         (!self.contains(&resolved.real) && self.planted_link(&resolved).is_none()).then_some(resolved)
     }
 }

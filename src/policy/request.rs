@@ -16,14 +16,16 @@ pub(crate) struct Request {
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
     pub env: BTreeMap<String, String>,
+    pub secrets: BTreeMap<String, String>,
     /// Volumes' names, by where they go.
     pub volumes: BTreeMap<String, String>,
     pub workdir: Option<String>,
 }
 
 impl Policy {
-    /// A sandbox with an empty workspace and a home of its own.
-    pub(crate) fn for_request(&self, request: Request) -> Result<Self> {
+    /// A sandbox with an empty workspace and a home of its own. `guarded` is what the default sandbox
+    /// may not write, although it lies in a grant.
+    pub(crate) fn for_request(&self, request: Request, guarded: &[PathBuf]) -> Result<Self> {
         let mut policy = match &request.template {
             Some(name) => self.with_template(name)?,
             None => self.clone(),
@@ -35,15 +37,18 @@ impl Policy {
         }
         .within(&self.limits)?;
 
-        // The guards of the operator's workspace are not set up here, so no part of it may be writable.
+        // The guards of the operator's workspace are not set up here, so nothing near it may be writable.
         let overlaps = |root: &Resolved| {
             self.workspace.iter().any(|it| it.real.starts_with(&root.real) || root.real.starts_with(&it.real))
         };
-        policy.readable_roots.extend(policy.writable_roots.extract_if(.., |root| overlaps(root)));
+        policy.readable_roots.extend(policy.writable_roots.extract_if(.., |root| {
+            overlaps(root) || guarded.iter().any(|path| path.starts_with(&root.real))
+        }));
         policy.written_by_others = self.untrusted().0;
         (policy.workspace, policy.publish, policy.mounts) = Default::default();
 
-        for (name, value) in request.env {
+        policy.secrets.extend(request.secrets.values().cloned());
+        for (name, value) in request.env.into_iter().chain(request.secrets) {
             check_variable(name.as_ref(), value.as_ref())?;
             policy.env.insert(name.into(), value.into());
         }

@@ -129,12 +129,17 @@ fn as_switch(flag: Arg) -> Arg {
 impl Settings {
     /// These settings, with `lower` filling the gaps. Lists add up.
     pub fn over(self, mut lower: Self) -> Self {
-        if self.no_network == Some(true) {
+        if self.no_network == Some(true) || self.network == Some(false) {
             (lower.network, lower.allow_host) = (None, Vec::new());
         }
         if self.network == Some(true) || !self.allow_host.is_empty() {
             lower.no_network = None;
         }
+        self.beside(lower)
+    }
+
+    /// The same within one layer, where a contradiction must stay visible.
+    pub fn beside(self, lower: Self) -> Self {
         macro_rules! merged {
             ($($single:ident)*; $($list:ident)*) => {
                 Self { $($single: self.$single.or(lower.$single),)* $($list: [lower.$list, self.$list].concat(),)* }

@@ -55,6 +55,12 @@ pub(crate) fn duration(text: &str) -> Parsed<Duration> {
         .ok_or(ADVICE)
 }
 
+/// This decides what is deleted, so `30` and `6M`, which could be days and months, are refused.
+pub(crate) fn age(text: &str) -> Parsed<Duration> {
+    let is_clear = text == "0" || text.ends_with(['s', 'm', 'h', 'd', 'w']);
+    duration(text).ok().filter(|_| is_clear).ok_or("expected an age such as 45m (minutes), 12h, 30d or 8w")
+}
+
 pub(crate) fn time_limit(text: &str) -> Parsed<Duration> {
     Some(duration(text)?)
         .filter(|limit| !limit.is_zero())

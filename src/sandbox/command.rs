@@ -15,7 +15,7 @@ use super::jobs::{Killed, OUTPUT_LIMIT};
 use super::process::{BRIEF_GRACE, Event, Process};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Attach, CHUNK, Program, Spawn, Stream, ToGuest};
-use crate::link::Sender;
+use crate::link::{Link, Sender};
 
 /// A program to run in a sandbox.
 #[derive(Clone)]
@@ -34,7 +34,7 @@ impl Command {
 
     /// A script for bash, or for sh where there is no bash.
     pub fn shell(script: impl AsRef<OsStr>) -> Self {
-        Self::of(Program::script(script.as_ref()))
+        Self::of(Program::script(script.as_ref())).arg("sh")
     }
 
     fn of(program: Program) -> Self {
@@ -45,7 +45,7 @@ impl Command {
         }
     }
 
-    /// Adds arguments. For a script, the first is `$0`.
+    /// Adds arguments. For a script, the first is `$1`.
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         let (Program::Argv { argv: words } | Program::Shell { args: words }) = &mut self.spawn.program;
         words.extend(args.into_iter().map(|arg| OsString::from(arg.as_ref())));
@@ -111,7 +111,8 @@ pub struct Output {
 
 /// A running command. Dropping it before the command has ended kills that, and all that it started.
 ///
-/// As with pipes, the command waits while its output is not read. Drop a stream to discard it. The
+/// As with pipes, the command waits while its output is not read. Drop a stream to discard it;
+/// after a kill, one that is not read for a second is ended. The
 /// streams end when the command does; what it left in the background runs on, unheard.
 #[non_exhaustive]
 pub struct Child {
@@ -164,7 +165,7 @@ impl Sandbox {
             state: watch::Sender::default(),
             _sandbox: self.clone(),
         };
-        let (sender, state) = (process.sender(), child.state.clone());
+        let (sender, state, link) = (process.sender(), child.state.clone(), self.0.link.clone());
         tokio::spawn(async move {
             let limit = async {
                 if let Some(timeout) = command.timeout {
@@ -177,7 +178,7 @@ impl Sandbox {
                 std::future::pending().await
             };
             tokio::select! {
-                () = follow(process, [out, errors], &state) => {}
+                () = follow(process, [out, errors], &state, &link) => {}
                 () = attend => {}
             }
         });
@@ -201,17 +202,31 @@ async fn feed(sender: &Sender, mut bytes: Vec<u8>, mut input: DuplexStream) {
     }
 }
 
-async fn follow(mut process: Process, outputs: [DuplexStream; 2], state: &watch::Sender<State>) {
+async fn follow(mut process: Process, outputs: [DuplexStream; 2], state: &watch::Sender<State>, link: &Link) {
     let mut outputs = Some(outputs);
+    // Output that nobody reads must not hide the end of a command that was killed.
+    let given_up = || async {
+        let mut state = state.subscribe();
+        tokio::select! {
+            () = async { drop(state.wait_for(|state| state.doomed.is_some()).await) } => {}
+            () = link.ended() => {}
+        }
+        tokio::time::sleep(BRIEF_GRACE * 2).await;
+    };
     loop {
         let ending = match process.next().await {
             Ok(Event::Output(stream, bytes)) => {
                 if let Some([stdout, stderr]) = &mut outputs {
-                    // This fails for a stream that was dropped, whose bytes nobody wants.
-                    let _ = if stream == Stream::Stdout { stdout } else { stderr }.write_all(&bytes).await;
+                    let output = if stream == Stream::Stdout { stdout } else { stderr };
+                    tokio::select! {
+                        // This fails for a stream that was dropped, whose bytes nobody wants.
+                        _ = output.write_all(&bytes) => {}
+                        () = given_up() => outputs = None,
+                    }
                 }
                 continue;
             }
+            Ok(Event::WantsKeys) => continue,
             Ok(Event::Exited(exit)) => {
                 let killed =
                     if process.over_memory() { Some(Killed::MemoryLimit) } else { state.borrow().doomed };

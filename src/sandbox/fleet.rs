@@ -15,6 +15,8 @@ use crate::policy::{Policy, Request};
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(600);
 /// How many ended sandboxes are remembered, with the reason.
 const REMEMBERED: usize = 1024;
+/// How many of those are listed.
+const LISTED: usize = 100;
 
 pub(crate) struct Fleet {
     policy: Policy,
@@ -82,7 +84,8 @@ impl Fleet {
             }
             let sandbox = Sandbox::launch(&self.policy).await?;
             tokio::task::spawn_blocking(|| Store::locate().map(|store| store.remove_abandoned_scratch()));
-            sandbox.self_check().await.map(|()| sandbox)
+            sandbox.self_check().await?;
+            if self.slots.is_closed() { Err(Self::shut_down()) } else { Ok(sandbox) }
         };
         self.default.get_or_try_init(launch).await.cloned()
     }
@@ -93,7 +96,12 @@ impl Fleet {
             Some(id) => self.find(id)?,
             None => self.default_sandbox().await?,
         };
-        sandbox.require_running().map(|()| sandbox)
+        let remedy = if id.is_some() {
+            "launch_sandbox starts a new one"
+        } else {
+            "only a restart of the server brings the default one back"
+        };
+        sandbox.require_running().map(|()| sandbox).map_err(|error| error.advise(remedy))
     }
 
     pub fn find(&self, id: &str) -> Result<Sandbox> {
@@ -114,7 +122,10 @@ impl Fleet {
     }
 
     pub async fn launch(&self, request: Request, lifetime: Option<Duration>) -> Result<Sandbox> {
-        let policy = self.policy.for_request(request)?;
+        let shares_roots = self.policy.workspace.is_some() && !self.policy.writable_roots.is_empty();
+        let guarded =
+            if shares_roots { self.default_sandbox().await?.0.layout.git_paths.clone() } else { Vec::new() };
+        let policy = self.policy.for_request(request, &guarded)?;
         let ceiling = policy.limits.lifetime.unwrap_or(Duration::MAX);
         if lifetime.is_some_and(|lifetime| lifetime > ceiling) {
             return Err(ErrorCode::PermissionDenied
@@ -134,7 +145,10 @@ impl Fleet {
                 .advise("end one with terminate_sandbox"),
         })?;
         let sandbox = Sandbox::launch(&policy).await?;
-        sandbox.shorten(lifetime.unwrap_or(DEFAULT_LIFETIME));
+        // A template's own lifetime takes the place of the default one.
+        let usual =
+            if policy.limits.lifetime == self.policy.limits.lifetime { DEFAULT_LIFETIME } else { ceiling };
+        sandbox.shorten(lifetime.unwrap_or(usual));
 
         let mut members = lock(&self.members);
         if self.slots.is_closed() {
@@ -169,7 +183,7 @@ impl Fleet {
         let members = lock(&self.members);
         let running = members.running.values().map(|(sandbox, _)| Summary::of(sandbox));
         let mut all: Vec<Summary> =
-            running.chain(members.ended.iter().map(|(summary, _)| summary.clone())).collect();
+            running.chain(members.ended.iter().take(LISTED).map(|(summary, _)| summary.clone())).collect();
         all.sort_by_key(|summary| summary.launched);
         all
     }

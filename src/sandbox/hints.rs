@@ -27,7 +27,9 @@ impl Sandbox {
         if output.contains("not a git repository") {
             hints.extend(self.missing_repository());
         }
-        if !self.policy().network.is_on() && output.contains("Network is unreachable") {
+        if !self.policy().network.is_on()
+            && ["Network is unreachable", "ENETUNREACH"].iter().any(|words| output.contains(words))
+        {
             hints.push(
                 "the sandbox has no network; start Tideyard with --allow-host HOST to allow a host".into(),
             );

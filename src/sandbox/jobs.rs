@@ -282,6 +282,7 @@ impl Job {
                     }
                     self.conclude(exit, None, &sandbox);
                 }
+                Ok(Event::WantsKeys) => {}
                 Ok(Event::Closed) => break None,
                 Err(error) => break Some(error),
             }

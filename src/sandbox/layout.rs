@@ -33,6 +33,8 @@ pub(super) struct Layout {
     pub seeds: Vec<(PathBuf, Vec<u8>)>,
     pub toolchains: BTreeMap<PathBuf, &'static str>,
     pub repository: Repository,
+    /// What the host's git would load or run, and the policy protects.
+    pub git_paths: Vec<PathBuf>,
     pub view: View,
     /// The default config file, if it is missing and the sandbox could make it.
     pub unclaimed_config: Option<PathBuf>,
@@ -82,6 +84,7 @@ impl Layout {
             seeds: Vec::new(),
             toolchains: BTreeMap::new(),
             repository: Repository::None,
+            git_paths: Vec::new(),
             view: View::default(),
             unclaimed_config: None,
             links: real_home.iter().flat_map(|it| it.links.clone()).collect(),
@@ -173,10 +176,13 @@ impl Layout {
         for path in scratch.into_iter().chain(policy.mounts.keys()) {
             let overlaps = |other: &&PathBuf| other.starts_with(path) || path.starts_with(other);
             let links = self.links.iter().map(|link| &link.path);
+            // What a volume holds could not be trusted to be a mount point.
+            let volumes = policy.mounts.keys().filter(|other| *other != path && path.starts_with(other));
             let taken = self
                 .view
                 .host_paths()
                 .chain(links)
+                .chain(volumes)
                 .find(overlaps)
                 .or(Some(&self.home).filter(|it| it.starts_with(path)));
             if let Some(taken) = taken {
@@ -222,6 +228,10 @@ impl Layout {
         }
         if policy.git != GitMode::Write {
             directory.iter().for_each(|directory| self.view.guard(directory, Guard::Pin));
+            self.git_paths = sensitive
+                .iter()
+                .flat_map(|path| [paths::normalize(path), paths::resolve_partly(path).0.real])
+                .collect();
             // Hooks kept at the top of the workspace can only be watched.
             let is_top = |path: &Path| path.canonicalize().is_ok_and(|real| self.workspace.starts_with(real));
             sensitive.iter().filter(|path| !is_top(path)).for_each(|path| self.view.protect(path));

@@ -34,7 +34,7 @@ impl Sandbox {
     }
 
     /// Makes the sandbox end that long from now. The policy's lifetime, counted from the launch, is the limit.
-    pub fn extend(&self, time: Duration) -> Result<SystemTime> {
+    pub async fn extend(&self, time: Duration) -> Result<SystemTime> {
         self.require_running()?;
         if let Some(limit) = self.policy().limits.lifetime
             && let left = limit.saturating_sub(self.0.lifetime.launched.elapsed())

@@ -111,6 +111,7 @@ impl Sandbox {
                 .map(|(path, bytes)| (layout.home.join(path), Blob(bytes.clone())))
                 .collect(),
             max_processes: policy.limits.processes,
+            memory_is_limited: policy.limits.memory.is_some(),
             one_command,
             memory: policy.limits.memory.filter(|_| backend.enforcement().guest_watches_memory),
             descriptor_limit: crate::host::descriptor_limit(),
@@ -216,7 +217,7 @@ impl Sandbox {
     }
 
     /// Makes a port of the sandbox reachable from the host, and returns the address on its loopback.
-    pub fn expose_port(&self, port: u16) -> Result<std::net::SocketAddr> {
+    pub async fn expose_port(&self, port: u16) -> Result<std::net::SocketAddr> {
         if port == 0 {
             return Err(crate::Error::invalid("`port` must be from 1 to 65535"));
         }

@@ -35,6 +35,8 @@ impl Exit {
 
 pub(crate) enum Event {
     Output(Stream, Vec<u8>),
+    /// It reads keys from its terminal, which is not its stdin. Input now goes there.
+    WantsKeys,
     /// The command itself has ended. What it left in the background may go on.
     Exited(Exit),
     /// All of its processes have ended.
@@ -137,16 +139,13 @@ impl Sandbox {
         if !self.0.audit.is_on() {
             return Ok(());
         }
-        let (shell, words) = match &spawn.program {
-            Program::Argv { argv } => (None, argv),
-            Program::Shell { args } => (Some("sh".into()), args),
-        };
-        let argv: Vec<_> = shell.into_iter().chain(words.iter().map(|word| word.to_string_lossy())).collect();
+        let (Program::Argv { argv: words } | Program::Shell { args: words }) = &spawn.program;
+        let argv: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
+        let shell = matches!(spawn.program, Program::Shell { .. });
         let names: Vec<_> = spawn.env.iter().map(|(name, _)| name.to_string_lossy()).collect();
-        let audit = self.0.audit.hiding(spawn.env.iter().map(|(_, value)| value.to_string_lossy()));
-        audit.record(
+        self.0.audit.record(
             "command",
-            || json!({"argv": argv, "cwd": normalize(&spawn.cwd).to_string_lossy(), "env": names}),
+            || json!({"shell": shell, "argv": argv, "cwd": normalize(&spawn.cwd).to_string_lossy(), "env": names}),
         )
     }
 
@@ -175,6 +174,9 @@ impl Sandbox {
             (_, libc::E2BIG) => ErrorCode::TooLarge
                 .because("the command or one of its variables is longer than the kernel takes (128 KiB each)")
                 .advise("write it to a file, and run that"),
+            (Stage::Execute, libc::ENOENT) if program.contains([' ', '=']) => ErrorCode::NotFound
+                .because(format!("{program}: command not found"))
+                .advise("no shell reads it, so give each argument on its own, or use sh -c"),
             (Stage::Execute, libc::ENOENT) => ErrorCode::NotFound
                 .because(format!("{program}: command not found in the sandbox, or its interpreter is not"))
                 .advise(
@@ -204,6 +206,7 @@ impl Process {
             let sandbox = || self.sandbox.upgrade().map(Sandbox);
             match message {
                 ToHost::Data { stream, bytes } => return Ok(Event::Output(stream, bytes.0)),
+                ToHost::WantsKeys => return Ok(Event::WantsKeys),
                 ToHost::OutOfProcesses => {
                     sandbox().iter().for_each(|it| it.notices().add(&it.process_limit_words()))
                 }

@@ -112,9 +112,7 @@ impl Sandbox {
     fn report(&self, copied: &Copied, why: &str) -> u64 {
         if let (names, count @ 1..) = &copied.left_out {
             let names: Vec<_> = names.iter().map(|name| format!("{:.200}", name.to_string_lossy())).collect();
-            self.0
-                .notices
-                .add(&format!("{count} entries were left out, because {why}: {}", names.join(", ")));
+            self.0.notices.add(&format!("left out ({count}), because {why}: {}", names.join(", ")));
         }
         copied.size
     }
@@ -141,6 +139,9 @@ impl Sandbox {
         let on_host = scratch
             .zip(named.strip_prefix(self.workspace()).ok())
             .map_or(named.clone(), |(root, rest)| root.join(rest));
+        if scratch.is_some() {
+            self.require_running()?;
+        }
         let real = paths::resolve_new(&on_host).map_err(|_| refused())?;
         let is_granted = |path: &Path| self.policy().roots().any(|root| path.starts_with(&root.real));
         let (root, access) = match (scratch.filter(|root| real.starts_with(root)), view.enclosing(&real)) {

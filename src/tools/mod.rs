@@ -166,7 +166,7 @@ impl ToolSet {
     }
 
     /// The policy that is the ceiling for every call.
-    pub fn policy(&self) -> &Policy {
+    pub(crate) fn policy(&self) -> &Policy {
         self.fleet.policy()
     }
 

@@ -32,7 +32,11 @@ pub(super) fn tool_call(audit: &Audit, fleet: &Fleet, tool: &str, arguments: &Va
         };
         (name.clone(), kept)
     };
-    let secrets = VARIABLES.iter().filter_map(|name| arguments[name].as_object()).flat_map(|it| it.values());
+    let secrets = arguments["secrets"]
+        .as_object()
+        .filter(|_| tool == "launch_sandbox")
+        .into_iter()
+        .flat_map(|it| it.values());
     let arguments: Value = arguments.as_object().into_iter().flatten().map(summary).collect();
     audit
         .hiding(secrets.filter_map(Value::as_str))

@@ -156,7 +156,8 @@ async fn launch_sandbox(context: Context, args: Launch) -> Result<Launched> {
         template: args.template,
         memory: args.memory.map(|mebibytes| u64::from(mebibytes) << 20),
         cpus: args.cpu,
-        env: args.env.into_iter().chain(args.secrets).flatten().collect(),
+        env: args.env.unwrap_or_default(),
+        secrets: args.secrets.unwrap_or_default(),
         volumes: args.volumes.unwrap_or_default(),
         workdir: args.workdir,
     };
@@ -297,7 +298,7 @@ impl Reply for Extended {
 }
 
 async fn extend_sandbox(call: Call, args: Extend) -> Result<Extended> {
-    let expiry = call.sandbox.extend(seconds("timeout_seconds", args.timeout_seconds, LIFETIMES)?)?;
+    let expiry = call.sandbox.extend(seconds("timeout_seconds", args.timeout_seconds, LIFETIMES)?).await?;
     Ok(Extended { expires_at: timestamp(Some(expiry)).unwrap_or_default() })
 }
 

@@ -56,3 +56,7 @@ def data_of(host):
 def scratch_directories(host):
     """One for each sandbox that has throw-away files, below one for each running Tideyard."""
     return sorted(cache_of(host).glob("scratch/*/*"))
+
+
+def statuses(server):
+    return {s["sandbox_id"]: s["status"] for s in server.call("list_sandboxes")["sandboxes"]}

@@ -84,7 +84,9 @@ impl Instance for Running {
     }
 
     fn can_be_left(&self) -> bool {
-        self.cgroup.is_none()
+        // The guest is then PID 1's to collect, which a container's placeholder never does.
+        let collects = |name: String| !["sleep", "tail", "cat"].contains(&name.trim());
+        self.cgroup.is_none() && std::fs::read_to_string("/proc/1/comm").ok().is_none_or(collects)
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {

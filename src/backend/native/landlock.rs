@@ -28,7 +28,8 @@ pub(super) enum Rights {
     List,
     ReadFile,
     ReadTree,
-    /// Also for devices, and for a socket that was granted by its own name.
+    WriteDevices,
+    /// Also for a socket that was granted by its own name.
     WriteFile,
     WriteTree,
 }
@@ -40,6 +41,7 @@ impl Rights {
                 Self::List => READ_DIRECTORY,
                 Self::ReadFile => READ_FILE | EXECUTE,
                 Self::ReadTree => READ_FILE | EXECUTE | READ_DIRECTORY,
+                Self::WriteDevices => READ_FILE | WRITE_FILE | TRUNCATE,
                 Self::WriteFile => READ_FILE | EXECUTE | WRITE_FILE | TRUNCATE | REACH_HOST_SOCKET,
                 Self::WriteTree => !(MAKE_DEVICES | REACH_HOST_SOCKET),
             }

@@ -65,7 +65,15 @@ impl Native {
         }
     }
 
-    fn start(&self, Launch { policy, spec, .. }: Launch, landlock_abi: Option<u32>) -> Result<Started> {
+    fn start(
+        &self,
+        Launch { policy, spec, may_block }: Launch,
+        landlock_abi: Option<u32>,
+    ) -> Result<Started> {
+        if !may_block {
+            // A later sandbox may have limits, and the cgroup can be claimed only while we are alone in it.
+            cgroup::delegation();
+        }
         let identity = Identity::choose(policy.workspace.as_ref().map(|it| it.real.as_path()));
         let own_cores = rustix::thread::sched_getaffinity(None)
             .map_err(|errno| Error::io("read the CPU affinity", errno))?;

@@ -134,7 +134,7 @@ impl Planner {
         let Self { identity, mut steps, mut rules, sealed, .. } = self;
         steps.extend(sealed.into_iter().chain([c"/".into()]).map(Step::Seal));
         steps.extend([Step::PivotRoot, Step::DropPrivileges]);
-        rules.push((c"/".into(), Rights::List));
+        rules.extend([(c"/".into(), Rights::List), (c"/dev".into(), Rights::WriteDevices)]);
         steps.extend(landlock_abi.map(|abi| Step::Landlock { abi, rules }));
         let filter = seccomp::compile(seccomp::Extras {
             no_setgid: identity.leaves_root,
@@ -173,7 +173,6 @@ impl Planner {
             Item::Device => {
                 self.make(target, Node::MountPoint);
                 self.bind(Origin::Host(c_path(target)), target, DEVICE);
-                self.allow(target, Rights::WriteFile);
             }
             Item::Proc => {
                 self.mount(c"proc", &[], target, WRITABLE | MOUNT_ATTR_NOEXEC);

@@ -61,7 +61,7 @@ pub(super) fn settings_files(identity: &Identity, home: &Path) -> Vec<(&'static 
     vec![
         ("/etc/passwd", accounts),
         ("/etc/group", format!("root:x:0:\n{user}:x:{gid}:\nnogroup:x:65534:\n")),
-        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {HOSTNAME}\n")),
+        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {HOSTNAME}\n::1 {HOSTNAME}\n")),
         ("/etc/resolv.conf", format!("nameserver {}\n", super::redirect::QUERIES.ip())),
     ]
 }

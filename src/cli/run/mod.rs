@@ -124,11 +124,11 @@ async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring, warnings: &mut W
         }
     };
     let exit = tokio::select! {
-        exit = follow(&mut process, &mut relay) => exit,
+        exit = follow(&mut process, &mut relay, &terminal) => exit,
         () = limit => Ok(Exit::Signal(libc::SIGKILL as u8)),
         never = signals.forward(&sender, &terminal) => match never {},
         // A full-screen program's display would be garbled, so there they wait for its end.
-        never = warnings.follow(sandbox), if !terminal.wanted => match never {},
+        never = warnings.follow(sandbox), if !terminal.is_wanted() => match never {},
     };
     Ok(Ended::Ran { exit: exit?, relay, timed_out })
 }
@@ -161,10 +161,11 @@ impl Ended {
     }
 }
 
-async fn follow(process: &mut Process, relay: &mut Relay) -> Result<Exit> {
+async fn follow(process: &mut Process, relay: &mut Relay, terminal: &terminal::RawMode) -> Result<Exit> {
     loop {
         match process.next().await? {
             Event::Output(stream, bytes) => relay.write(stream, bytes).await,
+            Event::WantsKeys => relay.pass_keys(terminal),
             Event::Exited(exit) => return Ok(exit),
             Event::Closed => return Ok(Exit::Signal(libc::SIGKILL as u8)),
         }

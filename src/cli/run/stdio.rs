@@ -110,7 +110,7 @@ impl Wiring {
         let raw_mode = RawMode::new(self.attached[0] == Attach::Terminal);
         if matches!(self.attached[0], Attach::Channel | Attach::Terminal) {
             let (command, runtime) = (command.clone(), tokio::runtime::Handle::current());
-            thread::spawn(move || relay_input(&command, &runtime, self.input_is_terminal));
+            thread::spawn(move || relay_input(stdin(), &command, &runtime, self.input_is_terminal));
         }
         let errors = match self.attached {
             [.., Attach::Channel] => Some(Stream::Stderr),
@@ -128,15 +128,15 @@ fn wait_for(fd: BorrowedFd<'_>, events: PollFlags) {
     let _ = rustix::event::poll(&mut [PollFd::new(&fd, events)], None);
 }
 
-fn relay_input(command: &Sender, runtime: &tokio::runtime::Handle, is_terminal: bool) {
+fn relay_input(input: BorrowedFd<'_>, command: &Sender, runtime: &tokio::runtime::Handle, is_terminal: bool) {
     let mut buffer = vec![0; CHUNK];
     loop {
-        wait_for(stdin(), PollFlags::IN);
-        if is_terminal && !terminal::in_foreground() {
+        wait_for(input, PollFlags::IN);
+        if is_terminal && !terminal::in_foreground(input) {
             thread::sleep(Duration::from_millis(100));
             continue;
         }
-        match rustix::io::read(stdin(), &mut buffer) {
+        match rustix::io::read(input, &mut buffer) {
             Err(Errno::INTR | Errno::AGAIN) => {}
             Ok(length @ 1..) if runtime.block_on(command.write(&buffer[..length], None)).is_ok() => {}
             _ => return command.send(&ToGuest::EndOfInput),
@@ -154,6 +154,14 @@ pub(super) struct Relay {
 }
 
 impl Relay {
+    /// Starts relaying the keyboard, for a pager or a prompt whose stdin is something else.
+    pub fn pass_keys(&self, raw_mode: &RawMode) {
+        let Ok(keyboard) = std::fs::File::open("/dev/tty") else { return };
+        raw_mode.want();
+        let (command, runtime) = (self.command.clone(), tokio::runtime::Handle::current());
+        thread::spawn(move || relay_input(keyboard.as_fd(), &command, &runtime, true));
+    }
+
     pub async fn write(&mut self, stream: Stream, bytes: Vec<u8>) {
         if self.errors == Some(stream) {
             self.tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);

@@ -1,9 +1,10 @@
 //! The user's terminal. The command never gets it: it gets one of its own, and we relay.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::os::fd::BorrowedFd;
 
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios::{self, OptionalActions, OutputModes, Termios};
 
 use crate::guest::wire::TerminalSize;
 
@@ -17,38 +18,50 @@ pub(super) fn size() -> TerminalSize {
 }
 
 /// A background job that read the terminal, or changed its mode, would be stopped.
-pub(super) fn in_foreground() -> bool {
-    termios::tcgetpgrp(stdin()).map_or(true, |group| group == rustix::process::getpgrp())
+pub(super) fn in_foreground(terminal: BorrowedFd<'_>) -> bool {
+    termios::tcgetpgrp(terminal).map_or(true, |group| group == rustix::process::getpgrp())
 }
 
 /// While it is in force, every key goes to the command's terminal as it is, Ctrl-C included.
 pub(super) struct RawMode {
-    pub wanted: bool,
+    wanted: Cell<bool>,
+    /// The command's terminal was opened without translating newlines, so ours must go on doing that.
+    translates: bool,
     former: RefCell<Option<Termios>>,
 }
 
 impl RawMode {
     pub fn new(wanted: bool) -> Self {
-        let mode = Self { wanted, former: RefCell::default() };
+        let mode = Self { wanted: wanted.into(), translates: !wanted, former: RefCell::default() };
         mode.enter();
         mode
     }
 
+    pub fn is_wanted(&self) -> bool {
+        self.wanted.get()
+    }
+
+    pub fn want(&self) {
+        self.wanted.set(true);
+        self.enter();
+    }
+
     pub fn enter(&self) {
-        if self.wanted
-            && in_foreground()
-            && let Ok(mut settings) = termios::tcgetattr(stdin())
+        if self.is_wanted()
+            && in_foreground(stdout())
+            && let Ok(mut settings) = termios::tcgetattr(stdout())
         {
             self.former.borrow_mut().get_or_insert_with(|| settings.clone());
             settings.make_raw();
+            settings.output_modes.set(OutputModes::OPOST, self.translates);
             // If the terminal has gone, so has the need.
-            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &settings);
+            let _ = termios::tcsetattr(stdout(), OptionalActions::Now, &settings);
         }
     }
 
     pub fn leave(&self) {
         if let Some(former) = self.former.take() {
-            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &former);
+            let _ = termios::tcsetattr(stdout(), OptionalActions::Now, &former);
         }
     }
 }

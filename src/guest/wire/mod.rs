@@ -71,6 +71,8 @@ wire! {
         9 => OverMemory,
         /// The sandbox is at its limit of processes, and this command holds the most.
         10 => OutOfProcesses,
+        /// The command reads keys from a terminal that is not its stdin. Input now goes there.
+        11 => WantsKeys,
     }
 }
 
@@ -88,6 +90,8 @@ wire! {
         one_command: bool,
         /// The limit in bytes, if it is for the guest to enforce.
         memory: Option<u64>,
+        /// By the guest or by the back end.
+        memory_is_limited: bool,
         /// Ports of the loopback to listen on, for `Accept`.
         ports: Vec<u16>,
         /// The soft limit on descriptors that commands start with.

@@ -130,6 +130,7 @@ impl UserConfig {
                 put_setting(key, value.as_bytes(), &mut config);
             }
         }
+        put_setting("gc.worktreePruneExpire", b"never", &mut config);
         if partial_view {
             // Housekeeping that cannot see the other worktrees would take their objects for garbage.
             put_setting("gc.auto", b"0", &mut config);

@@ -127,7 +127,15 @@ impl<'a> Surveyor<'a> {
         }
         if self.writable.contains(directory) {
             let entries = children(&self.consult(directory.join("worktrees"))).take(MAX_PATHS);
-            self.pending.extend(entries.map(|entry| (entry, None)));
+            for entry in entries {
+                // Git inside takes a worktree that it cannot see for abandoned, and would prune its entry.
+                if !read_pointer(&entry.join("gitdir"), "")
+                    .is_some_and(|it| self.writable.contains(&paths::normalize(&it)))
+                {
+                    self.survey.sensitive.insert(entry.clone());
+                }
+                self.pending.push((entry, None));
+            }
             self.modules(directory.join("modules"));
         }
     }
