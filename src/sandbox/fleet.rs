@@ -13,7 +13,6 @@ use crate::host::store::Store;
 use crate::policy::{Policy, Request};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(600);
-const ID_BYTES: usize = 34;
 /// How many ended sandboxes are remembered, with the reason.
 const REMEMBERED: usize = 1024;
 /// How many of those are listed.
@@ -29,16 +28,12 @@ pub(crate) struct Fleet {
 #[derive(Default)]
 struct Members {
     running: HashMap<String, (Sandbox, OwnedSemaphorePermit)>,
-    /// Newest first, each with the index of its reason. They own no memory: a thousand small, lasting
-    /// allocations, each made among a sandbox's passing ones, would keep megabytes from being returned.
-    ended: VecDeque<(Summary, usize)>,
-    /// There are only a few.
-    reasons: Vec<Error>,
+    ended: VecDeque<(Summary, Error)>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Summary {
-    id: [u8; ID_BYTES],
+    pub id: String,
     pub running: bool,
     pub backend: &'static str,
     pub expires_at: Option<SystemTime>,
@@ -46,13 +41,9 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
-    pub fn id(&self) -> &str {
-        str::from_utf8(&self.id).unwrap_or_default()
-    }
-
     fn of(sandbox: &Sandbox) -> Self {
         Self {
-            id: sandbox.id().as_bytes().try_into().unwrap_or([0; ID_BYTES]),
+            id: sandbox.id().into(),
             running: sandbox.is_running(),
             backend: sandbox.capabilities().name,
             expires_at: sandbox.expires_at(),
@@ -66,10 +57,7 @@ impl Members {
     fn retire(&mut self, id: &str) -> Option<Sandbox> {
         let (sandbox, _slot) = self.running.remove(id)?;
         self.ended.truncate(REMEMBERED - 1);
-        let reason = sandbox.0.link.not_running();
-        let known = self.reasons.iter().position(|known| known.to_string() == reason.to_string());
-        self.ended.push_front((Summary::of(&sandbox), known.unwrap_or(self.reasons.len())));
-        self.reasons.extend(known.is_none().then_some(reason));
+        self.ended.push_front((Summary::of(&sandbox), sandbox.0.link.not_running()));
         Some(sandbox)
     }
 }
@@ -121,11 +109,8 @@ impl Fleet {
         if let Some((sandbox, _)) = members.running.get(id) {
             return Ok(sandbox.clone());
         }
-        let error = members
-            .ended
-            .iter()
-            .find(|(summary, _)| summary.id() == id)
-            .map(|(_, reason)| members.reasons[*reason].clone());
+        let error =
+            members.ended.iter().find(|(summary, _)| summary.id == id).map(|(_, reason)| reason.clone());
         Err(error.map_or_else(
             || {
                 ErrorCode::UnknownSandbox
