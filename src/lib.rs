@@ -42,18 +42,29 @@ mod audit;
 mod backend;
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "serve")]
+mod e2b_api;
+#[cfg(feature = "serve")]
+mod e2b_wire;
 mod egress;
 mod error;
 mod guest;
 mod host;
 #[cfg(feature = "http")]
 mod http;
+mod interpreter;
 mod link;
 #[cfg(feature = "mcp")]
 mod mcp;
+mod packages;
 mod policy;
+#[cfg(feature = "mcp")]
+mod rpc;
 mod sandbox;
+mod sync;
 mod tools;
+#[cfg(feature = "wrap")]
+pub mod wrap;
 
 pub use backend::Isolation;
 pub use error::{Error, ErrorCode, Result};

@@ -6,12 +6,13 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result, describe, is_unprintable};
 use crate::policy::Policy;
+use crate::sync::lock;
 pub(crate) use notices::Notices;
 
 /// Shorter values, such as `1`, are everywhere in ordinary text, and too short to be secret.
@@ -107,7 +108,7 @@ impl Audit {
 /// All of a process's sandboxes write through one descriptor.
 fn open_shared(path: &Path, is_untrusted: bool) -> std::io::Result<Arc<File>> {
     static OPEN: Mutex<Vec<(PathBuf, Weak<File>)>> = Mutex::new(Vec::new());
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut open = lock(&OPEN);
     open.retain(|(_, file)| file.strong_count() > 0);
     if let Some(file) = open.iter().find(|(known, _)| known == path).and_then(|(_, file)| file.upgrade()) {
         return Ok(file);

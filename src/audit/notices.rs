@@ -1,10 +1,11 @@
 //! Warnings that wait until a caller asks for them.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
 use crate::error::printable;
+use crate::sync::lock;
 
 /// A sandbox decides how many there are, and a reply has room for only a few.
 const MAX_PENDING: usize = 20;
@@ -22,7 +23,7 @@ struct Shared {
 impl Notices {
     pub fn add(&self, warning: &str) {
         let warning = printable(warning);
-        let (pending, overflow) = &mut *self.0.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        let (pending, overflow) = &mut *lock(&self.0.pending);
         match pending.contains(&warning) {
             true => {}
             false if pending.len() < MAX_PENDING => pending.push(warning),
@@ -32,8 +33,7 @@ impl Notices {
     }
 
     pub fn take(&self) -> Vec<String> {
-        let (mut warnings, overflow) =
-            std::mem::take(&mut *self.0.pending.lock().unwrap_or_else(PoisonError::into_inner));
+        let (mut warnings, overflow) = std::mem::take(&mut *lock(&self.0.pending));
         warnings.extend(
             (overflow > 0).then(|| format!("{overflow} more warnings; --audit-log records every denial")),
         );

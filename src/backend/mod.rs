@@ -17,6 +17,8 @@ pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// The name of the account that commands run under.
 pub(crate) const USER: &str = "user";
+/// Where [`Instance::share`] puts things.
+pub(crate) const SHARED: &str = "/.tideyard/shared";
 
 pub(crate) trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities;
@@ -45,6 +47,8 @@ pub(crate) struct Capabilities {
     pub mechanisms: &'static str,
     /// A command can be given the host's own pipes.
     pub lends_descriptors: bool,
+    /// The host's programs and toolchains are visible. Otherwise an image's are.
+    pub shows_host: bool,
 }
 
 /// How each limit is enforced, in words.
@@ -160,6 +164,13 @@ pub(crate) struct Launched {
 pub(crate) trait Instance: Send + Sync {
     /// Restores the guards and tracked files that the host has replaced since the last call.
     fn renew(&self) -> Result<()>;
+
+    /// Shows a host directory that will not change at `target`, a new name in [`SHARED`].
+    fn share<'a>(
+        &'a self,
+        directory: &'a std::path::Path,
+        target: &'a std::path::Path,
+    ) -> BoxFuture<'a, Result<()>>;
 
     /// Whether the place itself has killed a process for memory since the last call.
     fn take_memory_kill(&self) -> bool;

@@ -5,6 +5,10 @@ mod doctor;
 #[cfg(feature = "mcp")]
 mod mcp;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
+#[cfg(feature = "wrap")]
+mod wrap;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -31,6 +35,12 @@ enum Command {
     /// Give an MCP client a sandboxed terminal and files
     #[cfg(feature = "mcp")]
     Mcp(mcp::Args),
+    /// Run someone else's MCP server in a sandbox
+    #[cfg(feature = "wrap")]
+    Wrap(wrap::Args),
+    /// Serve the E2B API, for its unmodified SDKs
+    #[cfg(feature = "serve")]
+    Serve(serve::Args),
     /// Show what this host can enforce, and the remedy for each gap
     Doctor(doctor::Args),
     /// Free the cache; homes and volumes go only where they are named
@@ -73,6 +83,10 @@ fn execute(command: Command) -> Result<u8> {
         Command::Run(args) => runtime.block_on(run::run(args)),
         #[cfg(feature = "mcp")]
         Command::Mcp(args) => runtime.block_on(mcp::run(args)),
+        #[cfg(feature = "wrap")]
+        Command::Wrap(args) => runtime.block_on(wrap::run(args)),
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => runtime.block_on(serve::run(args)),
         Command::Doctor(args) => runtime.block_on(doctor::run(&args)),
         Command::Clean(args) => clean::run(&args),
         Command::Completions { shell } => {
@@ -127,4 +141,20 @@ fn load_policy(mut flags: Settings, defaults: Settings) -> Result<Policy> {
         }
     }
     Policy::with_defaults(flags, defaults)
+}
+
+/// Completes when a server is asked to stop.
+#[cfg(feature = "mcp")]
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let listen = |kind| signal(kind).map_err(|error| Error::io("listen for signals", error));
+    let (mut terminate, mut interrupt, mut hangup) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?, listen(SignalKind::hangup())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use super::http::Form;
 use super::upstream::{Proxy, Upstream};
 use crate::policy::network::{Destination, Host, Name, Reach};
+use crate::sync::lock;
 
 /// A package manager opens many connections to one host at once. They share one look-up.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
@@ -69,7 +70,7 @@ impl Dialer {
             Host::Name(name) => name,
         };
         let answer = {
-            let mut answers = self.answers.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut answers = lock(&self.answers);
             if answers.len() >= MAX_ANSWERS {
                 answers.clear();
             }

@@ -1,7 +1,7 @@
 //! Takes each look-up and connection through the policy, and records and explains the outcome.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use serde_json::json;
 
@@ -15,6 +15,7 @@ use super::stream::End;
 use crate::audit::{Audit, Notices};
 use crate::error::describe;
 use crate::policy::network::{Destination, Host, Network, Reach, Rule};
+use crate::sync::lock;
 
 pub(super) struct Gatekeeper {
     pub network: Network,
@@ -35,7 +36,7 @@ impl Gatekeeper {
         match host {
             Host::Loopback => Some(Ipv4Addr::LOCALHOST),
             Host::Name(name) if self.network.decide(host, None).is_some() => {
-                Some(self.made_up.lock().unwrap_or_else(PoisonError::into_inner).address_of(name))
+                Some(lock(&self.made_up).address_of(name))
             }
             _ => {
                 // Reverse and service look-ups are a resolver's own business, and not worth a warning.
@@ -47,7 +48,7 @@ impl Gatekeeper {
 
     /// The host that the sandbox means by an address.
     pub fn host_at(&self, address: Ipv4Addr) -> Host {
-        let made_up = self.made_up.lock().unwrap_or_else(PoisonError::into_inner);
+        let made_up = lock(&self.made_up);
         made_up.name_at(address).map_or_else(|| IpAddr::V4(address).into(), |name| Host::Name(name.clone()))
     }
 

@@ -237,7 +237,7 @@ mod tests {
 
     /// What goes out when the stream arrives in pieces, and why it was cut, if it was.
     fn inspect(form: Form, stream: &[u8], piece: usize) -> (Vec<u8>, Option<Violation>) {
-        let network = Network { open: false, rules: vec!["good.test".parse().unwrap()] };
+        let network = Network { open: false, local: false, rules: vec!["good.test".parse().unwrap()] };
         let destination = Destination { host: Host::parse("good.test").unwrap(), port: 80 };
         let (mut inspector, mut out) = (Inspector::new(&network, &destination, form), Vec::new());
         let violation =

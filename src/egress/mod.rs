@@ -20,7 +20,7 @@ use std::ffi::OsString;
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, UdpSocket};
@@ -34,6 +34,7 @@ use crate::guest::wire::{Request, ToHost};
 use crate::link::Link;
 use crate::policy::NetworkMode;
 use crate::policy::network::{Destination, Host, Network, Publication};
+use crate::sync::lock;
 use gatekeeper::Gatekeeper;
 use proxy::{Dialect, Opening};
 use stream::End;
@@ -56,10 +57,6 @@ pub(crate) struct Gateway {
     tasks: Mutex<JoinSet<()>>,
     /// Host ports, by the sandbox's port.
     published: Mutex<BTreeMap<u16, u16>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Gateway {

@@ -10,7 +10,6 @@
 #![cfg_attr(tideyard_guest, no_main)]
 #![cfg_attr(not(tideyard_guest), allow(dead_code))]
 
-mod atomic_file;
 mod command;
 mod files;
 mod limits;
@@ -20,7 +19,7 @@ mod sockets;
 #[allow(unsafe_code)]
 mod sys;
 mod task;
-mod transfer;
+
 mod tree;
 pub(crate) mod wire;
 

@@ -8,12 +8,13 @@ use std::os::fd::AsRawFd;
 use std::time::Instant;
 
 use super::command::{self, Defaults};
+use super::files::{self, atomic_file};
 use super::limits::Supervisor;
 use super::sys::{self, POLLIN, POLLOUT, PollFd};
 use super::task::Task;
 use super::tree::{self, Tree};
 use super::wire::{self, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Setup, Stage, ToGuest, ToHost};
-use super::{atomic_file, files, proof, sockets};
+use super::{proof, sockets};
 
 /// How often orphans are killed again while some remain.
 const SWEEP_INTERVAL_MS: i32 = 5;

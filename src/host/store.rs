@@ -6,11 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::{children, directory_from, random_hex};
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::paths;
+use crate::sync::lock;
 
 /// The layout of the data directory; see docs/storage.md.
 const FORMAT: &str = "1";
@@ -90,7 +91,7 @@ impl Store {
     pub fn scratch(&self) -> Result<Scratch> {
         static AREA: Mutex<Weak<Area>> = Mutex::new(Weak::new());
         let parent = self.cache.join("scratch");
-        let mut shared = AREA.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = lock(&AREA);
         let area = match shared.upgrade().filter(|area| area.lease.path.starts_with(&parent)) {
             Some(area) => area,
             None => {

@@ -8,7 +8,7 @@ mod channel;
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, Semaphore, mpsc};
@@ -17,6 +17,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{
     self, CHUNK, CONTROL, MAX_GUEST_FRAME, MAX_HOST_FRAME, Request, ToGuest, ToHost, WINDOW,
 };
+use crate::sync::lock;
 pub(crate) use channel::{Channel, Sender, WriteError};
 
 /// Flow control keeps the backlog far below this, unless the guest has stopped reading.
@@ -90,7 +91,7 @@ impl Link {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.state)
     }
 
     pub fn open(&self, request: Request) -> Result<Channel> {

@@ -152,6 +152,21 @@ impl PolicyBuilder {
         self.volume(name)
     }
 
+    /// Adds a Python requirement, which is installed once and cached.
+    pub fn package(self, requirement: impl Into<String>) -> Self {
+        self.with(|it| it.package.push(requirement.into()))
+    }
+
+    /// Whether tool calls may ask for Python packages too.
+    pub fn allow_install(self, allowed: bool) -> Self {
+        self.with(|it| it.allow_install = Some(allowed))
+    }
+
+    /// Whether commands may be root inside. The native back end refuses it.
+    pub fn allow_root(self, allowed: bool) -> Self {
+        self.with(|it| it.allow_root = Some(allowed))
+    }
+
     /// The most sandboxes that `launch_sandbox` may have running at once.
     pub fn max_sandboxes(self, count: u32) -> Self {
         self.with(|it| it.max_sandboxes = Some(count))

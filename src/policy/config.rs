@@ -15,6 +15,7 @@ use crate::error::{Error, Result, describe, suggestion};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const VARIABLE_PREFIX: &str = "TIDEYARD_";
+const DATA_SCIENCE: &str = "data-science";
 
 /// Where in the text, and what.
 type Complaint = (Range<usize>, String);
@@ -78,20 +79,45 @@ impl Config {
         Ok(config)
     }
 
+    pub fn template_names(&self) -> impl Iterator<Item = &str> {
+        self.templates.keys().map(String::as_str).filter(|name| *name != DATA_SCIENCE).chain([DATA_SCIENCE])
+    }
+
     pub fn template(&self, name: &str) -> Result<Settings> {
-        self.templates.get(name).cloned().ok_or_else(|| {
-            let (name, known) = (format!("{name:.64}"), || self.templates.keys().map(String::as_str));
-            let remedy = match known().collect::<Vec<_>>().join(", ") {
-                names if names.is_empty() => format!("; define it in the config file, as [templates.{name}]"),
-                names => format!(" (there are: {names}){}", suggestion(&name, known())),
-            };
+        let built_in = || (name == DATA_SCIENCE).then(data_science);
+        self.templates.get(name).cloned().or_else(built_in).ok_or_else(|| {
+            let name = format!("{name:.64}");
+            let known = self.template_names().collect::<Vec<_>>();
+            let remedy = format!(" (there are: {}){}", known.join(", "), suggestion(&name, known));
             Error::invalid(format!("there is no template `{name}`{remedy}"))
         })
     }
 }
 
+fn data_science() -> Settings {
+    let lines =
+        include_str!("data_science.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    Settings { package: lines.map(String::from).collect(), ..Settings::default() }
+}
+
+#[cfg(feature = "wrap")]
+impl Settings {
+    /// Reads a JSON object that has the config file's keys. Relative paths start at `base`.
+    pub fn from_json(
+        object: &serde_json::Map<String, serde_json::Value>,
+        base: &Path,
+    ) -> Result<Self, String> {
+        let text = toml::to_string(object).map_err(|_| "a setting cannot be null; remove it".to_owned())?;
+        let table = DeTable::parse(&text).map_err(|error| error.message().to_owned())?;
+        let mut settings = read_table(table.get_ref(), &mut Keys::new(), &["config", "templates"])
+            .map_err(|(_, cause)| cause)?;
+        settings.anchor(base);
+        Ok(settings)
+    }
+}
+
 /// Takes what Windows editors save, too: a byte-order mark, or UTF-16 with one.
-fn decode(bytes: &[u8]) -> Option<String> {
+pub(crate) fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
         (pairs, []) => {
             char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok()

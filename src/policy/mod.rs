@@ -2,6 +2,7 @@
 
 mod builder;
 mod config;
+mod errand;
 mod limits;
 mod modes;
 pub(crate) mod network;
@@ -19,6 +20,8 @@ use std::sync::Arc;
 use crate::error::{Error, Result, describe};
 pub use builder::PolicyBuilder;
 use config::Config;
+#[cfg(feature = "wrap")]
+pub(crate) use config::decode as decode_text;
 pub(crate) use config::default_path as default_config_path;
 pub(crate) use limits::Limits;
 pub use modes::{Backend, GitMode, IsolationLevel, NetworkMode, SandboxMode};
@@ -47,6 +50,16 @@ pub struct Policy {
     /// out its own commands.
     pub(crate) secrets: Vec<String>,
     pub(crate) fresh_home: bool,
+    /// Gives the sandbox a lasting home of its own, with or without a workspace.
+    pub(crate) home_name: Option<String>,
+    /// Where the home appears, if not at the back end's usual place.
+    pub(crate) home: Option<PathBuf>,
+    /// Python requirements: the operator's.
+    pub(crate) packages: Vec<String>,
+    /// And a caller's, which nothing has checked yet.
+    pub(crate) requested_packages: Vec<String>,
+    pub(crate) allow_install: bool,
+    pub(crate) allow_root: bool,
     pub(crate) network: Network,
     pub(crate) network_mode: Option<NetworkMode>,
     pub(crate) publish: Vec<Publication>,
@@ -108,7 +121,11 @@ impl Policy {
     fn from_settings(settings: Settings, config: Arc<Config>) -> Result<Self> {
         let roots =
             |flag, paths: &[PathBuf]| paths.iter().map(|path| grant(flag, path)).collect::<Result<Vec<_>>>();
-        let network = Network { open: settings.network == Some(true), rules: distinct(&settings.allow_host) };
+        let network = Network {
+            open: settings.network == Some(true),
+            rules: distinct(&settings.allow_host),
+            ..Network::default()
+        };
         if network.is_on() && settings.no_network == Some(true) {
             return Err(Error::invalid(
                 "--no-network contradicts --allow-host and --network; drop one of them",
@@ -132,6 +149,12 @@ impl Policy {
             env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,
             secrets: Vec::new(),
             fresh_home: settings.fresh_home == Some(true),
+            home_name: None,
+            home: None,
+            packages: distinct(&settings.package),
+            requested_packages: Vec::new(),
+            allow_install: settings.allow_install == Some(true),
+            allow_root: settings.allow_root == Some(true),
             network,
             network_mode: settings.network_mode,
             publish: distinct(&settings.publish),
@@ -157,7 +180,7 @@ impl Policy {
     }
 
     pub(crate) fn templates(&self) -> impl Iterator<Item = &str> {
-        self.sources.1.templates.keys().map(String::as_str)
+        self.sources.1.template_names()
     }
 
     /// The workspace counts even when it is read-only, since an earlier run may have written it.

@@ -20,6 +20,10 @@ pub(crate) struct Request {
     /// Volumes' names, by where they go.
     pub volumes: BTreeMap<String, String>,
     pub workdir: Option<String>,
+    pub packages: Vec<String>,
+    /// Already narrowed from the operator's.
+    pub network: Option<super::network::Network>,
+    pub home: Option<PathBuf>,
 }
 
 impl Policy {
@@ -46,6 +50,14 @@ impl Policy {
         }));
         policy.written_by_others = self.untrusted().0;
         (policy.workspace, policy.publish, policy.mounts) = Default::default();
+        (policy.home_name, policy.home) = (None, request.home);
+        policy.network = request.network.unwrap_or(policy.network);
+        if !request.packages.is_empty() && !self.allow_install {
+            return Err(ErrorCode::PermissionDenied
+                .because("the operator has not allowed callers to install packages")
+                .advise("they can do so with --allow-install, or name the packages with --package"));
+        }
+        policy.requested_packages = request.packages;
 
         policy.secrets.extend(request.secrets.values().cloned());
         for (name, value) in request.env.into_iter().chain(request.secrets) {
@@ -85,6 +97,8 @@ impl Policy {
             (policy.writable_roots.iter().any(|it| !covers(&self.writable_roots, it)), "writable-root"),
             (policy.volumes.iter().any(|volume| !self.volumes.contains(volume)), "volume"),
             (policy.toolchains && !self.toolchains, "no-toolchains"),
+            (policy.allow_install && !self.allow_install, "allow-install"),
+            (policy.allow_root && !self.allow_root, "allow-root"),
             (policy.mode != self.mode && self.mode == super::SandboxMode::ReadOnly, "sandbox-mode"),
             (policy.isolation != self.isolation, "isolation"),
             (policy.backend != self.backend, "backend"),

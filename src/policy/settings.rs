@@ -89,6 +89,15 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "NAME", value_parser = super::volume_name)]
     pub volume: Vec<String>,
 
+    /// A Python requirement, which is installed once and cached (repeatable)
+    #[arg(long, value_name = "SPEC")]
+    pub package: Vec<String>,
+    /// Let callers ask for Python packages too: by name and version, and only wheels
+    #[arg(long, value_name = SWITCH)]
+    pub allow_install: Option<bool>,
+    /// Let commands be root inside, so that `sudo apt-get` works (not on native)
+    #[arg(long, value_name = SWITCH)]
+    pub allow_root: Option<bool>,
     /// The most sandboxes that a server's callers may launch at once [default: 256]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub max_sandboxes: Option<u32>,
@@ -105,7 +114,7 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "FILE")]
     pub audit_log: Option<PathBuf>,
 
-    /// A named set of these settings, from the config file
+    /// A named set of these settings: data-science, or one from the config file
     #[arg(long, value_name = "NAME")]
     pub template: Option<String>,
 
@@ -147,8 +156,8 @@ impl Settings {
         }
         merged!(
             workspace sandbox_mode git no_toolchains network no_network network_mode memory cpus max_processes
-            lifetime fresh_home max_sandboxes backend isolation audit_log template config;
-            readable_root writable_root env allow_host publish volume
+            lifetime fresh_home allow_install allow_root max_sandboxes backend isolation audit_log template config;
+            readable_root writable_root env allow_host publish volume package
         )
     }
 

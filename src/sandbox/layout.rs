@@ -90,6 +90,9 @@ impl Layout {
             links: real_home.iter().flat_map(|it| it.links.clone()).collect(),
         };
         let host_home = this.home.clone();
+        if let Some(home) = &policy.home {
+            this.home = home.clone();
+        }
         let mut storage = Storage::default();
         this.add_grants(policy, &store)?;
         this.add_private_directories(policy, &store, &mut storage)?;
@@ -102,6 +105,7 @@ impl Layout {
                 .map(|(name, value)| (OsString::from(name), value.to_owned())),
         );
         this.env.extend(policy.env.clone());
+        this.add_python(policy);
         Ok((this, storage, watch))
     }
 
@@ -150,11 +154,14 @@ impl Layout {
         if is_granted || has_no_place || self.home == self.workspace {
             self.home = DISPLACED_HOME.into();
         }
-        let path = match &policy.workspace {
-            Some(workspace) if !policy.fresh_home => {
-                storage.keep(store.home(&workspace.real, &grants_digest(policy))?)?
-            }
-            _ => storage.scratch(store, "home")?,
+        let label = policy
+            .home_name
+            .as_deref()
+            .map(Path::new)
+            .or(policy.workspace.as_ref().map(|it| it.real.as_path()));
+        let path = match label.filter(|_| !policy.fresh_home) {
+            Some(label) => storage.keep(store.home(label, &grants_digest(policy))?)?,
+            None => storage.scratch(store, "home")?,
         };
         self.view.mount(&self.home, Source::Private { path });
         policy.roots().for_each(|root| self.view.scaffold(&self.home, &root.real));
@@ -369,6 +376,7 @@ fn grants_digest(policy: &Policy) -> blake3::Hash {
     grants.extend(policy.env.keys().map(|name| ("env", name.clone())));
     grants.extend(policy.mounts.values().map(|name| ("volume", name.into())));
     grants.extend(policy.network.rules.iter().map(|rule| ("host", rule.to_string().into())));
+    grants.extend(policy.home_name.iter().map(|name| ("name", name.into())));
     let switches = [
         ("read-only", policy.mode == SandboxMode::ReadOnly),
         ("git-read-only", policy.git == GitMode::ReadOnly),

@@ -1,7 +1,7 @@
 //! One sandbox, on whatever back end: its life, its processes and its files.
 
 pub(crate) mod command;
-mod files;
+pub(crate) mod files;
 pub(crate) mod fleet;
 mod hints;
 pub(crate) mod jobs;
@@ -9,13 +9,15 @@ mod layout;
 mod lifetime;
 pub(crate) mod log;
 pub(crate) mod process;
+pub(crate) mod python;
 mod self_check;
 mod transfer;
+pub(crate) mod usage;
 mod view;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::audit::{Audit, Notices};
@@ -27,6 +29,7 @@ use crate::host::git::Watch;
 use crate::link::{Channel, Link};
 use crate::policy::Policy;
 use crate::policy::network::Publication;
+use crate::sync::lock;
 pub(crate) use hints::TAIL_BYTES;
 use layout::{Layout, Storage};
 
@@ -47,6 +50,9 @@ struct Inner {
     link: Link,
     control: tokio::sync::Mutex<Channel>,
     jobs: jobs::Table,
+    python: python::State,
+    /// The host directories that were shared, by their paths inside.
+    shared: tokio::sync::Mutex<std::collections::BTreeSet<std::path::PathBuf>>,
     /// Makes edits of one file, which read and then write it, happen one after the other.
     writing: tokio::sync::Mutex<()>,
     git_watch: Option<Mutex<Watch>>,
@@ -56,11 +62,6 @@ struct Inner {
     // In this order: the processes must be gone before their directories are removed.
     instance: Box<dyn Instance>,
     storage: Arc<Mutex<Option<Storage>>>,
-}
-
-/// No code that can panic runs under these locks, so the data is sound even if one is poisoned.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Sandbox {
@@ -127,6 +128,8 @@ impl Sandbox {
             link,
             control: control.into(),
             jobs: jobs::Table::default(),
+            python: Default::default(),
+            shared: Default::default(),
             writing: Default::default(),
             git_watch: git_watch.map(Mutex::new),
             notices,
@@ -214,6 +217,22 @@ impl Sandbox {
             self.0.instance.renew()?;
         }
         self.0.link.open(request)
+    }
+
+    /// Shows a directory of the cache, read-only and under its own last name, and returns its path inside.
+    /// It must not change afterwards, since some back ends copy it.
+    pub(crate) async fn share(&self, directory: &Path) -> Result<std::path::PathBuf> {
+        let target = Path::new(backend::SHARED).join(directory.file_name().unwrap_or_default());
+        let mut shared = self.0.shared.lock().await;
+        if !shared.contains(&target) {
+            self.require_running()?;
+            let real = directory
+                .canonicalize()
+                .map_err(|error| crate::Error::io(format!("share {}", directory.display()), error))?;
+            self.0.instance.share(&real, &target).await?;
+            shared.insert(target.clone());
+        }
+        Ok(target)
     }
 
     /// Makes a port of the sandbox reachable from the host, and returns the address on its loopback.
@@ -327,5 +346,24 @@ impl Sandbox {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.link.end("it was dropped");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Command;
+
+    #[tokio::test]
+    async fn a_shared_directory_is_readable_and_not_writable() {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::write(directory.path().join("note"), "hello").unwrap();
+        let sandbox = Sandbox::launch(&Policy::builder().build().unwrap()).await.unwrap();
+        let inside = sandbox.share(directory.path()).await.unwrap();
+        assert_eq!(sandbox.share(directory.path()).await.unwrap(), inside);
+
+        let script = "cat $1/note; touch $1/new || touch $1/../new || echo ' refused'";
+        let output = sandbox.run(Command::shell(script).arg(&inside)).await.unwrap();
+        assert_eq!(output.stdout, b"hello refused\n");
     }
 }

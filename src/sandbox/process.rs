@@ -89,12 +89,25 @@ impl Spawn {
             stdout: Attach::Channel,
             stderr: Attach::Channel,
             terminal: None,
+            as_root: false,
         }
     }
 }
 
 impl Sandbox {
-    pub(crate) async fn start(&self, mut spawn: Spawn) -> Result<Process, StartError> {
+    /// Waits until the sandbox has its packages.
+    pub(crate) async fn start(&self, spawn: Spawn) -> Result<Process, StartError> {
+        self.prepare_python().await?;
+        self.start_now(spawn).await
+    }
+
+    pub(crate) async fn start_now(&self, mut spawn: Spawn) -> Result<Process, StartError> {
+        if spawn.as_root && !self.policy().allow_root {
+            let refusal = ErrorCode::PermissionDenied.because("commands cannot be root in this sandbox");
+            return Err(refusal
+                .advise("--allow-root allows it, on a back end such as docker or podman")
+                .into());
+        }
         for (name, value) in &spawn.env {
             crate::policy::check_variable(name, value)?;
         }

@@ -133,11 +133,6 @@ impl Launch {
             ("python_version", self.python_version.is_some(), IMAGES),
             ("gpu_type", self.gpu_type.is_some(), GPUS),
             ("gpu_count", self.gpu_count.is_some_and(|count| count > 0), GPUS),
-            (
-                "pip_packages",
-                listed(&self.pip_packages),
-                "where the network allows, install them with a command",
-            ),
             ("from_checkpoint", self.from_checkpoint.is_some(), "copy the files in with push_file"),
         ];
         asked.into_iter().find(|(_, asked, _)| *asked).map_or(Ok(()), |(name, _, remedy)| {
@@ -160,6 +155,8 @@ async fn launch_sandbox(context: Context, args: Launch) -> Result<Launched> {
         secrets: args.secrets.unwrap_or_default(),
         volumes: args.volumes.unwrap_or_default(),
         workdir: args.workdir,
+        packages: args.pip_packages.unwrap_or_default(),
+        ..Request::default()
     };
     let sandbox = context.fleet.launch(request, lifetime).await?;
     Ok(Launched {

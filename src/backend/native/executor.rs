@@ -15,9 +15,10 @@ use rustix::process::{Gid, Uid};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
 use super::control::{self, Message};
+use super::identity::Ids;
 use super::landlock::{self, Rights};
 use super::netlink::Messages;
-use super::step::{Node, Origin, Step, Transport};
+use super::step::{MountPoint, Node, Origin, Step, Transport};
 use super::sys;
 
 /// What a step fails with when the parent has given up.
@@ -45,12 +46,7 @@ impl Executor<'_> {
         match step {
             Step::Unshare(namespaces) => sys::unshare(*namespaces),
             Step::AwaitHost => control::receive(self.host)?.map(drop).ok_or(ABANDONED),
-            Step::BecomeUser(ids) => {
-                let (uid, gid) = (Uid::from_raw_unchecked(ids.uid), Gid::from_raw_unchecked(ids.gid));
-                rustix::thread::set_thread_groups(&[])?;
-                rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-                rustix::thread::set_thread_res_uid(uid, uid, uid)
-            }
+            Step::BecomeUser(ids) => rustix::thread::set_thread_groups(&[]).and_then(|()| become_user(*ids)),
             Step::NewSession => rustix::process::setsid().map(drop),
             Step::BindToCores(cores) => rustix::thread::sched_setaffinity(None, cores),
             Step::SetHostname(name) => rustix::system::sethostname(name.as_bytes()),
@@ -101,7 +97,9 @@ impl Executor<'_> {
                 self.root = None;
                 sys::execute(program, c"tideyard-guest", descriptors)
             }
-            Step::Rebind { origin, target, flags } => self.rebind(origin, target, *flags),
+            Step::Rebind { origin, target, flags, make } => {
+                self.rebind(origin, target, *flags, make.as_ref())
+            }
         }
     }
 
@@ -161,7 +159,13 @@ impl Executor<'_> {
         sys::landlock_enforce(ruleset.as_fd())
     }
 
-    fn rebind(&mut self, origin: &Origin, target: &CStr, flags: u64) -> Result<()> {
+    fn rebind(
+        &mut self,
+        origin: &Origin,
+        target: &CStr,
+        flags: u64,
+        point: Option<&MountPoint>,
+    ) -> Result<()> {
         let supplied = matches!(origin, Origin::Supplied(..)).then(|| self.supplied()).transpose()?;
         let pidfd = self.supplied()?;
         let sandbox = pidfd.as_fd();
@@ -175,8 +179,22 @@ impl Executor<'_> {
         };
         rustix::thread::move_into_thread_name_spaces(sandbox, ThreadNameSpaceType::MOUNT)?;
         self.root = Some(open_exactly(CWD, c"/")?);
+        if let Some(MountPoint { parent, name, owner }) = point {
+            // The root is sealed, but a copy of its mount, which only we see, need not be.
+            let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_EMPTY_PATH;
+            let parent = rustix::mount::open_tree(self.open(parent)?, c"", how)?;
+            sys::unseal_mount(parent.as_fd())?;
+            become_user(*owner)?;
+            make(parent.as_fd(), name, &Node::Directory)?;
+        }
         self.attach(from_host.map_or_else(|| self.tree(origin, flags), Ok)?, target)
     }
+}
+
+fn become_user(ids: Ids) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw_unchecked(ids.uid), Gid::from_raw_unchecked(ids.gid));
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    rustix::thread::set_thread_res_uid(uid, uid, uid)
 }
 
 fn open_exactly(directory: BorrowedFd<'_>, path: &CStr) -> Result<OwnedFd> {

@@ -10,12 +10,13 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, WaitId, WaitIdOptions};
 
 use super::sys::Child;
+use crate::sync::lock;
 
 /// In a range that neither distributions nor systemd assign, and low enough for every archive format.
 const RESERVED_ID: u32 = 65529;
@@ -71,7 +72,7 @@ impl Identity {
     /// A user namespace that shows `owner`'s files as the sandbox's, and all others as they are.
     pub fn mapping_from(&self, owner: Ids) -> io::Result<Arc<OwnedFd>> {
         static MADE: Mutex<BTreeMap<(Ids, Ids), Arc<OwnedFd>>> = Mutex::new(BTreeMap::new());
-        let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut made = lock(&MADE);
         if let Some(namespace) = made.get(&(owner, self.on_host)) {
             return Ok(namespace.clone());
         }

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use super::cgroup::Cgroup;
@@ -13,6 +13,7 @@ use super::step::Step;
 use super::{launch, plan};
 use crate::backend::{BoxFuture, Instance, Mount, Source};
 use crate::error::Result;
+use crate::sync::lock;
 
 /// Tells a file from its replacement. File systems reuse an inode's number at once.
 type Stamp = Option<(u64, Option<SystemTime>)>;
@@ -52,9 +53,20 @@ pub(super) struct Running {
     pub cgroup: Option<(Cgroup, AtomicU64)>,
 }
 
+impl Running {
+    fn rebind(&self, step: Step) -> Result<()> {
+        let (rebinder, ..) = launch::run(&[Step::AwaitHost], 0, |child| {
+            child.go_on(vec![step], &self.identity)?;
+            Ok(child.supply(self.pidfd.as_fd())?)
+        })?;
+        launch::kill_and_collect(rebinder.as_fd());
+        Ok(())
+    }
+}
+
 impl Instance for Running {
     fn renew(&self) -> Result<()> {
-        for (mount, old) in self.renewals.0.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+        for (mount, old) in lock(&self.renewals.0).iter_mut() {
             let new = host_path(mount).and_then(stamp);
             if new.is_none() || new == *old {
                 continue;
@@ -62,18 +74,15 @@ impl Instance for Running {
             if let Some((origin, flags)) =
                 plan::renewable(&mount.target, &mount.source, self.identity.leaves_root, &|_| true)
             {
-                let (rebinder, ..) = launch::run(&[Step::AwaitHost], 0, |child| {
-                    child.go_on(
-                        vec![Step::Rebind { origin, target: plan::c_path(&mount.target), flags }],
-                        &self.identity,
-                    )?;
-                    Ok(child.supply(self.pidfd.as_fd())?)
-                })?;
-                launch::kill_and_collect(rebinder.as_fd());
+                self.rebind(Step::Rebind { origin, target: plan::c_path(&mount.target), flags, make: None })?;
             }
             *old = new;
         }
         Ok(())
+    }
+
+    fn share<'a>(&'a self, directory: &'a Path, target: &'a Path) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async { self.rebind(plan::share(directory, target, &self.identity)) })
     }
 
     fn take_memory_kill(&self) -> bool {

@@ -130,6 +130,7 @@ impl Backend for Native {
                 IsolationLevel::NoLandlock => "namespaces and seccomp",
             },
             lends_descriptors: true,
+            shows_host: true,
         }
     }
 

@@ -14,10 +14,10 @@ use rustix::thread::UnshareFlags;
 use super::identity::Identity;
 use super::landlock::Rights;
 use super::limits::Cores;
-use super::step::{Node, Origin, Ownership, Step, Transport};
+use super::step::{MountPoint, Node, Origin, Ownership, Step, Transport};
 use super::system::{self, HOSTNAME, System};
 use super::{netlink, redirect, seccomp};
-use crate::backend::{Access, Guard, Mount, Source, Spec};
+use crate::backend::{Access, Guard, Mount, SHARED, Source, Spec};
 use crate::policy::paths::Link;
 use crate::policy::{NetworkMode, Policy};
 
@@ -99,6 +99,8 @@ impl Planner {
             this.make(Path::new(path), Node::File { contents: Vec::new(), mode });
         }
         this.make(Path::new(EMPTY_DIRECTORY), Node::Directory);
+        this.make(Path::new(SHARED), Node::Directory);
+        this.allow(Path::new(SHARED), Rights::ReadTree);
 
         // Files in memory count as memory, and no kill would free them, so they may not fill it.
         let temporary = |share| Item::Temporary(policy.limits.memory.map(|bytes| bytes / share));
@@ -284,6 +286,16 @@ pub(super) fn renewable(
         Source::Guard { guard: Guard::HideDirectory, .. } => (inside(Path::new(EMPTY_DIRECTORY)), READ_ONLY),
         _ => return None,
     })
+}
+
+pub(super) fn share(directory: &Path, target: &Path, identity: &Identity) -> Step {
+    let name = c_path(Path::new(target.file_name().unwrap_or_default()));
+    Step::Rebind {
+        origin: on_host(directory, Ownership::Owner, identity.leaves_root),
+        target: c_path(target),
+        flags: READ_ONLY,
+        make: Some(MountPoint { parent: c_path(Path::new(SHARED)), name, owner: identity.inside }),
+    }
 }
 
 /// Paths come from the file system, so none holds NUL. One that did would become empty, and fail.

@@ -65,7 +65,16 @@ pub(super) enum Step {
         origin: Origin,
         target: CString,
         flags: u64,
+        /// The mount point, if it has to be made first.
+        make: Option<MountPoint>,
     },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct MountPoint {
+    pub parent: CString,
+    pub name: CString,
+    pub owner: Ids,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

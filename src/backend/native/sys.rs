@@ -168,9 +168,19 @@ pub(super) fn restrict_mount(
         propagation: libc::MS_PRIVATE,
         userns_fd: idmap.map_or(0, |fd| number(fd) as u64),
     };
+    set_attributes(mount, &attributes, recursive)
+}
+
+/// Makes one mount writable again.
+pub(super) fn unseal_mount(mount: BorrowedFd<'_>) -> Result<()> {
+    let attributes =
+        libc::mount_attr { attr_set: 0, attr_clr: libc::MOUNT_ATTR_RDONLY, propagation: 0, userns_fd: 0 };
+    set_attributes(mount, &attributes, false)
+}
+
+fn set_attributes(mount: BorrowedFd<'_>, attributes: &libc::mount_attr, recursive: bool) -> Result<()> {
     let at = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
-    let arguments =
-        [number(mount), address(c""), at as usize, address(&attributes), size_of_val(&attributes)];
+    let arguments = [number(mount), address(c""), at as usize, address(attributes), size_of_val(attributes)];
     // SAFETY: the path and the attributes outlive the call, and the size is theirs.
     unsafe { syscall(libc::SYS_mount_setattr, arguments) }.map(drop)
 }

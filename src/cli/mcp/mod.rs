@@ -7,10 +7,8 @@ mod listen;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
-
-use super::{announce_ports, load_policy, print, say};
-use crate::error::{Error, Result};
+use super::{announce_ports, load_policy, print, say, stop_signal};
+use crate::error::Result;
 use crate::policy::{Settings, units};
 use crate::tools::{ToolGroup, ToolSet};
 
@@ -66,17 +64,4 @@ async fn start(tools: &ToolSet) -> Result<()> {
 
 async fn close(tools: &ToolSet) {
     tools.close().await.iter().for_each(|warning| say(format!("warning: {warning}")));
-}
-
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let listen = |kind| signal(kind).map_err(|error| Error::io("listen for signals", error));
-    let (mut terminate, mut interrupt, mut hangup) =
-        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?, listen(SignalKind::hangup())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            _ = hangup.recv() => {}
-        }
-    })
 }

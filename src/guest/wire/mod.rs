@@ -7,6 +7,7 @@
 
 pub mod archive;
 mod codec;
+mod files;
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 
 use codec::wire;
 pub use codec::{Blob, Wire};
+pub use files::*;
 
 /// The descriptor on which the guest finds its stream.
 pub const LINK_FD: i32 = 3;
@@ -140,6 +142,8 @@ wire! {
         stderr: Attach,
         /// Present if any of the three is attached to a terminal.
         terminal: Option<Terminal>,
+        /// Only where the policy allows root.
+        as_root: bool,
     }
 }
 
@@ -189,42 +193,6 @@ wire! {
     enum Stream {
         0 => Stdout,
         1 => Stderr,
-    }
-}
-
-wire! {
-    enum FileOperation {
-        /// Sends up to `max_bytes` from the start of a line. Done with the file's size.
-        0 => Read { path: PathBuf, skip_lines: u64, max_bytes: u64 },
-        /// Replaces the file with the input, which is in [`write_chunk`]'s form. Done with its size.
-        1 => Write { path: PathBuf },
-        /// Sends up to `limit` encoded [`Entry`] values, upper levels first.
-        2 => List { path: PathBuf, depth: u32, limit: u32 },
-        3 => MakeDirectory { path: PathBuf, parents: bool },
-        4 => Remove { path: PathBuf, recursive: bool },
-        /// Sends a file or a directory as an [`archive`].
-        5 => Pack { path: PathBuf },
-        /// Merges the [`archive`] on its input into the path.
-        6 => Unpack { path: PathBuf },
-    }
-}
-
-wire! {
-    struct Entry {
-        /// Relative to the directory that was asked for.
-        path: PathBuf,
-        kind: EntryKind,
-        size: u64,
-    }
-}
-
-wire! {
-    #[derive(Copy)]
-    enum EntryKind {
-        0 => File,
-        1 => Directory,
-        2 => Symlink,
-        3 => Other,
     }
 }
 

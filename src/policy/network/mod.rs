@@ -17,6 +17,8 @@ pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
 pub(crate) struct Network {
     /// Any public address, on any port.
     pub open: bool,
+    /// With `open`: private addresses and the host's loopback too. No flag sets it.
+    pub local: bool,
     pub rules: Vec<Rule>,
 }
 
@@ -39,6 +41,8 @@ pub(crate) enum Reach {
     Public,
     /// The operator named this host, which may be a company's own.
     PublicOrPrivate,
+    /// The host's loopback too.
+    Local,
     /// The operator named the address itself.
     AsGiven,
 }
@@ -48,7 +52,8 @@ impl Reach {
         match classify(address) {
             Class::Public => true,
             Class::Private => self >= Self::PublicOrPrivate,
-            Class::Loopback | Class::Metadata => self == Self::AsGiven,
+            Class::Loopback => self >= Self::Local,
+            Class::Metadata => self == Self::AsGiven,
             Class::Unusable => false,
         }
     }
@@ -73,7 +78,9 @@ impl Network {
             Host::Name(_) => true,
             Host::Address(address) => Reach::Public.admits(*address),
         };
-        by_rule.chain((self.open && could_be_public).then_some(Reach::Public)).max()
+        let could_be_local = !matches!(host, Host::Address(address) if !Reach::Local.admits(*address));
+        let local = (self.open && self.local && could_be_local).then_some(Reach::Local);
+        by_rule.chain((self.open && could_be_public).then_some(Reach::Public)).chain(local).max()
     }
 
     /// The allowed ports of the host's loopback, each with the address that a sandbox finds it at.
@@ -186,7 +193,7 @@ mod tests {
     use super::*;
 
     fn network(open: bool, rules: &[&str]) -> Network {
-        Network { open, rules: rules.iter().map(|rule| rule.parse().unwrap()).collect() }
+        Network { open, local: false, rules: rules.iter().map(|rule| rule.parse().unwrap()).collect() }
     }
 
     #[test]

@@ -1,5 +1,8 @@
 //! File operations. Each runs in a fork with a command's rights, so the kernel confines it.
 
+pub mod atomic_file;
+mod transfer;
+
 use std::collections::VecDeque;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
@@ -8,9 +11,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use super::sys;
 use super::task::Task;
 use super::wire::{self, CHUNK, Entry, EntryKind, FileOperation, Outcome, Stage, Stream, Wire};
-use super::{atomic_file, sys, transfer};
 
 enum Failure {
     Io(io::Error),

@@ -5,8 +5,9 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::wire::archive::{self, Node};
-use super::{atomic_file, sys, wire};
+use super::super::wire::archive::{self, Node};
+use super::super::{sys, wire};
+use super::atomic_file;
 
 /// A link is followed only if it is `root` itself. Returns the size of all files.
 pub fn pack(root: &Path, out: &mut impl Write) -> io::Result<u64> {

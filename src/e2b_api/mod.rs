@@ -1,0 +1,1 @@
+//! E2B's API, served from this machine.

@@ -1,0 +1,1 @@
+//! What E2B's clients and servers say to each other.

@@ -1,0 +1,1 @@
+//! Python contexts that keep their state.

@@ -1,0 +1,1 @@
+//! Installs packages, once, in sandboxes of their own.

@@ -1,0 +1,1 @@
+//! JSON-RPC framing and transports, which the MCP front doors share.

@@ -1,0 +1,1 @@
+//! What a sandbox uses, and freezing it.

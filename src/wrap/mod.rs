@@ -1,0 +1,1 @@
+//! Runs someone else's MCP server in a sandbox.
