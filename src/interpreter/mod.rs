@@ -1,1 +1,124 @@
-//! Python contexts that keep their state.
+//! Python that keeps its variables between calls, as a notebook does.
+//!
+//! A context is one interpreter in a sandbox, which runs `kernel.py`. It starts with its first cell, and
+//! again with the first one after it has ended. Cells take turns.
+
+mod cell;
+mod kernel;
+mod protocol;
+mod worker;
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use serde_json::json;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::error::{Error, ErrorCode, Result};
+use crate::sandbox::Sandbox;
+use crate::sync::lock;
+pub(crate) use cell::{Cell, Ending, Event, Exception, Execution, Interrupter, Rich, Source};
+use worker::{Audience, Order, Reset, Worker};
+
+/// The name of the context that a caller gets who names none.
+pub(crate) const DEFAULT_CONTEXT: &str = "default";
+const MAX_CONTEXTS: usize = 128;
+const MAX_NAME_CHARACTERS: usize = 128;
+/// Events that may wait for their reader.
+const QUEUE: usize = 2;
+
+/// A sandbox's contexts, oldest first.
+#[derive(Default)]
+pub(crate) struct Contexts(Mutex<Vec<Context>>);
+
+/// A handle. It does not keep its sandbox alive.
+#[derive(Clone)]
+pub(crate) struct Context {
+    pub id: String,
+    /// Where its interpreter starts.
+    pub cwd: PathBuf,
+    orders: mpsc::UnboundedSender<Order>,
+    resets: watch::Sender<Reset>,
+}
+
+impl Context {
+    fn new(id: String, cwd: PathBuf, is_disposable: bool) -> Self {
+        let ((orders, received), resets) = (mpsc::unbounded_channel(), watch::Sender::new(Reset::Restart));
+        tokio::spawn(Worker::new(cwd.clone(), is_disposable, resets.subscribe()).serve(received));
+        Self { id, cwd, orders, resets }
+    }
+
+    /// Kills its interpreter, even in the middle of a cell. The next cell gets a new one.
+    pub fn restart(&self) {
+        self.resets.send_if_modified(|reset| *reset == Reset::Restart);
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn contexts(&self) -> Vec<Context> {
+        lock(&self.python().contexts.0).clone()
+    }
+
+    pub(crate) fn find_context(&self, id: &str) -> Option<Context> {
+        lock(&self.python().contexts.0).iter().find(|it| it.id == id).cloned()
+    }
+
+    /// The context of this name, which is made in the workspace if there is none.
+    pub(crate) fn context(&self, name: &str) -> Result<Context> {
+        if name.is_empty() || name.chars().count() > MAX_NAME_CHARACTERS {
+            return Err(Error::invalid(format!(
+                "a context's name has 1 to {MAX_NAME_CHARACTERS} characters"
+            )));
+        }
+        self.context_in(name, self.workspace())
+    }
+
+    fn context_in(&self, id: &str, cwd: &Path) -> Result<Context> {
+        let mut contexts = lock(&self.python().contexts.0);
+        if let Some(context) = contexts.iter().find(|it| it.id == id) {
+            return Ok(context.clone());
+        }
+        if contexts.len() >= MAX_CONTEXTS {
+            return Err(ErrorCode::LimitReached
+                .because(format!("a sandbox has at most {MAX_CONTEXTS} Python contexts"))
+                .advise("use one of those that it has"));
+        }
+        Ok(contexts.push_mut(Context::new(id.into(), self.resolve(cwd), false)).clone())
+    }
+
+    /// Makes a context with a random id, and starts its interpreter.
+    pub(crate) async fn create_context(&self, cwd: Option<&Path>) -> Result<Context> {
+        let context = self.context_in(&crate::host::random_hex(16)?, cwd.unwrap_or(self.workspace()))?;
+        let (reply, replied) = oneshot::channel();
+        let _ = context.orders.send(Order::Start(self.clone(), reply));
+        let started = replied.await.unwrap_or(Ok(()));
+        started.inspect_err(|_| _ = self.remove_context(&context.id)).map(|()| context)
+    }
+
+    /// Kills its interpreter, even in the middle of a cell. Returns whether there was such a context.
+    pub(crate) fn remove_context(&self, id: &str) -> bool {
+        let removed = lock(&self.python().contexts.0).extract_if(.., |it| it.id == id).next();
+        removed.inspect(|context| _ = context.resets.send_replace(Reset::Remove)).is_some()
+    }
+
+    /// Runs a cell once those before it are over. Without a context it gets an interpreter of its own,
+    /// which then exits as it would after a script.
+    pub(crate) fn execute(&self, context: Option<&Context>, cell: Cell) -> Result<Execution> {
+        cell.check()?;
+        self.audit().record("cell", || {
+            let (kind, source) = match &cell.source {
+                Source::Code(code) => ("code", code.into()),
+                Source::Path(path) => ("path", path.to_string_lossy()),
+            };
+            let names: Vec<_> = cell.env.iter().map(|(name, _)| name.to_string_lossy()).collect();
+            json!({"context": context.map(|it| &it.id), kind: source, "args": cell.args, "env": names})
+        })?;
+        let context =
+            context.cloned().unwrap_or_else(|| Context::new(String::new(), self.workspace().into(), true));
+        let ((events, received), interrupts) = (mpsc::channel(QUEUE), watch::Sender::new(false));
+        let audience = Audience { events, interrupted: interrupts.subscribe() };
+        // If the context was removed, the execution says so.
+        let _ = context.orders.send(Order::Run(self.clone(), cell, audience));
+        Ok(Execution { events: received, interrupter: Interrupter(interrupts) })
+    }
+}

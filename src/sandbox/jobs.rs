@@ -1,6 +1,7 @@
 //! Commands whose output is kept, so that a caller can leave them running and come back.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -16,7 +17,7 @@ use crate::guest::wire::{Attach, Spawn, Stream, ToGuest};
 use crate::link::{Sender, WriteError};
 
 /// A foreground command is killed past this much output.
-pub(super) const OUTPUT_LIMIT: u64 = 256 << 20;
+pub(crate) const OUTPUT_LIMIT: u64 = 256 << 20;
 const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a process may leave its input unread before a sender is told so.
 const INPUT_PATIENCE: Duration = Duration::from_secs(1);
@@ -26,6 +27,8 @@ const KILL_PATIENCE: Duration = Duration::from_secs(5);
 const ENDED_JOBS: usize = 256;
 const ENDED_OUTPUT: usize = 2 * CAPACITY + (1 << 20);
 const COMMAND_CHARACTERS: usize = 1000;
+/// Without these, a Python server's output would sit in its buffer, and git would wait in an editor.
+const UNATTENDED: &[(&str, &str)] = &[("PYTHONUNBUFFERED", "1"), ("GIT_EDITOR", "true")];
 
 /// Why Tideyard killed a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, schemars::JsonSchema)]
@@ -126,6 +129,12 @@ impl State {
 }
 
 impl Sandbox {
+    /// The variables for a program that nobody watches, but for those that the operator has set.
+    pub(crate) fn unattended(&self) -> Vec<(OsString, OsString)> {
+        let all = UNATTENDED.iter().map(|(name, value)| (OsString::from(name), value.into()));
+        all.filter(|(name, _)| !self.policy().env.contains_key(name)).collect()
+    }
+
     /// With a `timeout` the job is in the foreground, and also has a limit on its output.
     pub(crate) async fn start_job(
         &self,

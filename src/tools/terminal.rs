@@ -16,8 +16,6 @@ use crate::sandbox::process::BRIEF_GRACE;
 
 const DEFAULT_TIMEOUT: f64 = 120.0;
 pub(super) const TIMEOUTS: std::ops::RangeInclusive<f64> = 0.001..=3600.0;
-/// Without these, a Python server's output would sit in its buffer, and git would wait in an editor.
-const UNATTENDED: &[(&str, &str)] = &[("PYTHONUNBUFFERED", "1"), ("GIT_EDITOR", "true")];
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn register(registry: &mut Registry, policy: &Policy, yield_after: Option<Duration>) {
@@ -112,11 +110,8 @@ fn shell(
         return Err(Error::invalid("`command` is empty"));
     }
     let program = Program::script(command);
-    let unattended = UNATTENDED
-        .iter()
-        .filter(|(name, _)| !call.sandbox.policy().env.contains_key(std::ffi::OsStr::new(name)));
     let given = env.into_iter().flatten().map(|(name, value)| (name.into(), value.into()));
-    let env = unattended.map(|(name, value)| (name.into(), value.into())).chain(given).collect();
+    let env = call.sandbox.unattended().into_iter().chain(given).collect();
     Ok(Spawn { env, stderr: Attach::Stdout, ..in_workspace(call, program, cwd) })
 }
 

@@ -1,0 +1,183 @@
+//! One running interpreter.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::protocol::{Item, Splitter, new_marker};
+use crate::error::{ErrorCode, Result};
+use crate::guest::wire::{Attach, Spawn, Stream};
+use crate::link::Sender;
+use crate::packages;
+use crate::sandbox::Sandbox;
+use crate::sandbox::log::{Log, decode};
+use crate::sandbox::process::{Event, Exit, Process};
+
+const SOURCE: &str = include_str!("kernel.py");
+const START_PATIENCE: Duration = Duration::from_secs(40);
+/// Of what is written while no cell runs, this much of each stream waits for the next one.
+const BACKLOG_CHARACTERS: usize = 20_000;
+
+pub(super) enum Heard {
+    Text(Stream, String),
+    Reply(Vec<Vec<u8>>),
+    Exited(Exit),
+}
+
+struct Incoming {
+    splitter: Splitter,
+    /// The start of a character whose rest has not come.
+    fragment: Vec<u8>,
+    backlog: Log,
+}
+
+impl Incoming {
+    fn text(&mut self, bytes: &[u8], complete: bool) -> Option<String> {
+        self.fragment.extend(bytes);
+        let (text, used) = decode(&self.fragment, usize::MAX, complete);
+        self.fragment.drain(..used);
+        Some(text).filter(|text| !text.is_empty())
+    }
+}
+
+/// Dropping it kills the interpreter and all that its cells started.
+pub(super) struct Kernel {
+    process: Process,
+    incoming: [Incoming; 2],
+    heard: VecDeque<Heard>,
+    /// The caller's package set that it has been told of.
+    pub packages: Option<PathBuf>,
+}
+
+impl Kernel {
+    /// Returns once it takes cells, and interrupts.
+    pub async fn start(sandbox: &Sandbox, cwd: &Path) -> Result<Self> {
+        // The source comes on stdin, which keeps it out of `ps` and the audit log.
+        let bootstrap = format!(
+            "assert __import__('sys').version_info >= (3, 9), 'Python 3.9 or later is needed'\n\
+             exec(compile(__import__('sys').stdin.buffer.read({}), '<tideyard>', 'exec'), {{'__name__': 'tideyard'}})",
+            SOURCE.len()
+        );
+        let program = packages::python3(["-u", "-c", &bootstrap]);
+        let spawn = Spawn {
+            cwd: cwd.into(),
+            stdin: Attach::Channel,
+            env: sandbox.unattended(),
+            ..Spawn::new(program)
+        };
+        let (process, marker) = (sandbox.start(spawn).await?, new_marker()?);
+        let incoming = [(); 2].map(|()| Incoming {
+            splitter: Splitter::new(marker.clone()),
+            fragment: Vec::new(),
+            backlog: Log::default(),
+        });
+        let mut kernel = Self { process, incoming, heard: VecDeque::new(), packages: None };
+        let greeting = async {
+            // If it reads none of this, its exit says why.
+            let _ = kernel.sender().write(&[SOURCE.as_bytes(), &marker].concat(), None).await;
+            kernel.idle(|reply| reply == [b"ready"]).await
+        };
+        let cause = match tokio::time::timeout(START_PATIENCE, greeting).await {
+            Ok(Ok(None)) => return Ok(kernel),
+            Ok(Ok(Some(Exit::Code(packages::NO_PYTHON)))) if kernel.said().is_empty() => {
+                return Err(packages::no_python());
+            }
+            Ok(Ok(Some(_))) if kernel.over_memory() => "it went over the memory limit (--memory)".into(),
+            Ok(Ok(Some(exit))) => format!("{}. {}", ending_words(exit), kernel.said()),
+            Ok(Err(error)) => return Err(error),
+            Err(_) => format!("it did not answer in {} s", START_PATIENCE.as_secs()),
+        };
+        Err(ErrorCode::Io
+            .because(format!("Python could not start: {}", cause.trim_end()))
+            .advise("check the python3 that commands get, and the workspace's .venv or .python-version"))
+    }
+
+    /// The end of what it has written to stderr outside a cell.
+    fn said(&self) -> String {
+        let log = &self.incoming[Stream::Stderr as usize].backlog;
+        let tail = log.bytes(log.end().saturating_sub(600), usize::MAX);
+        String::from_utf8_lossy(&tail).split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    pub fn sender(&self) -> Sender {
+        self.process.sender()
+    }
+
+    pub fn over_memory(&self) -> bool {
+        self.process.over_memory()
+    }
+
+    /// Fails if the sandbox has ended. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Heard> {
+        loop {
+            if let Some(heard) = self.heard.pop_front() {
+                return Ok(heard);
+            }
+            match self.process.next().await? {
+                Event::Output(stream, bytes) => {
+                    let incoming = &mut self.incoming[stream as usize];
+                    for item in incoming.splitter.push(&bytes) {
+                        // No character goes on across a reply.
+                        let text = match &item {
+                            Item::Output(bytes) => incoming.text(bytes, false),
+                            Item::Reply(_) => incoming.text(&[], true),
+                        };
+                        self.heard.extend(text.map(|text| Heard::Text(stream, text)));
+                        if let Item::Reply(fields) = item {
+                            self.heard.push_back(Heard::Reply(fields));
+                        }
+                    }
+                }
+                Event::Exited(exit) => self.end(exit),
+                Event::Closed => self.end(Exit::Signal(libc::SIGKILL as u8)),
+                Event::WantsKeys => {}
+            }
+        }
+    }
+
+    fn end(&mut self, exit: Exit) {
+        for (stream, incoming) in [Stream::Stdout, Stream::Stderr].into_iter().zip(&mut self.incoming) {
+            let rest = incoming.splitter.finish();
+            self.heard.extend(incoming.text(&rest, true).map(|text| Heard::Text(stream, text)));
+        }
+        self.heard.push_back(Heard::Exited(exit));
+    }
+
+    /// Keeps what threads and child processes write, until a reply is the `awaited` one or the
+    /// interpreter exits. Safe to cancel.
+    pub async fn idle(&mut self, awaited: fn(&[Vec<u8>]) -> bool) -> Result<Option<Exit>> {
+        loop {
+            match self.next().await? {
+                Heard::Text(stream, text) => self.incoming[stream as usize].backlog.push(text.as_bytes()),
+                Heard::Reply(fields) if awaited(&fields) => return Ok(None),
+                Heard::Reply(_) => {}
+                Heard::Exited(exit) => return Ok(Some(exit)),
+            }
+        }
+    }
+
+    /// Makes what [`Self::idle`] has kept the next thing to be heard.
+    pub fn replay(&mut self) {
+        for (stream, incoming) in [Stream::Stdout, Stream::Stderr].into_iter().zip(&mut self.incoming) {
+            let log = std::mem::take(&mut incoming.backlog);
+            if log.end() > 0 {
+                let text = log.clip(BACKLOG_CHARACTERS, |_| " between cells".into()).text;
+                self.heard.push_front(Heard::Text(stream, text));
+            }
+        }
+    }
+}
+
+pub(super) fn ending_words(exit: Exit) -> String {
+    let name = |signal| match i32::from(signal) {
+        libc::SIGSEGV => " (segmentation fault)",
+        libc::SIGABRT => " (abort)",
+        libc::SIGBUS => " (bus error)",
+        libc::SIGKILL => " (kill)",
+        _ => "",
+    };
+    match exit {
+        Exit::Code(code) => format!("the interpreter exited with code {code}"),
+        Exit::Signal(signal) => format!("the interpreter was ended by signal {signal}{}", name(signal)),
+    }
+}

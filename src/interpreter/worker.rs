@@ -1,0 +1,216 @@
+//! The task behind a context: it gives cells their turns, and enforces their limits.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep};
+
+use super::cell::{Cell, Ending, Event, Exception};
+use super::kernel::{Heard, Kernel, ending_words};
+use crate::error::Result;
+use crate::guest::wire::ToGuest;
+use crate::link::Sender;
+use crate::sandbox::Sandbox;
+use crate::sandbox::jobs::{Killed, OUTPUT_LIMIT};
+use crate::sandbox::process::Exit;
+
+/// A cell is interrupted this many times, this far apart, before its interpreter is killed.
+const INTERRUPTS: [Duration; 3] = [Duration::from_secs(1); 3];
+
+pub(super) enum Order {
+    Start(Sandbox, oneshot::Sender<Result<()>>),
+    Run(Sandbox, Cell, Audience),
+}
+
+/// The other end of an `Execution`.
+pub(super) struct Audience {
+    pub events: mpsc::Sender<Result<Event>>,
+    pub interrupted: watch::Receiver<bool>,
+}
+
+/// What overtakes the orders.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reset {
+    Restart,
+    Remove,
+}
+
+/// Holds the sandbox only while it starts an interpreter, so that it keeps none alive.
+pub(super) struct Worker {
+    cwd: PathBuf,
+    /// The interpreter exits after one cell.
+    is_disposable: bool,
+    resets: watch::Receiver<Reset>,
+    kernel: Option<Kernel>,
+    count: u64,
+    /// The interpreter has ended unasked, and no caller has been told.
+    loss_untold: bool,
+}
+
+/// How a cell's run came to its end.
+enum Outcome {
+    Done,
+    Exited(Exit),
+    /// Its interpreter must go, for this reason.
+    Abandoned(&'static str),
+}
+
+impl Worker {
+    pub fn new(cwd: PathBuf, is_disposable: bool, resets: watch::Receiver<Reset>) -> Self {
+        Self { cwd, is_disposable, resets, kernel: None, count: 0, loss_untold: false }
+    }
+
+    pub async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<Order>) {
+        while *self.resets.borrow() != Reset::Remove {
+            let ended = async {
+                match &mut self.kernel {
+                    Some(kernel) => drop(kernel.idle(|_| false).await),
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                // An interpreter that floods its output yields now and then, as all of Tokio's channels do.
+                biased;
+                Ok(()) = self.resets.changed() => (self.kernel, self.loss_untold) = (None, false),
+                order = orders.recv() => match order {
+                    Some(Order::Start(sandbox, reply)) => _ = reply.send(self.start(&sandbox).await),
+                    Some(Order::Run(sandbox, cell, mut audience)) => {
+                        let last = Box::pin(self.run(sandbox, cell, &mut audience)).await;
+                        self.tell(last, audience);
+                    }
+                    None => return,
+                },
+                () = ended => (self.kernel, self.loss_untold) = (None, true),
+            }
+        }
+    }
+
+    /// Does not wait for a slow reader, since the next cell need not.
+    fn tell(&mut self, last: Result<(Option<Exception>, Ending)>, audience: Audience) {
+        if audience.events.is_closed() {
+            self.loss_untold |= last.is_ok_and(|(_, ending)| ending.state_lost);
+            return;
+        }
+        tokio::spawn(async move {
+            if let Ok((Some(exception), _)) = &last {
+                let _ = audience.events.send(Ok(Event::Error(exception.clone()))).await;
+            }
+            let _ = audience.events.send(last.map(|(_, ending)| Event::Ended(ending))).await;
+        });
+    }
+
+    async fn start(&mut self, sandbox: &Sandbox) -> Result<()> {
+        if self.kernel.is_none() {
+            (self.kernel, self.count) = (Some(Box::pin(Kernel::start(sandbox, &self.cwd)).await?), 0);
+        }
+        Ok(())
+    }
+
+    async fn run(
+        &mut self,
+        sandbox: Sandbox,
+        cell: Cell,
+        audience: &mut Audience,
+    ) -> Result<(Option<Exception>, Ending)> {
+        tokio::select! {
+            biased;
+            _ = audience.interrupted.wait_for(|it| *it) => {}
+            started = self.start(&sandbox) => started?,
+        }
+        let Some(kernel) = self.kernel.as_mut().filter(|_| !*audience.interrupted.borrow()) else {
+            return Ok((None, Ending { killed: Some(Killed::Stopped), ..Ending::default() }));
+        };
+        let packages = sandbox.added_packages().filter(|it| Some(it) != kernel.packages.as_ref());
+        kernel.packages = packages.clone().or(kernel.packages.take());
+        drop(sandbox);
+        self.count += 1;
+        let (started, timeout, sender) = (Instant::now(), cell.timeout, kernel.sender());
+        let request = cell.request(self.count, self.is_disposable, packages.as_deref());
+        let _ = audience.events.send(Ok(Event::Started { count: self.count })).await;
+
+        let (mut killed, (flood, flooded)) = (None, oneshot::channel());
+        let supervise = async {
+            // A request is never left half written, so an interpreter that reads none is killed.
+            let limit = async {
+                killed = Some(tokio::select! {
+                    () = sleep(timeout.unwrap_or_default()), if timeout.is_some() => Killed::Timeout,
+                    Ok(()) = flooded => Killed::OutputLimit,
+                    _ = audience.interrupted.wait_for(|it| *it) => Killed::Stopped,
+                });
+                interrupt(&sender).await;
+            };
+            let write = async {
+                let _ = sender.write(&request, None).await;
+                std::future::pending().await
+            };
+            tokio::select! { biased; () = write => {}, () = limit => {} }
+        };
+        let outcome = tokio::select! {
+            biased;
+            () = supervise => Outcome::Abandoned("the cell could not be interrupted, so the interpreter was killed"),
+            Ok(()) = self.resets.changed() => Outcome::Abandoned("the context was restarted or removed"),
+            outcome = relay(kernel, &audience.events, flood) => outcome?,
+        };
+
+        let cause = match outcome {
+            Outcome::Done => None,
+            Outcome::Exited(_) if kernel.over_memory() => {
+                killed = Some(Killed::MemoryLimit);
+                Some("the interpreter was killed, as the sandbox went over its memory limit".into())
+            }
+            Outcome::Exited(Exit::Code(0)) if self.is_disposable => None,
+            Outcome::Exited(exit) => Some(ending_words(exit)),
+            Outcome::Abandoned(cause) => {
+                killed.get_or_insert(Killed::Stopped);
+                Some(cause.into())
+            }
+        };
+        if cause.is_some() || self.is_disposable {
+            self.kernel = None;
+        }
+        let state_lost = std::mem::take(&mut self.loss_untold) || (cause.is_some() && !self.is_disposable);
+        let exception = cause.map(|cause| Exception::plain("InterpreterExit", cause));
+        Ok((exception, Ending { killed, state_lost, elapsed: started.elapsed() }))
+    }
+}
+
+/// As Ctrl-C does, this also reaches the program that a cell is waiting for.
+async fn interrupt(sender: &Sender) {
+    for pause in INTERRUPTS {
+        sender.send(&ToGuest::Signal { signal: libc::SIGINT, group: true });
+        sleep(pause).await;
+    }
+}
+
+/// Passes on what a cell produces, until the end of the cell has come on both streams.
+async fn relay(
+    kernel: &mut Kernel,
+    events: &mpsc::Sender<Result<Event>>,
+    flood: oneshot::Sender<()>,
+) -> Result<Outcome> {
+    let (mut ends, mut written, mut flood) = (0, 0, Some(flood));
+    kernel.replay();
+    while ends < 2 {
+        let event = match kernel.next().await? {
+            Heard::Text(stream, text) => {
+                written += text.len() as u64;
+                Some(Event::Output(stream, text))
+            }
+            Heard::Reply(fields) => {
+                ends += u8::from(fields == [b"done"]);
+                written += fields.iter().map(|it| it.len() as u64).sum::<u64>();
+                Event::from_reply(fields)
+            }
+            Heard::Exited(exit) => return Ok(Outcome::Exited(exit)),
+        };
+        if let Some(flood) = flood.take_if(|_| written > OUTPUT_LIMIT) {
+            let _ = flood.send(());
+        }
+        if let Some(event) = event {
+            // With no reader left, the cell is being interrupted, and must still be heard to its end.
+            let _ = events.send(Ok(event)).await;
+        }
+    }
+    Ok(Outcome::Done)
+}
