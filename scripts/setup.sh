@@ -8,15 +8,23 @@ NPM_PREFIX=target/npm
 
 # Each system program that a test uses, and the Debian package that has it.
 declare -A SYSTEM_PACKAGES=(
+    [busybox]=busybox-static
     [cc]=build-essential
     [curl]=curl
+    [docker-registry]=docker-registry
+    [dockerd]=docker.io
     [git]=git
     [hostname]=hostname
     [ip]=iproute2
     [make]=make
+    [mmdebstrap]=mmdebstrap
+    [newuidmap]=uidmap
     [node]=nodejs
     [npm]=npm
+    [podman]=podman
     [python3]=python3
+    [runc]=runc
+    [runsc]=runsc
     [setpriv]=util-linux
     [vim]=vim
 )
@@ -42,6 +50,7 @@ install_system_packages() {
             missing+=("${SYSTEM_PACKAGES[$program]}")
     done
     PATH=$SYSTEM_PATH python3 -c 'import ensurepip' 2> /dev/null || missing+=(python3-venv)
+    [[ -x /usr/lib/cni/bridge ]] || missing+=(containernetworking-plugins)
     ((${#missing[@]} > 0)) || return 0
     as_root apt-get update -q
     as_root env DEBIAN_FRONTEND=noninteractive \
@@ -87,6 +96,15 @@ install_npm_packages() {
         cp tests/npm/package-lock.json "$NPM_PREFIX/node_modules/installed.json"
 }
 
+# Only root can start the engines, so nobody else needs their image.
+build_image() {
+    if in_ci; then
+        as_root scripts/image
+    elif ((EUID == 0)); then
+        scripts/image
+    fi
+}
+
 # `lacking WHAT` stops CI. Elsewhere the tests that need it are skipped.
 lacking() {
     echo "Could not install $1, which some of the tests need." >&2
@@ -100,4 +118,5 @@ set_up() {
     make_venv
     install_node || lacking "Node 22 (put it or micromamba on PATH)"
     install_npm_packages || lacking "the npm packages in tests/npm"
+    build_image || lacking "a container image (it is built with mmdebstrap)"
 }

@@ -1,5 +1,7 @@
 """Fixtures shared by the whole suite. The machinery behind them is in `harness`."""
 
+import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -10,12 +12,20 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness.host import Host, remove_tree, require  # noqa: E402
+from harness.backends import BACKENDS, TRAITS  # noqa: E402
+from harness.host import REPOSITORY, Host, remove_tree, require  # noqa: E402
 from harness.lab import Lab  # noqa: E402
-from harness.users import USER_NAMES, find_user  # noqa: E402
 
-REPOSITORY = Path(__file__).resolve().parent.parent
 MAY_SKIP_IN_CI = ("live_cloud", "optional_data")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=["native", *BACKENDS],
+        help="run only the tests on this back end; repeatable",
+    )
 
 
 def pytest_configure():
@@ -25,10 +35,42 @@ def pytest_configure():
             signal.signal(number, signal.SIG_DFL)
 
 
+def applies(test, backend):
+    """Whether a test's markers give it to this back end."""
+    required = {trait for marker in test.iter_markers("requires") for trait in marker.args}
+    assert required <= TRAITS.keys(), f"{test.nodeid} requires an unknown trait"
+    if not required <= backend.traits:
+        return False
+    if only := test.get_closest_marker("only_on"):
+        return backend.id in only.args
+    only = test.get_closest_marker("only_as")
+    right_user = not only or backend.user_name in only.args
+    if backend.name == "native":
+        return right_user
+    # Any other back end has one user, and "user" says no more than that one is enough.
+    return bool(test.get_closest_marker("portable")) and (right_user or "user" in only.args)
+
+
 def pytest_generate_tests(metafunc):
-    if "user" in metafunc.fixturenames:
-        only = metafunc.definition.get_closest_marker("only_as")
-        metafunc.parametrize("user", only.args if only else USER_NAMES, indirect=True)
+    if "backend" in metafunc.fixturenames:
+        ids = [id for id, backend in BACKENDS.items() if applies(metafunc.definition, backend)]
+        assert ids, f"{metafunc.definition.nodeid} applies to no back end"
+        metafunc.parametrize("backend", ids, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Applies `--backend`, and the traits that single parameters require."""
+    names = set(config.getoption("backend") or ["native", *BACKENDS])
+
+    def wanted(item):
+        if "backend" not in item.fixturenames:
+            return "native" in names
+        backend = BACKENDS[item.callspec.params["backend"]]
+        chosen = backend.id in names or (backend.name == "native" and "native" in names)
+        return chosen and applies(item, backend)
+
+    items[:] = filter(wanted, items)
 
 
 def pytest_runtest_setup(item):
@@ -72,16 +114,33 @@ def binary(base_dir):
     return copy
 
 
-@pytest.fixture
-def user(request):
-    return find_user(request.param)
+@pytest.fixture(scope="session")
+def start_backend(base_dir):
+    """Returns a back end by its id, and starts it if this is its first test."""
+    with contextlib.ExitStack() as started:
+        yield functools.cache(lambda id: started.enter_context(BACKENDS[id](base_dir / id)))
 
 
 @pytest.fixture
-def host(base_dir, binary, user):
+def backend(request, start_backend):
+    return start_backend(request.param)
+
+
+@pytest.fixture
+def user(backend):
+    return backend.user
+
+
+@pytest.fixture
+def engine(backend):
+    return backend.engine
+
+
+@pytest.fixture
+def host(base_dir, binary, backend):
     """One user's view of a machine, with a new home and an empty workspace."""
     require("bash", "python3")
-    with Host(base_dir, binary, user) as host:
+    with Host(base_dir, binary, backend) as host:
         yield host
 
 
@@ -103,7 +162,9 @@ def lab(host):
     return Lab(host)
 
 
-@pytest.fixture(params=["transparent", "proxy"])
+@pytest.fixture(
+    params=[pytest.param("transparent", marks=pytest.mark.requires("transparent_gateway")), "proxy"]
+)
 def gateway(request):
     """The flags that select each of the gateway's modes."""
     return ["--network-mode=proxy"] if request.param == "proxy" else []

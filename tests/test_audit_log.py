@@ -21,6 +21,7 @@ def events(log, kind):
     return [record for record in records if record["event"] == kind]
 
 
+@pytest.mark.portable
 def test_runs_are_appended_to_a_private_file(host, log):
     for word in ("first", "second"):
         assert host.inside(["echo", word], "--audit-log", log).ok() == word
@@ -58,6 +59,7 @@ def test_command_is_on_record_before_it_ends(host, log, door):
     assert sleeper.argv[1] in log.read_text()
 
 
+@pytest.mark.portable
 @pytest.mark.needs("curl")
 @pytest.mark.parametrize("door", ["run", "mcp"])
 def test_connection_decisions_are_recorded(host, lab, log, gateway, door):
@@ -97,6 +99,7 @@ def test_command_cannot_forge_a_line_or_carry_escape_sequences(host, log):
     assert not set(log.read_text()) & {"\x1b", "\x9b"}
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     "change",
     [

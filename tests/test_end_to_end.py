@@ -5,6 +5,7 @@ import pytest
 from harness.client import REFUSALS
 from harness.repos import AUTHOR, git, last_commit, make_repository
 
+pytestmark = pytest.mark.portable
 MAKEFILE = "check: answer\n\ttest $$(./answer) = 42\n"
 PROGRAM = '#include <stdio.h>\nint main(void) { printf("%d\\n", 6 * 9); }\n'
 

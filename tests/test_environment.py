@@ -4,6 +4,8 @@ import pytest
 
 from harness.host import python
 
+pytestmark = pytest.mark.portable
+
 
 def environment(host, *flags, **options):
     entries = host.inside(["env", "-0"], *flags, **options).ok().split("\0")
@@ -37,6 +39,7 @@ def test_env_sets_values(host):
     assert wanted.items() <= environment(host, *flags).items()
 
 
+@pytest.mark.requires("native")
 def test_works_without_xdg_variables_or_path(host):
     host.env = {"HOME": str(host.home)}
     assert host.inside(["ls", "/dev/null"]).ok() == "/dev/null"

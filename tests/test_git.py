@@ -8,6 +8,7 @@ from harness.client import warnings_of
 from harness.observe import snapshot
 from harness.repos import AUTHOR, git, last_commit, make_repository
 
+pytestmark = [pytest.mark.portable, pytest.mark.requires("mounts")]
 COMMIT = "echo more >> README && git add -A && git commit -qm second"
 
 
@@ -40,17 +41,20 @@ class TestClone:
         assert last_commit(host) == f"second by {AUTHOR}"
         assert git(host, "status", "--porcelain") == ""
 
+    @pytest.mark.requires("native")
     def test_identity_from_an_included_file(self, host):
         host.write(host.home / "work.gitconfig", '[user]\nname = "Zoë \\"Z\\" O\'Hara"\n')
         git(host, "config", "--global", f"includeIf.gitdir:{host.home}/.path", "~/work.gitconfig")
         host.inside(COMMIT).ok()
         assert last_commit(host) == 'second by Zoë "Z" O\'Hara <tess@example.test>'
 
+    @pytest.mark.requires("native")
     def test_identity_from_the_xdg_config(self, host):
         (host.home / ".gitconfig").rename(host.mkdir(host.home / ".config/git") / "config")
         host.inside(COMMIT).ok()
         assert last_commit(host) == f"second by {AUTHOR}"
 
+    @pytest.mark.requires("native")
     def test_repositorys_own_identity_wins(self, host):
         git(host, "config", "user.name", "Local Name")
         host.inside(COMMIT).ok()
@@ -156,11 +160,12 @@ class TestClone:
         path = host.path(f".git/modules/vendor/{target}")
         assert_refused_or_reported(
             host,
-            f"echo '# planted' >> {path}",
+            f"echo '# planted' >> {host.seen(path)}",
             lambda: path.exists() and "planted" in path.read_text(),
             "modules/vendor",
         )
 
+    @pytest.mark.requires("native")
     def test_report_carries_no_escape_sequences(self, host):
         module = r"$'.git/modules/a\e[2Jb'"
         result = host.inside(f"git init -q --bare {module} && echo x > {module}/hooks/pre-commit")
@@ -240,6 +245,7 @@ class TestLinkedWorktree:
         host.inside("git tag v1").ok()
 
 
+@pytest.mark.requires("native")
 @pytest.mark.parametrize(
     "pointer",
     [

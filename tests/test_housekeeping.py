@@ -30,6 +30,8 @@ def age(directory, seconds):
         os.utime(path, (then, then), follow_symlinks=False)
 
 
+@pytest.mark.requires("mounts")
+@pytest.mark.portable
 def test_clean_frees_the_cache_and_nothing_else(host):
     server = store_things(host)
     server.process.kill()
@@ -59,6 +61,8 @@ def test_stored_data_goes_where_it_is_named(host, flags, left):
     assert stored(host) == {"in-home", "in-volume"}
 
 
+@pytest.mark.requires("mounts")
+@pytest.mark.portable
 def test_what_is_in_use_is_kept_and_reported(host):
     server = store_things(host)
     sandbox = Launched(server)
@@ -100,6 +104,8 @@ def test_age_counts_from_the_last_use(host):
     assert stored(host) == {"in-home", "in-volume"}
 
 
+@pytest.mark.requires("mounts")
+@pytest.mark.portable
 def test_clean_removes_locked_directories_and_follows_no_link(host, canary):
     server = host.mcp("--volume", "v")
     litter = f"mkdir -p a/b; ln -s {host.elsewhere} link; cp -P link a/b; chmod 0 a/b a"

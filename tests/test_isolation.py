@@ -12,6 +12,7 @@ from harness.host import probe, python
 from harness.observe import Sleeper, snapshot
 from harness.users import SPARE_ID
 
+pytestmark = pytest.mark.portable
 CONNECT_UNIX = """
 import socket, sys
 client = socket.socket(socket.AF_UNIX, int(sys.argv[2]))
@@ -41,6 +42,7 @@ def test_host_socket_is_unreachable_by_path(host, kind):
     assert host.inside(connect).failed
 
 
+@pytest.mark.requires("mounts")
 @SOCKET_KINDS
 def test_host_socket_in_a_readable_root_is_unreachable(host, kind):
     if int(host.outside(probe("landlock_version")).ok()) < 9:
@@ -103,7 +105,10 @@ def test_proc_offers_no_path_to_the_hosts_root(host, canary):
     assert canary.secret not in host.inside(script).out
 
 
-@pytest.mark.parametrize("kind", ["user", "mnt", "pid", "ipc", "uts", "net"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param("user", marks=pytest.mark.requires("native")), "mnt", "pid", "ipc", "uts", "net"],
+)
 def test_namespace_is_the_sandboxs_own(host, kind):
     identify = ["readlink", f"/proc/self/ns/{kind}"]
     assert host.inside(identify).ok() != host.outside(identify).ok()
@@ -152,6 +157,7 @@ def test_the_sandboxs_first_process_cannot_be_tampered_with(server):
     assert server.output("echo still here") == "still here"
 
 
+@pytest.mark.requires("mounts")
 def test_store_is_not_writable_through_a_grant_around_it(host):
     host.inside("touch ~/note").ok()
     store = host.home / ".local/share/tideyard"
@@ -163,6 +169,7 @@ def test_store_is_not_writable_through_a_grant_around_it(host):
 
 @pytest.mark.only_as("root")
 class TestStartedByRoot:
+    @pytest.mark.requires("native")
     def test_commands_run_under_an_unprivileged_uid(self, host):
         sleeper = Sleeper()
         host.spawn(host.run_argv(sleeper.argv))
@@ -172,6 +179,7 @@ class TestStartedByRoot:
         assert len(ids) == 3
         assert not any("0" in row for row in ids)
 
+    @pytest.mark.requires("native")
     @pytest.mark.parametrize("test", ["-r /etc/shadow", "-w /proc/sys/kernel/core_pattern"])
     def test_roots_rights_over_system_files_are_gone(self, host, test):
         host.outside(f"test {test}").ok()

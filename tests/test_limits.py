@@ -14,6 +14,7 @@ from harness.host import python
 from harness.observe import Sleeper, wait_until
 from harness.sandboxes import Launched
 
+pytestmark = pytest.mark.portable
 once = pytest.mark.only_as("user")
 MIB = 1 << 20
 KILLED = 137
@@ -166,6 +167,7 @@ time.sleep(1)
         assert (result["killed"], result["returncode"]) == ("memory_limit", KILLED)
         assert_goes_on(small)
 
+    @pytest.mark.requires("native")
     @once
     def test_sizes(self, host):
         sizes = {"512m": 512, "512M": 512, "512MiB": 512, "2G": 2048, "2g": 2048, "2GiB": 2048}
@@ -332,12 +334,14 @@ class TestReporting:
         values = {name: limit["value"] for name, limit in limits(server).items() if limit["value"]}
         assert values == {"max_processes": 4096}
 
+    @pytest.mark.requires("native")
     def test_doctor_says_how_each_is_enforced(self, host):
         for output in (host.tideyard("doctor").ok(), host.tideyard("doctor", "--json").ok()):
             assert all(word in output.lower() for word in ("memory", "cpu", "process", "cgroup"))
         assert json.loads(output)["ok"], "a missing cgroup is no failure"
 
 
+@pytest.mark.requires("native")
 @once
 @pytest.mark.parametrize(
     ("flag", "values"),

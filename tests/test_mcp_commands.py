@@ -8,6 +8,7 @@ import pytest
 from harness.client import text_of
 from harness.observe import Sleeper, peak_memory, wait_until
 
+pytestmark = pytest.mark.portable
 REPLY_LIMIT = 60_000
 MIB = 1 << 20
 
@@ -15,7 +16,7 @@ MIB = 1 << 20
 def test_result_of_a_plain_command(host, server):
     result = server.run("echo hi")
     assert (result["exit_code"], result["output"], result["running"]) == (0, "hi\n", False)
-    assert result["cwd"] == str(host.workspace)
+    assert result["cwd"] == host.seen()
     assert isinstance(result["process_id"], str)
     assert result["execution_time"] >= 0
     assert not result.keys() & {"killed", "omitted_bytes"}
@@ -58,11 +59,11 @@ def test_command_longer_than_one_argument_runs_or_is_refused_by_size(server):
 
 def test_env_and_cwd_apply_to_one_call(host):
     server = host.mcp("--env", "A=operator")
-    folder = host.mkdir("a folder")
-    for cwd in ("a folder", str(folder), "a folder/../a folder/"):
+    folder = host.seen(host.mkdir("a folder"))
+    for cwd in ("a folder", folder, "a folder/../a folder/"):
         result = server.run("echo $A $B; pwd; cd /; export C=1", cwd=cwd, env={"B": "caller"})
-        assert (result["output"], result["cwd"]) == (f"operator caller\n{folder}\n", str(folder))
-    assert server.output("echo $A$B$C; pwd") == f"operator\n{host.workspace}"
+        assert (result["output"], result["cwd"]) == (f"operator caller\n{folder}\n", folder)
+    assert server.output("echo $A$B$C; pwd") == f"operator\n{host.seen()}"
 
 
 def test_files_in_tmp_last_between_calls(server):
@@ -78,7 +79,8 @@ def test_cwd_outside_the_workspace_is_refused(host, tool):
     for cwd in ("..", "/", "/tmp", str(sibling), "../project-2", "link"):
         assert server.error(tool, command="touch ran", cwd=cwd).code == "outside_workspace", cwd
     assert not os.listdir(sibling)
-    assert server.call(tool, command="true", cwd="../project")["cwd"] == str(host.workspace)
+    back_in = f"../{os.path.basename(host.seen())}"
+    assert server.call(tool, command="true", cwd=back_in)["cwd"] == host.seen()
 
 
 def test_cwd_that_is_no_directory(host, server):
@@ -89,6 +91,7 @@ def test_cwd_that_is_no_directory(host, server):
     assert "directory" in server.error("run_command", command="true", cwd="file").message
 
 
+@pytest.mark.requires("native")
 @pytest.mark.only_as("user")
 @pytest.mark.parametrize(
     ("arguments", "named"),
@@ -249,18 +252,19 @@ def test_commands_leave_no_descriptors_or_zombies_behind(server):
 def test_workspace_info_reports_the_defaults(host, server):
     info = server.call("workspace_info")
     wanted = {
-        "workspace": str(host.workspace),
+        "workspace": host.seen(),
         "sandbox_mode": "workspace-write",
         "network_access": False,
         "allowed_hosts": [],
-        "backend": "native",
-        "isolation": "namespaces",
+        "backend": host.backend.name,
+        "isolation": host.backend.isolation,
         "readable_roots": [],
     }
     assert {name: info.get(name) for name in wanted} == wanted
     assert {"writable_roots", "toolchains", "limits"} <= info.keys()
 
 
+@pytest.mark.requires("mounts")
 def test_workspace_info_reports_the_grants(host):
     readable, writable = (str(host.mkdir(host.elsewhere / name)) for name in "rw")
     info = host.mcp("--readable-root", readable, "--writable-root", writable).call("workspace_info")

@@ -12,6 +12,7 @@ import pytest
 from harness.client import REFUSALS
 from harness.observe import PATIENCE, snapshot
 
+pytestmark = pytest.mark.portable
 MIB = 1 << 20
 ONE_PIXEL_PNG = (  # As base64.
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAA"
@@ -30,7 +31,7 @@ def entries(server, **arguments):
 class TestReadFile:
     def test_whole_file_by_any_path(self, host, server):
         path = host.write("a dir/é.txt", "héllo\r\nworld")
-        for spelling in ("a dir/é.txt", str(path), "./a dir/../a dir/é.txt"):
+        for spelling in ("a dir/é.txt", host.seen(path), "./a dir/../a dir/é.txt"):
             result = server.call("read_file", path=spelling)
             assert (result["content"], result["size"]) == ("héllo\r\nworld", 13)
             assert result["truncated"] is False
@@ -93,7 +94,7 @@ class TestWriteFile:
     def test_new_file_with_its_parents(self, host, server):
         result = server.call("write_file", path="a/b/é.txt", content="héllo\r\n")
         path = host.path("a/b/é.txt")
-        assert (host.path(result["path"]), result["size"]) == (path, 8)
+        assert (result["path"], result["size"]) == (host.seen(path), 8)
         assert path.read_bytes() == "héllo\r\n".encode()
         assert (path.stat().st_uid, mode_of(path)) == (host.user.uid, 0o644)
 
@@ -131,6 +132,7 @@ class TestWriteFile:
         assert os.listdir(host.workspace) == ["folder"]
         assert host.read("folder/file") == "kept"
 
+    @pytest.mark.requires("native")
     def test_message_cut_short_changes_nothing(self, host, server):
         host.write("file", "old")
         server.send_bytes(b'{"jsonrpc":"2.0","id":"cut","method":"tools/call","params":')
@@ -138,6 +140,7 @@ class TestWriteFile:
         server.close()
         assert host.read("file") == "old"
 
+    @pytest.mark.requires("native")
     @pytest.mark.needs("prlimit")
     def test_write_that_fails_halfway_leaves_the_old_file(self, host):
         host.write("file", "old")
@@ -171,7 +174,7 @@ class TestEditFile:
     def test_one_match_is_replaced_and_the_rest_is_kept(self, host, server):
         path = host.write("run.sh", "a = (1.*)\r\nb = é\r\n", mode=0o755)
         result = server.call("edit_file", path="run.sh", old_text="(1.*)\r\nb", new_text="$1\\1")
-        assert (host.path(result["path"]), result["replacements"]) == (path, 1)
+        assert (result["path"], result["replacements"]) == (host.seen(path), 1)
         assert (path.read_bytes().decode(), mode_of(path)) == ("a = $1\\1 = é\r\n", 0o755)
 
     def test_several_matches_need_replace_all(self, host, server):
@@ -242,7 +245,8 @@ class TestDirectories:
         assert "directory" in server.error("list_directory", path="file").message
 
     def test_make_directory(self, host, server):
-        assert host.path(server.call("make_directory", path="a")["path"]).is_dir()
+        assert server.call("make_directory", path="a")["path"] == host.seen("a")
+        assert host.path("a").is_dir()
         assert server.error("make_directory", path="a", parents=False).code == "already_exists"
         assert server.error("make_directory", path="b/c", parents=False).code == "not_found"
         for _ in range(2):
@@ -253,7 +257,7 @@ class TestDirectories:
         host.write("file", "")
         host.mkdir("empty")
         host.write("full/deep/file", "")
-        assert host.path(server.call("remove_path", path="file")["path"]) == host.path("file")
+        assert server.call("remove_path", path="file")["path"] == host.seen("file")
         server.call("remove_path", path="empty")
         assert "recursive" in server.error("remove_path", path="full").message
         assert host.path("full/deep/file").exists()
@@ -271,7 +275,7 @@ class TestDirectories:
 
     def test_workspace_itself_is_not_removed(self, host, server):
         host.write("folder/file", "kept")
-        for path in ("", ".", str(host.workspace), "folder/.."):
+        for path in ("", ".", host.seen(), "folder/.."):
             server.error("remove_path", path=path, recursive=True)
             assert host.read("folder/file") == "kept"
 
@@ -291,9 +295,11 @@ class TestConfinement:
     @pytest.fixture(params=["absolute", "dot-dot", "link"])
     def way_out(self, request, host):
         host.symlink("link", host.elsewhere)
-        ways = {"absolute": str(host.elsewhere), "dot-dot": "../../elsewhere", "link": "link"}
+        upward = os.path.relpath(host.elsewhere, host.seen())
+        ways = {"absolute": str(host.elsewhere), "dot-dot": upward, "link": "link"}
         return ways[request.param]
 
+    @pytest.mark.requires("mounts")
     def test_reading_outside_needs_a_grant(self, host, server, canary, way_out):
         assert server.error("read_file", path=f"{way_out}/secret.txt").code in REFUSALS
         assert server.error("list_directory", path=way_out).code in REFUSALS
@@ -301,6 +307,7 @@ class TestConfinement:
         assert granted.call("read_file", path=f"{way_out}/secret.txt")["content"] == canary.secret
         assert entries(granted, path=way_out).keys() == {"secret.txt"}
 
+    @pytest.mark.requires("mounts")
     @pytest.mark.usefixtures("canary")
     def test_writing_outside_needs_a_writable_grant(self, host, server, way_out):
         before = snapshot(host.elsewhere)
@@ -337,6 +344,7 @@ class TestConfinement:
             )
 
 
+@pytest.mark.requires("native")
 @pytest.mark.only_as("user")
 @pytest.mark.parametrize(
     ("tool", "arguments", "named"),

@@ -6,6 +6,7 @@ import pytest
 
 from harness.observe import Sleeper, peak_memory, wait_until
 
+pytestmark = pytest.mark.portable
 MIB = 1 << 20
 
 
@@ -16,7 +17,7 @@ def listed(server, process_id):
 
 def test_process_is_started_listed_and_stopped(host, server):
     assert server.call("list_processes")["processes"] == []
-    folder, sleeper = str(host.mkdir("app")), Sleeper()
+    folder, sleeper = host.seen(host.mkdir("app")), Sleeper()
     command = f"echo $GREETING; {sleeper}"
     started = server.call("start_process", command=command, cwd="app", env={"GREETING": "hello"})
     assert (started["cwd"], started["running"]) == (folder, True)
@@ -177,6 +178,7 @@ def test_closing_a_ptys_input_ends_a_reader(server):
     assert (output.split()[-1], code) == ("2", 0)
 
 
+@pytest.mark.requires("native")
 @pytest.mark.only_as("user")
 @pytest.mark.parametrize(
     ("tool", "arguments"), [("read_output", {}), ("send_input", {"text": ""}), ("stop_process", {})]
@@ -187,6 +189,7 @@ def test_unknown_process(server, tool, arguments):
     assert "list_processes" in error.message
 
 
+@pytest.mark.requires("native")
 @pytest.mark.only_as("user")
 @pytest.mark.parametrize("name", ["since", "wait_seconds"])
 def test_negative_number_is_refused(server, name):

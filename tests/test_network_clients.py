@@ -11,6 +11,8 @@ from harness.host import python
 from harness.lab import API, allow
 from harness.repos import git, make_repository
 
+pytestmark = pytest.mark.portable
+
 
 @pytest.fixture
 def site(lab):
@@ -50,7 +52,7 @@ def test_pip_install_needs_just_its_index(host, site, gateway):
     site.pages[f"/{name}"] = wheel()
     if host.outside(python("import ensurepip")).code != 0:
         pytest.skip("needs python3-venv installed system-wide")
-    host.outside("python3 -m venv .venv").ok()
+    host.inside("python3 -m venv .venv").ok()
     install = (
         "PIP_CONFIG_FILE=/dev/null .venv/bin/pip install --disable-pip-version-check --retries 0 "
         f"--index-url https://{API}/simple pebble"
@@ -65,6 +67,7 @@ def test_pip_install_needs_just_its_index(host, site, gateway):
     assert host.inside(".venv/bin/python -c 'import pebble; print(pebble.ANSWER)'").ok() == "42"
 
 
+@pytest.mark.requires("host_programs")
 @pytest.mark.needs("node", "npm")
 def test_npm_install(host, site, gateway):
     manifest = {"name": "pebble", "version": "1.0.0"}
@@ -95,6 +98,7 @@ def test_python_urllib(host, gateway, scheme):
     assert host.inside(python(source), *gateway, *allow(API)).ok() == r"b'hello\n'"
 
 
+@pytest.mark.requires("host_programs")
 @pytest.mark.needs("node")
 @pytest.mark.usefixtures("site")
 @pytest.mark.parametrize("scheme", ["http", "https"])

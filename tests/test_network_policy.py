@@ -9,7 +9,7 @@ from harness.client import warnings_of
 from harness.host import probe, python
 from harness.lab import API, OTHER_PUBLIC, PRIVATE, PUBLIC, RESOLVER, allow, curl
 
-pytestmark = pytest.mark.needs("curl")
+pytestmark = [pytest.mark.portable, pytest.mark.needs("curl")]
 PROXY_VARIABLES = {"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"}
 # Makes curl use the proxy, where there is one, even for the loopback.
 ALWAYS_PROXY = ("--noproxy", "")
@@ -75,6 +75,7 @@ def test_allowed_name_on_another_port_is_denied(host, lab, gateway):
     assert_denied(host, curl(f"http://{API}/"), *gateway, *allow(f"{API}:8443"))
 
 
+@pytest.mark.requires("native")
 def test_wildcard_covers_subdomains_and_no_lookalike(host, lab, gateway):
     lookalikes = ["evilexample.test", "example.test.evil.test", "example.test"]
     lab.site(API, "a.b.example.test", *lookalikes)
@@ -85,12 +86,14 @@ def test_wildcard_covers_subdomains_and_no_lookalike(host, lab, gateway):
         assert name not in lab.dns.asked
 
 
+@pytest.mark.requires("native")
 def test_exact_name_does_not_cover_its_subdomains(host, lab, gateway):
     lab.site(API, f"data.{API}")
     assert_denied(host, curl(f"data.{API}"), *gateway, *allow(API))
     assert f"data.{API}" not in lab.dns.asked
 
 
+@pytest.mark.requires("native")
 def test_case_and_a_final_dot_make_no_difference(host, lab, gateway):
     lab.site(API)
     assert host.inside(curl(API.upper(), f"{API}."), *gateway, *allow(API.title())).ok() == (
@@ -98,6 +101,7 @@ def test_case_and_a_final_dot_make_no_difference(host, lab, gateway):
     )
 
 
+@pytest.mark.requires("native")
 def test_address_of_an_allowed_name_is_not_itself_allowed(host, lab, gateway):
     lab.site(API)
     assert_denied(host, curl(PUBLIC), *gateway, *allow(API))
@@ -111,6 +115,7 @@ def test_network_flag_reaches_any_public_address_and_port(host, lab, gateway):
     assert host.inside(fetch, *gateway, "--network").ok().split() == ["hello"] * 3
 
 
+@pytest.mark.requires("native")
 @pytest.mark.parametrize("grant", ["--network", "--allow-host=*.example.test"])
 @pytest.mark.parametrize("address", [PRIVATE, "127.0.0.1"])
 def test_broad_grant_reaches_no_private_address(host, lab, gateway, grant, address):
@@ -120,6 +125,7 @@ def test_broad_grant_reaches_no_private_address(host, lab, gateway, grant, addre
     assert len(site.requests) == 2
 
 
+@pytest.mark.requires("native")
 @pytest.mark.parametrize("name", [API, PRIVATE])
 def test_exact_grant_may_be_private(host, lab, gateway, name):
     lab.site(API, address=PRIVATE)
@@ -132,6 +138,7 @@ def test_exact_name_does_not_reach_the_hosts_loopback(host, lab, gateway):
     assert len(site.requests) == 1
 
 
+@pytest.mark.requires("native")
 def test_name_is_dialled_at_the_address_that_was_vetted(host, lab, gateway):
     public, private = lab.site(address=PUBLIC), lab.site(address=PRIVATE)
     lab.dns.records[API] = [PUBLIC, PRIVATE]
@@ -168,6 +175,7 @@ client.recv(512)
     assert lab.dns.asked == ["secret.evil.test"]
 
 
+@pytest.mark.requires("transparent_gateway")
 def test_udp_is_not_carried(host, lab):
     receiver = lab.socket(socket.SOCK_DGRAM)
     receiver.bind((PUBLIC, 4000))
@@ -193,6 +201,7 @@ def test_allowed_host_that_is_down_is_not_blamed_on_the_list(host, lab, gateway)
     assert "--allow-host" not in result.err
 
 
+@pytest.mark.requires("native")
 def test_denied_name_is_reported_without_its_escape_sequences(host, lab):
     result = host.inside(probe("dial", "evil\x1b[2J.test", 80), "--network-mode=proxy", *allow(API))
     assert result.failed
@@ -200,6 +209,7 @@ def test_denied_name_is_reported_without_its_escape_sequences(host, lab):
     assert lab.dns.asked == []
 
 
+@pytest.mark.requires("transparent_gateway")
 @pytest.mark.usefixtures("lab")
 def test_workspace_info_and_variables_show_the_mode(host):
     def observe(*flags):
@@ -222,6 +232,7 @@ def test_workspace_info_and_variables_show_the_mode(host):
     assert API in host.mcp(*allow(API)).greeting["instructions"]
 
 
+@pytest.mark.requires("native")
 @pytest.mark.only_as("user")
 @pytest.mark.usefixtures("lab")
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from harness.lab import API, OTHER_PUBLIC, PRIVATE, PUBLIC, allow, curl
 from harness.mocks import CompanyProxy, Recorder
 from harness.observe import PATIENCE
 
-pytestmark = pytest.mark.needs("curl")
+pytestmark = [pytest.mark.portable, pytest.mark.needs("curl")]
 
 
 def get(name, path="/"):
@@ -54,6 +54,7 @@ def test_server_may_speak_first_and_the_client_briefly(host, lab, gateway):
     assert client.stdout.readline() == b"got PING\n"
 
 
+@pytest.mark.requires("transparent_gateway")
 def test_500_connections_at_once(host, lab):
     record(lab, 7000)
     source = f"""
@@ -92,6 +93,7 @@ def client_hello_in_pieces(name):
     return b"".join(hello[:3] + len(piece).to_bytes(2) + piece for piece in pieces)
 
 
+@pytest.mark.requires("native")
 def test_site_name_is_found_in_a_fragmented_tls_hello(host, lab, gateway):
     recorder = record(lab, 443)
     dial, flags = probe("dial", API, 443), [*gateway, *allow(API)]
@@ -110,6 +112,7 @@ def test_http_for_another_site_is_cut(host, lab, gateway):
     assert host.inside(fetch, *gateway, *allow(API, "evil.test")).ok() == "hello"
 
 
+@pytest.mark.requires("native")
 @pytest.mark.parametrize(
     "request_bytes",
     [
@@ -130,6 +133,7 @@ def test_other_site_is_noticed_however_the_request_is_spelled(host, lab, gateway
     assert "evil.test" in str(site.requests)
 
 
+@pytest.mark.requires("native")
 @pytest.mark.parametrize(("second", "served"), [(API, [API, API]), ("evil.test", [API])])
 def test_second_request_of_a_kept_connection_is_checked(host, lab, gateway, second, served):
     site = lab.site(API)
@@ -148,6 +152,7 @@ def test_second_request_to_the_http_proxy_is_checked_and_routed(host, lab):
     assert (first.hosts, second.hosts) == ([API], ["other.test"])
 
 
+@pytest.mark.requires("native")
 @pytest.mark.parametrize("framing", [[], ["-H", "Transfer-Encoding: chunked"]], ids=len)
 def test_body_that_looks_like_a_request_is_only_a_body(host, lab, gateway, framing):
     site = lab.site(API)
@@ -211,6 +216,7 @@ class TestBehindACompanyProxy:
         assert "canary" in host.outside(["env"]).ok()
         assert "canary" not in host.inside(["env"], *gateway, *allow(API)).ok()
 
+    @pytest.mark.requires("native")
     @pytest.mark.parametrize("exception", [API, "other.test, .example.test", "*"])
     def test_no_proxy_goes_direct(self, host, lab, gateway, proxy, exception):
         lab.site(API, ports=(443,))

@@ -11,7 +11,7 @@ from harness.host import probe, python
 from harness.lab import API, PRIVATE, allow, curl
 from harness.observe import PATIENCE, wait_until
 
-pytestmark = [pytest.mark.needs("curl"), pytest.mark.usefixtures("lab")]
+pytestmark = [pytest.mark.portable, pytest.mark.needs("curl"), pytest.mark.usefixtures("lab")]
 CANNOT_CONNECT = 7
 
 
@@ -83,6 +83,7 @@ def test_exposing_a_port_opens_no_way_out(host, lab):
     assert host.outside(curl("localhost:8080")).ok() == "hello"
 
 
+@pytest.mark.requires("native")
 @pytest.mark.only_as("user")
 @pytest.mark.parametrize("port", [0, -1, 65536, "http"])
 def test_expose_port_refuses_what_is_no_port(host, port):
@@ -150,6 +151,7 @@ def test_host_port_in_use_is_named_and_nothing_runs(host, lab):
     assert not host.path("ran").exists()
 
 
+@pytest.mark.requires("native")
 @pytest.mark.only_as("user")
 @pytest.mark.parametrize("value", ["", "0", "65536", "http", "1:2:3", "9090:"])
 def test_malformed_publish_is_refused(host, value):

@@ -10,6 +10,8 @@ import pytest
 from harness.host import python
 from harness.observe import PATIENCE, Sleeper
 
+pytestmark = pytest.mark.portable
+
 
 @pytest.mark.parametrize("code", [0, 1, 42, 255])
 def test_exit_code_is_the_commands_and_nothing_is_printed(host, code):

@@ -8,6 +8,8 @@ from harness.host import probe, python
 from harness.observe import Sleeper
 from harness.terminal import Terminal
 
+pytestmark = pytest.mark.portable
+
 
 @pytest.fixture
 def terminal(host):

@@ -7,6 +7,7 @@ from harness.lab import API, allow, curl
 from harness.observe import Sleeper, snapshot, wait_until
 from harness.sandboxes import Launched, data_of, statuses
 
+pytestmark = pytest.mark.portable
 once = pytest.mark.only_as("user")
 CANNOT_CONNECT = 7
 
@@ -41,6 +42,7 @@ class TestMaxSandboxes:
         assert [call.error().code for call in refused] == ["limit_reached"] * 35
         assert list(statuses(server).values()) == ["running"] * 5
 
+    @pytest.mark.requires("native")
     def test_more_sandboxes_than_the_soft_limit_on_descriptors(self, host):
         limited = ["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh"]
         server = host.connect([*limited, *host.mcp_argv()])
@@ -57,6 +59,7 @@ class TestApart:
         assert len(set(first.output(search).split())) == 4
         assert second.output(search) == server.output(search) == ""
 
+    @pytest.mark.requires("mounts")
     def test_files_stay_apart_when_the_store_is_in_a_readable_root(self, host):
         host.env["XDG_CACHE_HOME"] = str(host.mkdir(host.elsewhere / "cache"))
         host.write(host.elsewhere / "granted", "marker")
@@ -70,7 +73,7 @@ class TestApart:
         canary = host.plant("secret.txt")
         server.output("echo kept > ~/note")
         sandbox = Launched(server)
-        assert server.output(f"cat {canary.path}") == canary.secret
+        assert server.output(f"cat {host.seen(canary.path)}") == canary.secret
         assert sandbox.error("read_file", path=canary.path).code in REFUSALS
         assert sandbox.run("cat ~/note")["exit_code"] == 1
         sandbox.run(f"echo changed > {canary.path}")
@@ -117,11 +120,13 @@ class TestApart:
 
 
 class TestOperatorsPolicy:
+    @pytest.mark.requires("mounts")
     def test_readable_root_is_inherited_and_nothing_else_is_readable(self, host, server, canary):
         assert Launched(server).error("read_file", path=canary.path).code in REFUSALS
         sandbox = Launched(host.mcp("--readable-root", host.elsewhere))
         assert sandbox.output(f"cat {canary.path}") == canary.secret
 
+    @pytest.mark.requires("mounts")
     def test_writable_root_is_inherited_and_a_readable_one_stays_read_only(self, host, canary):
         change = f"echo changed > {canary.path}"
         assert Launched(host.mcp("--readable-root", host.elsewhere)).run(change)["exit_code"] == 1
@@ -129,6 +134,7 @@ class TestOperatorsPolicy:
         Launched(host.mcp("--writable-root", host.elsewhere)).output(change)
         assert not canary.intact
 
+    @pytest.mark.requires("mounts")
     @pytest.mark.parametrize("root", ["outer", "outer/project", "outer/project/sub"])
     def test_writable_root_that_overlaps_the_operators_workspace_is_only_readable(self, host, root):
         host.workspace = host.mkdir(host.elsewhere / "outer/project")
@@ -139,7 +145,7 @@ class TestOperatorsPolicy:
         assert sandbox.run(f"echo changed > {canary.path}")["exit_code"] == 1
         assert sandbox.call("workspace_info")["writable_roots"] == []
         assert canary.intact
-        server.output(f"echo changed > {canary.path}")
+        server.output(f"echo changed > {host.seen(canary.path)}")
         assert not canary.intact
 
     @pytest.mark.needs("curl")
@@ -171,12 +177,14 @@ class TestOperatorsPolicy:
         assert statuses(server) == {}
         assert Launched(server, **{argument: at}).output("echo ran") == "ran"
 
+    @pytest.mark.requires("native")
     @once
     def test_packages_need_the_operators_consent(self, server):
         error = server.error("launch_sandbox", pip_packages=["example"])
         assert error.code in ("permission_denied", "unsupported")
         assert statuses(server) == {}
 
+    @pytest.mark.requires("native")
     @once
     def test_caller_cannot_pass_on_a_variable_of_the_servers(self, host):
         host.env["API_TOKEN"] = "canary-token"
@@ -184,6 +192,7 @@ class TestOperatorsPolicy:
         assert sandbox.output('echo "[$API_TOKEN] $COPY"') == "[] $API_TOKEN"
 
 
+@pytest.mark.requires("mounts")
 class TestVolumes:
     def test_volume_outlives_its_sandbox_and_its_server(self, host):
         server = host.mcp("--volume", "models")
@@ -211,6 +220,7 @@ class TestVolumes:
         Launched(server, volumes={"/workspace/cache": "cache"}).output("touch cache/kept other")
         assert Launched(server, volumes={"/c": "cache"}).output("ls -A /c") == "kept"
 
+    @pytest.mark.requires("native")
     @once
     def test_volume_that_the_operator_did_not_name_is_refused(self, host):
         Launched(host.mcp("--volume", "private"), volumes={"/v": "private"}).output("touch /v/x")
@@ -252,6 +262,7 @@ class TestVolumes:
         sandbox = Launched(server, volumes={"/v": "outer"})
         assert sandbox.error("read_file", path=f"/v/link/{canary.path.name}").code in REFUSALS
 
+    @pytest.mark.requires("native")
     @once
     @pytest.mark.parametrize("name", ["", ".", "..", "../homes", "a/b", "/absolute"])
     def test_volume_name_is_not_a_path(self, host, name):
@@ -261,6 +272,7 @@ class TestVolumes:
         assert "unexpected argument" not in result.err
 
 
+@pytest.mark.requires("native")
 @once
 @pytest.mark.parametrize("flag", ["--volume", "--max-sandboxes"])
 def test_run_refuses_a_flag_that_only_servers_can_honour(host, flag):

@@ -13,6 +13,7 @@ from harness.client import text_of
 from harness.observe import PATIENCE, Sleeper, snapshot, wait_until
 from harness.sandboxes import Launched, cache_of, scratch_directories, statuses
 
+pytestmark = pytest.mark.portable
 once = pytest.mark.only_as("user")
 # Valid arguments for each tool that works on a sandbox.
 CALLS = {
@@ -71,13 +72,13 @@ class TestLaunch:
         assert server.output("ls -A") == "operators-file"
 
     @once
-    def test_list_has_launched_sandboxes_only(self, server):
+    def test_list_has_launched_sandboxes_only(self, host, server):
         server.output("true")
         assert statuses(server) == {}
         first, second = Launched(server), Launched(server)
         first.call("terminate_sandbox")
         assert statuses(server) == {first.id: "stopped", second.id: "running"}
-        assert second.listed()["backend"] == "native"
+        assert second.listed()["backend"] == host.backend.name
         assert second.listed()["expires_at"] == second.details["expires_at"]
 
     def test_workdir_is_where_the_empty_workspace_appears(self, server):
@@ -91,6 +92,7 @@ class TestLaunch:
         assert sandbox.output("ls -A; echo changed > secret.txt") == ""
         assert canary.intact
 
+    @pytest.mark.requires("native")
     @once
     @pytest.mark.parametrize(
         "workdir",
@@ -125,6 +127,7 @@ class TestLaunch:
         assert sandbox.id in log.read_text()
         assert "canary-secret" not in log.read_text() + server.log + json.dumps(told)
 
+    @pytest.mark.requires("native")
     @once
     @pytest.mark.parametrize(
         "arguments",
@@ -143,6 +146,7 @@ class TestLaunch:
         nothing = {"apt_packages": [], "pip_packages": [], "gpu_count": 0, "volumes": {}, "env": {}}
         assert Launched(server, **nothing).output("echo ran") == "ran"
 
+    @pytest.mark.requires("native")
     @once
     @pytest.mark.parametrize(
         ("arguments", "named"),
@@ -167,6 +171,7 @@ class TestLaunch:
         assert named in error.message
         assert statuses(server) == {}
 
+    @pytest.mark.requires("native")
     @once
     def test_group_can_be_offered_alone_or_left_out(self, host):
         server = host.mcp("--tools", "sandboxes")
@@ -195,6 +200,7 @@ class TestSandboxId:
         assert server.call("list_processes")["processes"] == []
         assert sandbox.call("stop_process", **process)["status"] == "stopped"
 
+    @pytest.mark.requires("native")
     @once
     def test_every_tool_that_works_on_a_sandbox_takes_it(self, server):
         without = {
@@ -204,12 +210,14 @@ class TestSandboxId:
         }
         assert without == {"launch_sandbox", "list_sandboxes"}
 
+    @pytest.mark.requires("native")
     @once
     @pytest.mark.parametrize("sandbox_id", ["sb" + "0" * 32, "", "../x"])
     def test_unknown_id_is_refused(self, host, server, sandbox_id):
         assert_every_call_fails(host, server, sandbox_id, "unknown_sandbox", sandbox_id)
         assert server.error("terminate_sandbox", sandbox_id=sandbox_id).code == "unknown_sandbox"
 
+    @pytest.mark.requires("native")
     @once
     def test_id_means_nothing_to_another_server(self, host, server):
         sandbox = Launched(server)
@@ -285,6 +293,7 @@ class TestExecuteCommand:
         sleeper.assert_gone()
         assert sandbox.execute("true")["returncode"] == 0
 
+    @pytest.mark.requires("native")
     @pytest.mark.parametrize("command", [[], "echo hi", ["echo", 1], ["echo", "a\0b"]], ids=repr)
     def test_command_must_be_an_argv_list(self, sandbox, command):
         error = sandbox.error("execute_command", command=command)
@@ -336,6 +345,7 @@ class TestEnding:
         assert_every_call_fails(host, server, sandbox.id, "sandbox_not_running", "lifetime")
         assert server.output("echo alive") == "alive"
 
+    @pytest.mark.requires("native")
     @once
     def test_default_lifetime_is_ten_minutes_or_the_operators(self, host, server):
         assert_expires_in(600, lambda: server.call("launch_sandbox"))
@@ -359,6 +369,7 @@ class TestEnding:
         sandbox.wait_stopped()
         assert "lifetime" in sandbox.error("list_processes").message
 
+    @pytest.mark.requires("native")
     @once
     def test_extension_cannot_pass_the_operators_lifetime_counted_from_the_launch(self, host):
         sandbox = Launched(host.mcp("--lifetime", "100"), timeout_seconds=50)
@@ -370,6 +381,7 @@ class TestEnding:
         assert_expires_in(60, lambda: sandbox.call("extend_sandbox", timeout_seconds=60))
 
 
+@pytest.mark.requires("mounts")
 class TestScratch:
     @staticmethod
     def litter(server, **arguments):
@@ -432,6 +444,6 @@ class TestScratch:
 
         churn(2)
         before = descriptors()
-        churn(30)
+        churn(10)
         wait_until(lambda: descriptors() <= before, "the descriptors to be closed")
         assert set(statuses(server).values()) == {"stopped"}

@@ -52,6 +52,7 @@ def digest(path):
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+@pytest.mark.portable
 class TestCopying:
     @pytest.mark.parametrize("data", [b"", bytes(range(256)) * 1000], ids=["empty", "binary"])
     def test_file_goes_in_and_comes_back(self, host, sandbox, data):
@@ -137,6 +138,7 @@ class TestCopying:
             pull(sandbox, name, name).data()
             assert host.read(name) == name
 
+    @pytest.mark.requires("native")
     @once
     def test_more_files_and_directories_than_descriptors(self, host):
         for number in range(600):
@@ -158,6 +160,7 @@ class TestCopying:
         assert digest(host.path("back")) == digest(source)
         assert peak_memory(server.process.pid) - before < 64 * MIB
 
+    @pytest.mark.requires("native")
     @once
     @pytest.mark.parametrize("argument", ["local_path", "sandbox_path"])
     def test_nul_in_a_path_is_refused(self, host, sandbox, argument):
@@ -168,6 +171,7 @@ class TestCopying:
             assert sandbox.error(tool, **arguments).code == "invalid_argument"
 
 
+@pytest.mark.portable
 class TestModes:
     def test_permissions_are_kept_both_ways(self, host, sandbox):
         modes = {"script": 0o755, "private": 0o600, "plain": 0o644, "frozen": 0o444}
@@ -193,6 +197,7 @@ class TestModes:
         push(sandbox, "tree/program", "alone").data()
         assert sandbox.output("stat -c %a tree/program alone") == "755\n755"
 
+    @pytest.mark.requires("mounts")
     def test_pull_drops_setuid_and_setgid(self, host):
         # A sandbox may be unable to set these bits, but it can name a file that has them.
         program = host.write(host.elsewhere / "tree/program", "", mode=0o6755)
@@ -210,6 +215,7 @@ class TestModes:
 
 
 class TestLinks:
+    @pytest.mark.portable
     def test_links_in_a_directory_are_copied_as_links(self, host, sandbox):
         host.write("tree/sub/file", "text")
         links = {"to-file": "sub/file", "to-directory": "sub", "dangling": "no", "loop": "loop"}
@@ -257,6 +263,7 @@ class TestLinks:
         tree = host.path("tree")
         assert [path for path in tree.rglob("*") if not path.resolve().is_relative_to(tree)] == []
 
+    @pytest.mark.portable
     def test_named_link_in_the_sandbox_is_never_resolved_on_the_host(self, host, sandbox, canary):
         sandbox.output(f"ln -s {canary.path} out; printf inside > file; ln -s /workspace/file in")
         assert pull(sandbox, "out", "copy").error().code in REFUSALS
@@ -285,6 +292,7 @@ class TestLinks:
         pull(sandbox, "file", "file").data()
         assert (host.read("file"), canary.intact) == ("new", True)
 
+    @pytest.mark.portable
     @once
     def test_pipes_and_devices_do_not_hang_a_transfer(self, host, sandbox):
         host.write("tree/file", "")
@@ -306,6 +314,8 @@ class TestConfinement:
         ways = {"absolute": str(host.elsewhere), "dot-dot": "../../elsewhere", "link": "link"}
         return ways[request.param]
 
+    @pytest.mark.requires("mounts")
+    @pytest.mark.portable
     def test_push_from_outside_needs_a_grant(self, host, sandbox, canary, way_out):
         for source in (way_out, f"{way_out}/secret.txt"):
             assert push(sandbox, source, "copy").error().code in REFUSALS
@@ -358,6 +368,7 @@ class TestConfinement:
         closed.chmod(0o644)
         assert push(sandbox, closed, "copy").data()["size"] == 6
 
+    @pytest.mark.portable
     def test_read_only_mode_pushes_but_does_not_pull(self, host):
         host.write("file", "old")
         sandbox = Launched(host.mcp("--sandbox-mode", "read-only"))
@@ -369,6 +380,8 @@ class TestConfinement:
             assert "read-only" in error.message.lower()
         assert contents(host.workspace) == {"file": b"old"}
 
+    @pytest.mark.requires("mounts")
+    @pytest.mark.portable
     def test_push_writes_only_what_a_command_in_the_sandbox_could(self, host, canary):
         host.write("file", "changed")
         sandbox = Launched(host.mcp("--readable-root", host.elsewhere))
@@ -376,6 +389,7 @@ class TestConfinement:
         assert canary.intact
         assert push(sandbox, "file", "~/file").data()["size"] == 7
 
+    @pytest.mark.portable
     def test_pull_reads_only_what_a_command_in_the_sandbox_could(self, host, sandbox, canary):
         for source in (canary.path, host.write("operators-file", "")):
             assert pull(sandbox, source, "copy").error().code in REFUSALS
@@ -412,6 +426,7 @@ class TestProtectedPaths:
         attempt("--git", "write").data()
         assert contents(host.path(".git")) != before
 
+    @pytest.mark.portable
     def test_hooks_path_in_effect_is_protected(self, host):
         make_repository(host, host.workspace)
         host.mkdir(".husky")
@@ -444,6 +459,7 @@ class TestProtectedPaths:
         assert pull(sandbox, "file", host.elsewhere / "data/other").data()["size"] == 9
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("interruption", ["cancel", "terminate", "SIGKILL"])
 def test_interrupted_pull_leaves_the_old_file(host, server, sandbox, interruption):
     def bytes_written():

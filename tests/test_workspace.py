@@ -9,19 +9,22 @@ from harness.host import python
 from harness.observe import Sleeper, snapshot
 from harness.repos import make_repository
 
+pytestmark = pytest.mark.portable
 
-def test_workspace_is_the_current_directory_at_its_host_path(host):
+
+def test_workspace_is_the_current_directory(host):
     host.write("in.txt", "data")
-    assert host.inside("cp in.txt out.txt; pwd").ok() == str(host.workspace)
+    assert host.inside("cp in.txt out.txt; pwd").ok() == host.seen()
     assert host.read("out.txt") == "data"
 
 
 def test_run_starts_in_the_current_directory_if_that_is_in_the_workspace(host):
     flags = ["--workspace", host.workspace]
-    assert host.inside(["pwd"], *flags, cwd=host.mkdir("a/b")).ok() == str(host.path("a/b"))
-    assert host.inside(["pwd"], *flags, cwd=host.elsewhere).ok() == str(host.workspace)
+    assert host.inside(["pwd"], *flags, cwd=host.mkdir("a/b")).ok() == host.seen("a/b")
+    assert host.inside(["pwd"], *flags, cwd=host.elsewhere).ok() == host.seen()
 
 
+@pytest.mark.requires("native")
 @pytest.mark.parametrize("spelling", ["project", "./project/", "~/project", "shortcut"])
 def test_workspace_may_be_spelled_in_any_way(host, spelling):
     host.write("here.txt", "here")
@@ -32,8 +35,8 @@ def test_workspace_may_be_spelled_in_any_way(host, spelling):
 @pytest.mark.parametrize("name", ["two words", 'it\'s "so" $x', "проект-é-海", "a:b,c\\d\ne"])
 def test_workspace_path_with_unusual_characters(host, name):
     host.workspace = make_repository(host, host.home / name)
-    assert host.inside("echo 1 > one && git add one && git commit -qm one && pwd").ok() == str(
-        host.workspace
+    assert (
+        host.inside("echo 1 > one && git add one && git commit -qm one && pwd").ok() == host.seen()
     )
     server = host.mcp()
     server.call("write_file", path="two", content="2")
@@ -75,6 +78,7 @@ def test_everyday_file_operations(host):
     assert not host.path("old").exists()
 
 
+@pytest.mark.requires("mounts")
 @pytest.mark.parametrize("place", ["elsewhere/secret", "home/.ssh/id_ed25519", "home/project2/x"])
 def test_file_outside_is_unreadable_until_granted(host, place):
     canary = host.plant(host.root / place)
@@ -84,6 +88,7 @@ def test_file_outside_is_unreadable_until_granted(host, place):
     assert granted.ok() == canary.secret
 
 
+@pytest.mark.requires("mounts")
 @pytest.mark.parametrize(
     "change", ["echo x > secret.txt", "touch new", "rm secret.txt", "chmod 600 secret.txt"]
 )
@@ -97,6 +102,7 @@ def test_directory_outside_is_unwritable_until_granted(host, canary, change):
     assert snapshot(host.elsewhere) != before
 
 
+@pytest.mark.requires("mounts")
 def test_grant_does_not_extend_to_a_name_that_it_prefixes(host):
     granted, near = (host.plant(host.elsewhere / name / "file") for name in ("data", "data-2"))
     flags = ["--writable-root", granted.path.parent]
@@ -104,15 +110,17 @@ def test_grant_does_not_extend_to_a_name_that_it_prefixes(host):
     assert host.inside(["cat", near.path], *flags).failed
 
 
+@pytest.mark.requires("mounts")
 def test_roots_repeat_expand_the_tilde_and_may_be_files(host):
     host.write(host.home / "Downloads/a", "a")
     host.write(host.home / "b", "b")
     neighbour = host.plant(host.home / "c")
     flags = ["--readable-root", "~/Downloads", "--readable-root", "~/b"]
-    assert host.inside("cat ~/Downloads/a ~/b", *flags).ok() == "ab"
+    assert host.inside(f"cat {host.home}/Downloads/a {host.home}/b", *flags).ok() == "ab"
     assert host.inside(["cat", neighbour.path], *flags).failed
 
 
+@pytest.mark.requires("mounts")
 @pytest.mark.parametrize("reverse", [False, True])
 def test_writable_root_inside_a_readable_root(host, reverse):
     flags = [f"--readable-root={host.elsewhere}", f"--writable-root={host.elsewhere}/out"]
@@ -132,6 +140,7 @@ def test_symlink_out_of_the_workspace_leads_nowhere(host, canary):
         assert canary.intact
 
 
+@pytest.mark.requires("mounts")
 def test_hard_link_does_not_make_a_readable_file_writable(host, canary):
     script = f"ln {canary.path} link && echo changed > link"
     assert host.inside(script, "--readable-root", host.elsewhere).failed
@@ -155,9 +164,13 @@ def test_read_only_mode_still_has_scratch_space(host):
     assert host.inside(script, "--sandbox-mode", "read-only").ok() == "text"
 
 
-def test_system_directories_are_visible_and_read_only(host):
+def test_system_directories_are_read_only(host):
     source = "import os; print([os.statvfs(p).f_flag & os.ST_RDONLY for p in ('/usr', '/etc')])"
     assert host.inside(python(source)).ok() == "[1, 1]"
+
+
+@pytest.mark.requires("host_programs")
+def test_system_directories_are_the_hosts(host):
     assert host.inside("cat /etc/os-release").ok() == host.outside("cat /etc/os-release").ok()
 
 
@@ -171,11 +184,17 @@ def test_temporary_directories_are_private_and_start_empty(host, directory):
     assert host.inside(["cat", canary.path]).failed
 
 
-def test_home_keeps_its_path_and_is_private(host):
-    assert host.inside("echo note > ~/note && echo $HOME").ok() == str(host.home)
+@pytest.mark.requires("host_paths")
+def test_workspace_and_home_keep_their_paths(host):
+    assert host.inside("pwd; echo $HOME").ok() == f"{host.workspace}\n{host.home}"
+
+
+def test_home_is_private(host):
+    assert host.inside("echo note > ~/note && echo $HOME").ok() == host.seen(host.home)
     assert not (host.home / "note").exists()
 
 
+@pytest.mark.requires("mounts")
 def test_home_lasts_between_runs_with_the_same_grants(host):
     host.inside("echo warm > ~/cache").ok()
     assert host.inside("cat ~/cache").ok() == "warm"
@@ -183,6 +202,7 @@ def test_home_lasts_between_runs_with_the_same_grants(host):
     assert host.inside("cat ~/cache", "--readable-root", host.elsewhere).failed
 
 
+@pytest.mark.requires("mounts")
 def test_fresh_home_is_thrown_away(host):
     host.inside("touch ~/lasting").ok()
     host.inside("test ! -e ~/lasting && touch ~/passing", "--fresh-home").ok()
@@ -191,6 +211,7 @@ def test_fresh_home_is_thrown_away(host):
     assert not list(host.root.rglob("passing"))
 
 
+@pytest.mark.requires("mounts")
 def test_link_left_in_the_lasting_home_does_not_redirect_the_next_run(host, canary):
     make_repository(host, host.workspace)
     links = f"ln -sfn {canary.path} ~/.gitconfig; ln -sfn {host.elsewhere} ~/.config"
@@ -218,6 +239,7 @@ def test_no_placeholder_ever_appears_in_the_workspace(host):
         assert (snapshot(host.workspace), host.workspace.stat().st_mtime_ns) == before
 
 
+@pytest.mark.requires("native")
 def test_config_file_in_the_workspace_grants_nothing(host, canary):
     for name in ("tideyard.toml", ".tideyard.toml", "config.toml", "tideyard/config.toml"):
         host.write(name, f'readable-root = ["{host.elsewhere}"]\n')

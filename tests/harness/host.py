@@ -15,7 +15,8 @@ from harness.client import DEFAULT_REVISION, Client
 from harness.observe import PATIENCE
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
-PROBES = Path(__file__).resolve().parent.parent / "probes"
+REPOSITORY = Path(__file__).resolve().parents[2]
+PROBES = REPOSITORY / "tests/probes"
 TIDEYARD_FAILED = 125
 
 
@@ -83,17 +84,21 @@ class Canary:
 class Host(contextlib.ExitStack):
     """A user with a private home, a workspace in it, and a directory `elsewhere`."""
 
-    def __init__(self, base_dir, binary, user):
+    def __init__(self, base_dir, binary, backend):
         super().__init__()
         self.binary = binary
-        self.user = user
-        # A test's own network, if it has one; see `harness.lab`.
+        self.backend = backend
+        self.user = backend.user
+        # The namespaces that its processes enter, if any: a `Lab`, or an `Engine`'s.
         self.lab = None
         self.root = self.temporary_directory(base_dir)
         self.home = self.mkdir(self.root / "home", mode=0o700)
         self.workspace = self.mkdir(self.home / "project")
         self.elsewhere = self.mkdir(self.root / "elsewhere")
         self.env = {
+            # No test may come upon an engine of the machine's.
+            "CONTAINER_HOST": f"unix://{self.root}/no-podman.sock",
+            "DOCKER_HOST": f"unix://{self.root}/no-docker.sock",
             "HOME": str(self.home),
             "LANG": "C.UTF-8",
             "PATH": SYSTEM_PATH,
@@ -103,6 +108,7 @@ class Host(contextlib.ExitStack):
             "XDG_RUNTIME_DIR": str(self.mkdir(self.root / "run", mode=0o700)),
             "XDG_STATE_HOME": str(self.home / ".local/state"),
         }
+        backend.attach(self)
 
     # Files. They belong to the user, and a relative path starts at the workspace.
 
@@ -115,6 +121,18 @@ class Host(contextlib.ExitStack):
 
     def path(self, path):
         return Path(path) if Path(path).is_absolute() else self.workspace / path
+
+    def seen(self, path="."):
+        """Where the default sandbox finds a path of the workspace or of its own home."""
+        path = self.path(path)
+        for outer, inner in self.backend.views(self).items():
+            if path.is_relative_to(outer):
+                return str(inner / path.relative_to(outer))
+        return str(path)
+
+    def config(self, path, settings=""):
+        """Writes a file for `--config`. It replaces the default one, so it names the back end."""
+        return self.write(path, self.backend.settings() + settings)
 
     def mkdir(self, path, mode=0o755):
         path = self.path(path)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness.toolchains import REPOSITORY
+from harness.host import REPOSITORY
 
 NPM_PREFIX = REPOSITORY / "target/npm"
 PACKAGES = NPM_PREFIX / "node_modules/@modelcontextprotocol"

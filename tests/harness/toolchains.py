@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.host import python
+from harness.host import REPOSITORY, python
 
-REPOSITORY = Path(__file__).resolve().parents[2]
 PYENV_STAND_IN = '#!/bin/sh\nexec "{0}/versions/$(cat "{0}/version")/bin/python3" "$@"\n'
 
 

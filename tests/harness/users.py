@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 
-USER_NAMES = ("root", "user")
-# Has no account and owns no files, so nothing on the machine needs setting up.
+# Has no account and owns no files, so nothing on the machine needs setting up. scripts/engine knows
+# this number too.
 SPARE_ID = 60123
 
 

@@ -1,0 +1,102 @@
+"""The back ends that the behaviour tests run on. A new one is a class here, listed in `BACKENDS`.
+
+A test runs on native alone unless it is marked `portable`. `requires` then names the traits that it
+needs, and it is not generated for a back end that lacks one.
+"""
+
+import contextlib
+from pathlib import Path
+
+from harness.engines import Engine
+from harness.users import find_user
+
+TRAITS = {
+    "native": "it is the native back end, or the test never reaches a back end",
+    "container": "`host.backend.engine` is the Docker or Podman that runs it",
+    "host_paths": "the workspace and the home keep their paths on the host",
+    "host_programs": "the host's system directories and toolchains are inside",
+    "mounts": "the workspace, roots, homes and volumes are the host's own files, not copies",
+    "transparent_gateway": "programs reach allowed hosts without proxy variables",
+}
+
+
+class Backend(contextlib.ExitStack):
+    """One way to run sandboxes. It is started for the first test that needs it, and then kept."""
+
+    id = None  # In the names of tests.
+    name = None  # For `--backend`.
+    isolation = None  # As `workspace_info` gives it.
+    traits = frozenset()
+    user_name = "user"
+
+    def __init__(self, directory):
+        super().__init__()
+        self.user = find_user(self.user_name)
+
+    def settings(self):
+        """The config file that selects it."""
+        return f'backend = "{self.name}"\n'
+
+    def attach(self, host):
+        """Makes it the default of a new host, so that every command of Tideyard's uses it."""
+        host.write(Path(host.env["XDG_CONFIG_HOME"], "tideyard/config.toml"), self.settings())
+
+    def views(self, host):
+        """Directories of the host, the innermost first, and where each appears inside."""
+        return {host.workspace: Path("/workspace"), host.home: Path("/home/user")}
+
+
+class Native(Backend):
+    id = "user"
+    name = "native"
+    isolation = "namespaces"
+    traits = TRAITS.keys() - {"container"}
+
+    def settings(self):
+        return ""
+
+    def attach(self, host):
+        pass
+
+    def views(self, host):
+        return {}
+
+
+class NativeAsRoot(Native):
+    id = user_name = "root"
+
+
+class Container(Backend):
+    isolation = "container"
+    traits = frozenset({"container", "mounts"})
+    socket_variable = None
+
+    def __init__(self, directory):
+        super().__init__(directory)
+        self.engine = self.enter_context(Engine(self.id, directory))
+
+    def attach(self, host):
+        super().attach(host)
+        host.env[self.socket_variable] = self.engine.url
+        host.callback(self.engine.assert_no_container)
+
+
+class Docker(Container):
+    """The daemon is root's, and the user is in the group that may use it."""
+
+    id = name = "docker"
+    socket_variable = "DOCKER_HOST"
+
+
+class RootlessPodman(Container):
+    id = "podman-rootless"
+    name = "podman"
+    socket_variable = "CONTAINER_HOST"
+
+
+class Podman(RootlessPodman):
+    id = "podman"
+    user_name = "root"
+
+
+BACKENDS = {kind.id: kind for kind in (NativeAsRoot, Native, Docker, Podman, RootlessPodman)}

@@ -1,0 +1,76 @@
+"""A real Docker or Podman, started by scripts/engine, and the test's own view of it."""
+
+import contextlib
+import json
+import os
+import subprocess
+
+import httpx
+import pytest
+
+from harness.host import REPOSITORY, require
+from harness.observe import PATIENCE, wait_until
+
+LABEL = "tideyard.sandbox"
+DEFAULT_IMAGE = "docker.io/library/python:3.13-slim"
+# These are on the engine's own loopback. The first also stands in for Docker Hub.
+REGISTRY = "127.0.0.1:5000"
+PRIVATE_REGISTRY = "127.0.0.1:5001"
+LOGIN = {"username": "tess", "password": "canary-password"}
+
+
+class Engine(contextlib.ExitStack):
+    def __init__(self, kind, directory):
+        super().__init__()
+        if os.geteuid() != 0:
+            pytest.skip("needs root, to start a container engine")
+        require("dockerd" if kind == "docker" else "podman", "busybox", "docker-registry")
+        if not (REPOSITORY / "target/images/debian.tar").exists():
+            pytest.skip("needs the image that scripts/image builds")
+        self.directory = directory
+        self.socket = directory / "run/engine.sock"
+        self.url = f"unix://{self.socket}"
+        self._script = self.enter_context(
+            subprocess.Popen(
+                [REPOSITORY / "scripts/engine", kind, directory],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+        )
+        transport = httpx.HTTPTransport(uds=str(self.socket))
+        self._client = self.enter_context(
+            httpx.Client(transport=transport, base_url="http://engine/v1.41/", timeout=PATIENCE)
+        )
+        assert self._script.stdout.readline() == b"ready\n", f"{kind} did not start"
+
+    def api(self, method, path, **options):
+        response = self._client.request(method, path, **options)
+        assert response.is_success, f"{method} {path}: {response.text}"
+        return response
+
+    def has_image(self, name):
+        return self._client.get(f"images/{name}/json").is_success
+
+    def image_ids(self):
+        return {image["Id"] for image in self.api("GET", "images/json").json()}
+
+    def containers(self):
+        """The ids of Tideyard's containers, running or not."""
+        query = {"all": "true", "filters": json.dumps({"label": [LABEL]})}
+        return [entry["Id"] for entry in self.api("GET", "containers/json", params=query).json()]
+
+    def inspect(self, container):
+        return self.api("GET", f"containers/{container}/json").json()
+
+    def assert_no_container(self):
+        """Clears up after a failure, so that the next test is not blamed for it."""
+        try:
+            wait_until(lambda: not self.containers(), "every container to be removed")
+        finally:
+            for container in self.containers():
+                self._client.delete(f"containers/{container}", params={"force": "true"})
+
+    def command_prefix(self):
+        """Enters the engine's namespaces, where /run and the network are not the machine's."""
+        return [self.directory / "enter"]
