@@ -139,3 +139,11 @@ def test_printed_config_starts_the_same_server_from_anywhere(host, canary):
 def test_print_config_checks_the_flags(host):
     result = host.tideyard("mcp", "--workspace", "missing", "--print-config")
     assert (result.code, result.out) == (2, "")
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize("flag", ["--allow-root", "--image=debian", "--runtime=runsc"])
+def test_native_refuses_a_container_flag_and_names_the_back_ends_that_can(host, flag):
+    result = host.tideyard("run", flag, "--", "touch", "ran")
+    assert (result.code, host.path("ran").exists()) == (125, False)
+    assert all(word in result.err for word in (flag.partition("=")[0], "docker", "podman"))

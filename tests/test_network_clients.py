@@ -3,12 +3,12 @@
 import io
 import json
 import tarfile
-import zipfile
 
 import pytest
 
 from harness.host import python
 from harness.lab import API, allow
+from harness.mocks import pebble_index
 from harness.repos import git, make_repository
 
 pytestmark = pytest.mark.portable
@@ -18,19 +18,6 @@ pytestmark = pytest.mark.portable
 def site(lab):
     lab.trust_sites()
     return lab.site(API, ports=(80, 443))
-
-
-def wheel():
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as files:
-        files.writestr("pebble.py", "ANSWER = 42\n")
-        for name, content in {
-            "METADATA": "Metadata-Version: 2.1\nName: pebble\nVersion: 1.0\n",
-            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-            "RECORD": "",
-        }.items():
-            files.writestr(f"pebble-1.0.dist-info/{name}", content)
-    return archive.getvalue()
 
 
 def npm_package(manifest):
@@ -47,9 +34,7 @@ def npm_package(manifest):
 
 
 def test_pip_install_needs_just_its_index(host, site, gateway):
-    name = "pebble-1.0-py3-none-any.whl"
-    site.pages["/simple/pebble/"] = f'<!DOCTYPE html><a href="/{name}">{name}</a>'.encode()
-    site.pages[f"/{name}"] = wheel()
+    site.pages |= pebble_index()
     if host.outside(python("import ensurepip")).code != 0:
         pytest.skip("needs python3-venv installed system-wide")
     host.inside("python3 -m venv .venv").ok()

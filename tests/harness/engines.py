@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import httpx
 import pytest
 
-from harness.host import REPOSITORY, require
+from harness.host import REPOSITORY, SYSTEM_PATH, require
 from harness.observe import PATIENCE, wait_until
 
 LABEL = "tideyard.sandbox"
@@ -29,6 +32,7 @@ class Engine(contextlib.ExitStack):
             pytest.skip("needs the image that scripts/image builds")
         self.directory = directory
         self.socket = directory / "run/engine.sock"
+        self.www = directory / "www"
         self.url = f"unix://{self.socket}"
         self._script = self.enter_context(
             subprocess.Popen(
@@ -55,9 +59,9 @@ class Engine(contextlib.ExitStack):
     def image_ids(self):
         return {image["Id"] for image in self.api("GET", "images/json").json()}
 
-    def containers(self):
+    def containers(self, anybodys=False):
         """The ids of Tideyard's containers, running or not."""
-        query = {"all": "true", "filters": json.dumps({"label": [LABEL]})}
+        query = {"all": "true", "filters": json.dumps({} if anybodys else {"label": [LABEL]})}
         return [entry["Id"] for entry in self.api("GET", "containers/json", params=query).json()]
 
     def inspect(self, container):
@@ -74,3 +78,25 @@ class Engine(contextlib.ExitStack):
     def command_prefix(self):
         """Enters the engine's namespaces, where /run and the network are not the machine's."""
         return [self.directory / "enter"]
+
+    def run(self, *argv):
+        """Runs a command as root in the engine's namespaces, and returns its output."""
+        argv = [*self.command_prefix(), *argv]
+        return subprocess.check_output(argv, env={"PATH": SYSTEM_PATH}, text=True)
+
+    def serve(self, pages):
+        """Replaces all that builds find at the image's package source."""
+        for directory in filter(Path.is_dir, self.www.iterdir()):
+            shutil.rmtree(directory)
+        for path, content in pages.items():
+            file = self.www / re.sub("/$", "/index.html", path).lstrip("/")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+
+    def podman_variables(self):
+        """With these, a `podman` in the engine's namespaces shares its images and containers."""
+        return dict(line.split("=", 1) for line in (self.directory / "env").read_text().split())
+
+    def services(self):
+        """The ids of the processes in the engine's namespaces that serve Podman's API."""
+        return set(self.run("pgrep", "--full", "podman.* system service").split())

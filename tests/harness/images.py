@@ -20,10 +20,10 @@ ARCHITECTURE, OTHER_ARCHITECTURE = (
 )
 
 
-def archive(files, compression=""):
+def archive(files):
     """A tar file of paths, each with its bytes, or with a string that a link points at."""
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as tar:
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name in sorted({str(parent) for path in files for parent in Path(path).parents[:-1]}):
             entry = tarfile.TarInfo(name)
             entry.type, entry.mode = tarfile.DIRTYPE, 0o755

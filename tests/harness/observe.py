@@ -44,6 +44,11 @@ class Sleeper:
         wait_until(lambda: not self.pids(), f"every `{self}` to end", within)
 
 
+def children(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for path in lists for child in path.read_text().split()]
+
+
 def peak_memory(pid):
     """The most that a process has had resident, in bytes."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()

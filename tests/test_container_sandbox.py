@@ -1,0 +1,306 @@
+"""What is particular to the inside of a container: its image, its rights and its limits."""
+
+import stat
+
+import pytest
+
+from harness import debs, images
+from harness.engines import DEFAULT_IMAGE
+from harness.host import TIDEYARD_FAILED, python
+from harness.lab import API, PRIVATE, allow, curl
+from harness.repos import make_repository
+from harness.sandboxes import Launched, statuses
+
+pytestmark = [pytest.mark.portable, pytest.mark.requires("container")]
+rootful = pytest.mark.only_on("docker", "podman")
+MIB = 1 << 20
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, SYS_CHROOT and SETFCAP.
+PACKAGE_MANAGERS_CAPABILITIES = sum(1 << bit for bit in (0, 1, 3, 4, 5, 6, 7, 8, 18, 31))
+
+
+def status(text):
+    return {name: value.strip() for name, _, value in (x.partition(":") for x in text.splitlines())}
+
+
+def host_config(engine, server):
+    server.output("true")
+    (container,) = engine.containers()
+    return engine.inspect(container)["HostConfig"]
+
+
+class TestAnyImage:
+    def test_default_is_slim_python_and_nothing_of_the_hosts(self, host, engine, server):
+        host.prepend_path(host.write(host.home / ".cargo/bin/cargo", "", mode=0o755).parent)
+        assert host.inside("command -v cargo || test -e /usr/bin/docker-registry").failed
+        host.outside("command -v cargo && test -e /usr/bin/docker-registry").ok()
+        assert server.output("python3 -c 'print(6 * 7)'") == "42"
+        image = engine.api("GET", f"images/{DEFAULT_IMAGE}/json").json()["Id"]
+        wanted = image.removeprefix("sha256:")
+        assert any(wanted in engine.inspect(id)["Image"] for id in engine.containers())
+
+    def test_guest_is_pid_1_whatever_the_entry_point(self, host, engine):
+        image = images.load(engine, Entrypoint=["/bin/false"], Cmd=["no"], WorkingDir="/bin")
+        first, cwd = (
+            host.inside(["sh", "-c", "cat /proc/1/comm; pwd"], "--image", image).ok().split()
+        )
+        assert ("guest" in first or "tideyard" in first, cwd) == (True, "/workspace")
+
+    def test_image_without_a_shell(self, host, engine):
+        flags = ["--image", images.load(engine, images.only("cat"))]
+        host.write("file", "text")
+        assert host.inside(["cat", "file"], *flags).ok() == "text"
+        server = host.mcp(*flags)
+        sandbox = Launched(server)
+        sandbox.call("write_file", path="note", content="no shell needed")
+        assert sandbox.execute("cat", "note")["stdout"] == "no shell needed"
+        result = server.begin("run_command", {"command": "true"}).request.result()
+        assert result.get("isError") or result["structuredContent"]["exit_code"] == 127
+        assert "sh" in result["content"][0]["text"]
+
+    def test_image_without_bash_gets_sh(self, host, engine):
+        flags = ["--image", images.load(engine)]
+        assert host.mcp(*flags).output("echo $((6 * 7))") == "42"
+        assert host.tideyard("run", *flags, input="echo $((6 * 7))\n").ok() == "42"
+
+    def test_images_variables_apply_below_the_users(self, host, engine):
+        files = images.busybox() | {"opt/tools/greet": b"#!/bin/sh\necho $COLOUR $SHAPE\n"}
+        variables = ["PATH=/opt/tools:/bin", "COLOUR=teal", "SHAPE=a=b c"]
+        flags = ["--image", images.load(engine, files, Env=variables)]
+        assert host.inside(["greet"], *flags).ok() == "teal a=b c"
+        assert host.inside(["greet"], *flags, "--env", "COLOUR=red").ok() == "red a=b c"
+        server = host.mcp(*flags)
+        assert server.output("greet") == "teal a=b c"
+        assert Launched(server, env={"SHAPE": "round"}).execute("greet")["stdout"] == "teal round\n"
+
+    @pytest.mark.parametrize("owner", ["1234:1234", "no-such-user"], ids=["number", "unknown"])
+    def test_files_belong_to_the_user_whatever_the_images_is(self, host, engine, owner):
+        flags = ["--image", images.load(engine, User=owner)]
+        host.inside(["sh", "-c", "touch by-command ~/note /tmp/note"], *flags).ok()
+        host.mcp(*flags).call("write_file", path="by-tool", content="")
+        for name in ("by-command", "by-tool"):
+            info = host.path(name).stat()
+            assert (info.st_uid, info.st_gid) == (host.user.uid, host.user.gid)
+
+    def test_user_has_a_name(self, host):
+        source = "import getpass, os, pwd; getpass.getuser(); print(pwd.getpwuid(os.getuid())[5])"
+        assert host.inside(python(source)).ok() == "/home/user"
+
+    def test_hosts_ca_location_does_not_hide_the_images(self, host):
+        host.env["SSL_CERT_DIR"] = "/no/such/directory"
+        source = "import ssl; print(len(ssl.create_default_context().get_ca_certs()) > 50)"
+        assert host.inside(python(source)).ok() == "True"
+
+    def test_guest_binary_is_used_in_place_of_the_embedded_one(self, host, engine):
+        server = host.mcp()
+        server.output("true")
+        pid = engine.inspect(engine.containers()[0])["State"]["Pid"]
+        guest = host.elsewhere / "guest"
+        engine.run("cp", f"/proc/{pid}/exe", guest)
+        assert host.inside("echo ran", "--guest-binary", guest).ok() == "ran"
+        for content in (b"", b"not a program", images.busybox()["bin/busybox"]):
+            host.write(guest, content, mode=0o755)
+            result = host.tideyard("run", "--guest-binary", guest, "--", "touch", "ran")
+            assert (result.code, host.path("ran").exists()) == (TIDEYARD_FAILED, False)
+            assert "guest" in result.err
+
+
+class TestRights:
+    def test_engine_is_asked_for_no_capability_and_no_network(self, engine, server):
+        config = host_config(engine, server)
+        assert (config["NetworkMode"], config["Privileged"]) == ("none", False)
+        assert "no-new-privileges" in str(config["SecurityOpt"])
+        for process in ("1", "self"):
+            found = status(server.output(f"cat /proc/{process}/status"))
+            assert [int(found[name], 16) for name in ("CapPrm", "CapEff", "CapBnd")] == [0, 0, 0]
+
+    def test_engines_network_is_out_of_reach_even_with_a_gateway(self, host, engine):
+        (engine.www / "page").write_text("engine's")
+        assert engine.run(*curl(f"{PRIVATE}/page")) == "engine's"
+        host.lab = engine
+        fetch = curl("--noproxy", "*", f"{PRIVATE}/page")
+        assert host.inside(fetch, "--network").failed
+        assert host.inside(curl(f"{PRIVATE}/page"), *allow(PRIVATE)).ok() == "engine's"
+
+    def test_engines_socket_is_out_of_reach(self, host, engine):
+        ping = curl("--unix-socket", engine.socket, "http://engine/_ping")
+        assert host.outside(ping).ok() == "OK"
+        assert host.inside(ping).failed
+        # A socket needs no write access to its file system, so a read-only mount does not close it.
+        granted = host.tideyard("run", "--readable-root", engine.socket.parent, "--", *ping)
+        assert (granted.code != 0, granted.out) == (True, "")
+
+    @pytest.mark.usefixtures("lab")
+    def test_gateway_is_a_proxy(self, host):
+        assert host.mcp(*allow(API)).call("workspace_info")["network_mode"] == "proxy"
+        result = host.tideyard("run", "--network-mode=transparent", *allow(API), "--", "true")
+        assert result.code == TIDEYARD_FAILED
+        assert "--network-mode" in result.err
+
+    def test_isolation_level_is_natives_alone(self, host):
+        result = host.tideyard("run", "--isolation=no-landlock", "--", "true")
+        assert result.code == TIDEYARD_FAILED
+        assert "--isolation" in result.err
+
+    def test_output_is_not_kept_in_the_engines_log(self, engine, server):
+        assert host_config(engine, server)["LogConfig"]["Type"] == "none"
+
+    def test_variables_are_not_shown_to_the_engines_other_users(self, host, engine):
+        server = host.mcp("--env", "GIVEN=canary-1")
+        sandbox = Launched(server, secrets={"SECRET": "canary-2"})
+        assert sandbox.output("echo $GIVEN $SECRET") == "canary-1 canary-2"
+        assert "canary" not in str([engine.inspect(id) for id in engine.containers()])
+
+
+class TestAllowRoot:
+    def test_root_file_system_is_writable_only_with_it_and_does_not_last(self, host):
+        assert host.inside("touch /usr/made || sudo touch /usr/made").code != 0
+        host.inside("sudo touch /usr/made && test -e /usr/made", "--allow-root").ok()
+        assert host.inside("test -e /usr/made", "--allow-root").failed
+
+    def test_sudo_passes_on_arguments_streams_and_the_exit_code(self, host):
+        script = "echo in | sudo sh -c 'id -u; pwd; cat; echo \"$0\" >&2; exit 7' 'a b'"
+        result = host.inside(script, "--allow-root")
+        assert (result.code, result.out, result.err) == (7, "0\n/workspace\nin\n", "a b\n")
+        assert host.mcp("--allow-root").run(script)["exit_code"] == 7
+
+    def test_sudo_takes_its_everyday_options(self, host):
+        script = """set -e; export KEPT=kept
+            sudo -n -H -u root -- id -u; sudo -E printenv KEPT; sudo GIVEN=given printenv GIVEN"""
+        assert host.inside(script, "--allow-root").ok().split() == ["0", "kept", "given"]
+
+    def test_sudo_needs_nothing_of_the_image(self, host, engine):
+        flags = ["--allow-root", "--image", images.load(engine, images.only("id"))]
+        assert host.inside(["sudo", "id", "-u"], *flags).ok() == "0"
+
+    def test_sudo_apt_get_installs_through_the_gateway(self, host, lab):
+        lab.site(address=PRIVATE).pages |= debs.repository("pebble")
+        script = "sudo apt-get update >&2 && sudo apt-get install -y pebble >&2 && pebble"
+        assert host.inside(script, "--allow-root", *allow(PRIVATE)).ok() == "pebble is installed"
+
+    def test_root_has_only_what_a_package_manager_needs(self, host):
+        found = status(host.inside("sudo cat /proc/self/status", "--allow-root").ok())
+        assert int(found["CapEff"], 16)
+        assert int(found["CapBnd"], 16) & ~PACKAGE_MANAGERS_CAPABILITIES == 0
+
+    @pytest.mark.parametrize(
+        "change",
+        ["touch .git/hooks/pre-commit", "rm .git/config", "umount .git/hooks", "mv .git moved"],
+    )
+    def test_protected_paths_hold_against_root(self, host, change):
+        make_repository(host, host.workspace)
+        assert host.inside(f"sudo {change}", "--allow-root").failed
+        host.inside("sudo touch .git/other", "--allow-root").ok()
+
+    def test_read_only_mode_holds_against_root(self, host):
+        assert host.inside("sudo touch made", "--allow-root", "--sandbox-mode=read-only").failed
+        host.inside("sudo touch made", "--allow-root").ok()
+
+    def test_files_in_the_workspace_still_belong_to_the_user(self, host):
+        host.inside("touch plain; sudo mkdir folder; sudo touch folder/file", "--allow-root").ok()
+        for name in ("plain", "folder", "folder/file"):
+            assert (name, host.path(name).stat().st_uid) == (name, host.user.uid)
+
+    def test_root_leaves_no_setuid_program_or_device_on_the_host(self, host):
+        host.inside("sudo sh -c 'cp /bin/sh .; chmod 4755 sh; mknod null c 1 3'", "--allow-root")
+        assert host.path("sh").stat().st_mode & stat.S_ISUID == 0
+        assert not host.path("null").is_char_device()
+
+    def test_what_root_leaves_in_a_throw_away_sandbox_is_removed(self, host):
+        server = host.mcp("--allow-root")
+        Launched(server).output(
+            "sudo sh -c 'for d in . $0; do mkdir $d/a; : > $d/a/litter; done' ~"
+        )
+        assert list(host.root.rglob("litter"))
+        assert server.close() == 0
+        assert not list(host.root.rglob("litter"))
+
+
+class TestRuntime:
+    @rootful
+    @pytest.mark.needs("runsc")
+    def test_gvisor(self, host, lab, canary):
+        lab.site(API)
+        assert "gVisor" not in host.inside("dmesg; true").out
+        server = host.mcp("--runtime", "runsc", *allow(API))
+        assert "gVisor" in server.output("dmesg")
+        server.call("write_file", path="index.html", content="from gVisor")
+        assert host.path("index.html").stat().st_uid == host.user.uid
+        assert server.output(f"curl -sS {API}") == "hello"
+        assert server.run(f"cat {canary.path}")["exit_code"] == 1
+        assert server.run("sleep 99", timeout_seconds=1)["killed"] == "timeout"
+        server.expect(server.start("python3 -u -m http.server 8080", pty=True), "Serving HTTP")
+        url = server.call("expose_port", port=8080)["url"]
+        assert host.outside(curl(url)).ok() == "from gVisor"
+        assert server.call("run_code", code="6 * 7")["result"] == "42"
+
+    def test_unknown_runtime_is_never_replaced_by_the_default(self, host):
+        result = host.tideyard("run", "--runtime", "frobnicate", "--", "touch", "ran")
+        assert (result.code, host.path("ran").exists()) == (TIDEYARD_FAILED, False)
+        assert "frobnicate" in result.err
+
+
+class TestLimits:
+    """That they hold is shown by test_limits.py."""
+
+    FLAGS = ("--memory=128m", "--cpus=1", "--max-processes=64")
+
+    @rootful
+    def test_engine_is_given_them(self, host, engine):
+        server = host.mcp(*self.FLAGS)
+        config = host_config(engine, server)
+        # The guest needs a little of each for itself.
+        assert 128 * MIB <= config["Memory"] == config["MemorySwap"] <= 192 * MIB
+        assert 64 <= config["PidsLimit"] <= 128
+        assert config["NanoCpus"] == 1e9 or config["CpuQuota"] == config["CpuPeriod"] > 0
+        assert "cgroup" in server.call("workspace_info")["limits"]["cpus"]["enforced_by"]
+
+    @pytest.mark.only_on("podman-rootless")
+    def test_engine_that_ignores_them_gets_no_credit(self, host):
+        server = host.mcp(*self.FLAGS)
+        assert "libpod" not in server.output("cat /proc/self/cgroup")
+        limits = server.call("workspace_info")["limits"]
+        assert not any(
+            "cgroup" in limit["enforced_by"] for limit in limits.values() if limit["value"]
+        )
+        assert host.tideyard("run", "--cpus=0.5", "--", "true").code == TIDEYARD_FAILED
+
+
+class TestGpus:
+    @pytest.fixture
+    def driver(self, engine, host):
+        (engine.directory / "gpus").touch()
+        host.callback((engine.directory / "gpus").unlink)
+
+    def test_operator_must_allow_them(self, server):
+        error = server.error("launch_sandbox", gpu_count=1)
+        assert error.code in ("permission_denied", "limit_reached")
+        assert "--max-gpus" in error.message
+
+    def test_engine_that_has_none_is_not_passed_off_as_having_them(self, host):
+        server = host.mcp("--max-gpus", "1")
+        assert "gpu" in server.error("launch_sandbox", gpu_count=1).message.lower()
+        assert "running" not in statuses(server).values()
+
+    @pytest.mark.only_on("docker")
+    @pytest.mark.usefixtures("driver")
+    def test_budget_covers_all_of_a_servers_sandboxes(self, host, engine):
+        def requested():
+            configs = [engine.inspect(id)["HostConfig"] for id in engine.containers()]
+            requests = [request for it in configs for request in it["DeviceRequests"] or []]
+            return sorted(max(it["Count"], len(it["DeviceIDs"] or [])) for it in requests)
+
+        server = host.mcp("--max-gpus", "3")
+        server.output("true")
+        first = Launched(server, gpu_count=2)
+        assert "--max-gpus" in server.error("launch_sandbox", gpu_count=2).message
+        Launched(server, gpu_count=1)
+        assert requested() == [1, 2]
+        first.call("terminate_sandbox")
+        assert Launched(server, gpu_count=2).output("echo ran") == "ran"
+
+    @pytest.mark.only_on("docker")
+    @pytest.mark.usefixtures("driver")
+    def test_type_cannot_be_chosen(self, host):
+        error = host.mcp("--max-gpus", "1").error("launch_sandbox", gpu_type="A100", gpu_count=1)
+        assert error.code == "unsupported"
+        assert "gpu_type" in error.message
