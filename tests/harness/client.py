@@ -23,6 +23,7 @@ CLIENT_INFO = {"name": "tideyard-tests", "version": "1"}
 ERROR_CODES = {
     "already_exists",
     "ambiguous_match",
+    "backend_unavailable",
     "input_blocked",
     "install_failed",
     "internal",
