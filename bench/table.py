@@ -15,7 +15,8 @@ def render(rows: Iterable[Row]) -> str:
 
 def _cells(row: Row) -> tuple[str, ...]:
     if row.ours is None:
-        return row.measure, row.failure, "", "", "", "FAILED"
+        result = "skipped" if row.skipped else "FAILED"
+        return row.measure, row.skipped or row.failure, "", "", "", result
     peer, ratio, theirs = "", "", math.nan
     if row.peer:
         name, theirs = row.peer

@@ -21,6 +21,7 @@ declare -A SYSTEM_PACKAGES=(
     [newuidmap]=uidmap
     [node]=nodejs
     [npm]=npm
+    [pgrep]=procps
     [podman]=podman
     [python3]=python3
     [runc]=runc

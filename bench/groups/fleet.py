@@ -42,7 +42,7 @@ def measure(lab: Lab) -> Iterator[Row]:
 def _launch(lab: Lab) -> Row:
     name = "`launch_sandbox` and a first command"
     with _server(lab) as client:
-        first_result = partial(_time_first_result, client)
+        first_result = partial(time_first_result, client)
         return BUBBLEWRAP.compare(lab, name, first_result, lab.size(200, quick=30), at_most(1))
 
 
@@ -120,7 +120,7 @@ def _run_true(client: mcp.Client, sandboxes: list[mcp.Json]) -> None:
         expect("the result of true", (result["returncode"], result["stderr"]), (0, ""))
 
 
-def _time_first_result(client: mcp.Client) -> float:
+def time_first_result(client: mcp.Client) -> float:
     started = _start(client)
     client.call("terminate_sandbox", sandbox_id=started.sandbox)
     return started.first_result_seconds
