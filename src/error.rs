@@ -46,6 +46,12 @@ pub enum ErrorCode {
     TooLarge,
     /// A limit on sandboxes, processes or descriptors was reached.
     LimitReached,
+    /// An image or a package is still being prepared. The work goes on, so call again.
+    Preparing,
+    /// A package could not be installed.
+    InstallFailed,
+    /// The container engine or the service does not answer, or has failed.
+    BackendUnavailable,
     /// The back end cannot do what was asked.
     Unsupported,
     /// No sandbox has that id.
@@ -78,6 +84,9 @@ impl ErrorCode {
             Self::NotText => "not_text",
             Self::TooLarge => "too_large",
             Self::LimitReached => "limit_reached",
+            Self::InstallFailed => "install_failed",
+            Self::Preparing => "still_preparing",
+            Self::BackendUnavailable => "backend_unavailable",
             Self::Unsupported => "unsupported",
             Self::UnknownSandbox => "unknown_sandbox",
             Self::SandboxNotRunning => "sandbox_not_running",

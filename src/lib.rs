@@ -58,6 +58,7 @@ mod link;
 mod mcp;
 mod packages;
 mod policy;
+mod progress;
 #[cfg(feature = "mcp")]
 mod rpc;
 mod sandbox;

@@ -1,39 +1,89 @@
 //! Where sandboxes run. A back end only makes a place, starts the guest there, and hands over a stream.
 
+#[cfg(feature = "containers")]
+mod container;
+pub(crate) mod guest_program;
 pub(crate) mod native;
+mod replaced;
+mod seccomp;
+mod support;
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::guest::wire::Claim;
+use crate::guest::wire::{Account, Claim};
 use crate::link::{Reader, Writer};
 use crate::policy::paths::Link;
 use crate::policy::{self, Policy};
+use crate::progress::Progress;
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// The name of the account that commands run under.
 pub(crate) const USER: &str = "user";
+/// What root's sandboxes run as. It is in a range that neither distributions nor systemd assign, and low
+/// enough for every archive format.
+const RESERVED_ID: u32 = 65529;
 /// Where [`Instance::share`] puts things.
 pub(crate) const SHARED: &str = "/.tideyard/shared";
 
 pub(crate) trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
-    /// Finding this out may take work, so ask only when it matters.
-    fn enforcement(&self) -> Enforcement;
+    /// Pulls or builds what a launch needs. A launch does that too, so this is for callers that must
+    /// know what takes so long.
+    fn prepare(&self, _: &Policy, _: Progress) -> Option<BoxFuture<'static, Result<()>>> {
+        None
+    }
 
     fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>>;
 }
 
-/// The back end that the policy names.
-pub(crate) fn select(policy: &Policy) -> Box<dyn Backend> {
-    match policy.backend {
+/// The back end that the policy names, if it can honour the rest of the policy.
+pub(crate) fn select(policy: &Policy) -> Result<Box<dyn Backend>> {
+    let backend: Box<dyn Backend> = match policy.backend {
         policy::Backend::Native => Box::new(native::Native::new(policy.isolation)),
-    }
+        #[cfg(feature = "containers")]
+        policy::Backend::Docker => Box::new(container::Kind::Docker),
+        #[cfg(feature = "containers")]
+        policy::Backend::Podman => Box::new(container::Kind::Podman),
+        #[allow(unreachable_patterns, reason = "each build leaves other ones out")]
+        other => return Err(support::left_out(other)),
+    };
+    support::check(policy, &backend.capabilities()).map(|()| backend)
+}
+
+/// Whether each of the other back ends answers.
+pub(crate) async fn findings() -> Vec<Finding> {
+    Vec::from([
+        #[cfg(feature = "containers")]
+        container::Kind::Docker.finding().await,
+        #[cfg(feature = "containers")]
+        container::Kind::Podman.finding().await,
+    ])
+}
+
+/// The account's lines for /etc/passwd and /etc/group.
+fn account_entries(uid: u32, gid: u32, home: &std::path::Path) -> [(&'static str, String); 2] {
+    let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
+    [
+        ("/etc/passwd", format!("{USER}:x:{uid}:{gid}::{home}:/bin/sh\n")),
+        ("/etc/group", format!("{USER}:x:{gid}:\n")),
+    ]
+}
+
+/// Those two files, whole. The host's or the image's may not list the user.
+fn account_files(uid: u32, gid: u32, home: &std::path::Path) -> [(&'static str, String); 2] {
+    let [(passwd, user), (group, own)] = account_entries(uid, gid, home);
+    [
+        (passwd, user + "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"),
+        (group, own + "root:x:0:\nnogroup:x:65534:\n"),
+    ]
 }
 
 /// All that the layers above may know about a back end.
@@ -49,13 +99,15 @@ pub(crate) struct Capabilities {
     pub lends_descriptors: bool,
     /// The host's programs and toolchains are visible. Otherwise an image's are.
     pub shows_host: bool,
+    /// Takes `--python-version`, `--apt-package` and `--containerfile`.
+    pub builds_images: bool,
+    pub has_runtimes: bool,
+    pub has_gpus: bool,
 }
 
 /// How each limit is enforced, in words.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Enforcement {
-    /// The back end leaves the memory limit to the guest.
-    pub guest_watches_memory: bool,
     pub memory: &'static str,
     pub cpus: &'static str,
     pub processes: &'static str,
@@ -74,10 +126,14 @@ pub enum Isolation {
     MicroVm,
 }
 
+pub(crate) type Variables = BTreeMap<OsString, OsString>;
+
 pub(crate) struct Launch {
     pub policy: Arc<Policy>,
     /// This looks at the host, which takes a while, so a back end can get started before it asks.
-    pub spec: Box<dyn FnOnce() -> Result<Spec> + Send>,
+    /// It takes the image's variables, where there is an image.
+    pub spec: Box<dyn FnOnce(Option<Variables>) -> Result<Spec> + Send>,
+    pub id: String,
     /// Nothing else needs the runtime's thread, so starting another would be a waste.
     pub may_block: bool,
 }
@@ -152,18 +208,31 @@ pub(crate) enum Guard {
 pub(crate) struct Launched {
     pub reader: Reader,
     pub writer: Writer,
-    /// What the guest must find true before it runs anything.
-    pub claims: Vec<Claim>,
+    pub duties: Duties,
     pub instance: Box<dyn Instance>,
     pub interception: Interception,
     /// What this host cannot give the sandbox, in words.
     pub notices: Vec<String>,
 }
 
+/// What the back end leaves to the guest. [`crate::guest::wire::Setup`] explains each.
+#[derive(Default)]
+pub(crate) struct Duties {
+    pub claims: Vec<Claim>,
+    pub watches_memory: bool,
+    pub process_slack: u32,
+    pub filter: Vec<u8>,
+    pub account: Option<Account>,
+}
+
 /// One running place. Dropping it ends everything in it, and needs no runtime.
 pub(crate) trait Instance: Send + Sync {
-    /// Restores the guards and tracked files that the host has replaced since the last call.
-    fn renew(&self) -> Result<()>;
+    /// Finding this out may take work, so ask only when it matters.
+    fn enforcement(&self) -> Enforcement;
+
+    /// Restores the guards and tracked files that the host has replaced since the last call. Returns a
+    /// warning for each that cannot be.
+    fn renew(&self) -> Result<Vec<String>>;
 
     /// Shows a host directory that will not change at `target`, a new name in [`SHARED`].
     fn share<'a>(
@@ -173,10 +242,14 @@ pub(crate) trait Instance: Send + Sync {
     ) -> BoxFuture<'a, Result<()>>;
 
     /// Whether the place itself has killed a process for memory since the last call.
-    fn take_memory_kill(&self) -> bool;
+    fn take_memory_kill(&self) -> bool {
+        false
+    }
 
     /// Whether it ends without a trace when our process exits.
-    fn can_be_left(&self) -> bool;
+    fn can_be_left(&self) -> bool {
+        false
+    }
 
     /// Kills everything in it, and returns when all of that is gone.
     fn terminate(&self) -> BoxFuture<'_, ()>;
@@ -197,10 +270,21 @@ pub(crate) struct Finding {
 pub(crate) enum Status {
     Ok,
     Warn,
+    /// A back end that is not set up here.
+    Absent,
     Fail,
 }
 
 impl Finding {
+    /// Our errors give the cause, and after a semicolon the remedy.
+    pub fn from_error(name: &'static str, status: Status, error: &crate::Error) -> Self {
+        let message = error.to_string();
+        let (detail, remedy) = message
+            .split_once("; ")
+            .map_or((&*message, None), |(cause, remedy)| (cause, Some(remedy.into())));
+        Self { name, status, detail: detail.into(), remedy }
+    }
+
     pub fn ok(name: &'static str, detail: impl Into<String>) -> Self {
         Self { name, status: Status::Ok, detail: detail.into(), remedy: None }
     }

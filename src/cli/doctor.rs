@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::{NO_ISOLATION, own_path, print};
-use crate::backend::{Finding, Status, native};
-use crate::error::Result;
+use crate::backend::{self, Finding, Status, native};
+use crate::error::{Error, Result};
 use crate::policy::{IsolationLevel, NetworkMode, Policy};
 use crate::sandbox::Sandbox;
 
@@ -18,6 +18,9 @@ pub(super) struct Args {
     #[arg(long, conflicts_with = "json")]
     print_apparmor: bool,
 
+    /// Write this Tideyard's guest to a file, for --guest-binary on a machine of another architecture
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "print_apparmor"])]
+    write_guest: Option<std::path::PathBuf>,
     /// The kernel mechanisms to check [default: namespaces]
     #[arg(long, value_name = "LEVEL")]
     isolation: Option<IsolationLevel>,
@@ -27,17 +30,16 @@ pub(super) async fn run(args: &Args) -> Result<u8> {
     if args.print_apparmor {
         return print(&native::apparmor_profile(&own_path()?)).map(|()| 0);
     }
+    if let Some(file) = &args.write_guest {
+        let written = std::fs::write(file, backend::guest_program::EMBEDDED);
+        return written.map(|()| 0).map_err(|error| Error::io(format!("write {}", file.display()), error));
+    }
     let mut findings = native::host_findings();
     match try_sandbox(args).await {
         Ok(found) => findings.extend(found),
-        Err(error) => {
-            let message = error.to_string();
-            let (detail, remedy) = message
-                .split_once("; ")
-                .map_or((&*message, None), |(cause, remedy)| (cause, Some(remedy.into())));
-            findings.push(Finding { name: "native", status: Status::Fail, detail: detail.into(), remedy });
-        }
+        Err(error) => findings.push(Finding::from_error("native", Status::Fail, &error)),
     }
+    findings.extend(backend::findings().await);
     let ok = findings.iter().all(|finding| finding.status != Status::Fail);
     print(&if args.json {
         format!("{:#}\n", json!({"ok": ok, "checks": findings}))
@@ -78,6 +80,7 @@ fn lines(finding: &Finding) -> String {
     let status = match finding.status {
         Status::Ok => "ok",
         Status::Warn => "warn",
+        Status::Absent => "-",
         Status::Fail => "FAIL",
     };
     let remedy =

@@ -77,6 +77,7 @@ fn usage(error: &clap::Error, code: u8) -> ExitCode {
 }
 
 fn execute(command: Command) -> Result<u8> {
+    crate::progress::announce_with(|line| say(line));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::io("start the runtime", error))?;
     let outcome = match command {

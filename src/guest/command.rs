@@ -16,13 +16,14 @@ use std::process::Command;
 
 use super::sys;
 use super::task::{Reporter, Task};
-use super::wire::{Attach, Outcome, Program, Spawn, Stage, Stream, ToHost};
+use super::wire::{Attach, GUEST_PATH, Outcome, Program, Spawn, Stage, Stream, ToHost};
 
 /// What every command of the sandbox starts from.
 pub struct Defaults {
     pub env: BTreeMap<OsString, OsString>,
     /// For the kernel, which counts our own processes too.
     pub process_limit: u64,
+
     pub descriptor_limit: u64,
     pub one_command: bool,
     pub memory_is_limited: bool,
@@ -104,7 +105,11 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
     env.insert("PWD".into(), cwd.clone().into());
     env.extend(spawn.env);
 
-    let (program, argv) = locate(spawn.program, &env).map_err(at(Stage::Execute))?;
+    let (mut program, mut argv) = locate(spawn.program, &env).map_err(at(Stage::Execute))?;
+    if spawn.as_root {
+        argv = [&["sudo".into(), "--".into(), program.into()], &argv[1..]].concat();
+        program = GUEST_PATH.into();
+    }
     let attached = [spawn.stdin, spawn.stdout, spawn.stderr];
     let execute = |program: &Path, argv: &[OsString]| {
         let mut command = Command::new(program);

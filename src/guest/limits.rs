@@ -1,7 +1,7 @@
 //! Watches a sandbox's memory and its number of processes, while commands run.
 //!
-//! The kernel refuses forks past the limit, so for processes this only finds out whom to tell. Memory
-//! it enforces, where no cgroup does.
+//! Mostly the kernel refuses forks past the limit, and this only finds out whom to tell. What neither
+//! that nor a cgroup enforces, this does.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -24,6 +24,7 @@ pub struct Supervisor {
     pub next_check: Instant,
     /// The newest pid and the number of threads, at the last count.
     counted: (u64, u64),
+    kernel_kills: u64,
 }
 
 /// The reaper of the command that holds the most, for each limit that was reached.
@@ -31,6 +32,8 @@ pub struct Supervisor {
 pub struct Excess {
     pub memory: Option<i32>,
     pub processes: Option<(i32, u64)>,
+    /// The kernel has not held the sandbox to it.
+    pub is_past_process_limit: bool,
 }
 
 impl Supervisor {
@@ -41,11 +44,20 @@ impl Supervisor {
             memory,
             next_check: Instant::now(),
             counted: (1, 1),
+            kernel_kills: 0,
         }
     }
 
     pub fn max_processes(&self) -> u64 {
         self.max_processes
+    }
+
+    /// Whether the cgroup that a container sees as its own has had a kill for memory since the last call.
+    pub fn take_kernel_kill(&mut self) -> bool {
+        let files = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
+        let text = files.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
+        let kills = text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0);
+        std::mem::replace(&mut self.kernel_kills, kills) < kills
     }
 
     /// `room` is how many more processes must fit.
@@ -66,7 +78,9 @@ impl Supervisor {
         let totals = |measure: &dyn Fn(&Process) -> u64| -> Vec<(u64, i32)> {
             trees.iter().map(|(reaper, tree)| (tree.iter().map(measure).sum(), *reaper)).collect()
         };
-        let mut excess = Excess::default();
+        // Reapers and file workers come and go without a say from the kernel's limit.
+        let commands: u64 = trees.values().flatten().map(|it| it.threads).sum();
+        let mut excess = Excess { is_past_process_limit: commands > limit, ..Excess::default() };
         if self.counted.1 + room > limit {
             let largest = totals(&|it| it.threads).into_iter().max().filter(|(threads, _)| *threads > 0);
             excess.processes = largest.map(|(threads, reaper)| (reaper, threads));

@@ -14,6 +14,7 @@ mod command;
 mod files;
 mod limits;
 mod proof;
+mod root;
 mod server;
 mod sockets;
 #[allow(unsafe_code)]
@@ -25,6 +26,15 @@ pub(crate) mod wire;
 
 #[cfg(tideyard_guest)]
 #[unsafe(no_mangle)]
-extern "C" fn main() -> i32 {
-    i32::from(server::serve().is_err())
+extern "C" fn main(count: i32, words: *const *const std::ffi::c_char) -> i32 {
+    // SAFETY: the C library calls this with the program's arguments.
+    run(unsafe { sys::arguments(count, words) })
+}
+
+fn run(arguments: Vec<std::ffi::OsString>) -> i32 {
+    match &arguments[..] {
+        [name, rest @ ..] if std::path::Path::new(name).ends_with("sudo") => root::sudo(rest),
+        [_, flag] if flag == wire::ON_STDIO => server::serve(sys::standard_link()).is_err().into(),
+        _ => server::serve(sys::link()).is_err().into(),
+    }
 }

@@ -20,11 +20,11 @@ pub fn check(claims: &[Claim]) -> Result<(), String> {
     for claim in claims {
         let (holds, otherwise) = match claim {
             Claim::OwnProcessNamespace => (std::process::id() == 1, "the host's processes are visible"),
-            Claim::NoCapabilities => (
-                ["CapPrm:", "CapEff:", "CapAmb:"].iter().all(|set| field(set) == Some("0000000000000000")),
-                "capabilities are left",
-            ),
-            Claim::NoNewPrivileges => (field("NoNewPrivs:") == Some("1"), "programs could gain privileges"),
+            Claim::Capabilities { at_most } => {
+                let held = field("CapPrm:").and_then(|set| u64::from_str_radix(set, 16).ok());
+                (held.is_some_and(|held| held & !at_most == 0), "capabilities are left")
+            }
+            Claim::NoNewPrivileges => (sys::gains_no_privileges(), "programs could gain privileges"),
             Claim::SyscallFilter => (sys::keyring_is_filtered(), "the seccomp filter is not in force"),
             Claim::LoopbackOnly => (only_loopback_has_routes(), "the host's network is visible"),
             Claim::Landlocked { tripwire } => (

@@ -14,13 +14,14 @@ use super::sys::{self, POLLIN, POLLOUT, PollFd};
 use super::task::Task;
 use super::tree::{self, Tree};
 use super::wire::{self, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Setup, Stage, ToGuest, ToHost};
-use super::{proof, sockets};
+use super::{proof, root, sockets};
 
 /// How often orphans are killed again while some remain.
 const SWEEP_INTERVAL_MS: i32 = 5;
 
 struct Server {
-    link: File,
+    input: File,
+    output: File,
     child_events: File,
     received: Vec<u8>,
     unsent: Vec<u8>,
@@ -33,15 +34,18 @@ struct Server {
     /// Channels on which something may have changed.
     stirred: BTreeSet<u32>,
     shutting_down: bool,
+    /// Commands may become root.
+    has_root: bool,
 }
 
-/// Serves the host until it closes the stream or dies. As the guest is PID 1, the kernel then kills
-/// whatever is left.
-pub fn serve() -> io::Result<()> {
+/// Serves the host until it closes the stream or dies, and then kills whatever is left.
+pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
     sys::hide()?;
     sys::adopt_orphans()?;
+    let [input, output] = link?;
     let mut server = Server {
-        link: sys::link()?,
+        input,
+        output,
         child_events: sys::child_events()?,
         received: Vec::new(),
         unsent: Vec::new(),
@@ -52,9 +56,20 @@ pub fn serve() -> io::Result<()> {
         listeners: BTreeMap::new(),
         stirred: BTreeSet::new(),
         shutting_down: false,
+        has_root: false,
     };
-    while server.turn()? {}
-    Ok(())
+    let mut outcome = Ok(true);
+    while let Ok(true) = outcome {
+        outcome = server.turn();
+    }
+    // The end of PID 1 is the end of all others anyway.
+    if std::process::id() != 1 || server.has_root {
+        tree::kill(&Tree::scan().take_descendants(std::process::id() as i32));
+    }
+    if server.has_root {
+        root::hand_back(sys::own_ids());
+    }
+    outcome.map(drop)
 }
 
 impl Server {
@@ -71,6 +86,7 @@ impl Server {
             if self.a_command_is_ending() {
                 // The command, and the program in it that could not fork, have just made room.
                 self.enforce_limits(3);
+                self.report_kernel_kills();
             } else if self.supervisor.next_check <= Instant::now() {
                 self.enforce_limits(1);
             }
@@ -93,8 +109,10 @@ impl Server {
 
     /// Sleeps until there is work. Returns whether the link is ready and whether a child has ended.
     fn wait(&mut self) -> io::Result<(bool, bool)> {
-        let link_events = if self.unsent.is_empty() { POLLIN } else { POLLIN | POLLOUT };
-        let own = [(self.link.as_raw_fd(), link_events), (self.child_events.as_raw_fd(), POLLIN)];
+        // `poll` passes over a negative descriptor.
+        let output = if self.unsent.is_empty() { -1 } else { self.output.as_raw_fd() };
+        let own =
+            [(self.input.as_raw_fd(), POLLIN), (self.child_events.as_raw_fd(), POLLIN), (output, POLLOUT)];
         let (channels, mut fds): (Vec<u32>, Vec<PollFd>) = (own
             .into_iter()
             .map(|interest| (CONTROL, interest)))
@@ -107,7 +125,7 @@ impl Server {
         let waiting =
             self.tasks.iter().filter(|(_, task)| task.deadline().is_some()).map(|(channel, _)| channel);
         self.stirred.extend(ready.chain(waiting));
-        Ok((fds[0].revents & !POLLOUT != 0, fds[1].revents != 0))
+        Ok((fds[0].revents != 0, fds[1].revents != 0))
     }
 
     fn timeout_ms(&self) -> i32 {
@@ -125,7 +143,7 @@ impl Server {
 
     /// Returns false once the host is gone.
     fn receive(&mut self) -> io::Result<bool> {
-        match self.link.read(&mut self.buffer) {
+        match self.input.read(&mut self.buffer) {
             Ok(0) => return Ok(false),
             Ok(length) => self.received.extend_from_slice(&self.buffer[..length]),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -182,7 +200,18 @@ impl Server {
     }
 
     fn set_up(&mut self, setup: Setup) -> Result<(), String> {
+        if !setup.filter.0.is_empty() {
+            sys::load_filter(&setup.filter.0)
+                .map_err(|error| format!("cannot load the seccomp filter: {error}"))?;
+        }
         proof::check(&setup.claims)?;
+        if let Some(account) = &setup.account {
+            self.has_root = true;
+            // A change of uid may undo the hiding.
+            root::settle(account)
+                .and_then(|()| sys::hide())
+                .map_err(|error| format!("cannot set up sudo: {error}"))?;
+        }
         std::env::set_current_dir(&setup.workdir)
             .map_err(|error| format!("cannot enter {}: {error}", setup.workdir.display()))?;
         for (path, contents) in &setup.seeds {
@@ -199,8 +228,8 @@ impl Server {
         let process_limit = u64::from(setup.max_processes) + if setup.one_command { 1 } else { 2 };
         self.supervisor = Supervisor::new(setup.max_processes, process_limit, setup.memory);
         self.defaults = Some(Defaults {
-            env: std::env::vars_os().chain(setup.env).collect(),
-            process_limit,
+            env: setup.env.into_iter().collect(),
+            process_limit: process_limit + u64::from(setup.process_slack),
             one_command: setup.one_command,
             memory_is_limited: setup.memory_is_limited,
             descriptor_limit: setup.descriptor_limit,
@@ -238,6 +267,20 @@ impl Server {
         })
     }
 
+    fn report_kernel_kills(&mut self) {
+        if !(self.defaults.as_ref().is_some_and(|it| it.memory_is_limited)
+            && self.supervisor.take_kernel_kill())
+        {
+            return;
+        }
+        for (channel, task) in &mut self.tasks {
+            let send = &mut |message: &ToHost| wire::put_frame(*channel, message, &mut self.unsent);
+            if task.is_ending(&mut self.buffer, send) {
+                task.tell(ToHost::KernelKilled, &mut self.buffer, send);
+            }
+        }
+    }
+
     /// Kills for memory. If `room` more processes would not fit, returns who holds most, and how many.
     fn enforce_limits(&mut self, room: u64) -> Option<(i32, u64)> {
         let excess = self.supervisor.check(&self.commands().collect::<Vec<_>>(), room);
@@ -245,6 +288,9 @@ impl Server {
             let send = &mut |message: &ToHost| wire::put_frame(*channel, message, &mut self.unsent);
             if task.helper() == excess.processes.map(|(reaper, _)| reaper) {
                 task.tell(ToHost::OutOfProcesses, &mut self.buffer, send);
+                if excess.is_past_process_limit {
+                    task.kill();
+                }
             }
             if task.helper() == excess.memory {
                 task.tell(ToHost::OverMemory, &mut self.buffer, send);
@@ -310,7 +356,7 @@ impl Server {
         if self.unsent.is_empty() {
             return Ok(());
         }
-        match self.link.write(&self.unsent) {
+        match self.output.write(&self.unsent) {
             Ok(length) => _ = self.unsent.drain(..length),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),

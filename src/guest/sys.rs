@@ -72,6 +72,13 @@ mod c {
         pub safe fn _exit(code: c_int) -> !;
         pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
         pub safe fn setsid() -> c_int;
+        pub safe fn getuid() -> u32;
+        pub safe fn getgid() -> u32;
+        pub safe fn setuid(uid: u32) -> c_int;
+        pub safe fn setgid(gid: u32) -> c_int;
+        pub fn capget(header: *mut [u32; 2], sets: *mut [[u32; 3]; 2]) -> c_int;
+        pub fn capset(header: *mut [u32; 2], sets: *const [[u32; 3]; 2]) -> c_int;
+        pub fn sigwaitinfo(set: *const SignalSet, info: *mut [i32; 32]) -> c_int;
         pub safe fn getpagesize() -> c_int;
         pub fn statfs(path: *const c_char, status: *mut [u64; 16]) -> c_int;
         pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
@@ -105,14 +112,85 @@ fn c_path(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
-/// Takes over the stream to the host. Call it once.
-pub fn link() -> io::Result<File> {
+/// # Safety
+///
+/// `words` must point to `count` C strings.
+pub unsafe fn arguments(count: c_int, words: *const *const c_char) -> Vec<std::ffi::OsString> {
+    // SAFETY: the caller vouches for it.
+    let word = |at| unsafe { CStr::from_ptr(*words.add(at)) };
+    (0..count as usize).map(|at| std::ffi::OsStr::from_bytes(word(at).to_bytes()).into()).collect()
+}
+
+/// Takes over the stream from the host, and the one to it. Call it once.
+pub fn link() -> io::Result<[File; 2]> {
     // SAFETY: the back end starts the guest with this descriptor open, and nothing else here uses it.
     let link = unsafe { File::from_raw_fd(LINK_FD) };
-    // The copy is closed on exec, so no command inherits it.
-    let link = link.try_clone()?;
     set_nonblocking(&link)?;
-    Ok(link)
+    // The copies are closed on exec, so no command inherits them.
+    Ok([link.try_clone()?, link.try_clone()?])
+}
+
+/// The same, where they are stdin and stdout. Forks keep those two, so they are moved away.
+pub fn standard_link() -> io::Result<[File; 2]> {
+    use std::os::fd::AsFd;
+    let link = [io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?];
+    let null = OpenOptions::new().read(true).write(true).open("/dev/null")?;
+    (0..3).try_for_each(|fd| replace_standard(fd, &null))?;
+    link.iter().try_for_each(set_nonblocking)?;
+    Ok(link.map(File::from))
+}
+
+fn control(option: c_int, first: c_ulong, second: c_ulong) -> io::Result<c_int> {
+    // SAFETY: the options that this file uses here take numbers.
+    check(unsafe { c::prctl(option, first, second, 0 as c_ulong, 0 as c_ulong) })
+}
+
+pub fn gains_no_privileges() -> bool {
+    const PR_GET_NO_NEW_PRIVS: c_int = 39;
+    control(PR_GET_NO_NEW_PRIVS, 0, 0).is_ok_and(|flag| flag == 1)
+}
+
+/// Loads a seccomp filter, given as the kernel's instructions of eight bytes.
+pub fn load_filter(filter: &[u8]) -> io::Result<()> {
+    const PR_SET_SECCOMP: c_int = 22;
+    const MODE_FILTER: c_ulong = 2;
+    let program = [filter.len() / 8, filter.as_ptr().expose_provenance()];
+    // SAFETY: that is a little-endian `sock_fprog`, which outlives the call as the instructions do.
+    check(unsafe { c::prctl(PR_SET_SECCOMP, MODE_FILTER, &raw const program) }).map(drop)
+}
+
+pub fn own_ids() -> (u32, u32) {
+    (c::getuid(), c::getgid())
+}
+
+/// Becomes another user, and keeps the capabilities, also for the programs that we execute.
+pub fn switch_user(uid: u32, gid: u32) -> io::Result<()> {
+    const PR_SET_KEEPCAPS: c_int = 8;
+    const PR_CAP_AMBIENT: c_int = 47;
+    const RAISE: c_ulong = 2;
+    control(PR_SET_KEEPCAPS, 1, 0)?;
+    check(c::setgid(gid))?;
+    check(c::setuid(uid))?;
+    let (mut header, mut sets) = ([0x2008_0522, 0], [[0; 3]; 2]);
+    // SAFETY: version 3 of these calls takes two triples: the effective, permitted and inheritable sets.
+    unsafe {
+        check(c::capget(&mut header, &mut sets))?;
+        sets = sets.map(|[_, permitted, _]| [permitted; 3]);
+        check(c::capset(&mut header, &sets))?;
+    }
+    (0..32)
+        .filter(|bit| sets[0][1] >> bit & 1 == 1)
+        .try_for_each(|bit| control(PR_CAP_AMBIENT, RAISE, bit).map(drop))
+}
+
+/// Waits for a signal, while all are blocked. Returns it unless it only says that a child has changed,
+/// or is from the terminal, which has sent it to the child too.
+pub fn next_signal() -> Option<i32> {
+    const SI_KERNEL: i32 = 0x80;
+    let mut info = [0; 32];
+    // SAFETY: the set is as large as a `sigset_t`, and a `siginfo_t` is 128 bytes.
+    let signal = unsafe { c::sigwaitinfo(&[u64::MAX; 16], &mut info) };
+    (signal > 0 && signal != SIGCHLD && info[2] != SI_KERNEL).then_some(signal)
 }
 
 /// Keeps commands, which share our uid, from tracing us or opening our descriptors. Forks inherit it.
@@ -130,8 +208,7 @@ pub fn hide() -> io::Result<()> {
 /// Makes orphans below this process its children.
 pub fn adopt_orphans() -> io::Result<()> {
     const PR_SET_CHILD_SUBREAPER: c_int = 36;
-    // SAFETY: the argument is a number.
-    check(unsafe { c::prctl(PR_SET_CHILD_SUBREAPER, 1 as c_ulong) }).map(drop)
+    control(PR_SET_CHILD_SUBREAPER, 1, 0).map(drop)
 }
 
 fn block_only(mask: u64) -> SignalSet {

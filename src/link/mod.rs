@@ -82,9 +82,13 @@ impl Link {
                 result = driver.read_frames(reader) => result,
                 result = driver.write_frames(writer) => result,
             };
-            driver.end(match result {
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => "its guest broke the protocol",
-                _ => "its guest process ended",
+            driver.end(&match result {
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    "its guest broke the protocol".into()
+                }
+                // A back end's own words.
+                Err(error) if error.kind() == io::ErrorKind::Other => error.to_string(),
+                _ => "its guest process ended".into(),
             });
         });
         (link, control)

@@ -182,6 +182,36 @@ impl PolicyBuilder {
         self.with(|it| it.isolation = Some(level))
     }
 
+    /// The container image.
+    pub fn image(self, reference: impl Into<String>) -> Self {
+        self.with(|it| it.image = Some(reference.into()))
+    }
+
+    /// Builds the image from this file, once for each content.
+    pub fn containerfile(self, file: impl Into<PathBuf>) -> Self {
+        self.with(|it| it.containerfile = Some(file.into()))
+    }
+
+    /// Adds a Debian package to the image, which is built once.
+    pub fn apt_package(self, name: impl Into<String>) -> Self {
+        self.with(|it| it.apt_package.push(name.into()))
+    }
+
+    /// The engine's OCI runtime, such as `runsc`.
+    pub fn runtime(self, name: impl Into<String>) -> Self {
+        self.with(|it| it.runtime = Some(name.into()))
+    }
+
+    /// A guest for an image of another architecture.
+    pub fn guest_binary(self, file: impl Into<PathBuf>) -> Self {
+        self.with(|it| it.guest_binary = Some(file.into()))
+    }
+
+    /// The most GPUs that the sandboxes from `launch_sandbox` may hold together.
+    pub fn max_gpus(self, count: u32) -> Self {
+        self.with(|it| it.max_gpus = Some(count))
+    }
+
     /// Appends each command, tool call and connection decision to a file, as JSON Lines.
     pub fn audit_log(self, file: impl Into<PathBuf>) -> Self {
         self.with(|it| it.audit_log = Some(file.into()))

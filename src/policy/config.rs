@@ -34,17 +34,9 @@ pub(crate) fn default_path() -> Option<PathBuf> {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let failed = |cause: &str| Error::invalid(format!("--config {}: {cause}", path.display()));
-        let mut bytes = Vec::new();
-        let path = std::path::absolute(path)
-            .and_then(|path| {
-                std::fs::File::open(&path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map(|_| path)
-            })
-            .map_err(|error| failed(&describe(&error)).advise("name a TOML file that can be read"))?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(failed("the file is larger than the limit of 1 MiB"));
-        }
-        let text = decode(&bytes).ok_or_else(|| failed("the file is not UTF-8; save it in that encoding"))?;
+        let text = read_text("--config", path)?;
+        let path =
+            std::path::absolute(path).map_err(|error| Error::io("find the current directory", error))?;
         let mut config = Self::parse(&text).map_err(|(place, cause)| {
             let line = text.bytes().take(place.start).filter(|byte| *byte == b'\n').count() + 1;
             Error::invalid(format!("{}:{line}: {cause}", path.display()))
@@ -116,8 +108,21 @@ impl Settings {
     }
 }
 
+/// Reads a file of settings, which `flag` named.
+pub(crate) fn read_text(flag: &str, path: &Path) -> Result<String> {
+    let failed = |cause: &str| Error::invalid(format!("{flag} {}: {cause}", path.display()));
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| failed(&describe(&error)).advise("name a file that can be read"))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(failed("the file is larger than the limit of 1 MiB"));
+    }
+    decode(&bytes).ok_or_else(|| failed("the file is not UTF-8; save it in that encoding"))
+}
+
 /// Takes what Windows editors save, too: a byte-order mark, or UTF-16 with one.
-pub(crate) fn decode(bytes: &[u8]) -> Option<String> {
+fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
         (pairs, []) => {
             char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
@@ -136,7 +141,12 @@ fn read_table(table: &DeTable<'_>, keys: &mut Keys, misplaced: &[&str]) -> Resul
     entries.sort_by_key(|(key, _)| key.span().start);
     let (mut settings, mut seen) = (Settings::default(), Vec::new());
     for (key, value) in entries {
-        let name = key.get_ref().replace('_', "-");
+        let name = match key.get_ref().replace('_', "-") {
+            // As `launch_sandbox` calls them.
+            name if name == "pip-packages" => "package".into(),
+            name if name == "apt-packages" => "apt-package".into(),
+            name => name,
+        };
         let complain = |cause: String| (key.span(), cause);
         if misplaced.contains(&name.as_str()) {
             return Err(complain(format!("`{name}` cannot be set here; remove it")));

@@ -19,6 +19,9 @@ impl Policy {
             packages: Vec::new(),
             requested_packages: Vec::new(),
             allow_root: false,
+            programs: Vec::new(),
+            gpus: Default::default(),
+
             network: Network::default(),
             network_mode: None,
             publish: Vec::new(),

@@ -21,6 +21,12 @@ pub(crate) struct Limits {
     pub lifetime: Option<Duration>,
 }
 
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Gpus {
+    pub count: u32,
+    pub model: Option<String>,
+}
+
 pub(super) fn parse_memory(text: &str) -> Result<u64, &'static str> {
     units::size(text).and_then(check_memory)
 }

@@ -3,6 +3,7 @@
 mod builder;
 mod config;
 mod errand;
+pub(crate) mod image;
 mod limits;
 mod modes;
 pub(crate) mod network;
@@ -20,10 +21,10 @@ use std::sync::Arc;
 use crate::error::{Error, Result, describe};
 pub use builder::PolicyBuilder;
 use config::Config;
-#[cfg(feature = "wrap")]
-pub(crate) use config::decode as decode_text;
 pub(crate) use config::default_path as default_config_path;
-pub(crate) use limits::Limits;
+#[cfg(any(feature = "wrap", feature = "containers"))]
+pub(crate) use config::read_text;
+pub(crate) use limits::{Gpus, Limits};
 pub use modes::{Backend, GitMode, IsolationLevel, NetworkMode, SandboxMode};
 use network::{Network, Publication};
 use paths::{Resolved, Untrusted};
@@ -73,6 +74,17 @@ pub struct Policy {
     pub(crate) audit_log: Option<PathBuf>,
     pub(crate) backend: Backend,
     pub(crate) isolation: IsolationLevel,
+    pub(crate) image: image::Recipe,
+    pub(crate) runtime: Option<String>,
+    pub(crate) guest_binary: Option<PathBuf>,
+    pub(crate) max_gpus: u32,
+    /// Programs of the host's to make readable, with what they need.
+    pub(crate) programs: Vec<PathBuf>,
+    /// Files of the operator's that no sandbox may read.
+    pub(crate) hidden_files: Vec<PathBuf>,
+    /// What this sandbox gets of them.
+    pub(crate) gpus: Gpus,
+
     /// What it was made from, so that a template can be laid over that.
     sources: Arc<(Settings, Arc<Config>)>,
 }
@@ -165,6 +177,18 @@ impl Policy {
             audit_log: None,
             backend: settings.backend.unwrap_or_default(),
             isolation: settings.isolation.unwrap_or_default(),
+            image: image::Recipe::new(&settings)?,
+            runtime: settings.runtime.clone(),
+            guest_binary: settings
+                .guest_binary
+                .as_deref()
+                .map(|path| existing("--guest-binary", path).map(|it| it.real))
+                .transpose()?,
+            max_gpus: settings.max_gpus.unwrap_or_default(),
+            gpus: Gpus::default(),
+            programs: Vec::new(),
+            hidden_files: Vec::new(),
+
             sources: Arc::new((settings, config)),
         };
         policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
@@ -177,6 +201,17 @@ impl Policy {
 
     pub(crate) fn config_file(&self) -> Option<&PathBuf> {
         self.sources.1.path.as_ref()
+    }
+
+    /// The files that decide what later sandboxes are, and so must not change from inside.
+    pub(crate) fn own_files(&self) -> impl Iterator<Item = &PathBuf> {
+        let (settings, config) = &*self.sources;
+        let recipes = config
+            .templates
+            .values()
+            .chain([settings])
+            .flat_map(|it| it.containerfile.iter().chain(&it.guest_binary));
+        self.audit_log.iter().chain(self.config_file()).chain(recipes)
     }
 
     pub(crate) fn templates(&self) -> impl Iterator<Item = &str> {

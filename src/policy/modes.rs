@@ -58,4 +58,19 @@ pub enum Backend {
     /// On this machine's kernel
     #[default]
     Native,
+    /// In a container of Docker's
+    Docker,
+    /// In a container of Podman's
+    Podman,
+}
+
+impl Backend {
+    /// As the flag takes it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Docker => "docker",
+            Self::Podman => "podman",
+        }
+    }
 }

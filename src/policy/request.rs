@@ -21,8 +21,10 @@ pub(crate) struct Request {
     pub volumes: BTreeMap<String, String>,
     pub workdir: Option<String>,
     pub packages: Vec<String>,
-    /// Already narrowed from the operator's.
-    pub network: Option<super::network::Network>,
+    pub apt_packages: Vec<String>,
+    pub python_version: Option<String>,
+    pub gpus: super::Gpus,
+
     pub home: Option<PathBuf>,
 }
 
@@ -51,11 +53,15 @@ impl Policy {
         policy.written_by_others = self.untrusted().0;
         (policy.workspace, policy.publish, policy.mounts) = Default::default();
         (policy.home_name, policy.home) = (None, request.home);
-        policy.network = request.network.unwrap_or(policy.network);
-        if !request.packages.is_empty() && !self.allow_install {
+        policy.gpus = request.gpus;
+        policy.image = policy.image.with_packages(&request.apt_packages)?;
+        if let Some(version) = &request.python_version {
+            policy.image = policy.image.with_python(version)?;
+        }
+        if !(request.packages.is_empty() && request.apt_packages.is_empty() || self.allow_install) {
             return Err(ErrorCode::PermissionDenied
                 .because("the operator has not allowed callers to install packages")
-                .advise("they can do so with --allow-install, or name the packages with --package"));
+                .advise("they can do so with --allow-install, or name the packages with --package and --apt-package"));
         }
         policy.requested_packages = request.packages;
 
@@ -102,6 +108,7 @@ impl Policy {
             (policy.mode != self.mode && self.mode == super::SandboxMode::ReadOnly, "sandbox-mode"),
             (policy.isolation != self.isolation, "isolation"),
             (policy.backend != self.backend, "backend"),
+            (policy.runtime != self.runtime && self.runtime.is_some(), "runtime"),
             (policy.audit_log != self.audit_log, "audit-log"),
         ];
         match widened.into_iter().find(|(wider, _)| *wider) {

@@ -11,7 +11,7 @@ use clap::{Arg, ArgAction, Args, Command, FromArgMatches, value_parser};
 
 use super::modes::{Backend, GitMode, IsolationLevel, NetworkMode, SandboxMode};
 use super::network::{Publication, Rule};
-use super::{limits, paths, units};
+use super::{image, limits, paths, units};
 use crate::error::suggestion;
 
 #[derive(Args, Clone, Debug, Default)]
@@ -110,6 +110,27 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "LEVEL")]
     pub isolation: Option<IsolationLevel>,
 
+    /// The container image [default: python:3.13-slim]
+    #[arg(long, value_name = "REF", value_parser = image::reference)]
+    pub image: Option<String>,
+    /// Use the official image of this Python, such as 3.12
+    #[arg(long, value_name = "X.Y", value_parser = image::python_version)]
+    pub python_version: Option<String>,
+    /// Build the image from this file, once for each content
+    #[arg(long, value_name = "FILE")]
+    pub containerfile: Option<PathBuf>,
+    /// A Debian package to add to the image, which is built once (repeatable)
+    #[arg(long, value_name = "NAME", value_parser = image::apt_package)]
+    pub apt_package: Vec<String>,
+    /// The engine's OCI runtime to use, such as runsc
+    #[arg(long, value_name = "NAME")]
+    pub runtime: Option<String>,
+    /// A guest for another architecture, from `tideyard doctor --write-guest` there
+    #[arg(long, value_name = "FILE")]
+    pub guest_binary: Option<PathBuf>,
+    /// The most GPUs that all of a server's sandboxes may hold [default: 0]
+    #[arg(long, value_name = "N")]
+    pub max_gpus: Option<u32>,
     /// Append each command, tool call and connection decision to this file, as JSON Lines
     #[arg(long, value_name = "FILE")]
     pub audit_log: Option<PathBuf>,
@@ -144,6 +165,10 @@ impl Settings {
         if self.network == Some(true) || !self.allow_host.is_empty() {
             lower.no_network = None;
         }
+        // Each of these names the image, so the higher one takes the lower one's place.
+        if self.image.is_some() || self.python_version.is_some() || self.containerfile.is_some() {
+            (lower.image, lower.python_version, lower.containerfile) = (None, None, None);
+        }
         self.beside(lower)
     }
 
@@ -156,14 +181,20 @@ impl Settings {
         }
         merged!(
             workspace sandbox_mode git no_toolchains network no_network network_mode memory cpus max_processes
-            lifetime fresh_home allow_install allow_root max_sandboxes backend isolation audit_log template config;
-            readable_root writable_root env allow_host publish volume package
+            lifetime fresh_home allow_install allow_root max_sandboxes backend isolation audit_log template config
+            image python_version containerfile runtime guest_binary max_gpus;
+            readable_root writable_root env allow_host publish volume package apt_package
         )
     }
 
     /// Makes relative paths start at `base`.
     pub fn anchor(&mut self, base: &Path) {
-        let singles = self.workspace.iter_mut().chain(&mut self.audit_log);
+        let singles = self
+            .workspace
+            .iter_mut()
+            .chain(&mut self.audit_log)
+            .chain(&mut self.containerfile)
+            .chain(&mut self.guest_binary);
         for path in singles.chain(&mut self.readable_root).chain(&mut self.writable_root) {
             if !path.as_os_str().is_empty() {
                 *path = base.join(paths::expand_home(path));

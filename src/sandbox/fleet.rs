@@ -7,9 +7,11 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
+use super::preparation::{Patience, Preparation};
 use super::{Sandbox, lock};
 use crate::error::{Error, ErrorCode, Result};
 use crate::host::store::Store;
+use crate::policy::image::Recipe;
 use crate::policy::{Policy, Request};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(600);
@@ -21,13 +23,16 @@ const LISTED: usize = 100;
 pub(crate) struct Fleet {
     policy: Policy,
     default: OnceCell<Sandbox>,
+    /// Of the images that callers are waiting for.
+    preparations: Mutex<Vec<(Recipe, Preparation)>>,
+    gpus: Arc<Semaphore>,
     slots: Arc<Semaphore>,
     members: Arc<Mutex<Members>>,
 }
 
 #[derive(Default)]
 struct Members {
-    running: HashMap<String, (Sandbox, OwnedSemaphorePermit)>,
+    running: HashMap<String, (Sandbox, [OwnedSemaphorePermit; 2])>,
     ended: VecDeque<(Summary, Error)>,
 }
 
@@ -65,7 +70,15 @@ impl Members {
 impl Fleet {
     pub fn new(policy: Policy) -> Self {
         let slots = Arc::new(Semaphore::new(policy.max_sandboxes as usize));
-        Self { policy, default: OnceCell::new(), slots, members: Arc::default() }
+        let gpus = Arc::new(Semaphore::new(policy.max_gpus as usize));
+        Self {
+            policy,
+            gpus,
+            preparations: Mutex::default(),
+            default: OnceCell::new(),
+            slots,
+            members: Arc::default(),
+        }
     }
 
     pub fn policy(&self) -> &Policy {
@@ -76,14 +89,52 @@ impl Fleet {
         ErrorCode::SandboxNotRunning.because("the sandbox is not running: Tideyard is shutting down")
     }
 
+    /// Joins the preparation that is under way for the policy's image, or starts one.
+    fn preparation(&self, policy: &Policy) -> Result<Option<Preparation>> {
+        let mut known = lock(&self.preparations);
+        known.retain(|(_, preparation)| !preparation.has_ended());
+        if let Some((_, preparation)) = known.iter().find(|(recipe, _)| *recipe == policy.image) {
+            return Ok(Some(preparation.clone()));
+        }
+        let started = Preparation::start(policy)?;
+        known.extend(started.clone().map(|it| (policy.image.clone(), it)));
+        Ok(started)
+    }
+
+    async fn prepare(&self, policy: &Policy, patience: &Patience) -> Result<()> {
+        match self.preparation(policy)? {
+            Some(preparation) => preparation.finish(patience).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Starts the default sandbox, unless that must wait for a pull or a build, which then goes on.
+    pub async fn start_unless_slow(&self) -> Result<Option<Sandbox>> {
+        if let Some(preparation) = self.preparation(&self.policy)?
+            && preparation.takes_long().await
+        {
+            return Ok(None);
+        }
+        self.default_sandbox().await.map(Some)
+    }
+
+    /// Fails with [`ErrorCode::Preparing`] if the default sandbox's image is not there in time.
+    pub async fn await_default_image(&self, patience: &Patience) -> Result<()> {
+        if self.default.initialized() { Ok(()) } else { self.prepare(&self.policy, patience).await }
+    }
+
     /// The first call starts it, and checks it with canaries.
     pub async fn default_sandbox(&self) -> Result<Sandbox> {
         let launch = || async {
             if self.slots.is_closed() {
                 return Err(Self::shut_down());
             }
+            self.prepare(&self.policy, &Patience::default()).await?;
             let sandbox = Sandbox::launch(&self.policy).await?;
-            tokio::task::spawn_blocking(|| Store::locate().map(|store| store.remove_abandoned_scratch()));
+            // Taking scratch space does this too.
+            if self.policy.workspace.is_some() {
+                tokio::task::spawn_blocking(|| Store::locate().map(|store| store.remove_abandoned_scratch()));
+            }
             sandbox.self_check().await?;
             if self.slots.is_closed() { Err(Self::shut_down()) } else { Ok(sandbox) }
         };
@@ -122,6 +173,15 @@ impl Fleet {
     }
 
     pub async fn launch(&self, request: Request, lifetime: Option<Duration>) -> Result<Sandbox> {
+        self.launch_within(request, lifetime, &Patience::default()).await
+    }
+
+    pub async fn launch_within(
+        &self,
+        request: Request,
+        lifetime: Option<Duration>,
+        patience: &Patience,
+    ) -> Result<Sandbox> {
         let shares_roots = self.policy.workspace.is_some() && !self.policy.writable_roots.is_empty();
         let guarded =
             if shares_roots { self.default_sandbox().await?.0.layout.git_paths.clone() } else { Vec::new() };
@@ -144,7 +204,20 @@ impl Fleet {
                 ))
                 .advise("end one with terminate_sandbox"),
         })?;
+        crate::backend::select(&policy)?;
+        let gpus = self.gpus.clone().try_acquire_many_owned(policy.gpus.count).map_err(|_| {
+            let (free, most) = (self.gpus.available_permits(), self.policy.max_gpus);
+            let code =
+                if policy.gpus.count > most { ErrorCode::PermissionDenied } else { ErrorCode::LimitReached };
+            code.because(format!(
+                "`gpu_count` is {}, and {free} of the operator's --max-gpus of {most} are free",
+                policy.gpus.count
+            ))
+            .advise("ask for fewer, or end a sandbox that holds some")
+        })?;
+        self.prepare(&policy, patience).await?;
         let sandbox = Sandbox::launch(&policy).await?;
+        sandbox.begin_installs()?;
         // A template's own lifetime takes the place of the default one.
         let usual =
             if policy.limits.lifetime == self.policy.limits.lifetime { DEFAULT_LIFETIME } else { ceiling };
@@ -154,7 +227,7 @@ impl Fleet {
         if self.slots.is_closed() {
             return Err(Self::shut_down());
         }
-        members.running.insert(sandbox.id().into(), (sandbox.clone(), slot));
+        members.running.insert(sandbox.id().into(), (sandbox.clone(), [slot, gpus]));
         // However it comes to end, it is cleared away. Waiting for that keeps nothing alive.
         let (link, id, members) =
             (sandbox.0.link.clone(), sandbox.id().to_owned(), Arc::downgrade(&self.members));

@@ -17,6 +17,8 @@ pub(crate) const TAIL_BYTES: usize = 4096;
 const READ_ONLY: &str = "Read-only file system";
 const BUSY: &str = "Device or resource busy";
 const NO_MORE: &str = "Resource temporarily unavailable";
+const LOOKUP_FAILURES: &[&str] =
+    &["Could not resolve", "in name resolution", "Temporary failure resolving", "EAI_AGAIN", "bad address"];
 const CONFIG_FAILURES: &[&str] =
     &["could not write config file", "could not lock config file", "update of config-file failed"];
 
@@ -27,8 +29,13 @@ impl Sandbox {
         if output.contains("not a git repository") {
             hints.extend(self.missing_repository());
         }
+        // Where the gateway gets the queries, it names the host itself.
+        let unheard = if self.capabilities().shows_host { &[] } else { LOOKUP_FAILURES };
         if !self.policy().network.is_on()
-            && ["Network is unreachable", "ENETUNREACH"].iter().any(|words| output.contains(words))
+            && ["Network is unreachable", "ENETUNREACH"]
+                .iter()
+                .chain(unheard)
+                .any(|words| output.contains(words))
         {
             hints.push(
                 "the sandbox has no network; start Tideyard with --allow-host HOST to allow a host".into(),
@@ -50,9 +57,10 @@ impl Sandbox {
         }
         let refusals = || output.lines().filter(|line| line.contains(READ_ONLY) || line.contains(BUSY));
         let names_protected = |line: &str| {
-            let mut names =
-                self.protected_paths().filter_map(|path| path.strip_prefix(self.workspace()).ok()?.to_str());
-            line.contains(".git") || names.any(|name| line.contains(name))
+            let mut names = self
+                .protected_paths()
+                .filter_map(|path| Some(path.strip_prefix(self.workspace()).ok()?.to_str()?.to_owned()));
+            line.contains(".git") || names.any(|name| line.contains(&name))
         };
         if CONFIG_FAILURES.iter().any(|words| output.contains(words)) || refusals().any(names_protected) {
             hints.push(self.protection());
@@ -91,7 +99,7 @@ impl Sandbox {
         let path = normalize(path);
         if path == self.workspace() {
             "the workspace itself cannot be removed; remove what is in it".into()
-        } else if self.protected_paths().any(|it| path.starts_with(it) || it.starts_with(&path)) {
+        } else if self.protected_paths().any(|it| path.starts_with(&it) || it.starts_with(&path)) {
             self.protection()
         } else {
             self.write_limit()

@@ -8,6 +8,7 @@ pub(crate) mod jobs;
 mod layout;
 mod lifetime;
 pub(crate) mod log;
+pub(crate) mod preparation;
 pub(crate) mod process;
 pub(crate) mod python;
 mod self_check;
@@ -67,7 +68,7 @@ struct Inner {
 impl Sandbox {
     /// Starts a sandbox, and returns once it has proved its confinement.
     pub async fn launch(policy: &Policy) -> Result<Self> {
-        let sandbox = Self::begin(&*backend::select(policy), policy, None).await?;
+        let sandbox = Self::begin(&*backend::select(policy)?, policy, None).await?;
         sandbox.proved().await.map(|()| sandbox)
     }
 
@@ -86,16 +87,17 @@ impl Sandbox {
         let (audit, notices) = (Audit::open(policy)?.about(&id), Notices::default());
         let (policy, (built, mut laid_out)) = (Arc::new(policy.clone()), tokio::sync::oneshot::channel());
         let (one_command, for_layout) = (lent.is_some(), policy.clone());
-        let spec = Box::new(move || {
-            let parts = Layout::build(&for_layout)?;
+        let spec = Box::new(move |image| {
+            let parts = Layout::build(&for_layout, image)?;
             let spec = parts.0.spec(lent.unwrap_or_default());
             built
                 .send(parts)
                 .map(|()| spec)
                 .map_err(|_| ErrorCode::SandboxNotRunning.because("the launch was cancelled"))
         });
-        let launched =
-            backend.launch(Launch { policy: policy.clone(), spec, may_block: one_command }).await?;
+        let launched = backend
+            .launch(Launch { policy: policy.clone(), spec, id: id.clone(), may_block: one_command })
+            .await?;
         let (layout, storage, git_watch) =
             laid_out.try_recv().map_err(|error| ErrorCode::Internal.because(error))?;
         let (link, control) = Link::start(launched.reader, launched.writer);
@@ -103,7 +105,13 @@ impl Sandbox {
         let gateway = Gateway::start(&policy.network, launched.interception, &link, &audit, &notices)
             .inspect_err(|_| link.end("it could not start"))?;
         let setup = Setup {
-            env: gateway.variables().into_iter().chain(layout.env.clone()).collect(),
+            // An image's proxy settings must not beat the gateway's, though the operator's may.
+            env: layout
+                .env
+                .clone()
+                .into_iter()
+                .chain(gateway.variables().into_iter().filter(|(name, _)| !policy.env.contains_key(name)))
+                .collect(),
             ports: gateway.guest_ports(),
             workdir: layout.workspace.clone(),
             seeds: layout
@@ -114,9 +122,12 @@ impl Sandbox {
             max_processes: policy.limits.processes,
             memory_is_limited: policy.limits.memory.is_some(),
             one_command,
-            memory: policy.limits.memory.filter(|_| backend.enforcement().guest_watches_memory),
+            memory: policy.limits.memory.filter(|_| launched.duties.watches_memory),
             descriptor_limit: crate::host::descriptor_limit(),
-            claims: launched.claims,
+            claims: launched.duties.claims,
+            process_slack: launched.duties.process_slack,
+            filter: Blob(launched.duties.filter),
+            account: launched.duties.account,
         };
         control.sender().send(&ToGuest::Setup { setup });
         let sandbox = Self(Arc::new(Inner {
@@ -203,8 +214,21 @@ impl Sandbox {
         self.0.layout.toolchains.iter().map(|(path, kind)| (path.as_path(), *kind))
     }
 
-    pub(crate) fn protected_paths(&self) -> impl Iterator<Item = &Path> {
-        self.0.layout.view.protected()
+    pub(crate) fn protected_paths(&self) -> impl Iterator<Item = std::path::PathBuf> {
+        self.0.layout.view.protected().map(|path| self.inside(path))
+    }
+
+    /// Where commands see a path of the host's, if they see it at all.
+    pub(crate) fn inside(&self, real: &Path) -> std::path::PathBuf {
+        self.0.layout.inside(real)
+    }
+
+    pub(crate) fn shows(&self, real: &Path) -> bool {
+        self.0.layout.view.shows(real)
+    }
+
+    pub(crate) fn enforcement(&self) -> backend::Enforcement {
+        self.0.instance.enforcement()
     }
 
     /// A path as a caller wrote it, made absolute. No shell sees it, so `~` is expanded here.
@@ -214,7 +238,7 @@ impl Sandbox {
 
     fn open(&self, request: Request) -> Result<Channel> {
         if self.is_running() {
-            self.0.instance.renew()?;
+            self.0.instance.renew()?.iter().for_each(|warning| self.0.notices.add(warning));
         }
         self.0.link.open(request)
     }

@@ -49,6 +49,9 @@ pub(crate) struct Process {
     /// Set if the command was over before its start could be reported.
     early_exit: Option<Exit>,
     over_memory: bool,
+    kernel_killed: bool,
+    /// In the sandbox; 0 if it was over too soon to be told.
+    pub pid: u32,
     sandbox: Weak<Inner>,
     pub cwd: PathBuf,
 }
@@ -96,11 +99,13 @@ impl Spawn {
 
 impl Sandbox {
     /// Waits until the sandbox has its packages.
-    pub(crate) async fn start(&self, spawn: Spawn) -> Result<Process, StartError> {
-        self.prepare_python().await?;
+    pub(crate) async fn start(&self, mut spawn: Spawn) -> Result<Process, StartError> {
+        self.record(&spawn)?;
+        self.prepare_command(&mut spawn).await?;
         self.start_now(spawn).await
     }
 
+    /// For helpers of our own, which the audit log leaves out.
     pub(crate) async fn start_now(&self, mut spawn: Spawn) -> Result<Process, StartError> {
         if spawn.as_root && !self.policy().allow_root {
             let refusal = ErrorCode::PermissionDenied.because("commands cannot be root in this sandbox");
@@ -128,12 +133,12 @@ impl Sandbox {
         };
         let cwd = self.resolve(&spawn.cwd);
         spawn.cwd = cwd.clone();
-        self.record(&spawn)?;
+
         let mut channel = self.open(Request::Spawn { spawn })?;
         let unanswered = || ErrorCode::Io.because("the sandbox did not report the command's start");
-        let (cwd, early_exit) =
+        let (pid, cwd, early_exit) =
             match tokio::time::timeout(GUEST_PATIENCE, channel.next()).await.map_err(|_| unanswered())?? {
-                ToHost::Started { cwd, .. } => (cwd, None),
+                ToHost::Started { pid, cwd } => (pid, cwd, None),
                 ToHost::Finished { outcome: Outcome::Failed { stage, errno } } => {
                     let error =
                         self.start_error(stage, errno, &name.to_string_lossy(), &cwd.to_string_lossy());
@@ -142,10 +147,18 @@ impl Sandbox {
                         program_failed: stage == Stage::Execute && errno != libc::EAGAIN,
                     });
                 }
-                ToHost::Finished { outcome } => (cwd, Some(exit_of(&outcome))),
+                ToHost::Finished { outcome } => (0, cwd, Some(exit_of(&outcome))),
                 _ => return Err(unanswered().into()),
             };
-        Ok(Process { channel, early_exit, over_memory: false, sandbox: Arc::downgrade(&self.0), cwd })
+        Ok(Process {
+            channel,
+            early_exit,
+            over_memory: false,
+            kernel_killed: false,
+            pid,
+            sandbox: Arc::downgrade(&self.0),
+            cwd,
+        })
     }
 
     fn record(&self, spawn: &Spawn) -> Result<()> {
@@ -158,7 +171,7 @@ impl Sandbox {
         let names: Vec<_> = spawn.env.iter().map(|(name, _)| name.to_string_lossy()).collect();
         self.0.audit.record(
             "command",
-            || json!({"shell": shell, "argv": argv, "cwd": normalize(&spawn.cwd).to_string_lossy(), "env": names}),
+            || json!({"shell": shell, "argv": argv, "cwd": normalize(&self.resolve(&spawn.cwd)).to_string_lossy(), "env": names}),
         )
     }
 
@@ -190,6 +203,9 @@ impl Sandbox {
             (Stage::Execute, libc::ENOENT) if program.contains([' ', '=']) => ErrorCode::NotFound
                 .because(format!("{program}: command not found"))
                 .advise("no shell reads it, so give each argument on its own, or use sh -c"),
+            (Stage::Execute, libc::ENOENT) if !self.capabilities().shows_host => ErrorCode::NotFound
+                .because(format!("{program}: command not found in the image, or its interpreter is not"))
+                .advise("choose an image that has it with --image"),
             (Stage::Execute, libc::ENOENT) => ErrorCode::NotFound
                 .because(format!("{program}: command not found in the sandbox, or its interpreter is not"))
                 .advise(
@@ -223,6 +239,7 @@ impl Process {
                 ToHost::OutOfProcesses => {
                     sandbox().iter().for_each(|it| it.notices().add(&it.process_limit_words()))
                 }
+                ToHost::KernelKilled => self.kernel_killed = true,
                 ToHost::OverMemory => {
                     sandbox().iter().for_each(|it| it.notices().add(&it.memory_limit_words()));
                     self.over_memory = true;
@@ -230,7 +247,9 @@ impl Process {
                 ToHost::Finished { outcome } => {
                     let exit = exit_of(&outcome);
                     // The kernel kills one process. Where that was not the command's own, a shell has noticed.
-                    if let Some(sandbox) = sandbox().filter(|it| it.0.instance.take_memory_kill()) {
+                    if let Some(sandbox) =
+                        sandbox().filter(|it| self.kernel_killed || it.0.instance.take_memory_kill())
+                    {
                         sandbox.notices().add(&sandbox.memory_limit_words());
                         self.over_memory = exit.code() == Exit::Signal(libc::SIGKILL as u8).code();
                     }

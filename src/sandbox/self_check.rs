@@ -52,10 +52,7 @@ impl Sandbox {
     fn place_canary(&self) -> Result<Canary> {
         let name = format!("tideyard-canary-{}", random_hex(8)?);
         let shared = [env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
-        let shared = shared
-            .into_iter()
-            .filter_map(|it| it.canonicalize().ok())
-            .filter(|it| !self.0.layout.view.shows(it));
+        let shared = shared.into_iter().filter_map(|it| it.canonicalize().ok()).filter(|it| !self.shows(it));
         // The store is hidden whatever is granted.
         for path in shared.chain([Store::locate()?.cache]).map(|directory| directory.join(&name)) {
             if File::create_new(&path)
@@ -75,7 +72,7 @@ impl Sandbox {
 mod tests {
     use super::*;
     use crate::backend::native::{Layer, Native};
-    use crate::backend::{Backend, BoxFuture, Capabilities, Enforcement, Launch, Launched};
+    use crate::backend::{Backend, BoxFuture, Capabilities, Launch, Launched};
     use crate::policy::{Policy, Settings};
 
     /// Makes no claims, so that a missing layer gets past the guest's own proof to the canaries.
@@ -86,12 +83,8 @@ mod tests {
             self.0.capabilities()
         }
 
-        fn enforcement(&self) -> Enforcement {
-            self.0.enforcement()
-        }
-
         fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
-            Box::pin(async { Ok(Launched { claims: Vec::new(), ..self.0.launch(launch).await? }) })
+            Box::pin(async { Ok(Launched { duties: Default::default(), ..self.0.launch(launch).await? }) })
         }
     }
 

@@ -131,14 +131,14 @@ impl Sandbox {
                 ))
                 .advise(format!("use a path in the workspace, or have it granted with {flag}"))
         };
-        // Only the scratch workspace has another path inside than on the host.
-        let scratch = match view.enclosing(self.workspace()) {
+
+        let scratch = match view.enclosing(&self.0.layout.host_workspace) {
             Some((_, Source::Private { path })) => Some(path),
             _ => None,
         };
         let on_host = scratch
             .zip(named.strip_prefix(self.workspace()).ok())
-            .map_or(named.clone(), |(root, rest)| root.join(rest));
+            .map_or_else(|| self.0.layout.on_host(&named), |(root, rest)| root.join(rest));
         if scratch.is_some() {
             self.require_running()?;
         }

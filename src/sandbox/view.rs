@@ -6,13 +6,24 @@ use std::path::{Path, PathBuf};
 use crate::backend::{Access, Guard, Mount, Source};
 use crate::policy::paths::{self, Resolved, is_system_path};
 
-#[derive(Debug, Default)]
+/// The path, if it lies in `from`, as it is once that has been moved.
+pub(super) fn moved(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
+    Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
+}
+
+#[derive(Debug)]
 pub(super) struct View {
+    /// The host's /usr and /etc are there without a mount of ours.
+    pub shows_system: bool,
     mounts: BTreeMap<PathBuf, Source>,
     guards: BTreeMap<PathBuf, Guard>,
 }
 
 impl View {
+    pub fn new(shows_system: bool) -> Self {
+        Self { shows_system, mounts: BTreeMap::new(), guards: BTreeMap::new() }
+    }
+
     pub fn mount(&mut self, target: &Path, source: Source) {
         self.mounts.insert(target.to_owned(), source);
     }
@@ -32,7 +43,7 @@ impl View {
         match self.enclosing(real) {
             Some((target, Source::Host { path, .. })) => target == path,
             Some(_) => false,
-            None => is_system_path(real),
+            None => self.shows_system && is_system_path(real),
         }
     }
 
@@ -95,7 +106,14 @@ impl View {
         }
     }
 
-    pub fn mounts(&self) -> Vec<Mount> {
+    /// With the workspace at its place `inside`.
+    pub fn mounts(&self, workspace: &Path, inside: &Path) -> Vec<Mount> {
+        // A grant around it shows it at its old path too, where it needs the same guards.
+        let stays = workspace != inside && workspace.parent().is_some_and(|parent| self.shows(parent));
+        let places = |target: &PathBuf| match moved(target, workspace, inside) {
+            Some(new) => [Some(new), stays.then(|| target.clone())],
+            None => [Some(target.clone()), None],
+        };
         let hidden = |path: &Path| {
             path.ancestors().skip(1).any(|it| self.guards.get(it) == Some(&Guard::HideDirectory))
         };
@@ -105,7 +123,12 @@ impl View {
             .map(|(path, guard)| (path, Source::Guard { path: path.clone(), guard: *guard }));
         (self.mounts.iter().map(|(target, source)| (target, source.clone())).chain(guards))
             .filter(|(target, _)| !hidden(target))
-            .map(|(target, source)| Mount { target: target.clone(), source })
+            .flat_map(|(target, source)| {
+                places(target)
+                    .into_iter()
+                    .flatten()
+                    .map(move |target| Mount { target, source: source.clone() })
+            })
             .collect()
     }
 
@@ -151,7 +174,7 @@ mod tests {
 
     #[test]
     fn a_guard_pins_the_way_to_it_and_only_inside_writable_grants() {
-        let mut view = View::default();
+        let mut view = View::new(true);
         view.grant(&directory("/w"), Access::Write);
         view.grant(&directory("/r"), Access::Read);
         for path in ["/w/a/b/c", "/w/a/b/c/d", "/r/x", "/elsewhere"] {
@@ -163,7 +186,7 @@ mod tests {
 
     #[test]
     fn a_private_home_hides_the_hosts_even_inside_a_system_directory() {
-        let mut view = View::default();
+        let mut view = View::new(true);
         view.mount(Path::new("/usr/home/me"), Source::Private { path: "/store".into() });
         assert!(view.shows(Path::new("/usr/bin")));
         assert!(!view.shows(Path::new("/usr/home/me/.cargo")));

@@ -22,8 +22,11 @@ fn paths(roots: &[Resolved]) -> Vec<String> {
 
 /// The facts that decide whether a command will work.
 pub(super) fn summary(policy: &Policy) -> String {
-    let workspace =
-        policy.workspace.as_ref().map_or("an empty scratch directory".into(), |it| shown(&it.real));
+    let workspace = match &policy.workspace {
+        None => "an empty scratch directory".into(),
+        Some(root) if shows_host(policy) => shown(&root.real),
+        Some(root) => format!("the user's {}, at /workspace", shown(&root.real)),
+    };
     let mode = match policy.mode {
         SandboxMode::WorkspaceWrite => "writable",
         SandboxMode::ReadOnly => "read-only",
@@ -35,6 +38,10 @@ pub(super) fn summary(policy: &Policy) -> String {
         (true, hosts) => format!("The network reaches any public address, and {}.", abridged(hosts)),
     };
     format!("The workspace is {workspace} ({mode}). {network}")
+}
+
+fn shows_host(policy: &Policy) -> bool {
+    crate::backend::select(policy).is_ok_and(|backend| backend.capabilities().shows_host)
 }
 
 fn allowed_hosts(policy: &Policy) -> Vec<String> {
@@ -54,7 +61,11 @@ pub(super) fn instructions(policy: &Policy) -> String {
         "These tools work in a sandbox. {} Relative paths start at the workspace. /tmp and the home directory are \
          private to the sandbox and writable; system programs{} are readable.",
         summary(policy),
-        if policy.toolchains { " and the user's toolchains" } else { "" }
+        match shows_host(policy) {
+            true if policy.toolchains => " and the user's toolchains",
+            true => "",
+            false => " (an image's, not the user's)",
+        }
     );
     for (kind, roots) in [("readable", &policy.readable_roots), ("writable", &policy.writable_roots)] {
         text.extend(
@@ -62,6 +73,9 @@ pub(super) fn instructions(policy: &Policy) -> String {
         );
     }
     text += " Nothing else of the host is visible.";
+    if policy.allow_root {
+        text += " `sudo` works.";
+    }
     if policy.workspace.is_some() && policy.mode == SandboxMode::WorkspaceWrite {
         text += match policy.git {
             GitMode::Protect => " Git commits work, but git's config and hooks are read-only.",
@@ -123,7 +137,7 @@ impl Reply for Info {
 
 async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<Info> {
     let (policy, capabilities) = (sandbox.policy(), sandbox.capabilities());
-    let (limits, enforcement) = (policy.limits, crate::backend::select(policy).enforcement());
+    let (limits, enforcement) = (policy.limits, sandbox.enforcement());
     let number = |value: f64| {
         if value.fract() == 0.0 { Some((value as u64).into()) } else { serde_json::Number::from_f64(value) }
     };
@@ -145,7 +159,7 @@ async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<In
         mechanisms: capabilities.mechanisms,
         readable_roots: paths(&policy.readable_roots),
         writable_roots: paths(&policy.writable_roots),
-        protected_paths: sandbox.protected_paths().map(shown).collect(),
+        protected_paths: sandbox.protected_paths().map(|path| shown(&path)).collect(),
         toolchains: sandbox.toolchains().map(|(path, kind)| Toolchain { kind, path: shown(path) }).collect(),
         limits: [
             ("memory", Limit { value: limits.memory.map(Into::into), enforced_by: enforcement.memory }),

@@ -12,9 +12,10 @@ use super::{Call, Context, Registry, Reply, SideEffect, append_line, seconds, sh
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Program;
 use crate::policy::units::show_size;
-use crate::policy::{Policy, Request};
+use crate::policy::{Gpus, Policy, Request};
 use crate::sandbox::jobs::Killed;
 use crate::sandbox::log::REPLY_CHARACTERS;
+use crate::sandbox::preparation::Patience;
 
 const LIFETIMES: std::ops::RangeInclusive<f64> = 0.001..=31_536_000.0;
 const DEFAULT_TIMEOUT: f64 = 30.0;
@@ -29,6 +30,7 @@ pub(super) fn register(registry: &mut Registry, policy: &Policy) {
     let facts = [
         ("Templates", policy.templates().collect::<Vec<_>>().join(", ")),
         ("Volumes", policy.volumes.join(", ")),
+        ("GPUs", if policy.max_gpus > 0 { policy.max_gpus.to_string() } else { String::new() }),
         ("Most memory", limits.memory.map(show_size).unwrap_or_default()),
         ("Most cpu", limits.cpus.map(|cpus| cpus.to_string()).unwrap_or_default()),
         ("Longest lifetime", limits.lifetime.map(|it| format!("{} s", it.as_secs_f64())).unwrap_or_default()),
@@ -122,29 +124,12 @@ impl Reply for Launched {
     }
 }
 
-impl Launch {
-    /// No back end of this version builds images, installs packages or has GPUs.
-    fn refuse_unsupported(&self, backend: &str) -> Result<()> {
-        const IMAGES: &str = "that takes an image, and so a back end such as docker, podman or modal";
-        const GPUS: &str = "that takes a back end with GPUs, such as modal, kubernetes or docker";
-        let listed = |list: &Option<Vec<String>>| list.as_ref().is_some_and(|list| !list.is_empty());
-        let asked = [
-            ("apt_packages", listed(&self.apt_packages), IMAGES),
-            ("python_version", self.python_version.is_some(), IMAGES),
-            ("gpu_type", self.gpu_type.is_some(), GPUS),
-            ("gpu_count", self.gpu_count.is_some_and(|count| count > 0), GPUS),
-            ("from_checkpoint", self.from_checkpoint.is_some(), "copy the files in with push_file"),
-        ];
-        asked.into_iter().find(|(_, asked, _)| *asked).map_or(Ok(()), |(name, _, remedy)| {
-            Err(ErrorCode::Unsupported
-                .because(format!("the {backend} back end cannot honour `{name}`"))
-                .advise(remedy))
-        })
-    }
-}
-
 async fn launch_sandbox(context: Context, args: Launch) -> Result<Launched> {
-    args.refuse_unsupported(crate::backend::select(context.fleet.policy()).capabilities().name)?;
+    if args.from_checkpoint.is_some() {
+        return Err(ErrorCode::Unsupported
+            .because("this version cannot honour `from_checkpoint`")
+            .advise("copy the files in with push_file"));
+    }
     let lifetime =
         args.timeout_seconds.map(|time| seconds("timeout_seconds", time, LIFETIMES)).transpose()?;
     let request = Request {
@@ -156,9 +141,13 @@ async fn launch_sandbox(context: Context, args: Launch) -> Result<Launched> {
         volumes: args.volumes.unwrap_or_default(),
         workdir: args.workdir,
         packages: args.pip_packages.unwrap_or_default(),
+        apt_packages: args.apt_packages.unwrap_or_default(),
+        python_version: args.python_version,
+        gpus: Gpus { count: args.gpu_count.unwrap_or(args.gpu_type.is_some().into()), model: args.gpu_type },
         ..Request::default()
     };
-    let sandbox = context.fleet.launch(request, lifetime).await?;
+    let patience = Patience { limit: context.yield_after, progress: context.progress };
+    let sandbox = context.fleet.launch_within(request, lifetime, &patience).await?;
     Ok(Launched {
         sandbox_id: sandbox.id().into(),
         status: Status::Running,

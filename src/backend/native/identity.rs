@@ -16,10 +16,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, WaitId, WaitIdOptions};
 
 use super::sys::Child;
+use crate::backend::RESERVED_ID;
 use crate::sync::lock;
-
-/// In a range that neither distributions nor systemd assign, and low enough for every archive format.
-const RESERVED_ID: u32 = 65529;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ids {

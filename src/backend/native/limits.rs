@@ -12,10 +12,14 @@ use crate::policy::Limits;
 pub(super) const DELEGATION_REMEDY: &str =
     "start Tideyard with `systemd-run --user --scope -p Delegate=yes tideyard ...`";
 
+/// Whether a cgroup enforces the limit on memory, and the one on CPUs.
+pub(super) fn in_cgroup() -> (bool, bool) {
+    cgroup::delegation().map_or((false, false), |it| (it.memory, it.cpu))
+}
+
 pub(super) fn enforcement() -> Enforcement {
-    let (memory, cpu) = cgroup::delegation().map_or((false, false), |it| (it.memory, it.cpu));
+    let (memory, cpu) = in_cgroup();
     Enforcement {
-        guest_watches_memory: !memory,
         memory: if memory {
             "cgroup v2"
         } else {

@@ -17,7 +17,7 @@ mod netlink;
 mod plan;
 mod redirect;
 mod report;
-mod seccomp;
+
 mod step;
 #[allow(unsafe_code)]
 mod sys;
@@ -30,15 +30,16 @@ use std::os::unix::net::UnixStream;
 
 use rustix::fs::Mode;
 
+use super::replaced::Replaceable;
 use super::{
-    Backend, BoxFuture, Capabilities, Enforcement, Interception, Isolation, Launch, Launched, Source, Spec,
+    Backend, BoxFuture, Capabilities, Duties, Interception, Isolation, Launch, Launched, Source, Spec,
 };
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Claim;
 use crate::policy::IsolationLevel;
 use failure::SetupError;
 use identity::Identity;
-use instance::{Renewals, Running};
+use instance::Running;
 pub(crate) use report::{apparmor_profile, host_findings};
 use step::Step;
 use system::System;
@@ -67,7 +68,7 @@ impl Native {
 
     fn start(
         &self,
-        Launch { policy, spec, may_block }: Launch,
+        Launch { policy, spec, may_block, .. }: Launch,
         landlock_abi: Option<u32>,
     ) -> Result<Started> {
         if !may_block {
@@ -88,11 +89,11 @@ impl Native {
             cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
             child.proceed()?;
 
-            let spec = spec()?;
+            let spec = spec(None)?;
             if identity.leaves_root {
                 hand_over(&spec, &identity)?;
             }
-            let renewals = Renewals::of(&spec.mounts);
+            let renewals = Replaceable::among(&spec.mounts);
             let mut rest =
                 planner.finish(&spec, landlock_abi, cores, &|path| path.symlink_metadata().is_ok());
             (self.sabotage)(&mut rest);
@@ -131,17 +132,17 @@ impl Backend for Native {
             },
             lends_descriptors: true,
             shows_host: true,
+            builds_images: false,
+            has_runtimes: false,
+            has_gpus: false,
         }
-    }
-
-    fn enforcement(&self) -> Enforcement {
-        limits::enforcement()
     }
 
     fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
         let this = *self;
         Box::pin(async move {
             let abi = this.landlock_abi()?;
+            let watches_memory = launch.policy.limits.memory.is_some() && !limits::in_cgroup().0;
             let (running, stream, interception) = match launch.may_block {
                 true => this.start(launch, abi)?,
                 false => tokio::task::spawn_blocking(move || this.start(launch, abi))
@@ -152,7 +153,7 @@ impl Backend for Native {
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();
             let mut claims = vec![
                 Claim::OwnProcessNamespace,
-                Claim::NoCapabilities,
+                Claim::Capabilities { at_most: 0 },
                 Claim::NoNewPrivileges,
                 Claim::SyscallFilter,
                 Claim::LoopbackOnly,
@@ -161,7 +162,7 @@ impl Backend for Native {
             Ok(Launched {
                 reader: Box::new(reader),
                 writer: Box::new(writer),
-                claims,
+                duties: Duties { claims, watches_memory, ..Duties::default() },
                 instance: Box::new(running),
                 interception,
                 notices: abi.and_then(report::rename_gap).into_iter().collect(),

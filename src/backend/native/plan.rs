@@ -16,7 +16,8 @@ use super::landlock::Rights;
 use super::limits::Cores;
 use super::step::{MountPoint, Node, Origin, Ownership, Step, Transport};
 use super::system::{self, HOSTNAME, System};
-use super::{netlink, redirect, seccomp};
+use super::{netlink, redirect};
+use crate::backend::seccomp;
 use crate::backend::{Access, Guard, Mount, SHARED, Source, Spec};
 use crate::policy::paths::Link;
 use crate::policy::{NetworkMode, Policy};
@@ -139,6 +140,7 @@ impl Planner {
         rules.extend([(c"/".into(), Rights::List), (c"/dev".into(), Rights::WriteDevices)]);
         steps.extend(landlock_abi.map(|abi| Step::Landlock { abi, rules }));
         let filter = seccomp::compile(seccomp::Extras {
+            no_setuid: true,
             no_setgid: identity.leaves_root,
             no_affinity: cores.is_limit,
         });

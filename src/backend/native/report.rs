@@ -31,18 +31,18 @@ pub(crate) fn host_findings() -> Vec<Finding> {
             },
         ),
     ];
-    let enforcement = limits::enforcement();
-    let without_cgroup = |name, how: &str, gap| match how {
-        "cgroup v2" => Finding::ok(name, format!("enforced by {how}")),
-        _ => Finding::warn(
+    let (enforcement, (memory, cpu)) = (limits::enforcement(), limits::in_cgroup());
+    let without_cgroup = |name, in_cgroup, how: &str, gap| match in_cgroup {
+        true => Finding::ok(name, format!("enforced by {how}")),
+        false => Finding::warn(
             name,
             format!("enforced by {how}: {gap}"),
             format!("for a cgroup, {DELEGATION_REMEDY}"),
         ),
     };
     findings.extend([
-        without_cgroup("memory", enforcement.memory, "a burst can overshoot --memory for a moment"),
-        without_cgroup("cpus", enforcement.cpus, "--cpus takes no fraction"),
+        without_cgroup("memory", memory, enforcement.memory, "a burst can overshoot --memory for a moment"),
+        without_cgroup("cpus", cpu, enforcement.cpus, "--cpus takes no fraction"),
         Finding::ok("processes", format!("--max-processes is enforced by {}", enforcement.processes)),
     ]);
     // Its absence is reported by the launch that then fails.

@@ -57,7 +57,7 @@ pub(super) enum Step {
         abi: u32,
         rules: Vec<(CString, Rights)>,
     },
-    Seccomp(Vec<super::seccomp::Instruction>),
+    Seccomp(Vec<crate::backend::seccomp::Instruction>),
     /// The parent supplies the guest's descriptors, and then its program.
     Execute,
     /// A `Bind` into a sandbox that is already running. The parent supplies its pidfd, after any tree.

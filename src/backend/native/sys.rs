@@ -223,7 +223,7 @@ pub(super) fn landlock_enforce(ruleset: BorrowedFd<'_>) -> Result<()> {
     unsafe { syscall(libc::SYS_landlock_restrict_self, [number(ruleset)]) }.map(drop)
 }
 
-pub(super) fn load_filter(filter: &[super::seccomp::Instruction]) -> Result<()> {
+pub(super) fn load_filter(filter: &[crate::backend::seccomp::Instruction]) -> Result<()> {
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut().cast() };
     // SAFETY: the instructions have the kernel's layout, and it copies them without writing.
     unsafe { syscall(libc::SYS_seccomp, [libc::SECCOMP_SET_MODE_FILTER as usize, 0, address(&program)]) }

@@ -50,17 +50,12 @@ impl System {
     }
 }
 
-/// Our own versions of files in /etc. The host's may not list the user (LDAP), and name hosts and
-/// resolvers that the sandbox cannot reach.
+/// Our own versions of files in /etc. The host's name hosts and resolvers that the sandbox cannot reach.
 pub(super) fn settings_files(identity: &Identity, home: &Path) -> Vec<(&'static str, String)> {
-    let (uid, gid, user) = (identity.inside.uid, identity.inside.gid, crate::backend::USER);
-    let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
-    let accounts = format!(
-        "root:x:0:0::/root:/bin/sh\n{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
-    );
+    let [passwd, group] = crate::backend::account_files(identity.inside.uid, identity.inside.gid, home);
     vec![
-        ("/etc/passwd", accounts),
-        ("/etc/group", format!("root:x:0:\n{user}:x:{gid}:\nnogroup:x:65534:\n")),
+        passwd,
+        group,
         ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {HOSTNAME}\n::1 {HOSTNAME}\n")),
         ("/etc/resolv.conf", format!("nameserver {}\n", super::redirect::QUERIES.ip())),
     ]

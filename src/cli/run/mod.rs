@@ -37,14 +37,14 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: Args) -> Result<u8> {
-    if !args.settings.volume.is_empty() || args.settings.max_sandboxes.is_some() {
+    if !args.settings.volume.is_empty() || args.settings.max_sandboxes.or(args.settings.max_gpus).is_some() {
         return Err(Error::invalid(
-            "--volume and --max-sandboxes are for a server's callers; to keep files from a run, use --writable-root",
+            "--volume, --max-sandboxes and --max-gpus are for a server's callers; to keep files from a run, use --writable-root",
         ));
     }
     let policy =
         load_policy(args.settings.clone(), Settings { workspace: Some(".".into()), ..Settings::default() })?;
-    let backend = backend::select(&policy);
+    let backend = backend::select(&policy)?;
     let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors)
         .map_err(|error| Error::io("inspect stdio", error))?;
     let sandbox = Sandbox::begin(&*backend, &policy, Some(wiring.take_lent())).await?;
@@ -93,7 +93,11 @@ async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring, warnings: &mut W
         argv if argv.is_empty() => Program::Shell { args: argv },
         argv => Program::Argv { argv },
     };
-    let cwd = std::env::current_dir().ok().filter(|cwd| cwd.starts_with(sandbox.workspace()));
+    let cwd = std::env::current_dir()
+        .ok()
+        .filter(|cwd| sandbox.shows(cwd))
+        .map(|cwd| sandbox.inside(&cwd))
+        .filter(|cwd| cwd.starts_with(sandbox.workspace()));
     let signals = Signals::listen().map_err(|error| Error::io("listen for signals", error))?;
     let spawn = wiring.attach(Spawn { cwd: cwd.unwrap_or(".".into()), ..Spawn::new(program) });
     let (started, proof) = tokio::join!(sandbox.start(spawn), sandbox.proved());

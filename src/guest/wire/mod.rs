@@ -19,6 +19,12 @@ pub use files::*;
 
 /// The descriptor on which the guest finds its stream.
 pub const LINK_FD: i32 = 3;
+/// With this argument, it finds it on stdin and stdout.
+pub const ON_STDIO: &str = "--stdio";
+/// Where a container has the guest, which under the name `sudo` is that.
+pub const GUEST_PATH: &str = "/.tideyard/guest";
+/// The directories whose files must be the user's even if root made them, each ended by NUL.
+pub const OWNED_LIST: &str = "/.tideyard/owned";
 /// The channel that belongs to no request.
 pub const CONTROL: u32 = 0;
 /// Bytes of data that may be sent on a channel before the other side gives credit.
@@ -75,18 +81,27 @@ wire! {
         10 => OutOfProcesses,
         /// The command reads keys from a terminal that is not its stdin. Input now goes there.
         11 => WantsKeys,
+        /// The kernel has killed a process for memory while the command ran.
+        12 => KernelKilled,
     }
 }
 
 wire! {
     struct Setup {
-        /// Laid over the guest's own environment for every command.
+        /// For every command. The guest's own variables are not passed on.
         env: Vec<(OsString, OsString)>,
         /// Where relative paths start.
         workdir: PathBuf,
         /// Files to write before anything runs.
         seeds: Vec<(PathBuf, Blob)>,
         max_processes: u32,
+        /// How far past it the kernel's limit for the user is set. That limit is exact only where no
+        /// other process of the user counts towards it; with slack, the guest kills what goes over.
+        process_slack: u32,
+        /// A seccomp filter for the guest to load, or nothing.
+        filter: Blob,
+        /// Present if the guest starts as root, and commands may become that.
+        account: Option<Account>,
         /// The sandbox is for one command, and every process ends with that. The guest is then its
         /// reaper, which saves a fork.
         one_command: bool,
@@ -104,10 +119,20 @@ wire! {
 }
 
 wire! {
+    /// Whom commands run as, until they use `sudo`.
+    struct Account {
+        uid: u32,
+        gid: u32,
+        /// Files such as /etc/passwd, each with a line to add.
+        entries: Vec<(PathBuf, String)>,
+    }
+}
+
+wire! {
     /// A part of the confinement that can be checked from inside.
     enum Claim {
         0 => OwnProcessNamespace,
-        1 => NoCapabilities,
+        1 => Capabilities { at_most: u64 },
         2 => NoNewPrivileges,
         3 => SyscallFilter,
         4 => LoopbackOnly,

@@ -50,6 +50,8 @@ const MODE_SETTERS: &[(c_long, u8, Option<u8>)] = &[
 /// What only some sandboxes are denied.
 #[derive(Clone, Copy)]
 pub(super) struct Extras {
+    /// For all but those with root, whose package managers set it.
+    pub no_setuid: bool,
     /// For root's files. Others keep the bit, since shared project directories carry it, and tools copy
     /// a directory's mode.
     pub no_setgid: bool,
@@ -81,7 +83,8 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
     let mut filter = [load(4), native_only, load(0), if_any_bit(X32, refuse(ENOSYS))].concat();
 
     // A set-id program left in the workspace would give its owner's rights to any user of the host.
-    let set_id = (libc::S_ISUID | if extras.no_setgid { libc::S_ISGID } else { 0 }) as c_int;
+    let set_id = ((u32::from(extras.no_setuid) * libc::S_ISUID)
+        | (u32::from(extras.no_setgid) * libc::S_ISGID)) as c_int;
     for (call, mode, flags) in MODE_SETTERS {
         let mut test = [argument(*mode), if_any_bit(set_id, refuse(EPERM))].concat();
         if let Some(flags) = flags {
@@ -104,6 +107,15 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
     filter.extend(if_any_of(FORBIDDEN.concat().into_iter().chain(affinity), refuse(EPERM)));
     filter.extend(if_any_of(OPAQUE.iter().copied(), refuse(ENOSYS)));
     unless_allowed(filter)
+}
+
+/// The filter as a guest takes it.
+#[cfg(feature = "containers")]
+pub(super) fn encode(filter: &[Instruction]) -> Vec<u8> {
+    let bytes = |it: &Instruction| {
+        [&it.code.to_le_bytes()[..], &[it.skip_if_true, it.skip_if_false], &it.operand.to_le_bytes()].concat()
+    };
+    filter.iter().flat_map(bytes).collect()
 }
 
 /// Other families are either outside the network namespace (vsock reaches the hypervisor) or load
@@ -167,6 +179,6 @@ mod tests {
 
     #[test]
     fn every_jump_fits_its_byte() {
-        assert!(compile(Extras { no_setgid: true, no_affinity: true }).len() < 256);
+        assert!(compile(Extras { no_setuid: true, no_setgid: true, no_affinity: true }).len() < 256);
     }
 }

@@ -1,33 +1,39 @@
 //! Turns a policy, and what is on this host, into the place that a back end is asked to make.
 
+mod digest;
+mod git;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 
-use super::view::View;
-use crate::backend::{Access, Guard, Source, Spec, USER};
+use super::view::{View, moved};
+use crate::backend::{Access, Source, Spec, USER, Variables};
 use crate::error::{Error, Result};
-use crate::host::git::{Repository, UserConfig, Watch};
+use crate::host::git::{Repository, Watch};
 use crate::host::store::{Lease, Scratch, Store, make_private};
 use crate::host::toolchains::{Exposure, Finder};
 use crate::policy::network::Host;
 use crate::policy::paths::{self, Link, Untrusted};
-use crate::policy::{GitMode, Policy, SandboxMode};
+use crate::policy::{Policy, SandboxMode};
+use digest::grants_digest;
 
 /// Where the home goes if it cannot keep its path, as when the real one is granted.
 const DISPLACED_HOME: &str = "/.tideyard/home";
+/// Where things appear among an image's files.
+const IMAGE_HOME: &str = "/home/user";
+const IMAGE_WORKSPACE: &str = "/workspace";
+const IMAGE_CERTIFICATES: &str = "/.tideyard/certificates";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-
-/// Of a main repository, what a linked worktree needs to commit.
-const WORKTREE_WRITES: &[&str] = &["objects", "refs", "logs", "reftable", "lfs"];
-const WORKTREE_READS: &[&str] = &["hooks", "info"];
 
 pub(super) struct Layout {
     /// The workspace, as commands see it.
     pub workspace: PathBuf,
+    /// The same as the view has it: the operator's workspace is there under its path on the host.
+    pub host_workspace: PathBuf,
     pub home: PathBuf,
     pub env: BTreeMap<OsString, OsString>,
     pub seeds: Vec<(PathBuf, Vec<u8>)>,
@@ -73,31 +79,39 @@ impl Storage {
 }
 
 impl Layout {
-    pub fn build(policy: &Policy) -> Result<(Self, Storage, Option<Watch>)> {
-        let store = Store::locate()?;
+    /// `image` has the image's variables, where the sandbox has an image in place of the host's programs.
+    pub fn build(policy: &Policy, image: Option<Variables>) -> Result<(Self, Storage, Option<Watch>)> {
+        let (store, shows_host) = (Store::locate()?, image.is_none());
         let named_home = paths::home().unwrap_or_default();
         let real_home = paths::resolve(&named_home).ok();
+        let host_home = real_home.as_ref().map_or(named_home, |it| it.real.clone());
+        let workspace = policy.workspace.as_ref().map_or(&policy.scratch_workspace, |it| &it.real);
         let mut this = Self {
-            workspace: policy.workspace.as_ref().map_or(&policy.scratch_workspace, |it| &it.real).clone(),
-            home: real_home.as_ref().map_or(named_home, |it| it.real.clone()),
-            env: inherited(),
+            workspace: workspace.clone(),
+            host_workspace: workspace.clone(),
+            home: policy
+                .home
+                .clone()
+                .unwrap_or_else(|| if shows_host { host_home.clone() } else { IMAGE_HOME.into() }),
+            env: inherited(image),
             seeds: Vec::new(),
             toolchains: BTreeMap::new(),
             repository: Repository::None,
             git_paths: Vec::new(),
-            view: View::default(),
+            view: View::new(shows_host),
             unclaimed_config: None,
             links: real_home.iter().flat_map(|it| it.links.clone()).collect(),
         };
-        let host_home = this.home.clone();
-        if let Some(home) = &policy.home {
-            this.home = home.clone();
-        }
         let mut storage = Storage::default();
         this.add_grants(policy, &store)?;
         this.add_private_directories(policy, &store, &mut storage)?;
         let watch = this.add_git(policy, &host_home);
-        this.add_toolchains(policy, &host_home);
+        if shows_host {
+            this.add_toolchains(policy, &host_home);
+        } else {
+            this.add_certificates(policy, &host_home);
+            this.move_workspace(policy)?;
+        }
         this.add_chosen_directories(policy, &store, &mut storage)?;
         this.protect_own_files(policy, &store)?;
         this.env.extend(
@@ -111,11 +125,38 @@ impl Layout {
 
     pub fn spec(&self, lent: [Option<OwnedFd>; 3]) -> Spec {
         Spec {
-            mounts: self.view.mounts(),
+            mounts: self.view.mounts(&self.host_workspace, &self.workspace),
             links: self.links.iter().cloned().collect(),
             home: self.home.clone(),
             lent,
         }
+    }
+
+    /// Where commands see a path of the view's.
+    pub fn inside(&self, path: &Path) -> PathBuf {
+        moved(path, &self.host_workspace, &self.workspace).unwrap_or_else(|| path.to_owned())
+    }
+
+    /// The opposite.
+    pub fn on_host(&self, path: &Path) -> PathBuf {
+        moved(path, &self.workspace, &self.host_workspace).unwrap_or_else(|| path.to_owned())
+    }
+
+    fn move_workspace(&mut self, policy: &Policy) -> Result<()> {
+        // A submodule and its repository find each other by relative paths.
+        if policy.workspace.is_none() || matches!(self.repository, Repository::Submodule { .. }) {
+            return Ok(());
+        }
+        let clashes =
+            |path: &&PathBuf| path.starts_with(IMAGE_WORKSPACE) && !path.starts_with(&self.host_workspace);
+        if let Some(root) = policy.roots().map(|root| &root.real).find(clashes) {
+            return Err(Error::invalid(format!(
+                "{} cannot be granted, since the workspace appears at {IMAGE_WORKSPACE}; move it",
+                root.display()
+            )));
+        }
+        self.workspace = IMAGE_WORKSPACE.into();
+        Ok(())
     }
 
     fn add_grants(&mut self, policy: &Policy, store: &Store) -> Result<()> {
@@ -151,7 +192,7 @@ impl Layout {
         let is_granted = policy.roots().any(|root| self.home.starts_with(&root.real));
         let has_no_place =
             self.home.parent().is_none() || (paths::is_system_path(&self.home) && !self.home.is_dir());
-        if is_granted || has_no_place || self.home == self.workspace {
+        if is_granted || has_no_place || (self.home == self.workspace && policy.home.is_none()) {
             self.home = DISPLACED_HOME.into();
         }
         let label = policy
@@ -164,7 +205,9 @@ impl Layout {
             None => storage.scratch(store, "home")?,
         };
         self.view.mount(&self.home, Source::Private { path });
-        policy.roots().for_each(|root| self.view.scaffold(&self.home, &root.real));
+        // Beside an image's files, the workspace will have another place.
+        let staying = policy.roots().skip(usize::from(policy.workspace.is_some() && !self.view.shows_system));
+        staying.for_each(|root| self.view.scaffold(&self.home, &root.real));
         Ok(())
     }
 
@@ -179,7 +222,7 @@ impl Layout {
             .workspace
             .is_none()
             .then_some(&self.workspace)
-            .filter(|it| !policy.mounts.contains_key(*it));
+            .filter(|it| !policy.mounts.contains_key(*it) && **it != self.home);
         for path in scratch.into_iter().chain(policy.mounts.keys()) {
             let overlaps = |other: &&PathBuf| other.starts_with(path) || path.starts_with(other);
             let links = self.links.iter().map(|link| &link.path);
@@ -188,6 +231,7 @@ impl Layout {
             let taken = self
                 .view
                 .host_paths()
+                .chain(policy.workspace.as_ref().map(|_| &self.workspace))
                 .chain(links)
                 .chain(volumes)
                 .find(overlaps)
@@ -212,74 +256,7 @@ impl Layout {
         Ok(())
     }
 
-    fn add_git(&mut self, policy: &Policy, host_home: &Path) -> Option<Watch> {
-        let mut untrusted = policy.untrusted();
-        if policy.workspace.is_some() {
-            self.repository = Repository::locate(&self.workspace, &untrusted);
-        }
-        let directory = self.repository.directory(&self.workspace);
-        let user = UserConfig::read(host_home, directory.as_deref());
-        self.seeds.extend(user.seeds(&untrusted, matches!(self.repository, Repository::Worktree { .. })));
-        policy.workspace.as_ref()?;
-
-        let commits = policy.mode == SandboxMode::WorkspaceWrite && policy.git != GitMode::ReadOnly;
-        untrusted.0.extend(
-            self.add_outer_repository(if commits { Access::Write } else { Access::ReadAsOwner }, policy.git),
-        );
-        if policy.mode == SandboxMode::ReadOnly && policy.writable_roots.is_empty() {
-            return None;
-        }
-        let (watch, sensitive) = Watch::start(&self.workspace, user, untrusted);
-        if policy.git == GitMode::ReadOnly {
-            directory.iter().for_each(|directory| self.view.protect(directory));
-        }
-        if policy.git != GitMode::Write {
-            directory.iter().for_each(|directory| self.view.guard(directory, Guard::Pin));
-            self.git_paths = sensitive
-                .iter()
-                .flat_map(|path| [paths::normalize(path), paths::resolve_partly(path).0.real])
-                .collect();
-            // Hooks kept at the top of the workspace can only be watched.
-            let is_top = |path: &Path| path.canonicalize().is_ok_and(|real| self.workspace.starts_with(real));
-            sensitive.iter().filter(|path| !is_top(path)).for_each(|path| self.view.protect(path));
-        }
-        Some(watch)
-    }
-
-    /// Shows the parts of a repository that lie outside the workspace, and returns the writable ones.
-    fn add_outer_repository(&mut self, access: Access, mode: GitMode) -> Vec<PathBuf> {
-        let mut parts = Vec::new();
-        match self.repository.clone() {
-            Repository::Submodule { directory } => parts.push((directory, access)),
-            Repository::Worktree { common, .. } if mode == GitMode::Write => parts.push((common, access)),
-            Repository::Worktree { entry, common } => {
-                if !self.view.shows(&common) {
-                    // Git takes its locks next to these files. Without a packed-refs that it cannot
-                    // replace, `git pack-refs` would move the branches into this short-lived directory.
-                    self.view.mount(&common, Source::Empty { writable: access == Access::Write });
-                    let always = ["HEAD", "config", "packed-refs"].map(|name| common.join(name));
-                    for path in
-                        always.into_iter().chain(Some(common.join("shallow")).filter(|it| it.exists()))
-                    {
-                        self.view.mount(&path.clone(), Source::Tracked { path });
-                    }
-                    self.view.scaffold(&self.home, &common);
-                }
-                parts.extend(WORKTREE_WRITES.iter().map(|name| (common.join(name), access)));
-                parts.extend(WORKTREE_READS.iter().map(|name| (common.join(name), Access::ReadAsOwner)));
-                parts.push((entry, access));
-            }
-            _ => {}
-        }
-        parts.retain(|(path, _)| path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()));
-        for (path, access) in &parts {
-            self.view.mount(path, Source::Host { path: path.clone(), is_directory: true, access: *access });
-            self.view.scaffold(&self.home, path);
-        }
-        parts.into_iter().filter(|(_, access)| *access == Access::Write).map(|(path, _)| path).collect()
-    }
-
-    fn add_toolchains(&mut self, policy: &Policy, host_home: &Path) {
+    fn find(&self, policy: &Policy, host_home: &Path, search: impl FnOnce(&mut Finder<'_>)) -> Exposure {
         let mut finder = Finder {
             untrusted: &policy.untrusted(),
             home: host_home,
@@ -291,10 +268,36 @@ impl Layout {
             exposure: Exposure::default(),
         };
         finder.add_certificates();
-        if policy.toolchains {
-            finder.add_toolchains();
+        search(&mut finder);
+        finder.exposure
+    }
+
+    /// The user's CA bundles go beside the image's, which its package manager may want to rewrite.
+    fn add_certificates(&mut self, policy: &Policy, host_home: &Path) {
+        if !policy.network.is_on() {
+            return;
         }
-        let exposure = finder.exposure;
+        let exposure = self.find(policy, host_home, |_| {});
+        for (name, value) in exposure.env {
+            let bundle = Path::new(&value)
+                .canonicalize()
+                .ok()
+                .and_then(|real| exposure.binds.keys().position(|it| *it == real).map(|at| (at, real)));
+            // A directory of them is made of links to files that the image may lack.
+            if let Some((number, path)) = bundle.filter(|(_, real)| real.is_file()) {
+                let target = Path::new(IMAGE_CERTIFICATES).join(format!("{number}.pem"));
+                self.view.mount(&target, Source::Host { path, is_directory: false, access: Access::Read });
+                self.env.insert(name, target.into());
+            }
+        }
+    }
+
+    fn add_toolchains(&mut self, policy: &Policy, host_home: &Path) {
+        let exposure = self.find(policy, host_home, |finder| {
+            if policy.toolchains {
+                finder.add_toolchains();
+            }
+        });
         for (target, source) in exposure.binds {
             if !self.view.shows(&target) {
                 let source = Source::Host {
@@ -315,22 +318,19 @@ impl Layout {
     }
 
     fn protect_own_files(&mut self, policy: &Policy, store: &Store) -> Result<()> {
-        env::current_exe()
-            .iter()
-            .chain(&policy.audit_log)
-            .chain(policy.config_file())
-            .for_each(|file| self.view.protect(file));
+        env::current_exe().iter().chain(policy.own_files()).for_each(|file| self.view.protect(file));
+        policy.hidden_files.iter().for_each(|file| self.view.hide(file));
         // Later runs read this file unasked, so it must not be made from inside either.
         if let Some(file) = crate::policy::default_config_path()
             && let (real, Some(directory)) = (paths::resolve_partly(&file).0.real, file.parent())
         {
-            if self.view.writable_root(&real).is_some() && !real.starts_with(&self.workspace) {
+            if self.view.writable_root(&real).is_some() && !real.starts_with(&self.host_workspace) {
                 make_private(directory)
                     .map_err(|error| Error::io(format!("make {}", directory.display()), error))?;
             }
             [directory, &file]
                 .into_iter()
-                .filter(|it| *it != self.workspace)
+                .filter(|it| *it != self.host_workspace)
                 .for_each(|path| self.view.protect(path));
             self.unclaimed_config =
                 self.view.writable_root(&real).filter(|_| !file.exists()).map(|_| file.clone());
@@ -347,10 +347,15 @@ impl Layout {
     }
 }
 
-fn inherited() -> BTreeMap<OsString, OsString> {
-    let passes =
-        |name: &str| ["PATH", "TERM", "TZ", "LANG", "LANGUAGE"].contains(&name) || is_locale_category(name);
+fn inherited(image: Option<Variables>) -> Variables {
+    // An image has its own programs, and may lack the user's locale.
+    let shows_host = image.is_none();
+    let is_local = |name: &str| ["PATH", "LANG", "LANGUAGE"].contains(&name) || is_locale_category(name);
+    let passes = |name: &str| ["TERM", "TZ"].contains(&name) || (shows_host && is_local(name));
     let mut variables = BTreeMap::from([("PATH".into(), DEFAULT_PATH.into())]);
+    variables.extend(
+        image.map(|image| [("LANG".into(), "C.UTF-8".into())].into_iter().chain(image)).into_iter().flatten(),
+    );
     variables.extend(env::vars_os().filter(|(name, _)| name.to_str().is_some_and(passes)));
     variables
 }
@@ -359,35 +364,4 @@ fn inherited() -> BTreeMap<OsString, OsString> {
 fn is_locale_category(name: &str) -> bool {
     const CATEGORIES: &str = "ALL ADDRESS COLLATE CTYPE IDENTIFICATION MEASUREMENT MESSAGES MONETARY NAME NUMERIC PAPER TELEPHONE TIME";
     name.strip_prefix("LC_").is_some_and(|category| CATEGORIES.split(' ').any(|known| known == category))
-}
-
-/// Runs with different grants get different homes. Otherwise one could leave a secret there for a
-/// run that may send it away, or a start-up script for a run that may write more.
-///
-/// The digest names stored homes, so what goes into it for an existing setting must never change.
-fn grants_digest(policy: &Policy) -> blake3::Hash {
-    let mut grants = BTreeSet::<(&str, OsString)>::new();
-    for workspace in policy.workspace.iter().map(|it| &it.real) {
-        let owner = workspace.metadata().map(|metadata| metadata.uid()).unwrap_or_default();
-        grants.extend([("workspace", workspace.into()), ("owner", owner.to_string().into())]);
-    }
-    grants.extend(policy.readable_roots.iter().map(|root| ("read", root.real.clone().into())));
-    grants.extend(policy.writable_roots.iter().map(|root| ("write", root.real.clone().into())));
-    grants.extend(policy.env.keys().map(|name| ("env", name.clone())));
-    grants.extend(policy.mounts.values().map(|name| ("volume", name.into())));
-    grants.extend(policy.network.rules.iter().map(|rule| ("host", rule.to_string().into())));
-    grants.extend(policy.home_name.iter().map(|name| ("name", name.into())));
-    let switches = [
-        ("read-only", policy.mode == SandboxMode::ReadOnly),
-        ("git-read-only", policy.git == GitMode::ReadOnly),
-        ("git-write", policy.git == GitMode::Write),
-        ("no-toolchains", !policy.toolchains),
-        ("network", policy.network.open),
-    ];
-    grants.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| (*name, OsString::new())));
-    let mut digest = blake3::Hasher::new();
-    for (kind, value) in grants {
-        digest.update(kind.as_bytes()).update(b"=").update(value.as_encoded_bytes()).update(b"\0");
-    }
-    digest.finalize()
 }

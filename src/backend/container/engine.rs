@@ -1,0 +1,205 @@
+//! Finds an engine where its own tools would, and connects to it.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bollard::errors::Error as ApiError;
+use bollard::{API_DEFAULT_VERSION, Docker};
+use serde_json::Value;
+use tokio::net::UnixStream;
+
+use super::Kind;
+use super::service::Service;
+use crate::backend::{Guard, Mount, Source, Spec};
+use crate::error::{Error, ErrorCode, Result, describe};
+use crate::policy::{Policy, paths};
+
+/// For the first byte of an answer. A build or a pull may then take as long as it needs.
+const ANSWER_SECONDS: u64 = 120;
+
+#[derive(Clone)]
+pub(super) struct Engine {
+    pub kind: Kind,
+    pub api: Docker,
+    /// A container's root is then the user who runs the engine.
+    pub is_rootless: bool,
+    /// For the programs that we run on the host: ours, without what a sandbox can write.
+    pub path: OsString,
+    url: String,
+    service: Option<Arc<Service>>,
+}
+
+impl Engine {
+    pub async fn connect(kind: Kind, policy: &Policy) -> Result<Self> {
+        let (entries, untrusted) = (env::var_os("PATH").unwrap_or_default(), policy.untrusted());
+        let trusted = env::split_paths(&entries).filter(|entry| untrusted.trusted(entry).is_some());
+        let path =
+            env::join_paths(trusted).ok().filter(|path| !path.is_empty()).unwrap_or("/usr/bin:/bin".into());
+        Ok(Self { path: path.clone(), ..Self::find(kind, policy.runtime.as_deref(), &path).await? })
+    }
+
+    async fn find(kind: Kind, runtime: Option<&str>, path: &std::ffi::OsStr) -> Result<Self> {
+        let name = kind.name();
+        if let Some((url, origin)) = named_address(kind)? {
+            return Self::at(kind, url.clone()).await.map_err(|cause| {
+                ErrorCode::BackendUnavailable
+                    .because(format!("{name} does not answer at {url}, which {origin} names: {cause}"))
+                    .advise("start it, or correct that")
+            });
+        }
+        let mut tried = Vec::new();
+        // Podman takes a runtime only for a whole service.
+        for socket in usual_sockets(kind).into_iter().filter(|_| kind == Kind::Docker || runtime.is_none()) {
+            match Self::at(kind, format!("unix://{}", socket.display())).await {
+                Ok(engine) => return Ok(engine),
+                Err(cause) => tried.push(format!("{}: {cause}", socket.display())),
+            }
+        }
+        if kind == Kind::Docker {
+            return Err(ErrorCode::BackendUnavailable
+                .because(format!("docker does not answer ({})", tried.join(", ")))
+                .advise("start it and join the docker group, or set DOCKER_HOST"));
+        }
+        let service = Service::shared(runtime, path).await?;
+        let engine = Self::at(kind, format!("unix://{}", service.socket.display())).await;
+        let engine = engine.map_err(|cause| {
+            ErrorCode::BackendUnavailable.because(format!("podman's service does not answer: {cause}"))
+        })?;
+        Ok(Self { service: Some(service), is_rootless: !rustix::process::geteuid().is_root(), ..engine })
+    }
+
+    async fn at(kind: Kind, url: String) -> Result<Self, String> {
+        let api = || client(&url).map_err(|error| error.to_string());
+        let (api, is_rootless) = match url.strip_prefix("unix://") {
+            // Asking Podman for its `info` would take longer than a launch.
+            Some(socket) => {
+                let peer = UnixStream::connect(socket).await.and_then(|stream| stream.peer_cred());
+                let uid = peer.map_err(|error| describe(&error))?.uid();
+                (api()?, uid != 0)
+            }
+            None if url.starts_with("tcp://") && env::var_os("DOCKER_TLS_VERIFY").is_none_or(|it| it.is_empty()) => {
+                let api = api()?;
+                let options = api.info().await.map_err(|error| error.to_string())?.security_options;
+                (api, options.into_iter().flatten().any(|option| option.contains("rootless")))
+            }
+            None => return Err("the workspace is mounted, so the engine must be on this machine, at unix:// or at tcp:// without TLS".into()),
+        };
+        Ok(Self { kind, api, is_rootless, url, service: None, path: OsString::new() })
+    }
+
+    /// The same, without the connections that belong to another runtime.
+    pub fn anew(&self) -> Option<Self> {
+        Some(Self { api: client(&self.url).ok()?, ..self.clone() })
+    }
+
+    pub fn place(&self) -> &str {
+        if self.service.is_some() { "a private service" } else { &self.url }
+    }
+
+    /// Whoever reaches the engine can leave the container, even through a read-only mount.
+    pub fn hide_socket(&self, spec: &Spec) -> Vec<Mount> {
+        let own = self.url.strip_prefix("unix://").map(PathBuf::from);
+        let sockets = own.into_iter().chain(usual_sockets(Kind::Docker)).chain(usual_sockets(Kind::Podman));
+        let mut guards = Vec::new();
+        for path in sockets.filter_map(|socket| socket.canonicalize().ok()) {
+            for mount in &spec.mounts {
+                if let Source::Host { path: root, .. } = &mount.source
+                    && let Ok(below) = path.strip_prefix(root)
+                {
+                    let source = Source::Guard { path: path.clone(), guard: Guard::HideFile };
+                    guards.push(Mount { target: mount.target.iter().chain(below).collect(), source });
+                }
+            }
+        }
+        guards
+    }
+
+    /// Whether every container runs under the runtime that was asked for.
+    pub fn has_own_runtime(&self) -> bool {
+        self.service.is_some()
+    }
+
+    /// `attempt` completes "cannot ...".
+    pub fn failed(&self, attempt: &str, error: &ApiError) -> Error {
+        let cause = match error {
+            ApiError::DockerResponseServerError { message, .. }
+            | ApiError::DockerStreamError { error: message } => message.trim().to_owned(),
+            other => other.to_string(),
+        };
+        ErrorCode::BackendUnavailable.because(format!("{} cannot {attempt}: {cause}", self.kind.name()))
+    }
+}
+
+pub(super) fn status_of(error: &ApiError) -> Option<u16> {
+    match error {
+        ApiError::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+fn client(url: &str) -> Result<Docker, ApiError> {
+    match url.starts_with("unix://") {
+        true => Docker::connect_with_unix(url, ANSWER_SECONDS, API_DEFAULT_VERSION),
+        false => Docker::connect_with_http(url, ANSWER_SECONDS, API_DEFAULT_VERSION),
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The address that the user has chosen, and where they did.
+fn named_address(kind: Kind) -> Result<Option<(String, String)>> {
+    let name = if kind == Kind::Docker { "DOCKER_HOST" } else { "CONTAINER_HOST" };
+    match variable(name) {
+        Some(url) => Ok(Some((url, name.into()))),
+        None if kind == Kind::Docker => docker_context(),
+        None => Ok(None),
+    }
+}
+
+fn docker_context() -> Result<Option<(String, String)>> {
+    let directory = docker_directory();
+    let current = || Some(read_json(&directory.join("config.json"))?["currentContext"].as_str()?.to_owned());
+    let Some(name) =
+        variable("DOCKER_CONTEXT").or_else(current).filter(|name| !["", "default"].contains(&name.as_str()))
+    else {
+        return Ok(None);
+    };
+    let known = std::fs::read_dir(directory.join("contexts/meta")).into_iter().flatten().flatten();
+    let context =
+        known.filter_map(|entry| read_json(&entry.path().join("meta.json"))).find(|it| it["Name"] == name);
+    match context.as_ref().and_then(|it| it["Endpoints"]["docker"]["Host"].as_str()) {
+        Some(url) => Ok(Some((url.into(), format!("the Docker context `{name}`")))),
+        None => Err(ErrorCode::BackendUnavailable
+            .because(format!("the Docker context `{name}` does not exist"))
+            .advise("`docker context ls` shows those that do")),
+    }
+}
+
+fn usual_sockets(kind: Kind) -> Vec<PathBuf> {
+    let (uid, own) = (rustix::process::geteuid(), runtime_directory());
+    match kind {
+        Kind::Docker => vec!["/var/run/docker.sock".into(), own.join("docker.sock")],
+        Kind::Podman if uid.is_root() => vec!["/run/podman/podman.sock".into()],
+        Kind::Podman => vec![own.join("podman/podman.sock")],
+    }
+}
+
+pub(super) fn runtime_directory() -> PathBuf {
+    paths::directory_from(
+        "XDG_RUNTIME_DIR",
+        Path::new("/run/user"),
+        &rustix::process::geteuid().as_raw().to_string(),
+    )
+}
+
+pub(super) fn docker_directory() -> PathBuf {
+    paths::directory_from("DOCKER_CONFIG", &paths::home().unwrap_or_default(), ".docker")
+}
+
+pub(super) fn read_json(path: &Path) -> Option<Value> {
+    serde_json::from_slice(&std::fs::read(path).ok()?).ok()
+}

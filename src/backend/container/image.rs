@@ -1,0 +1,142 @@
+//! Finds the policy's image in the engine, and pulls it where it is missing.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use bollard::query_parameters::CreateImageOptionsBuilder;
+
+use futures_util::TryStreamExt;
+
+use super::build;
+use super::credentials::{self, HUB};
+use super::engine::{Engine, status_of};
+use crate::backend::Variables;
+use crate::backend::guest_program::Program;
+use crate::error::{ErrorCode, Result};
+use crate::policy::Policy;
+use crate::policy::image::Base;
+use crate::progress::Progress;
+use crate::sync::lock;
+
+const DEFAULT_PYTHON: &str = "3.13";
+
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+
+pub(super) struct Image {
+    pub id: String,
+    pub variables: Variables,
+    name: String,
+    platform: (String, String),
+}
+
+impl Image {
+    pub fn check_architecture(&self, guest: &Program) -> Result<()> {
+        let (name, (system, architecture), ours) = (&self.name, &self.platform, guest.architecture);
+        if system == "linux" && architecture == ours {
+            return Ok(());
+        }
+        Err(ErrorCode::Unsupported
+            .because(format!("the image {name} is for the architecture {system}/{architecture}, and the guest for linux/{ours}"))
+            .advise(format!("use an image for {ours}, or give a guest for {architecture} with --guest-binary")))
+    }
+}
+
+pub(super) async fn obtain(engine: &Engine, policy: &Policy, progress: &Progress) -> Result<Image> {
+    let python = |version: &str| format!("{HUB}/library/python:{version}-slim");
+    let base = match &policy.image.base {
+        Base::Default => pulled(engine, &python(DEFAULT_PYTHON), progress).await?,
+        Base::Python(version) => pulled(engine, &python(version), progress).await?,
+        Base::Named(name) => pulled(engine, name, progress).await?,
+        Base::Containerfile(file) => build::from_file(engine, file, policy, progress).await?,
+    };
+    match &policy.image.apt_packages[..] {
+        [] => Ok(base),
+        packages => build::with_packages(engine, &base, packages, progress).await,
+    }
+}
+
+/// The image of that name, which `make` is asked for only if it is missing and nobody else is making it.
+pub(super) async fn once(
+    engine: &Engine,
+    name: &str,
+    make: impl Future<Output = Result<()>>,
+) -> Result<Image> {
+    type Turn = tokio::sync::Mutex<()>;
+    static MAKING: Mutex<Vec<(String, Weak<Turn>)>> = Mutex::new(Vec::new());
+    if let Some(image) = find(engine, name).await? {
+        return Ok(image);
+    }
+    let turn = {
+        let mut making = lock(&MAKING);
+        making.retain(|(_, turn)| turn.strong_count() > 0);
+        let turn = making
+            .iter()
+            .find(|(other, _)| other == name)
+            .and_then(|(_, turn)| turn.upgrade())
+            .unwrap_or_default();
+        making.push((name.into(), Arc::downgrade(&turn)));
+        turn
+    };
+    let _turn = turn.lock().await;
+    if find(engine, name).await?.is_none() {
+        make.await?;
+    }
+    find(engine, name).await?.ok_or_else(|| {
+        ErrorCode::BackendUnavailable
+            .because(format!("{} reported no failure, but has no image {name}", engine.kind.name()))
+    })
+}
+
+async fn find(engine: &Engine, name: &str) -> Result<Option<Image>> {
+    let found = match engine.api.inspect_image(name).await {
+        Err(error) if status_of(&error) == Some(404) => return Ok(None),
+        other => other.map_err(|error| engine.failed(&format!("inspect the image {name}"), &error))?,
+    };
+    let entries = found.config.and_then(|config| config.env).unwrap_or_default();
+    let variables = entries.iter().filter_map(|entry| entry.split_once('='));
+    Ok(Some(Image {
+        id: found.id.unwrap_or_else(|| name.into()),
+        variables: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+        name: name.into(),
+        platform: (found.os.unwrap_or_default(), found.architecture.unwrap_or_default()),
+    }))
+}
+
+async fn pulled(engine: &Engine, name: &str, progress: &Progress) -> Result<Image> {
+    once(engine, name, pull(engine, name, progress)).await
+}
+
+async fn pull(engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
+    progress(format!("pulling the image {name}"));
+    // Without a tag, Docker would pull them all.
+    let has_version = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
+    let options = CreateImageOptionsBuilder::new().from_image(&if has_version {
+        name.into()
+    } else {
+        format!("{name}:latest")
+    });
+    let mut reports =
+        engine.api.create_image(Some(options.build()), None, credentials::for_image(engine, name).await);
+    let (mut layers, mut reported) = (HashMap::new(), Instant::now());
+    let failed = |error| {
+        engine.failed(&format!("pull the image {name}"), &error).advise(format!(
+            "check the name given to --image, and for a private one run `{} login`",
+            engine.kind.name()
+        ))
+    };
+    while let Some(report) = reports.try_next().await.map_err(failed)? {
+        if let (Some(layer), Some("Downloading"), Some(detail)) =
+            (report.id, report.status.as_deref(), report.progress_detail)
+        {
+            layers.insert(layer, (detail.current.unwrap_or_default(), detail.total.unwrap_or_default()));
+        }
+        if reported.elapsed() > REPORT_INTERVAL {
+            let (done, all) = layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.0, sum.1 + layer.1));
+            progress(format!("pulling the image {name}: {} of {} MB", done / 1_000_000, all / 1_000_000));
+            reported = Instant::now();
+        }
+    }
+    progress(format!("pulled the image {name}"));
+    Ok(())
+}

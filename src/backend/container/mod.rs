@@ -1,0 +1,152 @@
+//! The Docker and Podman back ends, over the Engine API that both serve.
+//!
+//! The guest is the container's PID 1, and its stream is the container's stdin and stdout. The engine
+//! closes that stdin when our connection ends, however we end; the guest then exits, and the engine
+//! removes the container.
+
+mod build;
+mod credentials;
+mod engine;
+mod image;
+mod instance;
+mod limits;
+mod mounts;
+mod service;
+mod settings;
+
+use std::io;
+use std::sync::Arc;
+
+use bollard::container::LogOutput;
+use bollard::query_parameters::{AttachContainerOptionsBuilder, CreateContainerOptionsBuilder};
+use futures_util::StreamExt;
+use tokio_util::io::StreamReader;
+
+use super::guest_program::Program;
+use super::replaced::Replaceable;
+use super::{Backend, BoxFuture, Capabilities, Finding, Interception, Isolation, Launch, Launched};
+use crate::error::{Error, Result};
+use crate::link::{Reader, Writer};
+use crate::policy::Policy;
+use crate::progress::{self, Progress};
+use engine::Engine;
+use instance::{Container, Running};
+use mounts::Stage;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Docker,
+    Podman,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Docker => "docker",
+            Self::Podman => "podman",
+        }
+    }
+
+    /// An engine that is missing is no fault of the host's.
+    pub async fn finding(self) -> Finding {
+        let answer = async {
+            let engine = Engine::connect(self, &Policy::builder().build()?).await?;
+            let version =
+                engine.api.version().await.map_err(|error| engine.failed("ask for its version", &error))?;
+            let rootless = if engine.is_rootless { ", rootless" } else { "" };
+            Ok::<_, Error>(format!(
+                "version {}{rootless}, answers at {}",
+                version.version.unwrap_or_default(),
+                engine.place()
+            ))
+        };
+        match answer.await {
+            Ok(detail) => Finding::ok(self.name(), detail),
+            Err(error) => Finding::from_error(self.name(), super::Status::Absent, &error),
+        }
+    }
+
+    async fn start(self, Launch { policy, spec, id, .. }: Launch) -> Result<Launched> {
+        let program = Program::for_policy(&policy)?;
+        let engine = Engine::connect(self, &policy).await?;
+        let image = image::obtain(&engine, &policy, &(Arc::new(progress::announce) as Progress)).await?;
+        image.check_architecture(&program)?;
+        let mut spec = spec(Some(image.variables.clone()))?;
+        spec.mounts.extend(engine.hide_socket(&spec));
+        let ids = settings::ids(&engine, &policy, &spec);
+        let replaceable = Replaceable::among(&spec.mounts);
+        let stage = Stage::set(&spec, &program, ids, policy.allow_root)?;
+        let wanted = settings::container(&policy, &image, &stage, ids, &id)?;
+        let name = format!("tideyard-{}", crate::host::random_hex(6)?);
+        let container = Container::claim(engine, name, policy.allow_root);
+        let (engine, name) = (&container.engine, &container.name);
+
+        let options = CreateContainerOptionsBuilder::new().name(name).build();
+        let created = engine.api.create_container(Some(options), wanted.clone());
+        created.await.map_err(|error| engine.failed("create the container", &error))?;
+        let (given, streams, ()) = tokio::join!(
+            engine.api.inspect_container(name, None),
+            attach(engine, name),
+            instance::sweep(engine)
+        );
+        let given = given.map_err(|error| engine.failed("inspect the container", &error))?;
+        let enforced = limits::read_back(engine, &policy, &wanted, &given)?;
+        let (reader, writer) = streams?;
+        let started = engine.api.start_container(name, None).await;
+        started.map_err(|error| settings::explain(&policy, engine.failed("start the container", &error)))?;
+
+        Ok(Launched {
+            reader,
+            writer,
+            duties: settings::duties(&policy, &spec, &program, ids, &enforced),
+            interception: Interception::default(),
+            notices: stage.notices.clone(),
+            instance: Box::new(Running { container, stage, enforced, replaceable }),
+        })
+    }
+}
+
+impl Backend for Kind {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            name: self.name(),
+            isolation: Isolation::Container,
+            level: "container",
+            mechanisms: "a container without a network, with no-new-privileges and seccomp",
+            lends_descriptors: false,
+            shows_host: false,
+            builds_images: true,
+            has_runtimes: true,
+            has_gpus: true,
+        }
+    }
+
+    fn prepare(&self, policy: &Policy, progress: Progress) -> Option<BoxFuture<'static, Result<()>>> {
+        let (kind, policy) = (*self, policy.clone());
+        Some(Box::pin(async move {
+            let engine = Engine::connect(kind, &policy).await?;
+            image::obtain(&engine, &policy, &progress).await.map(drop)
+        }))
+    }
+
+    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
+        Box::pin(self.start(launch))
+    }
+}
+
+async fn attach(engine: &Engine, name: &str) -> Result<(Reader, Writer)> {
+    let options =
+        AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true).build();
+    let attached = engine.api.attach_container(name, Some(options)).await;
+    let attached = attached.map_err(|error| engine.failed("attach to the container", &error))?;
+    let engine = engine.kind.name();
+    let frames = attached.output.map(move |piece| match piece {
+        Ok(LogOutput::StdOut { message }) => Ok(message),
+        // The guest writes nothing there, so this is the runtime's word on why it cannot run.
+        Ok(other) => Err(io::Error::other(format!("{engine} says: {:.300}", other.to_string().trim()))),
+        Err(error) => Err(io::Error::other(format!("the connection to {engine} broke: {error}"))),
+    });
+    let end =
+        futures_util::stream::iter([Err(io::Error::other("its container was stopped, or its engine was"))]);
+    Ok((Box::new(StreamReader::new(frames.chain(end))), Box::new(attached.input)))
+}

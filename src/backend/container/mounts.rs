@@ -1,0 +1,214 @@
+//! Turns a spec's mounts into binds, and makes the files of ours that they need.
+
+use std::fs;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, lchown};
+use std::path::{Path, PathBuf};
+
+use bollard::models::{Mount as Bind, MountType};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
+
+use crate::backend::guest_program::Program;
+use crate::backend::{Access, Guard, Mount, SHARED, Source, Spec, account_files};
+use crate::error::{Error, Result};
+use crate::guest::wire::{GUEST_PATH, OWNED_LIST};
+use crate::host::store::{Scratch, Store};
+
+const OWN: &str = "/.tideyard";
+
+/// One sandbox's scratch directory, and the binds for its container.
+pub(super) struct Stage {
+    scratch: Scratch,
+    /// Whom to give what we make, if that is not ourselves.
+    owner: Option<(u32, u32)>,
+    /// Outer ones first.
+    placed: Vec<Placed>,
+    pub notices: Vec<String>,
+}
+
+struct Placed {
+    source: PathBuf,
+    target: PathBuf,
+    writable: bool,
+    /// Mount points may be made in it.
+    is_ours: bool,
+}
+
+impl Stage {
+    pub fn set(spec: &Spec, guest: &Program, ids: (u32, u32), has_root: bool) -> Result<Self> {
+        let owner = (rustix::process::geteuid().is_root() && ids.0 != 0).then_some(ids);
+        let mut stage =
+            Self { scratch: Store::locate()?.scratch()?, owner, placed: Vec::new(), notices: Vec::new() };
+        let outcome = stage.add_own_files(spec, guest, ids, has_root).and_then(|()| {
+            let mut mounts: Vec<&Mount> = spec.mounts.iter().collect();
+            mounts.sort_by_key(|mount| &mount.target);
+            mounts.into_iter().try_for_each(|mount| stage.add(mount))
+        });
+        outcome.map_err(|error| {
+            Error::io("prepare the container's mounts", error)
+                .advise("--fresh-home sets aside what an earlier run left")
+        })?;
+        Ok(stage)
+    }
+
+    /// The host's side of a path in [`OWN`].
+    fn own(&self, inside: impl AsRef<Path>) -> PathBuf {
+        self.scratch.path.join(inside.as_ref().strip_prefix("/").unwrap_or(inside.as_ref()))
+    }
+
+    fn add_own_files(
+        &mut self,
+        spec: &Spec,
+        guest: &Program,
+        (uid, gid): (u32, u32),
+        has_root: bool,
+    ) -> io::Result<()> {
+        [OWN, SHARED].iter().try_for_each(|path| make_directory(&self.own(path)))?;
+        make_file(&self.own(GUEST_PATH), &guest.bytes, 0o755)?;
+        self.place(self.own(OWN), Path::new(OWN), false, true)?;
+        if has_root {
+            let is_users = |it: &&Mount| {
+                matches!(
+                    it.source,
+                    Source::Host { access: Access::Write, .. }
+                        | Source::Private { .. }
+                        | Source::Empty { .. }
+                )
+            };
+            let owned =
+                spec.mounts.iter().filter(is_users).flat_map(|it| [it.target.as_os_str().as_bytes(), b"\0"]);
+            return make_file(&self.own(OWNED_LIST), &owned.collect::<Vec<_>>().concat(), 0o644);
+        }
+        // With root, packages add accounts, so there the guest edits the image's own files.
+        for (target, text) in account_files(uid, gid, &spec.home) {
+            let file = self.unused_path();
+            make_file(&file, text.as_bytes(), 0o644)?;
+            self.place(file, Path::new(target), false, false)?;
+        }
+        Ok(())
+    }
+
+    fn unused_path(&self) -> PathBuf {
+        (0..)
+            .map(|number| self.scratch.path.join(number.to_string()))
+            .find(|path| !path.exists())
+            .unwrap_or_default()
+    }
+
+    fn add(&mut self, Mount { target, source }: &Mount) -> io::Result<()> {
+        let new = self.unused_path();
+        let (path, writable, is_ours) = match source {
+            Source::Host { path, access, .. } => (path, *access == Access::Write, false),
+            Source::Private { path } => (path, true, true),
+            Source::Empty { writable } => make_directory(&new).map(|()| (&new, *writable, true))?,
+            Source::Tracked { path } if path.exists() => (path, false, false),
+            Source::Tracked { .. } => make_file(&new, b"", 0o444).map(|()| (&new, false, false))?,
+            // An engine would follow the link, and mount what it leads to.
+            Source::Guard { path, .. } if path.is_symlink() => {
+                let link = target.display();
+                self.notices.push(format!("{link} is a link, which a container cannot hold in place; a change to what git runs is reported, not refused"));
+                return Ok(());
+            }
+            Source::Guard { path, guard: Guard::Pin } => (path, true, false),
+            Source::Guard { path, guard: Guard::ReadOnly } => (path, false, false),
+            Source::Guard { guard: Guard::HideFile, .. } => {
+                make_file(&new, b"", 0).map(|()| (&new, false, false))?
+            }
+            Source::Guard { guard: Guard::HideDirectory, .. } => {
+                make_directory(&new).map(|()| (&new, false, false))?
+            }
+        };
+        if is_ours {
+            self.owner.iter().try_for_each(|(uid, gid)| lchown(path, Some(*uid), Some(*gid)))?;
+        }
+        self.place(path.clone(), target, writable, is_ours)
+    }
+
+    fn place(&mut self, source: PathBuf, target: &Path, writable: bool, is_ours: bool) -> io::Result<()> {
+        self.placed.retain(|earlier| earlier.target != target);
+        // A rootful engine would make the mount point as root, and the user could never remove it.
+        if let Some(outer) =
+            self.placed.iter().rev().find(|it| target.starts_with(&it.target)).filter(|it| it.is_ours)
+        {
+            let below = target.strip_prefix(&outer.target).map_err(io::Error::other)?;
+            self.make_mount_point(&outer.source, below, source.is_dir())?;
+        }
+        self.placed.push(Placed { source, target: target.into(), writable, is_ours });
+        Ok(())
+    }
+
+    /// A lasting home holds whatever the last run left, so no link is followed.
+    fn make_mount_point(&self, root: &Path, below: &Path, is_directory: bool) -> io::Result<()> {
+        let (mut parent, mut names): (OwnedFd, _) = (fs::File::open(root)?.into(), below.iter().peekable());
+        while let Some(name) = names.next() {
+            let mut flags = OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK;
+            if is_directory || names.peek().is_some() {
+                let _ = rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755));
+                flags |= OFlags::DIRECTORY;
+            } else {
+                flags |= OFlags::CREATE;
+            }
+            parent = rustix::fs::openat(&parent, name, flags, Mode::from_raw_mode(0o644))?;
+            if let Some((uid, gid)) = self.owner {
+                rustix::fs::chownat(
+                    &parent,
+                    "",
+                    Some(Uid::from_raw(uid)),
+                    Some(Gid::from_raw(gid)),
+                    AtFlags::EMPTY_PATH,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn binds(&self) -> Result<Vec<Bind>> {
+        let text = |path: &Path| {
+            let refused = || {
+                Error::invalid(format!(
+                    "{} is not UTF-8, which a container engine needs; rename it",
+                    path.display()
+                ))
+            };
+            path.to_str().map(|text| Some(text.to_owned())).ok_or_else(refused)
+        };
+        let bind = |it: &Placed| {
+            Ok(Bind {
+                source: text(&it.source)?,
+                target: text(&it.target)?,
+                typ: Some(MountType::BIND),
+                read_only: Some(!it.writable),
+                ..Bind::default()
+            })
+        };
+        self.placed.iter().map(bind).collect()
+    }
+
+    /// No mount can be added to a running container, but files can be to a directory that it has.
+    pub fn sharer(&self, directory: &Path, target: &Path) -> impl FnOnce() -> io::Result<()> + use<> {
+        let mut pending = vec![(directory.to_owned(), self.own(target))];
+        move || {
+            while let Some((from, to)) = pending.pop() {
+                if from.symlink_metadata()?.is_dir() {
+                    make_directory(&to)?;
+                    for entry in fs::read_dir(&from)? {
+                        pending.push(entry.map(|entry| (entry.path(), to.join(entry.file_name())))?);
+                    }
+                } else if to.symlink_metadata().is_err() {
+                    fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop))?;
+                }
+            }
+            Ok(())
+        }
+    }
+}
+
+fn make_directory(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path).and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o755)))
+}
+
+fn make_file(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    fs::write(path, contents).and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode)))
+}

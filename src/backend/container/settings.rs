@@ -1,0 +1,131 @@
+//! What the engine is asked to make, and what the guest is left to do.
+
+use std::os::unix::fs::MetadataExt;
+
+use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig};
+
+use super::engine::Engine;
+use super::image::Image;
+use super::instance::LABEL;
+use super::limits::{self, Enforced};
+use super::mounts::Stage;
+use crate::backend::guest_program::Program;
+use crate::backend::{Duties, RESERVED_ID, Source, Spec, account_entries, seccomp};
+use crate::error::{Error, Result};
+use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
+use crate::policy::Policy;
+
+const HOSTNAME: &str = "tideyard";
+/// What a package manager needs, each with its number.
+const ROOTS_CAPABILITIES: [(&str, u8); 7] = [
+    ("CHOWN", 0),
+    ("DAC_OVERRIDE", 1),
+    ("FOWNER", 3),
+    ("FSETID", 4),
+    ("KILL", 5),
+    ("SETGID", 6),
+    ("SETUID", 7),
+];
+
+/// The uid and gid inside under which files that commands write belong to the user.
+pub(super) fn ids(engine: &Engine, policy: &Policy, spec: &Spec) -> (u32, u32) {
+    let own = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let is_users = |source: &Source| matches!(source, Source::Host { path, .. } if policy.roots().any(|root| root.real == *path));
+    match policy.workspace.as_ref().and_then(|workspace| workspace.real.metadata().ok()) {
+        _ if engine.is_rootless => (0, 0),
+        _ if own.0 != 0 => own,
+        Some(workspace) => (workspace.uid(), workspace.gid()),
+        None if spec.mounts.iter().any(|mount| is_users(&mount.source)) => own,
+        None => (RESERVED_ID, RESERVED_ID),
+    }
+}
+
+pub(super) fn container(
+    policy: &Policy,
+    image: &Image,
+    stage: &Stage,
+    (uid, gid): (u32, u32),
+    id: &str,
+) -> Result<ContainerCreateBody> {
+    let list = |words: &[&str]| Some(words.iter().map(|word| word.to_string()).collect());
+    // As on the native back end, files in memory may not fill the limit.
+    let size = policy.limits.memory.map(|bytes| format!(",size={}", bytes / 2)).unwrap_or_default();
+    let host_config = HostConfig {
+        auto_remove: Some(true),
+        init: Some(false),
+        network_mode: Some("none".into()),
+        extra_hosts: list(&[&format!("{HOSTNAME}:127.0.0.1")]),
+        cap_drop: list(&["ALL"]),
+        cap_add: list(&ROOTS_CAPABILITIES.map(|(name, _)| name)).filter(|_| policy.allow_root),
+        // With SELinux's labels on, the workspace would have to be relabelled for good.
+        security_opt: list(&["no-new-privileges", "label=disable"]),
+        readonly_rootfs: Some(!policy.allow_root),
+        tmpfs: Some([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777{size}"))].into()),
+        shm_size: Some(policy.limits.memory.map_or(2 << 30, |bytes| bytes / 4) as i64),
+        mounts: Some(stage.binds()?),
+        // The stream holds every secret, and all output.
+        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+        runtime: policy.runtime.clone(),
+        ..limits::wanted(policy)
+    };
+    Ok(ContainerCreateBody {
+        image: Some(image.id.clone()),
+        entrypoint: list(&[GUEST_PATH]),
+        cmd: list(&[ON_STDIO]),
+        user: Some(if policy.allow_root { "0:0".into() } else { format!("{uid}:{gid}") }),
+        working_dir: Some("/".into()),
+        hostname: Some(HOSTNAME.into()),
+        labels: Some([(LABEL.into(), id.into())].into()),
+        healthcheck: Some(HealthConfig { test: list(&["NONE"]), ..HealthConfig::default() }),
+        open_stdin: Some(true),
+        stdin_once: Some(true),
+        attach_stdin: Some(true),
+        attach_stdout: Some(true),
+        attach_stderr: Some(true),
+        host_config: Some(host_config),
+        ..ContainerCreateBody::default()
+    })
+}
+
+pub(super) fn duties(
+    policy: &Policy,
+    spec: &Spec,
+    guest: &Program,
+    (uid, gid): (u32, u32),
+    enforced: &Enforced,
+) -> Duties {
+    let capabilities = ROOTS_CAPABILITIES.iter().filter(|_| policy.allow_root).map(|(_, number)| 1 << number);
+    let mut claims = vec![
+        Claim::OwnProcessNamespace,
+        Claim::Capabilities { at_most: capabilities.sum() },
+        Claim::NoNewPrivileges,
+        Claim::LoopbackOnly,
+    ];
+    let mut filter = Vec::new();
+    if guest.is_for_our_architecture() {
+        let no_setuid = !policy.allow_root;
+        filter = seccomp::encode(&seccomp::compile(seccomp::Extras {
+            no_setuid,
+            no_setgid: no_setuid && gid == 0,
+            no_affinity: false,
+        }));
+        claims.push(Claim::SyscallFilter);
+    }
+    let entries = account_entries(uid, gid, &spec.home).map(|(path, line)| (path.into(), line));
+    Duties {
+        claims,
+        filter,
+        watches_memory: !enforced.memory || policy.runtime.is_some(),
+        process_slack: enforced.process_slack(),
+        account: policy.allow_root.then(|| Account { uid, gid, entries: entries.into() }),
+    }
+}
+
+/// Adds the remedy for a container that did not start.
+pub(super) fn explain(policy: &Policy, error: Error) -> Error {
+    match policy.gpus.count {
+        0 => error,
+        _ => error
+            .advise("`gpu_count` needs an engine that is set up for GPUs, as by NVIDIA's container toolkit"),
+    }
+}

@@ -1,0 +1,49 @@
+//! Refuses, by name, each setting that a back end cannot honour.
+
+use super::Capabilities;
+use crate::error::{Error, ErrorCode, Result};
+use crate::policy::image::Base;
+use crate::policy::{Backend, IsolationLevel, NetworkMode, Policy};
+
+const CONTAINERS: &str = "that takes a container: use --backend docker or --backend podman";
+const NATIVE: &str = "only --backend native has that";
+
+pub(super) fn check(policy: &Policy, can: &Capabilities) -> Result<()> {
+    let (base, has_image) = (&policy.image.base, !can.shows_host);
+    let settings = [
+        ("--image", matches!(base, Base::Named(_)), has_image, CONTAINERS),
+        ("`python_version`", matches!(base, Base::Python(_)), can.builds_images, CONTAINERS),
+        ("`containerfile`", matches!(base, Base::Containerfile(_)), can.builds_images, CONTAINERS),
+        ("`apt_packages`", !policy.image.apt_packages.is_empty(), can.builds_images, CONTAINERS),
+        ("--allow-root", policy.allow_root, has_image, CONTAINERS),
+        ("--guest-binary", policy.guest_binary.is_some(), has_image, CONTAINERS),
+        ("--runtime", policy.runtime.is_some(), can.has_runtimes, CONTAINERS),
+        (
+            "`gpu_type`",
+            policy.gpus.model.is_some(),
+            false,
+            "on docker and podman, ask for `gpu_count` alone; a choice of model takes a cloud such as modal",
+        ),
+        ("`gpu_count`", policy.gpus.count > 0, can.has_gpus, CONTAINERS),
+        ("--isolation", policy.isolation != IsolationLevel::default(), can.shows_host, NATIVE),
+        (
+            "--network-mode transparent",
+            policy.network_mode == Some(NetworkMode::Transparent),
+            can.shows_host,
+            NATIVE,
+        ),
+    ];
+    match settings.into_iter().find(|(_, asked, possible, _)| *asked && !possible) {
+        Some((name, _, _, remedy)) => Err(ErrorCode::Unsupported
+            .because(format!("the {} back end cannot honour {name}", can.name))
+            .advise(remedy)),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn left_out(backend: Backend) -> Error {
+    let name = backend.name();
+    ErrorCode::Unsupported
+        .because(format!("this Tideyard was built without the {name} back end"))
+        .advise("build it with the default features")
+}

@@ -1,0 +1,106 @@
+//! The image that a sandbox starts from, on the back ends that have one.
+
+use std::path::PathBuf;
+
+use super::Settings;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Recipe {
+    pub base: Base,
+    /// Sorted, so that one set makes one image.
+    pub apt_packages: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Base {
+    /// The back end's own choice.
+    #[default]
+    Default,
+    Named(String),
+    Python(String),
+    Containerfile(PathBuf),
+}
+
+impl std::fmt::Display for Base {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Default => Ok(()),
+            Self::Named(text) | Self::Python(text) => f.write_str(text),
+            Self::Containerfile(path) => path.display().fmt(f),
+        }
+    }
+}
+
+impl Recipe {
+    pub(super) fn new(settings: &Settings) -> Result<Self> {
+        let file = settings
+            .containerfile
+            .as_deref()
+            .map(|path| super::existing("--containerfile", path))
+            .transpose()?;
+        let named = settings.image.as_deref().map(reference).transpose().map_err(Error::invalid)?;
+        let base = match (named, &settings.python_version, file) {
+            (None, None, None) => Base::Default,
+            (Some(name), None, None) => Base::Named(name),
+            (None, Some(version), None) => Base::Python(version.clone()),
+            (None, None, Some(file)) => Base::Containerfile(file.real),
+            _ => {
+                return Err(Error::invalid(
+                    "--image, --python-version and --containerfile each choose the image; keep one of them",
+                ));
+            }
+        };
+        Self { base, apt_packages: Vec::new() }.with_packages(&settings.apt_package)
+    }
+
+    pub(super) fn with_packages(mut self, packages: &[String]) -> Result<Self> {
+        for package in packages {
+            let refused =
+                |reason| Error::invalid(format!("`apt_packages` cannot hold {package:.64?}: {reason}"));
+            self.apt_packages.push(apt_package(package).map_err(refused)?);
+        }
+        self.apt_packages.sort();
+        self.apt_packages.dedup();
+        Ok(self)
+    }
+
+    pub(super) fn with_python(self, version: &str) -> Result<Self> {
+        let refused = |reason| Error::invalid(format!("`python_version` cannot be {version:.64?}: {reason}"));
+        match self.base {
+            Base::Default | Base::Python(_) => {
+                Ok(Self { base: Base::Python(python_version(version).map_err(refused)?), ..self })
+            }
+            _ => Err(refused("the operator has chosen the image, and so its Python; leave it out")),
+        }
+    }
+}
+
+/// These texts become parts of URLs and of a Containerfile, so they hold nothing that means something there.
+fn is_plain(text: &str, marks: &[u8]) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.len() <= 512
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || marks.contains(&byte))
+}
+
+pub(super) fn reference(text: &str) -> Result<String, &'static str> {
+    (is_plain(text, b"._-/:@") && !text.contains(".."))
+        .then(|| text.into())
+        .ok_or("expected an image's name, such as debian:12")
+}
+
+pub(super) fn apt_package(text: &str) -> Result<String, &'static str> {
+    // To apt, a final hyphen means removal.
+    (is_plain(text, b".+-:=~") && !text.ends_with('-'))
+        .then(|| text.into())
+        .ok_or("expected a package's name, or NAME=VERSION")
+}
+
+pub(super) fn python_version(text: &str) -> Result<String, &'static str> {
+    let is_number =
+        |part: &str| (1..=2).contains(&part.len()) && part.bytes().all(|byte| byte.is_ascii_digit());
+    let parts: Vec<&str> = text.split('.').collect();
+    (matches!(parts[..], ["3", _] | ["3", _, _]) && parts.into_iter().all(is_number))
+        .then(|| text.into())
+        .ok_or("expected a version such as 3.12")
+}
