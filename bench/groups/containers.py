@@ -110,7 +110,8 @@ def _launches(engine: Engine) -> Iterator[Row]:
     run = engine.direct(engine.lab.sandboxed("true", flags=("--backend", engine.name)))
     with mcp.connect(engine.server()) as client:
         client.run_true()
-        samplers = (run.time, partial(time_first_result, client), engine.run(IMAGE, "true").time)
+        launch: Sampler = partial(time_first_result, client)
+        samplers = (run.time, launch, engine.run(IMAGE, "true").time)
         *ours, theirs = medians(engine.lab.size(20, quick=4), *map(engine.settled, samplers))
     for name, seconds in zip(
         ("`run -- true`", "`launch_sandbox` and a first command"), ours, strict=True
