@@ -28,9 +28,8 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     let stored = named.map(|(kind, _)| store.stored(kind)).collect::<Result<Vec<_>>>()?;
     let (mut report, mut failure) = (String::new(), None);
     // A running Tideyard's scratch space is no news.
-    for (path, is_stored) in
-        store.scratch_areas().map(|it| (it, false)).chain(stored.into_iter().flatten().map(|it| (it, true)))
-    {
+    let lasting = store.package_entries().chain(stored.into_iter().flatten());
+    for (path, is_stored) in store.scratch_areas().map(|it| (it, false)).chain(lasting.map(|it| (it, true))) {
         // A Tideyard that was killed could not mark the end of its use.
         let changes = [path.clone(), path.join("files")]
             .map(|it| it.symlink_metadata().and_then(|it| it.modified()).ok());

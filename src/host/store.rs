@@ -1,4 +1,5 @@
-//! Tideyard's own directories: homes and volumes under the data directory, scratch space under the cache.
+//! Tideyard's own directories: homes and volumes under the data directory, scratch space and
+//! packages under the cache.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -56,6 +57,16 @@ impl Store {
 
     pub fn scratch_areas(&self) -> impl Iterator<Item = PathBuf> {
         children(&self.cache.join("scratch"))
+    }
+
+    /// A directory of the package cache, which may be new.
+    pub fn package_entry(&self, name: &str) -> Result<Lease> {
+        let path = self.cache.join("packages").join(name);
+        Lease::take(&path).map_err(|error| unusable(&path, error, "XDG_CACHE_HOME"))
+    }
+
+    pub fn package_entries(&self) -> impl Iterator<Item = PathBuf> {
+        children(&self.cache.join("packages"))
     }
 
     fn lease(&self, name: PathBuf) -> Result<Lease> {
@@ -192,7 +203,8 @@ impl Drop for Scratch {
 
 /// Removes what a dead sandbox left, however deep, and read-only directories (as in Go's module cache)
 /// too. Each directory is moved to the top before it is emptied, so no path is ever long.
-fn remove_tree(root: &Path) -> io::Result<()> {
+/// The files at the top go first.
+pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
     let open_up = |path: &Path| fs::set_permissions(path, fs::Permissions::from_mode(0o700));
     if !root.symlink_metadata()?.is_dir() {
         return fs::remove_file(root);

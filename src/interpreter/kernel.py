@@ -273,13 +273,13 @@ def add_site(directory: str) -> None:
     site.addsitedir(directory)
 
 
-def add_packages(directory: str) -> None:
+def add_packages(site: str) -> None:
     """Makes a set that was installed for a caller usable here, and in what is started from here."""
-    if f"{directory}/lib" not in sys.path:
-        for name, part in (("PATH", "bin"), ("PYTHONPATH", "lib")):
-            os.environ[name] = ":".join(filter(None, [f"{directory}/{part}", os.getenv(name)]))
-    sys.path[:] = [path for path in sys.path if path != f"{directory}/lib"]
-    add_site(f"{directory}/lib")
+    if site not in sys.path:
+        for name, entry in (("PATH", site.rsplit("/", 3)[0] + "/bin"), ("PYTHONPATH", site)):
+            os.environ[name] = ":".join(filter(None, [entry, os.getenv(name)]))
+    sys.path[:] = [path for path in sys.path if path != site]
+    add_site(site)
 
 
 def shell(command: str) -> None:

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::protocol::{Item, Splitter, new_marker};
-use crate::error::{ErrorCode, Result};
+use crate::error::Result;
 use crate::guest::wire::{Attach, Spawn, Stream};
 use crate::link::Sender;
 use crate::packages;
@@ -52,20 +52,21 @@ pub(super) struct Kernel {
 impl Kernel {
     /// Returns once it takes cells, and interrupts.
     pub async fn start(sandbox: &Sandbox, cwd: &Path) -> Result<Self> {
-        // The source comes on stdin, which keeps it out of `ps` and the audit log.
+        // The source comes on stdin, which keeps it out of `ps`.
         let bootstrap = format!(
             "assert __import__('sys').version_info >= (3, 9), 'Python 3.9 or later is needed'\n\
              exec(compile(__import__('sys').stdin.buffer.read({}), '<tideyard>', 'exec'), {{'__name__': 'tideyard'}})",
             SOURCE.len()
         );
         let program = packages::python3(["-u", "-c", &bootstrap]);
-        let spawn = Spawn {
+        let mut spawn = Spawn {
             cwd: cwd.into(),
             stdin: Attach::Channel,
             env: sandbox.unattended(),
             ..Spawn::new(program)
         };
-        let (process, marker) = (sandbox.start(spawn).await?, new_marker()?);
+        sandbox.prepare_command(&mut spawn).await?;
+        let (process, marker) = (sandbox.start_now(spawn).await?, new_marker()?);
         let incoming = [(); 2].map(|()| Incoming {
             splitter: Splitter::new(marker.clone()),
             fragment: Vec::new(),
@@ -87,16 +88,14 @@ impl Kernel {
             Ok(Err(error)) => return Err(error),
             Err(_) => format!("it did not answer in {} s", START_PATIENCE.as_secs()),
         };
-        Err(ErrorCode::Io
-            .because(format!("Python could not start: {}", cause.trim_end()))
-            .advise("check the python3 that commands get, and the workspace's .venv or .python-version"))
+        Err(packages::broken_python(&cause))
     }
 
     /// The end of what it has written to stderr outside a cell.
     fn said(&self) -> String {
         let log = &self.incoming[Stream::Stderr as usize].backlog;
         let tail = log.bytes(log.end().saturating_sub(600), usize::MAX);
-        String::from_utf8_lossy(&tail).split_whitespace().collect::<Vec<_>>().join(" ")
+        String::from_utf8_lossy(&tail).into()
     }
 
     pub fn sender(&self) -> Sender {

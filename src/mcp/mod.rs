@@ -1,5 +1,6 @@
 //! The MCP server: the tool set, translated for rmcp.
 
+mod catalogue;
 mod framing;
 #[cfg(feature = "http")]
 pub(crate) mod http;
@@ -11,22 +12,31 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig, ToolAnnotations,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams,
+    GetPromptResponse, Implementation, ListPromptsResult, ListResourceTemplatesResult, ListResourcesResult,
+    ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, ReadResourceRequestParams,
+    ReadResourceResponse, ServerCapabilities, ServerConfig, SubscriptionFilter, ToolAnnotations,
 };
-use rmcp::service::RequestContext;
+use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::Value;
 
 use crate::error::ErrorCode;
-use crate::tools::{Progress, SideEffect, Tool, ToolOutput, ToolSet};
+use crate::progress::Progress;
+use crate::tools::{SideEffect, Tool, ToolOutput, ToolSet};
 
 #[derive(Clone)]
 struct Server(Arc<ToolSet>);
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+        let mut capabilities =
+            ServerCapabilities::builder().enable_prompts().enable_resources().enable_tools().build();
+        capabilities
+            .tools
+            .iter_mut()
+            .for_each(|it| it.list_changed = self.0.awaits_packages().then_some(true));
+        ServerConfig::new(capabilities)
             .with_server_info(Implementation::new("tideyard", env!("CARGO_PKG_VERSION")))
             .with_instructions(self.0.instructions())
     }
@@ -36,7 +46,74 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(self.0.tools().iter().map(|tool| self.describe(tool)).collect()))
+        Ok(ListToolsResult::with_all_items(
+            self.0.describe().await.iter().map(|tool| self.describe(tool)).collect(),
+        ))
+    }
+
+    async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
+        let tools = self.0.clone();
+        if tools.awaits_packages() {
+            tokio::spawn(async move {
+                if tools.description_changed().await {
+                    let _ = context.peer.notify_tool_list_changed().await;
+                }
+            });
+        }
+    }
+
+    fn accepted_subscription_filter(&self, _: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+        self.0.awaits_packages().then(|| SubscriptionFilter::builder().tools_list_changed().build())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let tell = async {
+            if self.0.description_changed().await {
+                let _ = context.sink().notify_tool_list_changed().await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! { () = context.cancelled() => Ok(()), never = tell => never }
+    }
+
+    async fn list_resources(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListResourcesResult, ErrorData> {
+        catalogue::resources(&self.0).await
+    }
+
+    async fn list_resource_templates(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListResourceTemplatesResult, ErrorData> {
+        Ok(catalogue::templates(&self.0))
+    }
+
+    async fn read_resource(
+        &self,
+        request: ReadResourceRequestParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ReadResourceResponse, ErrorData> {
+        catalogue::read(&self.0, &request.uri).await.map(Into::into)
+    }
+
+    async fn list_prompts(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListPromptsResult, ErrorData> {
+        Ok(catalogue::prompts(&self.0))
+    }
+
+    async fn get_prompt(
+        &self,
+        request: GetPromptRequestParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<GetPromptResponse, ErrorData> {
+        catalogue::prompt(&self.0, request).map(Into::into)
     }
 
     async fn call_tool(

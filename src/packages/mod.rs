@@ -1,20 +1,41 @@
-//! Python packages: installed once in a sandbox of their own, cached, and shown read-only.
+//! Packages: installed once in a sandbox of their own, cached, and shown read-only to those that use them.
 
-use crate::error::{Error, ErrorCode};
-use crate::guest::wire::Program;
+mod cache;
+mod errand;
+mod probe;
+mod requirement;
+mod set;
 
-/// What [`python3`] exits with where there is none.
-pub(crate) const NO_PYTHON: u8 = 127;
+use tokio::sync::watch;
 
-/// The sandbox's `python3`, with these arguments.
-pub(crate) fn python3<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Program {
-    let launcher = ["/bin/sh", "-c", include_str!("python3.sh"), "python3"];
-    Program::Argv { argv: launcher.into_iter().chain(arguments).map(Into::into).collect() }
-}
+use crate::error::printable;
+pub(crate) use cache::{Cached, cached, digest};
+pub(crate) use errand::{Errand, without_credentials};
+pub(crate) use probe::{NO_PYTHON, Python, broken_python, no_python, python3};
+pub(crate) use requirement::{check_requested, name_of};
+pub(crate) use set::{Order, Set};
 
-pub(crate) fn no_python() -> Error {
-    ErrorCode::NotFound.because("there is no python3 on the sandbox's PATH").advise(
-        "install Python 3.9 or later, or use an image that has it; one outside /usr and the known toolchains \
-         needs --readable-root",
-    )
+/// What an install is doing.
+#[derive(Clone, Default)]
+pub(crate) struct Progress(watch::Sender<Option<String>>);
+
+impl Progress {
+    pub fn report(&self, step: &str) {
+        let step = format!("{:.300}", printable(step));
+        crate::progress::announce(&step);
+        self.0.send_replace(Some(step));
+    }
+
+    pub fn finish(&self) {
+        self.0.send_replace(None);
+    }
+
+    /// Nothing, unless an install is under way.
+    pub fn step(&self) -> Option<String> {
+        self.0.borrow().clone()
+    }
+
+    pub async fn under_way(&self) {
+        let _ = self.0.subscribe().wait_for(Option::is_some).await;
+    }
 }

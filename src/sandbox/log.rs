@@ -30,7 +30,7 @@ pub(crate) struct Page {
 }
 
 /// All of the output, or else its head and its tail.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Clip {
     pub text: String,
     pub omitted: u64,
@@ -69,6 +69,26 @@ impl Log {
     pub fn bytes(&self, from: u64, limit: usize) -> Vec<u8> {
         let skip = (from.saturating_sub(self.start) as usize).min(self.newest.len());
         self.newest.range(skip..).take(limit).copied().collect()
+    }
+
+    /// The end of it, for a progress report.
+    pub fn last_line(&self) -> String {
+        let tail = self.bytes(self.end().saturating_sub(200), 200);
+        let tail = String::from_utf8_lossy(&tail);
+        crate::error::printable(tail.trim_end().rsplit(['\n', '\r']).next().unwrap_or_default())
+    }
+
+    /// Clips several to fit one reply. Each gets an equal part, and whatever shorter ones do not need.
+    pub fn share<const N: usize>(logs: [&Self; N]) -> [Clip; N] {
+        let (mut limit, note) = (REPLY_CHARACTERS, |_| "; to see it all, write it to a file".to_owned());
+        let mut order: [usize; N] = std::array::from_fn(|index| index);
+        order.sort_by_key(|index| logs[*index].end());
+        let mut clips = [(); N].map(|()| Clip::default());
+        for (rank, index) in order.into_iter().enumerate() {
+            clips[index] = logs[index].clip(limit / (N - rank), note);
+            limit = limit.saturating_sub(clips[index].text.chars().count());
+        }
+        clips
     }
 
     pub fn page(&self, since: u64) -> Page {

@@ -1,21 +1,93 @@
-//! Where the core meets Python.
+//! Gives commands and contexts one and the same Python.
+//!
+//! That is the package set of the policy where there is one, else the workspace's `.venv`, else the
+//! `python3` on `PATH`. A set is read-only, so it is reached through a layer: a virtual environment in
+//! the sandbox's home, which pip can add to. What callers ask for later is laid over whichever it is.
 
-use std::path::PathBuf;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::watch;
 
 use super::Sandbox;
 use super::layout::Layout;
-use crate::error::Result;
+use crate::backend::Source;
+use crate::error::{ErrorCode, Result};
 use crate::guest::wire::Spawn;
 use crate::interpreter::Contexts;
+use crate::packages::{self, Order, Progress, Python, Set, check_requested, name_of, python3};
 use crate::policy::Policy;
+use crate::sync::lock;
+
+/// The system's Python is read-only here, so pip installs in the home and can break nothing.
+const PIP_SETTINGS: &str = "[global]\nbreak-system-packages = true\ndisable-pip-version-check = true\n";
+
+type Outcome = Option<Result<Arc<Base>>>;
 
 #[derive(Default)]
 pub(crate) struct State {
     pub contexts: Contexts,
+    /// Of the policy's packages.
+    pub progress: Progress,
+    /// The making of the base. One that has failed stays here until a caller has been told.
+    base: Mutex<Option<watch::Receiver<Outcome>>>,
+    /// What callers have asked for so far. It is held while that is installed.
+    asked: tokio::sync::Mutex<Vec<String>>,
+    /// Newest last. A context may still be using one that a later one has replaced.
+    added: Mutex<Vec<Shared>>,
+}
+
+#[derive(Default)]
+struct Base {
+    layer: Option<PathBuf>,
+    set: Option<Shared>,
+}
+
+struct Shared {
+    set: Set,
+    inside: PathBuf,
 }
 
 impl Layout {
-    pub(super) fn add_python(&mut self, _: &Policy) {}
+    pub(super) fn add_python(&mut self, policy: &Policy) {
+        // Installers add lines to it, which must last.
+        if !self.source_of(&self.home).is_some_and(|home| home.join(".profile").symlink_metadata().is_ok()) {
+            self.seeds.push((".profile".into(), include_str!("profile.sh").into()));
+        }
+        if policy.network.is_on() {
+            self.seeds.push((".pip/pip.conf".into(), PIP_SETTINGS.into()));
+        }
+    }
+
+    fn source_of(&self, mount_point: &Path) -> Option<&PathBuf> {
+        match self.view.enclosing(mount_point)? {
+            (target, Source::Host { path, .. } | Source::Private { path }) if target == mount_point => {
+                Some(path)
+            }
+            _ => None,
+        }
+    }
+
+    /// The workspace's virtual environment, and whether it has pip.
+    fn venv(&self) -> Option<(PathBuf, bool)> {
+        let workspace = self.source_of(&self.host_workspace)?;
+        let (inside, programs) = (self.workspace.join(".venv"), workspace.join(".venv/bin"));
+        programs.join("python3").symlink_metadata().ok()?;
+        // One that was made at another path, as on the host of a container, does not work here.
+        let is_for_here =
+            *workspace == self.workspace || crate::host::toolchains::is_venv_at(&programs, &inside);
+        is_for_here.then(|| (inside, programs.join("pip").exists()))
+    }
+
+    fn path(&self) -> &OsStr {
+        self.env.get(OsStr::new("PATH")).map_or("/usr/local/bin:/usr/bin:/bin".as_ref(), |it| it)
+    }
+
+    fn has_read_only_venv(&self) -> bool {
+        std::env::split_paths(self.path())
+            .any(|entry| entry.parent().and_then(|it| self.toolchains.get(it)) == Some(&"venv"))
+    }
 }
 
 impl Sandbox {
@@ -23,19 +95,152 @@ impl Sandbox {
         &self.0.python
     }
 
-    pub(crate) fn added_packages(&self) -> Option<PathBuf> {
-        None
+    /// Without the operator's, a caller's packages make the set.
+    fn base_packages(&self) -> (&[String], &[String]) {
+        match self.policy() {
+            policy if policy.packages.is_empty() => (&policy.requested_packages, &[]),
+            policy => (&policy.packages, &policy.requested_packages),
+        }
     }
 
-    pub(super) async fn prepare_python(&self) -> Result<()> {
-        Ok(())
-    }
-
-    pub(super) async fn prepare_command(&self, _: &mut Spawn) -> Result<()> {
-        Ok(())
-    }
-
+    /// Checks the policy's packages, and installs them in the background.
     pub(crate) fn begin_installs(&self) -> Result<()> {
+        if self.base_packages().0.is_empty() { Ok(()) } else { self.begin_base().map(drop) }
+    }
+
+    fn begin_base(&self) -> Result<watch::Receiver<Outcome>> {
+        let mut slot = lock(&self.python().base);
+        if let Some(making) = &*slot {
+            return Ok(making.clone());
+        }
+        check_requested(&self.policy().requested_packages)?;
+        let wanted = Some(self.base_packages().0).filter(|it| !it.is_empty());
+        let order = wanted.map(|it| Order::new(it, self.policy())).transpose()?;
+        let (sandbox, link, progress) = (self.clone(), self.0.link.clone(), self.python().progress.clone());
+        let (outcome, making) = watch::channel(None);
+        tokio::spawn(async move {
+            let base = tokio::select! {
+                base = Box::pin(sandbox.make_base(order)) => base.map(Arc::new),
+                _ = link.ended() => Err(link.not_running()),
+            };
+            progress.finish();
+            outcome.send_replace(Some(base));
+        });
+        Ok(slot.insert(making).clone())
+    }
+
+    async fn make_base(self, order: Option<Order>) -> Result<Base> {
+        let Some(order) = order else {
+            // This one is only for pip's sake, and commands can do without it.
+            let python = Python::probe(&self, Spawn::new(python3(["-I", "-", "over", "own"]))).await;
+            return Ok(Base { layer: python.ok().map(|it| it.layer), set: None });
+        };
+        let name = packages::digest(&order.key());
+        let python = Python::probe(&self, Spawn::new(python3(["-I", "-", "layer", &name[..12]]))).await?;
+        let (policy, progress) = (self.0.policy.clone(), self.python().progress.clone());
+        let later = self.base_packages().1.to_vec();
+        // An install must not keep the sandbox alive.
+        let weak = Arc::downgrade(&self.0);
+        drop(self);
+        let set = order.fill(&policy, &python, None, &progress).await?;
+        let added = match &later[..] {
+            [] => None,
+            later => Some(Order::new(later, &policy)?.fill(&policy, &python, Some(&set), &progress).await?),
+        };
+        let this =
+            weak.upgrade().map(Self).ok_or_else(|| ErrorCode::SandboxNotRunning.because("it was dropped"))?;
+        let shared = this.show(set).await?;
+        let site = shared.inside.join(&shared.set.site);
+        let line = format!("import site; site.addsitedir({:?})\n", site.to_string_lossy());
+        this.write_file(python.layer_site.join("_tideyard_set.pth"), line).await?;
+        if let Some(added) = added {
+            let added = this.show(added).await?;
+            lock(&this.python().added).push(added);
+        }
+        Ok(Base { layer: Some(python.layer), set: Some(shared) })
+    }
+
+    async fn show(&self, set: Set) -> Result<Shared> {
+        Ok(Shared { inside: self.share(&set.cached.path).await?, set })
+    }
+
+    /// With `retry`, a failure counts as told, and the next call tries again.
+    async fn base(&self, retry: bool) -> Result<Arc<Base>> {
+        let mut making = self.begin_base()?;
+        let outcome = making.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        let outcome = outcome.unwrap_or_else(|| Err(self.0.link.not_running()));
+        lock(&self.python().base).take_if(|it| retry && outcome.is_err() && it.same_channel(&making));
+        outcome
+    }
+
+    /// Waits until the sandbox has the packages of its policy.
+    pub(crate) async fn installed(&self, retry: bool) -> Result<()> {
+        if self.base_packages().0.is_empty() { Ok(()) } else { self.base(retry).await.map(drop) }
+    }
+
+    /// Waits for the packages, and adds the variables that lead to them.
+    pub(crate) async fn prepare_command(&self, spawn: &mut Spawn) -> Result<()> {
+        let (layout, is_online) = (&self.0.layout, self.policy().network.is_on());
+        let has_set = !self.base_packages().0.is_empty();
+        let venv = if has_set { None } else { layout.venv() };
+        let pip_would_fail =
+            || venv.as_ref().map_or_else(|| layout.has_read_only_venv(), |(_, has_pip)| !has_pip);
+        let base =
+            if has_set || (is_online && pip_would_fail()) { self.base(true).await? } else { Arc::default() };
+        let environments: Vec<_> = venv.map(|(venv, _)| venv).into_iter().chain(base.layer.clone()).collect();
+        let added =
+            lock(&self.python().added).last().map(|it| (it.inside.clone(), it.inside.join(&it.set.site)));
+        let user = is_online.then(|| layout.home.join(".local"));
+        let prefixes =
+            added.iter().map(|(top, _)| top).chain(&environments).chain(base.set.iter().map(|it| &it.inside));
+        let programs: Vec<_> = prefixes.chain(&user).map(|it| it.join("bin").into_os_string()).collect();
+
+        let given =
+            |spawn: &Spawn, name: &str| spawn.env.iter().rfind(|(it, _)| it == name).map(|it| it.1.clone());
+        if let Some((_, site)) = added {
+            let others = given(spawn, "PYTHONPATH").or(layout.env.get(OsStr::new("PYTHONPATH")).cloned());
+            let entries: Vec<_> = others.into_iter().chain([site.into()]).collect();
+            spawn.env.push(("PYTHONPATH".into(), entries.join(OsStr::new(":"))));
+        }
+        if !programs.is_empty() && given(spawn, "PATH").is_none() {
+            let path = [programs, vec![layout.path().into()]].concat().join(OsStr::new(":"));
+            let active = environments.first().map(|it| ("VIRTUAL_ENV".into(), it.into()));
+            spawn.env.splice(..0, active.into_iter().chain([("PATH".into(), path)]));
+        }
         Ok(())
+    }
+
+    /// The directory of the packages that callers have added.
+    pub(crate) fn added_packages(&self) -> Option<PathBuf> {
+        lock(&self.python().added).last().map(|it| it.inside.join(&it.set.site))
+    }
+
+    /// Installs a caller's packages, together with those asked for earlier that they do not replace.
+    pub(crate) async fn add_packages(&self, requirements: &[String], progress: &Progress) -> Result<()> {
+        self.policy().check_packages(requirements)?;
+        let base = if self.base_packages().0.is_empty() { Arc::default() } else { self.base(true).await? };
+        let mut asked = self.python().asked.lock().await;
+        let earlier = if asked.is_empty() { self.base_packages().1 } else { &asked[..] };
+        if requirements.iter().all(|it| earlier.contains(it)) {
+            return Ok(());
+        }
+        let names: Vec<_> = requirements.iter().map(|it| name_of(it)).collect();
+        let kept = earlier.iter().filter(|it| !names.contains(&name_of(it)));
+        let wanted: Vec<_> = kept.chain(requirements).cloned().collect();
+        check_requested(&wanted)?;
+        let (order, python) = (Order::new(&wanted, self.policy())?, self.survey().await?);
+        let below = base.set.as_ref().map(|it| &it.set);
+        let set = order.fill(self.policy(), &python, below, progress).await?;
+        let shared = self.show(set).await?;
+        lock(&self.python().added).push(shared);
+        *asked = wanted;
+        Ok(())
+    }
+
+    /// The Python that commands get now, with its packages.
+    pub(crate) async fn survey(&self) -> Result<Python> {
+        let mut spawn = Spawn::new(python3(["-", "packages"]));
+        self.prepare_command(&mut spawn).await?;
+        Python::probe(self, spawn).await
     }
 }

@@ -14,7 +14,7 @@ use crate::policy::paths::normalize;
 use crate::sandbox::log::{REPLY_CHARACTERS, decode};
 
 /// What model APIs take, once base64 has added a third.
-const MAX_IMAGE_BYTES: u64 = 3_750_000;
+pub(super) const MAX_IMAGE_BYTES: u64 = 3_750_000;
 const MAX_ENTRIES: u32 = 1000;
 
 pub(super) fn register(registry: &mut Registry) {
@@ -81,7 +81,7 @@ impl Reply for Contents {
     }
 }
 
-fn picture_type(bytes: &[u8]) -> Option<&'static str> {
+pub(super) fn picture_type(bytes: &[u8]) -> Option<&'static str> {
     match bytes {
         [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
         [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),

@@ -100,7 +100,7 @@ struct Limit {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Info {
+pub(super) struct Info {
     workspace: String,
     home: String,
     sandbox_mode: SandboxMode,
@@ -135,7 +135,7 @@ impl Reply for Info {
     }
 }
 
-async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<Info> {
+pub(super) async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<Info> {
     let (policy, capabilities) = (sandbox.policy(), sandbox.capabilities());
     let (limits, enforcement) = (policy.limits, sandbox.enforcement());
     let number = |value: f64| {

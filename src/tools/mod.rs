@@ -1,9 +1,14 @@
 //! The tools that an agent gets. They take and return JSON, and know no protocol.
 
+mod code;
 mod files;
 mod info;
+#[cfg(feature = "mcp")]
+mod prompts;
 mod record;
 mod registry;
+#[cfg(feature = "mcp")]
+mod resources;
 mod sandboxes;
 mod schema;
 mod terminal;
@@ -17,11 +22,14 @@ use serde_json::Value;
 use crate::audit::Audit;
 use crate::error::{Error, ErrorCode, Result, suggestion};
 use crate::policy::{Policy, PolicyBuilder};
+use crate::progress::Progress;
 use crate::sandbox::Sandbox;
 use crate::sandbox::fleet::Fleet;
-pub(crate) use registry::Progress;
 use registry::{Call, Context, Registry, Reply, append_line, seconds, shown};
 use schema::Object;
+
+/// The resource that lists the installed packages.
+const PACKAGES_URI: &str = "tideyard://packages";
 
 /// Tools that are offered or withheld together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -31,6 +39,8 @@ pub enum ToolGroup {
     Terminal,
     /// Read, write and list files
     Files,
+    /// Run Python that keeps its variables
+    Code,
     /// Launch more sandboxes, and move files to and from them
     Sandboxes,
 }
@@ -93,6 +103,7 @@ pub struct ToolSetBuilder {
     policy: Policy,
     groups: Vec<ToolGroup>,
     yield_after: Option<Duration>,
+    is_stateless: bool,
 }
 
 impl ToolSetBuilder {
@@ -101,19 +112,32 @@ impl ToolSetBuilder {
         Self { groups: groups.into_iter().collect(), ..self }
     }
 
-    /// Makes `run_command` answer after this long, and leave its work running. By default, and with
-    /// zero, it waits to the end.
+    /// Makes `run_command` and `run_code` answer after this long, and leave their work running. By
+    /// default, and with zero, they wait to the end.
     pub fn yield_after(self, time: Duration) -> Self {
         Self { yield_after: Some(time).filter(|time| !time.is_zero()), ..self }
     }
 
+    /// Whether each call of `run_code` gets a new sandbox, which is removed afterwards.
+    pub fn stateless(self, is_stateless: bool) -> Self {
+        Self { is_stateless, ..self }
+    }
+
     /// Starts no sandbox yet.
     pub fn build(self) -> Result<ToolSet> {
+        if self.is_stateless && !self.groups.contains(&ToolGroup::Code) {
+            return Err(Error::invalid(
+                "--stateless is about run_code, which --tools leaves out; add `code` to it",
+            ));
+        }
         let mut registry = Registry::new(self.groups.contains(&ToolGroup::Sandboxes));
         for group in ToolGroup::value_variants().iter().filter(|group| self.groups.contains(group)) {
             match group {
                 ToolGroup::Terminal => terminal::register(&mut registry, &self.policy, self.yield_after),
                 ToolGroup::Files => files::register(&mut registry),
+                ToolGroup::Code => {
+                    code::register(&mut registry, &self.policy, self.yield_after.is_some(), self.is_stateless)
+                }
                 ToolGroup::Sandboxes => sandboxes::register(&mut registry, &self.policy),
             }
         }
@@ -121,7 +145,9 @@ impl ToolSetBuilder {
         Ok(ToolSet {
             registry,
             audit,
+            groups: self.groups,
             yield_after: self.yield_after,
+            runs: Arc::new(code::Runs::new(&self.policy)),
             fleet: Arc::new(Fleet::new(self.policy)),
         })
     }
@@ -145,14 +171,21 @@ impl ToolSetBuilder {
 pub struct ToolSet {
     registry: Registry,
     audit: Audit,
+    groups: Vec<ToolGroup>,
     yield_after: Option<Duration>,
+    runs: Arc<code::Runs>,
     fleet: Arc<Fleet>,
 }
 
 impl ToolSet {
     /// Starts from all tools, under this policy.
     pub fn builder(policy: Policy) -> ToolSetBuilder {
-        ToolSetBuilder { policy, groups: ToolGroup::value_variants().into(), yield_after: None }
+        ToolSetBuilder {
+            policy,
+            groups: ToolGroup::value_variants().into(),
+            yield_after: None,
+            is_stateless: false,
+        }
     }
 
     /// All tools, under the policy that the `TIDEYARD_*` variables give; see [`PolicyBuilder::from_env`].
@@ -163,6 +196,33 @@ impl ToolSet {
     /// The tools, to be described to a model.
     pub fn tools(&self) -> &[Tool] {
         &self.registry.tools
+    }
+
+    /// The same, with the Python version and the main packages in `run_code`'s description. To read
+    /// those it starts the sandbox, but it does not wait for a long install.
+    pub async fn describe(&self) -> Vec<Tool> {
+        let mut tools = self.tools().to_vec();
+        if let Some(tool) = tools.iter_mut().find(|tool| tool.name == code::NAME) {
+            tool.description += &code::environment(self.start().await).await;
+        }
+        tools
+    }
+
+    /// Whether a description depends on an install.
+    pub(crate) fn awaits_packages(&self) -> bool {
+        self.groups.contains(&ToolGroup::Code) && !self.policy().packages.is_empty()
+    }
+
+    /// Waits for the install, and returns whether there was one.
+    pub(crate) async fn description_changed(&self) -> bool {
+        let Ok(sandbox) = self.sandbox().await else { return false };
+        tokio::select! {
+            biased;
+            () = sandbox.python().progress.under_way() => {}
+            _ = sandbox.installed(false) => return false,
+        }
+        let _ = sandbox.installed(false).await;
+        true
     }
 
     /// The policy that is the ceiling for every call.
@@ -178,6 +238,12 @@ impl ToolSet {
     /// The default sandbox. The first use starts it, and checks it with canaries.
     pub async fn sandbox(&self) -> Result<Sandbox> {
         self.fleet.default_sandbox().await
+    }
+
+    /// Starts the default sandbox and its installs, unless its image takes long to get.
+    pub(crate) async fn start(&self) -> Result<Option<Sandbox>> {
+        let sandbox = self.fleet.start_unless_slow().await?;
+        sandbox.iter().try_for_each(Sandbox::begin_installs).map(|()| sandbox)
     }
 
     /// Calls a tool. Dropping the call kills what it started.
@@ -204,17 +270,21 @@ impl ToolSet {
             Value::Null => Object::new(),
             _ => return Err(Error::invalid("the arguments must be a JSON object")),
         };
-        self.registry
-            .call(
-                index,
-                Context { fleet: self.fleet.clone(), yield_after: self.yield_after, progress },
-                arguments,
-            )
-            .await
+        self.registry.call(index, self.context(progress), arguments).await
+    }
+
+    fn context(&self, progress: Option<Progress>) -> Context {
+        Context {
+            fleet: self.fleet.clone(),
+            runs: self.runs.clone(),
+            yield_after: self.yield_after,
+            progress,
+        }
     }
 
     /// Ends every sandbox, and returns the warnings that no call has reported.
     pub async fn close(&self) -> Vec<String> {
+        self.runs.close();
         self.fleet.close().await
     }
 }

@@ -1,7 +1,7 @@
 //! Turns a typed function into a tool: its schemas, its arguments and its result.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -12,17 +12,18 @@ use super::schema::{self, Object};
 use super::{Image, SideEffect, Tool, ToolOutput};
 use crate::backend::BoxFuture;
 use crate::error::{Error, ErrorCode, Result, printable};
+use crate::progress::Progress;
 use crate::sandbox::Sandbox;
 use crate::sandbox::fleet::Fleet;
+use crate::sandbox::preparation::Patience;
 
 const SANDBOX_ID: &str = "sandbox_id";
-
-/// Tells a waiting client what a call is doing.
-pub(crate) type Progress = Arc<dyn Fn(String) + Send + Sync>;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What every tool works with.
 pub(super) struct Context {
     pub fleet: Arc<Fleet>,
+    pub runs: Arc<super::code::Runs>,
     pub yield_after: Option<Duration>,
     pub progress: Option<Progress>,
 }
@@ -31,6 +32,57 @@ pub(super) struct Context {
 pub(super) struct Call {
     pub sandbox: Sandbox,
     pub context: Context,
+}
+
+impl Context {
+    /// Waits for the default sandbox's image. The time that this takes is taken off the call's own.
+    pub async fn await_image(&mut self) -> Result<()> {
+        let (began, patience) =
+            (Instant::now(), Patience { limit: self.yield_after, progress: self.progress.clone() });
+        self.fleet.await_default_image(&patience).await.map(|()| self.spend(began))
+    }
+
+    fn spend(&mut self, since: Instant) {
+        self.yield_after = self.yield_after.map(|limit| limit.saturating_sub(since.elapsed()));
+    }
+
+    /// Waits for `done`, but no longer than `limit`, and reports the `status` meanwhile.
+    pub async fn wait<T>(
+        &self,
+        limit: Option<Duration>,
+        status: impl Fn() -> String,
+        done: impl Future<Output = T>,
+    ) -> Option<T> {
+        let report = async {
+            while let Some(progress) = &self.progress {
+                tokio::time::sleep(PROGRESS_INTERVAL).await;
+                progress(status());
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            value = done => Some(value),
+            () = tokio::time::sleep(limit.unwrap_or_default()), if limit.is_some() => None,
+            never = report => never,
+        }
+    }
+}
+
+impl Call {
+    /// Waits for the sandbox's packages. The time that this takes is taken off the call's own.
+    pub async fn prepared(&mut self) -> Result<()> {
+        let (began, progress) = (Instant::now(), &self.sandbox.python().progress);
+        let step = || progress.step().unwrap_or("looking for its Python packages".into());
+        let limit = self.context.yield_after;
+        self.context.wait(limit, step, self.sandbox.installed(true)).await.unwrap_or_else(|| {
+            Err(ErrorCode::Preparing
+                .because(format!("the sandbox is still preparing: {}", step()))
+                .advise("nothing was run; call again"))
+        })?;
+        self.context.spend(began);
+        Ok(())
+    }
 }
 
 /// A tool's typed result.
@@ -143,7 +195,7 @@ fn in_sandbox<A: Arguments, R: Reply, F>(run: fn(Call, A) -> F, needs_id: bool) 
 where
     F: Future<Output = Result<R>> + Send + 'static,
 {
-    Box::new(move |context, mut arguments| {
+    Box::new(move |mut context, mut arguments| {
         Box::pin(async move {
             let id = match arguments.remove(SANDBOX_ID).unwrap_or_default() {
                 Value::String(id) => Some(id),
@@ -154,6 +206,9 @@ where
                 _ => return Err(Error::invalid("`sandbox_id`: expected a string")),
             };
             let arguments = schema::parse(arguments)?;
+            if id.is_none() {
+                context.await_image().await?;
+            }
             let sandbox = context.fleet.get(id.as_deref()).await?;
             let reply = run(Call { sandbox: sandbox.clone(), context }, arguments).await?;
             render(reply, sandbox.take_warnings().await)

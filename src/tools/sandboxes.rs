@@ -14,7 +14,7 @@ use crate::guest::wire::Program;
 use crate::policy::units::show_size;
 use crate::policy::{Gpus, Policy, Request};
 use crate::sandbox::jobs::Killed;
-use crate::sandbox::log::REPLY_CHARACTERS;
+use crate::sandbox::log::Log;
 use crate::sandbox::preparation::Patience;
 
 const LIFETIMES: std::ops::RangeInclusive<f64> = 0.001..=31_536_000.0;
@@ -203,24 +203,21 @@ impl Reply for Executed {
     }
 }
 
-async fn execute_command(call: Call, args: Execute) -> Result<Executed> {
+async fn execute_command(mut call: Call, args: Execute) -> Result<Executed> {
     let timeout = seconds("timeout_seconds", args.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT), TIMEOUTS)?;
     if args.command.first().is_none_or(String::is_empty) {
         return Err(Error::invalid("`command` must start with a program's name"));
     }
     let spawn =
         in_workspace(&call, Program::Argv { argv: args.command.iter().map(Into::into).collect() }, args.cwd);
+    call.prepared().await?;
     let job = call.sandbox.start_job(&args.command.join(" "), spawn, Some(timeout)).await?;
     call.attend(&job, None).await?;
 
     let state = job.state();
     let ending =
         state.ending.clone().ok_or_else(|| ErrorCode::Internal.because("the command has no ending"))?;
-    // Each stream gets half of the reply, and whatever the other does not need.
-    let note = |_| "; to see it all, write it to a file".to_owned();
-    let stderr =
-        state.stderr.clip(REPLY_CHARACTERS - (state.stdout.end() as usize).min(REPLY_CHARACTERS / 2), note);
-    let stdout = state.stdout.clip(REPLY_CHARACTERS - stderr.text.chars().count(), note);
+    let [stdout, stderr] = Log::share([&state.stdout, &state.stderr]);
     Ok(Executed {
         omitted_bytes: stdout.omitted + stderr.omitted,
         stdout: stdout.text,

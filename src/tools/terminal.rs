@@ -14,9 +14,8 @@ use crate::sandbox::jobs::{Job, Killed, State};
 use crate::sandbox::log::REPLY_CHARACTERS;
 use crate::sandbox::process::BRIEF_GRACE;
 
-const DEFAULT_TIMEOUT: f64 = 120.0;
+pub(super) const DEFAULT_TIMEOUT: f64 = 120.0;
 pub(super) const TIMEOUTS: std::ops::RangeInclusive<f64> = 0.001..=3600.0;
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn register(registry: &mut Registry, policy: &Policy, yield_after: Option<Duration>) {
     let yields = yield_after.map_or(String::new(), |after| {
@@ -118,24 +117,8 @@ fn shell(
 impl Call {
     /// Waits for `done`, but no longer than `limit`, and reports on `job` meanwhile.
     async fn wait(&self, job: &Job, limit: Option<Duration>, done: impl Future<Output = ()>) {
-        let report = async {
-            while let Some(progress) = &self.context.progress {
-                tokio::time::sleep(PROGRESS_INTERVAL).await;
-                let tail = {
-                    let output = &job.state().stdout;
-                    String::from_utf8_lossy(&output.bytes(output.end().saturating_sub(200), 200)).into_owned()
-                };
-                let line = tail.trim_end().rsplit(['\n', '\r']).next().unwrap_or_default();
-                progress(format!("{} s: {}", job.elapsed().as_secs(), printable(line)));
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            () = done => {}
-            () = tokio::time::sleep(limit.unwrap_or_default()), if limit.is_some() => {}
-            () = report => {}
-        }
+        let status = || format!("{} s: {}", job.elapsed().as_secs(), job.state().stdout.last_line());
+        self.context.wait(limit, status, done).await;
     }
 
     /// Waits for a foreground job, which is killed if the call is dropped first.
@@ -199,10 +182,11 @@ impl Reply for Ran {
     }
 }
 
-async fn run_command(call: Call, args: RunCommand) -> Result<Ran> {
+async fn run_command(mut call: Call, args: RunCommand) -> Result<Ran> {
     let timeout = seconds("timeout_seconds", args.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT), TIMEOUTS)?;
     let stdin = if args.stdin.is_some() { Attach::Channel } else { Attach::Null };
     let spawn = Spawn { stdin, ..shell(&call, &args.command, args.cwd, args.env)? };
+    call.prepared().await?;
     let job = call.sandbox.start_job(&args.command, spawn, Some(timeout)).await?;
     args.stdin.into_iter().for_each(|text| job.feed(text.into_bytes()));
     call.attend(&job, call.context.yield_after).await?;
@@ -248,12 +232,13 @@ impl Reply for Started {
     }
 }
 
-async fn start_process(call: Call, args: StartProcess) -> Result<Started> {
+async fn start_process(mut call: Call, args: StartProcess) -> Result<Started> {
     let mut spawn = Spawn { stdin: Attach::Channel, ..shell(&call, &args.command, args.cwd, args.env)? };
     if args.pty == Some(true) {
         (spawn.stdin, spawn.stdout) = (Attach::Terminal, Attach::Terminal);
         spawn.terminal = Some(Terminal { size: TerminalSize { rows: 40, columns: 120 }, raw_output: false });
     }
+    call.prepared().await?;
     let job = call.sandbox.start_job(&args.command, spawn, None).await?;
     let running = job.state().ending.is_none();
     Ok(Started { process_id: job.id.clone(), cwd: shown(&job.cwd), running })

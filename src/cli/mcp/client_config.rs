@@ -14,7 +14,7 @@ use crate::policy::{Settings, paths};
 /// Flags whose values are paths, which a client would resolve from some other directory.
 const PATH_FLAGS: &[&str] = &["--workspace", "--readable-root", "--writable-root", "--audit-log", "--config"];
 /// Variables that say where things are, and that a desktop client would not pass on.
-const LOCATIONS: &[&str] =
+pub(in crate::cli) const LOCATIONS: &[&str] =
     &["PATH", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "CARGO_HOME", "RUSTUP_HOME"];
 
 pub(super) fn for_args(args: &Args) -> Result<Value> {
@@ -46,7 +46,8 @@ fn text(value: impl Into<OsString>) -> Result<String> {
     })
 }
 
-fn over_stdio(settings: &Settings) -> Result<Value> {
+/// The same words, without `--print-config`, and with the paths among them made absolute.
+pub(in crate::cli) fn absolute_flags(words: impl Iterator<Item = OsString>) -> Result<Vec<String>> {
     let absolute = |path: &str| {
         let path = paths::expand_home(Path::new(path));
         text(
@@ -55,15 +56,23 @@ fn over_stdio(settings: &Settings) -> Result<Value> {
                 .map_err(|error| Error::io("resolve a path", error))?,
         )
     };
+    let is_wheel = |word: &str| word.ends_with(".whl") && !word.contains("://");
     let mut args = Vec::<String>::new();
-    for word in env::args_os().skip(1).filter(|word| word != "--print-config").map(text) {
+    for word in words.filter(|word| word != "--print-config").map(text) {
         let word = word?;
         args.push(match word.split_once('=') {
+            _ if args.last().is_some_and(|flag| flag == "--package") && is_wheel(&word) => absolute(&word)?,
+            Some(("--package", path)) if is_wheel(path) => format!("--package={}", absolute(path)?),
             _ if args.last().is_some_and(|flag| PATH_FLAGS.contains(&flag.as_str())) => absolute(&word)?,
             Some((flag, path)) if PATH_FLAGS.contains(&flag) => format!("{flag}={}", absolute(path)?),
             _ => word,
         });
     }
+    Ok(args)
+}
+
+fn over_stdio(settings: &Settings) -> Result<Value> {
+    let args = absolute_flags(env::args_os().skip(1))?;
     let passed_on =
         settings.env.iter().filter_map(|entry| entry.to_str()).filter(|entry| !entry.contains('='));
     let mut variables = Map::new();

@@ -1,6 +1,6 @@
 //! `tideyard mcp`
 
-mod client_config;
+pub(super) mod client_config;
 #[cfg(feature = "http")]
 mod listen;
 
@@ -22,6 +22,10 @@ pub(super) struct Args {
     #[arg(long, value_name = "SECS", default_value = "45", value_parser = units::duration)]
     yield_after: Duration,
 
+    /// Give each call of run_code a new sandbox, and remove that afterwards
+    #[arg(long)]
+    stateless: bool,
+
     /// Print the JSON that makes an MCP client use this server with these flags
     #[arg(long)]
     print_config: bool,
@@ -39,7 +43,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     if args.print_config {
         return print(&format!("{:#}\n", client_config::for_args(&args)?)).map(|()| 0);
     }
-    let mut builder = ToolSet::builder(policy).yield_after(args.yield_after);
+    let mut builder = ToolSet::builder(policy).yield_after(args.yield_after).stateless(args.stateless);
     if !args.tools.is_empty() {
         builder = builder.groups(args.tools.iter().copied());
     }
@@ -59,7 +63,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
 
 /// Starts the default sandbox before any client is served, so that a host that cannot isolate is known at once.
 async fn start(tools: &ToolSet) -> Result<()> {
-    tools.sandbox().await.map(|sandbox| announce_ports(&sandbox))
+    tools.start().await.map(|sandbox| sandbox.iter().for_each(announce_ports))
 }
 
 async fn close(tools: &ToolSet) {

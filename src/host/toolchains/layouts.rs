@@ -10,7 +10,8 @@ pub(super) struct Layout {
     marks: &'static [&'static str],
     /// What a sandbox sees of it; the empty path is all of it.
     pub shown: &'static [&'static str],
-    /// Files that may hold credentials.
+    /// Files that may hold credentials, or that fail in a read-only toolchain, as pyenv's hook does
+    /// that rewrites its shims after `pip install`.
     pub hidden: &'static [&'static str],
     /// Passed on from the host.
     pub variables: &'static [&'static str],
@@ -26,6 +27,7 @@ const fn prefix(kind: &'static str, marks: &'static [&'static str]) -> Layout {
 pub(super) const LAYOUTS: &[Layout] = &[
     Layout {
         programs: &["shims", "bin"],
+        hidden: &["pyenv.d/exec/pip-rehash"],
         variables: &["PYENV_VERSION"],
         root_variable: Some("PYENV_ROOT"),
         ..prefix("pyenv", &["versions", "libexec/pyenv"])

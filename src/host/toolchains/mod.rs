@@ -5,6 +5,7 @@
 
 mod cargo;
 mod layouts;
+pub(crate) mod pip;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
@@ -79,6 +80,7 @@ impl Finder<'_> {
         }
         self.add_uv_pythons();
         self.add_go_modules();
+        self.add_pip_index();
     }
 
     /// Shows the toolchain that `inner`, a directory of programs, belongs to.
@@ -195,4 +197,10 @@ impl Finder<'_> {
     fn read_settings(&self, path: &Path) -> Option<String> {
         String::from_utf8(read_bounded(&self.untrusted.trusted(path)?.real, 1 << 20)?).ok()
     }
+}
+
+/// Whether the virtual environment that has these `programs` was made at `path`.
+pub(crate) fn is_venv_at(programs: &Path, path: &Path) -> bool {
+    let script = read_bounded(&programs.join("activate"), 1 << 16).unwrap_or_default();
+    script.split(|byte| b"=\"' \n".contains(byte)).any(|word| word == path.as_os_str().as_encoded_bytes())
 }

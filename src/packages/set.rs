@@ -1,0 +1,173 @@
+//! A set of Python packages, laid out as in a virtual environment: `bin` and `lib/*/site-packages`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::probe::{Python, python3};
+use super::requirement::{Requirement, name_of};
+use super::{Cached, Errand, Progress, cached, without_credentials};
+use crate::error::{Error, ErrorCode, Result, describe};
+use crate::guest::wire::{Program, Spawn};
+use crate::host::toolchains::pip::Index;
+use crate::policy::Policy;
+use crate::policy::paths;
+
+/// Changes whenever `install.py` comes to make something else of the same job.
+const FORMAT: u32 = 1;
+
+/// Requirements that have been checked, and where they would come from.
+pub(crate) struct Order {
+    remote: BTreeSet<String>,
+    /// Wheels on the host, each with the digest of its contents.
+    files: BTreeMap<PathBuf, String>,
+    index: Index,
+}
+
+pub(crate) struct Set {
+    pub cached: Cached,
+    /// Its packages' directory, from its top.
+    pub site: PathBuf,
+}
+
+impl Order {
+    pub fn new(requirements: &[String], policy: &Policy) -> Result<Self> {
+        let untrusted = policy.untrusted();
+        let mut this =
+            Self { remote: BTreeSet::new(), files: BTreeMap::new(), index: Index::read(&untrusted) };
+        for requirement in requirements {
+            match Requirement::parse(requirement)? {
+                Requirement::Remote(text) => _ = this.remote.insert(text),
+                Requirement::File(path) => {
+                    let refuse =
+                        |cause: &str| Error::invalid(format!("--package {}: {cause}", path.display()));
+                    let file = paths::resolve(&path).map_err(|error| refuse(&describe(&error)))?;
+                    if untrusted.planted_link(&file).is_some() || !file.real.is_file() {
+                        return Err(refuse("it is no file, or a link that a sandbox could have changed"));
+                    }
+                    let digest = digest_of(&file.real).map_err(|error| refuse(&describe(&error)))?;
+                    this.files.insert(file.real, digest);
+                }
+            }
+        }
+        Ok(this)
+    }
+
+    /// What tells one order from another. Credentials do not, since they may change daily.
+    pub fn key(&self) -> impl serde::Serialize + use<> {
+        let remote: Vec<_> = self.remote.iter().map(|it| without_credentials(it)).collect();
+        let files: BTreeSet<_> = self.files.values().cloned().collect();
+        (FORMAT, remote, files, without_credentials(&self.index.sources()))
+    }
+
+    /// Names the first few.
+    pub fn words(&self) -> String {
+        let files = self.files.keys().filter_map(|it| Some(it.file_name()?.to_string_lossy().into_owned()));
+        let is_pinned_list = self.remote.len() > 3;
+        let name = |it: &String| if is_pinned_list { name_of(it) } else { without_credentials(it) };
+        let names: BTreeSet<_> = self.remote.iter().map(name).chain(files).collect();
+        match names.len() {
+            ..=8 => names.into_iter().collect::<Vec<_>>().join(", "),
+            count => format!("{count} Python packages"),
+        }
+    }
+
+    /// The set for `python`, from the cache if it is there. It leaves out what `base` has.
+    pub async fn fill(
+        &self,
+        policy: &Policy,
+        python: &Python,
+        base: Option<&Set>,
+        progress: &Progress,
+    ) -> Result<Set> {
+        let key = (self.key(), &python.identity, base.and_then(|it| it.cached.path.file_name()));
+        let make = |path: PathBuf| async move {
+            progress.report(&format!("installing {} for Python {}", self.words(), python.version));
+            let errand = Box::pin(self.install(policy, python, base, progress)).await?;
+            errand.deliver("set", &path).await
+        };
+        let cached = cached("python", &key, progress, make).await?;
+        let versions = std::fs::read_dir(cached.path.join("lib")).into_iter().flatten().flatten();
+        let sites = versions.map(|it| Path::new("lib").join(it.file_name()).join("site-packages"));
+        let site = sites.filter(|site| cached.path.join(site).is_dir()).min().ok_or_else(|| {
+            ErrorCode::Io
+                .because(format!("{} is damaged", cached.path.display()))
+                .advise("run `tideyard clean`")
+        })?;
+        Ok(Set { cached, site })
+    }
+
+    async fn install(
+        &self,
+        policy: &Policy,
+        wanted: &Python,
+        base: Option<&Set>,
+        progress: &Progress,
+    ) -> Result<Errand> {
+        let mut policy = policy.for_download();
+        policy.readable_roots.clone_from(&self.index.local);
+        let errand = Errand::launch(&policy).await?;
+        let (sandbox, mut index) = (&errand.0, self.index.settings.clone());
+        sandbox.audit().record("install", || json!({"packages": self.words(), "python": wanted.version}))?;
+        let python = same_python(&errand, wanted).await?;
+        for (name, contents) in &self.index.files {
+            let path = sandbox.resolve(name.as_ref());
+            sandbox.write_file(&path, contents).await?;
+            index.entry(name).and_modify(|value| *value = path.to_string_lossy().into());
+        }
+        let mut requirements: Vec<String> = self.remote.iter().cloned().collect();
+        for file in self.files.keys() {
+            let path = Path::new("./wheels").join(file.file_name().unwrap_or_default());
+            sandbox.push(file, &path).await?;
+            requirements.push(path.to_string_lossy().into());
+        }
+        let base = match base {
+            Some(base) => sandbox.share(&base.cached.path).await?,
+            None => PathBuf::new(),
+        };
+        // In a file, so that no credential is in a command line or the audit log.
+        let job = json!({
+            "requirements": requirements,
+            "names": self.remote.iter().map(|it| name_of(it)).collect::<Vec<_>>(),
+            "base": base.to_string_lossy(),
+            "pip": python.pip,
+            "index": index,
+            "uv_variables": self.index.uv_variables,
+        });
+        sandbox.write_file("job.json", job.to_string()).await?;
+        sandbox.write_file("install.py", include_str!("install.py")).await?;
+        let installed = errand.run(&self.words(), isolated(&python.executable, "install.py"), progress).await;
+        installed.map_err(|error| self.index.caveats.iter().fold(error, Error::advise))?;
+        Ok(errand)
+    }
+}
+
+fn digest_of(path: &Path) -> std::io::Result<String> {
+    Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().to_string())
+}
+
+fn isolated(python: &Path, script: &str) -> Spawn {
+    Spawn::new(Program::Argv { argv: vec![python.into(), "-I".into(), "-u".into(), script.into()] })
+}
+
+/// The sandbox that wants the packages may have lied about its Python, and others will use the cache.
+async fn same_python(errand: &Errand, wanted: &Python) -> Result<Python> {
+    let name = wanted.executable.file_name().unwrap_or_default().to_string_lossy();
+    let named =
+        (name.starts_with("python") || name.starts_with("pypy")).then(|| isolated(&wanted.executable, "-"));
+    // Of two that match, the one on PATH may be a virtual environment, and the only one with pip.
+    for spawn in [Some(Spawn::new(python3(["-I", "-"]))), named].into_iter().flatten() {
+        match Python::probe(&errand.0, spawn).await {
+            Ok(python) if python.identity == wanted.identity => return Ok(python),
+            _ => {}
+        }
+    }
+    Err(ErrorCode::InstallFailed
+        .because(format!(
+            "cannot install packages for {}, since the installer sees neither the workspace nor the home",
+            wanted.executable.display()
+        ))
+        .advise("put the same version of Python on PATH, or install them with pip in a command"))
+}

@@ -1,0 +1,147 @@
+//! The `code` tool: Python that keeps its variables.
+
+mod description;
+mod runs;
+mod transcript;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::terminal::{DEFAULT_TIMEOUT, TIMEOUTS};
+use super::{Call, Context, Registry, SideEffect, seconds};
+use crate::error::{Error, Result};
+use crate::interpreter::{Cell, DEFAULT_CONTEXT, Source};
+use crate::policy::Policy;
+use crate::sandbox::Sandbox;
+pub(super) use description::environment;
+pub(super) use runs::Runs;
+use runs::{Run, Work};
+use transcript::Ran;
+
+pub(super) const NAME: &str = "run_code";
+
+pub(super) fn register(registry: &mut Registry, policy: &Policy, yields: bool, is_stateless: bool) {
+    let description = description::of_tool(policy, yields, is_stateless);
+    if is_stateless {
+        registry.add_general(NAME, SideEffect::Execute, description, run_stateless);
+    } else {
+        registry.add(NAME, SideEffect::Execute, description, run_code);
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct RunCode {
+    code: Option<String>,
+    /// In place of code, a script to run as __main__; in a throw-away context unless one is named.
+    path: Option<String>,
+    /// Each name has its own variables; "default" by default.
+    context: Option<String>,
+    /// Use a throw-away context.
+    fresh: Option<bool>,
+    /// sys.argv[1:]
+    args: Option<Vec<String>>,
+    /// Text files to write first, by path.
+    files: Option<BTreeMap<String, String>>,
+    /// Packages to install first, such as "rich==13.7.1".
+    packages: Option<Vec<String>>,
+    /// Interrupt it after this long, keeping the variables: 120 by default, at most 3600.
+    timeout_seconds: Option<f64>,
+    /// Interrupt the context's running cell first.
+    interrupt: Option<bool>,
+    /// Restart the context first, which clears its variables.
+    restart: Option<bool>,
+}
+
+impl RunCode {
+    /// Nothing, if the call is only to wait.
+    fn work(&mut self) -> Result<Option<Work>> {
+        let timeout = seconds("timeout_seconds", self.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT), TIMEOUTS)?;
+        if self.fresh == Some(true) && self.context.is_some() {
+            return Err(Error::invalid(
+                "`fresh` asks for a throw-away context; give it or `context`, not both",
+            ));
+        }
+        let [args, packages] = [&mut self.args, &mut self.packages].map(|it| it.take().unwrap_or_default());
+        let files = self.files.take().unwrap_or_default();
+        let source = match (self.code.take(), self.path.take()) {
+            (Some(_), Some(_)) => return Err(Error::invalid("give `code` or `path`, not both")),
+            (Some(code), None) => Source::Code(code),
+            (None, Some(path)) => Source::Path(path.into()),
+            (None, None) if !args.is_empty() => return Err(Error::invalid("`args` needs `code` or `path`")),
+            (None, None) if files.is_empty() && packages.is_empty() && self.restart != Some(true) => {
+                return Ok(None);
+            }
+            (None, None) => Source::Code(String::new()),
+        };
+        Ok(Some(Work { cell: Cell { args, timeout: Some(timeout), ..Cell::new(source) }, files, packages }))
+    }
+}
+
+async fn run_code(Call { sandbox, context: call }: Call, mut args: RunCode) -> Result<Ran> {
+    let Some(work) = args.work()? else { return rejoin(&call, Some(&sandbox), &args).await };
+    sandbox.policy().check_packages(&work.packages)?;
+    let is_script = matches!(work.cell.source, Source::Path(_)) && args.context.is_none();
+    if args.fresh == Some(true) || is_script {
+        if args.restart == Some(true) || args.interrupt == Some(true) {
+            return Err(Error::invalid("`restart` and `interrupt` are for a context that lasts; name one"));
+        }
+        return attend(&call, call.runs.start(&sandbox, None, work, None)?).await;
+    }
+    let context = sandbox.context(args.context.as_deref().unwrap_or(DEFAULT_CONTEXT))?;
+    let earlier = call.runs.in_context(&sandbox, &context.id);
+    if args.restart == Some(true) {
+        earlier.iter().for_each(|run| call.runs.forget(run));
+        earlier.iter().for_each(|run| run.interrupt());
+        context.restart();
+    } else if args.interrupt == Some(true) {
+        earlier.iter().for_each(|run| run.interrupt());
+    } else {
+        earlier.iter().try_for_each(|run| run.refuse_if_left_running())?;
+    }
+    attend(&call, call.runs.start(&sandbox, Some(context), work, None)?).await
+}
+
+async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Ran> {
+    let Some(work) = args.work()? else { return rejoin(&call, None, &args).await };
+    if args.context.is_some() || args.restart == Some(true) || args.interrupt == Some(true) {
+        return Err(Error::invalid("this server is --stateless, so there is no context to name or restart")
+            .advise("give each call all the code that it needs"));
+    }
+    let mut policy = call.fleet.policy().clone();
+    policy.check_packages(&work.packages)?;
+    (policy.fresh_home, policy.publish) = (true, Vec::new());
+    call.await_image().await?;
+    let slot = call.runs.reserve(&policy)?;
+    let sandbox = Sandbox::launch(&policy).await?;
+    attend(&call, call.runs.start(&sandbox, None, work, Some(slot))?).await
+}
+
+/// Waits for a run that this call has started, and interrupts it if the call is dropped first.
+async fn attend(call: &Context, run: Arc<Run>) -> Result<Ran> {
+    struct InterruptOnDrop<'a>(&'a Run);
+    impl Drop for InterruptOnDrop<'_> {
+        fn drop(&mut self) {
+            self.0.abandon();
+        }
+    }
+    let guard = InterruptOnDrop(&run);
+    let reply = follow(call, &run).await;
+    std::mem::forget(guard);
+    reply
+}
+
+async fn rejoin(call: &Context, sandbox: Option<&Sandbox>, args: &RunCode) -> Result<Ran> {
+    let run = call.runs.find(sandbox, args.context.as_deref())?;
+    if args.interrupt == Some(true) {
+        run.interrupt();
+    }
+    follow(call, &run).await
+}
+
+async fn follow(call: &Context, run: &Arc<Run>) -> Result<Ran> {
+    call.wait(call.yield_after, || run.status(), run.finished()).await;
+    call.runs.report(run)
+}

@@ -1,0 +1,242 @@
+//! Cells from their call to their last reply. One that outlasts its call goes on, and a later call rejoins it.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::Instant;
+
+use super::transcript::{Ran, Transcript};
+use crate::error::{Error, ErrorCode, Result};
+use crate::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
+use crate::packages::Progress;
+use crate::policy::Policy;
+use crate::sandbox::Sandbox;
+use crate::sandbox::jobs::Killed;
+use crate::sync::lock;
+
+/// Of the runs that have ended with no call there to hear it, the newest are kept.
+const UNREAD_RUNS: usize = 32;
+
+pub(super) struct Work {
+    pub cell: Cell,
+    pub files: BTreeMap<String, String>,
+    pub packages: Vec<String>,
+}
+
+/// Those whose end has not been reported, oldest first.
+pub(in crate::tools) struct Runs {
+    all: Mutex<Vec<Arc<Run>>>,
+    /// For the sandboxes of `--stateless`.
+    slots: Arc<Semaphore>,
+}
+
+pub(super) struct Run {
+    /// Absent if the sandbox is the run's own.
+    sandbox_id: Option<String>,
+    /// Its context's, or for a throw-away one a name that nobody can guess.
+    name: String,
+    is_throw_away: bool,
+    called: Instant,
+    installs: [Progress; 2],
+    transcript: watch::Sender<Transcript>,
+    interrupted: watch::Sender<bool>,
+    /// No call waits for it any more.
+    was_left: AtomicBool,
+    was_cancelled: AtomicBool,
+}
+
+impl Runs {
+    pub fn new(policy: &Policy) -> Self {
+        Self { all: Mutex::default(), slots: Arc::new(Semaphore::new(policy.max_sandboxes as usize)) }
+    }
+
+    /// Interrupts them all, which ends the sandboxes that are their own.
+    pub fn close(&self) {
+        self.slots.close();
+        lock(&self.all).drain(..).for_each(|run| run.interrupt());
+    }
+
+    pub(super) fn reserve(&self, policy: &Policy) -> Result<OwnedSemaphorePermit> {
+        self.slots.clone().try_acquire_owned().map_err(|_| {
+            ErrorCode::LimitReached
+                .because(format!(
+                    "{} calls are running, which is the operator's --max-sandboxes",
+                    policy.max_sandboxes
+                ))
+                .advise("wait for one to end")
+        })
+    }
+
+    /// With a `slot`, the sandbox is the run's own, and ends with it.
+    pub(super) fn start(
+        &self,
+        sandbox: &Sandbox,
+        context: Option<Context>,
+        work: Work,
+        slot: Option<OwnedSemaphorePermit>,
+    ) -> Result<Arc<Run>> {
+        let run = Arc::new(Run {
+            sandbox_id: slot.is_none().then(|| sandbox.id().into()),
+            name: match &context {
+                Some(context) => context.id.clone(),
+                None => format!("fresh-{}", crate::host::random_hex(8)?),
+            },
+            is_throw_away: context.is_none(),
+            called: Instant::now(),
+            installs: [sandbox.python().progress.clone(), Progress::default()],
+            transcript: watch::Sender::default(),
+            interrupted: watch::Sender::new(false),
+            was_left: false.into(),
+            was_cancelled: false.into(),
+        });
+        let mut all = lock(&self.all);
+        let unheard = |it: &mut Arc<Run>| it.has_ended() && it.was_left.load(Ordering::Relaxed);
+        for earlier in
+            all.extract_if(.., |it| unheard(it) && it.sandbox_id == run.sandbox_id && it.name == run.name)
+        {
+            let is_wanted = !earlier.was_cancelled.load(Ordering::Relaxed);
+            run.transcript
+                .send_modify(|it| it.inherit(earlier.transcript.send_replace(Transcript::read()), is_wanted));
+        }
+        let surplus =
+            all.iter_mut().filter_map(|it| unheard(it).then_some(())).count().saturating_sub(UNREAD_RUNS);
+        all.extract_if(.., unheard).take(surplus).for_each(drop);
+        all.push(run.clone());
+
+        let (this, sandbox) = (run.clone(), sandbox.clone());
+        tokio::spawn(async move {
+            let outcome = Box::pin(this.perform(&sandbox, context, work)).await;
+            let mut hints = this.transcript.borrow().hints(&sandbox);
+            if let Some(_slot) = slot {
+                sandbox.close().await;
+                hints.extend(sandbox.take_warnings().await);
+            }
+            this.transcript.send_modify(|it| it.end(outcome, hints));
+        });
+        Ok(run)
+    }
+
+    pub(super) fn in_context(&self, sandbox: &Sandbox, name: &str) -> Vec<Arc<Run>> {
+        let is_there = |run: &&Arc<Run>| run.sandbox_id.as_deref() == Some(sandbox.id()) && run.name == name;
+        lock(&self.all).iter().filter(is_there).cloned().collect()
+    }
+
+    /// Without a name: the default context's run, or else the newest throw-away one.
+    pub(super) fn find(&self, sandbox: Option<&Sandbox>, name: Option<&str>) -> Result<Arc<Run>> {
+        let all = lock(&self.all);
+        let is_here = |run: &&Arc<Run>| {
+            run.sandbox_id.as_deref() == sandbox.map(Sandbox::id)
+                && !run.was_cancelled.load(Ordering::Relaxed)
+        };
+        let named = all.iter().filter(is_here).find(|run| run.name == name.unwrap_or(DEFAULT_CONTEXT));
+        let unnamed = || all.iter().filter(is_here).rfind(|run| name.is_none() && run.is_throw_away);
+        named.or_else(unnamed).cloned().ok_or_else(|| {
+            let name = name.unwrap_or(DEFAULT_CONTEXT);
+            ErrorCode::NotRunning
+                .because(format!("no cell is running in the context {name:.64?}"))
+                .advise("give `code` or `path` to run one")
+        })
+    }
+
+    pub(super) fn forget(&self, run: &Arc<Run>) {
+        lock(&self.all).retain(|it| !Arc::ptr_eq(it, run));
+    }
+
+    /// What has happened since the last report.
+    pub(super) fn report(&self, run: &Arc<Run>) -> Result<Ran> {
+        run.was_left.store(true, Ordering::Relaxed);
+        if run.has_ended() {
+            self.forget(run);
+        }
+        let mut reply = Err(ErrorCode::Internal.because("the run made no report"));
+        run.transcript.send_modify(|it| reply = it.report(&run.name, run.install_step()));
+        reply
+    }
+}
+
+impl Drop for Runs {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Run {
+    async fn perform(&self, sandbox: &Sandbox, context: Option<Context>, work: Work) -> Result<Ending> {
+        let Work { mut cell, files, packages } = work;
+        let mut interrupted = self.interrupted.subscribe();
+        let prepare = async {
+            for (path, text) in &files {
+                sandbox.write_file(path, text).await?;
+            }
+            if let Source::Path(path) = &mut cell.source {
+                sandbox.read_part(path, 0, 0).await?;
+                *path = crate::policy::paths::normalize(&sandbox.resolve(path));
+            }
+            sandbox.add_packages(&packages, &self.installs[1]).await
+        };
+        tokio::select! {
+            biased;
+            _ = interrupted.wait_for(|it| *it) => return Ok(Ending { killed: Some(Killed::Stopped), ..Ending::default() }),
+            prepared = prepare => prepared?,
+        }
+        self.installs[1].finish();
+        let mut execution = sandbox.execute(context.as_ref(), cell)?;
+        let interrupter = execution.interrupter();
+        let forward = async {
+            let _ = interrupted.wait_for(|it| *it).await;
+            interrupter.interrupt();
+            std::future::pending().await
+        };
+        let record = async {
+            loop {
+                match execution.next().await? {
+                    Event::Ended(ending) => return Ok(ending),
+                    // Only the end is waited for.
+                    event => _ = self.transcript.send_if_modified(|it| (it.record(event), false).1),
+                }
+            }
+        };
+        tokio::select! { ending = record => ending, never = forward => never }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.transcript.borrow().has_ended()
+    }
+
+    pub async fn finished(&self) {
+        let _ = self.transcript.subscribe().wait_for(Transcript::has_ended).await;
+    }
+
+    fn install_step(&self) -> Option<String> {
+        self.installs.iter().find_map(Progress::step)
+    }
+
+    /// For a progress report.
+    pub fn status(&self) -> String {
+        let doing = self.install_step().unwrap_or_else(|| self.transcript.borrow().last_line());
+        format!("{} s: {doing}", self.called.elapsed().as_secs())
+    }
+
+    pub fn interrupt(&self) {
+        self.interrupted.send_replace(true);
+    }
+
+    /// Its caller wants no more of it.
+    pub fn abandon(&self) {
+        [&self.was_left, &self.was_cancelled].into_iter().for_each(|it| it.store(true, Ordering::Relaxed));
+        self.interrupt();
+    }
+
+    /// Cells that are sent together take turns. One that is sent after a cell was reported as running
+    /// could wait for an hour, so its caller is told.
+    pub fn refuse_if_left_running(&self) -> Result<(), Error> {
+        if self.has_ended() || !self.was_left.load(Ordering::Relaxed) || *self.interrupted.borrow() {
+            return Ok(());
+        }
+        Err(ErrorCode::LimitReached.because(format!("the context {:?} is still running a cell", self.name)).advise(
+            "call run_code without code to wait for it, set `interrupt` to stop it, or use another context",
+        ))
+    }
+}

@@ -1,0 +1,228 @@
+//! What a cell has produced, kept within bounds, and the reply that is made of it.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use crate::error::Result;
+use crate::guest::wire::Stream;
+use crate::interpreter::{Ending, Event, Exception, Rich};
+use crate::sandbox::jobs::Killed;
+use crate::sandbox::log::Log;
+use crate::sandbox::{Sandbox, TAIL_BYTES};
+use crate::tools::files::{MAX_IMAGE_BYTES, picture_type};
+use crate::tools::terminal::{is_zero, kill_words};
+use crate::tools::{Image, Reply, append_line};
+
+const MAX_IMAGES: usize = 20;
+const MAX_BYTES_OF_IMAGES: usize = 12 << 20;
+const NAME_CHARACTERS: usize = 200;
+
+#[derive(Default)]
+pub(super) struct Transcript {
+    unread: Unread,
+    started: Option<Instant>,
+    outcome: Option<Result<Ending>>,
+}
+
+#[derive(Default)]
+struct Unread {
+    stdout: Log,
+    stderr: Log,
+    result: Option<String>,
+    error: Option<Exception>,
+    images: Vec<Image>,
+    images_left_out: u64,
+    state_lost: bool,
+    hints: Vec<String>,
+}
+
+impl Transcript {
+    /// One that has ended, and has nothing more to say.
+    pub fn read() -> Self {
+        Self { outcome: Some(Ok(Ending::default())), ..Self::default() }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.outcome.is_some()
+    }
+
+    pub fn last_line(&self) -> String {
+        self.unread.stdout.last_line()
+    }
+
+    pub fn record(&mut self, event: Event) {
+        match event {
+            Event::Started { .. } => self.started = Some(Instant::now()),
+            Event::Output(Stream::Stdout, text) => self.unread.stdout.push(text.as_bytes()),
+            Event::Output(Stream::Stderr, text) => self.unread.stderr.push(text.as_bytes()),
+            Event::Rich(rich) => self.unread.show(rich),
+            Event::Error(error) => self.unread.error = Some(error),
+            Event::Ended(_) => {}
+        }
+    }
+
+    pub fn end(&mut self, outcome: Result<Ending>, hints: Vec<String>) {
+        self.unread.state_lost |= outcome.as_ref().is_ok_and(|it| it.state_lost);
+        self.unread.hints.extend(hints);
+        self.outcome = Some(outcome);
+    }
+
+    /// Takes over what the cell before left unread, so that it is not lost.
+    pub fn inherit(&mut self, earlier: Self, with_output: bool) {
+        let (unread, state_lost) = (earlier.unread, self.unread.state_lost);
+        if !with_output {
+            self.unread.state_lost |= unread.state_lost;
+            return;
+        }
+        self.unread = Unread { state_lost: state_lost || unread.state_lost, ..unread };
+        let Unread { stdout, stderr, result, error, hints, .. } = &mut self.unread;
+        result.take().inspect(|text| stdout.push(format!("{text}\n").as_bytes()));
+        error.take().inspect(|error| stderr.push(error.traceback.as_bytes()));
+        hints.push(match earlier.outcome {
+            Some(Err(error)) => format!("the cell before this one failed: {error}"),
+            _ => "the cell before this one ended meanwhile, and the rest of its output comes first".into(),
+        });
+    }
+
+    /// What the failure, if there was one, suggests that the cell ran into.
+    pub fn hints(&self, sandbox: &Sandbox) -> Vec<String> {
+        let Unread { stderr, error, .. } = &self.unread;
+        let mut output = stderr.bytes(stderr.end().saturating_sub(TAIL_BYTES as u64), TAIL_BYTES);
+        output.extend(error.iter().flat_map(|it| it.value.bytes().take(TAIL_BYTES)));
+        let mut hints = sandbox.hints(&output);
+        if error.as_ref().is_some_and(|it| it.name == "ModuleNotFoundError") {
+            hints.push(super::description::getting_packages(sandbox.policy()).into());
+        }
+        hints
+    }
+
+    pub fn report(&mut self, context: &str, install_step: Option<String>) -> Result<Ran> {
+        let ending = self.outcome.clone().transpose()?;
+        let mut unread = std::mem::take(&mut self.unread);
+        let log = |text: &str| {
+            let mut log = Log::default();
+            log.push(text.as_bytes());
+            log
+        };
+        let error = unread.error.as_ref();
+        let texts = [unread.result.as_ref(), error.map(|it| &it.value), error.map(|it| &it.traceback)];
+        let [result, value, traceback] = texts.map(|text| log(text.map_or("", |it| it)));
+        let clips = Log::share([&unread.stdout, &unread.stderr, &result, &value, &traceback]);
+        let omitted_bytes = clips.iter().map(|it| it.omitted).sum();
+        let [stdout, stderr, result, value, traceback] = clips.map(|it| it.text);
+        if unread.images_left_out > 0 {
+            unread.hints.push(format!(
+                "{} pictures were left out: a reply holds {MAX_IMAGES}, of up to {MAX_IMAGE_BYTES} bytes each and \
+                 {MAX_BYTES_OF_IMAGES} in all; save them to files, or make them smaller",
+                unread.images_left_out
+            ));
+        }
+        let running_for = || self.started.map(|it| it.elapsed()).unwrap_or_default();
+        Ok(Ran {
+            stdout,
+            stderr,
+            result: unread.result.map(|_| result),
+            error: error.map(|it| Exception {
+                name: format!("{:.NAME_CHARACTERS$}", it.name),
+                value,
+                traceback,
+            }),
+            running: ending.is_none(),
+            execution_time: ending.map_or_else(running_for, |it| it.elapsed).as_secs_f64(),
+            killed: ending.and_then(|it| it.killed),
+            state_lost: unread.state_lost,
+            omitted_bytes,
+            context: ending.is_none().then(|| context.into()),
+            preparing: install_step.filter(|_| ending.is_none()),
+            images: unread.images,
+            hints: unread.hints,
+        })
+    }
+}
+
+impl Unread {
+    fn show(&mut self, Rich { is_main, mut forms }: Rich) {
+        let text = String::from_utf8_lossy(&forms.remove("text/plain").unwrap_or_default()).into_owned();
+        let picture =
+            forms.into_values().find_map(|bytes| Some(Image { media_type: picture_type(&bytes)?, bytes }));
+        match (is_main, &picture) {
+            (true, _) => self.result = Some(text),
+            (false, None) if !text.is_empty() => self.stdout.push(format!("{text}\n").as_bytes()),
+            (false, _) => {}
+        }
+        let Some(picture) = picture else { return };
+        let total: usize = self.images.iter().chain([&picture]).map(|it| it.bytes.len()).sum();
+        if self.images.len() < MAX_IMAGES
+            && total <= MAX_BYTES_OF_IMAGES
+            && picture.bytes.len() as u64 <= MAX_IMAGE_BYTES
+        {
+            self.images.push(picture);
+        } else {
+            self.images_left_out += 1;
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Ran {
+    /// Since the last reply about this cell.
+    stdout: String,
+    stderr: String,
+    /// The last expression's text.
+    result: Option<String>,
+    error: Option<Exception>,
+    running: bool,
+    /// In seconds.
+    execution_time: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    killed: Option<Killed>,
+    /// The context has restarted, and its earlier variables are gone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    state_lost: bool,
+    #[serde(skip_serializing_if = "is_zero")]
+    omitted_bytes: u64,
+    /// While it runs: the context to wait for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    context: Option<String>,
+    /// What the install that it waits for is doing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    preparing: Option<String>,
+    #[serde(skip)]
+    images: Vec<Image>,
+    #[serde(skip)]
+    hints: Vec<String>,
+}
+
+impl Reply for Ran {
+    fn text(&self) -> String {
+        let stderr = (!self.stderr.is_empty()).then(|| format!("[stderr]\n{}", self.stderr));
+        let result = self.result.as_ref().map(|it| match self.stdout.is_empty() && stderr.is_none() {
+            true => it.clone(),
+            false => format!("[result]\n{it}"),
+        });
+        let waiting = self.context.as_ref().map(|context| {
+            let state = self.preparing.as_ref().map_or("running".into(), |step| format!("preparing: {step}"));
+            format!("[still {state}; wait for it with run_code(context={context:?}), without code]")
+        });
+        let killed = self.killed.map(|killed| match killed {
+            Killed::Timeout => "[killed: timeout; raise timeout_seconds]".into(),
+            other => format!("[{}]", kill_words(other)),
+        });
+        let lost = "[state_lost: the context has restarted, and its earlier variables and imports are gone]";
+        let pictures = (!self.images.is_empty()).then(|| format!("[pictures: {}]", self.images.len()));
+        let traceback = self.error.as_ref().map(|it| it.traceback.clone());
+        let parts =
+            [stderr, result, traceback, pictures, waiting, killed, self.state_lost.then(|| lost.into())];
+        let text = parts.iter().flatten().fold(self.stdout.clone(), |text, part| append_line(text, part));
+        if text.is_empty() { "[no output]".into() } else { text }
+    }
+
+    fn take_images(&mut self) -> Vec<Image> {
+        std::mem::take(&mut self.images)
+    }
+
+    fn warnings(&self) -> &[String] {
+        &self.hints
+    }
+}

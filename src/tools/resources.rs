@@ -1,0 +1,128 @@
+//! What a client can read without a tool call: the packages, the policy and the workspace's files.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use serde_json::json;
+
+use super::files::picture_type;
+use super::terminal::NoArguments;
+use super::{Call, PACKAGES_URI, ToolGroup, ToolSet, info, shown};
+use crate::error::{ErrorCode, Result};
+use crate::guest::wire::EntryKind;
+use crate::sandbox::Sandbox;
+
+const POLICY: &str = "tideyard://policy";
+const FILES: &str = "tideyard://workspace/";
+const MAX_FILE_BYTES: u64 = 8 << 20;
+const LISTED_FILES: usize = 200;
+const NOT_IN_PATHS: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
+
+pub(crate) struct Resource {
+    pub uri: String,
+    pub name: String,
+    pub description: Option<&'static str>,
+    pub size: Option<u64>,
+}
+
+impl Resource {
+    fn fixed(uri: impl Into<String>, name: &str, description: &'static str) -> Self {
+        Self { uri: uri.into(), name: name.into(), description: Some(description), size: None }
+    }
+}
+
+pub(crate) struct Contents {
+    pub media_type: &'static str,
+    /// Text, or else the bytes.
+    pub body: Result<String, Vec<u8>>,
+}
+
+impl ToolSet {
+    /// A resource shows nothing that the tools on offer could not.
+    fn shows_files(&self) -> bool {
+        [ToolGroup::Files, ToolGroup::Terminal, ToolGroup::Code].iter().any(|it| self.groups.contains(it))
+    }
+
+    pub(crate) async fn resources(&self) -> Result<Vec<Resource>> {
+        let mut all =
+            vec![Resource::fixed(POLICY, "policy", "What the sandbox allows: paths, network and limits.")];
+        if self.shows_files() {
+            all.push(Resource::fixed(
+                PACKAGES_URI,
+                "packages",
+                "The Python version, and every installed package.",
+            ));
+            let entries = self.sandbox().await?.list(".".as_ref(), 2, 5 * LISTED_FILES as u32).await?;
+            let is_hidden = |path: &Path| path.iter().any(|name| name.as_bytes().starts_with(b"."));
+            let files = entries.iter().filter(|it| it.kind == EntryKind::File && !is_hidden(&it.path));
+            all.extend(files.take(LISTED_FILES).map(|file| Resource {
+                uri: format!("{FILES}{}", percent_encode(file.path.as_os_str().as_bytes(), NOT_IN_PATHS)),
+                name: shown(&file.path),
+                description: None,
+                size: Some(file.size),
+            }));
+        }
+        Ok(all)
+    }
+
+    pub(crate) fn resource_templates(&self) -> Option<Resource> {
+        let description = "Any file in the workspace, of up to 8 MiB. Only the top two levels are listed.";
+        self.shows_files()
+            .then(|| Resource::fixed(format!("{FILES}{{+path}}"), "workspace file", description))
+    }
+
+    pub(crate) async fn read_resource(&self, uri: &str) -> Result<Contents> {
+        self.audit.record("resource_read", || json!({"uri": format!("{uri:.4096}")}))?;
+        let sandbox = self.sandbox().await?;
+        match (uri, uri.strip_prefix(FILES)) {
+            (POLICY, _) => {
+                let context = self.context(None);
+                let described = info::workspace_info(Call { sandbox, context }, NoArguments {}).await?;
+                Ok(Contents { media_type: "application/json", body: Ok(format!("{:#}", json!(described))) })
+            }
+            (PACKAGES_URI, _) if self.shows_files() => {
+                Call { sandbox: sandbox.clone(), context: self.context(None) }.prepared().await?;
+                let python = sandbox.survey().await?;
+                let lines: String =
+                    python.packages.iter().map(|(name, it)| format!("{name}=={it}\n")).collect();
+                Ok(Contents {
+                    media_type: "text/plain",
+                    body: Ok(format!("# Python {}\n{lines}", python.version)),
+                })
+            }
+            (_, Some(path)) if self.shows_files() => read_file(&sandbox, path).await,
+            _ => Err(ErrorCode::NotFound
+                .because(format!("there is no resource {uri:.200}"))
+                .advise("resources/list shows them")),
+        }
+    }
+}
+
+async fn read_file(sandbox: &Sandbox, encoded: &str) -> Result<Contents> {
+    let name: Vec<u8> = percent_decode_str(encoded).collect();
+    let path = Path::new(OsStr::from_bytes(&name));
+    if !path.components().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(
+            ErrorCode::OutsideWorkspace.because(format!("{encoded:.200} is not a path in the workspace"))
+        );
+    }
+    let (bytes, size) = sandbox.read_part(&Path::new(".").join(path), 0, MAX_FILE_BYTES).await?;
+    if size > MAX_FILE_BYTES {
+        return Err(ErrorCode::TooLarge
+            .because(format!("{} has {size} bytes, and a resource has at most 8 MiB", path.display()))
+            .advise("work on it with the tools"));
+    }
+    let binary = picture_type(&bytes).unwrap_or("application/octet-stream");
+    let body =
+        if bytes.contains(&0) { Err(bytes) } else { String::from_utf8(bytes).map_err(|it| it.into_bytes()) };
+    let text = match path.extension().and_then(OsStr::to_str) {
+        Some("json") => "application/json",
+        Some("csv") => "text/csv",
+        Some("md") => "text/markdown",
+        _ => "text/plain",
+    };
+    Ok(Contents { media_type: if body.is_ok() { text } else { binary }, body })
+}
