@@ -124,7 +124,7 @@ def install(job: dict[str, Any], pins: list[str]) -> None:
 def main() -> None:
     job = json.loads(Path("job.json").read_text(encoding="utf-8"))
     builder = venv.EnvBuilder(symlinks=True)
-    context = builder.ensure_directories(ROOT)
+    context = builder.ensure_directories(str(ROOT))
     builder.create_configuration(context)
     builder.setup_python(context)
     scaffolding = [*(ROOT / "bin").iterdir(), ROOT / "pyvenv.cfg"]

@@ -26,7 +26,10 @@ pub(super) fn for_args(args: &Args) -> Result<Value> {
 }
 
 #[cfg(feature = "http")]
-fn over_http(address: std::net::SocketAddr, options: &crate::http::Options) -> Result<Value> {
+pub(in crate::cli) fn over_http(
+    address: std::net::SocketAddr,
+    options: &crate::http::Options,
+) -> Result<Value> {
     let Some(token) = options.given_token(address)?.filter(|_| address.port() != 0) else {
         return Err(Error::invalid(
             "a client's config needs a port and a token that last; name a port, and set TIDEYARD_TOKEN",
@@ -37,7 +40,7 @@ fn over_http(address: std::net::SocketAddr, options: &crate::http::Options) -> R
     Ok(entry)
 }
 
-fn text(value: impl Into<OsString>) -> Result<String> {
+pub(in crate::cli) fn text(value: impl Into<OsString>) -> Result<String> {
     value.into().into_string().map_err(|value| {
         Error::invalid(format!(
             "{} is not UTF-8, which a client's JSON cannot hold; rename it",
@@ -47,7 +50,7 @@ fn text(value: impl Into<OsString>) -> Result<String> {
 }
 
 /// The same words, without `--print-config`, and with the paths among them made absolute.
-pub(in crate::cli) fn absolute_flags(words: impl Iterator<Item = OsString>) -> Result<Vec<String>> {
+fn absolute_flags(words: impl Iterator<Item = OsString>) -> Result<Vec<String>> {
     let absolute = |path: &str| {
         let path = paths::expand_home(Path::new(path));
         text(
