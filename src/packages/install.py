@@ -34,7 +34,8 @@ def nothing_from_the_set(path):
 sys.addaudithook(guard)
 sys.path_hooks.insert(0, nothing_from_the_set)
 sys.path_importer_cache.clear()
-runpy.run_path(sys.argv.pop(1), run_name="__main__")
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module("pip", run_name="__main__")
 """
 
 SCRIPT_HEADER = re.compile(rb"\A#!(/bin/sh\n'''exec' .*\n' '''|.*/set/bin/python.*)\n")
@@ -66,7 +67,12 @@ def with_pip(job: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     variables = {f"PIP_{name.upper().replace('-', '_')}": it for name, it in job["index"].items()}
     options = ["--no-compile", "--no-cache-dir", "--no-input", "--progress-bar=off"]
     options += ["--disable-pip-version-check", "--no-warn-script-location"]
-    program = [f"{ROOT}/bin/python", "-I", "-u", "-c", GUARDED_PIP, job["pip"]]
+    # It must not take the packages beside it for installed ones.
+    alone = Path("tools").absolute() if os.path.isdir(job["pip"]) else Path(job["pip"]).parent
+    if not alone.exists():
+        alone.mkdir()
+        (alone / "pip").symlink_to(job["pip"])
+    program = [f"{ROOT}/bin/python", "-I", "-u", "-c", GUARDED_PIP, str(alone)]
     return [*program, "install", *options], {**variables, "PIP_CONFIG_FILE": os.devnull}
 
 

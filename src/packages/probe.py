@@ -66,9 +66,11 @@ def make_layer(name: str, executable: str, inherited: list[str]) -> None:
     # Another sandbox with the same home may be doing this too, so each step can be repeated.
     pip, lines = find_pip(), [f"import site; site.addsitedir({it!r})" for it in inherited]
     links = {f"bin/python{suffix}": executable for suffix in ("", "3", minor)}
+    if os.path.isdir(pip):
+        # Without the packages beside it.
+        links["tools/pip"], pip = pip, f"{layer}/tools/pip"
     if pip:
-        links["tools/pip"] = pip
-        lines.append(f"{layer}/tools" if os.path.isdir(pip) else os.path.dirname(pip))
+        lines.append(os.path.dirname(pip))
         quoted = pip.replace("'", "'\\''")
         for suffix in ("", "3", minor):
             script = f"#!/bin/sh\nexec python3 '{quoted}' \"$@\"\n"

@@ -86,6 +86,7 @@ impl Order {
         let make = |path: PathBuf| async move {
             progress.report(&format!("installing {} for Python {}", self.words(), python.version));
             let errand = Box::pin(self.install(policy, python, base, progress)).await?;
+            progress.report("saving them in the cache");
             errand.deliver("set", &path).await
         };
         let cached = cached("python", &key, progress, make).await?;
