@@ -97,6 +97,17 @@ install_npm_packages() {
         cp tests/npm/package-lock.json "$NPM_PREFIX/node_modules/installed.json"
 }
 
+# Real packages for the data-science template, chosen for the Python that sandboxes get.
+fetch_wheels() {
+    local wanted=src/policy/data_science.txt wheels=target/wheels
+    if cmp -s "$wanted" "$wheels/requirements.txt"; then
+        return
+    fi
+    "$VENV/bin/python" -m pip --python "$(PATH=$SYSTEM_PATH command -v python3)" download --quiet \
+        --only-binary :all: --requirement "$wanted" --dest "$wheels" &&
+        cp "$wanted" "$wheels/requirements.txt"
+}
+
 # Only root can start the engines, so nobody else needs their image.
 build_image() {
     if in_ci; then
@@ -119,5 +130,6 @@ set_up() {
     make_venv
     install_node || lacking "Node 22 (put it or micromamba on PATH)"
     install_npm_packages || lacking "the npm packages in tests/npm"
+    fetch_wheels || lacking "the wheels in src/policy/data_science.txt"
     build_image || lacking "a container image (it is built with mmdebstrap)"
 }
