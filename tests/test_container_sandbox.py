@@ -218,20 +218,32 @@ class TestAllowRoot:
 class TestRuntime:
     @rootful
     @pytest.mark.needs("runsc")
-    def test_gvisor(self, host, lab, canary):
-        lab.site(API)
+    def test_gvisor(self, host, engine, canary):
+        host.lab = engine
+        (engine.www / "page").write_text("hello")
+        if host.backend.name == "podman":
+            # Podman's API takes no runtime, so Tideyard has to start the service itself.
+            del host.env["CONTAINER_HOST"]
+            host.env |= engine.podman_variables()
         assert "gVisor" not in host.inside("dmesg; true").out
-        server = host.mcp("--runtime", "runsc", *allow(API))
+        server = host.mcp("--runtime", "runsc", *allow(PRIVATE))
         assert "gVisor" in server.output("dmesg")
         server.call("write_file", path="index.html", content="from gVisor")
         assert host.path("index.html").stat().st_uid == host.user.uid
-        assert server.output(f"curl -sS {API}") == "hello"
+        assert server.output(f"curl -sS {PRIVATE}/page") == "hello"
         assert server.run(f"cat {canary.path}")["exit_code"] == 1
         assert server.run("sleep 99", timeout_seconds=1)["killed"] == "timeout"
         server.expect(server.start("python3 -u -m http.server 8080", pty=True), "Serving HTTP")
         url = server.call("expose_port", port=8080)["url"]
         assert host.outside(curl(url)).ok() == "from gVisor"
         assert server.call("run_code", code="6 * 7")["result"] == "42"
+
+    @pytest.mark.only_on("podman")
+    @pytest.mark.needs("runsc")
+    def test_service_that_ignores_the_runtime_is_refused(self, host):
+        result = host.tideyard("run", "--runtime", "runsc", "--", "dmesg")
+        refused = result.code == TIDEYARD_FAILED and "--runtime" in result.err
+        assert refused or "gVisor" in result.out
 
     def test_unknown_runtime_is_never_replaced_by_the_default(self, host):
         result = host.tideyard("run", "--runtime", "frobnicate", "--", "touch", "ran")

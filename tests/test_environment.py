@@ -28,9 +28,16 @@ def test_variables_cannot_be_recovered_from_other_processes(host):
     assert "canary-token" in host.inside(search, "--env", "API_TOKEN").ok()
 
 
-def test_locale_terminal_and_time_zone_are_inherited(host):
-    inherited = {"LANG": "C.UTF-8", "LC_TIME": "C", "TERM": "vt100", "TZ": "UTC-3"}
+def test_terminal_and_time_zone_are_inherited(host):
+    inherited = {"TERM": "vt100", "TZ": "UTC-3"}
     assert inherited.items() <= environment(host, env=inherited).items()
+
+
+def test_locale_is_inherited_where_the_hosts_locales_are_inside(host):
+    found = environment(host, env={"LANG": "de_DE.UTF-8", "LC_TIME": "C"})
+    inherits = "host_programs" in host.backend.traits
+    wanted = ("de_DE.UTF-8", "C") if inherits else ("C.UTF-8", None)
+    assert (found["LANG"], found.get("LC_TIME")) == wanted
 
 
 def test_env_sets_values(host):

@@ -311,7 +311,8 @@ class TestConfinement:
     @pytest.fixture(params=["absolute", "dot-dot", "link"])
     def way_out(self, request, host):
         host.symlink("link", host.elsewhere)
-        ways = {"absolute": str(host.elsewhere), "dot-dot": "../../elsewhere", "link": "link"}
+        upward = os.path.relpath(host.elsewhere, host.seen())
+        ways = {"absolute": str(host.elsewhere), "dot-dot": upward, "link": "link"}
         return ways[request.param]
 
     @pytest.mark.requires("mounts")
