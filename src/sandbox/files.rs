@@ -1,5 +1,8 @@
 //! File operations. The guest performs them, so they can touch exactly what a command can.
 
+#[cfg(feature = "serve")]
+pub(crate) mod access;
+
 use std::io;
 use std::path::{Path, PathBuf};
 

@@ -57,6 +57,19 @@ impl Sandbox {
             .send_modify(|deadline| *deadline = deadline.iter().copied().chain(after(time)).min());
     }
 
+    /// Leaves the end to the caller, and returns the one that the policy sets, if any.
+    #[cfg(feature = "serve")]
+    pub(crate) fn keep(&self) -> Option<SystemTime> {
+        let left = |limit: Duration| after(limit.saturating_sub(self.0.lifetime.launched.elapsed()));
+        self.0.lifetime.deadline.send_replace(self.policy().limits.lifetime.and_then(left));
+        self.expires_at()
+    }
+
+    #[cfg(feature = "serve")]
+    pub(crate) async fn ended(&self) {
+        self.0.link.ended().await;
+    }
+
     pub(super) fn launched(&self) -> std::time::Instant {
         self.0.lifetime.launched.into_std()
     }

@@ -1,7 +1,13 @@
 //! File operations. Each runs in a fork with a command's rights, so the kernel confines it.
 
 pub mod atomic_file;
+mod processes;
+mod save;
+mod status;
+#[allow(unsafe_code)]
+mod sys;
 mod transfer;
+mod watch;
 
 use std::collections::VecDeque;
 use std::fs::{self, File, OpenOptions};
@@ -11,7 +17,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::sys;
 use super::task::Task;
 use super::wire::{self, CHUNK, Entry, EntryKind, FileOperation, Outcome, Stage, Stream, Wire};
 
@@ -62,7 +67,27 @@ fn perform(operation: FileOperation, input: File, mut output: File) -> Result<u6
             Ok(transfer::unpack(&path, &mut BufReader::with_capacity(CHUNK, input))?)
         }
         FileOperation::Remove { path, recursive } => Ok(remove(&path, recursive).map(|()| 0)?),
+        FileOperation::Save { path, labels } => {
+            if let Ok(old) = fs::metadata(&path) {
+                require_regular(&old)?;
+            }
+            Ok(save::save(&path, &labels, &mut BufReader::with_capacity(CHUNK, input))?)
+        }
+        FileOperation::Describe { path } => Ok(send(&status::Accounts::read().describe(&path)?, &output)?),
+        FileOperation::Walk { path, depth } => Ok(status::Accounts::read().walk(&path, depth, &output)?),
+        FileOperation::Move { from, to } => Ok(save::relocate(&from, &to).map(|()| 0)?),
+        FileOperation::Watch { path, recursive, describe } => {
+            Ok(watch::watch(path, recursive, describe, input, output).map(|()| 0)?)
+        }
+        FileOperation::Measure => Ok(send(&processes::measure(), &output)?),
+        FileOperation::Freeze => Ok(processes::freeze(input, output).map(|()| 0)?),
     }
+}
+
+fn send(record: &impl Wire, mut output: &File) -> io::Result<u64> {
+    let mut frame = Vec::new();
+    wire::put_frame(wire::CONTROL, record, &mut frame);
+    output.write_all(&frame).map(|()| 0)
 }
 
 fn require_regular(metadata: &fs::Metadata) -> Result<(), Failure> {
@@ -88,6 +113,13 @@ fn read(path: &Path, skip_lines: u64, max_bytes: u64, output: &mut File) -> Resu
     Ok(metadata.len())
 }
 
+/// In the order of their names.
+fn children(directory: &Path) -> io::Result<Vec<fs::DirEntry>> {
+    let mut children: Vec<_> = fs::read_dir(directory)?.flatten().collect();
+    children.sort_by_cached_key(fs::DirEntry::file_name);
+    Ok(children)
+}
+
 /// Breadth first, so that a cut list still shows the top of the tree.
 fn list(root: &Path, depth: u32, limit: u32, output: &mut File) -> io::Result<u64> {
     let mut pending = VecDeque::from([(PathBuf::new(), 1)]);
@@ -95,12 +127,11 @@ fn list(root: &Path, depth: u32, limit: u32, output: &mut File) -> io::Result<u6
     while let Some((directory, level)) = pending.pop_front()
         && count < limit
     {
-        let mut children: Vec<_> = match fs::read_dir(root.join(&directory)) {
-            Ok(children) => children.flatten().collect(),
+        let children = match children(&root.join(&directory)) {
+            Ok(children) => children,
             Err(_) if level > 1 => continue,
             Err(error) => return Err(error),
         };
-        children.sort_by_cached_key(fs::DirEntry::file_name);
         for child in children.iter().take((limit - count) as usize) {
             let Ok(metadata) = child.metadata() else { continue };
             let kind = kind_of(&metadata);

@@ -1,0 +1,71 @@
+//! What is done to all of a sandbox's processes at once: measuring them, and freezing them.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::process::parent_id;
+use std::time::{Duration, Instant};
+
+use super::super::tree::Tree;
+use super::super::wire::Usage;
+use super::sys;
+
+/// The unit of the times in /proc, on both of our architectures.
+const TICK_MS: u64 = 10;
+/// How long all processes together get to stop. One that waits for a disk stops when that has answered.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// All that descend from the guest, but for this one. Parents come before their children.
+fn others() -> Vec<i32> {
+    let all = Tree::scan().take_descendants(parent_id() as i32);
+    all.iter().map(|process| process.pid).filter(|pid| *pid as u32 != std::process::id()).collect()
+}
+
+/// The words of one of a process's files, after its name if that is among them.
+fn fields(pid: i32, file: &str) -> Vec<String> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let rest = bytes.rsplit(|byte| *byte == b')').next().unwrap_or_default();
+    String::from_utf8_lossy(rest).split_ascii_whitespace().map(String::from).collect()
+}
+
+pub fn measure() -> Usage {
+    let (disk_used, disk_size) = sys::disk(c".");
+    let memory = sys::used_bytes(c"/tmp") + sys::used_bytes(c"/dev/shm");
+    let mut usage = Usage { cpu_ms: 0, memory, cached: 0, disk_used, disk_size };
+    let number = |fields: &[String], at: usize| fields.get(at).and_then(|it| it.parse().ok()).unwrap_or(0u64);
+    for pid in others().into_iter().chain([parent_id() as i32]) {
+        let (stat, pages) = (fields(pid, "stat"), fields(pid, "statm"));
+        // Its own times, and those of the children that it has collected.
+        usage.cpu_ms += (11..15).map(|at| number(&stat, at)).sum::<u64>() * TICK_MS;
+        usage.memory += number(&pages, 1).saturating_sub(number(&pages, 2)) * sys::page_bytes();
+        usage.cached += number(&pages, 2) * sys::page_bytes();
+    }
+    usage
+}
+
+/// A shell that saw its job stop would take the terminal back. So parents stop first, and go on last.
+pub fn freeze(mut input: File, mut output: File) -> io::Result<()> {
+    let runs =
+        |pid| fields(pid, "stat").first().is_some_and(|state| !matches!(&**state, "T" | "t" | "Z" | "X"));
+    let (mut stopped, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+    loop {
+        let known = stopped.len();
+        for pid in others() {
+            if stopped.contains(&pid) || !runs(pid) {
+                continue;
+            }
+            sys::kill(pid, sys::SIGSTOP);
+            stopped.push(pid);
+            let given_up = deadline.min(Instant::now() + PATIENCE / 20);
+            while runs(pid) && Instant::now() < given_up {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+        // Until a round finds none that was forked during the last.
+        if stopped.len() == known {
+            break;
+        }
+    }
+    let waited = output.write_all(&[0]).and_then(|()| input.read(&mut [0]));
+    stopped.iter().rev().for_each(|pid| sys::kill(*pid, sys::SIGCONT));
+    waited.map(drop)
+}
