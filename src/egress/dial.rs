@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 
 use super::http::Form;
 use super::upstream::{Proxy, Upstream};
-use crate::policy::network::{Destination, Host, Name, Reach};
+use crate::policy::network::{Destination, Host, Name};
 use crate::sync::lock;
 
 /// A package manager opens many connections to one host at once. They share one look-up.
@@ -46,17 +46,20 @@ impl Dialer {
         Self { upstream, answers: Mutex::default(), lookups: Semaphore::new(CONCURRENT_LOOKUPS) }
     }
 
-    pub async fn route(&self, destination: &Destination, reach: Reach) -> io::Result<Route<'_>> {
+    pub async fn route(
+        &self,
+        destination: &Destination,
+        admits: impl Fn(IpAddr) -> bool,
+    ) -> io::Result<Route<'_>> {
         let addresses = self.addresses(&destination.host);
         if let Some(proxy) = self.upstream.proxy_for(destination) {
             // The proxy wants the name, and picks the address. Refuse what we can see to be wrong.
             let known =
                 tokio::time::timeout(PROXIED_LOOKUP_TIMEOUT, addresses).await.ok().and_then(Result::ok);
-            let forbidden = known.into_iter().flatten().find(|address| !reach.admits(*address));
+            let forbidden = known.into_iter().flatten().find(|address| !admits(*address));
             return Ok(forbidden.map_or(Route::Proxy(proxy), Route::Forbidden));
         }
-        let (admitted, others): (Vec<_>, Vec<_>) =
-            addresses.await?.into_iter().partition(|it| reach.admits(*it));
+        let (admitted, others): (Vec<_>, Vec<_>) = addresses.await?.into_iter().partition(|it| admits(*it));
         Ok(others
             .first()
             .filter(|_| admitted.is_empty())

@@ -14,16 +14,19 @@ use super::relay::relay;
 use super::stream::End;
 use crate::audit::{Audit, Notices};
 use crate::error::describe;
-use crate::policy::network::{Destination, Host, Network, Reach, Rule};
+use crate::policy::network::{Destination, Host, Narrowing, Network, Reach, Rule};
 use crate::sync::lock;
 
 pub(super) struct Gatekeeper {
     pub network: Network,
+    pub narrowing: Mutex<Narrowing>,
     pub dialer: Dialer,
     pub audit: Audit,
     pub notices: Notices,
     pub made_up: Mutex<MadeUpAddresses>,
 }
+
+const NARROWED: &str = "the sandbox's own network rules forbid it";
 
 enum Refusal {
     Denied,
@@ -35,15 +38,17 @@ impl Gatekeeper {
     pub fn look_up(&self, host: &Host, wants_address: bool) -> Option<Ipv4Addr> {
         match host {
             Host::Loopback => Some(Ipv4Addr::LOCALHOST),
-            Host::Name(name) if self.network.decide(host, None).is_some() => {
-                Some(lock(&self.made_up).address_of(name))
-            }
+            Host::Name(name) if self.allows(host, None) => Some(lock(&self.made_up).address_of(name)),
             _ => {
                 // Reverse and service look-ups are a resolver's own business, and not worth a warning.
-                wants_address.then(|| self.deny(host, None, "it is not allowed", Rule::allowing(host, None)));
+                wants_address.then(|| self.deny_by_rule(host, None));
                 None
             }
         }
+    }
+
+    fn allows(&self, host: &Host, port: Option<u16>) -> bool {
+        self.network.decide(host, port).is_some() && lock(&self.narrowing).admits(host)
     }
 
     /// The host that the sandbox means by an address.
@@ -68,7 +73,8 @@ impl Gatekeeper {
         // If the client has gone, the relay finds that out.
         let _ = inner.sink.write(dialect.granted()).await;
         let form = if dialect == Dialect::Forward && form == Form::AsSent { Form::Origin } else { form };
-        let inspector = Inspector::new(&self.network, &destination, form);
+        let allows = |site: &Host, port| self.allows(site, port);
+        let inspector = Inspector::new(&allows, &destination, form);
         relay(inner, outer.into(), unread, Some(inspector), sent, |violation| {
             self.cut(&destination, &violation)
         })
@@ -77,12 +83,17 @@ impl Gatekeeper {
 
     async fn open(&self, destination: &Destination) -> Result<(tokio::net::TcpStream, Form), Refusal> {
         let (host, port) = (&destination.host, Some(destination.port));
-        let Some(reach) = self.network.decide(host, port) else {
-            self.deny(host, port, "it is not allowed", Rule::allowing(host, port));
+        let Some(reach) = self.network.decide(host, port).filter(|_| self.allows(host, port)) else {
+            self.deny_by_rule(host, port);
             return Err(Refusal::Denied);
         };
-        let route = self.dialer.route(destination, reach).await;
+        let admits = |address| reach.admits(address) && lock(&self.narrowing).admits_at(host, address);
+        let route = self.dialer.route(destination, admits).await;
         if let Ok(Route::Forbidden(address)) = route {
+            if reach.admits(address) {
+                self.deny(host, port, &format!("it resolves to {address}, and {NARROWED}"), None);
+                return Err(Refusal::Denied);
+            }
             let meant = if Reach::PublicOrPrivate.admits(address) { host.clone() } else { address.into() };
             self.deny(
                 host,
@@ -114,12 +125,19 @@ impl Gatekeeper {
                     site,
                     port,
                     &format!("a connection to {destination} asked for it"),
-                    Rule::allowing(site, port),
+                    Rule::allowing(site, port).filter(|_| self.network.decide(site, port).is_none()),
                 );
             }
             Violation::Unclear(what) => {
                 self.deny(&destination.host, port, &format!("the connection carried {what}"), None)
             }
+        }
+    }
+
+    fn deny_by_rule(&self, host: &Host, port: Option<u16>) {
+        match self.network.decide(host, port) {
+            Some(_) => self.deny(host, port, NARROWED, None),
+            None => self.deny(host, port, "it is not allowed", Rule::allowing(host, port)),
         }
     }
 

@@ -6,7 +6,7 @@
 
 use super::http::{Body, Form, Head, MAX_HEAD_BYTES};
 use super::tls::{self, Hello};
-use crate::policy::network::{Destination, Host, Network};
+use crate::policy::network::{Destination, Host};
 
 const MAX_METHOD_BYTES: usize = 64;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
@@ -34,8 +34,11 @@ enum State {
     Opaque,
 }
 
+/// Whether a site may be asked for.
+type Allows<'a> = &'a (dyn Fn(&Host, Option<u16>) -> bool + Sync);
+
 pub(super) struct Inspector<'a> {
-    network: &'a Network,
+    allows: Allows<'a>,
     destination: &'a Destination,
     form: Form,
     state: State,
@@ -47,9 +50,9 @@ pub(super) struct Inspector<'a> {
 }
 
 impl<'a> Inspector<'a> {
-    pub fn new(network: &'a Network, destination: &'a Destination, form: Form) -> Self {
+    pub fn new(allows: Allows<'a>, destination: &'a Destination, form: Form) -> Self {
         let state = if form == Form::AsSent { State::Start } else { State::Head };
-        Self { network, destination, form, state, next: State::Head, held: Vec::new(), sent: 0 }
+        Self { allows, destination, form, state, next: State::Head, held: Vec::new(), sent: 0 }
     }
 
     /// How many of the next bytes need not be looked at. Report those that pass with [`Self::skip`].
@@ -213,7 +216,7 @@ impl<'a> Inspector<'a> {
     }
 
     fn check(&self, site: &Host, port: Option<u16>) -> Result<(), Violation> {
-        self.network.decide(site, port).map(drop).ok_or_else(|| Violation::Site(site.clone()))
+        (self.allows)(site, port).then_some(()).ok_or_else(|| Violation::Site(site.clone()))
     }
 }
 
@@ -231,6 +234,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::policy::network::Network;
 
     const GOOD: &str = "GET / HTTP/1.1\r\nHost: good.test\r\n\r\n";
     const EVIL: &str = "GET / HTTP/1.1\r\nHost: evil.test\r\n\r\n";
@@ -239,7 +243,8 @@ mod tests {
     fn inspect(form: Form, stream: &[u8], piece: usize) -> (Vec<u8>, Option<Violation>) {
         let network = Network { open: false, local: false, rules: vec!["good.test".parse().unwrap()] };
         let destination = Destination { host: Host::parse("good.test").unwrap(), port: 80 };
-        let (mut inspector, mut out) = (Inspector::new(&network, &destination, form), Vec::new());
+        let allows = |site: &Host, port| network.decide(site, port).is_some();
+        let (mut inspector, mut out) = (Inspector::new(&allows, &destination, form), Vec::new());
         let violation =
             stream.chunks(piece).try_for_each(|bytes| inspector.feed(bytes).map(|passed| out.extend(passed)));
         (out, violation.err())

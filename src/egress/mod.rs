@@ -9,6 +9,8 @@ mod dns;
 mod gatekeeper;
 mod http;
 mod inspect;
+#[cfg(feature = "serve")]
+mod inward;
 mod proxy;
 mod relay;
 mod stream;
@@ -73,6 +75,7 @@ impl Gateway {
         let gateway = Self {
             keeper: Arc::new(Gatekeeper {
                 network: network.clone(),
+                narrowing: Mutex::default(),
                 dialer: dial::Dialer::new(upstream),
                 audit: audit.clone(),
                 notices: notices.clone(),
@@ -115,6 +118,12 @@ impl Gateway {
     /// `None` while the network is off.
     pub fn mode(&self) -> Option<NetworkMode> {
         self.mode
+    }
+
+    /// Replaces the caller's own rules. Connections that are open stay so.
+    #[cfg(feature = "serve")]
+    pub fn narrow(&self, narrowing: crate::policy::network::Narrowing) {
+        *lock(&self.keeper.narrowing) = narrowing;
     }
 
     /// The ports on which the guest must listen for us.

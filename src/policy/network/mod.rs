@@ -2,6 +2,7 @@
 
 mod address;
 mod host;
+mod narrowing;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -9,6 +10,7 @@ use std::str::FromStr;
 
 use address::{Class, classify};
 pub(crate) use host::{Destination, Host, Name};
+pub(crate) use narrowing::Narrowing;
 
 /// What a rule without a port allows.
 pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
@@ -33,6 +35,26 @@ pub(crate) struct Rule {
 enum Pattern {
     Exact(Host),
     Below(Name),
+}
+
+impl Pattern {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        match text.strip_prefix("*.") {
+            _ if text == "*" => Err("--network allows every public address"),
+            Some(parent) => Name::parse(parent).map(Self::Below),
+            None if text.contains('*') => {
+                Err("a wildcard stands for whole leading parts, as in *.example.com")
+            }
+            None => Host::parse(text).map(Self::Exact),
+        }
+    }
+
+    fn matches(&self, host: &Host) -> bool {
+        match self {
+            Self::Exact(exact) => exact == host,
+            Self::Below(parent) => matches!(host, Host::Name(name) if name.is_below(parent)),
+        }
+    }
 }
 
 /// The addresses that an allowed host may be dialled at. A later one includes more.
@@ -67,11 +89,10 @@ impl Network {
     /// Every look-up, connection, SNI and Host header is put to this. Without a port, it asks about any.
     pub fn decide(&self, host: &Host, port: Option<u16>) -> Option<Reach> {
         let granted = self.rules.iter().filter(|rule| port.is_none_or(|port| rule.covers(port)));
-        let by_rule = granted.filter_map(|rule| match (&rule.pattern, host) {
-            (Pattern::Exact(exact), Host::Name(_)) if exact == host => Some(Reach::PublicOrPrivate),
-            (Pattern::Exact(exact), _) if exact == host => Some(Reach::AsGiven),
-            (Pattern::Below(parent), Host::Name(name)) if name.is_below(parent) => Some(Reach::Public),
-            _ => None,
+        let by_rule = granted.filter(|rule| rule.pattern.matches(host)).map(|rule| match rule.pattern {
+            Pattern::Exact(Host::Name(_)) => Reach::PublicOrPrivate,
+            Pattern::Exact(_) => Reach::AsGiven,
+            Pattern::Below(_) => Reach::Public,
         });
         let could_be_public = match host {
             Host::Loopback => false,
@@ -141,15 +162,7 @@ impl FromStr for Rule {
             return Err("give a host, as in api.example.com or api.example.com:8443, not a URL or a range");
         }
         let (host, port) = host::split_port(text)?;
-        let pattern = match host.strip_prefix("*.") {
-            _ if host == "*" => return Err("--network allows every public address"),
-            Some(parent) => Pattern::Below(Name::parse(parent)?),
-            None if host.contains('*') => {
-                return Err("a wildcard stands for whole leading parts, as in *.example.com");
-            }
-            None => Pattern::Exact(Host::parse(host)?),
-        };
-        Self { pattern, port }.checked()
+        Self { pattern: Pattern::parse(host)?, port }.checked()
     }
 }
 

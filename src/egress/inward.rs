@@ -1,0 +1,48 @@
+//! Connections from this process to a port of the sandbox.
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+
+use super::Gateway;
+use super::stream::End;
+use crate::error::{Error, Result};
+use crate::guest::wire::{CHUNK, Request};
+
+impl Gateway {
+    /// If nothing listens there, the stream ends at once. Dropping it ends the connection.
+    pub fn connect(&self, port: u16) -> Result<DuplexStream> {
+        let leads_out = self.keeper.network.loopback_ports().iter().any(|allowed| allowed.port() == port);
+        if leads_out || self.guest_ports().contains(&port) {
+            return Err(Error::invalid(format!(
+                "port {port} in the sandbox leads out of it; serve on another"
+            )));
+        }
+        let End { mut source, sink } = self.link.open(Request::Connect { port })?.into();
+        let (ours, theirs) = tokio::io::duplex(2 * CHUNK);
+        let (mut reader, mut writer) = tokio::io::split(ours);
+        tokio::spawn(async move {
+            let inward = async {
+                let mut bytes = Vec::new();
+                while let Ok(1..) = (&mut reader).take(CHUNK as u64).read_buf(&mut bytes).await {
+                    // A server may answer without reading all of a request.
+                    let _ = sink.write(&bytes).await;
+                    bytes.clear();
+                    bytes.reserve(CHUNK);
+                }
+                sink.finish();
+            };
+            let outward = async {
+                while let Ok(bytes) = source.read().await
+                    && !bytes.is_empty()
+                    && writer.write_all(&bytes).await.is_ok()
+                {}
+                let _ = writer.shutdown().await;
+            };
+            tokio::pin!(inward, outward);
+            tokio::select! {
+                () = &mut inward => drop(tokio::time::timeout(super::DRAIN_TIMEOUT, outward).await),
+                () = &mut outward => inward.await,
+            }
+        });
+        Ok(theirs)
+    }
+}
