@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use axum::http::header::{self, AsHeaderName, HeaderMap, HeaderValue};
 use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -14,17 +14,43 @@ use axum::response::{IntoResponse, Response};
 use super::Origin;
 use crate::policy::network::Host;
 
-pub(super) const HEALTH_PATH: &str = "/healthz";
+pub(crate) const HEALTH_PATH: &str = "/healthz";
+
+/// A secret, kept as a digest: comparing those takes the same time however much matches.
+#[derive(Clone, Copy)]
+pub(crate) struct Token(Option<blake3::Hash>);
+
+impl Token {
+    /// Without a secret, it admits everyone.
+    pub fn new(secret: Option<&str>) -> Self {
+        Self(secret.map(|secret| blake3::hash(secret.as_bytes())))
+    }
+
+    pub fn admits(&self, given: Option<&str>) -> bool {
+        self.0.is_none() || self.is(given)
+    }
+
+    pub fn is(&self, given: Option<&str>) -> bool {
+        self.0.zip(given).is_some_and(|(token, given)| blake3::hash(given.trim().as_bytes()) == token)
+    }
+}
+
+/// On a request to a name such as `3000-NAME.localhost`: the port, and the name after it.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "serve"), allow(dead_code))]
+pub(crate) struct Site(pub u16, pub String);
 
 pub(super) struct Guard {
-    /// Compared as a digest, which takes the same time however much of it matches.
-    pub token: Option<blake3::Hash>,
+    pub token: Token,
+    /// Subdomains are sites, each of which decides about its own visitors.
+    pub has_sites: bool,
     pub on_loopback: bool,
     pub public: Option<Origin>,
     pub cors: Vec<Origin>,
 }
 
-fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+/// A header that was sent exactly once.
+pub(crate) fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     let mut values = headers.get_all(name).iter();
     values.next().filter(|_| values.next().is_none())?.to_str().ok()
 }
@@ -36,8 +62,17 @@ impl Guard {
             Host::Loopback => true,
             // Only a name can be pointed somewhere else.
             Host::Address(address) => !self.on_loopback || address.is_loopback(),
-            Host::Name(_) => false,
+            Host::Name(name) => {
+                self.has_sites
+                    && self.public.iter().any(|it| matches!(&it.host, Host::Name(own) if name.is_below(own)))
+            }
         })
+    }
+
+    fn site(&self, authority: &str) -> Option<Site> {
+        let (label, rest) = authority.split_once('.').filter(|_| self.has_sites)?;
+        let (port, name) = label.split_once('-').filter(|_| self.admits_host(rest))?;
+        Some(Site(port.parse().ok()?, name.to_ascii_lowercase()))
     }
 
     fn admits_origin(&self, origin: &Origin, authority: &str) -> bool {
@@ -48,9 +83,7 @@ impl Guard {
     fn admits_token(&self, headers: &HeaderMap) -> bool {
         let given = text(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
         let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        self.token.is_none_or(|token| {
-            given.is_some_and(|(_, given)| blake3::hash(given.trim().as_bytes()) == token)
-        })
+        self.token.admits(given.map(|(_, given)| given))
     }
 }
 
@@ -59,7 +92,7 @@ fn refusal(status: StatusCode, message: &'static str) -> Response {
     (status, [(header::CONNECTION, "close")], message).into_response()
 }
 
-pub(super) async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+pub(super) async fn check(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Response {
     let headers = request.headers();
     let Some(authority) = text(headers, header::HOST).filter(|authority| guard.admits_host(authority)) else {
         return refusal(
@@ -67,6 +100,10 @@ pub(super) async fn check(State(guard): State<Arc<Guard>>, request: Request, nex
             "this server does not answer to that Host; --base-url gives it a public name\n",
         );
     };
+    if let Some(site) = guard.site(authority) {
+        request.extensions_mut().insert(site);
+        return next.run(request).await;
+    }
     let origin = headers.get(header::ORIGIN).cloned();
     let parsed = text(headers, header::ORIGIN).and_then(|origin| Origin::parse(origin).ok());
     if origin.is_some() && !parsed.is_some_and(|origin| guard.admits_origin(&origin, authority)) {
@@ -83,7 +120,7 @@ pub(super) async fn check(State(guard): State<Arc<Guard>>, request: Request, nex
     if let Some(origin) = origin {
         let headers = response.headers_mut();
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        let exposed = "Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate";
+        let exposed = "Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate, X-Next-Token";
         headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(exposed));
         headers.append(header::VARY, HeaderValue::from_static("Origin"));
     }
@@ -93,7 +130,7 @@ pub(super) async fn check(State(guard): State<Arc<Guard>>, request: Request, nex
 /// A browser asks first, and sends no token with that question.
 fn preflight(request: &HeaderMap) -> Response {
     let mut headers = HeaderMap::new();
-    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, DELETE"));
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, PUT, DELETE"));
     headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
     if let Some(wanted) = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());

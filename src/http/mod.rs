@@ -13,6 +13,9 @@ use crate::error::{Error, Result};
 use crate::host::random_hex;
 use crate::policy::network::Host;
 use guard::Guard;
+pub(crate) use guard::Token;
+#[cfg(feature = "serve")]
+pub(crate) use guard::{HEALTH_PATH, Site, text};
 
 const TOKEN_VARIABLE: &str = "TIDEYARD_TOKEN";
 
@@ -121,6 +124,13 @@ impl Options {
         self.base_url.as_ref().map_or_else(|| format!("http://{address}"), |base| base.whole.clone())
     }
 
+    /// The name and port under which its sites are.
+    #[cfg(feature = "serve")]
+    pub fn domain(&self, address: SocketAddr) -> String {
+        let public = self.base_url.as_ref().and_then(|base| base.whole.split('/').nth(2));
+        public.map_or_else(|| format!("localhost:{}", address.port()), str::to_owned)
+    }
+
     /// What a proxy puts before our paths.
     pub fn path_prefix(&self) -> &str {
         self.base_url.as_ref().map_or("", |base| &base.path)
@@ -138,18 +148,35 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub async fn bind(address: SocketAddr, options: &Options) -> Result<Self> {
+        Self::bind_with(address, options, || random_hex(24)).await
+    }
+
+    /// For clients that want a token of a certain form.
+    pub async fn bind_with(
+        address: SocketAddr,
+        options: &Options,
+        make_token: fn() -> Result<String>,
+    ) -> Result<Self> {
         let given = options.given_token(address)?;
-        let made_token = given.is_none().then(|| random_hex(24)).transpose()?;
+        let made_token = given.is_none().then(make_token).transpose()?;
         let failed =
             |error| Error::io(format!("listen on {address}"), error).advise("--listen 0 picks a free port");
         let socket = TcpListener::bind(address).await.map_err(failed)?;
         let guard = Guard {
-            token: given.flatten().or(made_token.clone()).map(|token| blake3::hash(token.as_bytes())),
+            token: Token::new(given.flatten().or(made_token.clone()).as_deref()),
+            has_sites: false,
             on_loopback: address.ip().is_loopback(),
             public: options.base_url.as_ref().map(|base| base.origin.clone()),
             cors: options.cors.clone(),
         };
         Ok(Self { address: socket.local_addr().map_err(failed)?, socket, guard, made_token })
+    }
+
+    /// Leaves the token for the routes to check, and lets them have sites under the server's name.
+    #[cfg(feature = "serve")]
+    pub fn delegate(&mut self) -> Token {
+        self.guard.has_sites = true;
+        std::mem::replace(&mut self.guard.token, Token::new(None))
     }
 
     /// Serves until `shutdown`, and then until the open requests have been answered.
@@ -158,9 +185,10 @@ impl Listener {
         routes: Router,
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> Result<()> {
-        let routes = routes
-            .route(guard::HEALTH_PATH, axum::routing::get(async || "ok\n"))
-            .layer(axum::middleware::from_fn_with_state(Arc::new(self.guard), guard::check));
+        // A site may have that path too.
+        let health = axum::routing::get(async || "ok\n");
+        let routes = if self.guard.has_sites { routes } else { routes.route(guard::HEALTH_PATH, health) };
+        let routes = routes.layer(axum::middleware::from_fn_with_state(Arc::new(self.guard), guard::check));
         let socket = self.socket.tap_io(|stream| _ = stream.set_nodelay(true));
         axum::serve(socket, routes)
             .with_graceful_shutdown(shutdown)
