@@ -1,0 +1,100 @@
+"""`tideyard serve`, with the E2B SDKs pointed at it by the variables that it prints."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import threading
+
+import pytest
+from e2b import CommandExitException, Sandbox
+
+from harness.client import in_background
+from harness.observe import wait_until
+from harness.web import WebServer
+
+
+class E2bServer(WebServer):
+    def __init__(self, host, *flags, token=None):
+        self.host = host
+        self.log = ""
+        argv = [host.binary, "serve", "--listen", "127.0.0.1:0", *flags]
+        self.process = host.spawn(argv, cwd="/", env={"TIDEYARD_TOKEN": token} if token else {})
+        self._log_reader = in_background(self._read_log)
+        host.callback(self._check_log)
+        self.port = int(wait_until(self._listening, "the server to listen")[2])
+        self.printed = dict(re.findall(r"^export (\w+)=(.*)$", self.log, re.MULTILINE))
+        self.env = self.printed | ({"E2B_API_KEY": token} if token else {})
+        if host.lab:
+            url = f"http://127.0.0.1:{self._bridge()}"
+            self.env |= {"E2B_API_URL": url, "E2B_SANDBOX_URL": url}
+        self.credentials = {"X-API-Key": self.env["E2B_API_KEY"]}
+
+        patch = host.enter_context(pytest.MonkeyPatch.context())
+        for name in [*os.environ]:
+            if name.startswith("E2B_") or name.upper().endswith("_PROXY"):
+                patch.delenv(name)
+        for name, value in self.env.items():
+            patch.setenv(name, value)
+
+    def api(self, method, path, body=None, headers=None):
+        """The status and the JSON of a request with the API key."""
+        reply = self.fetch(method, path, body, headers)
+        return reply.status, json.loads(reply.text) if reply.text else None
+
+    def visit(self, sandbox, port, path="/", method="GET", body=None, headers=None):
+        """A request to a sandbox's port by its host name, and with no key."""
+        own = {"Host": sandbox.get_host(port), "X-API-Key": None}
+        return self.fetch(method, path, body, own | (headers or {}))
+
+    def _bridge(self):
+        """A port on the tests' loopback that leads to the server's in the lab."""
+        listener = self.host.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.host.callback(listener.shutdown, socket.SHUT_RDWR)
+
+        def copy(source, target):
+            with contextlib.suppress(OSError):
+                while data := source.recv(1 << 16):
+                    target.sendall(data)
+            with contextlib.suppress(OSError):
+                target.shutdown(socket.SHUT_RDWR)
+
+        def accept():
+            with contextlib.suppress(OSError):
+                while True:
+                    ours, theirs = self.host.enter_context(listener.accept()[0]), self.connect()
+                    theirs.settimeout(None)
+                    for ends in (ours, theirs), (theirs, ours):
+                        threading.Thread(target=copy, args=ends, daemon=True).start()
+
+        in_background(accept)
+        return listener.getsockname()[1]
+
+
+def out(sandbox, command, **options):
+    return sandbox.commands.run(command, **options).stdout.strip()
+
+
+def failure(sandbox, command, **options):
+    """The result of a command that must fail."""
+    with pytest.raises(CommandExitException) as caught:
+        sandbox.commands.run(command, **options)
+    return caught.value
+
+
+def serve_files(api, sandbox, port=8000):
+    """Starts a web server in a sandbox's home."""
+    sandbox.commands.run(f"python3 -m http.server {port}", background=True, timeout=0).disconnect()
+    token = {"E2B-Traffic-Access-Token": sandbox.traffic_access_token}
+    wait_until(lambda: api.visit(sandbox, port, headers=token).status == 200, "the web server")
+
+
+@pytest.fixture
+def api(host):
+    return E2bServer(host)
+
+
+@pytest.fixture
+def sandbox(api):
+    return Sandbox.create()
