@@ -1,43 +1,42 @@
 //! MCP over HTTP: Streamable HTTP through rmcp, and the older SSE transport, which rmcp lacks.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use axum::Router;
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, StatusCode, header};
-use axum::response::sse::{Event, KeepAlive, Sse};
-use axum::response::{IntoResponse, Response};
+use axum::http::{HeaderMap, Method, StatusCode};
+use axum::response::Response;
 use axum::routing::{any, get, post};
 use futures_util::{StreamExt, stream};
+use rmcp::transport::streamable_http_server::session::SessionManager;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
-use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::Server;
-use super::framing::{self, MAX_MESSAGE_BYTES};
 use super::transport::{self, Inbox};
-use crate::host::random_hex;
+use crate::rpc::framing::{self, MAX_MESSAGE_BYTES};
+use crate::rpc::http::{SESSION_HEADER, SseSessions, json, read_body};
+use crate::sync::lock;
 use crate::tools::ToolSet;
 
 /// People leave a conversation for hours, and few clients recover from a session that is gone.
-const IDLE_SESSION: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
+const IDLE_SESSION: Duration = Duration::from_secs(24 * 3600);
+/// Many clients never end their sessions. Past this many, the one that has been idle longest is ended.
+const MAX_IDLE_SESSIONS: usize = 1000;
 
 struct Shared {
     server: Server,
     streamable: StreamableHttpService<Server, LocalSessionManager>,
-    sessions: Mutex<HashMap<String, Inbox>>,
+    manager: Arc<LocalSessionManager>,
+    /// For each Streamable HTTP session: when it was last used, and a handle that its open responses share.
+    uses: Mutex<HashMap<String, (Instant, Arc<()>)>>,
+    sse: SseSessions<Inbox>,
     path_prefix: String,
     shutdown: CancellationToken,
-}
-
-impl Shared {
-    fn sessions(&self) -> MutexGuard<'_, HashMap<String, Inbox>> {
-        self.sessions.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 /// `shutdown` ends the streams that clients keep open.
@@ -50,8 +49,8 @@ pub(crate) fn routes(tools: Arc<ToolSet>, path_prefix: &str, shutdown: Cancellat
         .with_max_request_body_bytes(MAX_MESSAGE_BYTES);
     let mut manager = LocalSessionManager::default();
     manager.session_config.keep_alive = Some(IDLE_SESSION);
-    let for_session = server.clone();
-    let streamable = StreamableHttpService::new(move || Ok(for_session.clone()), Arc::new(manager), config);
+    let (manager, for_session) = (Arc::new(manager), server.clone());
+    let streamable = StreamableHttpService::new(move || Ok(for_session.clone()), manager.clone(), config);
     Router::new()
         .route("/mcp", any(streamable_request))
         .route("/sse", get(open_events))
@@ -59,89 +58,83 @@ pub(crate) fn routes(tools: Arc<ToolSet>, path_prefix: &str, shutdown: Cancellat
         .with_state(Arc::new(Shared {
             server,
             streamable,
-            sessions: Mutex::default(),
+            manager,
+            uses: Mutex::default(),
+            sse: SseSessions::new(),
             path_prefix: path_prefix.into(),
             shutdown,
         }))
 }
 
-fn refusal(status: StatusCode, reply: &Value) -> Response {
-    (status, [(header::CONTENT_TYPE, "application/json")], reply.to_string()).into_response()
+impl Shared {
+    /// Marks a session as in use, until the handle is dropped.
+    fn occupy(&self, id: &str) -> Option<Arc<()>> {
+        let mut uses = lock(&self.uses);
+        let (last_used, handle) = uses.get_mut(id)?;
+        *last_used = Instant::now();
+        Some(handle.clone())
+    }
+
+    async fn admit(&self, id: String) {
+        let live = self.manager.sessions.read().await;
+        let abandoned = {
+            let mut uses = lock(&self.uses);
+            uses.retain(|id, _| live.contains_key(id.as_str()));
+            let idle = || uses.iter().filter(|(_, (_, handle))| Arc::strong_count(handle) == 1);
+            let oldest = idle().min_by_key(|(_, (last_used, _))| *last_used).map(|(id, _)| id.clone());
+            let abandoned = oldest.filter(|_| idle().count() >= MAX_IDLE_SESSIONS);
+            abandoned.iter().for_each(|id| _ = uses.remove(id));
+            uses.insert(id, (Instant::now(), Arc::default()));
+            abandoned
+        };
+        drop(live);
+        if let Some(id) = abandoned {
+            let _ = self.manager.close_session(&id.into()).await;
+        }
+    }
 }
 
-/// A body that is JSON within the limits, both as bytes and parsed.
-async fn read_message(headers: &HeaderMap, body: Body) -> Result<(Bytes, Value), Box<Response>> {
-    let too_long = || Box::new(refusal(StatusCode::PAYLOAD_TOO_LARGE, &framing::too_long(Value::Null)));
-    let declared =
-        headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-    let mut refused = declared.is_some_and(|length| length > MAX_MESSAGE_BYTES);
-    while !refused && let Some(chunk) = chunks.next().await {
-        bytes.extend(chunk.map_err(|_| Box::new(StatusCode::BAD_REQUEST.into_response()))?);
-        refused = bytes.len() > MAX_MESSAGE_BYTES;
-    }
-    if refused {
-        // Most clients read no answer before they have sent everything, and closing on them would lose ours.
-        if !headers.contains_key(header::EXPECT) {
-            tokio::spawn(tokio::time::timeout(std::time::Duration::from_secs(10), chunks.count()));
-        }
-        return Err(too_long());
-    }
-    let message =
-        framing::parse(&bytes).map_err(|reply| Box::new(refusal(StatusCode::BAD_REQUEST, &reply)))?;
-    Ok((bytes.into(), message))
+fn session_of(headers: &HeaderMap) -> Option<String> {
+    headers.get(SESSION_HEADER)?.to_str().ok().map(String::from)
 }
 
 async fn streamable_request(State(shared): State<Arc<Shared>>, request: Request) -> Response {
     let (parts, mut body) = request.into_parts();
+    let session = session_of(&parts.headers);
+    let in_use = session.as_deref().and_then(|id| shared.occupy(id));
     if parts.method == Method::POST {
-        match read_message(&parts.headers, body).await {
-            Ok((bytes, _)) => body = bytes.into(),
+        let bytes = match read_body(&parts.headers, body).await {
+            Ok(bytes) => bytes,
             Err(refusal) => return *refusal,
+        };
+        if let Err(reply) = framing::parse(&bytes) {
+            return json(StatusCode::BAD_REQUEST, reply);
         }
+        body = bytes.into();
     }
-    shared.streamable.handle(Request::from_parts(parts, body)).await.map(Body::new)
-}
-
-/// Ends a session when its client's stream goes.
-struct Registration(Arc<Shared>, String);
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        self.0.sessions().remove(&self.1);
+    let response = shared.streamable.handle(Request::from_parts(parts, body)).await.map(Body::new);
+    if let Some(id) = session_of(response.headers()).filter(|_| session.is_none()) {
+        shared.admit(id).await;
     }
+    let Some(in_use) = in_use.filter(|_| response.status() == StatusCode::OK) else { return response };
+    response.map(|body| {
+        Body::from_stream(body.into_data_stream().inspect(move |_| {
+            let _lives_as_long_as_the_stream = &in_use;
+        }))
+    })
 }
 
 async fn open_events(State(shared): State<Arc<Shared>>) -> Response {
-    let Ok(id) = random_hex(16) else { return StatusCode::INTERNAL_SERVER_ERROR.into_response() };
-    let (inbox, replies, session) = transport::session(shared.server.clone());
+    let (inbox, mut replies, session) = transport::session(shared.server.clone());
     tokio::spawn(session);
-    shared.sessions().insert(id.clone(), inbox);
-    let endpoint =
-        Event::default().event("endpoint").data(format!("{}/message?sessionId={id}", shared.path_prefix));
-    let shutdown = shared.shutdown.clone().cancelled_owned();
-    let messages =
-        stream::unfold((replies, Registration(shared, id)), async |(mut replies, registration)| {
-            Some((Event::default().event("message").data(replies.recv().await?), (replies, registration)))
-        });
-    let events = stream::iter([endpoint]).chain(messages).take_until(shutdown).map(Ok::<_, Infallible>);
-    Sse::new(events).keep_alive(KeepAlive::default()).into_response()
+    let messages = stream::poll_fn(move |context| replies.poll_recv(context));
+    shared.sse.open(&shared.path_prefix, inbox, messages.take_until(shared.shutdown.clone().cancelled_owned()))
 }
 
 async fn post_message(State(shared): State<Arc<Shared>>, request: Request) -> Response {
-    let (parts, body) = request.into_parts();
-    let id =
-        parts.uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("sessionId="));
-    let Some(inbox) = id.and_then(|id| shared.sessions().get(id).cloned()) else {
-        return (
-            StatusCode::NOT_FOUND,
-            "no such session; open /sse, and post to the endpoint that it names\n",
-        )
-            .into_response();
+    let deliver = |inbox: Inbox, body: Vec<u8>| async move {
+        inbox.deliver(Ok(framing::parse(&body)?)).await;
+        Ok(())
     };
-    match read_message(&parts.headers, body).await {
-        Ok((_, message)) => inbox.deliver(Ok(message)).await,
-        Err(refusal) => return *refusal,
-    }
-    StatusCode::ACCEPTED.into_response()
+    shared.sse.post(request, deliver).await
 }

@@ -1,7 +1,6 @@
 //! The MCP server: the tool set, translated for rmcp.
 
 mod catalogue;
-mod framing;
 #[cfg(feature = "http")]
 pub(crate) mod http;
 pub(crate) mod stdio;

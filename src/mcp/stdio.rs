@@ -1,17 +1,13 @@
 //! MCP over stdin and stdout.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::fs::FileType;
 use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
-use tokio::net::unix::pipe;
 
-use super::{Server, framing, transport};
-use crate::link::{Reader, Writer};
+use super::{Server, transport};
+use crate::rpc::framing;
+use crate::rpc::stdio::{stdin, stdout};
 use crate::tools::ToolSet;
 
 /// How long calls may go on after the input has ended, for a client that sends all and then reads.
@@ -22,8 +18,9 @@ pub(crate) async fn serve(tools: Arc<ToolSet>) {
     let (inbox, mut replies, session) = transport::session(Server(tools));
     let read = async move {
         let mut input = BufReader::with_capacity(64 << 10, stdin());
-        while let Ok(Some(message)) = framing::read(&mut input).await {
-            inbox.deliver(message).await;
+        while let Ok(Some(line)) = framing::read_line(&mut input).await {
+            let line = line.map_err(|oversize| framing::too_long(oversize.id));
+            inbox.deliver(line.and_then(|line| framing::parse(&line))).await;
         }
         drop(inbox);
         tokio::time::sleep(LAST_REPLIES).await;
@@ -41,31 +38,4 @@ pub(crate) async fn serve(tools: Arc<ToolSet>) {
         () = read => {}
         () = write => {}
     }
-}
-
-// Tokio's own stdin and stdout hand every operation to another thread, which would double the time
-// of a call. Pipes and sockets, which is what clients give us, can be polled directly.
-
-fn stdin() -> Reader {
-    let fd = io::stdin();
-    let pipe = || {
-        Some(Box::new(pipe::Receiver::from_owned_fd(fd.as_fd().try_clone_to_owned().ok()?).ok()?) as Reader)
-    };
-    pipe().or_else(|| Some(Box::new(socket(fd.as_fd())?))).unwrap_or_else(|| Box::new(tokio::io::stdin()))
-}
-
-fn stdout() -> Writer {
-    let fd = io::stdout();
-    let pipe =
-        || Some(Box::new(pipe::Sender::from_owned_fd(fd.as_fd().try_clone_to_owned().ok()?).ok()?) as Writer);
-    pipe().or_else(|| Some(Box::new(socket(fd.as_fd())?))).unwrap_or_else(|| Box::new(tokio::io::stdout()))
-}
-
-fn socket(fd: BorrowedFd<'_>) -> Option<UnixStream> {
-    rustix::fs::fstat(fd)
-        .ok()
-        .filter(|status| FileType::from_raw_mode(status.st_mode) == FileType::Socket)?;
-    let socket = std::os::unix::net::UnixStream::from(fd.try_clone_to_owned().ok()?);
-    socket.set_nonblocking(true).ok()?;
-    UnixStream::from_std(socket).ok()
 }

@@ -4,7 +4,6 @@
 //! of 2025-03-26 requires.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
 
 use rmcp::RoleServer;
 use rmcp::model::{ClientJsonRpcMessage, ServerJsonRpcMessage};
@@ -14,13 +13,11 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 use super::Server;
-use super::framing::{INVALID_REQUEST, error_reply};
+use crate::rpc::batch::Batches;
+use crate::rpc::framing::{INVALID_REQUEST, error_reply};
 
 /// A client that does not read its replies is made to wait once this many are queued.
 const QUEUE: usize = 16;
-
-/// The ids that a batch still waits for, and its replies so far.
-type Batch = (Vec<Value>, Vec<Value>);
 
 /// Takes a client's messages. Dropping every clone ends the session.
 #[derive(Clone)]
@@ -32,7 +29,7 @@ pub(super) struct Inbox {
 #[derive(Clone)]
 struct Outbox {
     lines: mpsc::Sender<String>,
-    batches: Arc<Mutex<Vec<Batch>>>,
+    batches: Batches<Value>,
 }
 
 struct Session {
@@ -43,7 +40,7 @@ struct Session {
 /// Returns the way in, the messages for the client, and the session's own work.
 pub(super) fn session(server: Server) -> (Inbox, mpsc::Receiver<String>, impl Future<Output = ()>) {
     let ((messages, incoming), (lines, outgoing)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
-    let outbox = Outbox { lines, batches: Arc::default() };
+    let outbox = Outbox { lines, batches: Batches::default() };
     let session = Session { messages: incoming, outbox: outbox.clone() };
     let work = async move {
         // An error here means that the client left before it had introduced itself.
@@ -63,14 +60,7 @@ impl Inbox {
     pub async fn deliver(&self, message: Result<Value, Value>) {
         match message {
             Ok(Value::Array(batch)) if !batch.is_empty() => {
-                let ids: Vec<Value> = batch.iter().filter_map(request_id).collect();
-                if !ids.is_empty() {
-                    self.outbox
-                        .batches
-                        .lock()
-                        .unwrap_or_else(PoisonError::into_inner)
-                        .push((ids, Vec::new()));
-                }
+                self.outbox.batches.expect(batch.iter().filter_map(request_id).collect());
                 for message in batch {
                     self.deliver_one(message).await;
                 }
@@ -102,27 +92,13 @@ impl Inbox {
 
 impl Outbox {
     async fn send(&self, message: Value) -> io::Result<()> {
-        self.settle(&message["id"].clone(), Some(message)).await
+        self.settle(&message["id"], Some(message.to_string())).await
     }
 
     /// Sends a message, unless it belongs to a batch that is not complete.
-    async fn settle(&self, id: &Value, mut message: Option<Value>) -> io::Result<()> {
-        {
-            let mut batches = self.batches.lock().unwrap_or_else(PoisonError::into_inner);
-            let place =
-                |(index, batch): (usize, &Batch)| Some((index, batch.0.iter().position(|it| it == id)?));
-            if let Some((index, position)) = batches.iter().enumerate().find_map(place) {
-                batches[index].0.swap_remove(position);
-                batches[index].1.extend(message.take());
-                if batches[index].0.is_empty() {
-                    message = Some(batches.swap_remove(index).1)
-                        .filter(|replies| !replies.is_empty())
-                        .map(Value::Array);
-                }
-            }
-        }
-        let Some(message) = message else { return Ok(()) };
-        self.lines.send(message.to_string()).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
+    async fn settle(&self, id: &Value, message: Option<String>) -> io::Result<()> {
+        let Some(line) = self.batches.settle(id, message) else { return Ok(()) };
+        self.lines.send(line).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }
 

@@ -21,7 +21,7 @@ use crate::link::{Link, Sender};
 #[derive(Clone)]
 #[must_use]
 pub struct Command {
-    spawn: Spawn,
+    pub(crate) spawn: Spawn,
     input: Vec<u8>,
     timeout: Option<Duration>,
 }
@@ -134,10 +134,10 @@ struct State {
 }
 
 /// A [`Child`]'s stdin.
-pub struct ChildInput(DuplexStream);
+pub struct ChildInput(pub(crate) DuplexStream);
 
 /// A [`Child`]'s stdout or stderr.
-pub struct ChildOutput(DuplexStream);
+pub struct ChildOutput(pub(crate) DuplexStream);
 
 impl Sandbox {
     /// Runs a command to its end. It is killed if it writes more than 256 MiB to one stream.

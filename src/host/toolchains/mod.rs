@@ -6,6 +6,7 @@
 mod cargo;
 mod layouts;
 pub(crate) mod pip;
+mod program;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;

@@ -297,6 +297,7 @@ impl Layout {
             if policy.toolchains {
                 finder.add_toolchains();
             }
+            policy.programs.iter().for_each(|program| finder.add_program(program));
         });
         for (target, source) in exposure.binds {
             if !self.view.shows(&target) {

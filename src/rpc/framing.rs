@@ -6,41 +6,45 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt};
 
-pub(super) const MAX_MESSAGE_BYTES: usize = 64 << 20;
-const PARSE_ERROR: i32 = -32700;
-pub(super) const INVALID_REQUEST: i32 = -32600;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 64 << 20;
+pub(crate) const PARSE_ERROR: i32 = -32700;
+pub(crate) const INVALID_REQUEST: i32 = -32600;
+pub(crate) const TOO_DEEP: &str = "the message nests deeper than the limit of 128 levels";
+pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
-pub(super) fn error_reply(id: Value, code: i32, message: &str) -> Value {
+pub(crate) fn error_reply(id: Value, code: i32, message: &str) -> Value {
     json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
 }
 
-pub(super) fn too_long(id: Value) -> Value {
+pub(crate) fn too_long(id: Value) -> Value {
     error_reply(id, INVALID_REQUEST, "the message is longer than the limit of 64 MiB; send less at a time")
 }
 
 /// A message, or the reply to it.
-pub(super) fn parse(bytes: &[u8]) -> Result<Value, Value> {
-    serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map_err(|error| {
+pub(crate) fn parse(bytes: &[u8]) -> Result<Value, Value> {
+    serde_json::from_slice(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes)).map_err(|error| {
         // Skipping over JSON has no depth limit, and lets lone surrogates pass.
         let mut finder = IdFinder::default();
         if serde_json::from_slice::<IgnoredAny>(bytes).is_ok() {
             finder.feed(bytes);
         }
         if error.to_string().starts_with("recursion limit") {
-            return error_reply(
-                finder.id(),
-                INVALID_REQUEST,
-                "the message nests deeper than the limit of 128 levels",
-            );
+            return error_reply(finder.id(), INVALID_REQUEST, TOO_DEEP);
         }
         error_reply(finder.id(), PARSE_ERROR, &format!("the message is not valid JSON: {error}"))
     })
 }
 
-/// The next line's message or the reply to it, or `None` at the end of the stream.
-pub(super) async fn read(
+/// What is known of a message that was too long to keep.
+pub(crate) struct Oversize {
+    pub id: Value,
+    pub has_method: bool,
+}
+
+/// The next line that is not blank, or `None` at the end of the stream.
+pub(crate) async fn read_line(
     input: &mut (impl AsyncBufRead + Unpin),
-) -> io::Result<Option<Result<Value, Value>>> {
+) -> io::Result<Option<Result<Vec<u8>, Oversize>>> {
     let (mut line, mut overflow) = (Vec::new(), None::<IdFinder>);
     loop {
         let available = input.fill_buf().await?;
@@ -57,8 +61,8 @@ pub(super) async fn read(
         input.consume(used);
         match overflow {
             _ if newline.is_none() && !ended => {}
-            Some(finder) => return Ok(Some(Err(too_long(finder.id())))),
-            None if !line.trim_ascii().is_empty() => return Ok(Some(parse(&line))),
+            Some(finder) => return Ok(Some(Err(Oversize { has_method: finder.has_method, id: finder.id() }))),
+            None if !line.trim_ascii().is_empty() => return Ok(Some(Ok(line))),
             None if ended => return Ok(None),
             None => line.clear(),
         }
@@ -74,6 +78,7 @@ struct IdFinder {
     /// The start of the current member of the outermost object.
     member: Vec<u8>,
     id: Option<Value>,
+    has_method: bool,
 }
 
 impl IdFinder {
@@ -91,9 +96,9 @@ impl IdFinder {
                 }
                 b',' | b'}' if self.depth == 1 => {
                     let member = [b"{", &std::mem::take(&mut self.member)[..], b"}"].concat();
-                    let id =
-                        serde_json::from_slice::<Value>(&member).ok().and_then(|it| it.get("id").cloned());
-                    self.id = id.or(self.id.take());
+                    let member = serde_json::from_slice::<Value>(&member).unwrap_or_default();
+                    self.id = member.get("id").cloned().or(self.id.take());
+                    self.has_method |= member.get("method").is_some();
                     continue;
                 }
                 b'{' | b'[' => self.depth += 1,

@@ -1,0 +1,204 @@
+//! One server of a client's file.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use clap::{Args as _, FromArgMatches};
+use serde_json::{Map, Value};
+
+use super::{Args, Plan, ServerFlags, environment};
+use crate::error::{Error, ErrorCode, Result};
+use crate::policy::{Settings, paths, units};
+
+const URLS: &[&str] = &["url", "serverUrl", "httpUrl"];
+/// The keys that decide what runs and what it may do.
+const KEYS: &[&str] = &["command", "args", "env", "sandbox"];
+
+pub(super) struct Entry {
+    pub name: String,
+    /// The JSON pointer of its list.
+    pub place: &'static str,
+    /// With each number as its text.
+    pub value: Value,
+    pub file: PathBuf,
+}
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Kind {
+    Local,
+    Remote,
+    Disabled,
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    value.as_str().map(String::from).or(value.as_bool().map(|switch| switch.to_string()))
+}
+
+impl Entry {
+    pub fn fault(&self, cause: impl Display) -> Error {
+        let (place, cause) = (format!("{}: server `{:.64}`: ", self.file.display(), self.name), cause.to_string());
+        ErrorCode::InvalidArgument.because([&place, cause.strip_prefix(&place).unwrap_or(&cause)].concat())
+    }
+
+    pub fn kind(&self) -> Kind {
+        match &self.value {
+            entry if entry["command"].is_null() && URLS.iter().any(|key| !entry[key].is_null()) => Kind::Remote,
+            entry if entry["disabled"] == true || entry["enabled"] == false => Kind::Disabled,
+            _ => Kind::Local,
+        }
+    }
+
+    pub fn directory(&self) -> &Path {
+        self.file.parent().unwrap_or(&self.file)
+    }
+
+    pub fn text(&self, key: &str) -> Result<Option<String>> {
+        match &self.value[key] {
+            Value::Null => Ok(None),
+            value => value.as_str().map(|it| Some(it.into())).ok_or_else(|| self.fault(format!("`{key}` must be a string"))),
+        }
+    }
+
+    /// The program and its arguments, as they are written.
+    pub fn words(&self) -> Result<Vec<String>> {
+        let keys = self.value.as_object().ok_or_else(|| self.fault("expected an object with a `command`"))?.keys();
+        for key in keys.filter(|key| !KEYS.contains(&key.as_str())) {
+            let is_slip = |known: &&&str| strsim::damerau_levenshtein(known, &key.to_lowercase()) <= known.len() / 7 + 1;
+            if let Some(meant) = KEYS.iter().find(is_slip) {
+                return Err(self.fault(format!("unknown key `{key:.64}`; did you mean `{meant}`?")));
+            }
+        }
+        let command = self.text("command")?.filter(|it| !it.trim().is_empty());
+        let command = command.ok_or_else(|| self.fault("it has neither a `command` nor a `url`"))?;
+        let arguments = match &self.value["args"] {
+            Value::Null => Some(Vec::new()),
+            list => list.as_array().and_then(|list| list.iter().map(scalar).collect()),
+        };
+        let arguments = arguments.ok_or_else(|| self.fault("`args` must be a list of strings"))?;
+        // Cursor takes a whole line as the command.
+        let is_line = !command.contains(['"', '\'', '\\', '$']) && !paths::expand_home(command.as_ref()).exists();
+        Ok(match arguments.is_empty() && is_line {
+            true => command.split_whitespace().map(String::from).collect(),
+            false => [command].into_iter().chain(arguments).collect(),
+        })
+    }
+
+    /// Its `env`, as it is written.
+    pub fn variables(&self) -> Result<Vec<(String, String)>> {
+        let misshapen = || self.fault("`env` must be an object with a string for each variable");
+        let Some(variables) = self.value.get("env").filter(|it| !it.is_null()) else { return Ok(Vec::new()) };
+        let set = variables.as_object().ok_or_else(misshapen)?.iter().filter(|(_, value)| !value.is_null());
+        set.map(|(name, value)| Ok((name.clone(), scalar(value).ok_or_else(misshapen)?))).collect()
+    }
+
+    /// Its `sandbox` object, with each key spelled as the flag is.
+    pub fn sandbox(&self) -> Result<Map<String, Value>> {
+        let Some(object) = self.value.get("sandbox").filter(|it| !it.is_null()) else { return Ok(Map::new()) };
+        let object = object.as_object().ok_or_else(|| self.fault("`sandbox` must be an object of settings"))?;
+        let mut settings = Map::new();
+        for (key, value) in object {
+            if settings.insert(key.replace('_', "-"), value.clone()).is_some() {
+                return Err(self.fault(format!("`sandbox` sets `{key:.64}` twice; remove one")));
+            }
+        }
+        Ok(settings)
+    }
+
+    pub fn env_file(&self) -> Option<PathBuf> {
+        self.path("envFile").ok()?
+    }
+
+    fn path(&self, key: &str) -> Result<Option<PathBuf>> {
+        let text = self.text(key)?.filter(|it| !it.is_empty()).map(|it| self.expand(&it)).transpose()?;
+        Ok(text.map(|it| self.directory().join(paths::expand_home(it.as_ref()))))
+    }
+
+    /// Fills in the variables of VS Code and Cursor. Any other `$` stays, as it does for other clients.
+    pub fn expand(&self, text: &str) -> Result<String> {
+        let mut pieces = text.split("${");
+        let mut expanded = pieces.next().unwrap_or_default().to_owned();
+        for piece in pieces {
+            let (name, rest) = piece.split_once('}').unwrap_or(("", piece));
+            let in_project = [".vscode", ".cursor"].iter().any(|it| self.directory().ends_with(it));
+            let project = || match self.directory().parent().filter(|_| in_project) {
+                Some(project) => project.into(),
+                None => std::env::current_dir().unwrap_or_default(),
+            };
+            let value: OsString = match name.split_once(':').unwrap_or((name, "")) {
+                ("workspaceFolder", "") => project().into(),
+                ("workspaceFolderBasename", "") => project().file_name().unwrap_or_default().into(),
+                ("userHome", "") => paths::home().unwrap_or_default().into(),
+                ("pathSeparator" | "/", "") => "/".into(),
+                ("env", variable) if !variable.is_empty() && !variable.starts_with('-') => std::env::var_os(variable)
+                    .ok_or_else(|| self.fault(format!("it uses ${{{name:.64}}}, but that variable is not set; set it")))?,
+                ("input", id) if !id.is_empty() && !id.starts_with('-') => {
+                    let advice = "write the value or ${env:NAME} there, or give the editor what --print-config prints";
+                    return Err(self.fault(format!("only an editor can ask for ${{{name:.64}}}; {advice}")));
+                }
+                _ => {
+                    expanded.extend(["${", piece]);
+                    continue;
+                }
+            };
+            expanded.extend([&*value.to_string_lossy(), rest]);
+        }
+        Ok(expanded)
+    }
+
+    /// What its `sandbox` object says: the config file's keys, and the flags that are about one server.
+    pub fn flags(&self, expand: impl Fn(&str) -> Result<String>) -> Result<(ServerFlags, Settings)> {
+        fn expand_all(value: &mut Value, expand: &impl Fn(&str) -> Result<String>) -> Result<()> {
+            match value {
+                Value::String(text) => expand(text).map(|it| *text = it),
+                Value::Array(values) => values.iter_mut().try_for_each(|it| expand_all(it, expand)),
+                Value::Object(values) => values.values_mut().try_for_each(|it| expand_all(it, expand)),
+                _ => Ok(()),
+            }
+        }
+        let mut sandbox = self.sandbox()?;
+        sandbox.values_mut().try_for_each(|value| expand_all(value, &expand))?;
+        let mut take = |key: &str| {
+            let list = sandbox.shift_remove(key).map_or(Vec::new(), |it| it.as_array().cloned().unwrap_or(vec![it]));
+            let texts = list.iter().map(|it| it.as_str().map(String::from)).collect::<Option<Vec<_>>>();
+            texts.ok_or_else(|| self.fault(format!("`sandbox`: `{key}` takes strings")))
+        };
+        let ready_timeout = take("ready-timeout")?.pop().map(|it| units::time_limit(&it)).transpose();
+        let own = ServerFlags {
+            name: Some(self.name.clone()),
+            ready_timeout: ready_timeout.map_err(|cause| self.fault(format!("`sandbox`: `ready-timeout`: {cause}")))?,
+            allow_tool: take("allow-tool")?,
+            deny_tool: take("deny-tool")?,
+            ..ServerFlags::default()
+        };
+        if self.sandbox()?.get("allow-tool").is_some() && own.allow_tool.is_empty() {
+            return Err(self.fault("`sandbox`: `allow-tool` is empty; name the tools, or remove it to allow all"));
+        }
+        let settings = Settings::from_json(&sandbox, self.directory());
+        Ok((own, settings.map_err(|cause| self.fault(format!("`sandbox`: {cause}")))?))
+    }
+
+    pub fn plan(&self) -> Result<Plan> {
+        let expand = |text: &str| self.expand(text);
+        let command = self.words()?.iter().map(|it| Ok(expand(it)?.into())).collect::<Result<Vec<OsString>>>()?;
+        let variable = |(name, value): (String, String)| Ok((name.into(), expand(&value)?.into()));
+        let env = self.variables()?.into_iter().map(variable).collect::<Result<_>>()?;
+        let (mut own, settings) = self.flags(expand)?;
+        (own.cwd, own.env_file) = (self.path("cwd")?, self.path("envFile")?.into_iter().collect());
+        if !is_wrapped(&command) {
+            return Ok(Plan { command, own, settings, env });
+        }
+        let parser = Args::augment_args(clap::Command::new("wrap").disable_help_flag(true));
+        let inner = parser.try_get_matches_from(&command[1..]).and_then(|it| Args::from_arg_matches(&it));
+        let inner = inner.ok().filter(|it| it.mcp_config.is_none() && it.http.listen.is_none());
+        let inner = inner.ok_or_else(|| self.fault("it runs `tideyard wrap`, but not as `wrap [FLAGS] -- CMD`"))?;
+        let (own, settings) = (own.over(inner.own), inner.settings.over(settings));
+        Ok(Plan { command: inner.command, own, settings, env: environment::unprefixed(env) })
+    }
+}
+
+/// Whether `--print-config` has been here before.
+pub(super) fn is_wrapped(words: &[impl AsRef<Path>]) -> bool {
+    let is_us = |program: &Path| program.ends_with("tideyard") || crate::cli::own_path().is_ok_and(|own| own == program);
+    matches!(words, [program, verb, ..] if is_us(program.as_ref()) && verb.as_ref() == Path::new("wrap"))
+}

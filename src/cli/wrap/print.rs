@@ -1,0 +1,158 @@
+//! `tideyard wrap --print-config`
+
+use std::path::{Path, PathBuf};
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, Args as _};
+use serde_json::{Map, Value, json};
+
+use super::entry::{Entry, Kind, is_wrapped};
+use super::environment::PREFIX;
+use super::file::{File, REMOTE};
+use super::{Args, Plan, ServerFlags, absolute, listen};
+use crate::cli::mcp::client_config::{LOCATIONS, over_http, text};
+use crate::cli::{own_path, say};
+use crate::error::{Error, Result};
+use crate::policy::{Settings, paths};
+
+/// A flag's name, and its value unless it takes none.
+type Flag = (String, Option<String>);
+
+pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
+    let Some(file) = file else {
+        let server = Plan { command: args.command.clone(), ..Plan::default() }.under(args).into_server(&[])?;
+        let mut words = args.command.iter().map(text).collect::<Result<Vec<_>>>()?;
+        server.own_files().into_iter().try_for_each(|(place, path)| text(path).map(|it| words[place] = it))?;
+        suggest_roots(&server);
+        let entry = match args.http.listen {
+            Some(address) => over_http(address, &args.http)?,
+            None => over_stdio(given_flags()?, words, Vec::new())?.into(),
+        };
+        return Ok(json!({"mcpServers": {server.label(): entry}}));
+    };
+    let mut document = file.document.clone();
+    for entry in file.chosen(args)? {
+        let Some(printed) = document.pointer_mut(entry.place).map(|list| &mut list[&entry.name]) else { continue };
+        match args.http.listen {
+            _ if entry.kind() == Kind::Remote => say(format!("warning: {}: {REMOTE}", entry.name)),
+            Some(_) if entry.kind() == Kind::Disabled => {}
+            Some(address) => {
+                *printed = over_http(address, &args.http)?;
+                printed["url"] = format!("{}{}/mcp", args.http.url(address), listen::path_of(&entry.name)).into();
+            }
+            None if is_wrapped(&entry.words()?) => say(format!("{} is wrapped already, and stays as it is", entry.name)),
+            None => {
+                let (mut wrapped, kept) = (route(entry, args)?, printed.as_object().cloned().unwrap_or_default());
+                let is_replaced = |key: &str| ["command", "args", "env", "envFile", "sandbox"].contains(&key);
+                wrapped.extend(kept.into_iter().filter(|(key, _)| !is_replaced(key)));
+                *printed = wrapped.into();
+            }
+        }
+    }
+    Ok(document)
+}
+
+fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
+    // A mistake is reported now, but the editor's variables are left for the editor.
+    entry.flags(|text| Ok(text.into()))?;
+    match entry.plan().and_then(|plan| plan.under(args).into_server(&[])) {
+        Ok(server) => suggest_roots(&server),
+        Err(_) if entry.value.to_string().contains("${") => {}
+        Err(error) => say(format!("warning: {}", entry.fault(error))),
+    }
+    let (given, known) = (given_flags()?, known_flags());
+    let (closes, opens) = (&args.settings.no_network, &args.settings.network);
+    let is_overridden = |key: &str| match key {
+        "network" | "allow-host" if *closes == Some(true) || *opens == Some(false) => true,
+        "no-network" if *opens == Some(true) || !args.settings.allow_host.is_empty() => true,
+        _ => given.iter().any(|(name, _)| name == key) && !known.iter().any(|it| it.get_long() == Some(key) && is_list(it)),
+    };
+    let mut own = entry.sandbox()?;
+    own.insert("name".into(), entry.name.clone().into());
+    own.extend(entry.text("cwd")?.filter(|it| !it.is_empty()).map(|it| ("cwd".into(), it.into())));
+    own.extend(entry.text("envFile")?.map(|it| ("env-file".into(), it.into())));
+    let mut flags = Vec::new();
+    for (key, value) in own.into_iter().filter(|(key, _)| !is_overridden(key)) {
+        let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        let values = match &value {
+            Value::Array(list) => list.iter().map(plain).collect(),
+            Value::Object(variables) => variables.iter().map(|(name, it)| format!("{name}={}", plain(it))).collect(),
+            single => vec![plain(single)],
+        };
+        let is_path = known.iter().any(|it| it.get_long() == Some(&key) && takes_path(it));
+        for value in values {
+            let anchored = || entry.directory().join(paths::expand_home(value.as_ref()));
+            let value = if is_path && !value.starts_with("${") { text(anchored())? } else { value };
+            flags.push((key.clone(), Some(value)));
+        }
+    }
+    flags.extend(given);
+    over_stdio(flags, entry.words()?, entry.variables()?)
+}
+
+fn over_stdio(flags: Vec<Flag>, command: Vec<String>, own: Vec<(String, String)>) -> Result<Map<String, Value>> {
+    let (mut words, mut env) = (vec!["wrap".to_owned()], Map::new());
+    for name in LOCATIONS {
+        env.extend(std::env::var_os(name).map(text).transpose()?.map(|value| ((*name).into(), value.into())));
+    }
+    let mut hand_over = |name: &str, value: String| env.insert(format!("{PREFIX}{name}"), value.into());
+    for flag in flags {
+        match (flag.0.as_str(), flag.1) {
+            ("env", Some(variable)) => match variable.split_once('=') {
+                Some((name, value)) => _ = hand_over(name, value.into()),
+                None => {
+                    let unset = || Error::invalid(format!("--env {variable}: that variable is not set; set it"));
+                    hand_over(&variable, text(std::env::var_os(&variable).ok_or_else(unset)?)?);
+                }
+            },
+            (name, None) => words.push(format!("--{name}")),
+            (name, Some(value)) if value == "true" || value == "false" || value.starts_with('-') => {
+                words.push(format!("--{name}={value}"));
+            }
+            (name, Some(value)) => words.extend([format!("--{name}"), value]),
+        }
+    }
+    own.into_iter().for_each(|(name, value)| _ = hand_over(&name, value));
+    words.extend(["--".to_owned()].into_iter().chain(command));
+    let members = [("command", text(own_path()?)?.into()), ("args", words.into()), ("env", env.into())];
+    Ok(members.into_iter().map(|(key, value)| (key.into(), value)).collect())
+}
+
+/// The flags that say how one server runs.
+fn known_flags() -> Vec<Arg> {
+    Settings::augment_args(ServerFlags::augment_args(clap::Command::new(""))).get_arguments().cloned().collect()
+}
+
+fn is_list(flag: &Arg) -> bool {
+    matches!(flag.get_action(), ArgAction::Append)
+}
+
+fn takes_path(flag: &Arg) -> bool {
+    flag.get_value_parser().type_id() == clap::value_parser!(PathBuf).type_id()
+}
+
+/// Those that are on our own command line, with their paths made absolute.
+fn given_flags() -> Result<Vec<Flag>> {
+    let matches = Args::augment_args(clap::Command::new("")).try_get_matches_from(std::env::args_os().skip(1));
+    let (matches, mut flags) = (matches.map_err(Error::invalid)?, Vec::new());
+    for flag in known_flags() {
+        let (id, name) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
+        let values = matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine));
+        for value in values.into_iter().flatten() {
+            let value = if takes_path(&flag) { text(absolute(Path::new(value)))? } else { text(value)? };
+            flags.push((name.into(), Some(value).filter(|_| flag.get_action().takes_values())));
+        }
+    }
+    Ok(flags)
+}
+
+/// Only the user knows whether a server should have a path, and whether it may write there.
+fn suggest_roots(server: &crate::wrap::Server) {
+    for path in server.ungranted_arguments() {
+        let (name, path) = (server.label(), path.display());
+        say(format!(
+            "{name} names {path}, which its sandbox cannot see; to grant it, add --readable-root {path} or \
+             --writable-root {path} before the `--` in its `args`"
+        ));
+    }
+}

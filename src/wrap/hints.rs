@@ -1,0 +1,60 @@
+//! Names the flag for a path or a host that a server lacks. The kernel tells the server only that a
+//! file is missing, so its words are searched for files that the host has.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::is_unprintable;
+use crate::policy::paths;
+use crate::sandbox::{Sandbox, TAIL_BYTES};
+
+const MAX_PATHS: usize = 3;
+const SIGNS: &[&str] = &[
+    "enoent",
+    "eacces",
+    "erofs",
+    "no such",
+    "not found",
+    "not exist",
+    "cannot find",
+    "cannot access",
+    "denied",
+    "read-only",
+    "unreachable",
+];
+
+/// For a line of stderr, or an error that the server has answered with.
+pub(super) fn for_complaint(sandbox: &Sandbox, text: &str) -> Vec<String> {
+    let text = &text[..text.floor_char_boundary(TAIL_BYTES)];
+    let folded = text.to_ascii_lowercase();
+    if SIGNS.iter().any(|sign| folded.contains(sign)) { for_output(sandbox, text) } else { Vec::new() }
+}
+
+pub(super) fn for_output(sandbox: &Sandbox, text: &str) -> Vec<String> {
+    let is_quote = |it: char| "'\"`\\".contains(it) || is_unprintable(it);
+    // A path with spaces in it can be told only by its quotes.
+    let words = text.split(|it: char| is_quote(it) || it.is_whitespace() || "()[]<>,;=".contains(it));
+    let named = text.split(is_quote).chain(words.map(|word| word.trim_end_matches([':', '.'])));
+    let mut hints = Vec::new();
+    for path in named.filter_map(|word| unseen(sandbox, Path::new(word))).map(|path| advice(&path)) {
+        if hints.len() < MAX_PATHS && !hints.contains(&path) {
+            hints.push(path);
+        }
+    }
+    hints.extend(sandbox.hints(text.replace("read-only file system", "Read-only file system").as_bytes()));
+    hints
+}
+
+/// The real path, if the host has this file, the sandbox does not, and a flag could change that.
+pub(super) fn unseen(sandbox: &Sandbox, path: &Path) -> Option<PathBuf> {
+    let real = path.is_absolute().then(|| paths::resolve(path).ok())??.real;
+    let is_own = sandbox.home().starts_with(&real) || real == Path::new("/tmp");
+    (!is_own && can_be_granted(&real) && !sandbox.shows(&real)).then_some(real)
+}
+
+pub(super) fn can_be_granted(real: &Path) -> bool {
+    real.parent().is_some() && !["/proc", "/dev", "/sys"].iter().any(|tree| real.starts_with(tree))
+}
+
+pub(super) fn advice(path: &Path) -> String {
+    format!("the sandbox cannot see {0}; --readable-root {0} or --writable-root grants it", path.display())
+}

@@ -1,0 +1,141 @@
+//! Starts a server's children, each in a sandbox of its own, and keeps count of them.
+
+use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::child::Child;
+use super::failure::Failure;
+use super::log::Log;
+use super::middleware::Chain;
+use super::program::Program;
+use super::{Server, hints};
+use crate::error::{ErrorCode, Result};
+use crate::sandbox::Sandbox;
+use crate::sync::lock;
+
+pub(crate) struct Launcher {
+    pub name: String,
+    pub(super) ready_timeout: Duration,
+    pub(super) chain: Chain,
+    pub(super) log: Log,
+    /// Set once a child has turned out to need the handshake, so that the next is not asked.
+    pub(super) needs_handshake: AtomicBool,
+    program: Program,
+    was_checked: AtomicBool,
+    last_failure: Mutex<Option<Failure>>,
+    running: watch::Sender<u32>,
+    stopping: watch::Sender<bool>,
+}
+
+/// One child's place in the count.
+pub(super) struct Slot(pub Arc<Launcher>);
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.running.send_modify(|count| *count -= 1);
+    }
+}
+
+impl Launcher {
+    /// Finds the program, and fetches it if it is a package.
+    pub async fn prepare(server: &Server) -> Result<Arc<Self>> {
+        let mut chain = server.chain.clone();
+        if let Some(filter) = server.tool_filter()? {
+            chain.0.push(Arc::new(filter));
+        }
+        let name = server.label();
+        let log = Log::new(server.sink.clone(), &name);
+        Ok(Arc::new(Self {
+            program: Program::find(server, &log).await?,
+            name,
+            ready_timeout: server.ready_timeout,
+            chain,
+            log,
+            needs_handshake: false.into(),
+            was_checked: false.into(),
+            last_failure: Mutex::default(),
+            running: watch::Sender::new(0),
+            stopping: watch::Sender::new(false),
+        }))
+    }
+
+    /// Shows that a sandbox can be had, and confines, before any client has come.
+    pub async fn check(&self) -> Result<()> {
+        self.launch().await?.close().await;
+        Ok(())
+    }
+
+    async fn launch(&self) -> Result<Sandbox> {
+        let sandbox = Sandbox::launch(&self.program.policy).await?;
+        if !self.was_checked.load(Ordering::Relaxed) {
+            sandbox.self_check().await?;
+            self.was_checked.store(true, Ordering::Relaxed);
+            for path in self.program.path_arguments.iter().filter(|it| !sandbox.shows(it)) {
+                self.log.warn_once(&hints::advice(path));
+            }
+        }
+        Ok(sandbox)
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        *self.running.borrow() >= self.program.policy.max_sandboxes
+    }
+
+    /// Like [`Self::spawn`], for a client that has come: a failure is logged.
+    pub(super) async fn start(self: &Arc<Self>) -> Result<Child, Failure> {
+        let child = tokio::select! {
+            biased;
+            () = self.stopped() => return Err(ErrorCode::NotRunning.because("the server is being stopped").into()),
+            child = self.spawn() => child,
+        };
+        Ok(child.inspect_err(|error| self.log.say(error))?)
+    }
+
+    pub(super) async fn spawn(self: &Arc<Self>) -> Result<Child> {
+        let limit = self.program.policy.max_sandboxes;
+        let take_place = |count: &mut u32| (*count < limit).then(|| *count += 1).is_some();
+        if !self.running.send_if_modified(take_place) {
+            return Err(ErrorCode::LimitReached
+                .because(format!("{limit} copies of the server are in use, one for each session"))
+                .advise("end a session, or raise --max-sandboxes"));
+        }
+        let slot = Slot(self.clone());
+        let sandbox = self.launch().await?;
+        for (port, url) in sandbox.gateway().published() {
+            self.log.say(format!("port {port} is published at {url}"));
+        }
+        match async { sandbox.spawn(self.program.command_in(&sandbox, &self.log).await?).await }.await {
+            Ok(process) => Ok(Child::attend(slot, sandbox, process)),
+            Err(error) => {
+                sandbox.close().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Takes how a child has ended.
+    pub(super) fn note(&self, failure: Option<Failure>) {
+        *lock(&self.last_failure) = failure;
+    }
+
+    pub(super) fn last_failure(&self) -> Option<Failure> {
+        lock(&self.last_failure).clone()
+    }
+
+    pub(super) async fn stopped(&self) {
+        let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
+    }
+
+    pub(super) fn begin_stop(&self) {
+        self.stopping.send_replace(true);
+    }
+
+    /// Ends every child, and returns when their sandboxes are gone.
+    pub async fn stop(&self) {
+        self.begin_stop();
+        let _ = self.running.subscribe().wait_for(|count| *count == 0).await;
+    }
+}

@@ -1,0 +1,140 @@
+//! The children that serve clients of 2026-07-28: one for all if the server speaks that revision, and
+//! otherwise one for each set of capabilities, since a handshake fixes those.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use super::activity::Activity;
+use super::bridge::Bridge;
+use super::child::{Child, Life};
+use super::exchange::{Caller, Exchange};
+use super::failure::Failure;
+use super::handshake::{self, CAPABILITIES};
+use super::launcher::Launcher;
+use super::message::{CANCELLED, METHOD_NOT_FOUND};
+use super::{Message, queue};
+use crate::sync::lock;
+
+/// The key of the child that serves all.
+const ANY: &str = "";
+
+pub(super) struct Pool {
+    launcher: Arc<Launcher>,
+    /// Whether more than one client uses it.
+    is_shared: bool,
+    lanes: Mutex<HashMap<String, Arc<Lane>>>,
+    starting: tokio::sync::Mutex<()>,
+}
+
+/// One child. It ends when this is dropped.
+pub(super) struct Lane {
+    pub activity: Activity,
+    exchange: Arc<Exchange>,
+    bridge: Option<Arc<Bridge>>,
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.bridge.iter().for_each(|bridge| bridge.abandon());
+        self.exchange.close();
+    }
+}
+
+fn key_of(request: &Message) -> String {
+    let mut capabilities = request.get(CAPABILITIES).unwrap_or_default();
+    capabilities.sort_all_objects();
+    capabilities.to_string()
+}
+
+impl Pool {
+    pub fn new(launcher: Arc<Launcher>, is_shared: bool) -> Self {
+        Self { launcher, is_shared, lanes: Mutex::default(), starting: Default::default() }
+    }
+
+    /// The lane for a request, if that has been started.
+    pub fn find(&self, request: &Message) -> Option<Arc<Lane>> {
+        let mut lanes = lock(&self.lanes);
+        lanes.retain(|_, lane| !lane.life().has_ended());
+        lanes.get(ANY).or_else(|| lanes.get(&key_of(request))).cloned()
+    }
+
+    pub async fn lane_for(&self, request: &Message) -> Result<Arc<Lane>, Failure> {
+        let _turn = self.starting.lock().await;
+        if let Some(lane) = self.find(request) {
+            return Ok(lane);
+        }
+        let (child, greeting) = handshake::introduce(&self.launcher, self.launcher.start().await?, request).await?;
+        Ok(self.adopt(child, greeting, request).await)
+    }
+
+    /// Takes a child that has been introduced.
+    pub async fn adopt(&self, child: Child, greeting: Option<Message>, request: &Message) -> Arc<Lane> {
+        let Child { input, mut output, life, .. } = child;
+        let exchange = Exchange::new(self.launcher.clone(), input, life);
+        let key = if greeting.is_some() { key_of(request) } else { ANY.into() };
+        let bridge = greeting.map(|greeting| Bridge::new(exchange.clone(), greeting, request, self.is_shared));
+        let lane = Arc::new(Lane { activity: Activity::new(), exchange: exchange.clone(), bridge: bridge.clone() });
+        tokio::spawn(async move {
+            while let Some(message) = output.recv().await {
+                match (exchange.route(message), &bridge) {
+                    (Some(message), Some(bridge)) => bridge.receive(message),
+                    (Some(message), None) => unclaimed(&exchange, &message),
+                    (None, _) => {}
+                }
+            }
+        });
+        if let Some(bridge) = &lane.bridge {
+            bridge.settle().await;
+        }
+        lock(&self.lanes).insert(key, lane.clone());
+        lane
+    }
+
+    /// Passes on a client's notification, which names no capabilities.
+    pub fn notify(&self, notification: &Message) {
+        lock(&self.lanes).values().for_each(|lane| lane.exchange.reply(notification.clone()));
+    }
+
+    pub fn lanes(&self) -> Vec<Arc<Lane>> {
+        lock(&self.lanes).values().cloned().collect()
+    }
+
+    pub fn remove(&self, lane: &Arc<Lane>) {
+        lock(&self.lanes).retain(|_, it| !Arc::ptr_eq(it, lane));
+    }
+}
+
+/// A server of 2026-07-28 has said something that it has not tied to any request.
+fn unclaimed(exchange: &Exchange, message: &Message) {
+    match message.request_id() {
+        Some(id) => exchange.reply(Message::error(id, METHOD_NOT_FOUND, "clients of 2026-07-28 take no requests")),
+        None => exchange.pass_to_sole_call(message.clone()),
+    }
+}
+
+impl Lane {
+    pub fn life(&self) -> &Life {
+        &self.exchange.life
+    }
+
+    /// Sends all that belongs to a request to `client`. Dropping the future cancels the request.
+    pub async fn serve(&self, request: Message, client: &queue::Sender) {
+        let Some(caller) = request.request_id().map(|id| Caller::of(&request, id)) else { return };
+        let _busy = self.activity.begin();
+        if let Some(bridge) = &self.bridge {
+            return bridge.serve(request, &caller, client).await;
+        }
+        let mut call = self.exchange.call();
+        call.start(request).await;
+        loop {
+            let message = call.next().await;
+            let is_last = message.method().is_none_or(|method| method == CANCELLED);
+            if let Some(message) = caller.address(message) {
+                client.send(message).await;
+            }
+            if is_last {
+                return;
+            }
+        }
+    }
+}
