@@ -128,7 +128,11 @@ async fn open_events(State(shared): State<Arc<Shared>>) -> Response {
     let (inbox, mut replies, session) = transport::session(shared.server.clone());
     tokio::spawn(session);
     let messages = stream::poll_fn(move |context| replies.poll_recv(context));
-    shared.sse.open(&shared.path_prefix, inbox, messages.take_until(shared.shutdown.clone().cancelled_owned()))
+    shared.sse.open(
+        &shared.path_prefix,
+        inbox,
+        messages.take_until(shared.shutdown.clone().cancelled_owned()),
+    )
 }
 
 async fn post_message(State(shared): State<Arc<Shared>>, request: Request) -> Response {

@@ -2,6 +2,7 @@
 
 mod cache;
 mod errand;
+pub(crate) mod generation;
 mod probe;
 mod requirement;
 mod set;

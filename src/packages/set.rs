@@ -57,6 +57,11 @@ impl Order {
 
     /// What tells one order from another. Credentials do not, since they may change daily.
     pub fn key(&self) -> impl serde::Serialize + use<> {
+        (self.identity(), super::generation::of(&self.identity()))
+    }
+
+    /// The same, however often the packages have been fetched again.
+    pub fn identity(&self) -> impl serde::Serialize + use<> {
         let remote: Vec<_> = self.remote.iter().map(|it| without_credentials(it)).collect();
         let files: BTreeSet<_> = self.files.values().cloned().collect();
         (FORMAT, remote, files, without_credentials(&self.index.sources()))

@@ -61,7 +61,9 @@ pub(crate) async fn read_line(
         input.consume(used);
         match overflow {
             _ if newline.is_none() && !ended => {}
-            Some(finder) => return Ok(Some(Err(Oversize { has_method: finder.has_method, id: finder.id() }))),
+            Some(finder) => {
+                return Ok(Some(Err(Oversize { has_method: finder.has_method, id: finder.id() })));
+            }
             None if !line.trim_ascii().is_empty() => return Ok(Some(Ok(line))),
             None if ended => return Ok(None),
             None => line.clear(),

@@ -14,8 +14,8 @@ use futures_util::{Stream, StreamExt, stream};
 use serde_json::Value;
 
 use super::framing::{self, MAX_MESSAGE_BYTES};
-use crate::sync::lock;
 use crate::host::random_hex;
+use crate::sync::lock;
 
 pub(crate) const SESSION_HEADER: &str = "mcp-session-id";
 

@@ -140,6 +140,19 @@ pub struct ChildInput(pub(crate) DuplexStream);
 pub struct ChildOutput(pub(crate) DuplexStream);
 
 impl Sandbox {
+    /// Puts a directory first on a command's `PATH`.
+    #[cfg(feature = "wrap")]
+    pub(crate) async fn lead_path(
+        &self,
+        mut command: Command,
+        directory: &std::path::Path,
+    ) -> Result<Command> {
+        self.prepare_command(&mut command.spawn).await?;
+        let own = command.spawn.env.extract_if(.., |(name, _)| name == "PATH").last().map(|(_, path)| path);
+        let rest = own.or_else(|| self.0.layout.env.get(OsStr::new("PATH")).cloned()).unwrap_or_default();
+        Ok(command.env("PATH", [directory.into(), rest].join(OsStr::new(":"))))
+    }
+
     /// Runs a command to its end. It is killed if it writes more than 256 MiB to one stream.
     pub async fn run(&self, command: Command) -> Result<Output> {
         let mut child = self.spawn(command).await?;

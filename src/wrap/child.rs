@@ -195,7 +195,12 @@ impl Relay<'_> {
         hints::for_complaint(self.sandbox, text).iter().for_each(|hint| self.launcher.log.warn_once(hint));
     }
 
-    async fn feed(&self, mut stdin: ChildInput, requests: &mut queue::Receiver, mut refusals: queue::Receiver) {
+    async fn feed(
+        &self,
+        mut stdin: ChildInput,
+        requests: &mut queue::Receiver,
+        mut refusals: queue::Receiver,
+    ) {
         loop {
             let message = tokio::select! {
                 Some(refusal) = refusals.recv() => Some(refusal),
@@ -217,7 +222,9 @@ impl Relay<'_> {
         if let Some(id) = &id {
             let objection = match &self.state.borrow().pending {
                 pending if pending.contains_key(id) => Some("a request with this id is still being served"),
-                pending if pending.len() == MAX_PENDING => Some("10000 requests are waiting, which is the limit"),
+                pending if pending.len() == MAX_PENDING => {
+                    Some("10000 requests are waiting, which is the limit")
+                }
                 _ => None,
             };
             if let Some(objection) = objection {
@@ -307,7 +314,11 @@ impl Relay<'_> {
     }
 
     /// Ends the sandbox, and answers whoever still waits.
-    async fn conclude(&self, status: Result<ExitStatus>, mut requests: queue::Receiver) -> Result<(), Failure> {
+    async fn conclude(
+        &self,
+        status: Result<ExitStatus>,
+        mut requests: queue::Receiver,
+    ) -> Result<(), Failure> {
         let warnings = self.sandbox.take_warnings().await;
         warnings.iter().for_each(|warning| self.launcher.log.warn_once(warning));
         let state = self.state.send_replace(State::default());
@@ -323,14 +334,25 @@ impl Relay<'_> {
         outcome
     }
 
-    fn explain(&self, status: Result<ExitStatus>, cause: Option<Cause>, state: &State, warnings: Vec<String>) -> Failure {
+    fn explain(
+        &self,
+        status: Result<ExitStatus>,
+        cause: Option<Cause>,
+        state: &State,
+        warnings: Vec<String>,
+    ) -> Failure {
         let exit_code = status.as_ref().ok().filter(|it| it.killed.is_none()).map(|it| it.code);
         let when = if state.has_answered { "" } else { " before it was ready" };
         let error = match status {
             _ if cause == Some(Cause::Silence) => ErrorCode::NotRunning
-                .because(format!("the server did not answer within {} s", self.launcher.ready_timeout.as_secs_f64()))
+                .because(format!(
+                    "the server did not answer within {} s",
+                    self.launcher.ready_timeout.as_secs_f64()
+                ))
                 .advise("it must speak MCP on stdin and stdout, and --ready-timeout gives it longer"),
-            Ok(status) => ErrorCode::NotRunning.because(format!("the server exited with code {}{when}", status.code)),
+            Ok(status) => {
+                ErrorCode::NotRunning.because(format!("the server exited with code {}{when}", status.code))
+            }
             Err(error) => error,
         };
         let stderr = lock(&self.tail).text();

@@ -39,7 +39,13 @@ pub(super) struct Call {
 
 impl Exchange {
     pub fn new(launcher: Arc<Launcher>, input: queue::Sender, life: Life) -> Arc<Self> {
-        Arc::new(Self { launcher, life, input: Some(input).into(), calls: Mutex::default(), last_number: 0.into() })
+        Arc::new(Self {
+            launcher,
+            life,
+            input: Some(input).into(),
+            calls: Mutex::default(),
+            last_number: 0.into(),
+        })
     }
 
     pub fn call(self: &Arc<Self>) -> Call {
@@ -89,7 +95,8 @@ impl Exchange {
             Some(CANCELLED) => message.cancels().filter(is_subscription),
             Some(_) => message.id_at(NOTIFIED_SUBSCRIPTION),
         };
-        let Some(number) = owner.and_then(|id| id.number()).filter(|number| calls.contains_key(number)) else {
+        let Some(number) = owner.and_then(|id| id.number()).filter(|number| calls.contains_key(number))
+        else {
             return Some(message).filter(|it| it.method().is_some_and(|method| method != PROGRESS));
         };
         if message.method().is_none_or(|method| method == CANCELLED) {
@@ -103,7 +110,8 @@ impl Exchange {
     /// Stdio does not say which request a notification is about. With more than one open it could reach
     /// the wrong client, so then it goes to the log.
     pub fn pass_to_sole_call(&self, notification: Message) {
-        let is_about_a_call = notification.raw(NOTIFIED_SUBSCRIPTION).is_none() && notification.cancels().is_none();
+        let is_about_a_call =
+            notification.raw(NOTIFIED_SUBSCRIPTION).is_none() && notification.cancels().is_none();
         let calls = lock(&self.calls);
         let mut open = calls.values().filter(|(_, is_subscription)| !is_subscription);
         match (open.next(), open.next()) {
@@ -134,7 +142,8 @@ impl Call {
         if request.raw(OFFERED_TOKEN).is_some() {
             request.set(OFFERED_TOKEN, self.number);
         }
-        lock(&self.exchange.calls).insert(self.number, (self.inbox.clone(), request.method() == Some(LISTEN)));
+        lock(&self.exchange.calls)
+            .insert(self.number, (self.inbox.clone(), request.method() == Some(LISTEN)));
         let input = lock(&self.exchange.input).clone();
         self.is_refused = !match input {
             Some(input) => input.send(request).await,
@@ -144,7 +153,9 @@ impl Call {
 
     /// Ends with a response. Safe to cancel.
     pub async fn next(&mut self) -> Message {
-        if !self.is_refused && let Some(message) = self.events.recv().await {
+        if !self.is_refused
+            && let Some(message) = self.events.recv().await
+        {
             return message;
         }
         self.exchange.life.excuse().await.reply(&self.number.into())

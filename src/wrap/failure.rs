@@ -39,7 +39,8 @@ impl Failure {
 
     pub(super) fn reply(&self, id: &Id) -> Message {
         let mut reply = Message::error(id, INTERNAL_ERROR, &format!("tideyard: {}", self.words()));
-        let data = json!({"code": self.error.code().as_str(), "exitCode": self.exit_code, "stderr": self.stderr});
+        let data =
+            json!({"code": self.error.code().as_str(), "exitCode": self.exit_code, "stderr": self.stderr});
         reply.set(&["error", "data"], data);
         reply
     }

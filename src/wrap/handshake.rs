@@ -87,14 +87,18 @@ pub(super) async fn introduce(
             Some(DISCOVER_ID) => _ = initialize.take().map(|it| child.input.push(it)),
             Some(INITIALIZE_ID) if message.raw(&["result"]).is_some() => {
                 launcher.needs_handshake.store(true, Ordering::Relaxed);
-                child.input.push(Message::new(json!({"jsonrpc": "2.0", "method": "notifications/initialized"})));
+                child
+                    .input
+                    .push(Message::new(json!({"jsonrpc": "2.0", "method": "notifications/initialized"})));
                 return Ok((child, Some(message)));
             }
             // If this is our own word that it has died, its end follows.
             Some(INITIALIZE_ID) if child.input.is_closed() => {}
             Some(INITIALIZE_ID) => {
                 let reason = message.string(&["error", "message"]).unwrap_or_default();
-                return Err(ErrorCode::NotRunning.because(format!("the server refused `initialize`: {reason:.1000}")).into());
+                return Err(ErrorCode::NotRunning
+                    .because(format!("the server refused `initialize`: {reason:.1000}"))
+                    .into());
             }
             _ => {
                 let ping = message.request_id().filter(|_| message.method() == Some("ping"));
@@ -105,7 +109,8 @@ pub(super) async fn introduce(
 }
 
 fn offers_stateless(response: &Message) -> bool {
-    let versions = response.raw(&["result", "supportedVersions"]).or(response.raw(&["error", "data", "supported"]));
+    let versions =
+        response.raw(&["result", "supportedVersions"]).or(response.raw(&["error", "data", "supported"]));
     let mut offers = false;
     let _ = raw::items(versions.unwrap_or_default(), |version| {
         offers |= raw::string(version).is_some_and(|version| *version >= *STATELESS_REVISION);

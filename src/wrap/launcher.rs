@@ -1,7 +1,7 @@
 //! Starts a server's children, each in a sandbox of its own, and keeps count of them.
 
-use std::sync::{Arc, Mutex};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -64,8 +64,10 @@ impl Launcher {
 
     /// Shows that a sandbox can be had, and confines, before any client has come.
     pub async fn check(&self) -> Result<()> {
-        self.launch().await?.close().await;
-        Ok(())
+        let sandbox = self.launch().await?;
+        let installed = sandbox.installed(true).await;
+        sandbox.close().await;
+        installed
     }
 
     async fn launch(&self) -> Result<Sandbox> {

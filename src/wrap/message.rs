@@ -77,7 +77,8 @@ impl Frame {
             return Ok(Self { messages: vec![Message::parse(text)?], is_batch: false });
         }
         let mut items = Vec::new();
-        json::items(&text, |item| items.extend((items.len() <= MAX_BATCH).then_some(item))).map_err(not_json)?;
+        json::items(&text, |item| items.extend((items.len() <= MAX_BATCH).then_some(item)))
+            .map_err(not_json)?;
         if items.is_empty() || items.len() > MAX_BATCH {
             return Err(error_reply(Value::Null, INVALID_REQUEST, "a batch holds from 1 to 1024 messages"));
         }

@@ -17,8 +17,10 @@
 //! ```
 
 mod activity;
+mod arguments;
 mod bridge;
 mod child;
+mod copy;
 mod exchange;
 pub(crate) mod failure;
 mod handshake;
@@ -29,6 +31,7 @@ pub(crate) mod launcher;
 mod log;
 mod message;
 mod middleware;
+mod package;
 mod pool;
 mod program;
 mod queue;
@@ -135,6 +138,7 @@ impl Server {
 
     /// Finds the mistakes that need no sandbox to be found.
     pub(crate) fn check(&self) -> Result<()> {
+        self.package().map(|(_, request)| request).transpose()?;
         self.tool_filter().map(drop)
     }
 

@@ -63,7 +63,8 @@ impl Pool {
         if let Some(lane) = self.find(request) {
             return Ok(lane);
         }
-        let (child, greeting) = handshake::introduce(&self.launcher, self.launcher.start().await?, request).await?;
+        let (child, greeting) =
+            handshake::introduce(&self.launcher, self.launcher.start().await?, request).await?;
         Ok(self.adopt(child, greeting, request).await)
     }
 
@@ -72,8 +73,10 @@ impl Pool {
         let Child { input, mut output, life, .. } = child;
         let exchange = Exchange::new(self.launcher.clone(), input, life);
         let key = if greeting.is_some() { key_of(request) } else { ANY.into() };
-        let bridge = greeting.map(|greeting| Bridge::new(exchange.clone(), greeting, request, self.is_shared));
-        let lane = Arc::new(Lane { activity: Activity::new(), exchange: exchange.clone(), bridge: bridge.clone() });
+        let bridge =
+            greeting.map(|greeting| Bridge::new(exchange.clone(), greeting, request, self.is_shared));
+        let lane =
+            Arc::new(Lane { activity: Activity::new(), exchange: exchange.clone(), bridge: bridge.clone() });
         tokio::spawn(async move {
             while let Some(message) = output.recv().await {
                 match (exchange.route(message), &bridge) {
@@ -107,7 +110,9 @@ impl Pool {
 /// A server of 2026-07-28 has said something that it has not tied to any request.
 fn unclaimed(exchange: &Exchange, message: &Message) {
     match message.request_id() {
-        Some(id) => exchange.reply(Message::error(id, METHOD_NOT_FOUND, "clients of 2026-07-28 take no requests")),
+        Some(id) => {
+            exchange.reply(Message::error(id, METHOD_NOT_FOUND, "clients of 2026-07-28 take no requests"))
+        }
         None => exchange.pass_to_sole_call(message.clone()),
     }
 }

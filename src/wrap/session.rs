@@ -145,7 +145,9 @@ impl Client<'_> {
     async fn excuse(self, mut failure: Failure, mut frames: mpsc::Receiver<Input>) -> Result<(), Failure> {
         let patience = |failure: &Failure| if failure.was_told { REQUESTS_UNDER_WAY } else { LAST_REQUEST };
         let end = tokio::time::Instant::now() + LAST_REQUEST;
-        while tokio::time::Instant::now() < end && let Ok(Some(input)) = timeout(patience(&failure), frames.recv()).await {
+        while tokio::time::Instant::now() < end
+            && let Ok(Some(input)) = timeout(patience(&failure), frames.recv()).await
+        {
             self.open(input).await.iter().for_each(|message| self.refuse(message, &mut failure));
         }
         Err(failure)
@@ -209,7 +211,10 @@ impl<'a> Session<'a> {
             let mut messages = self.client.open(input).await.into_iter();
             while let Some(message) = messages.next() {
                 if let Err(mut failure) = self.take(&message).await {
-                    [message].into_iter().chain(messages).for_each(|it| self.client.refuse(&it, &mut failure));
+                    [message]
+                        .into_iter()
+                        .chain(messages)
+                        .for_each(|it| self.client.refuse(&it, &mut failure));
                     return Err(failure);
                 }
             }

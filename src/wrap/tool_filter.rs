@@ -14,7 +14,10 @@ pub(super) struct ToolFilter {
 impl ToolFilter {
     pub fn new(allowed: &[String], denied: &[String]) -> Result<Self> {
         // Some servers find a tool whatever its case, so a denial must too.
-        Ok(Self { allowed: globs("--allow-tool", allowed, false)?, denied: globs("--deny-tool", denied, true)? })
+        Ok(Self {
+            allowed: globs("--allow-tool", allowed, false)?,
+            denied: globs("--deny-tool", denied, true)?,
+        })
     }
 
     /// The flag that stands against the tool which this object names.
@@ -48,9 +51,12 @@ fn globs(flag: &str, patterns: &[String], any_case: bool) -> Result<GlobSet> {
 
 impl Middleware for ToolFilter {
     async fn to_server(&self, message: &mut Message) -> Verdict {
-        let params = (message.method() == Some("tools/call")).then(|| message.raw(&["params"]).unwrap_or("{}"));
+        let params =
+            (message.method() == Some("tools/call")).then(|| message.raw(&["params"]).unwrap_or("{}"));
         match params.and_then(|params| self.objection(params)) {
-            Some((tool, flag)) => Verdict::Refuse(format!("the tool {tool} is not available, because of {flag}")),
+            Some((tool, flag)) => {
+                Verdict::Refuse(format!("the tool {tool} is not available, because of {flag}"))
+            }
             None => Verdict::Pass,
         }
     }

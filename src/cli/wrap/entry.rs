@@ -37,13 +37,16 @@ fn scalar(value: &Value) -> Option<String> {
 
 impl Entry {
     pub fn fault(&self, cause: impl Display) -> Error {
-        let (place, cause) = (format!("{}: server `{:.64}`: ", self.file.display(), self.name), cause.to_string());
+        let (place, cause) =
+            (format!("{}: server `{:.64}`: ", self.file.display(), self.name), cause.to_string());
         ErrorCode::InvalidArgument.because([&place, cause.strip_prefix(&place).unwrap_or(&cause)].concat())
     }
 
     pub fn kind(&self) -> Kind {
         match &self.value {
-            entry if entry["command"].is_null() && URLS.iter().any(|key| !entry[key].is_null()) => Kind::Remote,
+            entry if entry["command"].is_null() && URLS.iter().any(|key| !entry[key].is_null()) => {
+                Kind::Remote
+            }
             entry if entry["disabled"] == true || entry["enabled"] == false => Kind::Disabled,
             _ => Kind::Local,
         }
@@ -56,15 +59,21 @@ impl Entry {
     pub fn text(&self, key: &str) -> Result<Option<String>> {
         match &self.value[key] {
             Value::Null => Ok(None),
-            value => value.as_str().map(|it| Some(it.into())).ok_or_else(|| self.fault(format!("`{key}` must be a string"))),
+            value => value
+                .as_str()
+                .map(|it| Some(it.into()))
+                .ok_or_else(|| self.fault(format!("`{key}` must be a string"))),
         }
     }
 
     /// The program and its arguments, as they are written.
     pub fn words(&self) -> Result<Vec<String>> {
-        let keys = self.value.as_object().ok_or_else(|| self.fault("expected an object with a `command`"))?.keys();
+        let keys =
+            self.value.as_object().ok_or_else(|| self.fault("expected an object with a `command`"))?.keys();
         for key in keys.filter(|key| !KEYS.contains(&key.as_str())) {
-            let is_slip = |known: &&&str| strsim::damerau_levenshtein(known, &key.to_lowercase()) <= known.len() / 7 + 1;
+            let is_slip = |known: &&&str| {
+                strsim::damerau_levenshtein(known, &key.to_lowercase()) <= known.len() / 7 + 1
+            };
             if let Some(meant) = KEYS.iter().find(is_slip) {
                 return Err(self.fault(format!("unknown key `{key:.64}`; did you mean `{meant}`?")));
             }
@@ -77,7 +86,8 @@ impl Entry {
         };
         let arguments = arguments.ok_or_else(|| self.fault("`args` must be a list of strings"))?;
         // Cursor takes a whole line as the command.
-        let is_line = !command.contains(['"', '\'', '\\', '$']) && !paths::expand_home(command.as_ref()).exists();
+        let is_line =
+            !command.contains(['"', '\'', '\\', '$']) && !paths::expand_home(command.as_ref()).exists();
         Ok(match arguments.is_empty() && is_line {
             true => command.split_whitespace().map(String::from).collect(),
             false => [command].into_iter().chain(arguments).collect(),
@@ -94,8 +104,11 @@ impl Entry {
 
     /// Its `sandbox` object, with each key spelled as the flag is.
     pub fn sandbox(&self) -> Result<Map<String, Value>> {
-        let Some(object) = self.value.get("sandbox").filter(|it| !it.is_null()) else { return Ok(Map::new()) };
-        let object = object.as_object().ok_or_else(|| self.fault("`sandbox` must be an object of settings"))?;
+        let Some(object) = self.value.get("sandbox").filter(|it| !it.is_null()) else {
+            return Ok(Map::new());
+        };
+        let object =
+            object.as_object().ok_or_else(|| self.fault("`sandbox` must be an object of settings"))?;
         let mut settings = Map::new();
         for (key, value) in object {
             if settings.insert(key.replace('_', "-"), value.clone()).is_some() {
@@ -130,10 +143,14 @@ impl Entry {
                 ("workspaceFolderBasename", "") => project().file_name().unwrap_or_default().into(),
                 ("userHome", "") => paths::home().unwrap_or_default().into(),
                 ("pathSeparator" | "/", "") => "/".into(),
-                ("env", variable) if !variable.is_empty() && !variable.starts_with('-') => std::env::var_os(variable)
-                    .ok_or_else(|| self.fault(format!("it uses ${{{name:.64}}}, but that variable is not set; set it")))?,
+                ("env", variable) if !variable.is_empty() && !variable.starts_with('-') => {
+                    std::env::var_os(variable).ok_or_else(|| {
+                        self.fault(format!("it uses ${{{name:.64}}}, but that variable is not set; set it"))
+                    })?
+                }
                 ("input", id) if !id.is_empty() && !id.starts_with('-') => {
-                    let advice = "write the value or ${env:NAME} there, or give the editor what --print-config prints";
+                    let advice =
+                        "write the value or ${env:NAME} there, or give the editor what --print-config prints";
                     return Err(self.fault(format!("only an editor can ask for ${{{name:.64}}}; {advice}")));
                 }
                 _ => {
@@ -159,20 +176,24 @@ impl Entry {
         let mut sandbox = self.sandbox()?;
         sandbox.values_mut().try_for_each(|value| expand_all(value, &expand))?;
         let mut take = |key: &str| {
-            let list = sandbox.shift_remove(key).map_or(Vec::new(), |it| it.as_array().cloned().unwrap_or(vec![it]));
+            let list =
+                sandbox.shift_remove(key).map_or(Vec::new(), |it| it.as_array().cloned().unwrap_or(vec![it]));
             let texts = list.iter().map(|it| it.as_str().map(String::from)).collect::<Option<Vec<_>>>();
             texts.ok_or_else(|| self.fault(format!("`sandbox`: `{key}` takes strings")))
         };
         let ready_timeout = take("ready-timeout")?.pop().map(|it| units::time_limit(&it)).transpose();
         let own = ServerFlags {
             name: Some(self.name.clone()),
-            ready_timeout: ready_timeout.map_err(|cause| self.fault(format!("`sandbox`: `ready-timeout`: {cause}")))?,
+            ready_timeout: ready_timeout
+                .map_err(|cause| self.fault(format!("`sandbox`: `ready-timeout`: {cause}")))?,
             allow_tool: take("allow-tool")?,
             deny_tool: take("deny-tool")?,
             ..ServerFlags::default()
         };
         if self.sandbox()?.get("allow-tool").is_some() && own.allow_tool.is_empty() {
-            return Err(self.fault("`sandbox`: `allow-tool` is empty; name the tools, or remove it to allow all"));
+            return Err(
+                self.fault("`sandbox`: `allow-tool` is empty; name the tools, or remove it to allow all")
+            );
         }
         let settings = Settings::from_json(&sandbox, self.directory());
         Ok((own, settings.map_err(|cause| self.fault(format!("`sandbox`: {cause}")))?))
@@ -180,7 +201,8 @@ impl Entry {
 
     pub fn plan(&self) -> Result<Plan> {
         let expand = |text: &str| self.expand(text);
-        let command = self.words()?.iter().map(|it| Ok(expand(it)?.into())).collect::<Result<Vec<OsString>>>()?;
+        let command =
+            self.words()?.iter().map(|it| Ok(expand(it)?.into())).collect::<Result<Vec<OsString>>>()?;
         let variable = |(name, value): (String, String)| Ok((name.into(), expand(&value)?.into()));
         let env = self.variables()?.into_iter().map(variable).collect::<Result<_>>()?;
         let (mut own, settings) = self.flags(expand)?;
@@ -191,7 +213,8 @@ impl Entry {
         let parser = Args::augment_args(clap::Command::new("wrap").disable_help_flag(true));
         let inner = parser.try_get_matches_from(&command[1..]).and_then(|it| Args::from_arg_matches(&it));
         let inner = inner.ok().filter(|it| it.mcp_config.is_none() && it.http.listen.is_none());
-        let inner = inner.ok_or_else(|| self.fault("it runs `tideyard wrap`, but not as `wrap [FLAGS] -- CMD`"))?;
+        let inner =
+            inner.ok_or_else(|| self.fault("it runs `tideyard wrap`, but not as `wrap [FLAGS] -- CMD`"))?;
         let (own, settings) = (own.over(inner.own), inner.settings.over(settings));
         Ok(Plan { command: inner.command, own, settings, env: environment::unprefixed(env) })
     }
@@ -199,6 +222,8 @@ impl Entry {
 
 /// Whether `--print-config` has been here before.
 pub(super) fn is_wrapped(words: &[impl AsRef<Path>]) -> bool {
-    let is_us = |program: &Path| program.ends_with("tideyard") || crate::cli::own_path().is_ok_and(|own| own == program);
+    let is_us = |program: &Path| {
+        program.ends_with("tideyard") || crate::cli::own_path().is_ok_and(|own| own == program)
+    };
     matches!(words, [program, verb, ..] if is_us(program.as_ref()) && verb.as_ref() == Path::new("wrap"))
 }

@@ -28,9 +28,11 @@ pub(super) fn handed_over() -> Variables {
 /// Reads a `.env` file. Nothing in it is expanded.
 pub(super) fn read(path: &Path) -> Result<Variables> {
     let text = read_text("--env-file", &super::absolute(path))?;
-    let lines = text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+    let lines =
+        text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
     // The message never shows the line, which may be a secret.
-    let fault = |number| Error::invalid(format!("{}:{number}: expected KEY=VALUE on one line", path.display()));
+    let fault =
+        |number| Error::invalid(format!("{}:{number}: expected KEY=VALUE on one line", path.display()));
     lines.map(|(line, number)| assignment(line).ok_or_else(|| fault(number))).collect()
 }
 

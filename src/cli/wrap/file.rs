@@ -7,8 +7,8 @@ use jsonc_parser::ast;
 use jsonc_parser::{CollectOptions, ParseOptions};
 use serde_json::{Map, Value};
 
-use super::entry::{Entry, Kind};
 use super::Args;
+use super::entry::{Entry, Kind};
 use crate::cli::say;
 use crate::error::{Error, Result, suggestion};
 use crate::policy::read_text;
@@ -31,15 +31,21 @@ impl File {
             Error::invalid(format!("{}:{line}: {cause}", path.display()))
         };
         // Without its comma, `["-y" "x"]` could be meant as one word.
-        let options = ParseOptions { allow_missing_commas: false, allow_extended_string_escapes: false, ..Default::default() };
+        let options = ParseOptions {
+            allow_missing_commas: false,
+            allow_extended_string_escapes: false,
+            ..Default::default()
+        };
         let parsed = jsonc_parser::parse_to_ast(&text, &CollectOptions::default(), &options)
             .map_err(|error| at(error.range().start, format!("not valid JSON: {}", error.kind())))?;
-        let tree = parsed.value.ok_or_else(|| at(0, "the file is empty; it needs an `mcpServers` object".into()))?;
+        let tree =
+            parsed.value.ok_or_else(|| at(0, "the file is empty; it needs an `mcpServers` object".into()))?;
         let written = as_written(&tree).map_err(|(offset, cause)| at(offset, cause))?;
         let mut entries = Vec::<Entry>::new();
         for (place, list) in PLACES.iter().filter_map(|place| Some((place, written.pointer(place)?))) {
             let fault = |cause| Error::invalid(format!("{}: {cause}", path.display()));
-            let misshapen = || fault(format!("`{}` must be an object, with each server under its name", &place[1..]));
+            let misshapen =
+                || fault(format!("`{}` must be an object, with each server under its name", &place[1..]));
             for (name, entry) in list.as_object().ok_or_else(misshapen)? {
                 if entries.iter().any(|other| other.name == *name) {
                     return Err(fault(format!("two servers are called `{name:.64}`; rename one")));
@@ -49,15 +55,23 @@ impl File {
         }
         if PLACES.iter().all(|place| written.pointer(place).is_none()) {
             let keys = written.as_object().into_iter().flat_map(Map::keys);
-            let hint = keys.map(|key| suggestion(key, ["mcpServers", "servers"])).find(|hint| !hint.is_empty());
-            return Err(at(0, format!("there is no `mcpServers` or `servers` object{}", hint.unwrap_or_default())));
+            let hint =
+                keys.map(|key| suggestion(key, ["mcpServers", "servers"])).find(|hint| !hint.is_empty());
+            return Err(at(
+                0,
+                format!("there is no `mcpServers` or `servers` object{}", hint.unwrap_or_default()),
+            ));
         }
         Ok(Self { document: tree.into(), entries, path: path.into() })
     }
 
     /// The entries that `--server` picks: one, or all.
     pub fn chosen(&self, args: &Args) -> Result<Vec<&Entry>> {
-        let chosen: Vec<_> = self.entries.iter().filter(|it| args.server.as_ref().is_none_or(|name| it.name == *name)).collect();
+        let chosen: Vec<_> = self
+            .entries
+            .iter()
+            .filter(|it| args.server.as_ref().is_none_or(|name| it.name == *name))
+            .collect();
         let Some(name) = args.server.as_ref().filter(|_| chosen.is_empty()) else { return Ok(chosen) };
         let names: Vec<_> = self.entries.iter().map(|it| it.name.as_str()).collect();
         Err(Error::invalid(format!(
@@ -80,12 +94,20 @@ impl File {
         }
         let names = local.iter().map(|it| it.name.as_str()).collect::<Vec<_>>().join(", ");
         if local.is_empty() {
-            return Err(Error::invalid(format!("{} has no server with a `command` to run", self.path.display())));
+            return Err(Error::invalid(format!(
+                "{} has no server with a `command` to run",
+                self.path.display()
+            )));
         } else if local.len() > 1 && args.http.listen.is_none() {
-            return Err(Error::invalid(format!("stdio carries one server; pick one of {names} with --server, or serve all with --listen")));
+            return Err(Error::invalid(format!(
+                "stdio carries one server; pick one of {names} with --server, or serve all with --listen"
+            )));
         }
-        let hidden: Vec<_> = self.entries.iter().filter_map(Entry::env_file).chain([self.path.clone()]).collect();
-        let server = |entry: &Entry| entry.plan()?.under(args).into_server(&hidden).map_err(|error| entry.fault(error));
+        let hidden: Vec<_> =
+            self.entries.iter().filter_map(Entry::env_file).chain([self.path.clone()]).collect();
+        let server = |entry: &Entry| {
+            entry.plan()?.under(args).into_server(&hidden).map_err(|error| entry.fault(error))
+        };
         local.into_iter().map(server).collect()
     }
 }

@@ -110,29 +110,40 @@ struct Plan {
 
 impl Plan {
     fn under(self, args: &Args) -> Self {
-        Self { own: args.own.clone().over(self.own), settings: args.settings.clone().over(self.settings), ..self }
+        Self {
+            own: args.own.clone().over(self.own),
+            settings: args.settings.clone().over(self.settings),
+            ..self
+        }
     }
 
     /// `hidden` are files with other servers' secrets.
     fn into_server(mut self, hidden: &[PathBuf]) -> Result<Server> {
-        let from_files = self.own.env_file.iter().map(|file| environment::read(file)).collect::<Result<Vec<_>>>()?;
+        let from_files =
+            self.own.env_file.iter().map(|file| environment::read(file)).collect::<Result<Vec<_>>>()?;
         for (name, value) in from_files.into_iter().flatten().chain(self.env) {
             check_variable(&name, &value)?;
             self.settings.env.push([name, value].join("=".as_ref()));
         }
         let mut policy = load_policy(self.settings, Settings::default())?;
-        policy.hidden_files.extend(hidden.iter().cloned().chain(self.own.env_file.iter().map(|it| absolute(it))));
+        policy
+            .hidden_files
+            .extend(hidden.iter().cloned().chain(self.own.env_file.iter().map(|it| absolute(it))));
         let Some((program, arguments)) = self.command.split_first().filter(|(it, _)| !it.is_empty()) else {
             return Err(Error::invalid("the server's command is empty; name its program"));
         };
-        let mut server = Server::new(policy, crate::Command::new(program).args(arguments)).refresh(self.own.refresh);
+        let mut server =
+            Server::new(policy, crate::Command::new(program).args(arguments)).refresh(self.own.refresh);
         server = self.own.name.into_iter().fold(server, Server::name);
         server = self.own.ready_timeout.into_iter().fold(server, Server::ready_timeout);
         server = self.own.allow_tool.into_iter().fold(server, Server::allow_tool);
         server = self.own.deny_tool.into_iter().fold(server, Server::deny_tool);
         server.directory = self.own.cwd.as_deref().map(absolute);
         if let Some(directory) = server.directory.as_ref().filter(|it| !it.is_dir()) {
-            return Err(Error::invalid(format!("--cwd {}: name a directory that exists", directory.display())));
+            return Err(Error::invalid(format!(
+                "--cwd {}: name a directory that exists",
+                directory.display()
+            )));
         }
         server.check().map(|()| server)
     }
@@ -151,7 +162,8 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     let mut servers = match &file {
         Some(file) => file.servers(&args)?,
         None => {
-            let plan = Plan { command: args.command.clone(), env: environment::handed_over(), ..Plan::default() };
+            let plan =
+                Plan { command: args.command.clone(), env: environment::handed_over(), ..Plan::default() };
             vec![plan.under(&args).into_server(&[])?]
         }
     };
@@ -164,7 +176,8 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     };
     let mut launcher = None;
     let serve = async {
-        let source = async { Source::started(launcher.insert(Launcher::prepare(&server).await?).clone()).await };
+        let source =
+            async { Source::started(launcher.insert(Launcher::prepare(&server).await?).clone()).await };
         match source.await {
             // The log has the cause already.
             Ok(source) => Ok(serve_streams(source, stdin(), stdout()).await.map_or(1, |()| 0)),

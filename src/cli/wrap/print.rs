@@ -22,7 +22,10 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
     let Some(file) = file else {
         let server = Plan { command: args.command.clone(), ..Plan::default() }.under(args).into_server(&[])?;
         let mut words = args.command.iter().map(text).collect::<Result<Vec<_>>>()?;
-        server.own_files().into_iter().try_for_each(|(place, path)| text(path).map(|it| words[place] = it))?;
+        server
+            .own_files()
+            .into_iter()
+            .try_for_each(|(place, path)| text(path).map(|it| words[place] = it))?;
         suggest_roots(&server);
         let entry = match args.http.listen {
             Some(address) => over_http(address, &args.http)?,
@@ -32,17 +35,23 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
     };
     let mut document = file.document.clone();
     for entry in file.chosen(args)? {
-        let Some(printed) = document.pointer_mut(entry.place).map(|list| &mut list[&entry.name]) else { continue };
+        let Some(printed) = document.pointer_mut(entry.place).map(|list| &mut list[&entry.name]) else {
+            continue;
+        };
         match args.http.listen {
             _ if entry.kind() == Kind::Remote => say(format!("warning: {}: {REMOTE}", entry.name)),
             Some(_) if entry.kind() == Kind::Disabled => {}
             Some(address) => {
                 *printed = over_http(address, &args.http)?;
-                printed["url"] = format!("{}{}/mcp", args.http.url(address), listen::path_of(&entry.name)).into();
+                printed["url"] =
+                    format!("{}{}/mcp", args.http.url(address), listen::path_of(&entry.name)).into();
             }
-            None if is_wrapped(&entry.words()?) => say(format!("{} is wrapped already, and stays as it is", entry.name)),
+            None if is_wrapped(&entry.words()?) => {
+                say(format!("{} is wrapped already, and stays as it is", entry.name))
+            }
             None => {
-                let (mut wrapped, kept) = (route(entry, args)?, printed.as_object().cloned().unwrap_or_default());
+                let (mut wrapped, kept) =
+                    (route(entry, args)?, printed.as_object().cloned().unwrap_or_default());
                 let is_replaced = |key: &str| ["command", "args", "env", "envFile", "sandbox"].contains(&key);
                 wrapped.extend(kept.into_iter().filter(|(key, _)| !is_replaced(key)));
                 *printed = wrapped.into();
@@ -65,7 +74,10 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     let is_overridden = |key: &str| match key {
         "network" | "allow-host" if *closes == Some(true) || *opens == Some(false) => true,
         "no-network" if *opens == Some(true) || !args.settings.allow_host.is_empty() => true,
-        _ => given.iter().any(|(name, _)| name == key) && !known.iter().any(|it| it.get_long() == Some(key) && is_list(it)),
+        _ => {
+            given.iter().any(|(name, _)| name == key)
+                && !known.iter().any(|it| it.get_long() == Some(key) && is_list(it))
+        }
     };
     let mut own = entry.sandbox()?;
     own.insert("name".into(), entry.name.clone().into());
@@ -76,7 +88,9 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
         let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let values = match &value {
             Value::Array(list) => list.iter().map(plain).collect(),
-            Value::Object(variables) => variables.iter().map(|(name, it)| format!("{name}={}", plain(it))).collect(),
+            Value::Object(variables) => {
+                variables.iter().map(|(name, it)| format!("{name}={}", plain(it))).collect()
+            }
             single => vec![plain(single)],
         };
         let is_path = known.iter().any(|it| it.get_long() == Some(&key) && takes_path(it));
@@ -90,7 +104,11 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     over_stdio(flags, entry.words()?, entry.variables()?)
 }
 
-fn over_stdio(flags: Vec<Flag>, command: Vec<String>, own: Vec<(String, String)>) -> Result<Map<String, Value>> {
+fn over_stdio(
+    flags: Vec<Flag>,
+    command: Vec<String>,
+    own: Vec<(String, String)>,
+) -> Result<Map<String, Value>> {
     let (mut words, mut env) = (vec!["wrap".to_owned()], Map::new());
     for name in LOCATIONS {
         env.extend(std::env::var_os(name).map(text).transpose()?.map(|value| ((*name).into(), value.into())));
@@ -101,7 +119,8 @@ fn over_stdio(flags: Vec<Flag>, command: Vec<String>, own: Vec<(String, String)>
             ("env", Some(variable)) => match variable.split_once('=') {
                 Some((name, value)) => _ = hand_over(name, value.into()),
                 None => {
-                    let unset = || Error::invalid(format!("--env {variable}: that variable is not set; set it"));
+                    let unset =
+                        || Error::invalid(format!("--env {variable}: that variable is not set; set it"));
                     hand_over(&variable, text(std::env::var_os(&variable).ok_or_else(unset)?)?);
                 }
             },
@@ -120,7 +139,10 @@ fn over_stdio(flags: Vec<Flag>, command: Vec<String>, own: Vec<(String, String)>
 
 /// The flags that say how one server runs.
 fn known_flags() -> Vec<Arg> {
-    Settings::augment_args(ServerFlags::augment_args(clap::Command::new(""))).get_arguments().cloned().collect()
+    Settings::augment_args(ServerFlags::augment_args(clap::Command::new("")))
+        .get_arguments()
+        .cloned()
+        .collect()
 }
 
 fn is_list(flag: &Arg) -> bool {
@@ -133,11 +155,13 @@ fn takes_path(flag: &Arg) -> bool {
 
 /// Those that are on our own command line, with their paths made absolute.
 fn given_flags() -> Result<Vec<Flag>> {
-    let matches = Args::augment_args(clap::Command::new("")).try_get_matches_from(std::env::args_os().skip(1));
+    let matches =
+        Args::augment_args(clap::Command::new("")).try_get_matches_from(std::env::args_os().skip(1));
     let (matches, mut flags) = (matches.map_err(Error::invalid)?, Vec::new());
     for flag in known_flags() {
         let (id, name) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
-        let values = matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine));
+        let values =
+            matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine));
         for value in values.into_iter().flatten() {
             let value = if takes_path(&flag) { text(absolute(Path::new(value)))? } else { text(value)? };
             flags.push((name.into(), Some(value).filter(|_| flag.get_action().takes_values())));

@@ -5,6 +5,8 @@
 
 mod cargo;
 mod layouts;
+#[cfg(feature = "wrap")]
+pub(crate) mod npm;
 pub(crate) mod pip;
 mod program;
 

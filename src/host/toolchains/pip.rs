@@ -160,7 +160,7 @@ impl Finder<'_> {
     }
 }
 
-fn read_trusted(untrusted: &Untrusted, path: &Path) -> Option<Vec<u8>> {
+pub(super) fn read_trusted(untrusted: &Untrusted, path: &Path) -> Option<Vec<u8>> {
     read_bounded(&untrusted.trusted(path)?.real, MAX_FILE_BYTES)
 }
 

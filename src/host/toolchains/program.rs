@@ -30,7 +30,8 @@ impl Finder<'_> {
         if is_shown || is_system_path(&program.real) {
             return;
         }
-        let directory = if program.is_directory { &program.real } else { program.real.parent().unwrap_or(path) };
+        let directory =
+            if program.is_directory { &program.real } else { program.real.parent().unwrap_or(path) };
         let is = |extensions: &[&str], interpreter, mark| match program.is_directory {
             true => directory.join(mark).exists(),
             false => has_extension(&program.real, extensions) || shebang.contains(interpreter),
@@ -64,8 +65,11 @@ impl Finder<'_> {
         let Some(project) = venv.parent().filter(|it| self.is_narrow(it)) else { return };
         let files = children(&venv.join("lib")).flat_map(|python| children(&python.join("site-packages")));
         for file in files.filter(|file| has_extension(file, &["pth"])) {
-            let text = String::from_utf8(read_bounded(&file, 1 << 16).unwrap_or_default()).unwrap_or_default();
-            let named = text.lines().map(|it| if it.starts_with("import __editable__") { project } else { Path::new(it) });
+            let text =
+                String::from_utf8(read_bounded(&file, 1 << 16).unwrap_or_default()).unwrap_or_default();
+            let named = text
+                .lines()
+                .map(|it| if it.starts_with("import __editable__") { project } else { Path::new(it) });
             for directory in named.filter_map(|it| self.untrusted.trusted(it)).collect::<Vec<_>>() {
                 if directory.real.starts_with(project) {
                     self.add_python(&directory.real);
@@ -75,7 +79,9 @@ impl Finder<'_> {
     }
 
     fn add_python(&mut self, directory: &Path) {
-        self.add_neighbours(directory, |path| has_extension(path, &["py"]) || path.join("__init__.py").is_file());
+        self.add_neighbours(directory, |path| {
+            has_extension(path, &["py"]) || path.join("__init__.py").is_file()
+        });
     }
 
     fn add_javascript(&mut self, directory: &Path) {
@@ -86,7 +92,8 @@ impl Finder<'_> {
         above.iter().for_each(|it| self.add_unlinked(&it.join("node_modules")));
         if let Some(root) = above.iter().find(|it| it.join("package.json").is_file()) {
             let own = directory.strip_prefix(root).ok().and_then(|rest| rest.iter().next());
-            let names = JAVASCRIPT_DIRECTORIES.iter().chain(&["package.json", "tsconfig.json"]).map(AsRef::as_ref);
+            let names =
+                JAVASCRIPT_DIRECTORIES.iter().chain(&["package.json", "tsconfig.json"]).map(AsRef::as_ref);
             names.chain(own).for_each(|name| self.add_unlinked(&root.join(name)));
         }
         self.add_neighbours(directory, |path| has_extension(path, JAVASCRIPT));
@@ -94,13 +101,17 @@ impl Finder<'_> {
 
     fn add_neighbours(&mut self, directory: &Path, is_code: impl Fn(&Path) -> bool) {
         if self.is_narrow(directory) {
-            children(directory).filter(|it| is_code(it)).take(MAX_NEIGHBOURS).for_each(|it| self.add_unlinked(&it));
+            children(directory)
+                .filter(|it| is_code(it))
+                .take(MAX_NEIGHBOURS)
+                .for_each(|it| self.add_unlinked(&it));
         }
     }
 
     /// The server's author could have pointed a link anywhere.
     fn add_unlinked(&mut self, path: &Path) {
-        let is_plain = |it: &Resolved| it.links.is_empty() && self.is_narrow(&it.real) && !self.is_shown(&it.real);
+        let is_plain =
+            |it: &Resolved| it.links.is_empty() && self.is_narrow(&it.real) && !self.is_shown(&it.real);
         if let Some(resolved) = self.untrusted.trusted(path).filter(is_plain) {
             self.show(resolved);
         }
@@ -114,6 +125,10 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
 /// What follows `#!` on the first line.
 fn shebang(program: &Resolved) -> Option<String> {
     let mut start = Vec::new();
-    File::open(program.real.is_file().then_some(&program.real)?).ok()?.take(256).read_to_end(&mut start).ok()?;
+    File::open(program.real.is_file().then_some(&program.real)?)
+        .ok()?
+        .take(256)
+        .read_to_end(&mut start)
+        .ok()?;
     Some(String::from_utf8_lossy(start.strip_prefix(b"#!")?).lines().next()?.to_owned())
 }

@@ -53,7 +53,12 @@ fn rank(level: &str) -> Option<usize> {
 
 impl Desk {
     pub fn new(exchange: Arc<Exchange>, is_shared: bool, takes_turns: bool) -> Self {
-        Self { exchange, is_shared, turns: (is_shared && takes_turns).then(Default::default), state: Mutex::default() }
+        Self {
+            exchange,
+            is_shared,
+            turns: (is_shared && takes_turns).then(Default::default),
+            state: Mutex::default(),
+        }
     }
 
     pub async fn take_turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
@@ -123,7 +128,8 @@ impl Desk {
                     }
                 }
                 None if is_roots => state.held.push((question, BTreeSet::new())),
-                _ => self.refuse(&question, "a client of 2026-07-28 can be asked only while it waits for a call"),
+                _ => self
+                    .refuse(&question, "a client of 2026-07-28 can be asked only while it waits for a call"),
             }
         }
         let stuck: BTreeSet<u64> = contested.iter().flat_map(|(_, candidates)| candidates).copied().collect();
@@ -146,10 +152,15 @@ impl Desk {
         let (state, level) = (lock(&self.state), message.string(&["params", "level"]));
         let running = || state.seats.values().filter(|it| !it.is_parked);
         let wants = |it: &&Occupant| {
-            it.log_level.as_deref().and_then(rank).is_some_and(|least| level.as_deref().and_then(rank) >= Some(least))
+            it.log_level
+                .as_deref()
+                .and_then(rank)
+                .is_some_and(|least| level.as_deref().and_then(rank) >= Some(least))
         };
         match running().find(wants) {
-            Some(owner) if !self.is_shared || running().count() == 1 => self.exchange.notify(&owner.inbox, message),
+            Some(owner) if !self.is_shared || running().count() == 1 => {
+                self.exchange.notify(&owner.inbox, message)
+            }
             _ => self.exchange.log_unsent(&message),
         }
     }

@@ -49,7 +49,8 @@ impl Flight {
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        let unseen: Vec<_> = std::iter::from_fn(|| self.call.try_next()).filter(Message::is_request).collect();
+        let unseen: Vec<_> =
+            std::iter::from_fn(|| self.call.try_next()).filter(Message::is_request).collect();
         self.desk.leave(&self.call, self.questions.drain(..).map(|(_, question)| question).chain(unseen));
     }
 }
@@ -76,7 +77,11 @@ impl Bridge {
         self.desk.seat(&flight.call, Occupant { subject, can_ask, log_level, is_parked: false, inbox });
         flight.questions.retain(|(key, question)| {
             let answer = request.raw(&[ANSWERS, &[key]].concat()).filter(|answer| answer.starts_with('{'));
-            question.request_id().zip(answer).map(|(id, it)| self.exchange.tell(Message::result(id, it))).is_none()
+            question
+                .request_id()
+                .zip(answer)
+                .map(|(id, it)| self.exchange.tell(Message::result(id, it)))
+                .is_none()
         });
         let (mut request, mut end_of_turn) = (Some(request), pin!(tokio::time::sleep(TURN)));
         let gives_way = !self.desk.is_known_to_ask(&flight.subject);
@@ -141,7 +146,8 @@ impl Bridge {
             let oldest = parked.values().map(|it| it.since).min();
             parked.retain(|_, it| Some(it.since) != oldest);
         }
-        parked.insert(state, Parked { flight, since: Instant::now(), _expiry: AbortOnDropHandle::new(expiry) });
+        parked
+            .insert(state, Parked { flight, since: Instant::now(), _expiry: AbortOnDropHandle::new(expiry) });
         Message::result(id, result)
     }
 }

@@ -20,7 +20,8 @@ use subscriptions::Subscriptions;
 
 const RESOURCE_NOT_FOUND: i32 = -32002;
 const UNSUPPORTED_VERSION: i32 = -32022;
-const REMOVED: &[&str] = &["initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"];
+const REMOVED: &[&str] =
+    &["initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"];
 const CACHEABLE: &[&str] = &[
     "server/discover",
     "tools/list",
@@ -51,7 +52,8 @@ impl Bridge {
     /// `request` is the one for which the child was started.
     pub fn new(exchange: Arc<Exchange>, greeting: Message, request: &Message, is_shared: bool) -> Arc<Self> {
         let has = |capability: &str| request.raw(&[CAPABILITIES, &[capability]].concat()).is_some();
-        let answerable: Vec<_> = QUESTIONS.iter().filter(|(_, it)| has(it)).map(|(method, _)| *method).collect();
+        let answerable: Vec<_> =
+            QUESTIONS.iter().filter(|(_, it)| has(it)).map(|(method, _)| *method).collect();
         let takes_turns = answerable.iter().any(|method| *method != desk::ROOTS);
         Arc::new(Self {
             desk: Arc::new(Desk::new(exchange.clone(), is_shared, takes_turns)),
@@ -67,7 +69,9 @@ impl Bridge {
     /// Servers ask for roots right after the handshake. That must arrive before the first call goes out.
     pub async fn settle(&self) {
         if self.answerable.contains(&desk::ROOTS) {
-            let _ = tokio::time::timeout(SETTLE_PATIENCE, self.exchange.ask(Message::call("ping", json!({})))).await;
+            let _ =
+                tokio::time::timeout(SETTLE_PATIENCE, self.exchange.ask(Message::call("ping", json!({}))))
+                    .await;
         }
     }
 
@@ -85,7 +89,11 @@ impl Bridge {
             ("ping", Some(id)) => self.exchange.reply(Message::result(id, "{}")),
             (method, Some(_)) if self.answerable.contains(&method) => self.desk.take_question(message),
             (_, Some(id)) => {
-                self.exchange.reply(Message::error(id, METHOD_NOT_FOUND, "the client does not take this request"));
+                self.exchange.reply(Message::error(
+                    id,
+                    METHOD_NOT_FOUND,
+                    "the client does not take this request",
+                ));
             }
             (CANCELLED, None) => message.cancels().iter().for_each(|id| self.desk.withdraw(id)),
             (LOG_MESSAGE, None) => self.desk.take_log(message),
@@ -99,7 +107,10 @@ impl Bridge {
         let response = match method.as_str() {
             _ if version != STATELESS_REVISION => {
                 let mut refusal = Message::error(id, UNSUPPORTED_VERSION, "unsupported protocol version");
-                refusal.set(&["error", "data"], json!({"supported": [STATELESS_REVISION], "requested": version}));
+                refusal.set(
+                    &["error", "data"],
+                    json!({"supported": [STATELESS_REVISION], "requested": version}),
+                );
                 refusal
             }
             _ if REMOVED.contains(&method.as_str()) => {

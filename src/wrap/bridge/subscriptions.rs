@@ -12,8 +12,11 @@ use crate::wrap::message::INVALID_PARAMS;
 use crate::wrap::{Message, queue};
 
 /// Each list that can change: its key in a filter, and its capability.
-const LISTS: &[(&str, &str)] =
-    &[("toolsListChanged", "tools"), ("promptsListChanged", "prompts"), ("resourcesListChanged", "resources")];
+const LISTS: &[(&str, &str)] = &[
+    ("toolsListChanged", "tools"),
+    ("promptsListChanged", "prompts"),
+    ("resourcesListChanged", "resources"),
+];
 const RESOURCES: &str = "resourceSubscriptions";
 const UPDATED: &str = "notifications/resources/updated";
 
@@ -72,14 +75,22 @@ impl Bridge {
         let Some(Value::Object(wanted)) = request.get(&["params", "notifications"]) else {
             return Message::error(&caller.id, INVALID_PARAMS, "`params.notifications` must be an object");
         };
-        let is_granted = |(key, list): &&(&str, &str)| wanted.get(*key) == Some(&true.into()) && self.offers(&[list]);
-        let mut granted: Map<_, _> = LISTS.iter().filter(is_granted).map(|(key, _)| ((*key).into(), true.into())).collect();
-        let methods = LISTS.iter().filter(is_granted).map(|(_, list)| format!("notifications/{list}/list_changed"));
-        let uris = wanted.get(RESOURCES).and_then(Value::as_array).filter(|_| self.offers(&["resources", "subscribe"]));
-        let uris: BTreeSet<String> = uris.into_iter().flatten().filter_map(Value::as_str).map(String::from).collect();
+        let is_granted =
+            |(key, list): &&(&str, &str)| wanted.get(*key) == Some(&true.into()) && self.offers(&[list]);
+        let mut granted: Map<_, _> =
+            LISTS.iter().filter(is_granted).map(|(key, _)| ((*key).into(), true.into())).collect();
+        let methods =
+            LISTS.iter().filter(is_granted).map(|(_, list)| format!("notifications/{list}/list_changed"));
+        let uris = wanted
+            .get(RESOURCES)
+            .and_then(Value::as_array)
+            .filter(|_| self.offers(&["resources", "subscribe"]));
+        let uris: BTreeSet<String> =
+            uris.into_iter().flatten().filter_map(Value::as_str).map(String::from).collect();
 
         let mut stream = self.exchange.call();
-        let listener = Listener { methods: methods.collect(), uris: uris.clone(), inbox: stream.inbox.clone() };
+        let listener =
+            Listener { methods: methods.collect(), uris: uris.clone(), inbox: stream.inbox.clone() };
         lock(&self.subscriptions.listeners).insert(stream.number, listener);
         let _registration = Registration(&self.subscriptions, stream.number);
         let mut accepted = Vec::new();
@@ -90,7 +101,8 @@ impl Bridge {
         if !accepted.is_empty() {
             granted.insert(RESOURCES.into(), accepted.into());
         }
-        let mut next = Message::call("notifications/subscriptions/acknowledged", json!({"notifications": granted}));
+        let mut next =
+            Message::call("notifications/subscriptions/acknowledged", json!({"notifications": granted}));
         loop {
             client.send(next.with(NOTIFIED_SUBSCRIPTION, caller.id.as_json())).await;
             next = tokio::select! {

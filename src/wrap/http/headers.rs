@@ -46,7 +46,8 @@ pub(super) fn is_stateless(headers: &HeaderMap, message: &Message) -> bool {
 }
 
 pub(super) fn fits_session(headers: &HeaderMap, revision: &str) -> bool {
-    text(headers, VERSION_HEADER).is_none_or(|version| version == revision || HANDSHAKE_REVISIONS.contains(&version))
+    text(headers, VERSION_HEADER)
+        .is_none_or(|version| version == revision || HANDSHAKE_REVISIONS.contains(&version))
 }
 
 /// A header's value, which is in Base64 if it could not travel otherwise.
@@ -58,7 +59,12 @@ fn decoded(headers: &HeaderMap, name: &str) -> Option<String> {
     }
 }
 
-pub(super) fn check(headers: &HeaderMap, request: &Message, id: &Id, known: &Parameters) -> Result<(), Message> {
+pub(super) fn check(
+    headers: &HeaderMap,
+    request: &Message,
+    id: &Id,
+    known: &Parameters,
+) -> Result<(), Message> {
     let method = request.method().unwrap_or_default();
     let name = match method {
         "tools/call" | "prompts/get" => request.string(&["params", "name"]),
@@ -75,7 +81,8 @@ pub(super) fn check(headers: &HeaderMap, request: &Message, id: &Id, known: &Par
     } else {
         name.filter(|_| method == "tools/call").and_then(|tool| known.mismatch(&tool, headers, request))
     };
-    let refusal = |name| Message::error(id, HEADER_MISMATCH, &format!("the {name} header must match the body"));
+    let refusal =
+        |name| Message::error(id, HEADER_MISMATCH, &format!("the {name} header must match the body"));
     wrong.map(refusal).map_or(Ok(()), Err)
 }
 
@@ -107,11 +114,16 @@ impl Parameters {
 
     fn mismatch(&self, tool: &str, headers: &HeaderMap, request: &Message) -> Option<String> {
         let differs = |parameter: &&Parameter| {
-            let path: Vec<_> = ["params", "arguments"].into_iter().chain(parameter.path.iter().map(String::as_str)).collect();
+            let path: Vec<_> = ["params", "arguments"]
+                .into_iter()
+                .chain(parameter.path.iter().map(String::as_str))
+                .collect();
             match (request.raw(&path).filter(|value| *value != "null"), decoded(headers, &parameter.header)) {
                 (Some(value), Some(header)) => match json::string(value) {
                     Some(text) => text != header,
-                    None => value != header && value.parse::<f64>().ok().is_none_or(|it| header.parse() != Ok(it)),
+                    None => {
+                        value != header && value.parse::<f64>().ok().is_none_or(|it| header.parse() != Ok(it))
+                    }
                 },
                 (Some(value), None) => !value.starts_with(['{', '[']),
                 (None, _) => headers.contains_key(&parameter.header),

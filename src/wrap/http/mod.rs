@@ -81,12 +81,16 @@ fn refusal(status: StatusCode, reason: &str) -> Response {
 fn failed(failure: &Failure, id: &Id) -> Response {
     // Clients show the error in a body only if the status is 200.
     let is_full = failure.error.code() == ErrorCode::LimitReached;
-    json(if is_full { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, failure.reply(id).into_string())
+    json(
+        if is_full { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK },
+        failure.reply(id).into_string(),
+    )
 }
 
 /// `busy` lasts as long as the client listens.
 fn streamed(first: Option<Message>, rest: queue::Receiver, busy: Option<Busy>) -> Response {
-    let rest = stream::unfold((rest, busy), async |(mut rest, busy)| Some((rest.recv().await?, (rest, busy))));
+    let rest =
+        stream::unfold((rest, busy), async |(mut rest, busy)| Some((rest.recv().await?, (rest, busy))));
     event_stream(stream::iter(first).chain(rest).map(Message::into_string))
 }
 
@@ -109,9 +113,11 @@ impl Endpoint {
         let life = {
             let mut sessions = lock(&self.sessions);
             sessions.retain(|_, session| !session.life.has_ended());
-            let session = sessions.iter().filter_map(|(id, it)| Some((it.activity.idle_for()?, id.clone()))).max();
+            let session =
+                sessions.iter().filter_map(|(id, it)| Some((it.activity.idle_for()?, id.clone()))).max();
             let lanes = self.pool.lanes().into_iter().filter(|lane| !lane.life().has_ended());
-            let lane = lanes.filter_map(|it| Some((it.activity.idle_for()?, it))).max_by_key(|(idle, _)| *idle);
+            let lane =
+                lanes.filter_map(|it| Some((it.activity.idle_for()?, it))).max_by_key(|(idle, _)| *idle);
             match (session, lane) {
                 (session, Some((idle, lane))) if session.as_ref().is_none_or(|it| it.0 < idle) => {
                     self.pool.remove(&lane);
@@ -140,7 +146,10 @@ impl Endpoint {
             (Some(request), Some(id)) if request.method() == Some("initialize") => {
                 self.initialize(request.clone(), id).await
             }
-            _ => refusal(StatusCode::BAD_REQUEST, "send `initialize` first, and then the Mcp-Session-Id that it gives"),
+            _ => refusal(
+                StatusCode::BAD_REQUEST,
+                "send `initialize` first, and then the Mcp-Session-Id that it gives",
+            ),
         }
     }
 
@@ -151,13 +160,17 @@ impl Endpoint {
                 Err(refusal(StatusCode::BAD_REQUEST, "MCP-Protocol-Version is not the session's").into())
             }
             Some(session) if !session.is_over() => Ok(session.clone()),
-            _ => Err(refusal(StatusCode::NOT_FOUND, "that session has ended; send `initialize` for a new one").into()),
+            _ => {
+                Err(refusal(StatusCode::NOT_FOUND, "that session has ended; send `initialize` for a new one")
+                    .into())
+            }
         }
     }
 
     async fn initialize(&self, request: Message, id: &Id) -> Response {
         self.make_room().await;
-        let opened = async { Ok((crate::host::random_hex(16)?, Session::open(&self.launcher, request).await?)) };
+        let opened =
+            async { Ok((crate::host::random_hex(16)?, Session::open(&self.launcher, request).await?)) };
         let (name, (session, greeting)) = match opened.await {
             Ok(opened) => opened,
             Err(failure) => return failed(&failure, id),
@@ -180,7 +193,8 @@ impl Endpoint {
             return StatusCode::ACCEPTED.into_response();
         };
         let checked = handshake::check_envelope(&request, &id);
-        if let Err(refusal) = checked.and_then(|()| headers::check(headers, &request, &id, &self.parameters)) {
+        if let Err(refusal) = checked.and_then(|()| headers::check(headers, &request, &id, &self.parameters))
+        {
             return json(StatusCode::BAD_REQUEST, refusal.into_string());
         }
         if request.method() == Some("initialize") {
@@ -241,7 +255,8 @@ async fn streamable_request(State(endpoint): State<Arc<Endpoint>>, request: Requ
         };
     }
     if !parts.headers.contains_key(SESSION_HEADER) || ![Method::GET, Method::DELETE].contains(&parts.method) {
-        let refusal = refusal(StatusCode::METHOD_NOT_ALLOWED, "use POST, or GET or DELETE with an Mcp-Session-Id");
+        let refusal =
+            refusal(StatusCode::METHOD_NOT_ALLOWED, "use POST, or GET or DELETE with an Mcp-Session-Id");
         return ([(header::ALLOW, "POST")], refusal).into_response();
     }
     match endpoint.session(&parts.headers) {

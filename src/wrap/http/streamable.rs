@@ -79,7 +79,9 @@ impl Streams {
             if let Some(stream) = self.post_for(&message) {
                 stream.send(message).await;
             } else if message.method().is_some() && !self.unrelated.offer(message) {
-                self.launcher.log.warn_once("a client reads no GET stream, so notifications for it are dropped");
+                self.launcher
+                    .log
+                    .warn_once("a client reads no GET stream, so notifications for it are dropped");
             }
         }
         self.listeners.send_replace(());
@@ -138,7 +140,9 @@ impl Session {
                     posts.push(Post { id, token, stream: stream.clone(), takes_events });
                 }
             }
-            if !self.input.send(message).await && let Some(id) = id {
+            if !self.input.send(message).await
+                && let Some(id) = id
+            {
                 lock(&self.streams.posts).retain(|post| post.id != id);
                 stream.push(self.life.excuse().await.reply(&id));
                 self.was_told.store(true, Ordering::Relaxed);

@@ -1,0 +1,125 @@
+//! Where the user's npm gets packages from.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::path::{Path, PathBuf};
+
+use super::pip::read_trusted;
+use crate::policy::paths::{self, Untrusted, expand_home};
+
+/// Besides those for one scope or one host, the settings that decide which files are found.
+const SOURCES: &[&str] = &["registry", "before", "min-release-age", "tag"];
+const OTHERS: &[&str] = &["_auth", "ca", "ca[]", "cert", "key", "legacy-peer-deps", "strict-ssl"];
+/// Settings that name a file, with or without a host before them.
+const FILES: &[&str] = &["cafile", "certfile", "keyfile"];
+
+/// Holds credentials.
+#[derive(Default)]
+pub(crate) struct Registry {
+    /// The later of two counts, except in a list.
+    settings: Vec<(String, String)>,
+    /// What to write in the installer's directory, by name.
+    pub files: BTreeMap<String, Vec<u8>>,
+    /// The settings that could not be followed, and why.
+    pub caveats: Vec<String>,
+}
+
+fn variable(setting: &str) -> Option<PathBuf> {
+    let name = format!("npm_config_{setting}");
+    [name.to_uppercase(), name].iter().find_map(env::var_os).map(PathBuf::from)
+}
+
+impl Registry {
+    /// `npx` is the host's. Takes nothing from a file that a sandbox could have written.
+    pub fn read(untrusted: &Untrusted, npx: Option<&Path>) -> Self {
+        let prefix =
+            variable("prefix").or_else(|| Some(npx?.parent()?.canonicalize().ok()?.parent()?.into()));
+        let global = variable("globalconfig").or(prefix.map(|it| it.join("etc/npmrc")));
+        let user = variable("userconfig").or(paths::home().map(|it| it.join(".npmrc")));
+        let mut this = Self::default();
+        for file in [Some("/etc/npmrc".into()), global, user].into_iter().flatten() {
+            let text = read_trusted(untrusted, &file).and_then(|it| String::from_utf8(it).ok());
+            let lines = text.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines());
+            lines.filter_map(assignment).for_each(|(name, value)| this.add(&name, value, untrusted));
+        }
+        for (name, value) in
+            env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+        {
+            match name.split_at_checked("npm_config_".len()) {
+                Some((prefix, name)) if prefix.eq_ignore_ascii_case("npm_config_") && !value.is_empty() => {
+                    let is_plain = !name.starts_with(['/', '_']);
+                    this.add(
+                        &if is_plain { name.to_lowercase().replace('_', "-") } else { name.into() },
+                        value,
+                        untrusted,
+                    );
+                }
+                _ => {}
+            }
+        }
+        this
+    }
+
+    pub fn add(&mut self, name: &str, mut value: String, untrusted: &Untrusted) {
+        if FILES.contains(&name.rsplit(':').next().unwrap_or(name)) {
+            let Some(contents) = read_trusted(untrusted, &expand_home(value.as_ref())) else {
+                return self
+                    .caveats
+                    .push(format!("{value} is not used: it is missing, or a sandbox could write it"));
+            };
+            value = format!("npm-{}.pem", self.files.len());
+            self.files.insert(value.clone(), contents);
+        } else if ["proxy", "https-proxy"].contains(&name) {
+            return self
+                .caveats
+                .push(format!("npm's `{name}` setting is not used: set HTTPS_PROXY for Tideyard"));
+        } else if !(is_source(name)
+            || OTHERS.contains(&name)
+            || name.starts_with("//")
+            || name.starts_with("fetch-"))
+        {
+            return;
+        }
+        self.settings.retain(|(other, _)| other != name || name.ends_with("[]"));
+        self.settings.push((name.into(), value));
+    }
+
+    /// The settings that tell one source of packages from another.
+    pub fn sources(&self) -> String {
+        let sources: BTreeMap<_, _> =
+            self.settings.iter().filter(|(name, _)| is_source(name)).cloned().collect();
+        sources.into_iter().map(|(name, value)| format!("{name}={} ", value.trim_end_matches('/'))).collect()
+    }
+
+    /// As a file for npm.
+    pub fn npmrc(&self) -> String {
+        let line = |(name, value): &(String, String)| match value.as_str() {
+            "true" | "false" => format!("{name}={value}\n"),
+            _ => format!("{name}={}\n", serde_json::Value::from(value.as_str())),
+        };
+        self.settings.iter().map(line).collect()
+    }
+}
+
+fn is_source(name: &str) -> bool {
+    SOURCES.contains(&name) || name.starts_with('@') && name.ends_with(":registry")
+}
+
+/// A line of an npmrc file, with its `${VARIABLES}` filled in.
+fn assignment(line: &str) -> Option<(String, String)> {
+    let (name, value) = line.trim().split_once('=').filter(|(name, _)| !name.starts_with([';', '#']))?;
+    let value = match value.trim() {
+        quoted if quoted.starts_with('"') => serde_json::from_str(quoted).unwrap_or_else(|_| quoted.into()),
+        quoted if quoted.starts_with('\'') => quoted.trim_matches('\'').into(),
+        plain => plain.split([';', '#']).next()?.trim_end().to_owned(),
+    };
+    let filled = |text: &str| {
+        let mut pieces = text.split("${");
+        let start = pieces.next().unwrap_or_default().to_owned();
+        pieces.fold(start, |text, piece| match piece.split_once('}') {
+            Some((name, rest)) => text + &env::var(name.trim_end_matches('?')).unwrap_or_default() + rest,
+            None => text + "${" + piece,
+        })
+    };
+    Some((filled(name.trim()), filled(&value)))
+}
