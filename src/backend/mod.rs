@@ -134,8 +134,8 @@ pub(crate) struct Launch {
     /// It takes the image's variables, where there is an image.
     pub spec: Box<dyn FnOnce(Option<Variables>) -> Result<Spec> + Send>,
     pub id: String,
-    /// Nothing else needs the runtime's thread, so starting another would be a waste.
-    pub may_block: bool,
+    /// The sandbox is for one command, and is all that this process does. So the runtime's thread may block.
+    pub one_command: bool,
 }
 
 /// What the sandbox sees of the host.
@@ -219,6 +219,7 @@ pub(crate) struct Launched {
 #[derive(Default)]
 pub(crate) struct Duties {
     pub claims: Vec<Claim>,
+    pub host_sockets: Option<Vec<PathBuf>>,
     pub watches_memory: bool,
     pub process_slack: u32,
     pub filter: Vec<u8>,

@@ -12,9 +12,8 @@ use std::process::Command;
 use std::{env, fs, io};
 
 use super::sys;
-use super::wire::{Account, GUEST_PATH, OWNED_LIST, Outcome};
+use super::wire::{Account, GUEST_PATH, OWNED_LIST, Outcome, SUDO_DIRECTORY};
 
-const PROGRAMS: &str = "/usr/local/bin";
 const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/sbin:/sbin";
 
 /// Adds the account and `sudo` to the image, and becomes that user.
@@ -26,8 +25,8 @@ pub fn settle(account: &Account) -> io::Result<()> {
         let at = old.iter().position(|byte| *byte == b'\n').map_or(0, |end| end + 1);
         fs::write(path, [&old[..at], entry.as_bytes(), &old[at..]].concat())?;
     }
-    let sudo = Path::new(PROGRAMS).join("sudo");
-    fs::create_dir_all(PROGRAMS)?;
+    let sudo = Path::new(SUDO_DIRECTORY).join("sudo");
+    fs::create_dir_all(SUDO_DIRECTORY)?;
     let _ = fs::remove_file(&sudo);
     symlink(GUEST_PATH, sudo)?;
     sys::switch_user(account.uid, account.gid)

@@ -86,16 +86,24 @@ impl Server {
             if self.a_command_is_ending() {
                 // The command, and the program in it that could not fork, have just made room.
                 self.enforce_limits(3);
-                self.report_kernel_kills();
             } else if self.supervisor.next_check <= Instant::now() {
                 self.enforce_limits(1);
             }
         }
         for channel in std::mem::take(&mut self.stirred) {
             let Some(task) = self.tasks.get_mut(&channel) else { continue };
-            if !task
-                .pump(&mut self.buffer, &mut |message| wire::put_frame(channel, message, &mut self.unsent))
-            {
+            let may_be_killed =
+                task.is_command && self.defaults.as_ref().is_some_and(|it| it.memory_is_limited);
+            let send = &mut |message: &ToHost| {
+                if may_be_killed
+                    && matches!(message, ToHost::Finished { outcome } if !matches!(outcome, Outcome::Failed { .. }))
+                    && self.supervisor.take_kernel_kill()
+                {
+                    wire::put_frame(channel, &ToHost::KernelKilled, &mut self.unsent);
+                }
+                wire::put_frame(channel, message, &mut self.unsent);
+            };
+            if !task.pump(&mut self.buffer, send) {
                 self.tasks.remove(&channel);
             }
         }
@@ -204,6 +212,10 @@ impl Server {
             sys::load_filter(&setup.filter.0)
                 .map_err(|error| format!("cannot load the seccomp filter: {error}"))?;
         }
+        if let Some(open) = &setup.host_sockets {
+            // SECURITY.md says on which kernels this works.
+            let _ = sys::close_foreign_sockets(open);
+        }
         proof::check(&setup.claims)?;
         if let Some(account) = &setup.account {
             self.has_root = true;
@@ -224,8 +236,8 @@ impl Server {
                 sockets::listen(port).map_err(|error| format!("cannot listen on port {port}: {error}"))?;
             self.listeners.insert(port, listener);
         }
-        // The guest, and a reaper if there is one, count towards the kernel's limit too.
-        let process_limit = u64::from(setup.max_processes) + if setup.one_command { 1 } else { 2 };
+        let process_limit =
+            u64::from(setup.max_processes) + u64::from(wire::own_processes(setup.one_command));
         self.supervisor = Supervisor::new(setup.max_processes, process_limit, setup.memory);
         self.defaults = Some(Defaults {
             env: setup.env.into_iter().collect(),
@@ -265,20 +277,6 @@ impl Server {
             let send = &mut |message: &ToHost| wire::put_frame(*channel, message, &mut self.unsent);
             self.tasks.get_mut(channel).is_some_and(|task| task.is_ending(&mut self.buffer, send))
         })
-    }
-
-    fn report_kernel_kills(&mut self) {
-        if !(self.defaults.as_ref().is_some_and(|it| it.memory_is_limited)
-            && self.supervisor.take_kernel_kill())
-        {
-            return;
-        }
-        for (channel, task) in &mut self.tasks {
-            let send = &mut |message: &ToHost| wire::put_frame(*channel, message, &mut self.unsent);
-            if task.is_ending(&mut self.buffer, send) {
-                task.tell(ToHost::KernelKilled, &mut self.buffer, send);
-            }
-        }
     }
 
     /// Kills for memory. If `room` more processes would not fit, returns who holds most, and how many.

@@ -159,6 +159,32 @@ pub fn load_filter(filter: &[u8]) -> io::Result<()> {
     check(unsafe { c::prctl(PR_SET_SECCOMP, MODE_FILTER, &raw const program) }).map(drop)
 }
 
+/// Has Landlock refuse connections to Unix sockets that no process of ours listens on.
+pub fn close_foreign_sockets(except: &[std::path::PathBuf]) -> io::Result<()> {
+    const SYS_CREATE_RULESET: c_long = 444;
+    const SYS_ADD_RULE: c_long = 445;
+    const SYS_RESTRICT_SELF: c_long = 446;
+    const RESOLVE_UNIX: u64 = 1 << 16;
+    /// Any ruleset forbids renames across directories, unless it allows them.
+    const REFER: u64 = 1 << 13;
+    const O_PATH: i32 = 0o10000000;
+    let handled = RESOLVE_UNIX | REFER;
+    let allowed = except.iter().map(|path| (path.as_path(), RESOLVE_UNIX)).chain([(Path::new("/"), REFER)]);
+    // SAFETY: the two structures outlive the calls, and are no shorter than the kernel's. The
+    // descriptor that comes back is new.
+    unsafe {
+        let ruleset = OwnedFd::from_raw_fd(check(
+            c::syscall(SYS_CREATE_RULESET, &raw const handled, 8usize, 0) as c_int,
+        )?);
+        for (path, rights) in allowed {
+            let file = OpenOptions::new().read(true).custom_flags(O_PATH).open(path)?;
+            let rule = [rights, file.as_raw_fd() as u64];
+            check(c::syscall(SYS_ADD_RULE, ruleset.as_raw_fd(), 1, &raw const rule, 0) as c_int)?;
+        }
+        check(c::syscall(SYS_RESTRICT_SELF, ruleset.as_raw_fd(), 0) as c_int).map(drop)
+    }
+}
+
 pub fn own_ids() -> (u32, u32) {
     (c::getuid(), c::getgid())
 }

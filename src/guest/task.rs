@@ -306,13 +306,12 @@ impl Task {
             );
         }
         let (moved, emptied) = if self.may_send() { self.read_outputs(buffer, send) } else { (0, false) };
-        if moved > 0
+        if (moved > 0 || self.input_ended)
             && !self.input_is_terminal
             && self.input.is_none()
-            && !self.input_ended
             && let Some(master) = self.terminal.as_ref().filter(|master| sys::reads_keys(master))
         {
-            (self.input, self.input_is_terminal) = (master.try_clone().ok(), true);
+            (self.input, self.input_is_terminal, self.input_ended) = (master.try_clone().ok(), true, false);
             send(&ToHost::WantsKeys);
         }
         if gone && emptied {

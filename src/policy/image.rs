@@ -83,7 +83,7 @@ fn is_plain(text: &str, marks: &[u8]) -> bool {
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || marks.contains(&byte))
 }
 
-pub(super) fn reference(text: &str) -> Result<String, &'static str> {
+pub(crate) fn reference(text: &str) -> Result<String, &'static str> {
     (is_plain(text, b"._-/:@") && !text.contains(".."))
         .then(|| text.into())
         .ok_or("expected an image's name, such as debian:12")

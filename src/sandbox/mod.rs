@@ -95,9 +95,8 @@ impl Sandbox {
                 .map(|()| spec)
                 .map_err(|_| ErrorCode::SandboxNotRunning.because("the launch was cancelled"))
         });
-        let launched = backend
-            .launch(Launch { policy: policy.clone(), spec, id: id.clone(), may_block: one_command })
-            .await?;
+        let launched =
+            backend.launch(Launch { policy: policy.clone(), spec, id: id.clone(), one_command }).await?;
         let (layout, storage, git_watch) =
             laid_out.try_recv().map_err(|error| ErrorCode::Internal.because(error))?;
         let (link, control) = Link::start(launched.reader, launched.writer);
@@ -125,6 +124,7 @@ impl Sandbox {
             memory: policy.limits.memory.filter(|_| launched.duties.watches_memory),
             descriptor_limit: crate::host::descriptor_limit(),
             claims: launched.duties.claims,
+            host_sockets: launched.duties.host_sockets,
             process_slack: launched.duties.process_slack,
             filter: Blob(launched.duties.filter),
             account: launched.duties.account,

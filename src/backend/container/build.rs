@@ -78,6 +78,21 @@ fn instructions(text: &str) -> impl Iterator<Item = (String, &str)> {
         .map(|(verb, rest)| (verb.to_uppercase(), rest))
 }
 
+/// The images that it starts from, but for its own stages and those that an argument names.
+fn named_bases(text: &str) -> Vec<&str> {
+    let (mut bases, mut stages) = (Vec::new(), vec!["scratch"]);
+    for (_, rest) in instructions(text).filter(|(verb, _)| verb == "FROM") {
+        let mut words = rest.split_whitespace().filter(|word| !word.starts_with('-'));
+        bases.extend(
+            words
+                .next()
+                .filter(|base| !stages.contains(base) && crate::policy::image::reference(base).is_ok()),
+        );
+        stages.extend(words.nth(1));
+    }
+    bases
+}
+
 impl Build {
     fn new(text: String, directory: Option<&Path>, network: Option<&'static str>) -> Result<Self> {
         let context = pack(&text, directory).map_err(|error| Error::io("pack the build's files", error))?;
@@ -85,20 +100,19 @@ impl Build {
     }
 
     async fn run(self, engine: &Engine, progress: &Progress) -> Result<Image> {
-        let name = format!("{REPOSITORY}:{}", &blake3::hash(&self.context).to_hex()[..24]);
+        let mut digest = blake3::Hasher::new();
+        digest.update(&self.context);
+        // A tag may have come to name another image.
+        for base in named_bases(&self.text) {
+            digest.update(image::pulled(engine, base, progress).await?.id.as_bytes());
+        }
+        let name = format!("{REPOSITORY}:{}", &digest.finalize().to_hex()[..24]);
         image::once(engine, &name, self.submit(engine, &name, progress)).await
     }
 
     async fn submit(self, engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
         progress(format!("building the image {name}"));
-        let mut logins = HashMap::new();
-        let bases = instructions(&self.text).filter(|(verb, _)| verb == "FROM");
-        let bases: Vec<&str> =
-            bases.filter_map(|(_, rest)| rest.split_whitespace().find(|it| !it.starts_with('-'))).collect();
-        for base in bases {
-            let login = super::credentials::for_image(engine, base).await;
-            logins.extend(login.map(|login| (login.serveraddress.clone().unwrap_or_default(), login)));
-        }
+
         let proxies: HashMap<_, _> =
             PROXY_VARIABLES.iter().filter_map(|name| Some((*name, std::env::var(name).ok()?))).collect();
         let mut options =
@@ -106,11 +120,8 @@ impl Build {
         if let Some(network) = self.network {
             options = options.networkmode(network);
         }
-        let mut reports = engine.api.build_image(
-            options.build(),
-            Some(logins),
-            Some(bollard::body_full(self.context.into())),
-        );
+        let mut reports =
+            engine.api.build_image(options.build(), None, Some(bollard::body_full(self.context.into())));
         let mut tail = VecDeque::new();
         while let Some(report) = reports.next().await {
             let report = report.map_err(|error| {

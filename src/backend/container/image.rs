@@ -103,7 +103,7 @@ async fn find(engine: &Engine, name: &str) -> Result<Option<Image>> {
     }))
 }
 
-async fn pulled(engine: &Engine, name: &str, progress: &Progress) -> Result<Image> {
+pub(super) async fn pulled(engine: &Engine, name: &str, progress: &Progress) -> Result<Image> {
     once(engine, name, pull(engine, name, progress)).await
 }
 

@@ -8,10 +8,9 @@ use super::Kind;
 use super::engine::Engine;
 use crate::backend::Enforcement;
 use crate::error::{ErrorCode, Result};
+use crate::guest::wire::own_processes;
 use crate::policy::Policy;
 
-/// The guest, and the reaper of one command.
-const OWN_PROCESSES: i64 = 2;
 const BY_ENGINE: &str = "the engine's cgroup";
 
 pub(super) struct Enforced {
@@ -19,7 +18,7 @@ pub(super) struct Enforced {
     processes: bool,
 }
 
-pub(super) fn wanted(policy: &Policy) -> HostConfig {
+pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
     let limits = &policy.limits;
     // Docker refuses more than there are, which would be no limit anyway.
     let cores = std::thread::available_parallelism().map_or(f64::MAX, |count| count.get() as f64);
@@ -35,7 +34,9 @@ pub(super) fn wanted(policy: &Policy) -> HostConfig {
         memory,
         memory_swap: memory,
         nano_cpus: limits.cpus.filter(|cpus| *cpus < cores).map(|cpus| (cpus * 1e9) as i64),
-        pids_limit: Some(i64::from(limits.processes) + OWN_PROCESSES + more_processes),
+        pids_limit: Some(
+            i64::from(limits.processes) + i64::from(own_processes(one_command)) + more_processes,
+        ),
         device_requests: (policy.gpus.count > 0).then(|| vec![gpus]),
         ..HostConfig::default()
     }

@@ -66,7 +66,7 @@ impl Kind {
         }
     }
 
-    async fn start(self, Launch { policy, spec, id, .. }: Launch) -> Result<Launched> {
+    async fn start(self, Launch { policy, spec, id, one_command }: Launch) -> Result<Launched> {
         let program = Program::for_policy(&policy)?;
         let engine = Engine::connect(self, &policy).await?;
         let image = image::obtain(&engine, &policy, &(Arc::new(progress::announce) as Progress)).await?;
@@ -76,7 +76,8 @@ impl Kind {
         let ids = settings::ids(&engine, &policy, &spec);
         let replaceable = Replaceable::among(&spec.mounts);
         let stage = Stage::set(&spec, &program, ids, policy.allow_root)?;
-        let wanted = settings::container(&policy, &image, &stage, ids, &id)?;
+        let wanted =
+            settings::container(&policy, &image, &stage, ids, &id, limits::wanted(&policy, one_command))?;
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, policy.allow_root);
         let (engine, name) = (&container.engine, &container.name);

@@ -7,10 +7,10 @@ use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, HostConfigL
 use super::engine::Engine;
 use super::image::Image;
 use super::instance::LABEL;
-use super::limits::{self, Enforced};
+use super::limits::Enforced;
 use super::mounts::Stage;
 use crate::backend::guest_program::Program;
-use crate::backend::{Duties, RESERVED_ID, Source, Spec, account_entries, seccomp};
+use crate::backend::{Access, Duties, Mount, RESERVED_ID, Source, Spec, account_entries, seccomp};
 use crate::error::{Error, Result};
 use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
 use crate::policy::Policy;
@@ -46,6 +46,7 @@ pub(super) fn container(
     stage: &Stage,
     (uid, gid): (u32, u32),
     id: &str,
+    limits: HostConfig,
 ) -> Result<ContainerCreateBody> {
     let list = |words: &[&str]| Some(words.iter().map(|word| word.to_string()).collect());
     // As on the native back end, files in memory may not fill the limit.
@@ -55,6 +56,10 @@ pub(super) fn container(
         init: Some(false),
         network_mode: Some("none".into()),
         extra_hosts: list(&[&format!("{HOSTNAME}:127.0.0.1")]),
+        // Docker would turn it off, and leave ::1 in /etc/hosts.
+        sysctls: std::path::Path::new("/proc/sys/net/ipv6")
+            .exists()
+            .then(|| [("net.ipv6.conf.lo.disable_ipv6".into(), "0".into())].into()),
         cap_drop: list(&["ALL"]),
         cap_add: list(&ROOTS_CAPABILITIES.map(|(name, _)| name)).filter(|_| policy.allow_root),
         // With SELinux's labels on, the workspace would have to be relabelled for good.
@@ -66,7 +71,7 @@ pub(super) fn container(
         // The stream holds every secret, and all output.
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         runtime: policy.runtime.clone(),
-        ..limits::wanted(policy)
+        ..limits
     };
     Ok(ContainerCreateBody {
         image: Some(image.id.clone()),
@@ -111,10 +116,13 @@ pub(super) fn duties(
         }));
         claims.push(Claim::SyscallFilter);
     }
+    let is_writable_file =
+        |it: &&Mount| matches!(it.source, Source::Host { is_directory: false, access: Access::Write, .. });
     let entries = account_entries(uid, gid, &spec.home).map(|(path, line)| (path.into(), line));
     Duties {
         claims,
         filter,
+        host_sockets: Some(spec.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()).collect()),
         watches_memory: !enforced.memory || policy.runtime.is_some(),
         process_slack: enforced.process_slack(),
         account: policy.allow_root.then(|| Account { uid, gid, entries: entries.into() }),

@@ -68,10 +68,10 @@ impl Native {
 
     fn start(
         &self,
-        Launch { policy, spec, may_block, .. }: Launch,
+        Launch { policy, spec, one_command, .. }: Launch,
         landlock_abi: Option<u32>,
     ) -> Result<Started> {
-        if !may_block {
+        if !one_command {
             // A later sandbox may have limits, and the cgroup can be claimed only while we are alone in it.
             cgroup::delegation();
         }
@@ -143,7 +143,7 @@ impl Backend for Native {
         Box::pin(async move {
             let abi = this.landlock_abi()?;
             let watches_memory = launch.policy.limits.memory.is_some() && !limits::in_cgroup().0;
-            let (running, stream, interception) = match launch.may_block {
+            let (running, stream, interception) = match launch.one_command {
                 true => this.start(launch, abi)?,
                 false => tokio::task::spawn_blocking(move || this.start(launch, abi))
                     .await

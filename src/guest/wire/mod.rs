@@ -23,6 +23,8 @@ pub const LINK_FD: i32 = 3;
 pub const ON_STDIO: &str = "--stdio";
 /// Where a container has the guest, which under the name `sudo` is that.
 pub const GUEST_PATH: &str = "/.tideyard/guest";
+/// Where it then puts a link of that name.
+pub const SUDO_DIRECTORY: &str = "/usr/local/bin";
 /// The directories whose files must be the user's even if root made them, each ended by NUL.
 pub const OWNED_LIST: &str = "/.tideyard/owned";
 /// The channel that belongs to no request.
@@ -100,6 +102,8 @@ wire! {
         process_slack: u32,
         /// A seccomp filter for the guest to load, or nothing.
         filter: Blob,
+        /// Closes the host's Unix sockets but for these, where the kernel can.
+        host_sockets: Option<Vec<PathBuf>>,
         /// Present if the guest starts as root, and commands may become that.
         account: Option<Account>,
         /// The sandbox is for one command, and every process ends with that. The guest is then its
@@ -309,6 +313,11 @@ pub fn copy_chunks(input: &mut impl Read, out: &mut impl Write) -> io::Result<u6
         }
         total += length;
     }
+}
+
+/// The guest, and a reaper if there is one, count towards a limit of the kernel's too.
+pub fn own_processes(one_command: bool) -> u32 {
+    if one_command { 1 } else { 2 }
 }
 
 #[cfg(test)]

@@ -3,9 +3,10 @@
 mod digest;
 mod git;
 
+use crate::guest::wire::SUDO_DIRECTORY;
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 
 use std::path::{Path, PathBuf};
@@ -111,6 +112,11 @@ impl Layout {
         } else {
             this.add_certificates(policy, &host_home);
             this.move_workspace(policy)?;
+            if let Some(path) = this.env.get_mut(OsStr::new("PATH")).filter(|path| {
+                policy.allow_root && !env::split_paths(path).any(|it| it == Path::new(SUDO_DIRECTORY))
+            }) {
+                *path = [OsStr::new(SUDO_DIRECTORY), path].join(OsStr::new(":"));
+            }
         }
         this.add_chosen_directories(policy, &store, &mut storage)?;
         this.protect_own_files(policy, &store)?;
