@@ -38,6 +38,9 @@ async def use_every_tool(call_tool):
     assert (await call("read_file", path="notes/a.txt"))["content"] == "final"
     assert (await call("run_command", command="cat a.txt", cwd="notes"))["output"] == "final"
 
+    assert (await call("run_code", code="open('notes/a.txt').read()"))["result"] == "'final'"
+    assert (await call("run_code", code="1 / 0"))["error"]["name"] == "ZeroDivisionError"
+
     sandbox = {"sandbox_id": (await call("launch_sandbox", memory=256))["sandbox_id"]}
     await call("push_file", **sandbox, local_path="notes", sandbox_path="notes")
     copy = await call("execute_command", **sandbox, command=["cp", "notes/a.txt", "b.txt"])

@@ -18,6 +18,8 @@ GENERIC = {
     "2025-11-25": {
         "dns-rebinding-protection",
         "ping",
+        "prompts-list",
+        "resources-list",
         "server-initialize",
         "server-sse-multiple-streams",
         "tools-list",
@@ -25,6 +27,10 @@ GENERIC = {
     "2026-07-28": {
         "caching",
         "dns-rebinding-protection",
+        "input-required-result-unsupported-methods",
+        "prompts-list",
+        "resources-list",
+        "sep-2164-resource-not-found",
         "server-sse-multiple-streams",
         "server-stateless",
         "tools-list",
@@ -58,33 +64,24 @@ NEED_FIXTURE_TOOLS = {
     "tools-call-with-logging",
     "tools-call-with-progress",
 }
+NEED_FIXTURE_CONTENT = {
+    "input-required-result-non-tool-request",
+    "prompts-get-embedded-resource",
+    "prompts-get-simple",
+    "prompts-get-with-args",
+    "prompts-get-with-image",
+    "resources-read-binary",
+    "resources-read-text",
+    "resources-subscribe",
+    "resources-templates-read",
+    "resources-unsubscribe",
+}
 NEED_CAPABILITY = {
     "completions": {"completion-complete"},
     "logging": {"logging-set-level"},
-    "prompts": {
-        "input-required-result-non-tool-request",
-        "input-required-result-unsupported-methods",
-        "prompts-get-embedded-resource",
-        "prompts-get-simple",
-        "prompts-get-with-args",
-        "prompts-get-with-image",
-        "prompts-list",
-    },
-    "resources": {
-        "resources-list",
-        "resources-read-binary",
-        "resources-read-text",
-        "resources-subscribe",
-        "resources-templates-read",
-        "resources-unsubscribe",
-        "sep-2164-resource-not-found",
-    },
 }
 # Single checks of generic scenarios, with the fixture tool or the method that each one misses.
 EXCUSED_CHECKS = {
-    "sep-2549-prompts-list-caching-hints": "-32601: prompts/list",
-    "sep-2549-resources-list-caching-hints": "-32601: resources/list",
-    "sep-2549-resources-templates-list-caching-hints": "-32601: resources/templates/list",
     "sep-2575-http-server-no-independent-requests-on-stream": "test_streaming_elicitation",
     "sep-2575-missing-capability-http-400": "test_missing_capability",
     "sep-2575-server-no-log-without-loglevel": "test_logging_tool",
@@ -101,7 +98,7 @@ def test_every_required_scenario_is_accounted_for(host, revision):
     find_node(22)
     requirements = (SUITE / f"requirements/{revision}.yaml").read_text()
     required = re.search(r"^server:\n((?:  - .+\n)+)", requirements, re.MULTILINE)[1]
-    left_out = NEED_FIXTURE_TOOLS.union(*NEED_CAPABILITY.values())
+    left_out = NEED_FIXTURE_TOOLS.union(NEED_FIXTURE_CONTENT, *NEED_CAPABILITY.values())
     assert set(required.split()) - {"-"} - left_out == GENERIC[revision]
     declared = host.mcp(revision=revision).greeting["capabilities"]
     assert not declared.keys() & NEED_CAPABILITY.keys()

@@ -88,7 +88,7 @@ def test_newest_revision_needs_no_greeting(host):
 
 @once
 def test_every_tool_is_fully_described(server):
-    assert server.tools.keys() >= TERMINAL_TOOLS | FILE_TOOLS | SANDBOX_TOOLS
+    assert server.tools.keys() >= TERMINAL_TOOLS | FILE_TOOLS | SANDBOX_TOOLS | {"run_code"}
     for tool in server.tools.values():
         assert tool["description"]
         assert isinstance(tool["annotations"]["readOnlyHint"], bool)
@@ -126,6 +126,7 @@ def test_instructions_describe_the_real_policy(host):
 def test_tools_flag_selects_groups(host):
     assert host.mcp("--tools", "terminal,files").tools.keys() >= TERMINAL_TOOLS | FILE_TOOLS
     assert not host.mcp("--tools", "terminal").tools.keys() & FILE_TOOLS
+    assert host.mcp("--tools", "code").tools.keys() == {"run_code"}
     assert host.mcp("--tools", "sandboxes").tools.keys() == SANDBOX_TOOLS
     server = host.mcp("--tools", "files")
     assert server.tools.keys() == FILE_TOOLS

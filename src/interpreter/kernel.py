@@ -311,7 +311,6 @@ class Kernel:
         self.loop: AbstractEventLoop | None = None
         self.interruptible = False
         # As in a notebook, a file in the workspace does not shadow the standard library.
-        sys.path[:] = [path for path in sys.path if path]
         sys.path.insert(first_site(), "")
         sys.argv[:] = [""]
         sys.meta_path.insert(0, Imports({**self.shown.adapters(), "linecache": self.lend_sources}))
@@ -414,7 +413,7 @@ class Kernel:
         self.execute(compile(source, path, "exec", _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True))
 
     def parse(self, source: str, name: str) -> Any:
-        lines = source.split("\n")
+        lines = source.removeprefix("\ufeff").split("\n")
         first = next((it for it in lines if it.strip() and not it.strip().startswith("#")), "")
         lines = [line.removeprefix(indent_of(first)) for line in lines]
         while True:

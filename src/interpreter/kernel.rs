@@ -54,8 +54,10 @@ impl Kernel {
     pub async fn start(sandbox: &Sandbox, cwd: &Path) -> Result<Self> {
         // The source comes on stdin, which keeps it out of `ps`.
         let bootstrap = format!(
-            "assert __import__('sys').version_info >= (3, 9), 'Python 3.9 or later is needed'\n\
-             exec(compile(__import__('sys').stdin.buffer.read({}), '<tideyard>', 'exec'), {{'__name__': 'tideyard'}})",
+            "import sys\n\
+             if sys.version_info < (3, 9): sys.exit('this is Python ' + sys.version.split()[0])\n\
+             sys.path[:] = filter(None, sys.path)\n\
+             exec(compile(globals().pop('sys').stdin.buffer.read({}), '<tideyard>', 'exec'), {{'__name__': 'tideyard'}})",
             SOURCE.len()
         );
         let program = packages::python3(["-u", "-c", &bootstrap]);

@@ -84,22 +84,17 @@ async fn run_code(Call { sandbox, context: call }: Call, mut args: RunCode) -> R
     let Some(work) = args.work()? else { return rejoin(&call, Some(&sandbox), &args).await };
     sandbox.policy().check_packages(&work.packages)?;
     let is_script = matches!(work.cell.source, Source::Path(_)) && args.context.is_none();
+    let displaces = args.restart == Some(true) || args.interrupt == Some(true);
     if args.fresh == Some(true) || is_script {
-        if args.restart == Some(true) || args.interrupt == Some(true) {
+        if displaces {
             return Err(Error::invalid("`restart` and `interrupt` are for a context that lasts; name one"));
         }
         return attend(&call, call.runs.start(&sandbox, None, work, None)?).await;
     }
     let context = sandbox.context(args.context.as_deref().unwrap_or(DEFAULT_CONTEXT))?;
-    let earlier = call.runs.in_context(&sandbox, &context.id);
+    call.runs.make_way(&sandbox, &context.id, displaces)?;
     if args.restart == Some(true) {
-        earlier.iter().for_each(|run| call.runs.forget(run));
-        earlier.iter().for_each(|run| run.interrupt());
         context.restart();
-    } else if args.interrupt == Some(true) {
-        earlier.iter().for_each(|run| run.interrupt());
-    } else {
-        earlier.iter().try_for_each(|run| run.refuse_if_left_running())?;
     }
     attend(&call, call.runs.start(&sandbox, Some(context), work, None)?).await
 }
@@ -121,13 +116,13 @@ async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Ran> {
 
 /// Waits for a run that this call has started, and interrupts it if the call is dropped first.
 async fn attend(call: &Context, run: Arc<Run>) -> Result<Ran> {
-    struct InterruptOnDrop<'a>(&'a Run);
+    struct InterruptOnDrop<'a>(&'a Runs, &'a Arc<Run>);
     impl Drop for InterruptOnDrop<'_> {
         fn drop(&mut self) {
-            self.0.abandon();
+            self.0.abandon(self.1);
         }
     }
-    let guard = InterruptOnDrop(&run);
+    let guard = InterruptOnDrop(&call.runs, &run);
     let reply = follow(call, &run).await;
     std::mem::forget(guard);
     reply

@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::Instant;
 
 use super::transcript::{Ran, Transcript};
-use crate::error::{Error, ErrorCode, Result};
+use crate::error::{ErrorCode, Result};
 use crate::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
 use crate::packages::Progress;
 use crate::policy::Policy;
@@ -41,10 +41,18 @@ pub(super) struct Run {
     called: Instant,
     installs: [Progress; 2],
     transcript: watch::Sender<Transcript>,
-    interrupted: watch::Sender<bool>,
+    wish: watch::Sender<Wish>,
     /// No call waits for it any more.
     was_left: AtomicBool,
-    was_cancelled: AtomicBool,
+}
+
+/// What the callers want of a run. It only ever grows.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Wish {
+    Finish,
+    Interrupt,
+    /// The same, and nobody will hear how it ends.
+    Abandon,
 }
 
 impl Runs {
@@ -87,18 +95,15 @@ impl Runs {
             called: Instant::now(),
             installs: [sandbox.python().progress.clone(), Progress::default()],
             transcript: watch::Sender::default(),
-            interrupted: watch::Sender::new(false),
+            wish: watch::Sender::new(Wish::Finish),
             was_left: false.into(),
-            was_cancelled: false.into(),
         });
         let mut all = lock(&self.all);
         let unheard = |it: &mut Arc<Run>| it.has_ended() && it.was_left.load(Ordering::Relaxed);
         for earlier in
             all.extract_if(.., |it| unheard(it) && it.sandbox_id == run.sandbox_id && it.name == run.name)
         {
-            let is_wanted = !earlier.was_cancelled.load(Ordering::Relaxed);
-            run.transcript
-                .send_modify(|it| it.inherit(earlier.transcript.send_replace(Transcript::read()), is_wanted));
+            run.transcript.send_modify(|it| it.inherit(earlier.transcript.send_replace(Transcript::read())));
         }
         let surplus =
             all.iter_mut().filter_map(|it| unheard(it).then_some(())).count().saturating_sub(UNREAD_RUNS);
@@ -118,18 +123,32 @@ impl Runs {
         Ok(run)
     }
 
-    pub(super) fn in_context(&self, sandbox: &Sandbox, name: &str) -> Vec<Arc<Run>> {
+    /// Cells that are sent together take turns. One that is sent after a cell was reported as running
+    /// could wait for an hour, so it is refused, unless it is to `displace` that cell.
+    pub(super) fn make_way(&self, sandbox: &Sandbox, name: &str, displace: bool) -> Result<()> {
         let is_there = |run: &&Arc<Run>| run.sandbox_id.as_deref() == Some(sandbox.id()) && run.name == name;
-        lock(&self.all).iter().filter(is_there).cloned().collect()
+        let earlier: Vec<_> = lock(&self.all).iter().filter(is_there).cloned().collect();
+        for run in earlier.iter().filter(|run| !run.has_ended()) {
+            match (displace, run.was_left.load(Ordering::Relaxed)) {
+                (true, true) => self.abandon(run),
+                (true, false) => run.interrupt(),
+                (false, false) => {}
+                (false, true) => {
+                    return Err(ErrorCode::LimitReached
+                        .because(format!("the context {name:?} is still running a cell"))
+                        .advise(
+                            "call without code to wait for it, set `interrupt`, or use another context",
+                        ));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Without a name: the default context's run, or else the newest throw-away one.
     pub(super) fn find(&self, sandbox: Option<&Sandbox>, name: Option<&str>) -> Result<Arc<Run>> {
         let all = lock(&self.all);
-        let is_here = |run: &&Arc<Run>| {
-            run.sandbox_id.as_deref() == sandbox.map(Sandbox::id)
-                && !run.was_cancelled.load(Ordering::Relaxed)
-        };
+        let is_here = |run: &&Arc<Run>| run.sandbox_id.as_deref() == sandbox.map(Sandbox::id);
         let named = all.iter().filter(is_here).find(|run| run.name == name.unwrap_or(DEFAULT_CONTEXT));
         let unnamed = || all.iter().filter(is_here).rfind(|run| name.is_none() && run.is_throw_away);
         named.or_else(unnamed).cloned().ok_or_else(|| {
@@ -140,7 +159,13 @@ impl Runs {
         })
     }
 
-    pub(super) fn forget(&self, run: &Arc<Run>) {
+    /// If this costs the context its variables, the next cell is told.
+    pub(super) fn abandon(&self, run: &Arc<Run>) {
+        run.wish.send_replace(Wish::Abandon);
+        self.forget(run);
+    }
+
+    fn forget(&self, run: &Arc<Run>) {
         lock(&self.all).retain(|it| !Arc::ptr_eq(it, run));
     }
 
@@ -165,7 +190,8 @@ impl Drop for Runs {
 impl Run {
     async fn perform(&self, sandbox: &Sandbox, context: Option<Context>, work: Work) -> Result<Ending> {
         let Work { mut cell, files, packages } = work;
-        let mut interrupted = self.interrupted.subscribe();
+        let (mut wish, stopped) =
+            (self.wish.subscribe(), Ending { killed: Some(Killed::Stopped), ..Ending::default() });
         let prepare = async {
             for (path, text) in &files {
                 sandbox.write_file(path, text).await?;
@@ -178,16 +204,16 @@ impl Run {
         };
         tokio::select! {
             biased;
-            _ = interrupted.wait_for(|it| *it) => return Ok(Ending { killed: Some(Killed::Stopped), ..Ending::default() }),
+            _ = wish.wait_for(|it| *it > Wish::Finish) => return Ok(stopped),
             prepared = prepare => prepared?,
         }
         self.installs[1].finish();
         let mut execution = sandbox.execute(context.as_ref(), cell)?;
         let interrupter = execution.interrupter();
         let forward = async {
-            let _ = interrupted.wait_for(|it| *it).await;
+            let _ = wish.wait_for(|it| *it > Wish::Finish).await;
             interrupter.interrupt();
-            std::future::pending().await
+            let _ = wish.wait_for(|it| *it == Wish::Abandon).await;
         };
         let record = async {
             loop {
@@ -198,7 +224,7 @@ impl Run {
                 }
             }
         };
-        tokio::select! { ending = record => ending, never = forward => never }
+        tokio::select! { ending = record => ending, () = forward => Ok(stopped) }
     }
 
     fn has_ended(&self) -> bool {
@@ -220,23 +246,6 @@ impl Run {
     }
 
     pub fn interrupt(&self) {
-        self.interrupted.send_replace(true);
-    }
-
-    /// Its caller wants no more of it.
-    pub fn abandon(&self) {
-        [&self.was_left, &self.was_cancelled].into_iter().for_each(|it| it.store(true, Ordering::Relaxed));
-        self.interrupt();
-    }
-
-    /// Cells that are sent together take turns. One that is sent after a cell was reported as running
-    /// could wait for an hour, so its caller is told.
-    pub fn refuse_if_left_running(&self) -> Result<(), Error> {
-        if self.has_ended() || !self.was_left.load(Ordering::Relaxed) || *self.interrupted.borrow() {
-            return Ok(());
-        }
-        Err(ErrorCode::LimitReached.because(format!("the context {:?} is still running a cell", self.name)).advise(
-            "call run_code without code to wait for it, set `interrupt` to stop it, or use another context",
-        ))
+        self.wish.send_modify(|wish| *wish = Wish::Interrupt.max(*wish));
     }
 }

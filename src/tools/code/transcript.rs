@@ -69,13 +69,8 @@ impl Transcript {
     }
 
     /// Takes over what the cell before left unread, so that it is not lost.
-    pub fn inherit(&mut self, earlier: Self, with_output: bool) {
-        let (unread, state_lost) = (earlier.unread, self.unread.state_lost);
-        if !with_output {
-            self.unread.state_lost |= unread.state_lost;
-            return;
-        }
-        self.unread = Unread { state_lost: state_lost || unread.state_lost, ..unread };
+    pub fn inherit(&mut self, earlier: Self) {
+        self.unread = earlier.unread;
         let Unread { stdout, stderr, result, error, hints, .. } = &mut self.unread;
         result.take().inspect(|text| stdout.push(format!("{text}\n").as_bytes()));
         error.take().inspect(|error| stderr.push(error.traceback.as_bytes()));

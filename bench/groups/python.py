@@ -1,0 +1,94 @@
+"""`run_code` beside ipykernel, both on the Python of the environment that has ipykernel."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from bench import kernel_client, mcp, usage
+from bench.failure import expect
+from bench.lab import Lab
+from bench.peers import FETCHED
+from bench.process import Command, Process
+from bench.rows import Row, at_most, megabytes, seconds
+from bench.sampling import medians
+
+PROGRAMS = FETCHED / "ipykernel/bin"
+MEASURES = (
+    ("new sandbox's first `run_code` result", "ipykernel's start", 0.1, seconds),
+    ("warm cell, round trip", "ipykernel", 0.15, seconds),
+    ("idle context, resident", "ipykernel", 0.35, megabytes),
+)
+
+
+class Ipykernel:
+    def __init__(self, driver: Process) -> None:
+        self._driver = driver
+        self._pid = 0
+
+    def time(self, step: str) -> float:
+        self._driver.send_line(step)
+        elapsed, pid = self._driver.read_line().split()
+        self._pid = int(pid)
+        return float(elapsed)
+
+    def resident(self) -> float:
+        return usage.resident(self._pid)
+
+
+def measure(lab: Lab) -> Iterator[Row]:
+    server = mcp.server_command(lab)
+    # ipykernel writes its history and connection files in the home.
+    env = {
+        **server.env,
+        "PATH": f"{PROGRAMS}:{server.env['PATH']}",
+        "HOME": str(lab.directory / "home"),
+    }
+    with ExitStack() as stack:
+        client = stack.enter_context(mcp.connect(Command(server.argv, env)))
+        ours = (partial(_first_result, client), partial(_cell, client), partial(_resident, client))
+        rounds = (lab.size(15, quick=3), lab.size(1000, quick=100), 1)
+        if not (PROGRAMS / "python").exists():
+            for (name, _, ratio, unit), sampler, count in zip(MEASURES, ours, rounds, strict=True):
+                (alone,) = medians(count, sampler)
+                yield Row(name, alone, target=at_most(ratio), unit=unit, skipped="no ipykernel")
+            return
+        prefix = client.call("run_code", code="import sys; sys.prefix")["result"]
+        expect("the sandbox's Python", prefix, repr(str(PROGRAMS.parent.resolve())))
+        driver = Command([str(PROGRAMS / "python"), "-P", kernel_client.__file__], env)
+        peer = Ipykernel(stack.enter_context(Process(driver)))
+        theirs = (partial(peer.time, "start"), partial(peer.time, "cell"), peer.resident)
+        for (name, other, ratio, unit), count, one, another in zip(
+            MEASURES, rounds, ours, theirs, strict=True
+        ):
+            our, their = medians(count, one, another)
+            yield Row(name, our, (other, their), at_most(ratio), unit)
+
+
+def _cell(client: mcp.Client, **arguments: object) -> float:
+    start = time.perf_counter()
+    result = client.call("run_code", code=kernel_client.CELL, **arguments)
+    elapsed = time.perf_counter() - start
+    expect("the cell's result", result["result"], "42")
+    return elapsed
+
+
+def _first_result(client: mcp.Client) -> float:
+    start = time.perf_counter()
+    sandbox = client.call("launch_sandbox")["sandbox_id"]
+    _cell(client, sandbox_id=sandbox)
+    elapsed = time.perf_counter() - start
+    client.call("terminate_sandbox", sandbox_id=sandbox)
+    return elapsed
+
+
+def _resident(client: mcp.Client) -> float:
+    """The default context's interpreter, and the process that the guest keeps for it."""
+    (python,) = (pid for pid in usage.family(client.pid) if b"<tideyard>" in _read(pid, "cmdline"))
+    reaper = int(_read(python, "stat").rpartition(b")")[2].split()[1])
+    return usage.resident(python) + usage.resident(reaper)
+
+
+def _read(pid: int, name: str) -> bytes:
+    return Path(usage.PROC, str(pid), name).read_bytes()
