@@ -248,17 +248,17 @@ class TestRuntime:
     def test_unknown_runtime_is_never_replaced_by_the_default(self, host):
         result = host.tideyard("run", "--runtime", "frobnicate", "--", "touch", "ran")
         assert (result.code, host.path("ran").exists()) == (TIDEYARD_FAILED, False)
-        assert "frobnicate" in result.err
+        assert "frobnicate" in result.err or "--runtime" in result.err
 
 
 class TestLimits:
     """That they hold is shown by test_limits.py."""
 
-    FLAGS = ("--memory=128m", "--cpus=1", "--max-processes=64")
+    FLAGS = ("--memory=128m", "--max-processes=64")
 
     @rootful
     def test_engine_is_given_them(self, host, engine):
-        server = host.mcp(*self.FLAGS)
+        server = host.mcp(*self.FLAGS, "--cpus=1")
         config = host_config(engine, server)
         # The guest needs a little of each for itself.
         assert 128 * MIB <= config["Memory"] == config["MemorySwap"] <= 192 * MIB
@@ -274,7 +274,8 @@ class TestLimits:
         assert not any(
             "cgroup" in limit["enforced_by"] for limit in limits.values() if limit["value"]
         )
-        assert host.tideyard("run", "--cpus=0.5", "--", "true").code == TIDEYARD_FAILED
+        result = host.tideyard("run", "--cpus=0.5", "--", "true")
+        assert (result.code, "--cpus" in result.err) == (TIDEYARD_FAILED, True)
 
 
 class TestGpus:

@@ -241,6 +241,7 @@ print(count)
         assert 48 <= int(Launched(server).output(COUNT_FORKS)) < 64
 
 
+@pytest.mark.requires("cpu_limit")
 class TestCpus:
     @pytest.fixture
     def cores(self):
@@ -318,6 +319,7 @@ class TestLifetime:
 
 @once
 class TestReporting:
+    @pytest.mark.requires("cpu_limit")
     def test_workspace_info_gives_each_limit_and_how_it_is_enforced(self, host):
         server = host.mcp("--memory=128m", "--cpus=1", "--max-processes=64", "--lifetime=999")
         assert {name: limit["value"] for name, limit in limits(server).items()} == {

@@ -165,7 +165,7 @@ class TestOperatorsPolicy:
         ("flag", "ceiling", "argument", "at", "above"),
         [
             ("--memory", "256m", "memory", 256, 257),
-            ("--cpus", "1", "cpu", 1, 2),
+            pytest.param("--cpus", "1", "cpu", 1, 2, marks=pytest.mark.requires("cpu_limit")),
             ("--lifetime", "100", "timeout_seconds", 100, 101),
         ],
     )

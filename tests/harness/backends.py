@@ -13,6 +13,7 @@ from harness.users import find_user
 TRAITS = {
     "native": "it is the native back end, or the test never reaches a back end",
     "container": "`host.backend.engine` is the Docker or Podman that runs it",
+    "cpu_limit": "`--cpus` is enforced, where it would otherwise be refused",
     "host_paths": "the workspace and the home keep their paths on the host",
     "host_programs": "the host's system directories and toolchains are inside",
     "mounts": "the workspace, roots, homes and volumes are the host's own files, not copies",
@@ -68,7 +69,7 @@ class NativeAsRoot(Native):
 
 class Container(Backend):
     isolation = "container"
-    traits = frozenset({"container", "mounts"})
+    traits = frozenset({"container", "cpu_limit", "mounts"})
     socket_variable = None
 
     def __init__(self, directory):
@@ -88,15 +89,18 @@ class Docker(Container):
     socket_variable = "DOCKER_HOST"
 
 
-class RootlessPodman(Container):
-    id = "podman-rootless"
-    name = "podman"
+class Podman(Container):
+    id = name = "podman"
+    user_name = "root"
     socket_variable = "CONTAINER_HOST"
 
 
-class Podman(RootlessPodman):
-    id = "podman"
-    user_name = "root"
+class RootlessPodman(Podman):
+    """No cgroup is delegated to its user, so it ignores every limit."""
+
+    id = "podman-rootless"
+    traits = Podman.traits - {"cpu_limit"}
+    user_name = "user"
 
 
 BACKENDS = {kind.id: kind for kind in (NativeAsRoot, Native, Docker, Podman, RootlessPodman)}

@@ -71,9 +71,12 @@ class Engine(contextlib.ExitStack):
         """Clears up after a failure, so that the next test is not blamed for it."""
         try:
             wait_until(lambda: not self.containers(), "every container to be removed")
-        finally:
+        except AssertionError as error:
             for container in self.containers():
+                error.add_note(str(self.inspect(container)["State"]))
                 self._client.delete(f"containers/{container}", params={"force": "true"})
+            error.add_note((self.directory / "log/engine").read_text()[-2000:])
+            raise
 
     def command_prefix(self):
         """Enters the engine's namespaces, where /run and the network are not the machine's."""
@@ -99,4 +102,4 @@ class Engine(contextlib.ExitStack):
 
     def services(self):
         """The ids of the processes in the engine's namespaces that serve Podman's API."""
-        return set(self.run("pgrep", "--full", "podman.* system service").split())
+        return set(self.run("pgrep", "--full", r"^\S*podman .*system service").split())
