@@ -67,6 +67,17 @@ def test_installer_is_uv_where_that_is_present(host, index, installer):
     assert host.inside(python(code), *PEBBLE).ok() == installer
 
 
+@pytest.mark.parametrize("installer", ["uv"], indirect=True)
+def test_index_that_only_pip_can_use_works_and_so_does_uvs_own(host, index, installer):
+    index.knows_head = False
+    assert host.inside("moss", "--package=moss", env={"PIP_RETRIES": "0"}).ok() == "moss 1.0"
+
+    index.knows_head = True
+    del host.env["PIP_INDEX_URL"]
+    host.write(host.home / ".config/uv/uv.toml", f'[[index]]\nurl = "{index.url}"\ndefault = true')
+    assert host.inside("sand", "--package=sand").ok() == "sand 1.0"
+
+
 def test_set_beats_the_venv_everywhere_and_hides_the_systems_packages(host, index):
     host.outside("python3 -m venv --without-pip .venv").ok()
     server = host.mcp(*PEBBLE)

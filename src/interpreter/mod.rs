@@ -35,8 +35,6 @@ pub(crate) struct Contexts(Mutex<Vec<Context>>);
 #[derive(Clone)]
 pub(crate) struct Context {
     pub id: String,
-    /// Where its interpreter starts.
-    pub cwd: PathBuf,
     orders: mpsc::UnboundedSender<Order>,
     resets: watch::Sender<Reset>,
 }
@@ -44,8 +42,8 @@ pub(crate) struct Context {
 impl Context {
     fn new(id: String, cwd: PathBuf, is_disposable: bool) -> Self {
         let ((orders, received), resets) = (mpsc::unbounded_channel(), watch::Sender::new(Reset::Restart));
-        tokio::spawn(Worker::new(cwd.clone(), is_disposable, resets.subscribe()).serve(received));
-        Self { id, cwd, orders, resets }
+        tokio::spawn(Worker::new(cwd, is_disposable, resets.subscribe()).serve(received));
+        Self { id, orders, resets }
     }
 
     /// Kills its interpreter, even in the middle of a cell. The next cell gets a new one.
@@ -55,14 +53,6 @@ impl Context {
 }
 
 impl Sandbox {
-    pub(crate) fn contexts(&self) -> Vec<Context> {
-        lock(&self.python().contexts.0).clone()
-    }
-
-    pub(crate) fn find_context(&self, id: &str) -> Option<Context> {
-        lock(&self.python().contexts.0).iter().find(|it| it.id == id).cloned()
-    }
-
     /// The context of this name, which is made in the workspace if there is none.
     pub(crate) fn context(&self, name: &str) -> Result<Context> {
         if name.is_empty() || name.chars().count() > MAX_NAME_CHARACTERS {

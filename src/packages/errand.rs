@@ -1,6 +1,7 @@
 //! Runs an installer, in a sandbox that is there for nothing else.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::Progress;
 use crate::error::{ErrorCode, Result};
@@ -14,6 +15,7 @@ use crate::sandbox::process::{Event, Exit, Process};
 const PROGRESS: &str = "tideyard: ";
 const REASON_CHARACTERS: usize = 3000;
 const MAX_LINE_BYTES: usize = 4096;
+const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Errand(pub Sandbox);
 
@@ -74,7 +76,13 @@ pub(super) async fn follow(
     loop {
         match process.next().await? {
             Event::Output(_, bytes) => output(&bytes),
-            Event::Exited(exit) => return Ok(exit),
+            Event::Exited(exit) => {
+                // The sandbox of `run` ends every process that it finds until it has closed this channel.
+                let closed =
+                    async { while process.next().await.is_ok_and(|it| !matches!(it, Event::Closed)) {} };
+                let _ = tokio::time::timeout(CLOSE_PATIENCE, closed).await;
+                return Ok(exit);
+            }
             Event::Closed => return Ok(Exit::Signal(libc::SIGKILL as u8)),
             Event::WantsKeys => {}
         }

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 ROOT = Path("set").absolute()
@@ -100,31 +101,41 @@ def with_uv(uv: str, job: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     return [uv, "pip", "install", *options], variables
 
 
-def install(job: dict[str, Any], pins: list[str]) -> None:
-    Path("pins.txt").write_text("".join(f"{pin}\n" for pin in pins))
-    uv = shutil.which("uv")
-    command, variables = with_uv(uv, job) if uv else with_pip(job)
-    command += ["--only-binary=:all:", *["--constraint=pins.txt"] * bool(pins)]
+def attempt(command: list[str], variables: dict[str, str]) -> str:
+    """Returns the reason, if it fails."""
     unwanted = ("ALL_PROXY", "VIRTUAL_ENV", "CONDA_PREFIX")
     inherited = {name: it for name, it in os.environ.items() if name.upper() not in unwanted}
     # The sandbox's /tmp is in memory.
-    os.mkdir("tmp")
-    variables |= {"TMPDIR": os.path.abspath("tmp"), "UV_COMPILE_BYTECODE": "0"}
+    os.makedirs("tmp", exist_ok=True)
+    variables = inherited | variables | {"TMPDIR": os.path.abspath("tmp")}
+    said = []
     with subprocess.Popen(
-        [*command, "--", *job["requirements"]],
-        env=inherited | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
+        command, env=variables, stdout=PIPE, stderr=STDOUT, text=True, errors="replace"
     ) as installer:
         for line in map(str.strip, installer.stdout or []):
             if line.startswith(("Downloading ", "Resolved ")):
                 print(f"tideyard: {line[0].lower()}{line[1:]}")
             elif not line.startswith(("Collecting ", "Looking in ", "Using ", "Requirement al")):
-                print(line)
-    if installer.returncode:
-        sys.exit(1)
+                said.append(line)
+    return "\n".join(said) or "the installer failed" if installer.returncode else ""
+
+
+def install(job: dict[str, Any], pins: list[str]) -> str:
+    """Returns the reason, if it fails."""
+    # uv warns of an empty file.
+    Path("pins.txt").write_text("\n".join(pins or ["pip"]))
+    wanted = ["--only-binary=:all:", "--constraint=pins.txt", "--", *job["requirements"]]
+    if uv := shutil.which("uv"):
+        command, variables = with_uv(uv, job)
+        reason = attempt(command + wanted, variables)
+        # Some indexes and wheels are good enough for pip alone. But where uv has settings of its
+        # own, pip would ask another index.
+        is_uvs_alone = job["uv_variables"] or os.path.exists("uv.toml") or not job["pip"]
+        if not reason or is_uvs_alone or "No solution found" in reason:
+            return reason
+        print("tideyard: uv has failed; trying pip")
+    command, variables = with_pip(job)
+    return attempt(command + wanted, variables)
 
 
 def main() -> None:
@@ -135,7 +146,9 @@ def main() -> None:
     builder.setup_python(context)
     scaffolding = [*(ROOT / "bin").iterdir(), ROOT / "pyvenv.cfg"]
     site = next(ROOT.glob("lib/*/site-packages"))
-    install(job, stand_in_for(Path(job["base"]), site, job["names"]) if job["base"] else [])
+    pins = stand_in_for(Path(job["base"]), site, job["names"]) if job["base"] else []
+    if reason := install(job, pins):
+        sys.exit(reason)
 
     for path in scaffolding:
         path.unlink()

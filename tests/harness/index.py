@@ -58,6 +58,7 @@ class Index:
         self.origin = f"http{'s' if secure else ''}://{self.authority}"
         self.url = f"{self.origin}/simple/"
         self.password = password
+        self.knows_head = True
         self.files, self.links, self.requests = {}, {}, []
         # While this is cleared, files are held back.
         self.flowing = threading.Event()
@@ -95,7 +96,7 @@ class Index:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         index = self.server
-        index.requests.append(self.path)
+        index.requests += [self.path] * (self.command == "GET")
         login = base64.b64encode(f"me:{index.password}".encode()).decode()
         if index.password and self.headers.get("Authorization") != f"Basic {login}":
             return self.send_error(401)
@@ -106,7 +107,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/html" if "/simple/" in self.path else "binary/x")
         self.send_header("Content-Length", str(len(page)))
         self.end_headers()
-        self.wfile.write(page)
+        self.wfile.write(page if self.command == "GET" else b"")
+
+    def do_HEAD(self):
+        return self.do_GET() if self.server.knows_head else self.send_error(501)
 
     def log_message(self, *_):
         pass
