@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from bench.groups import commands, containers, fleet, memory, network, startup, throughput
+from bench.groups import commands, containers, fleet, memory, network, python, startup, throughput
 from bench.lab import Lab
 from bench.rows import Row
 
@@ -13,5 +13,6 @@ GROUPS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "memory": memory.measure,
     "network": network.measure,
     "fleet": fleet.measure,
+    "python": python.measure,
     "containers": containers.measure,
 }
