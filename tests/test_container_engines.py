@@ -9,7 +9,7 @@ import pytest
 
 from harness import images
 from harness.engines import DEFAULT_IMAGE
-from harness.host import TIDEYARD_FAILED
+from harness.host import TIDEYARD_FAILED, python
 from harness.observe import PATIENCE, Sleeper, children, wait_until
 from harness.sandboxes import Launched
 
@@ -162,9 +162,10 @@ class TestPrivatePodmanService:
         engine.assert_no_container()
 
     def test_socket_that_nobody_listens_on_is_passed_over(self, host, engine):
-        stale = host.mkdir(Path(host.env["XDG_RUNTIME_DIR"], "podman")) / "podman.sock"
-        host.outside(["python3", "-c", f"import socket; socket.socket(1).bind('{stale}')"]).ok()
-        host.callback(stale.unlink)
+        stale = Path(host.env["XDG_RUNTIME_DIR"], "podman/podman.sock")
+        host.outside(["mkdir", "-p", stale.parent]).ok()
+        host.outside(python(f"from socket import *; socket(AF_UNIX).bind('{stale}')")).ok()
+        host.callback(engine.run, "rm", stale)
         assert_runs_in(host, engine)
 
     def test_its_failure_is_passed_on(self, host):

@@ -75,7 +75,7 @@ class Engine(contextlib.ExitStack):
             for container in self.containers():
                 error.add_note(str(self.inspect(container)["State"]))
                 self._client.delete(f"containers/{container}", params={"force": "true"})
-            error.add_note((self.directory / "log/engine").read_text()[-2000:])
+            error.add_note((self.directory / "log/engine").read_text()[-1000:])
             raise
 
     def command_prefix(self):
