@@ -2,7 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-from bench.groups import commands, containers, fleet, memory, network, python, startup, throughput
+from bench.groups import (
+    commands,
+    containers,
+    e2b,
+    fleet,
+    memory,
+    network,
+    python,
+    startup,
+    throughput,
+)
 from bench.lab import Lab
 from bench.rows import Row
 
@@ -14,5 +24,6 @@ GROUPS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "network": network.measure,
     "fleet": fleet.measure,
     "python": python.measure,
+    "e2b": e2b.measure,
     "containers": containers.measure,
 }
