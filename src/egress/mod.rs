@@ -53,6 +53,9 @@ pub(crate) struct Gateway {
     keeper: Arc<Gatekeeper>,
     link: Link,
     mode: Option<NetworkMode>,
+    /// The guest listens as a proxy. With the network off, that is how we learn which host was wanted,
+    /// where we get no DNS queries.
+    has_proxy: bool,
     /// Each connection holds a receiver until the sandbox's last byte on it has gone out.
     sending: watch::Sender<()>,
     /// Dropping this ends every listener and connection.
@@ -83,6 +86,7 @@ impl Gateway {
             }),
             link: link.clone(),
             mode: network.is_on().then_some(mode),
+            has_proxy: if network.is_on() { mode == NetworkMode::Proxy } else { sockets.queries.is_none() },
             sending: watch::Sender::new(()),
             tasks: Mutex::default(),
             published: Mutex::default(),
@@ -129,7 +133,7 @@ impl Gateway {
     /// The ports on which the guest must listen for us.
     pub fn guest_ports(&self) -> Vec<u16> {
         let mut ports = Vec::new();
-        if self.mode == Some(NetworkMode::Proxy) {
+        if self.has_proxy {
             ports.extend(self.keeper.network.loopback_ports().iter().map(|it| it.port()).chain([PROXY_PORT]));
             ports.sort_unstable();
             ports.dedup();
@@ -139,7 +143,7 @@ impl Gateway {
 
     /// What tells programs of the proxy, if it is one.
     pub fn variables(&self) -> Vec<(OsString, OsString)> {
-        if self.mode != Some(NetworkMode::Proxy) {
+        if !self.has_proxy {
             return Vec::new();
         }
         let (http, socks) =
