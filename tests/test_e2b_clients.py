@@ -133,4 +133,4 @@ def test_javascript(api):
         check=False,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "# pass 7\n" in result.stdout
+    assert result.stdout.count("\nok ") == 7

@@ -1,11 +1,14 @@
 """`run_code` through the E2B code interpreter's SDK."""
 
-import threading
+import base64
+import shutil
 
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
+from harness.e2b import E2bServer
+from harness.host import REPOSITORY
 from harness.observe import Sleeper
 
 pytest_plugins = ["harness.e2b"]
@@ -141,11 +144,45 @@ def test_other_languages_are_refused_by_name(sandbox):
         sandbox.create_code_context(language="r")
 
 
-def test_cell_hears_of_its_sandboxs_end(sandbox):
-    def kill(_):
-        threading.Thread(target=sandbox.kill).start()
+@pytest.mark.parametrize("flags", [[], ["--allow-host=a.test"]], ids=["offline", "online"])
+def test_cell_hears_of_its_sandboxs_end(host, flags):
+    E2bServer(host, *flags)
+    sandbox = Sandbox.create("base")
 
     with pytest.raises(TimeoutException, match="sandbox was killed"):
-        sandbox.run_code("import time; print(flush=True); time.sleep(99)", on_stdout=kill)
+        sandbox.run_code("import time; print(); time.sleep(99)", on_stdout=lambda _: sandbox.kill())
     with pytest.raises(TimeoutException, match="not found"):
         sandbox.run_code("1")
+
+
+def use_wheels(host, directory):
+    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(directory)}
+    E2bServer(host)
+
+
+@pytest.mark.timeout(600)
+def test_default_template_has_the_data_science_packages(host):
+    wheels = REPOSITORY / "target/wheels"
+    if not (wheels / "requirements.txt").exists():
+        pytest.skip("needs the wheels that scripts/test fetches")
+    use_wheels(host, shutil.copytree(wheels, host.elsewhere / "wheels"))
+    sandbox = Sandbox.create(timeout=600)
+    code = """
+    import matplotlib.pyplot as plt, pandas
+    plt.bar(["a", "b"], [1, 2])
+    plt.title("Two")
+    plt.show()
+    pandas.DataFrame({"n": [1, 2]})
+    """
+    figure, table = sandbox.run_code(code, timeout=500).results
+    assert base64.b64decode(figure.png).startswith(b"\x89PNG")
+    assert (table.data, "<table" in table.html) == ({"n": [1, 2]}, True)
+    assert Sandbox.create().commands.run("python -c 'import numpy'").exit_code == 0
+    assert Sandbox.create("base").run_code("import seaborn").error.name == "ModuleNotFoundError"
+
+
+def test_packages_that_cannot_be_had_fail_the_creation(host):
+    use_wheels(host, host.elsewhere)
+    with pytest.raises(SandboxException, match=r"numpy.*the template `base`"):
+        Sandbox.create()
+    assert Sandbox.list().next_items() == []

@@ -75,6 +75,8 @@ def test_working_directory(sandbox):
 
 def test_root_needs_the_flag_and_other_users_do_not_exist(sandbox):
     assert out(sandbox, "whoami", user="user") == "user"
+    assert "--allow-root" in failure(sandbox, "sudo true").stderr
+    assert "--writable-root" in failure(sandbox, "touch /usr/mine").stderr
     for act in sandbox.commands.run, sandbox.files.read, sandbox.files.list:
         with pytest.raises(SandboxException, match="--allow-root"):
             act("/tmp", user="root")
@@ -161,7 +163,7 @@ def test_connection_can_be_used_again_after_a_refusal_that_came_before_the_body(
         connection.sendall(head.encode())
         response = http.client.HTTPResponse(connection)
         response.begin()
-        assert (response.status, b"X-Access-Token" in response.read()) == (401, True)
+        assert (response.status, b"missing signature" in response.read()) == (401, True)
         connection.sendall(b"{}")
 
 
@@ -175,9 +177,13 @@ def test_flood_of_output_leaves_the_servers_memory_flat(api, sandbox):
     assert unread.kill()
 
 
-def test_command_hears_of_its_sandboxs_end(sandbox):
+@pytest.mark.parametrize("flags", [[], ["--allow-host=a.test"]], ids=["offline", "online"])
+@pytest.mark.parametrize("end", [Sandbox.kill, lambda id: Sandbox.set_timeout(id, 0)], ids="kt")
+def test_command_hears_of_its_sandboxs_end(host, flags, end):
+    E2bServer(host, *flags)
+    sandbox = Sandbox.create()
     command = sandbox.commands.run("sleep 99", background=True)
-    sandbox.kill()
+    end(sandbox.sandbox_id)
     with pytest.raises(SandboxNotRunningException, match="killed or reached its end of life"):
         command.wait()
 
@@ -238,3 +244,14 @@ def test_sdks_git_helpers(sandbox):
     sandbox.git.add("repo")
     sandbox.git.commit("repo", "First", author_name="A", author_email="a@example.test")
     assert sandbox.git.status("repo").is_clean
+
+
+@pytest.mark.only_on("docker", "podman", "podman-rootless")
+def test_root_and_sudo_work_where_the_operator_allows_them(host):
+    E2bServer(host, "--allow-root")
+    sandbox = Sandbox.create()
+    assert out(sandbox, "echo $(whoami) $HOME $PWD", user="root") == "root /root /root"
+    assert out(sandbox, "echo $(whoami) $(sudo whoami)") == "user root"
+    assert sandbox.files.write("note", "text", user="root").path == "/root/note"
+    assert sandbox.files.read("note", user="root") == out(sandbox, "cat note", user="root")
+    assert sandbox.commands.run("sleep 99", user="root", background=True).kill()

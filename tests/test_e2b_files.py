@@ -94,6 +94,7 @@ def test_failures_are_told_apart(host, canary):
         for path in "missing", str(canary.path):
             with pytest.raises(FileNotFoundException):
                 act(path)
+    assert not files.exists("file/below")
     with pytest.raises(FileNotFoundException):
         files.read("out")
     with pytest.raises(FileNotFoundException):

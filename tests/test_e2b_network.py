@@ -76,7 +76,7 @@ def test_callers_rules_narrow_the_operators(host, lab, sites, gateway):
     lab.dns.asked.clear()
     assert reachable(Sandbox.create(allow_internet_access=False)) == []
     assert lab.dns.asked == []
-    with pytest.raises(SandboxException, match="deny 0.0.0.0/0"):
+    with pytest.raises(SandboxException, match="unless the rest is denied"):
         Sandbox.create(network={"allow_out": [API]})
 
 

@@ -11,12 +11,13 @@ use super::hosted::Hosted;
 use super::reply::Outlet;
 use super::rpc::Answer;
 use super::user::User;
-use super::warnings::Listener;
+use super::warnings::{self, Listener};
 use crate::e2b_wire::connect::{self, Code};
 use crate::e2b_wire::process::{self as wire, End, Info, Input, Output, Selector, Size, Start, Update};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{Attach, Program, Spawn, Stream, Terminal, TerminalSize, ToGuest};
 use crate::link::Sender;
+use crate::sandbox::TAIL_BYTES;
 use crate::sandbox::process::{Event, Exit, Process};
 use crate::sync::lock;
 
@@ -123,7 +124,7 @@ pub async fn start(
             }
         };
         let relay = async {
-            let _ = command.relay(&hosted.commands, process, warnings).await;
+            let _ = command.relay(&hosted, process, warnings).await;
             command.retire(&hosted.commands);
             lock(&command.readers).clear();
         };
@@ -173,29 +174,37 @@ impl Command {
     /// Returns when all of its processes have ended.
     async fn relay(
         self: &Arc<Self>,
-        table: &Table,
+        hosted: &Hosted,
         mut process: Process,
         mut warnings: Listener,
     ) -> Result<()> {
+        let mut tail = Vec::new();
         let exit = loop {
             tokio::select! {
                 event = process.next() => match event? {
-                    Event::Output(stream, bytes) => self.output(stream, bytes).await,
-                    Event::Exited(exit) => break exit,
-                    Event::Closed => return Ok(()),
+                    Event::Output(stream, bytes) => {
+                        if stream == Stream::Stderr {
+                            tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+                            tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+                        }
+                        self.output(stream, bytes).await;
+                    }
+                    Event::Exited(exit) if hosted.is_alive() => break exit,
+                    Event::Exited(_) | Event::Closed => return Ok(()),
                     Event::WantsKeys => {}
                 },
                 lines = warnings.next() => self.warn(lines).await,
             }
         };
-        self.retire(table);
+        self.retire(&hosted.commands);
         let until = tokio::time::Instant::now() + LINGER;
         while tokio::time::Instant::now() < until
             && let Ok(Ok(Event::Output(stream, bytes))) = tokio::time::timeout_at(until, process.next()).await
         {
             self.output(stream, bytes).await;
         }
-        if let Some(lines) = { warnings }.rest() {
+        let hints = (exit != Exit::Code(0)).then(|| warnings::hints(&hosted.sandbox, &{ tail })).flatten();
+        for lines in hints.into_iter().chain({ warnings }.rest()) {
             self.warn(lines).await;
         }
         self.tell(wire::Event::End(end_of(exit))).await;

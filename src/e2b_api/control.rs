@@ -64,7 +64,7 @@ async fn route(server: Arc<Server>, request: Request) -> Reply {
         |why| Refusal::new(StatusCode::NOT_FOUND, format!("the sandbox {id:.64} was not found{why}"));
     let hosted = server.find(id).ok_or_else(|| not_found(""))?;
     // It may end while a call is under way.
-    let failed = |error: crate::Error| if hosted.sandbox.is_running() { error.into() } else { not_found("") };
+    let failed = |error: crate::Error| if hosted.is_alive() { error.into() } else { not_found("") };
     match (method, action) {
         ("GET", "") => {
             if hosted.metrics.disk_size() == 0 {
@@ -85,7 +85,10 @@ async fn route(server: Arc<Server>, request: Request) -> Reply {
             let status = if was_paused || action == "resume" { StatusCode::CREATED } else { StatusCode::OK };
             return Ok((status, Json(hosted.summary(domain))).into_response());
         }
-        ("DELETE", "") => server.fleet.terminate(id).await?,
+        ("DELETE", "") => {
+            hosted.doom();
+            server.fleet.terminate(id).await?;
+        }
         ("POST", "pause") => {
             refuse_reboot(read_json::<Change>(body).await?.memory)?;
             if !hosted.pause().await.map_err(failed)? {

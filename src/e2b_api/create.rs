@@ -19,11 +19,15 @@ use crate::sync::lock;
 
 /// E2B's own template ids, each with ours that it stands for unless the config file has one of that name.
 const BUILT_IN: [(&str, Option<&str>); 2] = [("base", None), ("code-interpreter-v1", Some("data-science"))];
+/// How long a creation waits for packages, before the timeout starts. The SDKs give up after 60 s.
+const INSTALL_PATIENCE: Duration = Duration::from_secs(45);
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
 
 /// By idempotency key: the request that made a sandbox, and that sandbox, for as long as it lives.
 #[derive(Default)]
-pub struct Creations(Mutex<HashMap<String, Arc<OnceCell<(NewSandbox, Arc<Hosted>)>>>>);
+pub struct Creations(Mutex<HashMap<String, Arc<Creation>>>);
+
+type Creation = OnceCell<(NewSandbox, Arc<Hosted>)>;
 
 pub fn plain_request() -> Request {
     Request { workdir: Some(HOME.into()), home: Some(HOME.into()), ..Request::default() }
@@ -91,9 +95,18 @@ impl Server {
         })?;
         sandbox.gateway().narrow(narrowing);
         let timeout = asked.timeout.unwrap_or(default_timeout);
-        let hosted = match Hosted::new(sandbox.clone(), asked, timeout) {
+        sandbox.keep();
+        let installed =
+            tokio::time::timeout(INSTALL_PATIENCE, sandbox.installed(false)).await.unwrap_or(Ok(()));
+        let hosted = match installed.and_then(|()| Hosted::new(sandbox.clone(), asked, timeout)) {
             Ok(hosted) => Arc::new(hosted),
-            Err(error) => return Err(self.fleet.terminate(sandbox.id()).await.err().unwrap_or(error).into()),
+            Err(error) => {
+                self.fleet.terminate(sandbox.id()).await?;
+                return Err(match error.code() {
+                    ErrorCode::InstallFailed => error.advise("the template `base` adds no packages").into(),
+                    _ => error.into(),
+                });
+            }
         };
         lock(&self.hosted).insert(sandbox.id().into(), hosted.clone());
         let (server, living) = (self.clone(), hosted.clone());

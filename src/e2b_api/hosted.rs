@@ -1,5 +1,6 @@
 //! One sandbox as E2B sees it: its tokens, its timeout, and whether it is paused.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -35,6 +36,7 @@ pub struct Hosted {
     pub warnings: Warnings,
     /// Where the operator's --lifetime ends it, paused or not.
     latest_end: Option<Timestamp>,
+    is_doomed: AtomicBool,
     schedule: watch::Sender<Schedule>,
     /// Held while it is being paused or resumed.
     frozen: tokio::sync::Mutex<Option<Frozen>>,
@@ -76,15 +78,26 @@ impl Hosted {
             contexts: Default::default(),
             metrics: Default::default(),
             warnings: Warnings::new(sandbox.notices()),
-            latest_end: sandbox.keep().and_then(|time| time.try_into().ok()),
+            latest_end: sandbox.expires_at().and_then(|time| time.try_into().ok()),
             schedule: watch::Sender::new(Schedule {
                 is_paused: false,
                 end: after(seconds(timeout)),
                 retention,
             }),
+            is_doomed: false.into(),
             frozen: Default::default(),
             sandbox,
         })
+    }
+
+    /// False as soon as it begins to end. Its processes are killed first, and that is not their failure.
+    pub fn is_alive(&self) -> bool {
+        self.sandbox.is_running() && !self.sandbox.has_expired() && !self.is_doomed.load(Ordering::Relaxed)
+    }
+
+    /// Call this before ending it.
+    pub fn doom(&self) {
+        self.is_doomed.store(true, Ordering::Relaxed);
     }
 
     pub fn is_paused(&self) -> bool {
@@ -233,7 +246,10 @@ impl Hosted {
         tokio::select! {
             () = self.sandbox.ended() => {}
             never = self.metrics.record(self) => never,
-            reason = self.run_out() => self.sandbox.end(reason).await,
+            reason = self.run_out() => {
+                self.doom();
+                self.sandbox.end(reason).await;
+            }
         }
     }
 

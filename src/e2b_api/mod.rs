@@ -70,16 +70,17 @@ impl Server {
     }
 
     pub async fn close(&self) {
+        self.all().iter().for_each(|hosted| hosted.doom());
         self.fleet.close().await;
     }
 
     /// A sandbox that has not ended. It may be paused.
     fn find(&self, id: &str) -> Option<Arc<Hosted>> {
-        lock(&self.hosted).get(id).filter(|hosted| hosted.sandbox.is_running()).cloned()
+        lock(&self.hosted).get(id).filter(|hosted| hosted.is_alive()).cloned()
     }
 
     fn all(&self) -> Vec<Arc<Hosted>> {
-        lock(&self.hosted).values().filter(|hosted| hosted.sandbox.is_running()).cloned().collect()
+        lock(&self.hosted).values().filter(|hosted| hosted.is_alive()).cloned().collect()
     }
 }
 

@@ -27,7 +27,7 @@ fn strip(headers: &mut HeaderMap, keeps_upgrade: bool) {
 
 pub async fn forward(hosted: &Hosted, port: u16, key: crate::http::Token, mut request: Request) -> Reply {
     let id = hosted.sandbox.id();
-    let closed = |_| match hosted.sandbox.is_running() {
+    let closed = |_| match hosted.is_alive() {
         true => Refusal::new(StatusCode::BAD_GATEWAY, PORT_NOT_OPEN).with("sandboxId", id).with("port", port),
         false => Refusal::gone(id, ""),
     };

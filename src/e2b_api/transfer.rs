@@ -69,8 +69,7 @@ fn authorize<'a>(
         let found = candidates.iter().find(|it| Token::new(Some(&it.access_token)).admits(Some(token)));
         return found.ok_or_else(|| refusal("that is not this sandbox's X-Access-Token"));
     }
-    let given =
-        query.signature.as_deref().ok_or_else(|| refusal("send X-Access-Token, or use a signed URL"))?;
+    let given = query.signature.as_deref().ok_or_else(|| refusal("missing signature query parameter"))?;
     let (Query { path, username, .. }, expiry) = (query, query.signature_expiration);
     let signed = |hosted: &&Arc<Hosted>| {
         let expiry = expiry.map(|it| format!(":{it}")).unwrap_or_default();

@@ -4,6 +4,7 @@
 
 use tokio::sync::broadcast::{self, error::TryRecvError};
 
+use crate::Sandbox;
 use crate::audit::Notices;
 
 const BACKLOG: usize = 8;
@@ -33,8 +34,7 @@ impl Warnings {
 
 impl Listener {
     fn share(&self) {
-        let lines = String::from_iter(self.notices.take().iter().map(|it| format!("tideyard: {it}\n")));
-        if !lines.is_empty() {
+        if let Some(lines) = as_lines(self.notices.take()) {
             let _ = self.shared.send(lines);
         }
     }
@@ -58,6 +58,19 @@ impl Listener {
         };
         Some(String::from_iter(std::iter::from_fn(next))).filter(|lines| !lines.is_empty())
     }
+}
+
+fn as_lines(warnings: Vec<String>) -> Option<String> {
+    (!warnings.is_empty()).then(|| warnings.iter().map(|it| format!("tideyard: {it}\n")).collect())
+}
+
+/// What the sandbox had to do with a failure, judging by the end of its stderr.
+pub fn hints(sandbox: &Sandbox, stderr: &[u8]) -> Option<String> {
+    let mut hints = sandbox.hints(stderr);
+    if !sandbox.policy().allow_root && memchr::memmem::find(stderr, b"sudo: ").is_some() {
+        hints.push("`sudo` needs --allow-root, on a back end such as docker or podman".into());
+    }
+    as_lines(hints)
 }
 
 fn missed() -> String {

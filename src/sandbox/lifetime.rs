@@ -57,12 +57,11 @@ impl Sandbox {
             .send_modify(|deadline| *deadline = deadline.iter().copied().chain(after(time)).min());
     }
 
-    /// Leaves the end to the caller, and returns the one that the policy sets, if any.
+    /// Leaves the end to the caller, but for the policy's lifetime.
     #[cfg(feature = "serve")]
-    pub(crate) fn keep(&self) -> Option<SystemTime> {
+    pub(crate) fn keep(&self) {
         let left = |limit: Duration| after(limit.saturating_sub(self.0.lifetime.launched.elapsed()));
         self.0.lifetime.deadline.send_replace(self.policy().limits.lifetime.and_then(left));
-        self.expires_at()
     }
 
     #[cfg(feature = "serve")]

@@ -1,10 +1,13 @@
 // Drives `tideyard serve` with the official JavaScript SDKs, which E2B_* variables point at it.
 import assert from "node:assert/strict";
 import { get } from "node:http";
-import { test } from "node:test";
+import { after, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Sandbox } from "@e2b/code-interpreter";
 import * as e2b from "e2b";
+
+// A command that was disconnected from leaves its timer running.
+after(() => setTimeout(() => process.exit(), 500).unref());
 
 const metadata = { "a b": "c&d=%20+é" };
 

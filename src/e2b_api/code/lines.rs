@@ -1,8 +1,12 @@
 //! A cell's events as the lines of JSON that the SDKs read.
 
+use std::collections::BTreeMap;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::json;
+use serde_json::value::to_raw_value;
 
 use crate::guest::wire::Stream;
 use crate::interpreter::{Event, Exception, Rich};
@@ -30,10 +34,18 @@ const FIELDS: [(&str, &str, Form); 12] = [
     ("e2b/chart", "chart", Form::Json),
 ];
 
-/// The Python SDK also splits lines at these, which JSON lets stand in a string.
-fn line(value: &Value) -> String {
-    let text = format!("{value}\n");
-    text.replace('\u{85}', "\\u0085").replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029")
+fn line(value: &impl Serialize) -> String {
+    let mut line = String::new();
+    for character in serde_json::to_string(value).unwrap_or_default().chars() {
+        match character {
+            // Only between values can these stand as they are.
+            '\n' | '\r' => {}
+            // The Python SDK splits lines at these too.
+            '\u{85}' | '\u{2028}' | '\u{2029}' => line += &format!("\\u{:04x}", u32::from(character)),
+            _ => line.push(character),
+        }
+    }
+    line + "\n"
 }
 
 pub fn bare(kind: &str) -> String {
@@ -52,7 +64,7 @@ pub fn of(event: Event) -> String {
             "text": text,
             "timestamp": jiff::Timestamp::now().as_nanosecond() as u64,
         }),
-        Event::Rich(rich) => result(rich),
+        Event::Rich(rich) => return result(rich),
         Event::Error(Exception { name, value, traceback }) => {
             json!({"type": "error", "name": name, "value": value, "traceback": traceback})
         }
@@ -60,24 +72,25 @@ pub fn of(event: Event) -> String {
     })
 }
 
-fn result(rich: Rich) -> Value {
-    let (mut result, mut extra) = (json!({"type": "result", "is_main_result": rich.is_main}), Map::new());
+/// JSON from the cell is checked and passed on as it is, since a tree of it could be many times its size.
+fn result(rich: Rich) -> String {
+    let (mut fields, mut extra) = (BTreeMap::new(), BTreeMap::new());
     for (kind, bytes) in rich.forms {
         let field = FIELDS.iter().find(|(known, ..)| *known == kind);
         let guessed = if kind.ends_with("+json") { Form::Json } else { Form::Text };
-        let text = || String::from_utf8_lossy(&bytes).into();
+        let text = || to_raw_value(&String::from_utf8_lossy(&bytes));
         let value = match field.map_or(guessed, |(.., form)| *form) {
             Form::Text => text(),
-            Form::Binary => STANDARD.encode(&bytes).into(),
-            Form::Json => serde_json::from_slice(&bytes).unwrap_or_else(|_| text()),
+            Form::Binary => to_raw_value(&STANDARD.encode(&bytes)),
+            Form::Json => serde_json::from_slice(&bytes).or_else(|_| text()),
         };
         match field {
-            Some((_, name, _)) => result[name] = value,
-            None => _ = extra.insert(kind, value),
-        }
+            Some((_, name, _)) => fields.insert(*name, value.ok()),
+            None => extra.insert(kind, value.ok()),
+        };
     }
-    if !extra.is_empty() {
-        result["extra"] = extra.into();
-    }
-    result
+    fields.insert("type", to_raw_value("result").ok());
+    fields.insert("is_main_result", to_raw_value(&rich.is_main).ok());
+    fields.extend((!extra.is_empty()).then(|| ("extra", to_raw_value(&extra).ok())));
+    line(&fields)
 }

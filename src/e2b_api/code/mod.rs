@@ -20,7 +20,7 @@ use super::hosted::Hosted;
 use super::reply::{Outlet, Refusal, Reply, produced, read_json};
 use super::user::{HOME, User};
 use crate::Sandbox;
-use crate::error::Result;
+use crate::error::{ErrorCode, Result};
 use crate::guest::wire::Stream;
 use crate::host::random_hex;
 use crate::interpreter::{self, Cell, DEFAULT_CONTEXT, Event, Execution, Source};
@@ -211,10 +211,12 @@ async fn report(hosted: &Hosted, mut running: Running, outlet: &Outlet) -> Resul
             lines = warnings.next() => Ok(Event::Output(Stream::Stderr, lines)),
         };
         match event {
+            // The SDKs take a cut connection for that.
+            _ if !hosted.is_alive() => {
+                return Err(ErrorCode::SandboxNotRunning.because("the sandbox has ended"));
+            }
             Ok(Event::Ended(_)) => break,
             Ok(event) => outlet.send(lines::of(event)).await,
-            // The SDKs take a cut connection for that.
-            Err(error) if !hosted.sandbox.is_running() => return Err(error),
             Err(error) => {
                 break outlet.send(lines::of(lines::error("SandboxError", error.to_string()))).await;
             }

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::super::sys;
+use super::sys;
 
 /// Makes `path` hold what `fill` writes, keeping its mode. It writes through links, makes missing
 /// parents, and refuses where writing in place would be refused.

@@ -20,6 +20,7 @@ unsafe extern "C" {
     safe fn inotify_init1(flags: c_int) -> c_int;
     safe fn inotify_rm_watch(fd: c_int, watch: c_int) -> c_int;
     fn inotify_add_watch(fd: c_int, path: *const c_char, mask: u32) -> c_int;
+    fn faccessat(directory: c_int, path: *const c_char, mode: c_int, flags: c_int) -> c_int;
     fn statfs(path: *const c_char, status: *mut [u64; 16]) -> c_int;
     fn listxattr(path: *const c_char, list: *mut u8, size: usize) -> isize;
     fn getxattr(path: *const c_char, name: *const c_char, value: *mut u8, size: usize) -> isize;
@@ -39,6 +40,14 @@ fn checked(result: c_int) -> io::Result<c_int> {
 
 fn terminated(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
+}
+
+/// Unlike `access`, this counts the capabilities that operations have where root is allowed.
+pub fn may_write(path: &Path) -> io::Result<()> {
+    const AT_FDCWD: c_int = -100;
+    const AT_EACCESS: c_int = 0x200;
+    // SAFETY: the C string outlives the call.
+    checked(unsafe { faccessat(AT_FDCWD, terminated(path)?.as_ptr(), 2, AT_EACCESS) }).map(drop)
 }
 
 /// A queue of changes, which does not block.

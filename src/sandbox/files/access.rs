@@ -137,6 +137,7 @@ impl Operation {
                 "the host's fs.inotify limits are reached; stop other watches",
             ),
             libc::ENOSPC | libc::EDQUOT | libc::EAGAIN => self.error(ErrorCode::LimitReached, &cause),
+            libc::ENOTDIR if self.verb == "find" => self.error(ErrorCode::NotFound, &cause),
             libc::EINVAL | libc::ERANGE | libc::E2BIG => self.error(ErrorCode::InvalidArgument, &cause),
             libc::EROFS | libc::EBUSY => {
                 self.error(code_for(errno), &cause).advise(self.sandbox.write_refusal(&self.path))
