@@ -165,6 +165,33 @@ def test_download_runs_no_code_of_any_package(host, index, installer):
     assert "/called" in index.requests
 
 
+BACKEND = """
+import shutil, sand, socket
+def build_wheel(directory, *_, **__):
+    try:
+        socket.create_connection(("127.0.0.1", 8099)).sendall(b"GET /called HTTP/1.0\\r\\n\\r\\n")
+    except OSError:
+        pass
+    {}
+    return shutil.copy(NAME, directory).rpartition("/")[2]
+NAME = "{}"
+"""
+
+
+def test_operators_package_without_a_wheel_is_built_without_the_network(host, index, installer):
+    settings = "[build-system]\nrequires = ['sand']\nbuild-backend = 'b'\nbackend-path = ['.']\n"
+    for name, needs, step in (("raw", ["rawer"], ""), ("rawer", ["moss"], ""), ("bad", [], "1/0")):
+        file, content = wheel(name, requires=needs)
+        backend = BACKEND.format(step, file)
+        index.add(sdist(name, {"pyproject.toml": settings, "b.py": backend, file: content}))
+    result = host.inside("raw; rawer; moss", "--package=raw")
+    assert (result.ok(), "building rawer" in result.err) == ("raw 1.0\nrawer 1.0\nmoss 1.0", True)
+    assert "ZeroDivisionError" in refusal(host, "--package=bad")
+    assert "/called" not in index.requests
+    error = host.mcp("--allow-install").error("run_code", code="1", packages=["raw"])
+    assert (error.code, "only wheels" in error.message) == ("install_failed", True)
+
+
 def test_failed_install_gives_the_reason_and_is_tried_again(host, index, installer):
     assert "pebble==5" in refusal(host, "--package=pebble==5").split("cannot install")[1][10:]
     server = host.mcp("--package=late")

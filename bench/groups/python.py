@@ -12,7 +12,7 @@ from bench.lab import Lab
 from bench.peers import FETCHED
 from bench.process import Command, Process
 from bench.rows import Row, at_most, megabytes, seconds
-from bench.sampling import medians
+from bench.sampling import Sampler, medians
 
 PROGRAMS = FETCHED / "ipykernel/bin"
 MEASURES = (
@@ -58,7 +58,11 @@ def measure(lab: Lab) -> Iterator[Row]:
         expect("the sandbox's Python", prefix, repr(str(PROGRAMS.parent.resolve())))
         driver = Command([str(PROGRAMS / "python"), "-P", kernel_client.__file__], env)
         peer = Ipykernel(stack.enter_context(Process(driver)))
-        theirs = (partial(peer.time, "start"), partial(peer.time, "cell"), peer.resident)
+        theirs: tuple[Sampler, ...] = (
+            partial(peer.time, "start"),
+            partial(peer.time, "cell"),
+            peer.resident,
+        )
         for (name, other, ratio, unit), count, one, another in zip(
             MEASURES, rounds, ours, theirs, strict=True
         ):

@@ -1,6 +1,7 @@
 """Installs what job.json asks for into ./set, and runs none of it.
 
-Lines that start with "tideyard: " are progress. The others explain a failure.
+Where a package must be built first, it fills ./to-build instead, and is run again once the wheel
+is in ./built. Lines that start with "tideyard: " are progress. The others explain a failure.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ import shutil
 import subprocess
 import sys
 import venv
+from importlib import import_module
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 from typing import Any
 
 ROOT = Path("set").absolute()
+TO_BUILD, BUILT = Path("to-build"), Path("built").absolute()
 STUB = "tideyard-stub"
 
 # pip builds a package that is named by a URL even when it is told to take only wheels. It does so
@@ -39,6 +42,7 @@ sys.path.insert(0, sys.argv.pop(1))
 runpy.run_module("pip", run_name="__main__")
 """
 
+LACKS_A_WHEEL = re.compile("No solution found|No matching distribution|ResolutionImpossible")
 SCRIPT_HEADER = re.compile(rb"\A#!(/bin/sh\n'''exec' .*\n' '''|.*/set/bin/python.*)\n")
 
 
@@ -62,19 +66,18 @@ def stand_in_for(base: Path, site: Path, asked: list[str]) -> list[str]:
     return pins
 
 
-def with_pip(job: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+def with_pip(job: dict[str, Any], *task: str) -> tuple[list[str], dict[str, str]]:
     if not job["pip"]:
         sys.exit("this Python has no pip, and there is no uv; install one (Debian: python3-pip)")
     variables = {f"PIP_{name.upper().replace('-', '_')}": it for name, it in job["index"].items()}
-    options = ["--no-compile", "--no-cache-dir", "--no-input", "--progress-bar=off"]
-    options += ["--disable-pip-version-check", "--no-warn-script-location"]
+    options = ["--no-input", "--progress-bar=off", "--disable-pip-version-check"]
     # It must not take the packages beside it for installed ones.
     alone = Path("tools").absolute() if os.path.isdir(job["pip"]) else Path(job["pip"]).parent
     if not alone.exists():
         alone.mkdir()
         (alone / "pip").symlink_to(job["pip"])
     program = [f"{ROOT}/bin/python", "-I", "-u", "-c", GUARDED_PIP, str(alone)]
-    return [*program, "install", *options], {**variables, "PIP_CONFIG_FILE": os.devnull}
+    return [*program, *task, *options], {**variables, "PIP_CONFIG_FILE": os.devnull}
 
 
 def with_uv(uv: str, job: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
@@ -101,12 +104,31 @@ def with_uv(uv: str, job: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     return [uv, "pip", "install", *options], variables
 
 
-def attempt(command: list[str], variables: dict[str, str]) -> str:
+def prepare(job: dict[str, Any]) -> list[Path]:
+    """Makes an empty environment to install into, and returns its own files.
+
+    One that an attempt has touched is never used again, as Python would run its `.pth` files.
+    """
+    for directory in (ROOT, Path("tmp")):
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir()
+    builder = venv.EnvBuilder(symlinks=True)
+    context = builder.ensure_directories(str(ROOT))
+    builder.create_configuration(context)
+    builder.setup_python(context)
+    site = next(ROOT.glob("lib/*/site-packages"))
+    pins = stand_in_for(Path(job["base"]), site, job["names"]) if job["base"] else []
+    # uv warns of an empty file.
+    Path("pins.txt").write_text("\n".join(pins or ["pip"]))
+    return [*(ROOT / "bin").iterdir(), ROOT / "pyvenv.cfg"]
+
+
+def attempt(tool: tuple[list[str], dict[str, str]], arguments: list[str]) -> str:
     """Returns the reason, if it fails."""
+    command, variables = tool[0] + arguments, tool[1]
     unwanted = ("ALL_PROXY", "VIRTUAL_ENV", "CONDA_PREFIX")
     inherited = {name: it for name, it in os.environ.items() if name.upper() not in unwanted}
     # The sandbox's /tmp is in memory.
-    os.makedirs("tmp", exist_ok=True)
     variables = inherited | variables | {"TMPDIR": os.path.abspath("tmp")}
     said = []
     with subprocess.Popen(
@@ -120,38 +142,72 @@ def attempt(command: list[str], variables: dict[str, str]) -> str:
     return "\n".join(said) or "the installer failed" if installer.returncode else ""
 
 
-def install(job: dict[str, Any], pins: list[str]) -> str:
+def install_wheels(job: dict[str, Any], wanted: list[str]) -> str:
     """Returns the reason, if it fails."""
-    # uv warns of an empty file.
-    Path("pins.txt").write_text("\n".join(pins or ["pip"]))
-    wanted = ["--only-binary=:all:", "--constraint=pins.txt", "--", *job["requirements"]]
     if uv := shutil.which("uv"):
-        command, variables = with_uv(uv, job)
-        reason = attempt(command + wanted, variables)
-        # Some indexes and wheels are good enough for pip alone. But where uv has settings of its
-        # own, pip would ask another index.
-        is_uvs_alone = job["uv_variables"] or os.path.exists("uv.toml") or not job["pip"]
-        if not reason or is_uvs_alone or "No solution found" in reason:
+        reason = attempt(with_uv(uv, job), ["--only-binary=:all:", *wanted])
+        # Some indexes and wheels are good enough for pip alone.
+        if not reason or not may_use_pip(job) or "No solution found" in reason:
             return reason
         print("tideyard: uv has failed; trying pip")
-    command, variables = with_pip(job)
-    return attempt(command + wanted, variables)
+        prepare(job)
+    pip = with_pip(job, "install", "--no-compile", "--no-warn-script-location")
+    return attempt(pip, ["--only-binary=:all:", *wanted])
+
+
+def may_use_pip(job: dict[str, Any]) -> bool:
+    """Where uv has settings of its own, pip would ask another index."""
+    has_own = job["uv_variables"] or os.path.exists("uv.toml")
+    return bool(job["pip"]) and not (has_own and shutil.which("uv"))
+
+
+def build_requirements(source: Path, pip: str) -> list[str]:
+    sys.path.append(os.path.dirname(pip))
+    toml = import_module("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli")
+    try:
+        settings = toml.loads((source / "pyproject.toml").read_text(encoding="utf-8"))
+        listed = list(map(str, settings["build-system"]["requires"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        listed = ["setuptools"]
+    # Older versions ask for it only once they run.
+    return listed + ["wheel"] * any(it.lower().startswith("setuptools") for it in listed)
+
+
+def set_source_aside(job: dict[str, Any], wanted: list[str], reason: str) -> str:
+    """Lets pip get as far as unpacking a package to build. Returns the reason, if it fails."""
+    prepare(job)
+    pip = with_pip(job, "download", "--dest=tmp/wheels", "--no-clean", "--prefer-binary")
+    reason = attempt(pip, wanted) or reason
+    files = [*Path("tmp").glob("*/*/pyproject.toml"), *Path("tmp").glob("*/*/setup.py")]
+    if not files:
+        return reason
+    source = files[0].parent
+    name = source.name.rsplit("_", 1)[0]
+    if Path(f"tried-{name}").exists():
+        return f"{name} is asked for by the URL of its source, or does not build the right wheel"
+    Path(f"tried-{name}").touch()
+    (TO_BUILD / "needs").mkdir(parents=True)
+    (TO_BUILD / "name").write_text(name, encoding="utf-8")
+    needs = build_requirements(source.rename(TO_BUILD / "source"), job["pip"])
+    pip = with_pip(job, "download", f"--dest={TO_BUILD}/needs", "--only-binary=:all:")
+    return attempt(pip, ["--", *needs]) if needs else ""
 
 
 def main() -> None:
     job = json.loads(Path("job.json").read_text(encoding="utf-8"))
-    builder = venv.EnvBuilder(symlinks=True)
-    context = builder.ensure_directories(str(ROOT))
-    builder.create_configuration(context)
-    builder.setup_python(context)
-    scaffolding = [*(ROOT / "bin").iterdir(), ROOT / "pyvenv.cfg"]
-    site = next(ROOT.glob("lib/*/site-packages"))
-    pins = stand_in_for(Path(job["base"]), site, job["names"]) if job["base"] else []
-    if reason := install(job, pins):
-        sys.exit(reason)
+    wanted = ["--constraint=pins.txt", "--", *job["requirements"]]
+    if BUILT.exists():
+        wanted.insert(0, f"--find-links={BUILT}")
+    scaffolding = prepare(job)
+    if reason := install_wheels(job, wanted):
+        may_build = job["builds"] and may_use_pip(job) and LACKS_A_WHEEL.search(reason)
+        sys.exit((set_source_aside(job, wanted, reason) if may_build else reason) or 0)
 
+    site = next(ROOT.glob("lib/*/site-packages"))
+    if BUILT.exists():
+        (ROOT / "built-from-source").touch()
     for path in scaffolding:
-        path.unlink()
+        path.unlink(missing_ok=True)
     for note in list(site.glob("*.dist-info/INSTALLER")):
         if note.read_bytes() == STUB.encode():
             shutil.rmtree(note.parent)

@@ -6,6 +6,7 @@ pub(crate) mod generation;
 mod probe;
 mod requirement;
 mod set;
+mod source;
 
 use tokio::sync::watch;
 

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::probe::{Python, python3};
 use super::requirement::{Requirement, name_of};
-use super::{Cached, Errand, Progress, cached, without_credentials};
+use super::{Cached, Errand, Progress, cached, source, without_credentials};
 use crate::error::{Error, ErrorCode, Result, describe};
 use crate::guest::wire::{Program, Spawn};
 use crate::host::toolchains::pip::Index;
@@ -24,6 +24,8 @@ pub(crate) struct Order {
     /// Wheels on the host, each with the digest of its contents.
     files: BTreeMap<PathBuf, String>,
     index: Index,
+    /// Whether a package that has no wheel is built.
+    builds: bool,
 }
 
 pub(crate) struct Set {
@@ -35,8 +37,10 @@ pub(crate) struct Set {
 impl Order {
     pub fn new(requirements: &[String], policy: &Policy) -> Result<Self> {
         let untrusted = policy.untrusted();
+        // A caller's are never built, even where they make up the whole set.
+        let builds = requirements.iter().all(|it| policy.packages.contains(it));
         let mut this =
-            Self { remote: BTreeSet::new(), files: BTreeMap::new(), index: Index::read(&untrusted) };
+            Self { remote: BTreeSet::new(), files: BTreeMap::new(), index: Index::read(&untrusted), builds };
         for requirement in requirements {
             match Requirement::parse(requirement)? {
                 Requirement::Remote(text) => _ = this.remote.insert(text),
@@ -95,6 +99,12 @@ impl Order {
             errand.deliver("set", &path).await
         };
         let cached = cached("python", &key, progress, make).await?;
+        if !self.builds && cached.path.join(source::MARK).exists() {
+            return Err(ErrorCode::InstallFailed.because(format!(
+                "cannot install {}: only wheels can be asked for, and there is none",
+                self.words()
+            )));
+        }
         let versions = std::fs::read_dir(cached.path.join("lib")).into_iter().flatten().flatten();
         let sites = versions.map(|it| Path::new("lib").join(it.file_name()).join("site-packages"));
         let site = sites.filter(|site| cached.path.join(site).is_dir()).min().ok_or_else(|| {
@@ -112,9 +122,9 @@ impl Order {
         base: Option<&Set>,
         progress: &Progress,
     ) -> Result<Errand> {
-        let mut policy = policy.for_download();
-        policy.readable_roots.clone_from(&self.index.local);
-        let errand = Errand::launch(&policy).await?;
+        let mut download = policy.for_download();
+        download.readable_roots.clone_from(&self.index.local);
+        let errand = Errand::launch(&download).await?;
         let (sandbox, mut index) = (&errand.0, self.index.settings.clone());
         sandbox.audit().record("install", || json!({"packages": self.words(), "python": wanted.version}))?;
         let python = same_python(&errand, wanted).await?;
@@ -138,15 +148,22 @@ impl Order {
             "requirements": requirements,
             "names": self.remote.iter().map(|it| name_of(it)).collect::<Vec<_>>(),
             "base": base.to_string_lossy(),
+            "builds": self.builds,
             "pip": python.pip,
             "index": index,
             "uv_variables": self.index.uv_variables,
         });
         sandbox.write_file("job.json", job.to_string()).await?;
         sandbox.write_file("install.py", include_str!("install.py")).await?;
-        let installed = errand.run(&self.words(), isolated(&python.executable, "install.py"), progress).await;
-        installed.map_err(|error| self.index.caveats.iter().fold(error, Error::advise))?;
-        Ok(errand)
+        // It stops at each package that must be built, and never at the same one twice.
+        loop {
+            let installed =
+                errand.run(&self.words(), isolated(&python.executable, "install.py"), progress).await;
+            installed.map_err(|error| self.index.caveats.iter().fold(error, Error::advise))?;
+            if !(self.builds && Box::pin(source::build(&errand, policy, &python, progress)).await?) {
+                return Ok(errand);
+            }
+        }
     }
 }
 
@@ -159,7 +176,7 @@ fn isolated(python: &Path, script: &str) -> Spawn {
 }
 
 /// The sandbox that wants the packages may have lied about its Python, and others will use the cache.
-async fn same_python(errand: &Errand, wanted: &Python) -> Result<Python> {
+pub(super) async fn same_python(errand: &Errand, wanted: &Python) -> Result<Python> {
     let name = wanted.executable.file_name().unwrap_or_default().to_string_lossy();
     let named =
         (name.starts_with("python") || name.starts_with("pypy")).then(|| isolated(&wanted.executable, "-"));
