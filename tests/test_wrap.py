@@ -165,6 +165,18 @@ def test_banner_and_stderr_go_to_the_log(host):
         logged(client, f"[noisy.py] {line}\n")
 
 
+def test_banner_without_a_line_break_does_not_swallow_the_first_answer(host):
+    script = host.write(host.elsewhere / "noisy.py", "print(end='Starting...')\n" + SOURCE)
+    logged(wrapped(host, command=["python3", script]), "[noisy.py] Starting...\n")
+
+
+def test_log_line_with_an_id_is_no_response_and_a_broken_response_is_an_error(host):
+    client = wrapped(host)
+    assert evaluate(client, "write(json.dumps({'id': request['id'], 'level': 30})) or 1") == 1
+    broken = begin(client, "[send(result=float('nan'), id=request['id']), time.sleep(99)]")
+    assert "not valid JSON" in broken.response()["error"]["message"]
+
+
 # A server that dies or never answers.
 
 
@@ -275,6 +287,16 @@ def test_host_that_it_lacks_is_named_with_its_flag(host, lab):
     logged(client, "--allow-host api.example.test")
     error, _ = refusal_of(host, wrap_argv(host, command=["python3", "-c", fetch]))
     assert "--allow-host api.example.test" in error["message"]
+
+
+@pytest.mark.needs("git")
+def test_git_config_stays_protected_after_the_host_has_replaced_it(host):
+    host.outside("git init -q").ok()
+    client = wrapped(host, "--workspace", host.workspace)
+    host.outside("git config user.name Someone").ok()
+    assert "Read-only" in complaint(client, "open('.git/config', 'a')")
+    evaluate(client, "Path('.git/commondir').write_text('..')")
+    logged(client, "commondir")
 
 
 @pytest.mark.portable

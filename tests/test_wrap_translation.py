@@ -1,4 +1,4 @@
-"""Clients of 2026-07-28, with servers that know only the handshake and with those that need none."""
+"""Clients of 2026-07-28, with servers that need the handshake and with those that do not."""
 
 import pytest
 
@@ -169,7 +169,7 @@ def test_clients_share_a_child_for_each_set_of_capabilities(host):
 
 def test_each_of_many_clients_gets_its_own_question(host):
     web = WrapServer(host)
-    clients = [web.client(STATELESS) for _ in range(6)]
+    clients = [web.client(STATELESS, first_id=100) for _ in range(6)]
     codes = [f"ask('elicitation/create', message={n})" for n in range(6)]
     again(clients[0], "", begin(clients[0], codes[0], meta=ASKS).result(), dict).result()
     calls = [

@@ -35,16 +35,24 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Value, Value> {
     })
 }
 
-/// What is known of a message that was too long to keep.
-pub(crate) struct Oversize {
+/// What is known of a message that is too long to keep, or cannot be parsed.
+pub(crate) struct Outline {
     pub id: Value,
+    #[cfg_attr(not(feature = "wrap"), allow(dead_code))]
     pub has_method: bool,
+}
+
+#[cfg(feature = "wrap")]
+pub(crate) fn outline(bytes: &[u8]) -> Outline {
+    let mut finder = IdFinder::default();
+    finder.feed(bytes);
+    Outline { has_method: finder.has_method, id: finder.id() }
 }
 
 /// The next line that is not blank, or `None` at the end of the stream.
 pub(crate) async fn read_line(
     input: &mut (impl AsyncBufRead + Unpin),
-) -> io::Result<Option<Result<Vec<u8>, Oversize>>> {
+) -> io::Result<Option<Result<Vec<u8>, Outline>>> {
     let (mut line, mut overflow) = (Vec::new(), None::<IdFinder>);
     loop {
         let available = input.fill_buf().await?;
@@ -62,7 +70,7 @@ pub(crate) async fn read_line(
         match overflow {
             _ if newline.is_none() && !ended => {}
             Some(finder) => {
-                return Ok(Some(Err(Oversize { has_method: finder.has_method, id: finder.id() })));
+                return Ok(Some(Err(Outline { has_method: finder.has_method, id: finder.id() })));
             }
             None if !line.trim_ascii().is_empty() => return Ok(Some(Ok(line))),
             None if ended => return Ok(None),

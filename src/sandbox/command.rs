@@ -140,6 +140,16 @@ pub struct ChildInput(pub(crate) DuplexStream);
 pub struct ChildOutput(pub(crate) DuplexStream);
 
 impl Sandbox {
+    /// Does for a command that takes requests what each new command gets: files that the host has
+    /// replaced are guarded again.
+    #[cfg(feature = "wrap")]
+    pub(crate) fn renew_guards(&self) -> Result<()> {
+        if self.is_running() {
+            self.0.instance.renew()?.iter().for_each(|warning| self.0.notices.add(warning));
+        }
+        Ok(())
+    }
+
     /// Puts a directory first on a command's `PATH`.
     #[cfg(feature = "wrap")]
     pub(crate) async fn lead_path(

@@ -68,21 +68,19 @@ pub(super) struct Frame {
 
 impl Frame {
     /// Fails with the reply to it.
-    pub fn parse(mut bytes: Vec<u8>) -> Result<Self, Value> {
-        if bytes.starts_with(BYTE_ORDER_MARK) {
-            bytes.drain(..BYTE_ORDER_MARK.len());
-        }
-        let text = String::from_utf8(bytes).map_err(|error| not_json(error.utf8_error()))?;
+    pub fn parse(bytes: impl AsRef<[u8]>) -> Result<Self, Value> {
+        let bytes = bytes.as_ref();
+        let text = str::from_utf8(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes)).map_err(not_json)?;
         if !text.trim_start().starts_with('[') {
             return Ok(Self { messages: vec![Message::parse(text)?], is_batch: false });
         }
         let mut items = Vec::new();
-        json::items(&text, |item| items.extend((items.len() <= MAX_BATCH).then_some(item)))
+        json::items(text, |item| items.extend((items.len() <= MAX_BATCH).then_some(item)))
             .map_err(not_json)?;
         if items.is_empty() || items.len() > MAX_BATCH {
             return Err(error_reply(Value::Null, INVALID_REQUEST, "a batch holds from 1 to 1024 messages"));
         }
-        let messages = items.into_iter().map(|item| Message::parse(item.into()));
+        let messages = items.into_iter().map(Message::parse);
         Ok(Self { messages: messages.collect::<Result<_, _>>()?, is_batch: true })
     }
 }
@@ -92,10 +90,10 @@ fn not_json(cause: impl fmt::Display) -> Value {
 }
 
 impl Message {
-    fn parse(mut text: String) -> Result<Self, Value> {
+    fn parse(text: &str) -> Result<Self, Value> {
         let (mut id, mut method, mut is_response, mut is_versioned) = (None, None, false, false);
         let (mut watch, mut ambiguous) = (json::Ambiguity::default(), false);
-        let outcome = json::members(&text, |key, value| {
+        let outcome = json::members(text, |key, value| {
             ambiguous |= watch.arises(key, ENVELOPE);
             match key {
                 "id" => id = Some(value),
@@ -118,13 +116,14 @@ impl Message {
         } else if !is_valid {
             "not a JSON-RPC message: it needs a `method`, a `result` or an `error`, and an `id` must be a \
              string or a number"
-        } else if json::nests_deeper(&text, MAX_DEPTH) {
+        } else if json::nests_deeper(text, MAX_DEPTH) {
             TOO_DEEP
         } else {
             // In valid JSON these can only be spacing, but a reader of lines would start a new message.
-            if memchr::memchr2(b'\n', b'\r', text.as_bytes()).is_some() {
-                text = text.trim().replace(['\n', '\r'], " ");
-            }
+            let text = match memchr::memchr2(b'\n', b'\r', text.as_bytes()) {
+                Some(_) => text.trim().replace(['\n', '\r'], " "),
+                None => text.to_owned(),
+            };
             return Ok(Self { text: text.into(), id: usable_id, method: name });
         };
         let id = usable_id.and_then(|id| serde_json::from_str(id.as_json()).ok());
@@ -250,7 +249,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Result<Message, Value> {
-        Frame::parse(text.into()).map(|mut frame| frame.messages.remove(0))
+        Frame::parse(text).map(|mut frame| frame.messages.remove(0))
     }
 
     #[test]

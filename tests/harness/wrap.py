@@ -1,5 +1,6 @@
 """`tideyard wrap`, and a server for it that does what a test tells it."""
 
+import itertools
 import json
 import os
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 from harness.client import DEFAULT_REVISION, Client, in_background, text_of
 from harness.host import PROBES, as_argv
 from harness.observe import wait_until
-from harness.web import StreamableClient, WebServer
+from harness.web import SseClient, StreamableClient, WebServer
 
 STATELESS = "2026-07-28"
 CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
@@ -103,6 +104,12 @@ class WrapServer(WebServer):
     def _stop(self):
         self.process.terminate()
         self.wait()
+
+    def client(self, transport, first_id=1):
+        client = SseClient(self) if transport == "sse" else StreamableClient(self, transport)
+        client._ids = itertools.count(first_id)
+        client.greet()
+        return client
 
     def named(self, name, revision=DEFAULT_REVISION):
         """A greeted client of one server of a file."""

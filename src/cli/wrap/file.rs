@@ -16,6 +16,7 @@ use crate::wrap::Server;
 
 /// Where the list is: for Claude Desktop, Cursor and mcp-use; in VS Code's mcp.json; in its settings.
 const PLACES: &[&str] = &["/mcpServers", "/servers", "/mcp/servers"];
+const COMMENT: [char; 3] = ['/', '_', '#'];
 
 pub(super) struct File {
     pub document: Value,
@@ -47,6 +48,15 @@ impl File {
             let misshapen =
                 || fault(format!("`{}` must be an object, with each server under its name", &place[1..]));
             for (name, entry) in list.as_object().ok_or_else(misshapen)? {
+                if name.trim_matches('.').is_empty() {
+                    return Err(fault(format!(
+                        "a server is called `{name:.64}`; give it a name with letters in it"
+                    )));
+                }
+                // People write comments as members called `//`.
+                if name.starts_with(COMMENT) && !entry.is_object() {
+                    continue;
+                }
                 if entries.iter().any(|other| other.name == *name) {
                     return Err(fault(format!("two servers are called `{name:.64}`; rename one")));
                 }
@@ -124,8 +134,7 @@ fn as_written(tree: &ast::Value<'_>) -> Result<Value, (usize, String)> {
             let (mut members, mut seen) = (Map::new(), HashSet::new());
             for member in &object.properties {
                 let name = member.name.as_str();
-                // People write comments as members called `//`.
-                if !seen.insert(name) && !name.starts_with(['/', '_', '#']) {
+                if !seen.insert(name) && (!name.starts_with(COMMENT) || member.value.as_object().is_some()) {
                     return Err((member.range.start, format!("`{name:.64}` is there twice; remove one")));
                 }
                 members.insert(name.into(), as_written(&member.value)?);

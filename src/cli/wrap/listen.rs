@@ -19,6 +19,9 @@ use crate::wrap::{Server, http};
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const LAST_CONNECTIONS: Duration = Duration::from_secs(1);
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+/// Clients leave these as they are.
+const ESCAPED_BY_ALL: &AsciiSet =
+    &ESCAPED.remove(b'@').remove(b'+').remove(b',').remove(b'=').remove(b'(').remove(b')');
 
 /// Where a server of a file is found.
 pub(super) fn path_of(name: &str) -> String {
@@ -58,7 +61,9 @@ pub(super) async fn serve(
         routes = match path {
             Some(path) => {
                 say(format!("{name} is at {}{path}/mcp", args.http.url(listener.address)));
-                routes.nest(&path, own)
+                let plain =
+                    Some(format!("/{}", utf8_percent_encode(&name, ESCAPED_BY_ALL))).filter(|it| *it != path);
+                plain.into_iter().chain([path]).fold(routes, |routes, path| routes.nest(&path, own.clone()))
             }
             None => own,
         };

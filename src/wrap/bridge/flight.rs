@@ -108,7 +108,11 @@ impl Bridge {
             } else if message.method().is_none() {
                 return message.with_id(&caller.id);
             } else if let Some(notification) = caller.address(message) {
-                self.exchange.notify(client, notification);
+                // A client that does not read must not keep the others from their turns.
+                match turn {
+                    Some(_) => self.exchange.notify(client, notification),
+                    None => _ = client.send(notification).await,
+                }
             }
         }
     }

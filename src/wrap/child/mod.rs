@@ -1,34 +1,34 @@
 //! One running copy of a server. Every request that it takes is answered: by the server, by
 //! middleware, or with the reason why the server is gone.
 
+mod traffic;
+
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use serde_json::json;
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::failure::Failure;
 use super::handshake::LISTEN;
 use super::launcher::{Launcher, Slot};
 use super::log::Tail;
-use super::message::{Frame, INTERNAL_ERROR, INVALID_PARAMS, Id};
-use super::middleware::{Chain, Way};
+use super::message::Id;
+use super::middleware::Chain;
 use super::record::Recorder;
-use super::{Message, Verdict, hints, queue};
+use super::{Message, hints, queue};
 use crate::error::{ErrorCode, Result};
-use crate::rpc::framing::{self, INVALID_REQUEST, Oversize};
-use crate::sandbox::command::{self, ChildInput, ChildOutput, ExitStatus};
-use crate::sandbox::{Sandbox, TAIL_BYTES};
+use crate::sandbox::Sandbox;
+use crate::sandbox::command::{self, ExitStatus};
 use crate::sync::lock;
 
 /// How long a server has to exit by itself once its input has ended.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
 /// And before that, to finish its work for a client that sends all and then reads.
 pub(super) const LAST_REPLIES: Duration = Duration::from_secs(10);
-const MAX_PENDING: usize = 10_000;
+/// The least time between two looks at the workspace's repository.
+const WARNING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Dropping every clone of `input` ends the server. `output` ends after its sandbox has.
 pub(super) struct Child {
@@ -97,6 +97,7 @@ struct Relay<'a> {
     refusals: queue::Sender,
     state: watch::Sender<State>,
     tail: Mutex<Tail>,
+    answered: Notify,
 }
 
 impl Child {
@@ -110,8 +111,17 @@ impl Child {
                 let recorder = Recorder { audit: sandbox.audit().clone(), server: launcher.name.clone() };
                 chain.0.push(std::sync::Arc::new(recorder));
             }
-            let (state, tail) = Default::default();
-            let relay = Relay { launcher, sandbox: &sandbox, chain, output: answers, refusals, state, tail };
+            let (state, tail, answered) = Default::default();
+            let relay = Relay {
+                launcher,
+                sandbox: &sandbox,
+                chain,
+                output: answers,
+                refusals,
+                state,
+                tail,
+                answered,
+            };
             let status = relay.run(process, &mut requests, to_refuse).await;
             let outcome = relay.conclude(status, requests).await;
             let output = relay.output;
@@ -178,8 +188,15 @@ impl Relay<'_> {
 
     async fn report_warnings(&self) {
         loop {
-            self.sandbox.notices().added().await;
-            for warning in self.sandbox.notices().take() {
+            let after_a_call = async {
+                self.answered.notified().await;
+                sleep(WARNING_INTERVAL).await;
+            };
+            tokio::select! {
+                () = self.sandbox.notices().added() => {}
+                () = after_a_call => {}
+            }
+            for warning in self.sandbox.take_warnings().await {
                 self.launcher.log.warn_once(&warning);
                 lock(&self.tail).add(&format!("tideyard: {warning}"));
             }
@@ -193,124 +210,6 @@ impl Relay<'_> {
 
     fn note_complaint(&self, text: &str) {
         hints::for_complaint(self.sandbox, text).iter().for_each(|hint| self.launcher.log.warn_once(hint));
-    }
-
-    async fn feed(
-        &self,
-        mut stdin: ChildInput,
-        requests: &mut queue::Receiver,
-        mut refusals: queue::Receiver,
-    ) {
-        loop {
-            let message = tokio::select! {
-                Some(refusal) = refusals.recv() => Some(refusal),
-                message = requests.recv() => match message {
-                    Some(message) => self.admit(message).await,
-                    None => return,
-                },
-            };
-            if let Some(message) = message {
-                // If the server has ended, the reader finds out how.
-                let _ = stdin.write_all(message.as_str().as_bytes()).await.and(stdin.write_all(b"\n").await);
-            }
-        }
-    }
-
-    /// What goes to the server for a message of the client's.
-    async fn admit(&self, mut message: Message) -> Option<Message> {
-        let id = message.request_id().cloned();
-        if let Some(id) = &id {
-            let objection = match &self.state.borrow().pending {
-                pending if pending.contains_key(id) => Some("a request with this id is still being served"),
-                pending if pending.len() == MAX_PENDING => {
-                    Some("10000 requests are waiting, which is the limit")
-                }
-                _ => None,
-            };
-            if let Some(objection) = objection {
-                self.output.send(Message::error(id, INVALID_REQUEST, objection)).await;
-                return None;
-            }
-            self.state.send_modify(|state| _ = state.pending.insert(id.clone(), message.clone()));
-        }
-        let verdict = self.chain.judge(&mut message, Way::ToServer).await;
-        if let Verdict::Refuse(reason) = verdict {
-            let Some(id) = id else {
-                return message.response_id().map(|id| Message::error(id, INTERNAL_ERROR, &reason));
-            };
-            self.output.send(Message::error(&id, INVALID_PARAMS, &reason)).await;
-            self.state.send_modify(|state| _ = state.pending.remove(&id));
-            return None;
-        }
-        self.state.send_modify(|state| {
-            state.was_asked |= id.is_some();
-            message.cancels().iter().for_each(|id| _ = state.pending.remove(id));
-        });
-        Some(message)
-    }
-
-    async fn read(&self, stdout: ChildOutput) {
-        let mut stdout = BufReader::with_capacity(64 << 10, stdout);
-        while let Ok(Some(line)) = framing::read_line(&mut stdout).await {
-            for message in line.map_or_else(|oversize| self.too_long(&oversize), |line| self.parse(line)) {
-                self.deliver(message).await;
-            }
-        }
-    }
-
-    fn parse(&self, line: Vec<u8>) -> Vec<Message> {
-        let (start, length) = (line[..line.len().min(TAIL_BYTES)].to_vec(), line.len());
-        let refusal = match Frame::parse(line) {
-            Ok(frame) => return frame.messages,
-            Err(refusal) => Message::new(refusal),
-        };
-        self.launcher.log.quote(&start).iter().for_each(|line| self.note_stderr(line));
-        if length > start.len() {
-            self.launcher.log.say(format!("that line on stdout had {length} bytes, and was no message"));
-        }
-        // It may have been meant as a response, for which the client would wait in vain.
-        let cause = refusal.string(&["error", "message"]).unwrap_or_default();
-        let reason = format!("tideyard: the server's response cannot be passed on: {cause}");
-        refusal.response_id().map(|id| Message::error(id, INTERNAL_ERROR, &reason)).into_iter().collect()
-    }
-
-    fn too_long(&self, oversize: &Oversize) -> Vec<Message> {
-        const REASON: &str = "the server sent a message that is longer than the limit of 64 MiB";
-        self.launcher.log.say(REASON);
-        let error = json!({"code": INTERNAL_ERROR, "message": format!("tideyard: {REASON}")});
-        let reply = Message::new(json!({"jsonrpc": "2.0", "id": oversize.id, "error": error}));
-        match reply.response_id() {
-            Some(_) if oversize.has_method => _ = self.refusals.offer(reply),
-            Some(_) => return vec![reply],
-            None => {}
-        }
-        Vec::new()
-    }
-
-    async fn deliver(&self, mut message: Message) {
-        let request = message.response_id().map(|id| self.state.borrow().pending.get(id).cloned());
-        if matches!(request, Some(None)) {
-            // Its request was cancelled, or never made. Middleware could not judge it.
-            return;
-        }
-        let request = request.flatten();
-        if request.is_some() {
-            self.state.send_if_modified(|state| !std::mem::replace(&mut state.has_answered, true));
-            if memchr::memmem::find(message.as_str().as_bytes(), b"rror\"").is_some() {
-                self.note_complaint(message.as_str());
-            }
-        }
-        let verdict = self.chain.judge(&mut message, Way::ToClient { request: request.as_ref() }).await;
-        let answered = request.as_ref().and_then(Message::request_id);
-        if let Verdict::Refuse(reason) = verdict {
-            if let Some(id) = message.request_id() {
-                self.refusals.offer(Message::error(id, INVALID_PARAMS, &reason));
-            }
-            let Some(id) = answered else { return };
-            message = Message::error(id, INTERNAL_ERROR, &reason);
-        }
-        answered.iter().for_each(|id| self.state.send_modify(|state| _ = state.pending.remove(id)));
-        self.output.send(message).await;
     }
 
     /// Ends the sandbox, and answers whoever still waits.

@@ -1,0 +1,301 @@
+"""How `tideyard wrap` finds a server's program, and fetches what npx and uvx name."""
+
+import base64
+import hashlib
+import io
+import json
+import re
+import tarfile
+import zipfile
+
+import pytest
+
+from harness.observe import wait_until
+from harness.toolchains import install_nvm
+from harness.wrap import (
+    SOURCE,
+    WrapServer,
+    complaint,
+    evaluate,
+    install_probe,
+    logged,
+    refusal_of,
+    ungreeted,
+    wrap_argv,
+    wrapped,
+)
+
+pytestmark = pytest.mark.only_as("user")
+needs_npm = pytest.mark.needs("node", "npm")
+PORT = 4873
+REGISTRY = f"http://localhost:{PORT}"
+# Like the probe, but its tools evaluate JavaScript.
+NODE_SERVER = """#!/usr/bin/env node
+const fs = require("fs");
+require("readline").createInterface({ input: process.stdin }).on("line", (line) => {
+  const { id, method, params } = JSON.parse(line);
+  const text = method === "tools/call" ? JSON.stringify(eval(params.arguments.code)) : "";
+  const result = { content: [{ type: "text", text }] };
+  if (id) console.log(JSON.stringify({ jsonrpc: "2.0", id, result }));
+});
+"""
+
+
+def started_in(host, directory, *command, flags=()):
+    client = ungreeted(host, wrap_argv(host, *flags, command=command), cwd=directory)
+    client.greet()
+    return client
+
+
+@pytest.mark.portable
+@pytest.mark.only_as("root", "user")
+@pytest.mark.parametrize("command", [["python3", "probe.py"], ["./probe.py"]], ids=" ".join)
+def test_script_comes_with_the_code_beside_it_and_nothing_else(host, canary, command):
+    project = install_probe(host).parent
+    host.write(project / "helper.py", "import tools.deep")
+    host.write(project / "tools/__init__.py", "")
+    host.write(project / "tools/deep.py", "")
+    host.plant(project / ".env")
+    host.symlink(project / "planted.py", canary.path)
+    client = started_in(host, project, *command)
+    here = "Path(__import__('helper').__file__).parent"
+    assert evaluate(client, f"sorted(os.listdir({here}))") == ["helper.py", "probe.py", "tools"]
+    assert "Read-only" in complaint(client, "open(__file__, 'a')")
+    complaint(client, f"open({str(canary.path)!r})")
+
+
+@pytest.mark.portable
+def test_script_in_the_workspace_runs_from_there(host):
+    host.write("server.py", SOURCE)
+    client = wrapped(
+        host, "--workspace", host.workspace, command=["python3", host.path("server.py")]
+    )
+    assert evaluate(client, "__file__") == str(host.seen(host.path("server.py")))
+
+
+def test_script_in_the_home_brings_nothing_of_it(host):
+    host.write(host.home / "private.py", "")
+    client = wrapped(host, command=["python3", host.write(host.home / "server.py", SOURCE)])
+    assert evaluate(client, f"os.path.exists('{host.home}/private.py')") is False
+
+
+def test_module_is_found_in_the_current_directory(host):
+    client = started_in(host, install_probe(host).parent, "python3", "-m", "probe")
+    assert evaluate(client, "__spec__.name") == "probe"
+
+
+@pytest.mark.parametrize("how", ["python", "script", "link on PATH"])
+def test_venv_comes_with_its_editable_project(host, how):
+    project = host.mkdir(host.home / "servers/notes")
+    host.outside(["python3", "-m", "venv", "--without-pip", project / ".venv"]).ok()
+    (site,) = project.glob(".venv/lib/*/site-packages")
+    host.write(project / "src/notes.py", SOURCE)
+    host.write(site / "notes.pth", f"{project}/src\n{host.elsewhere}\n")
+    host.write(host.elsewhere / "unrelated.py", "")
+    python, secret = project / ".venv/bin/python", host.plant(project / ".env")
+    script = host.write(python.with_name("notes"), f"#!{python}\nimport notes; notes.main()", 0o755)
+    host.prepend_path(host.symlink(host.home / ".local/bin/notes", script).parent)
+    command = {"python": [python, "-m", "notes"], "script": [script]}.get(how, ["notes"])
+    client = wrapped(host, "--no-toolchains", command=command)
+    assert evaluate(client, "sys.prefix") == str(project / ".venv")
+    complaint(client, f"open({str(secret.path)!r})")
+    complaint(client, "__import__('unrelated')")
+
+
+def test_link_that_a_sandbox_could_have_made_grants_nothing(host, canary):
+    host.symlink("server.sh", canary.path)
+    argv = wrap_argv(host, "--workspace", host.workspace, command=["sh", host.path("server.sh")])
+    error, _ = refusal_of(host, argv)
+    assert canary.secret not in error["message"]
+    assert "exited with code" in error["message"]
+
+
+@pytest.mark.needs("node")
+def test_node_project_comes_with_its_modules(host):
+    project = host.elsewhere / "server"
+    script = host.write(project / "build/index.js", NODE_SERVER)
+    host.write(project / "package.json", '{"version": "7"}')
+    host.write(project / "node_modules/pebble/index.js", "module.exports = 'pebble'")
+    secret = host.plant(project / ".env")
+    client = wrapped(host, command=["node", "--no-warnings", script])
+    code = (
+        f"[require('pebble'), require('../package.json').version, fs.existsSync('{secret.path}')]"
+    )
+    assert evaluate(client, code) == ["pebble", "7", False]
+
+
+# npx and uvx.
+
+
+class Registry:
+    """An npm registry and a Python index, on the loopback of the test's own network."""
+
+    def __init__(self, host, lab):
+        self.site = lab.site(address="127.0.0.1", ports=(PORT,))
+        self.versions = {}
+        host.write(host.home / ".npmrc", f"registry={REGISTRY}/\nfetch-retries=0\n")
+        host.env["PIP_INDEX_URL"] = f"{REGISTRY}/simple/"
+
+    def npm(self, name, version="1.0.0", **manifest):
+        manifest = {"name": name, "version": version, "bin": {"serve": "index.js"}} | manifest
+        packed, path = io.BytesIO(), f"/{name}/-/{version}.tgz"
+        with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+            for file, text in {
+                "package.json": json.dumps(manifest),
+                "index.js": NODE_SERVER,
+            }.items():
+                entry = tarfile.TarInfo(f"package/{file}")
+                entry.size = len(text)
+                archive.addfile(entry, io.BytesIO(text.encode()))
+        digest = base64.b64encode(hashlib.sha512(packed.getvalue()).digest()).decode()
+        dist = {"tarball": REGISTRY + path, "integrity": f"sha512-{digest}"}
+        versions = self.versions.setdefault(name, {})
+        versions[version] = manifest | {"dist": dist}
+        listing = json.dumps({"name": name, "dist-tags": {"latest": version}, "versions": versions})
+        self.site.pages[path] = packed.getvalue()
+        for slash in ("%2f", "%2F"):
+            self.site.pages["/" + name.replace("/", slash)] = listing.encode()
+
+    def wheel(self, version):
+        (file, content), pages = wheel(version), self.site.pages
+        pages[f"/{file}"] = content
+        link = f'<a href="/{file}">{file}</a>'.encode()
+        pages["/simple/notes-server/"] = pages.get("/simple/notes-server/", b"") + link
+
+
+def wheel(version):
+    """The name and the contents of a wheel whose program is the probe."""
+    packed, info = io.BytesIO(), f"notes_server-{version}.dist-info"
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("notes.py", f"VERSION = {version!r}\n{SOURCE}")
+        metadata = f"Metadata-Version: 2.1\nName: notes-server\nVersion: {version}\n"
+        archive.writestr(f"{info}/METADATA", metadata)
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{info}/entry_points.txt", "[console_scripts]\nnotes-server = notes:main")
+        archive.writestr(f"{info}/RECORD", "")
+    return f"notes_server-{version}-py3-none-any.whl", packed.getvalue()
+
+
+@pytest.fixture
+def registry(host, lab):
+    return Registry(host, lab)
+
+
+def check_fetching(host, registry, publish, command, version):
+    """Fetched once, then offline; `--refresh` fetches again, and a failed one loses nothing."""
+    publish("1.0.0")
+    first = wrapped(host, command=command)
+    publish("2.0.0")
+    asked = len(registry.site.requests)
+    assert [evaluate(it, version) for it in (first, wrapped(host, command=command))] == [
+        "1.0.0"
+    ] * 2
+    assert len(registry.site.requests) == asked
+    assert evaluate(wrapped(host, "--refresh", command=command), version) == "2.0.0"
+    registry.site.pages.clear()
+    assert (
+        "cannot install"
+        in refusal_of(host, wrap_argv(host, "--refresh", command=command))[0]["message"]
+    )
+    assert evaluate(wrapped(host, command=command), version) == "2.0.0"
+    return first
+
+
+@needs_npm
+def test_npx_package_is_fetched_once_and_runs_offline(host, registry):
+    registry.npm("pebble")
+
+    def publish(version):
+        registry.npm("@acme/notes", version, dependencies={"pebble": "1"})
+
+    command = ["npx", "-y", "@acme/notes", "--yes", "a b"]
+    client = check_fetching(host, registry, publish, command, "require('./package.json').version")
+    assert evaluate(client, "process.argv.slice(2)") == ["--yes", "a b"]
+    assert evaluate(client, "require('pebble/package.json').name") == "pebble"
+
+
+@pytest.mark.needs("pip")
+def test_uvx_package_is_fetched_once_and_runs_offline(host, registry):
+    client = check_fetching(
+        host, registry, registry.wheel, ["uvx", "notes-server", "a b"], "VERSION"
+    )
+    assert evaluate(client, f"[sys.argv[1:], reach({PORT})]") == [["a b"], False]
+
+
+@pytest.mark.portable
+@pytest.mark.needs("pip")
+def test_uvx_takes_a_wheel_and_serves_it_over_http(host):
+    file, content = wheel("3.0.0")
+    command = ["uvx", "--from", host.write(host.elsewhere / file, content), "notes-server"]
+    assert evaluate(WrapServer(host, command=command).client("sse"), "VERSION") == "3.0.0"
+
+
+@needs_npm
+@pytest.mark.only_as("root", "user")
+def test_install_script_runs_with_no_network_secret_or_workspace(host, registry):
+    host.write("private.txt", "")
+    with (host.home / ".npmrc").open("a") as npmrc:
+        npmrc.write(f"//localhost:{PORT}/:_authToken=registry-secret\n")
+    call_home = f"require('http').get('{REGISTRY}/from-script').on('error', () => {{}})"
+    look = f"env; cat ~/.npmrc /workspace/npmrc; ls {host.workspace}; echo ran"
+    script = f'node -e "{call_home}"; ({look}) >seen 2>/dev/null'
+    registry.npm("broken", scripts={"install": "exit 1"})
+    registry.npm("notes", scripts={"postinstall": script}, dependencies={"broken": "1"})
+    flags = [
+        "--workspace",
+        host.workspace,
+        "--env=KEY=server-secret",
+        f"--allow-host=localhost:{PORT}",
+    ]
+    client = wrapped(host, *flags, command=["npx", "notes"])
+    seen = evaluate(client, "fs.readFileSync(__dirname + '/seen', 'utf8')")
+    assert seen.endswith("ran\n")
+    assert not re.search("server-secret|registry-secret|private.txt", seen)
+    assert "/from-script" not in [it.path for it in registry.site.requests]
+    logged(client, "the install script of broken failed")
+    # The same line reaches the registry once it is the server's own, under its flag.
+    evaluate(client, f"{call_home} && 1")
+    wait_until(lambda: registry.site.requests[-1].path == "/from-script", "the server's request")
+
+
+@needs_npm
+@pytest.mark.parametrize(
+    ("package", "manifest", "words"),
+    [
+        ("missing", {}, "cannot install missing: .*404"),
+        ("notes", {"bin": {}}, "notes has no program"),
+        ("notes", {"bin": {"a": "index.js", "b": "package.json"}}, "npx -p notes PROGRAM"),
+        ("notes", {"dependencies": {"x": f"git+{REGISTRY}/x.git"}}, "from a registry|[gG]it"),
+        ("./notes", {}, "start its script with `node`"),
+    ],
+    ids=["missing", "no program", "two programs", "git", "local"],
+)
+def test_package_that_cannot_be_run_is_explained(host, registry, package, manifest, words):
+    registry.npm("notes", **manifest)
+    error, code = refusal_of(host, wrap_argv(host, command=["npx", "-y", package]))
+    assert re.search(words, error["message"])
+    assert code != 0
+    assert not any("x.git" in it.path for it in registry.site.requests)
+
+
+@needs_npm
+def test_npx_by_its_full_path_brings_its_own_node(host, registry):
+    path, prefix = host.env["PATH"], install_nvm(host)
+    host.env["PATH"] = path
+    npx = host.write(prefix / "bin/npx", "#!/bin/false\n", 0o755)
+    registry.npm("notes")
+    client = wrapped(host, command=[npx, "--package=notes@1", "serve"])
+    assert evaluate(client, "process.execPath") == str(prefix / "bin/node")
+
+
+@needs_npm
+def test_server_that_cannot_be_fetched_leaves_the_others_running(host, registry):
+    servers = {
+        "bad": {"command": "npx", "args": ["gone"]},
+        "good": {"command": str(install_probe(host))},
+    }
+    file = host.write("mcp.json", json.dumps({"mcpServers": servers}))
+    web = WrapServer(host, argv=[host.binary, "wrap", "--listen=0", "--mcp-config", file])
+    assert evaluate(web.named("good"), "1") == 1
+    with pytest.raises(AssertionError, match="cannot install gone"):
+        web.named("bad")
