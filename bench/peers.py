@@ -84,4 +84,6 @@ def _srt(lab: Lab) -> list[str]:
 BUBBLEWRAP = Peer("bubblewrap", "bwrap", _bubblewrap)
 SANDLOCK = Peer("sandlock", FETCHED / "bin/sandlock", _sandlock)
 SRT = Peer("srt", FETCHED / "node_modules/.bin/srt", _srt)
-PEERS = (BUBBLEWRAP, SANDLOCK, SRT)
+# A gateway for MCP servers, which only `groups.wrap` runs.
+SUPERGATEWAY = Peer("supergateway", FETCHED / "node_modules/.bin/supergateway", lambda _: [])
+PEERS = (BUBBLEWRAP, SANDLOCK, SRT, SUPERGATEWAY)

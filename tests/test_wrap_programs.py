@@ -60,7 +60,7 @@ def test_script_comes_with_the_code_beside_it_and_nothing_else(host, canary, com
     client = started_in(host, project, *command)
     here = "Path(__import__('helper').__file__).parent"
     assert evaluate(client, f"sorted(os.listdir({here}))") == ["helper.py", "probe.py", "tools"]
-    assert "Read-only" in complaint(client, "open(__file__, 'a')")
+    assert re.search("Read-only|denied", complaint(client, "open(__file__, 'a')"))
     complaint(client, f"open({str(canary.path)!r})")
 
 
@@ -212,6 +212,11 @@ def test_npx_package_is_fetched_once_and_runs_offline(host, registry):
     client = check_fetching(host, registry, publish, command, "require('./package.json').version")
     assert evaluate(client, "process.argv.slice(2)") == ["--yes", "a b"]
     assert evaluate(client, "require('pebble/package.json').name") == "pebble"
+    write = (
+        "try { fs.writeFileSync(__dirname + '/x', '') } catch (it) { console.error(it.message) }"
+    )
+    evaluate(client, f"{write}; 1")
+    logged(client, f"keep its data in its home, {host.home}")
 
 
 @pytest.mark.needs("pip")

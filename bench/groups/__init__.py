@@ -12,6 +12,7 @@ from bench.groups import (
     python,
     startup,
     throughput,
+    wrap,
 )
 from bench.lab import Lab
 from bench.rows import Row
@@ -25,5 +26,6 @@ GROUPS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "fleet": fleet.measure,
     "python": python.measure,
     "e2b": e2b.measure,
+    "wrap": wrap.measure,
     "containers": containers.measure,
 }

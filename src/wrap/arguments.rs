@@ -18,11 +18,20 @@ const INTERPRETERS: &[&str] = &[
 ];
 const CODE: &[&str] =
     &["cjs", "cts", "dll", "jar", "js", "lua", "mjs", "mts", "php", "pl", "py", "pyz", "rb", "sh", "ts"];
+const GENERIC_NAMES: &[&str] = &["__main__", "bin", "build", "cli", "dist", "index", "lib", "main", "src"];
 /// After these, the code is on the command line, or is a module.
 const NO_SCRIPT: &[&str] = &["-c", "-lc", "-e", "--eval", "-m"];
 
 fn file_name(word: &OsStr) -> String {
     Path::new(word).file_name().unwrap_or(word).to_string_lossy().into()
+}
+
+/// Half of all servers are called `dist/index.js`, so those go by their project's name.
+fn script_name(path: &Path) -> String {
+    let is_generic =
+        |path: &&Path| path.file_stem().is_some_and(|stem| GENERIC_NAMES.iter().any(|it| stem == *it));
+    let project = path.ancestors().find(|it| !is_generic(it)).filter(|it| it.file_name().is_some());
+    file_name(project.unwrap_or(path).as_os_str())
 }
 
 pub(super) fn is_executable(path: &Path) -> bool {
@@ -97,7 +106,7 @@ impl Server {
     }
 
     pub(crate) fn label(&self) -> String {
-        let script = || self.script().map(|(_, path)| file_name(path.as_os_str()));
+        let script = || self.script().map(|(_, path)| script_name(&path));
         let program = || self.argv().first().map_or("server".into(), |word| file_name(word));
         let package = || self.package()?.1.ok().map(|request| request.label());
         self.name.clone().or_else(package).or_else(script).unwrap_or_else(program)

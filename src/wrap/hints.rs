@@ -3,11 +3,13 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::backend::SHARED;
 use crate::error::is_unprintable;
 use crate::policy::paths;
 use crate::sandbox::{Sandbox, TAIL_BYTES};
 
 const MAX_PATHS: usize = 3;
+const READ_ONLY: &str = "Read-only file system";
 const SIGNS: &[&str] = &[
     "enoent",
     "eacces",
@@ -40,7 +42,15 @@ pub(super) fn for_output(sandbox: &Sandbox, text: &str) -> Vec<String> {
             hints.push(path);
         }
     }
-    hints.extend(sandbox.hints(text.replace("read-only file system", "Read-only file system").as_bytes()));
+    // Node spells it in lower case.
+    let text = text.replace("read-only file system", READ_ONLY);
+    if text.contains(READ_ONLY) && text.contains(SHARED) {
+        let home = sandbox.home().display();
+        hints
+            .push(format!("the server's own files are read-only; have it keep its data in its home, {home}"));
+    } else {
+        hints.extend(sandbox.hints(text.as_bytes()));
+    }
     hints
 }
 
