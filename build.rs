@@ -6,7 +6,7 @@
 use std::env;
 use std::error::Error;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Child, Command, ExitStatus};
 
 const FLAGS: &[&str] = &[
     "--edition=2024",
@@ -28,16 +28,26 @@ fn main() -> Result<(), Box<dyn Error>> {
     if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
         return Err("Tideyard runs on Linux only; on macOS or Windows, build it in a Linux VM or WSL2".into());
     }
-    let mut rustc = Command::new(env::var("RUSTC")?);
-    rustc.args(FLAGS).arg("--target").arg(env::var("TARGET")?).arg("src/guest/mod.rs");
-    rustc.arg("-o").arg(PathBuf::from(env::var("OUT_DIR")?).join("guest"));
-    if let Ok(linker) = env::var("RUSTC_LINKER") {
-        rustc.arg(format!("-Clinker={linker}"));
-    }
-    if !rustc.status()?.success() {
+    // Every native launch copies the guest, so that one leaves out what only the other back ends use.
+    let builds = [start("lean", &["--cfg=tideyard_lean"])?, start("whole", &[])?];
+    let statuses = builds.map(|mut rustc| rustc.wait());
+    if !statuses.iter().all(|status| status.as_ref().is_ok_and(ExitStatus::success)) {
         return Err("cannot build the guest; it links the C library statically, so where the linker \
                     misses libc.a, install it (glibc-static on Fedora and openSUSE)"
             .into());
     }
     Ok(())
+}
+
+fn start(name: &str, flags: &[&str]) -> Result<Child, Box<dyn Error>> {
+    // Two compilers in one directory would share their temporary files.
+    let directory = PathBuf::from(env::var("OUT_DIR")?).join(name);
+    std::fs::create_dir_all(&directory)?;
+    let mut rustc = Command::new(env::var("RUSTC")?);
+    rustc.args(FLAGS).args(flags).arg("--target").arg(env::var("TARGET")?).arg("src/guest/mod.rs");
+    rustc.arg("-o").arg(directory.join("program"));
+    if let Ok(linker) = env::var("RUSTC_LINKER") {
+        rustc.arg(format!("-Clinker={linker}"));
+    }
+    Ok(rustc.spawn()?)
 }

@@ -44,7 +44,7 @@ mod backend;
 pub mod cli;
 #[cfg(feature = "serve")]
 mod e2b_api;
-#[cfg(feature = "serve")]
+#[cfg(any(feature = "serve", feature = "e2b"))]
 mod e2b_wire;
 mod egress;
 mod error;

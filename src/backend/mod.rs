@@ -2,8 +2,12 @@
 
 #[cfg(feature = "containers")]
 mod container;
+#[cfg(feature = "e2b")]
+mod e2b;
 pub(crate) mod guest_program;
 pub(crate) mod native;
+#[cfg(feature = "remote")]
+mod remote;
 mod replaced;
 mod seccomp;
 mod support;
@@ -31,6 +35,9 @@ pub(crate) const USER: &str = "user";
 const RESERVED_ID: u32 = 65529;
 /// Where [`Instance::share`] puts things.
 pub(crate) const SHARED: &str = "/.tideyard/shared";
+/// Where these appear among an image's files.
+pub(crate) const IMAGE_HOME: &str = "/home/user";
+pub(crate) const IMAGE_WORKSPACE: &str = "/workspace";
 
 pub(crate) trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities;
@@ -52,6 +59,8 @@ pub(crate) fn select(policy: &Policy) -> Result<Box<dyn Backend>> {
         policy::Backend::Docker => Box::new(container::Kind::Docker),
         #[cfg(feature = "containers")]
         policy::Backend::Podman => Box::new(container::Kind::Podman),
+        #[cfg(feature = "e2b")]
+        policy::Backend::E2b => Box::new(e2b::E2b::new(policy)),
         #[allow(unreachable_patterns, reason = "each build leaves other ones out")]
         other => return Err(support::left_out(other)),
     };
@@ -65,7 +74,17 @@ pub(crate) async fn findings() -> Vec<Finding> {
         container::Kind::Docker.finding().await,
         #[cfg(feature = "containers")]
         container::Kind::Podman.finding().await,
+        #[cfg(feature = "e2b")]
+        e2b::finding(),
     ])
+}
+
+/// For a `Drop`, which may have no runtime, or one that must not be blocked on.
+#[cfg(any(feature = "containers", feature = "remote"))]
+fn finish_on_own_thread(work: impl AsyncFnOnce() + Send) {
+    let run =
+        || tokio::runtime::Builder::new_current_thread().enable_all().build().map(|it| it.block_on(work()));
+    std::thread::scope(|scope| drop(std::thread::Builder::new().spawn_scoped(scope, run)));
 }
 
 /// The account's lines for /etc/passwd and /etc/group.
@@ -99,10 +118,15 @@ pub(crate) struct Capabilities {
     pub lends_descriptors: bool,
     /// The host's programs and toolchains are visible. Otherwise an image's are.
     pub shows_host: bool,
+    /// The workspace and the other grants are the host's own files. Otherwise the workspace is a copy,
+    /// the back end ignores the spec's mounts, and nothing can be shared.
+    pub mounts_host: bool,
+    pub has_volumes: bool,
     /// Takes `--python-version`, `--apt-package` and `--containerfile`.
     pub builds_images: bool,
     pub has_runtimes: bool,
     pub has_gpus: bool,
+    pub has_gpu_models: bool,
 }
 
 /// How each limit is enforced, in words.
@@ -124,6 +148,8 @@ pub enum Isolation {
     Container,
     /// A virtual machine with a kernel of its own.
     MicroVm,
+    /// Whatever the server behind another's API uses.
+    Unknown,
 }
 
 pub(crate) type Variables = BTreeMap<OsString, OsString>;
@@ -157,6 +183,8 @@ pub(crate) struct Interception {
     pub queries: Option<OwnedFd>,
     /// Gets the connections, if the policy allows any and the back end could redirect them.
     pub connections: Option<OwnedFd>,
+    /// The provider enforces the policy, and allowed traffic leaves from there.
+    pub is_bypassed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -223,6 +251,7 @@ pub(crate) struct Duties {
     pub watches_memory: bool,
     pub process_slack: u32,
     pub filter: Vec<u8>,
+    pub forgoes_privileges: bool,
     pub account: Option<Account>,
 }
 
@@ -233,14 +262,16 @@ pub(crate) trait Instance: Send + Sync {
 
     /// Restores the guards and tracked files that the host has replaced since the last call. Returns a
     /// warning for each that cannot be.
-    fn renew(&self) -> Result<Vec<String>>;
+    fn renew(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
-    /// Shows a host directory that will not change at `target`, a new name in [`SHARED`].
-    fn share<'a>(
-        &'a self,
-        directory: &'a std::path::Path,
-        target: &'a std::path::Path,
-    ) -> BoxFuture<'a, Result<()>>;
+    /// Shows a host directory that will not change at the second path, a new name in [`SHARED`].
+    fn share<'a>(&'a self, _: &'a std::path::Path, _: &'a std::path::Path) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async {
+            Err(crate::ErrorCode::Unsupported.because("this back end mounts nothing of the host's"))
+        })
+    }
 
     /// Whether the place itself has killed a process for memory since the last call.
     fn take_memory_kill(&self) -> bool {

@@ -7,6 +7,7 @@ use crate::policy::{Backend, IsolationLevel, NetworkMode, Policy};
 
 const CONTAINERS: &str = "that takes a container: use --backend docker or --backend podman";
 const NATIVE: &str = "only --backend native has that";
+const COPIES: &str = "only the workspace is copied to it, so put the files there";
 
 pub(super) fn check(policy: &Policy, can: &Capabilities) -> Result<()> {
     let (base, has_image) = (&policy.image.base, !can.shows_host);
@@ -21,10 +22,13 @@ pub(super) fn check(policy: &Policy, can: &Capabilities) -> Result<()> {
         (
             "`gpu_type`",
             policy.gpus.model.is_some(),
-            false,
+            can.has_gpu_models,
             "on docker and podman, ask for `gpu_count` alone; a choice of model takes a cloud such as modal",
         ),
         ("`gpu_count`", policy.gpus.count > 0, can.has_gpus, CONTAINERS),
+        ("--readable-root", !policy.readable_roots.is_empty(), can.mounts_host, COPIES),
+        ("--writable-root", !policy.writable_roots.is_empty(), can.mounts_host, COPIES),
+        ("--volume", !policy.volumes.is_empty(), can.has_volumes, "drop it, or use another back end"),
         ("--isolation", policy.isolation != IsolationLevel::default(), can.shows_host, NATIVE),
         (
             "--network-mode transparent",

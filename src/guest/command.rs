@@ -92,7 +92,11 @@ fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, mut reporter:
 
 fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(u32, PathBuf), Outcome> {
     let at = |stage| move |error| Outcome::failed(stage, &error);
-    sys::adopt_orphans().map_err(at(Stage::Prepare))?;
+    match sys::adopt_orphans() {
+        // gVisor before 2023 lacks it. Orphans then go to the guest, which kills them all with the next tree.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
+        other => other.map_err(at(Stage::Prepare))?,
+    }
     sys::limit_processes(defaults.process_limit).map_err(at(Stage::Prepare))?;
     sys::unblock_all_signals();
 
@@ -107,8 +111,9 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
 
     let (mut program, mut argv) = locate(spawn.program, &env).map_err(at(Stage::Execute))?;
     if spawn.as_root {
-        argv = [&["sudo".into(), "--".into(), program.into()], &argv[1..]].concat();
-        program = GUEST_PATH.into();
+        argv = [&["sudo".into(), "-EH".into(), "--".into(), program.into()], &argv[1..]].concat();
+        // Outside a container, the image has a real one.
+        program = if Path::new(GUEST_PATH).exists() { GUEST_PATH } else { "/usr/bin/sudo" }.into();
     }
     let attached = [spawn.stdin, spawn.stdout, spawn.stderr];
     let execute = |program: &Path, argv: &[OsString]| {

@@ -72,7 +72,7 @@ impl Supervisor {
             return Excess::default();
         }
         let mut all = Tree::scan();
-        self.counted = (newest.unwrap_or_default(), all.threads());
+        self.counted = (newest.unwrap_or_default(), all.threads_from(std::process::id() as i32));
         let trees: BTreeMap<i32, Vec<Process>> =
             reapers.iter().map(|pid| (*pid, all.take_descendants(*pid))).collect();
         let totals = |measure: &dyn Fn(&Process) -> u64| -> Vec<(u64, i32)> {

@@ -10,11 +10,12 @@
 #![cfg_attr(tideyard_guest, no_main)]
 #![cfg_attr(not(tideyard_guest), allow(dead_code))]
 
+mod away;
 mod command;
 mod files;
 mod limits;
 mod proof;
-mod root;
+
 mod server;
 mod sockets;
 #[allow(unsafe_code)]
@@ -28,13 +29,12 @@ pub(crate) mod wire;
 #[unsafe(no_mangle)]
 extern "C" fn main(count: i32, words: *const *const std::ffi::c_char) -> i32 {
     // SAFETY: the C library calls this with the program's arguments.
-    run(unsafe { sys::arguments(count, words) })
+    run(&unsafe { sys::arguments(count, words) })
 }
 
-fn run(arguments: Vec<std::ffi::OsString>) -> i32 {
-    match &arguments[..] {
-        [name, rest @ ..] if std::path::Path::new(name).ends_with("sudo") => root::sudo(rest),
-        [_, flag] if flag == wire::ON_STDIO => server::serve(sys::standard_link()).is_err().into(),
-        _ => server::serve(sys::link()).is_err().into(),
-    }
+/// Whether this is the native back end's build, in which nothing of `away` is reachable.
+const IS_LEAN: bool = cfg!(tideyard_lean);
+
+fn run(arguments: &[std::ffi::OsString]) -> i32 {
+    if IS_LEAN { server::serve(sys::link()).is_err().into() } else { away::run(arguments) }
 }

@@ -7,6 +7,7 @@ use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
+use super::away::{mirror, root};
 use super::command::{self, Defaults};
 use super::files::{self, atomic_file};
 use super::limits::Supervisor;
@@ -14,7 +15,7 @@ use super::sys::{self, POLLIN, POLLOUT, PollFd};
 use super::task::Task;
 use super::tree::{self, Tree};
 use super::wire::{self, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Setup, Stage, ToGuest, ToHost};
-use super::{proof, root, sockets};
+use super::{IS_LEAN, proof, sockets};
 
 /// How often orphans are killed again while some remain.
 const SWEEP_INTERVAL_MS: i32 = 5;
@@ -66,7 +67,7 @@ pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
     if std::process::id() != 1 || server.has_root {
         tree::kill(&Tree::scan().take_descendants(std::process::id() as i32));
     }
-    if server.has_root {
+    if !IS_LEAN && server.has_root {
         root::hand_back(sys::own_ids());
     }
     outcome.map(drop)
@@ -208,6 +209,9 @@ impl Server {
     }
 
     fn set_up(&mut self, setup: Setup) -> Result<(), String> {
+        if setup.forgoes_privileges {
+            sys::forgo_privileges();
+        }
         if !setup.filter.0.is_empty() {
             sys::load_filter(&setup.filter.0)
                 .map_err(|error| format!("cannot load the seccomp filter: {error}"))?;
@@ -217,7 +221,7 @@ impl Server {
             let _ = sys::close_foreign_sockets(open);
         }
         proof::check(&setup.claims)?;
-        if let Some(account) = &setup.account {
+        if let Some(account) = setup.account.as_ref().filter(|_| !IS_LEAN) {
             self.has_root = true;
             // A change of uid may undo the hiding.
             root::settle(account)
@@ -259,6 +263,8 @@ impl Server {
             Request::Spawn { spawn } => command::start(spawn, defaults()?),
             Request::File { operation } => defaults().and_then(|_| files::start(operation)),
             Request::Probe { file, variables, port } => proof::probe(&file, &variables, port, defaults()?),
+            Request::Mirror { .. } if IS_LEAN => Err(io::ErrorKind::Unsupported.into()),
+            Request::Mirror { root, step } => defaults().and_then(|_| mirror::start(root, step)),
             Request::Connect { port } => Task::for_socket(sockets::connect(port)?),
             Request::Accept { port } => {
                 Task::for_listener(self.listeners.get(&port).ok_or(io::ErrorKind::NotFound)?)

@@ -145,6 +145,12 @@ fn control(option: c_int, first: c_ulong, second: c_ulong) -> io::Result<c_int> 
     check(unsafe { c::prctl(option, first, second, 0 as c_ulong, 0 as c_ulong) })
 }
 
+/// The proof shows whether it worked.
+pub fn forgo_privileges() {
+    const PR_SET_NO_NEW_PRIVS: c_int = 38;
+    let _ = control(PR_SET_NO_NEW_PRIVS, 1, 0);
+}
+
 pub fn gains_no_privileges() -> bool {
     const PR_GET_NO_NEW_PRIVS: c_int = 39;
     control(PR_GET_NO_NEW_PRIVS, 0, 0).is_ok_and(|flag| flag == 1)

@@ -33,8 +33,13 @@ impl Tree {
         Self { children }
     }
 
-    pub fn threads(&self) -> u64 {
-        self.children.values().flatten().map(|process| process.threads).sum()
+    /// Of a process with one thread and all below it. On another's machine, there are others than ours.
+    pub fn threads_from(&self, pid: i32) -> u64 {
+        1 + Self { children: self.children.clone() }
+            .take_descendants(pid)
+            .iter()
+            .map(|process| process.threads)
+            .sum::<u64>()
     }
 
     pub fn children(&self, pid: i32) -> &[Process] {

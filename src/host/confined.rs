@@ -34,6 +34,13 @@ pub(crate) struct Confined {
     pub acting_for: Option<Option<(u32, u32)>>,
 }
 
+pub(crate) enum Found {
+    Directory,
+    /// With its mode.
+    File(File, u32),
+    Link(PathBuf),
+}
+
 /// What a copy did.
 #[derive(Debug, Default)]
 pub(crate) struct Copied {
@@ -182,23 +189,86 @@ impl Confined {
             let full: PathBuf = self.path.iter().chain(&path).collect();
             match node {
                 Node::Directory { mode } => drop(self.descend(&full, Some(mode))?),
-                Node::File { mode } => self.replace(&full, |directory, staged, old| {
-                    write_new(directory, staged, mode & 0o775, |file| {
-                        copied.size += copy_chunks(input, file)?;
-                        // Who may read and write an existing file is not for the sandbox to change.
-                        let kept = old.map(|old| old & 0o666 | mode & (old & 0o444) >> 2);
-                        Ok(kept.map_or(Ok(()), |kept| rustix::fs::fchmod(file, Mode::from_raw_mode(kept)))?)
-                    })
-                })?,
-                Node::Symlink { target } if stays_inside(&path, &target) => {
-                    self.replace(&full, |directory, staged, _| {
-                        Ok(rustix::fs::symlinkat(&target, directory, staged)?)
-                    })?;
+                Node::File { mode } => {
+                    copied.size += self.put_file(&full, mode, |file| copy_chunks(input, file))?
                 }
+                Node::Symlink { target } if stays_inside(&path, &target) => self.put_link(&full, &target)?,
                 _ => copied.leave_out(&path),
             }
         }
         Ok(())
+    }
+
+    /// This and the next few take a path below the root. Returns what `fill` does.
+    pub fn put_file(
+        &self,
+        path: &Path,
+        mode: u32,
+        fill: impl FnOnce(&mut File) -> io::Result<u64>,
+    ) -> io::Result<u64> {
+        let mut size = 0;
+        self.replace(path, |directory, staged, old| {
+            write_new(directory, staged, mode & 0o775, |file| {
+                size = fill(file)?;
+                // Who may read and write an existing file is not for the sandbox to change.
+                let kept = old.map(|old| old & 0o666 | mode & (old & 0o444) >> 2);
+                Ok(kept.map_or(Ok(()), |kept| rustix::fs::fchmod(file, Mode::from_raw_mode(kept)))?)
+            })
+        })?;
+        Ok(size)
+    }
+
+    pub fn put_link(&self, path: &Path, target: &Path) -> io::Result<()> {
+        self.replace(path, |directory, staged, _| Ok(rustix::fs::symlinkat(target, directory, staged)?))
+    }
+
+    pub fn put_directory(&self, path: &Path) -> io::Result<()> {
+        self.descend(path, Some(0o755)).map(drop)
+    }
+
+    /// Removes a file, a link or an empty directory.
+    pub fn remove(&self, path: &Path) -> io::Result<()> {
+        let (directory, name) = self.parent_of(path, WRITE)?;
+        let status = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        self.admit(&status, 0)?;
+        let is_directory = FileType::from_raw_mode(status.st_mode) == FileType::Directory;
+        Ok(rustix::fs::unlinkat(
+            directory,
+            name,
+            if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() },
+        )?)
+    }
+
+    /// Opens what is at a path, if anything is.
+    pub fn find(&self, path: &Path) -> io::Result<Option<Found>> {
+        let found = self.parent_of(path, 0).and_then(|(directory, name)| {
+            let status = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+            match FileType::from_raw_mode(status.st_mode) {
+                FileType::Directory => self.admit(&status, 0).map(|()| Found::Directory),
+                FileType::Symlink => Ok(Found::Link(
+                    OsStr::from_bytes(rustix::fs::readlinkat(directory, name, Vec::new())?.as_bytes()).into(),
+                )),
+                FileType::RegularFile => Ok(Found::File(
+                    self.open(directory, name, OFlags::RDONLY, READ)?.0.into(),
+                    status.st_mode & 0o777,
+                )),
+                _ => Err(Errno::NXIO.into()),
+            }
+        });
+        match found {
+            Err(error)
+                if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) =>
+            {
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    fn parent_of<'a>(&self, path: &'a Path, access: u32) -> io::Result<(OwnedFd, &'a OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ISDIR)?;
+        let (directory, status) = self.descend(parent, None)?;
+        self.admit(&status, access).map(|()| (directory, name))
     }
 
     /// Has `make` put something under a temporary name, and then moves that into place. It is

@@ -2,6 +2,7 @@
 
 pub(crate) mod confined;
 pub(crate) mod git;
+pub(crate) mod ignored;
 pub(crate) mod store;
 pub(crate) mod toolchains;
 

@@ -23,6 +23,7 @@ use crate::error::{Error, Result};
 pub struct PolicyBuilder {
     settings: Settings,
     mounts: Vec<(PathBuf, String)>,
+    credentials: std::collections::BTreeMap<String, String>,
     /// The first mistake, which `build` reports.
     error: Option<Error>,
 }
@@ -177,6 +178,13 @@ impl PolicyBuilder {
         self.with(|it| it.backend = Some(backend))
     }
 
+    /// Gives a cloud back end a value that it would otherwise take from the variable of that name, such as
+    /// `E2B_API_KEY` or `E2B_API_URL`. No sandbox sees it.
+    pub fn credential(mut self, variable: impl Into<String>, value: impl Into<String>) -> Self {
+        self.credentials.insert(variable.into(), value.into());
+        self
+    }
+
     /// The kernel mechanisms of the native back end.
     pub fn isolation(self, level: IsolationLevel) -> Self {
         self.with(|it| it.isolation = Some(level))
@@ -231,6 +239,7 @@ impl PolicyBuilder {
     pub fn build(self) -> Result<Policy> {
         self.error.map_or(Ok(()), Err)?;
         let mut policy = Policy::new(self.settings)?;
+        policy.credentials = self.credentials.into();
         policy.mount_volumes(self.mounts)?;
         Ok(policy)
     }

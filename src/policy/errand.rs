@@ -27,6 +27,7 @@ impl Policy {
             publish: Vec::new(),
             limits: Limits { processes: super::limits::DEFAULT_MAX_PROCESSES, ..Limits::default() },
             mounts: Default::default(),
+            volumes: Vec::new(),
             ..self.clone()
         }
     }

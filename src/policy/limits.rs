@@ -7,7 +7,7 @@ use crate::error::{Error, ErrorCode, Result};
 
 /// Enough for a large parallel build, and far below what would starve the host.
 pub(super) const DEFAULT_MAX_PROCESSES: u32 = 4096;
-pub(super) const DEFAULT_MAX_SANDBOXES: u32 = 256;
+
 /// Less than this does not start a shell. It also catches a size that lacks its unit.
 const MIN_MEMORY: u64 = 8 << 20;
 
@@ -25,6 +25,10 @@ pub(crate) struct Limits {
 pub(crate) struct Gpus {
     pub count: u32,
     pub model: Option<String>,
+}
+
+pub(super) fn default_max_sandboxes(backend: super::Backend) -> u32 {
+    if backend.is_metered() { 8 } else { 256 }
 }
 
 pub(super) fn parse_memory(text: &str) -> Result<u64, &'static str> {

@@ -78,6 +78,8 @@ pub struct Policy {
     pub(crate) runtime: Option<String>,
     pub(crate) guest_binary: Option<PathBuf>,
     pub(crate) max_gpus: u32,
+    /// What a program has given in place of variables such as `E2B_API_KEY`.
+    credentials: Arc<BTreeMap<String, String>>,
     /// Programs of the host's to make readable, with what they need.
     pub(crate) programs: Vec<PathBuf>,
     /// Files of the operator's that no sandbox may read.
@@ -173,7 +175,9 @@ impl Policy {
             limits: limits.checked()?,
             volumes: distinct(&settings.volume),
             mounts: BTreeMap::new(),
-            max_sandboxes: settings.max_sandboxes.unwrap_or(limits::DEFAULT_MAX_SANDBOXES),
+            max_sandboxes: settings
+                .max_sandboxes
+                .unwrap_or(limits::default_max_sandboxes(settings.backend.unwrap_or_default())),
             audit_log: None,
             backend: settings.backend.unwrap_or_default(),
             isolation: settings.isolation.unwrap_or_default(),
@@ -186,6 +190,7 @@ impl Policy {
                 .transpose()?,
             max_gpus: settings.max_gpus.unwrap_or_default(),
             gpus: Gpus::default(),
+            credentials: Arc::default(),
             programs: Vec::new(),
             hidden_files: Vec::new(),
 
@@ -197,6 +202,16 @@ impl Policy {
         policy.audit_log =
             policy.sources.0.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;
         Ok(policy)
+    }
+
+    /// A variable that tells a back end where to go, or as whom.
+    #[cfg(feature = "remote")]
+    pub(crate) fn credential(&self, name: &str) -> Option<String> {
+        self.credentials
+            .get(name)
+            .cloned()
+            .or_else(|| std::env::var(name).ok())
+            .filter(|value| !value.is_empty())
     }
 
     pub(crate) fn config_file(&self) -> Option<&PathBuf> {

@@ -62,15 +62,23 @@ pub enum Backend {
     Docker,
     /// In a container of Podman's
     Podman,
+    /// At E2B, or at another server of its API
+    E2b,
 }
 
 impl Backend {
+    /// Each sandbox costs money.
+    pub(super) fn is_metered(self) -> bool {
+        matches!(self, Self::E2b)
+    }
+
     /// As the flag takes it.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Native => "native",
             Self::Docker => "docker",
             Self::Podman => "podman",
+            Self::E2b => "e2b",
         }
     }
 }

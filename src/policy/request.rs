@@ -87,6 +87,8 @@ impl Policy {
             .iter()
             .any(|entry| !entry.as_encoded_bytes().contains(&b'=') && !own.env.contains(entry));
         let policy = Self::from_settings(template.over(own.clone()), config.clone())?;
+        let policy =
+            Self { credentials: self.credentials.clone(), hidden_files: self.hidden_files.clone(), ..policy };
         let covers =
             |roots: &[Resolved], root: &Resolved| roots.iter().any(|it| root.real.starts_with(&it.real));
         let widened = [

@@ -98,7 +98,7 @@ pub(crate) struct Settings {
     /// Let commands be root inside, so that `sudo apt-get` works (not on native)
     #[arg(long, value_name = SWITCH)]
     pub allow_root: Option<bool>,
-    /// The most sandboxes that a server's callers may launch at once [default: 256]
+    /// The most sandboxes that a server's callers may launch at once [default: 256; 8 in a cloud]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub max_sandboxes: Option<u32>,
 
@@ -110,7 +110,7 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "LEVEL")]
     pub isolation: Option<IsolationLevel>,
 
-    /// The container image [default: python:3.13-slim]
+    /// The container image, or the E2B template [default: python:3.13-slim; base]
     #[arg(long, value_name = "REF", value_parser = image::reference)]
     pub image: Option<String>,
     /// Use the official image of this Python, such as 3.12

@@ -152,7 +152,8 @@ impl Fleet {
         } else {
             "only a restart of the server brings the default one back"
         };
-        sandbox.require_running().map(|()| sandbox).map_err(|error| error.advise(remedy))
+        sandbox.require_running().map_err(|error| error.advise(remedy))?;
+        sandbox.copy_in().await.map(|()| sandbox)
     }
 
     pub fn find(&self, id: &str) -> Result<Sandbox> {

@@ -108,6 +108,7 @@ impl Sandbox {
 
     fn missing_repository(&self) -> Option<String> {
         match &self.0.layout.repository {
+_ if self.0.mirror.is_some() => Some("the workspace is a copy without .git, so use git on the host, where the changes arrive".into()),
             Repository::Above { root } => Some(format!(
                 "the workspace is a subfolder of the git repository {0}, which the sandbox cannot see; to use \
                  git, start Tideyard with --workspace {0}",

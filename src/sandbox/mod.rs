@@ -8,6 +8,7 @@ pub(crate) mod jobs;
 mod layout;
 mod lifetime;
 pub(crate) mod log;
+mod mirror;
 pub(crate) mod preparation;
 pub(crate) mod process;
 pub(crate) mod python;
@@ -37,6 +38,7 @@ use layout::{Layout, Storage};
 /// How long a guest may take over something that needs no work, before it counts as broken.
 const GUEST_PATIENCE: Duration = Duration::from_secs(30);
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
+const LAST_COPY_PATIENCE: Duration = Duration::from_secs(600);
 
 /// A running sandbox. Clones refer to the same one, which ends when the last is dropped.
 #[derive(Clone)]
@@ -52,6 +54,10 @@ struct Inner {
     control: tokio::sync::Mutex<Channel>,
     jobs: jobs::Table,
     python: python::State,
+    /// Present if the workspace is a copy.
+    mirror: Option<mirror::Mirror>,
+    /// Allowed traffic leaves through the provider, and not through the gateway.
+    bypasses_gateway: bool,
     /// The host directories that were shared, by their paths inside.
     shared: tokio::sync::Mutex<std::collections::BTreeSet<std::path::PathBuf>>,
     /// Makes edits of one file, which read and then write it, happen one after the other.
@@ -69,7 +75,8 @@ impl Sandbox {
     /// Starts a sandbox, and returns once it has proved its confinement.
     pub async fn launch(policy: &Policy) -> Result<Self> {
         let sandbox = Self::begin(&*backend::select(policy)?, policy, None).await?;
-        sandbox.proved().await.map(|()| sandbox)
+        sandbox.proved().await?;
+        sandbox.copy_in().await.map(|()| sandbox)
     }
 
     /// Returns before the guest has answered. Requests may be sent at once, since it refuses them all
@@ -86,9 +93,10 @@ impl Sandbox {
         // First, so that the log exists to be protected.
         let (audit, notices) = (Audit::open(policy)?.about(&id), Notices::default());
         let (policy, (built, mut laid_out)) = (Arc::new(policy.clone()), tokio::sync::oneshot::channel());
+        let mounts_host = backend.capabilities().mounts_host;
         let (one_command, for_layout) = (lent.is_some(), policy.clone());
         let spec = Box::new(move |image| {
-            let parts = Layout::build(&for_layout, image)?;
+            let parts = Layout::build(&for_layout, image, mounts_host)?;
             let spec = parts.0.spec(lent.unwrap_or_default());
             built
                 .send(parts)
@@ -101,6 +109,7 @@ impl Sandbox {
             laid_out.try_recv().map_err(|error| ErrorCode::Internal.because(error))?;
         let (link, control) = Link::start(launched.reader, launched.writer);
         launched.notices.iter().for_each(|notice| notices.add(notice));
+        let bypasses_gateway = launched.interception.is_bypassed;
         let gateway = Gateway::start(&policy.network, launched.interception, &link, &audit, &notices)
             .inspect_err(|_| link.end("it could not start"))?;
         let setup = Setup {
@@ -109,7 +118,12 @@ impl Sandbox {
                 .env
                 .clone()
                 .into_iter()
-                .chain(gateway.variables().into_iter().filter(|(name, _)| !policy.env.contains_key(name)))
+                .chain(
+                    gateway
+                        .variables()
+                        .into_iter()
+                        .filter(|(name, _)| !bypasses_gateway && !policy.env.contains_key(name)),
+                )
                 .collect(),
             ports: gateway.guest_ports(),
             workdir: layout.workspace.clone(),
@@ -124,6 +138,7 @@ impl Sandbox {
             memory: policy.limits.memory.filter(|_| launched.duties.watches_memory),
             descriptor_limit: crate::host::descriptor_limit(),
             claims: launched.duties.claims,
+            forgoes_privileges: launched.duties.forgoes_privileges,
             host_sockets: launched.duties.host_sockets,
             process_slack: launched.duties.process_slack,
             filter: Blob(launched.duties.filter),
@@ -140,6 +155,12 @@ impl Sandbox {
             control: control.into(),
             jobs: jobs::Table::default(),
             python: Default::default(),
+            bypasses_gateway,
+            mirror: policy
+                .workspace
+                .as_ref()
+                .filter(|_| !mounts_host)
+                .map(|it| mirror::Mirror::new(&it.real)),
             shared: Default::default(),
             writing: Default::default(),
             git_watch: git_watch.map(Mutex::new),
@@ -243,17 +264,22 @@ impl Sandbox {
         self.0.link.open(request)
     }
 
-    /// Shows a directory of the cache, read-only and under its own last name, and returns its path inside.
-    /// It must not change afterwards, since some back ends copy it.
+    /// Shows a directory of the cache under its own last name, and returns its path inside. Nothing there
+    /// can change it; nor may we, since some back ends copy it.
     pub(crate) async fn share(&self, directory: &Path) -> Result<std::path::PathBuf> {
-        let target = Path::new(backend::SHARED).join(directory.file_name().unwrap_or_default());
+        let mounts = self.0.capabilities.mounts_host;
+        let place = if mounts { backend::SHARED.into() } else { self.home().join(".tideyard/shared") };
+        let target = place.join(directory.file_name().unwrap_or_default());
         let mut shared = self.0.shared.lock().await;
         if !shared.contains(&target) {
             self.require_running()?;
             let real = directory
                 .canonicalize()
                 .map_err(|error| crate::Error::io(format!("share {}", directory.display()), error))?;
-            self.0.instance.share(&real, &target).await?;
+            match mounts {
+                true => self.0.instance.share(&real, &target).await?,
+                false => _ = self.push(&real, &target).await?,
+            }
             shared.insert(target.clone());
         }
         Ok(target)
@@ -268,6 +294,10 @@ impl Sandbox {
         // The kernel picks the host's port, so that a sandbox cannot pose as a well-known service.
         Ok((std::net::Ipv4Addr::LOCALHOST, self.0.gateway.publish(Publication { host_port: 0, port })?)
             .into())
+    }
+
+    pub(crate) fn bypasses_gateway(&self) -> bool {
+        self.0.bypasses_gateway
     }
 
     pub(crate) fn gateway(&self) -> &Gateway {
@@ -285,6 +315,7 @@ impl Sandbox {
     /// What the user should know of what has happened since the last call, such as a host that was
     /// denied, or a file planted for the host's git.
     pub async fn take_warnings(&self) -> Vec<String> {
+        self.copy_back().await;
         if self.0.git_watch.as_ref().is_none_or(|watch| watch.try_lock().is_ok_and(|it| it.is_current())) {
             return self.pending_warnings();
         }
@@ -325,7 +356,7 @@ impl Sandbox {
     /// the namespaces apart, which takes as long as a short command does.
     pub(crate) async fn leave(&self, command_ended: bool) {
         let is_quiet = command_ended && !self.0.gateway.carries_traffic();
-        if !((is_quiet || self.end_processes().await) && self.0.instance.can_be_left()) {
+        if !(self.0.instance.can_be_left() && (is_quiet || self.end_processes().await)) {
             return self.close().await;
         }
         self.0.link.end("it was closed");
@@ -349,6 +380,11 @@ impl Sandbox {
 
     /// `reason` completes "the sandbox is not running: ...".
     pub(crate) async fn end(&self, reason: &str) {
+        if tokio::time::timeout(LAST_COPY_PATIENCE, self.copy_back()).await.is_err() {
+            self.0
+                .notices
+                .add("the sandbox took too long to send the workspace's last changes, and they are lost");
+        }
         if self.0.gateway.carries_traffic() {
             self.end_processes().await;
         }

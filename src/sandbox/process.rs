@@ -101,6 +101,7 @@ impl Sandbox {
     /// Waits until the sandbox has its packages.
     pub(crate) async fn start(&self, mut spawn: Spawn) -> Result<Process, StartError> {
         self.record(&spawn)?;
+        self.copy_in().await?;
         self.prepare_command(&mut spawn).await?;
         self.start_now(spawn).await
     }

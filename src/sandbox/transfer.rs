@@ -57,12 +57,22 @@ impl Sandbox {
     }
 
     pub(crate) async fn push_from(&self, local: Confined, path: &Path) -> Result<u64> {
+        self.push_with(local, path, |local, mut out, copied| local.pack(&mut out, copied)).await
+    }
+
+    /// `pack` writes the archive.
+    pub(super) async fn push_with(
+        &self,
+        local: Confined,
+        path: &Path,
+        pack: impl FnOnce(&Confined, &mut dyn Write, &mut Copied) -> io::Result<()> + Send + 'static,
+    ) -> Result<u64> {
         let path = self.checked_path(path)?;
         let mut channel =
             self.open(Request::File { operation: FileOperation::Unpack { path: path.clone() } })?;
         let ((chunks, mut packed), sender) = (mpsc::channel(QUEUE), channel.sender());
         let packing = on_host("read", local, move |local, copied| {
-            local.pack(&mut BufWriter::with_capacity(CHUNK, Outgoing(chunks)), copied)
+            pack(local, &mut BufWriter::with_capacity(CHUNK, Outgoing(chunks)), copied)
         });
         let send = async {
             while let Some(chunk) = packed.recv().await {
@@ -80,8 +90,13 @@ impl Sandbox {
 
     pub(crate) async fn pull_to(&self, path: &Path, local: Confined) -> Result<u64> {
         let path = self.checked_path(path)?;
-        let mut channel =
-            self.open(Request::File { operation: FileOperation::Pack { path: path.clone() } })?;
+        self.pull_with(Request::File { operation: FileOperation::Pack { path: path.clone() } }, &path, local)
+            .await
+    }
+
+    /// `request` sends the archive, of what is at `path`.
+    pub(super) async fn pull_with(&self, request: Request, path: &Path, local: Confined) -> Result<u64> {
+        let mut channel = self.open(request)?;
         let (chunks, received) = mpsc::channel(QUEUE);
         let unpacking = on_host("write", local, |local, copied| {
             local.unpack(&mut Incoming(received, Default::default()), copied)
@@ -102,7 +117,7 @@ impl Sandbox {
         };
         // Both run to their end, so that no temporary file is left when this returns.
         let (copied, outcome) = tokio::join!(unpacking, receive);
-        self.size_or_error("read", &path, &outcome?)?;
+        self.size_or_error("read", path, &outcome?)?;
         Ok(self.report(
             &copied?,
             "they cannot be read, are devices, pipes or sockets, or are links that lead out",

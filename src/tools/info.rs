@@ -107,7 +107,7 @@ pub(super) struct Info {
     git: GitMode,
     network_access: bool,
     allowed_hosts: Vec<String>,
-    /// off, transparent, or proxy: only programs that honour HTTPS_PROXY get through.
+    /// off, transparent, provider, or proxy: only programs that honour HTTPS_PROXY get through.
     network_mode: &'static str,
     /// URLs on the host, by the sandbox's port.
     exposed_ports: BTreeMap<String, String>,
@@ -150,6 +150,7 @@ pub(super) async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -
         allowed_hosts: allowed_hosts(policy),
         network_mode: match sandbox.gateway().mode() {
             None => "off",
+            _ if sandbox.bypasses_gateway() => "provider",
             Some(NetworkMode::Transparent) => "transparent",
             Some(NetworkMode::Proxy) => "proxy",
         },

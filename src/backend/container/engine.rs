@@ -27,7 +27,7 @@ pub(super) struct Engine {
     pub is_rootless: bool,
     /// For the programs that we run on the host: ours, without what a sandbox can write.
     pub path: OsString,
-    url: String,
+    pub url: String,
     service: Option<Arc<Service>>,
 }
 

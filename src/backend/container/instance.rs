@@ -1,26 +1,25 @@
 //! A container of ours, and its end.
 
-use std::collections::HashMap;
+use crate::guest::wire::JANITOR;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use bollard::query_parameters::{
-    ListContainersOptionsBuilder, RemoveContainerOptionsBuilder, WaitContainerOptionsBuilder,
-};
+use bollard::query_parameters::{RemoveContainerOptionsBuilder, WaitContainerOptionsBuilder};
 use futures_util::StreamExt;
 
 use super::engine::{Engine, status_of};
 use super::limits::Enforced;
 use super::mounts::Stage;
 use crate::backend::replaced::Replaceable;
-use crate::backend::{BoxFuture, Enforcement, Instance, Source};
+use crate::backend::{BoxFuture, Enforcement, Instance, Source, finish_on_own_thread};
 use crate::error::{Error, Result};
 
 /// Its value is the sandbox's id.
 pub(super) const LABEL: &str = "tideyard.sandbox";
-/// No living Tideyard leaves a container unstarted for this long.
-const UNSTARTED_SECONDS: i64 = 300;
+
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Dropping it removes the container, if that was ever made.
@@ -58,31 +57,43 @@ impl Drop for Container {
         if *self.is_removed.get_mut() {
             return;
         }
-        // There may be no runtime here, or one that must not be blocked on.
-        let remove_now = || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
-            runtime.block_on(async { Some(remove(&self.engine.anew()?, &self.name).await) })
-        };
-        std::thread::scope(|scope| drop(std::thread::Builder::new().spawn_scoped(scope, remove_now)));
+        finish_on_own_thread(async || {
+            if let Some(engine) = self.engine.anew() {
+                remove(&engine, &self.name).await;
+            }
+        });
     }
 }
 
-/// Removes what a Tideyard left that was killed between making a container and starting it. Once is
-/// enough for a process.
-pub(super) async fn sweep(engine: &Engine) {
-    static SWEPT: AtomicBool = AtomicBool::new(false);
-    if SWEPT.swap(true, Ordering::Relaxed) {
-        return;
-    }
-    let filters = HashMap::from([("label", vec![LABEL]), ("status", vec!["created"])]);
-    let options = ListContainersOptionsBuilder::new().all(true).filters(&filters).build();
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
-    for container in engine.api.list_containers(Some(options)).await.unwrap_or_default() {
-        if let Some(id) =
-            container.id.filter(|_| container.created.is_some_and(|at| now - at > UNSTARTED_SECONDS))
-        {
-            remove(engine, &id).await;
+/// Removes the container if we are killed, until it is dropped.
+pub(super) struct Janitor(Child);
+
+impl Janitor {
+    pub fn hire(container: &Container, program: &Path) -> Result<Self> {
+        let mut command = Command::new(program);
+        command.args([JANITOR, &container.engine.url, &container.name]).env_clear().process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        loop {
+            match command.spawn() {
+                // Another thread's child still has the descriptor through which the program was written.
+                Err(error) if error.kind() == std::io::ErrorKind::ExecutableFileBusy => {
+                    std::thread::yield_now()
+                }
+                other => {
+                    return other.map(Self).map_err(|error| {
+                        Error::io(format!("run {}", program.display()), error)
+                            .advise("point XDG_CACHE_HOME at a file system that allows programs")
+                    });
+                }
+            }
         }
+    }
+}
+
+impl Drop for Janitor {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 

@@ -30,7 +30,7 @@ use crate::link::{Reader, Writer};
 use crate::policy::Policy;
 use crate::progress::{self, Progress};
 use engine::Engine;
-use instance::{Container, Running};
+use instance::{Container, Janitor, Running};
 use mounts::Stage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,15 +81,12 @@ impl Kind {
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, policy.allow_root);
         let (engine, name) = (&container.engine, &container.name);
+        let _janitor = Janitor::hire(&container, &stage.hosts_guest())?;
 
         let options = CreateContainerOptionsBuilder::new().name(name).build();
         let created = engine.api.create_container(Some(options), wanted.clone());
         created.await.map_err(|error| engine.failed("create the container", &error))?;
-        let (given, streams, ()) = tokio::join!(
-            engine.api.inspect_container(name, None),
-            attach(engine, name),
-            instance::sweep(engine)
-        );
+        let (given, streams) = tokio::join!(engine.api.inspect_container(name, None), attach(engine, name));
         let given = given.map_err(|error| engine.failed("inspect the container", &error))?;
         let enforced = limits::read_back(engine, &policy, &wanted, &given)?;
         let (reader, writer) = streams?;
@@ -116,9 +113,12 @@ impl Backend for Kind {
             mechanisms: "a container without a network, with no-new-privileges and seccomp",
             lends_descriptors: false,
             shows_host: false,
+            mounts_host: true,
+            has_volumes: true,
             builds_images: true,
             has_runtimes: true,
             has_gpus: true,
+            has_gpu_models: false,
         }
     }
 

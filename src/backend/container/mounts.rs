@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use bollard::models::{Mount as Bind, MountType};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 
-use crate::backend::guest_program::Program;
+use crate::backend::guest_program::{EMBEDDED, Program};
 use crate::backend::{Access, Guard, Mount, SHARED, Source, Spec, account_files};
 use crate::error::{Error, Result};
 use crate::guest::wire::{GUEST_PATH, OWNED_LIST};
@@ -67,6 +67,10 @@ impl Stage {
     ) -> io::Result<()> {
         [OWN, SHARED].iter().try_for_each(|path| make_directory(&self.own(path)))?;
         make_file(&self.own(GUEST_PATH), &guest.bytes, 0o755)?;
+        match guest.bytes == EMBEDDED {
+            true => fs::hard_link(self.own(GUEST_PATH), self.hosts_guest())?,
+            false => make_file(&self.hosts_guest(), EMBEDDED, 0o755)?,
+        }
         self.place(self.own(OWN), Path::new(OWN), false, true)?;
         if has_root {
             let is_users = |it: &&Mount| {
@@ -88,6 +92,11 @@ impl Stage {
             self.place(file, Path::new(target), false, false)?;
         }
         Ok(())
+    }
+
+    /// A guest that this machine can run.
+    pub fn hosts_guest(&self) -> PathBuf {
+        self.scratch.path.join("guest")
     }
 
     fn unused_path(&self) -> PathBuf {

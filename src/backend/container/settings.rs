@@ -122,6 +122,7 @@ pub(super) fn duties(
     Duties {
         claims,
         filter,
+        forgoes_privileges: false,
         host_sockets: Some(spec.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()).collect()),
         watches_memory: !enforced.memory || policy.runtime.is_some(),
         process_slack: enforced.process_slack(),

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 
-use crate::backend::guest_program::EMBEDDED;
+static LEAN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lean/program"));
 
 /// One file serves all of a process's sandboxes, so that their guests share its pages. It is sealed,
 /// so none of them can change it for the others.
@@ -25,7 +25,7 @@ pub(super) fn guest() -> io::Result<BorrowedFd<'static>> {
         Err(Errno::INVAL) => create(MemfdFlags::empty())?,
         other => other?,
     });
-    file.write_all(EMBEDDED)?;
+    file.write_all(LEAN)?;
     // Unlike the plain write seal, this one cannot fail because the kernel is still busy with a page.
     rustix::fs::fcntl_add_seals(
         &file,

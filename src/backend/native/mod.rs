@@ -108,7 +108,8 @@ impl Native {
             Ok((ours, renewals))
         })?;
         let mut sockets = sockets.into_iter();
-        let interception = Interception { queries: sockets.next(), connections: sockets.next() };
+        let interception =
+            Interception { queries: sockets.next(), connections: sockets.next(), is_bypassed: false };
         Ok((
             Running { pidfd: pidfd.into(), identity, renewals, cgroup: cgroup.map(|it| (it, 0.into())) },
             link,
@@ -132,9 +133,12 @@ impl Backend for Native {
             },
             lends_descriptors: true,
             shows_host: true,
+            mounts_host: true,
+            has_volumes: true,
             builds_images: false,
             has_runtimes: false,
             has_gpus: false,
+            has_gpu_models: false,
         }
     }
 

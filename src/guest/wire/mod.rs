@@ -8,6 +8,8 @@
 pub mod archive;
 mod codec;
 mod files;
+pub mod listing;
+pub mod session;
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -21,6 +23,14 @@ pub use files::*;
 pub const LINK_FD: i32 = 3;
 /// With this argument, it finds it on stdin and stdout.
 pub const ON_STDIO: &str = "--stdio";
+/// With this and a name, it outlives the host's connections, each of which is a run with [`ATTACH`].
+pub const SERVE: &str = "--serve";
+pub const ATTACH: &str = "--attach";
+/// What the first prints once the second can be run.
+pub const READY_LINE: &[u8] = b"ready\n";
+/// What the second says on stderr if the first has ended.
+pub const GUEST_GONE: &str = "the guest has ended";
+pub const JANITOR: &str = "--janitor";
 /// Where a container has the guest, which under the name `sudo` is that.
 pub const GUEST_PATH: &str = "/.tideyard/guest";
 /// Where it then puts a link of that name.
@@ -102,6 +112,8 @@ wire! {
         process_slack: u32,
         /// A seccomp filter for the guest to load, or nothing.
         filter: Blob,
+        /// The guest sets no-new-privileges itself, so that the image's `sudo` does not work.
+        forgoes_privileges: bool,
         /// Closes the host's Unix sockets but for these, where the kernel can.
         host_sockets: Option<Vec<PathBuf>>,
         /// Present if the guest starts as root, and commands may become that.
@@ -155,6 +167,7 @@ wire! {
         3 => Connect { port: u16 },
         /// The same for the next connection that a program makes to one of our ports.
         4 => Accept { port: u16 },
+        5 => Mirror { root: PathBuf, step: listing::MirrorStep },
     }
 }
 

@@ -12,7 +12,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use super::view::{View, moved};
-use crate::backend::{Access, Source, Spec, USER, Variables};
+use crate::backend::{Access, IMAGE_HOME, IMAGE_WORKSPACE, Source, Spec, USER, Variables};
 use crate::error::{Error, Result};
 use crate::host::git::{Repository, Watch};
 use crate::host::store::{Lease, Scratch, Store, make_private};
@@ -24,10 +24,7 @@ use digest::grants_digest;
 
 /// Where the home goes if it cannot keep its path, as when the real one is granted.
 const DISPLACED_HOME: &str = "/.tideyard/home";
-/// Where things appear among an image's files.
-const IMAGE_HOME: &str = "/home/user";
-const IMAGE_WORKSPACE: &str = "/workspace";
-const IMAGE_CERTIFICATES: &str = "/.tideyard/certificates";
+
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub(super) struct Layout {
@@ -81,7 +78,11 @@ impl Storage {
 
 impl Layout {
     /// `image` has the image's variables, where the sandbox has an image in place of the host's programs.
-    pub fn build(policy: &Policy, image: Option<Variables>) -> Result<(Self, Storage, Option<Watch>)> {
+    pub fn build(
+        policy: &Policy,
+        image: Option<Variables>,
+        mounts_host: bool,
+    ) -> Result<(Self, Storage, Option<Watch>)> {
         let (store, shows_host) = (Store::locate()?, image.is_none());
         let named_home = paths::home().unwrap_or_default();
         let real_home = paths::resolve(&named_home).ok();
@@ -105,20 +106,24 @@ impl Layout {
         };
         let mut storage = Storage::default();
         this.add_grants(policy, &store)?;
-        this.add_private_directories(policy, &store, &mut storage)?;
+        if mounts_host {
+            this.add_private_directories(policy, &store, &mut storage)?;
+        }
         let watch = this.add_git(policy, &host_home);
         if shows_host {
             this.add_toolchains(policy, &host_home);
         } else {
             this.add_certificates(policy, &host_home);
-            this.move_workspace(policy)?;
+            this.move_workspace(policy, mounts_host)?;
             if let Some(path) = this.env.get_mut(OsStr::new("PATH")).filter(|path| {
                 policy.allow_root && !env::split_paths(path).any(|it| it == Path::new(SUDO_DIRECTORY))
             }) {
                 *path = [OsStr::new(SUDO_DIRECTORY), path].join(OsStr::new(":"));
             }
         }
-        this.add_chosen_directories(policy, &store, &mut storage)?;
+        if mounts_host {
+            this.add_chosen_directories(policy, &store, &mut storage)?;
+        }
         this.protect_own_files(policy, &store)?;
         this.env.extend(
             [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
@@ -148,9 +153,11 @@ impl Layout {
         moved(path, &self.workspace, &self.host_workspace).unwrap_or_else(|| path.to_owned())
     }
 
-    fn move_workspace(&mut self, policy: &Policy) -> Result<()> {
+    fn move_workspace(&mut self, policy: &Policy, mounts_host: bool) -> Result<()> {
         // A submodule and its repository find each other by relative paths.
-        if policy.workspace.is_none() || matches!(self.repository, Repository::Submodule { .. }) {
+        if policy.workspace.is_none()
+            || (mounts_host && matches!(self.repository, Repository::Submodule { .. }))
+        {
             return Ok(());
         }
         let clashes =
@@ -224,11 +231,10 @@ impl Layout {
         store: &Store,
         storage: &mut Storage,
     ) -> Result<()> {
-        let scratch = policy
-            .workspace
-            .is_none()
-            .then_some(&self.workspace)
-            .filter(|it| !policy.mounts.contains_key(*it) && **it != self.home);
+        // Where commands start in the home, the usual place is still there for those who expect it.
+        let place = if self.workspace == self.home { IMAGE_WORKSPACE.into() } else { self.workspace.clone() };
+        let scratch =
+            policy.workspace.is_none().then_some(&place).filter(|it| !policy.mounts.contains_key(*it));
         for path in scratch.into_iter().chain(policy.mounts.keys()) {
             let overlaps = |other: &&PathBuf| other.starts_with(path) || path.starts_with(other);
             let links = self.links.iter().map(|link| &link.path);
@@ -278,23 +284,27 @@ impl Layout {
         finder.exposure
     }
 
-    /// The user's CA bundles go beside the image's, which its package manager may want to rewrite.
+    /// The user's CA bundles go into the home, and not over the image's, which its package manager may want to rewrite.
     fn add_certificates(&mut self, policy: &Policy, host_home: &Path) {
         if !policy.network.is_on() {
             return;
         }
         let exposure = self.find(policy, host_home, |_| {});
         for (name, value) in exposure.env {
-            let bundle = Path::new(&value)
+            // A directory of them is made of links to files that the image may lack.
+            let Some((number, bundle)) = Path::new(&value)
                 .canonicalize()
                 .ok()
-                .and_then(|real| exposure.binds.keys().position(|it| *it == real).map(|at| (at, real)));
-            // A directory of them is made of links to files that the image may lack.
-            if let Some((number, path)) = bundle.filter(|(_, real)| real.is_file()) {
-                let target = Path::new(IMAGE_CERTIFICATES).join(format!("{number}.pem"));
-                self.view.mount(&target, Source::Host { path, is_directory: false, access: Access::Read });
-                self.env.insert(name, target.into());
+                .and_then(|real| Some((exposure.binds.keys().position(|it| *it == real)?, real)))
+            else {
+                continue;
+            };
+            let copy = PathBuf::from(format!(".tideyard/certificates-{number}.pem"));
+            if self.seeds.iter().all(|(path, _)| *path != copy) {
+                let Ok(contents) = std::fs::read(bundle) else { continue };
+                self.seeds.push((copy.clone(), contents));
             }
+            self.env.insert(name, self.home.join(copy).into());
         }
     }
 

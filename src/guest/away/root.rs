@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
-use super::sys;
-use super::wire::{Account, GUEST_PATH, OWNED_LIST, Outcome, SUDO_DIRECTORY};
+use super::super::sys;
+use super::super::wire::{Account, GUEST_PATH, OWNED_LIST, Outcome, SUDO_DIRECTORY};
 
 const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/sbin:/sbin";
 
@@ -90,11 +90,11 @@ fn parse(mut words: &[OsString]) -> Result<Request, String> {
         };
         for flag in flags.chars() {
             match flag {
-                'E' => request.keeps_home = true,
+                'E' | 'H' => request.keeps_home = flag == 'E',
                 'i' => shell = Some("-lc"),
                 's' => shell = Some("-c"),
-                // These are about passwords, or ask for what is done anyway.
-                'n' | 'S' | 'k' | 'K' | 'v' | 'A' | 'H' => {}
+                // These are about passwords.
+                'n' | 'S' | 'k' | 'K' | 'v' | 'A' => {}
                 _ => return Err(format!("this sudo has no -{flag}")),
             }
         }

@@ -1,0 +1,91 @@
+//! What the back ends on other machines share.
+//!
+//! Such a back end puts the guest there, and runs it once with [`SERVE`](crate::guest::wire::SERVE).
+//! It then hands [`connect`] a way to run it with [`ATTACH`](crate::guest::wire::ATTACH), as often as
+//! a connection breaks.
+
+mod resume;
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use super::{Duties, IMAGE_HOME, IMAGE_WORKSPACE};
+use crate::guest::wire::Claim;
+use crate::policy::{NetworkMode, Policy};
+pub(super) use resume::{Attach, connect};
+
+/// The workspace and the home, which the back end must make, writable for commands.
+pub(super) fn directories(policy: &Policy) -> [&Path; 2] {
+    let workspace =
+        if policy.workspace.is_some() { Path::new(IMAGE_WORKSPACE) } else { &policy.scratch_workspace };
+    [workspace, policy.home.as_deref().unwrap_or(Path::new(IMAGE_HOME))]
+}
+
+/// For a machine of the provider's, on which other processes run too.
+pub(super) fn duties(policy: &Policy) -> Duties {
+    Duties {
+        forgoes_privileges: !policy.allow_root,
+        claims: (!policy.allow_root).then_some(Claim::NoNewPrivileges).into_iter().collect(),
+        watches_memory: true,
+        process_slack: 256,
+        ..Duties::default()
+    }
+}
+
+/// What a provider is to let out by itself.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Egress {
+    /// Whatever is allowed then goes over the guest's stream, through our gateway.
+    Nothing,
+    Public,
+    /// These names and wildcards, on the web's ports.
+    Names(Vec<String>),
+}
+
+impl Egress {
+    /// The policy is passed on only where a provider can enforce exactly that, and no log must see it.
+    pub fn of(policy: &Policy) -> Self {
+        let network = &policy.network;
+        let rules = network.rules.iter().map(ToString::to_string);
+        // The guest listens on those ports itself.
+        let names: Vec<String> = rules.filter(|rule| !rule.starts_with("localhost:")).collect();
+        let is_plain_name = |name: &String| !name.contains(':') && name.parse::<IpAddr>().is_err();
+        match network.open {
+            _ if policy.audit_log.is_some() || policy.network_mode == Some(NetworkMode::Proxy) => {
+                Self::Nothing
+            }
+            true if names.is_empty() => Self::Public,
+            false if !names.is_empty() && names.iter().all(is_plain_name) => Self::Names(names),
+            _ => Self::Nothing,
+        }
+    }
+}
+
+/// The TLS libraries take their cryptography from the process, where a program may have put its own.
+#[allow(
+    deprecated,
+    reason = "the other provider takes minutes to build, and runs code at every start of ours"
+)]
+pub(super) fn enable_tls() {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn egress(open: bool, hosts: &[&str]) -> Egress {
+        let builder = if open { Policy::builder().network(true) } else { Policy::builder() };
+        Egress::of(&hosts.iter().fold(builder, |it, host| it.allow_host(host)).build().unwrap())
+    }
+
+    #[test]
+    fn a_provider_gets_only_what_it_can_enforce_exactly() {
+        assert_eq!(egress(false, &[]), Egress::Nothing);
+        assert_eq!(egress(true, &["localhost:5432"]), Egress::Public);
+        assert_eq!(egress(false, &["*.a.test", "localhost:5432"]), Egress::Names(vec!["*.a.test".into()]));
+        assert_eq!(egress(false, &["a.test", "b.test:8443"]), Egress::Nothing);
+        assert_eq!(egress(false, &["10.0.0.1"]), Egress::Nothing);
+        assert_eq!(egress(true, &["intranet.test"]), Egress::Nothing);
+    }
+}

@@ -1,0 +1,26 @@
+//! What the guest does only in a container, or on another machine.
+
+mod janitor;
+pub mod mirror;
+mod relay;
+pub mod root;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use super::wire::{ATTACH, JANITOR, ON_STDIO, SERVE};
+use super::{server, sys};
+
+/// Returns the exit code.
+pub fn run(arguments: &[OsString]) -> i32 {
+    let words: Vec<&str> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
+    let outcome = match words[..] {
+        [name, ..] if name.rsplit('/').next() == Some("sudo") => return root::sudo(&arguments[1..]),
+        [_, ON_STDIO] => server::serve(sys::standard_link()),
+        [_, SERVE, name] => relay::serve(name),
+        [_, ATTACH, name] => relay::attach(name),
+        [_, JANITOR, engine, container] => janitor::run(engine, container),
+        _ => Err(io::Error::other("this program is for Tideyard to start")),
+    };
+    outcome.inspect_err(|error| _ = writeln!(io::stderr(), "tideyard-guest: {error}")).is_err().into()
+}

@@ -1,0 +1,224 @@
+//! The host's side of a mirrored workspace: what both sides last agreed on, and what to do about a change.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::describe;
+use crate::guest::wire::archive::{self, Node};
+use crate::guest::wire::listing::Stamp;
+use crate::host::confined::{Confined, Found};
+use crate::host::ignored::Ignored;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Content {
+    Directory,
+    /// Of a file's bytes and whether it is a program, or of a link's target.
+    Digest(blake3::Hash),
+}
+
+/// `None` where there is nothing.
+fn content(tree: &Confined, path: &Path) -> io::Result<Option<Content>> {
+    let mut digest = blake3::Hasher::new();
+    match tree.find(path)? {
+        None => return Ok(None),
+        Some(Found::Directory) => return Ok(Some(Content::Directory)),
+        Some(Found::File(file, mode)) => digest.update(&[u8::from(mode & 0o100 != 0)]).update_reader(file)?,
+        Some(Found::Link(target)) => digest.update(&[2]).update(target.as_os_str().as_bytes()),
+    };
+    Ok(Some(Content::Digest(digest.finalize())))
+}
+
+pub(super) struct Ledger {
+    root: PathBuf,
+    agreed: BTreeMap<PathBuf, Content>,
+    /// The host's files, as they were when they last had the agreed content.
+    stamps: BTreeMap<PathBuf, Stamp>,
+    /// The rules at the launch. A sandbox that edits `.gitignore` must not get `.env` by that.
+    first_rules: Ignored,
+    pub warnings: Vec<String>,
+}
+
+/// What the host has changed.
+#[derive(Clone, Default)]
+pub(super) struct Outgoing {
+    /// Each before what it holds.
+    pub written: Vec<(PathBuf, Content, Stamp)>,
+    /// Each after what it holds.
+    pub removed: Vec<PathBuf>,
+}
+
+impl Ledger {
+    pub fn new(root: &Path) -> Self {
+        Self {
+            root: root.into(),
+            agreed: BTreeMap::new(),
+            stamps: BTreeMap::new(),
+            first_rules: Ignored::new(root),
+            warnings: Vec::new(),
+        }
+    }
+
+    pub fn outgoing(&mut self, host: &Confined) -> Outgoing {
+        let (mut rules, mut pending, mut outgoing) =
+            (Ignored::new(&self.root), vec![PathBuf::new()], Outgoing::default());
+        let mut present = BTreeMap::new();
+        while let Some(directory) = pending.pop() {
+            for entry in std::fs::read_dir(self.root.join(&directory)).into_iter().flatten().flatten() {
+                let path = directory.join(entry.file_name());
+                let Some(stamp) = entry.metadata().ok().as_ref().and_then(Stamp::of) else { continue };
+                let mut rules = [&mut self.first_rules, &mut rules].into_iter();
+                if entry.file_name() != ".git" && !rules.any(|it| it.names(&path, stamp.is_directory())) {
+                    pending.extend(stamp.is_directory().then(|| path.clone()));
+                    present.insert(path, stamp);
+                }
+            }
+        }
+        let is_gone = |path: &&PathBuf| !present.contains_key(*path) && matches!(host.find(path), Ok(None));
+        outgoing.removed.extend(self.agreed.keys().filter(is_gone).cloned());
+        for (path, stamp) in present {
+            if stamp.vouches_for(self.stamps.get(&path)) {
+                continue;
+            }
+            match (content(host, &path), self.agreed.get(&path).copied()) {
+                (Ok(Some(new)), old) if old != Some(new) => {
+                    let changes_kind = old.is_some_and(|old| [old, new].contains(&Content::Directory));
+                    outgoing.removed.extend(changes_kind.then(|| path.clone()));
+                    outgoing.written.push((path, new, stamp));
+                }
+                (found, _) => {
+                    // What is hidden from every sandbox is no news.
+                    let failure = found.err().filter(|error| error.raw_os_error() != Some(libc::EROFS));
+                    self.warnings.extend(
+                        failure.map(|error| {
+                            format!("{} was not copied in: {}", path.display(), describe(&error))
+                        }),
+                    );
+                    self.stamps.insert(path, stamp);
+                }
+            }
+        }
+        outgoing.removed.sort_by(|a, b| b.cmp(a));
+        outgoing
+    }
+
+    pub fn sent(&mut self, outgoing: Outgoing) {
+        outgoing.removed.iter().for_each(|path| self.agree(path, None));
+        for (path, content, stamp) in outgoing.written {
+            self.agreed.insert(path.clone(), content);
+            self.stamps.insert(path, stamp);
+        }
+    }
+
+    fn agree(&mut self, path: &Path, content: Option<Content>) {
+        self.stamps.remove(path);
+        match content {
+            Some(content) => self.agreed.insert(path.into(), content),
+            None => self.agreed.remove(path),
+        };
+    }
+
+    pub fn agreed(&self) -> &BTreeMap<PathBuf, Content> {
+        &self.agreed
+    }
+
+    /// The outermost of the path and its directories that stays in the sandbox.
+    pub fn ignored<'a>(
+        &mut self,
+        rules: &mut Ignored,
+        path: &'a Path,
+        is_directory: bool,
+    ) -> Option<&'a Path> {
+        if self.agreed.contains_key(path) {
+            return None;
+        }
+        self.first_rules.outermost(path, is_directory).or_else(|| rules.outermost(path, is_directory))
+    }
+
+    /// The sandbox has deleted a path.
+    pub fn take_removal(&mut self, host: &Confined, path: &Path) {
+        let outcome = content(host, path).and_then(|now| match now {
+            None => Ok(()),
+            // It stays for what is still in it, such as files that git ignores.
+            Some(Content::Directory) => host.remove(path).or(Ok(())),
+            now if now.as_ref() == self.agreed.get(path) => host.remove(path),
+            _ => Err(io::Error::other("it was edited there meanwhile")),
+        });
+        self.warnings.extend(
+            outcome
+                .err()
+                .map(|error| format!("{} was not deleted on the host: {}", path.display(), reason(&error))),
+        );
+        self.agree(path, None);
+    }
+
+    /// The sandbox's version of a path is in `staged`, unless it is a directory.
+    pub fn take_change(&mut self, host: &Confined, path: &Path, staged: Option<&Confined>) {
+        let theirs = staged.map_or(Ok(Some(Content::Directory)), |staged| content(staged, path));
+        let Some(theirs) = theirs.ok().flatten().filter(|theirs| self.agreed.get(path) != Some(theirs))
+        else {
+            return;
+        };
+        let put = |to: &Path| match staged.map_or(Ok(Some(Found::Directory)), |staged| staged.find(path))? {
+            Some(Found::File(mut file, mode)) => {
+                host.put_file(to, mode, |new| io::copy(&mut file, new)).map(drop)
+            }
+            Some(Found::Link(target)) => host.put_link(to, &target),
+            _ => host.put_directory(to),
+        };
+        let outcome = content(host, path).and_then(|ours| match ours {
+            ours if ours == Some(theirs) => Ok(None),
+            ours if ours.is_none() || ours.as_ref() == self.agreed.get(path) => put(path).map(|()| None),
+            _ => {
+                let name = |number: u32| path.with_added_extension(format!("sandbox-{number}"));
+                let beside = (1..1000)
+                    .map(name)
+                    .find(|it| matches!(host.find(it), Ok(None)))
+                    .ok_or(io::ErrorKind::AlreadyExists)?;
+                put(&beside).map(|()| Some(beside))
+            }
+        });
+        let shown = path.display();
+        // Taken for agreed, a file that the host has not got would then be deleted in the sandbox too.
+        if outcome.is_ok() || matches!(host.find(path), Ok(Some(_))) {
+            // Where the host's differs from that, it counts as the newer one, and is copied in.
+            self.agree(path, Some(theirs));
+        }
+        self.warnings.extend(match outcome {
+            Ok(beside) => beside.map(|it| {
+                format!(
+                    "{shown} was edited on the host meanwhile, so the sandbox's version is in {}",
+                    it.display()
+                )
+            }),
+            Err(error) => Some(format!("{shown} was not copied back: {}", reason(&error))),
+        });
+    }
+}
+
+fn reason(error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(libc::EROFS) => "it is a protected path, since the host runs or obeys what it says".into(),
+        _ => describe(error),
+    }
+}
+
+impl Outgoing {
+    pub fn pack(&self, host: &Confined, mut out: &mut dyn Write) -> io::Result<()> {
+        for (path, ..) in &self.written {
+            match host.find(path)? {
+                Some(Found::Directory) => {
+                    archive::write_record(path, Node::Directory { mode: 0o755 }, &mut out)?
+                }
+                Some(Found::File(mut file, mode)) => {
+                    _ = archive::write_file(path, mode, &mut file, &mut out)?
+                }
+                Some(Found::Link(target)) => archive::write_record(path, Node::Symlink { target }, &mut out)?,
+                None => {}
+            }
+        }
+        archive::write_record("", Node::End, &mut out)?;
+        out.flush()
+    }
+}

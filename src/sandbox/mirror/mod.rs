@@ -1,0 +1,237 @@
+//! Keeps a copy of the workspace in step with the host's, on the back ends that cannot mount it.
+//!
+//! The host's changes go in before a call, and the sandbox's come back after it. `.git`, and what git
+//! ignores, go neither way.
+
+mod ledger;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use super::Sandbox;
+use super::files::collect;
+use crate::error::{ErrorCode, Result};
+use crate::guest::wire::listing::{self, MirrorStep, Stamp};
+use crate::guest::wire::{Blob, Request, Wire};
+use crate::host::confined::Confined;
+use crate::host::ignored::Ignored;
+use crate::host::store::Store;
+use crate::policy::SandboxMode;
+use crate::sync::lock;
+use ledger::{Content, Ledger};
+
+/// About a million files.
+const MAX_LISTING_BYTES: u64 = 128 << 20;
+/// Of the paths in one request, which has a limit of its own.
+const MAX_REQUEST_BYTES: usize = 4 << 20;
+const MAX_DEPTH: usize = 256;
+
+pub(super) struct Mirror(Arc<tokio::sync::Mutex<State>>);
+
+struct State {
+    ledger: Arc<Mutex<Ledger>>,
+    /// The sandbox's files, as it last listed them.
+    inside: BTreeMap<PathBuf, Stamp>,
+    /// Its ignored directories, which it need not list.
+    skipped: BTreeSet<PathBuf>,
+    has_begun: bool,
+}
+
+impl Mirror {
+    pub fn new(root: &Path) -> Self {
+        let state = State {
+            ledger: Arc::new(Ledger::new(root).into()),
+            inside: BTreeMap::new(),
+            skipped: BTreeSet::new(),
+            has_begun: false,
+        };
+        Self(Arc::new(state.into()))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    In,
+    Back,
+}
+
+impl Sandbox {
+    /// Copies in what the host has changed. Where the workspace is mounted, this does nothing.
+    pub(crate) async fn copy_in(&self) -> Result<()> {
+        self.synchronise(Direction::In).await
+    }
+
+    /// Copies back what the sandbox has changed, or warns that it could not.
+    pub(crate) async fn copy_back(&self) {
+        if self.is_running()
+            && let Err(error) = self.synchronise(Direction::Back).await
+        {
+            self.0.notices.add(&format!("the workspace's latest changes were not copied back: {error}"));
+        }
+    }
+
+    async fn synchronise(&self, direction: Direction) -> Result<()> {
+        let Some(Mirror(state)) = &self.0.mirror else { return Ok(()) };
+        let (this, state) = (self.clone(), state.clone());
+        // In a task, since a call that is cancelled must not leave it half done.
+        let work = tokio::spawn(async move {
+            let mut state = state.lock().await;
+            let outcome = match direction {
+                Direction::In => this.send_changes(&mut state).await,
+                Direction::Back => this.fetch_changes(&mut state).await,
+            };
+            lock(&state.ledger).warnings.drain(..).for_each(|warning| this.0.notices.add(&warning));
+            outcome
+        });
+        work.await.map_err(|error| ErrorCode::Internal.because(error))?
+    }
+
+    /// Runs the host's file work on a thread of its own.
+    async fn with_ledger<T: Send + 'static>(
+        &self,
+        state: &State,
+        write: bool,
+        work: impl FnOnce(&mut Ledger, &Confined) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (ledger, host) = (state.ledger.clone(), self.granted(self.workspace(), write)?);
+        let done = tokio::task::spawn_blocking(move || work(&mut lock(&ledger), &host)).await;
+        done.map_err(|error| ErrorCode::Internal.because(error))
+    }
+
+    async fn send_changes(&self, state: &mut State) -> Result<()> {
+        let is_first = !std::mem::replace(&mut state.has_begun, true);
+        let mut outgoing = self.with_ledger(state, false, Ledger::outgoing).await?;
+        if outgoing.written.is_empty() && outgoing.removed.is_empty() {
+            return Ok(());
+        }
+        if !is_first {
+            // The sandbox may have changed the same files.
+            self.fetch_changes(state).await?;
+            outgoing = self.with_ledger(state, false, Ledger::outgoing).await?;
+        }
+        for path in &outgoing.removed {
+            // It is gone already, or is a directory that holds files of the sandbox's own.
+            let _ = self.remove(path, false).await;
+        }
+        let (host, packed) = (self.granted(self.workspace(), false)?, outgoing.clone());
+        self.push_with(host, self.workspace(), move |host, out, _| packed.pack(host, out)).await?;
+        lock(&state.ledger).sent(outgoing);
+        if is_first {
+            // Nothing has run yet, so all that is there is what was sent.
+            state.inside = self.list_copy(state).await?.0;
+        }
+        Ok(())
+    }
+
+    /// The sandbox's files, and the directories of which it could not tell.
+    async fn list_copy(&self, state: &State) -> Result<(BTreeMap<PathBuf, Stamp>, Vec<PathBuf>)> {
+        let step = MirrorStep::List {
+            skip: within_limit(state.skipped.iter().cloned()),
+            digests: listing::digests(state.inside.iter(), 1),
+        };
+        let mut channel = self.open(Request::Mirror { root: self.workspace().into(), step })?;
+        let (bytes, outcome) = collect(&mut channel, MAX_LISTING_BYTES).await?;
+        self.size_or_error("list", self.workspace(), &outcome)?;
+        type Answer = ((Blob, Vec<PathBuf>), Vec<(PathBuf, Stamp)>);
+        let ((Blob(differing), unreadable), items) = Answer::take(&mut &bytes[..])
+            .ok_or_else(|| ErrorCode::Io.because("the sandbox's listing is malformed"))?;
+        let differing: BTreeSet<u8> = differing.into_iter().collect();
+        let mut files = state.inside.clone();
+        files.retain(|path, _| !differing.contains(&listing::bucket(path)));
+        files.extend(items.into_iter().filter(|(path, _)| is_plain(path)));
+        Ok((files, unreadable))
+    }
+
+    async fn fetch_changes(&self, state: &mut State) -> Result<()> {
+        let (files, unreadable) = self.list_copy(state).await?;
+        let is_new = |(path, stamp): &(&PathBuf, &Stamp)| !stamp.vouches_for(state.inside.get(*path));
+        let changed: Vec<(PathBuf, bool)> =
+            files.iter().filter(is_new).map(|(path, stamp)| (path.clone(), stamp.is_directory())).collect();
+        let is_gone = |(path, content): &(&PathBuf, &Content)| match files.get(*path) {
+            Some(stamp) => stamp.is_directory() != (**content == Content::Directory),
+            None => !unreadable.iter().any(|directory| path.starts_with(directory)),
+        };
+        let removed: Vec<PathBuf> =
+            lock(&state.ledger).agreed().iter().rev().filter(is_gone).map(|(path, _)| path.clone()).collect();
+        if self.policy().mode == SandboxMode::ReadOnly {
+            if !removed.is_empty()
+                || changed.iter().any(|(path, _)| state.inside.get(path).is_none_or(|old| old.changed != 0))
+            {
+                self.0.notices.add("the workspace is read-only (--sandbox-mode), so changes to the sandbox's copy of it are not copied back");
+            }
+        } else if !(changed.is_empty() && removed.is_empty()) {
+            self.with_ledger(state, true, move |ledger, host| {
+                removed.iter().for_each(|path| ledger.take_removal(host, path))
+            })
+            .await?;
+            // The rules first, since they say which of the rest stay where they are.
+            let (rules, rest) = changed.into_iter().partition(|(path, _)| path.ends_with(".gitignore"));
+            for batch in [rules, rest] {
+                self.fetch(state, batch).await?;
+            }
+        }
+        state.inside = files;
+        Ok(())
+    }
+
+    /// Each path comes with whether it is a directory.
+    async fn fetch(&self, state: &mut State, mut changed: Vec<(PathBuf, bool)>) -> Result<()> {
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let (mut files, skipped) = self
+            .with_ledger(state, true, move |ledger, host| {
+                let (mut rules, mut skipped) = (Ignored::new(&host.root), BTreeSet::new());
+                changed.retain(|(path, is_directory)| {
+                    let ignored = ledger.ignored(&mut rules, path, *is_directory);
+                    skipped.extend(ignored.filter(|it| *is_directory || it != path).map(Path::to_owned));
+                    ignored.is_none()
+                });
+                // Not one that was agreed on before it came to be ignored, whose files would seem deleted.
+                skipped.retain(|directory| !ledger.agreed().contains_key(directory));
+                let (directories, files): (Vec<_>, Vec<_>) =
+                    changed.into_iter().partition(|(_, is_directory)| *is_directory);
+                directories.iter().for_each(|(path, _)| ledger.take_change(host, path, None));
+                (files.into_iter().map(|(path, _)| path).collect::<Vec<_>>(), skipped)
+            })
+            .await?;
+        state.skipped.extend(skipped);
+        while !files.is_empty() {
+            let (paths, scratch) = (within_limit(files.iter().cloned()), Store::locate()?.scratch()?);
+            files.drain(..paths.len());
+            let staged = || Confined { root: scratch.path.clone(), ..Confined::default() };
+            let request = Request::Mirror {
+                root: self.workspace().into(),
+                step: MirrorStep::Pack { paths: paths.clone() },
+            };
+            self.pull_with(request, self.workspace(), staged()).await?;
+            let staged = staged();
+            self.with_ledger(state, true, move |ledger, host| {
+                paths.iter().for_each(|path| ledger.take_change(host, path, Some(&staged)));
+                drop(scratch);
+            })
+            .await?;
+        }
+        Ok(())
+    }
+}
+
+/// A listing is the sandbox's word. Some file systems take `.GIT` for `.git`.
+fn is_plain(path: &Path) -> bool {
+    let is_name = |part| matches!(part, Component::Normal(name) if !name.eq_ignore_ascii_case(".git"));
+    (1..=MAX_DEPTH).contains(&path.components().count())
+        && path.as_os_str().len() < 4096
+        && path.components().all(is_name)
+}
+
+/// As many of the first paths as fit into one request.
+fn within_limit(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let mut bytes = 0;
+    paths
+        .take_while(|path| {
+            bytes += path.as_os_str().len() + 4;
+            bytes <= MAX_REQUEST_BYTES
+        })
+        .collect()
+}
