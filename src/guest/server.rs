@@ -343,7 +343,8 @@ impl Server {
         let mut processes = if sys::has_children() { Tree::scan() } else { Tree::default() };
         let mut orphans = processes.children(std::process::id() as i32).to_vec();
         orphans.retain(|process| !helpers.contains(&process.pid));
-        if !orphans.is_empty() {
+        // While the guest is the reaper of the one command, its children are that command's.
+        if !orphans.is_empty() && !helpers.contains(&(std::process::id() as i32)) {
             return tree::kill(&processes.take_with_descendants(orphans));
         }
         for (channel, task) in self.tasks.iter_mut().filter(|(_, task)| task.orphaned) {

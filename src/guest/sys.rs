@@ -397,10 +397,6 @@ fn access(path: &Path, mode: c_int) -> io::Result<()> {
     check(unsafe { c::access(c_path(path)?.as_ptr(), mode) }).map(drop)
 }
 
-pub fn may_write(path: &Path) -> io::Result<()> {
-    access(path, 2)
-}
-
 pub fn may_execute(path: &Path) -> io::Result<()> {
     access(path, 1)
 }
