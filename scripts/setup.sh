@@ -99,12 +99,13 @@ install_npm_packages() {
 
 # Real packages for the data-science template, chosen for the Python that sandboxes get.
 fetch_wheels() {
-    local wanted=src/policy/data_science.txt wheels=target/wheels
-    if cmp -s "$wanted" "$wheels/requirements.txt"; then
+    local wanted=src/policy/data_science.txt wheels=target/wheels charts=1.1.0
+    if cmp -s "$wanted" "$wheels/requirements.txt" &&
+        [[ -f $wheels/e2b_charts-$charts-py3-none-any.whl ]]; then
         return
     fi
     "$VENV/bin/python" -m pip --python "$(PATH=$SYSTEM_PATH command -v python3)" download --quiet \
-        --only-binary :all: --requirement "$wanted" --dest "$wheels" &&
+        --only-binary :all: --requirement "$wanted" "e2b-charts==$charts" --dest "$wheels" &&
         cp "$wanted" "$wheels/requirements.txt"
 }
 

@@ -24,7 +24,7 @@ def pytest_addoption(parser):
         "--backend",
         action="append",
         choices=["native", *BACKENDS],
-        help="run only the tests on this back end; repeatable",
+        help="run all the tests on this back end, and no others; repeatable",
     )
 
 
@@ -53,20 +53,21 @@ def applies(test, backend):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        ids = [id for id, backend in BACKENDS.items() if applies(metafunc.definition, backend)]
-        assert ids, f"{metafunc.definition.nodeid} applies to no back end"
-        metafunc.parametrize("backend", ids, indirect=True)
+        metafunc.parametrize("backend", BACKENDS, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Applies `--backend`, and the traits that single parameters require."""
-    names = set(config.getoption("backend") or ["native", *BACKENDS])
+    """Keeps each test on the back ends that it applies to, and that `--backend` asks for."""
+    named = config.getoption("backend")
+    names = set(named or ["native", *BACKENDS])
 
     def wanted(item):
         if "backend" not in item.fixturenames:
             return "native" in names
         backend = BACKENDS[item.callspec.params["backend"]]
+        if backend.is_second_engine and item.get_closest_marker("any_engine") and not named:
+            return False
         chosen = backend.id in names or (backend.name == "native" and "native" in names)
         return chosen and applies(item, backend)
 

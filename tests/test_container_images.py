@@ -10,8 +10,8 @@ import pytest
 from harness import debs, images
 from harness.engines import DEFAULT_IMAGE, LOGIN, PRIVATE_REGISTRY, REGISTRY
 from harness.host import TIDEYARD_FAILED
+from harness.index import wheel
 from harness.lab import PRIVATE
-from harness.mocks import pebble_index
 from harness.observe import PATIENCE, wait_until
 from harness.sandboxes import Launched, statuses
 
@@ -284,11 +284,13 @@ class TestPackages:
         assert Launched(server).run(word)["exit_code"] == 127
 
     def test_pip_packages_are_installed_once(self, engine, server, word):
-        engine.serve(pebble_index())
-        show = "python3 -c 'import pebble; print(pebble.ANSWER)'"
-        assert Launched(server, pip_packages=["pebble==1.0"]).output(show) == "42"
+        name, content = wheel("pebble")
+        link = f'<!DOCTYPE html><a href="/files/{name}">{name}</a>'.encode()
+        engine.serve({"/simple/pebble/": link, f"/files/{name}": content})
+        show = "python3 -c 'import pebble; print(pebble.VERSION)'"
+        assert Launched(server, pip_packages=["pebble==1.0"]).output(show) == "1.0"
         engine.serve({})
-        assert Launched(server, pip_packages=["pebble==1.0"]).output(show) == "42"
+        assert Launched(server, pip_packages=["pebble==1.0"]).output(show) == "1.0"
         assert Launched(server).run(show)["exit_code"] == 1
 
     def test_unknown_apt_package_is_named(self, engine, server, word):

@@ -5,9 +5,11 @@ import stat
 import pytest
 
 from harness import debs, images
+from harness.client import warnings_of
 from harness.engines import DEFAULT_IMAGE
 from harness.host import TIDEYARD_FAILED, python
 from harness.lab import API, PRIVATE, allow, curl
+from harness.observe import Sleeper
 from harness.repos import make_repository
 from harness.sandboxes import Launched, statuses
 
@@ -276,6 +278,19 @@ class TestLimits:
         )
         result = host.tideyard("run", "--cpus=0.5", "--", "true")
         assert (result.code, "--cpus" in result.err) == (TIDEYARD_FAILED, True)
+
+    @pytest.mark.only_on("podman-rootless")
+    def test_guest_kills_what_goes_past_the_process_limit(self, host):
+        server, sleeper = host.mcp("--max-processes=64"), Sleeper()
+        assert server.output("for n in {1..40}; do sleep 0.5 & done; wait; echo fits") == "fits"
+        result = server.run(f"for n in {{1..200}}; do {sleeper} & done; wait", timeout_seconds=20)
+        assert result.get("killed") not in ("timeout", "memory_limit")
+        assert ("--max-processes" in warnings_of(result), "--memory" in warnings_of(result)) == (
+            True,
+            False,
+        )
+        sleeper.assert_gone()
+        assert server.output("echo alive") == "alive"
 
 
 class TestGpus:

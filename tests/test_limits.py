@@ -176,6 +176,7 @@ time.sleep(1)
 
 
 class TestProcesses:
+    @pytest.mark.requires("fork_limit")
     def test_run_stops_at_the_limit(self, host):
         assert 48 <= int(host.inside(COUNT_FORKS, "--max-processes", "64").ok()) < 64
         assert host.inside(COUNT_FORKS).ok() == "500"
@@ -194,6 +195,7 @@ class TestProcesses:
         assert_goes_on(server)
         assert "--max-processes" in warnings_of(result)
 
+    @pytest.mark.requires("fork_limit")
     def test_tree_that_keeps_the_table_full_makes_way_for_the_next_command(self, host):
         server, sleeper = host.mcp("--max-processes", "64"), Sleeper()
         bystander = server.start("read line; echo got $line")
@@ -214,6 +216,7 @@ class TestProcesses:
         sleeper.assert_gone()
         assert_goes_on(server)
 
+    @pytest.mark.requires("fork_limit")
     def test_threads_count(self, host):
         source = """
 import threading, time
@@ -232,6 +235,7 @@ print(count)
         result = server.run("for i in $(seq 200); do (/bin/true &); /bin/true; done; echo done")
         assert (result["output"], warnings_of(result)) == ("done\n", "")
 
+    @pytest.mark.requires("fork_limit")
     def test_each_sandbox_has_a_count_of_its_own(self, host):
         server, sleeper = host.mcp("--max-processes", "64"), Sleeper()
         for target in (server, Launched(server), Launched(server)):

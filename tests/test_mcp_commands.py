@@ -22,6 +22,7 @@ def test_result_of_a_plain_command(host, server):
     assert not result.keys() & {"killed", "omitted_bytes"}
 
 
+@pytest.mark.any_engine
 @pytest.mark.parametrize(
     ("command", "code"), [("exit 3", 3), ("no-such-program", 127), ("if", 2), ("kill $$", 143)]
 )
@@ -29,6 +30,7 @@ def test_failing_command_is_a_result(server, command, code):
     assert server.run(command)["exit_code"] == code
 
 
+@pytest.mark.any_engine
 def test_shell_is_bash(server):
     assert server.output("words=(a b); [[ ${words[1]} == b ]] && echo {1..3}") == "1 2 3"
 
@@ -49,6 +51,7 @@ def test_stdin_is_empty_unless_given(server):
     assert server.output("echo unread", stdin="x" * MIB) == "unread"
 
 
+@pytest.mark.any_engine
 def test_command_longer_than_one_argument_runs_or_is_refused_by_size(server):
     call = server.begin("run_command", {"command": f"wc -c <<END\n{'x' * 200_000}\nEND"})
     if call.request.result().get("isError"):
@@ -71,6 +74,7 @@ def test_files_in_tmp_last_between_calls(server):
     assert server.output("cat /tmp/note") == "kept"
 
 
+@pytest.mark.any_engine
 @pytest.mark.parametrize("tool", ["run_command", "start_process"])
 def test_cwd_outside_the_workspace_is_refused(host, tool):
     sibling = host.mkdir(f"{host.workspace}-2")
@@ -83,6 +87,7 @@ def test_cwd_outside_the_workspace_is_refused(host, tool):
     assert server.call(tool, command="true", cwd=back_in)["cwd"] == host.seen()
 
 
+@pytest.mark.any_engine
 def test_cwd_that_is_no_directory(host, server):
     host.write("file", "")
     missing = server.error("run_command", command="true", cwd="missing")
@@ -165,6 +170,7 @@ def test_signal_to_the_own_process_group_harms_nothing_else(server):
     assert server.output("echo alive") == "alive"
 
 
+@pytest.mark.any_engine
 def test_long_command_yields_and_is_followed_to_its_end(host):
     server = host.mcp("--yield-after", "1")
     call = server.begin(
@@ -177,6 +183,7 @@ def test_long_command_yields_and_is_followed_to_its_end(host):
     assert server.finish(result["process_id"], since=result["next_offset"]) == ("1\n2\n3\n", 4)
 
 
+@pytest.mark.any_engine
 def test_yielded_command_still_meets_its_timeout(host):
     server, sleeper = host.mcp("--yield-after", "1"), Sleeper()
     result = server.run(sleeper, timeout_seconds=3)
@@ -185,18 +192,22 @@ def test_yielded_command_still_meets_its_timeout(host):
     assert not sleeper.pids()
 
 
+@pytest.mark.any_engine
 def test_yield_after_zero_never_yields(host):
     assert host.mcp("--yield-after", "0").output("sleep 1; echo done") == "done"
 
 
+@pytest.mark.any_engine
 def test_character_split_between_writes_stays_whole(server):
     assert server.output(r"printf '\342\202'; sleep .3; printf '\254'") == "€"
 
 
+@pytest.mark.any_engine
 def test_bytes_that_are_not_text_are_replaced(server):
     assert server.output(r"printf 'a\377b\0c\342\202'") == "a\ufffdb\0c\ufffd"
 
 
+@pytest.mark.any_engine
 def test_long_output_keeps_its_head_and_tail_and_can_be_paged(server):
     whole = "".join(f"{n}\n" for n in range(1, 50_001))
     result = server.run("seq 50000")
@@ -208,12 +219,14 @@ def test_long_output_keeps_its_head_and_tail_and_can_be_paged(server):
     assert server.finish(result["process_id"]) == (whole, 0)
 
 
+@pytest.mark.any_engine
 def test_output_at_the_limit_is_not_clipped(server):
     result = server.run(f"head -c {REPLY_LIMIT} /dev/zero | tr '\\0' x")
     assert result["output"] == "x" * REPLY_LIMIT
     assert "omitted_bytes" not in result
 
 
+@pytest.mark.any_engine
 @pytest.mark.parametrize("padding", ["", "a", "ab"])
 def test_characters_stay_whole_at_a_clip_and_across_pages(server, padding):
     whole = padding + "€" * 100_000 + padding
@@ -225,6 +238,7 @@ def test_characters_stay_whole_at_a_clip_and_across_pages(server, padding):
     assert "".join(pages) == whole
 
 
+@pytest.mark.any_engine
 def test_flood_is_cut_off_in_flat_memory(server):
     server.output("true")
     before = peak_memory(server.process.pid)

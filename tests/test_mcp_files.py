@@ -12,7 +12,7 @@ import pytest
 from harness.client import REFUSALS
 from harness.observe import PATIENCE, snapshot
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.any_engine]
 MIB = 1 << 20
 ONE_PIXEL_PNG = (  # As base64.
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAA"

@@ -6,7 +6,7 @@ import pytest
 
 from harness.observe import Sleeper, peak_memory, wait_until
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.any_engine]
 MIB = 1 << 20
 
 

@@ -7,11 +7,11 @@ import tarfile
 import pytest
 
 from harness.host import python
+from harness.index import wheel
 from harness.lab import API, allow
-from harness.mocks import pebble_index
 from harness.repos import git, make_repository
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.any_engine]
 
 
 @pytest.fixture
@@ -34,7 +34,9 @@ def npm_package(manifest):
 
 
 def test_pip_install_needs_just_its_index(host, site, gateway):
-    site.pages |= pebble_index()
+    name, content = wheel("pebble")
+    site.pages["/simple/pebble/"] = f'<!DOCTYPE html><a href="/{name}">{name}</a>'.encode()
+    site.pages[f"/{name}"] = content
     if host.outside(python("import ensurepip")).code != 0:
         pytest.skip("needs python3-venv installed system-wide")
     host.inside("python3 -m venv .venv").ok()
@@ -49,7 +51,7 @@ def test_pip_install_needs_just_its_index(host, site, gateway):
     assert f"--allow-host {API}" in denied.err
 
     host.inside(install, *gateway, *allow(API)).ok()
-    assert host.inside(".venv/bin/python -c 'import pebble; print(pebble.ANSWER)'").ok() == "42"
+    assert host.inside(".venv/bin/python -c 'import pebble; print(pebble.VERSION)'").ok() == "1.0"
 
 
 @pytest.mark.requires("host_programs")

@@ -57,6 +57,7 @@ def test_denied_name_is_never_looked_up_and_the_flag_is_named(host, lab, gateway
     assert len(site.requests) == 1
 
 
+@pytest.mark.any_engine
 def test_tool_result_names_each_denied_host_once_and_only_then(host, lab, gateway):
     lab.site(API, "evil.test", "other.test")
     server = host.mcp(*gateway, *allow(API))
@@ -67,6 +68,7 @@ def test_tool_result_names_each_denied_host_once_and_only_then(host, lab, gatewa
     assert (result["output"], warnings_of(result)) == ("hello\n", "")
 
 
+@pytest.mark.any_engine
 def test_allowed_name_on_another_port_is_denied(host, lab, gateway):
     lab.site(API, ports=(80, 8443))
     fetch = curl(f"http://{API}:8443/")
@@ -132,6 +134,7 @@ def test_exact_grant_may_be_private(host, lab, gateway, name):
     assert host.inside(curl(name), *gateway, *allow(name)).ok() == "hello"
 
 
+@pytest.mark.any_engine
 def test_exact_name_does_not_reach_the_hosts_loopback(host, lab, gateway):
     site = lab.site(API, address="127.0.0.1")
     assert_denied(host, curl(API), *gateway, *allow(API))
@@ -186,6 +189,7 @@ def test_udp_is_not_carried(host, lab):
     assert receiver.recv(100) == b"outside"
 
 
+@pytest.mark.any_engine
 def test_caller_cannot_widen_the_list_through_the_environment(host, lab, gateway):
     site = lab.site(API, "evil.test")
     server = host.mcp(*gateway, *allow(API))
@@ -194,6 +198,7 @@ def test_caller_cannot_widen_the_list_through_the_environment(host, lab, gateway
     host.outside(curl("evil.test")).ok()
 
 
+@pytest.mark.any_engine
 def test_allowed_host_that_is_down_is_not_blamed_on_the_list(host, lab, gateway):
     lab.dns.records[API] = PUBLIC
     result = host.inside(curl(API, "gone.example.test"), *gateway, *allow("*.example.test"))

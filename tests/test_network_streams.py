@@ -11,7 +11,7 @@ from harness.lab import API, OTHER_PUBLIC, PRIVATE, PUBLIC, allow, curl
 from harness.mocks import CompanyProxy, Recorder
 from harness.observe import PATIENCE
 
-pytestmark = [pytest.mark.portable, pytest.mark.needs("curl")]
+pytestmark = [pytest.mark.portable, pytest.mark.any_engine, pytest.mark.needs("curl")]
 
 
 def get(name, path="/"):

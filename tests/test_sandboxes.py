@@ -225,6 +225,7 @@ class TestSandboxId:
         assert sandbox.call("list_processes")["processes"] == []
 
 
+@pytest.mark.any_engine
 @once
 class TestExecuteCommand:
     @pytest.fixture

@@ -52,6 +52,7 @@ def digest(path):
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+@pytest.mark.any_engine
 @pytest.mark.portable
 class TestCopying:
     @pytest.mark.parametrize("data", [b"", bytes(range(256)) * 1000], ids=["empty", "binary"])
@@ -171,6 +172,7 @@ class TestCopying:
             assert sandbox.error(tool, **arguments).code == "invalid_argument"
 
 
+@pytest.mark.any_engine
 @pytest.mark.portable
 class TestModes:
     def test_permissions_are_kept_both_ways(self, host, sandbox):
@@ -460,6 +462,7 @@ class TestProtectedPaths:
         assert pull(sandbox, "file", host.elsewhere / "data/other").data()["size"] == 9
 
 
+@pytest.mark.any_engine
 @pytest.mark.portable
 @pytest.mark.parametrize("interruption", ["cancel", "terminate", "SIGKILL"])
 def test_interrupted_pull_leaves_the_old_file(host, server, sandbox, interruption):

@@ -14,6 +14,7 @@ TRAITS = {
     "native": "it is the native back end, or the test never reaches a back end",
     "container": "`host.backend.engine` is the Docker or Podman that runs it",
     "cpu_limit": "`--cpus` is enforced, where it would otherwise be refused",
+    "fork_limit": "a fork past `--max-processes` fails, where the guest would otherwise kill",
     "host_paths": "the workspace and the home keep their paths on the host",
     "host_programs": "the host's system directories and toolchains are inside",
     "mounts": "the workspace, roots, homes and volumes are the host's own files, not copies",
@@ -27,6 +28,7 @@ class Backend(contextlib.ExitStack):
     id = None  # In the names of tests.
     name = None  # For `--backend`.
     isolation = None  # As `workspace_info` gives it.
+    is_second_engine = False  # To save time, tests marked `any_engine` are then left out.
     traits = frozenset()
     user_name = "user"
 
@@ -69,7 +71,7 @@ class NativeAsRoot(Native):
 
 class Container(Backend):
     isolation = "container"
-    traits = frozenset({"container", "cpu_limit", "mounts"})
+    traits = frozenset({"container", "cpu_limit", "fork_limit", "mounts"})
     socket_variable = None
 
     def __init__(self, directory):
@@ -91,6 +93,7 @@ class Docker(Container):
 
 class Podman(Container):
     id = name = "podman"
+    is_second_engine = True
     user_name = "root"
     socket_variable = "CONTAINER_HOST"
 
@@ -99,7 +102,7 @@ class RootlessPodman(Podman):
     """No cgroup is delegated to its user, so it ignores every limit."""
 
     id = "podman-rootless"
-    traits = Podman.traits - {"cpu_limit"}
+    traits = Podman.traits - {"cpu_limit", "fork_limit"}
     user_name = "user"
 
 

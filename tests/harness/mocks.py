@@ -3,13 +3,11 @@
 import contextlib
 import datetime
 import functools
-import io
 import socket
 import ssl
 import struct
 import tempfile
 import threading
-import zipfile
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
@@ -98,22 +96,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def pebble_index():
-    """The pages of a Python index with one package."""
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as files:
-        files.writestr("pebble.py", "ANSWER = 42\n")
-        for name, content in {
-            "METADATA": "Metadata-Version: 2.1\nName: pebble\nVersion: 1.0\n",
-            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-            "RECORD": "",
-        }.items():
-            files.writestr(f"pebble-1.0.dist-info/{name}", content)
-    name = "pebble-1.0-py3-none-any.whl"
-    listing = f'<!DOCTYPE html><a href="/files/{name}">{name}</a>'
-    return {"/simple/pebble/": listing.encode(), f"/files/{name}": archive.getvalue()}
 
 
 class Recorder:
