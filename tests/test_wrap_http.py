@@ -8,8 +8,8 @@ import socket
 import pytest
 
 from harness.observe import wait_until
-from harness.web import WebServer, events
-from harness.wrap import STATELESS, WrapServer, begin, evaluate, heard, value_of
+from harness.web import StreamableClient, WebServer, events
+from harness.wrap import SOURCE, STATELESS, WrapServer, begin, evaluate, heard, logged, value_of
 
 pytestmark = pytest.mark.only_as("user")
 LEGACY = "2025-11-25"
@@ -134,6 +134,18 @@ def test_stateless_client_gets_a_new_child_after_a_crash(host):
     client = WrapServer(host).client(STATELESS)
     assert "code 5" in begin(client, "os._exit(5)").response()["error"]["message"]
     assert evaluate(client, "1") == 1
+
+
+def test_slow_start_goes_on_when_its_stateless_client_gives_up(host):
+    web = WrapServer(
+        host, command=["sh", "-c", 'echo up >&2; sleep 2; exec python3 -c "$0"', SOURCE]
+    )
+    impatient = StreamableClient(web, STATELESS)
+    request = impatient.request("tools/list")
+    logged(web, "up")
+    impatient.hang_up(request)
+    assert evaluate(web.client(STATELESS), "1") == 1
+    assert web.log.count("] up") == 1
 
 
 def test_client_that_takes_only_json_gets_it_for_a_batch_too(host):

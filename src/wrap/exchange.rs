@@ -71,12 +71,16 @@ impl Exchange {
 
     /// Sends something that a client has caused.
     pub fn tell(&self, message: Message) {
-        lock(&self.input).as_ref().map(|input| input.push(message));
+        if let Some(input) = &*lock(&self.input) {
+            input.push(message);
+        }
     }
 
     /// Sends something that the server has caused. One that asks without reading goes without.
     pub fn reply(&self, message: Message) {
-        lock(&self.input).as_ref().map(|input| input.offer(message));
+        if let Some(input) = &*lock(&self.input) {
+            input.offer(message);
+        }
     }
 
     pub fn close(&self) {

@@ -55,19 +55,16 @@ pub(super) async fn introduce(
     mut child: Child,
     request: &Message,
 ) -> Result<(Child, Option<Message>), Failure> {
-    let mut initialize = Some(initialize(request));
-    if launcher.needs_handshake.load(Ordering::Relaxed) {
-        initialize.take().map(|it| child.input.push(it));
-    } else {
-        child.input.push(discover(request));
-    }
+    let mut is_probing = !launcher.needs_handshake.load(Ordering::Relaxed);
+    child.input.push(if is_probing { discover(request) } else { initialize(request) });
     let patience = tokio::time::sleep(DISCOVER_PATIENCE.min(launcher.ready_timeout / 3));
-    let (mut patience, mut may_restart) = (std::pin::pin!(patience), initialize.is_some());
+    let (mut patience, mut may_restart) = (std::pin::pin!(patience), is_probing);
     loop {
         let message = tokio::select! {
             message = child.output.recv() => message,
-            () = &mut patience, if initialize.is_some() => {
-                initialize.take().map(|it| child.input.push(it));
+            () = &mut patience, if is_probing => {
+                is_probing = false;
+                child.input.push(initialize(request));
                 continue;
             }
         };
@@ -78,13 +75,16 @@ pub(super) async fn introduce(
                 return Err(failure);
             }
             launcher.log.say("starting it again, in case it takes nothing before `initialize`");
-            child = launcher.start().await?;
-            child.input.push(initialize.take().unwrap_or_else(|| self::initialize(request)));
+            (child, is_probing) = (launcher.start().await?, false);
+            child.input.push(initialize(request));
             continue;
         };
+        if let Some(id) = message.request_id().filter(|_| message.method() == Some("ping")) {
+            child.input.offer(Message::result(id, "{}"));
+        }
         match message.response_id().and_then(Id::number) {
             Some(_) if offers_stateless(&message) => return Ok((child, None)),
-            Some(DISCOVER_ID) => _ = initialize.take().map(|it| child.input.push(it)),
+            Some(DISCOVER_ID) if std::mem::take(&mut is_probing) => _ = child.input.push(initialize(request)),
             Some(INITIALIZE_ID) if message.raw(&["result"]).is_some() => {
                 launcher.needs_handshake.store(true, Ordering::Relaxed);
                 child
@@ -92,18 +92,14 @@ pub(super) async fn introduce(
                     .push(Message::new(json!({"jsonrpc": "2.0", "method": "notifications/initialized"})));
                 return Ok((child, Some(message)));
             }
-            // If this is our own word that it has died, its end follows.
-            Some(INITIALIZE_ID) if child.input.is_closed() => {}
-            Some(INITIALIZE_ID) => {
+            // With its input closed, this is our own word that it has died, and its end follows.
+            Some(INITIALIZE_ID) if !child.input.is_closed() => {
                 let reason = message.string(&["error", "message"]).unwrap_or_default();
-                return Err(ErrorCode::NotRunning
-                    .because(format!("the server refused `initialize`: {reason:.1000}"))
-                    .into());
+                let words = format!("the server refused `initialize`: {reason:.1000}");
+                launcher.log.say(&words);
+                return Err(ErrorCode::NotRunning.because(words).into());
             }
-            _ => {
-                let ping = message.request_id().filter(|_| message.method() == Some("ping"));
-                ping.map(|id| child.input.offer(Message::result(id, "{}")));
-            }
+            _ => {}
         }
     }
 }

@@ -58,11 +58,17 @@ impl Pool {
         lanes.get(ANY).or_else(|| lanes.get(&key_of(request))).cloned()
     }
 
-    pub async fn lane_for(&self, request: &Message) -> Result<Arc<Lane>, Failure> {
+    /// `make_room` is awaited if a child has to be started.
+    pub async fn lane_for(
+        &self,
+        request: &Message,
+        make_room: impl Future<Output = ()>,
+    ) -> Result<Arc<Lane>, Failure> {
         let _turn = self.starting.lock().await;
         if let Some(lane) = self.find(request) {
             return Ok(lane);
         }
+        make_room.await;
         let (child, greeting) =
             handshake::introduce(&self.launcher, self.launcher.start().await?, request).await?;
         Ok(self.adopt(child, greeting, request).await)

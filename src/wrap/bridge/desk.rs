@@ -145,7 +145,9 @@ impl Desk {
 
     fn refuse(&self, question: &Message, reason: &str) {
         let reason = format!("tideyard: {reason}");
-        question.request_id().map(|id| self.exchange.reply(Message::error(id, INTERNAL_ERROR, &reason)));
+        if let Some(id) = question.request_id() {
+            self.exchange.reply(Message::error(id, INTERNAL_ERROR, &reason));
+        }
     }
 
     pub fn take_log(&self, message: Message) {

@@ -143,7 +143,9 @@ impl Bridge {
         let (parked, key) = (Arc::downgrade(&self.parked), state.clone());
         let expiry = tokio::spawn(async move {
             tokio::time::sleep(ANSWER_PATIENCE).await;
-            parked.upgrade().map(|parked| lock(&parked).remove(&key));
+            if let Some(parked) = parked.upgrade() {
+                lock(&parked).remove(&key);
+            }
         });
         let mut parked = lock(&self.parked);
         if parked.len() == MAX_PARKED {

@@ -21,7 +21,7 @@ use super::activity::Busy;
 use super::failure::Failure;
 use super::launcher::Launcher;
 use super::message::{Frame, Id, METHOD_NOT_FOUND};
-use super::pool::Pool;
+use super::pool::{Lane, Pool};
 use super::session::{self, Input, Source};
 use super::{Message, handshake, queue};
 use crate::error::ErrorCode;
@@ -184,6 +184,16 @@ impl Endpoint {
         response
     }
 
+    async fn lane_for(self: &Arc<Self>, request: &Message) -> Result<Arc<Lane>, Failure> {
+        if let Some(lane) = self.pool.find(request) {
+            return Ok(lane);
+        }
+        // A start goes on if its client gives up, so that the next try finds the child ready.
+        let (this, request) = (self.clone(), request.clone());
+        let start = tokio::spawn(async move { this.pool.lane_for(&request, this.make_room()).await });
+        start.await.unwrap_or_else(|error| Err(ErrorCode::Internal.because(error).into()))
+    }
+
     async fn stateless(self: Arc<Self>, headers: &HeaderMap, request: Message) -> Response {
         let Some(id) = request.request_id().cloned() else {
             // A client cancels by hanging up. Nothing says whose id a notification means.
@@ -201,15 +211,9 @@ impl Endpoint {
             let refusal = Message::error(&id, METHOD_NOT_FOUND, "this revision has no `initialize`");
             return json(StatusCode::NOT_FOUND, refusal.into_string());
         }
-        let lane = match self.pool.find(&request) {
-            Some(lane) => lane,
-            None => {
-                self.make_room().await;
-                match self.pool.lane_for(&request).await {
-                    Ok(lane) => lane,
-                    Err(failure) => return failed(&failure, &id),
-                }
-            }
+        let lane = match self.lane_for(&request).await {
+            Ok(lane) => lane,
+            Err(failure) => return failed(&failure, &id),
         };
         let ((client, mut messages), lists_tools) = (queue::new(), request.method() == Some("tools/list"));
         tokio::spawn(async move {
@@ -222,7 +226,9 @@ impl Endpoint {
         loop {
             match tokio::time::timeout(QUIET_RESPONSE, messages.recv()).await {
                 Ok(Some(response)) if response.method().is_none() => {
-                    lists_tools.then(|| self.parameters.learn(&response));
+                    if lists_tools {
+                        self.parameters.learn(&response);
+                    }
                     return json(status_of(&response), response.into_string());
                 }
                 Ok(None) => return StatusCode::ACCEPTED.into_response(),
