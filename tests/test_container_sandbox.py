@@ -1,5 +1,6 @@
 """What is particular to the inside of a container: its image, its rights and its limits."""
 
+import os
 import stat
 
 import pytest
@@ -227,9 +228,9 @@ class TestRuntime:
             # Podman's API takes no runtime, so Tideyard has to start the service itself.
             del host.env["CONTAINER_HOST"]
             host.env |= engine.podman_variables()
-        assert "gVisor" not in host.inside("dmesg; true").out
+        assert host.inside("uname -r").ok() == os.uname().release
         server = host.mcp("--runtime", "runsc", *allow(PRIVATE))
-        assert "gVisor" in server.output("dmesg")
+        assert server.output("uname -r") != os.uname().release, "gVisor is a kernel of its own"
         server.call("write_file", path="index.html", content="from gVisor")
         assert host.path("index.html").stat().st_uid == host.user.uid
         assert server.output(f"curl -sS {PRIVATE}/page") == "hello"
@@ -243,9 +244,9 @@ class TestRuntime:
     @pytest.mark.only_on("podman")
     @pytest.mark.needs("runsc")
     def test_service_that_ignores_the_runtime_is_refused(self, host):
-        result = host.tideyard("run", "--runtime", "runsc", "--", "dmesg")
+        result = host.tideyard("run", "--runtime", "runsc", "--", "uname", "-r")
         refused = result.code == TIDEYARD_FAILED and "--runtime" in result.err
-        assert refused or "gVisor" in result.out
+        assert refused or result.ok() != os.uname().release
 
     def test_unknown_runtime_is_never_replaced_by_the_default(self, host):
         result = host.tideyard("run", "--runtime", "frobnicate", "--", "touch", "ran")

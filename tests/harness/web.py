@@ -36,13 +36,14 @@ def events(response):
 
 
 class WebServer:
-    """`tideyard mcp --listen`, once it has said that it is ready."""
+    """`tideyard mcp --listen`, or the server in `argv`, once it has said that it is ready."""
 
-    def __init__(self, host, *flags, listen="127.0.0.1:0", token=None):
+    def __init__(self, host, *flags, listen="127.0.0.1:0", token=None, argv=None, env=None):
         self.host = host
         self.log = ""
-        env = {"TIDEYARD_TOKEN": token} if token else {}
-        self.process = host.spawn(host.mcp_argv("--listen", listen, *flags), cwd="/", env=env)
+        env = (env or {}) | ({"TIDEYARD_TOKEN": token} if token else {})
+        argv = argv or host.mcp_argv("--listen", listen, *flags)
+        self.process = host.spawn(argv, cwd="/", env=env)
         self._log_reader = in_background(self._read_log)
         host.callback(self._check_log)
         ready = wait_until(self._listening, "the server to listen")
