@@ -37,6 +37,7 @@ struct Server {
     shutting_down: bool,
     /// Commands may become root.
     has_root: bool,
+    is_stopped: bool,
 }
 
 /// Serves the host until it closes the stream or dies, and then kills whatever is left.
@@ -58,6 +59,7 @@ pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
         stirred: BTreeSet::new(),
         shutting_down: false,
         has_root: false,
+        is_stopped: false,
     };
     let mut outcome = Ok(true);
     while let Ok(true) = outcome {
@@ -68,7 +70,7 @@ pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
         tree::kill(&Tree::scan().take_descendants(std::process::id() as i32));
     }
     if !IS_LEAN && server.has_root {
-        root::hand_back(sys::own_ids());
+        root::hand_back();
     }
     outcome.map(drop)
 }
@@ -113,7 +115,7 @@ impl Server {
             self.send(CONTROL, &ToHost::Closed);
         }
         self.flush()?;
-        Ok(true)
+        Ok(!self.is_stopped)
     }
 
     /// Sleeps until there is work. Returns whether the link is ready and whether a child has ended.
@@ -290,13 +292,14 @@ impl Server {
         let excess = self.supervisor.check(&self.commands().collect::<Vec<_>>(), room);
         for (channel, task) in self.tasks.iter_mut().filter(|(_, task)| task.helper().is_some()) {
             let send = &mut |message: &ToHost| wire::put_frame(*channel, message, &mut self.unsent);
-            if task.helper() == excess.processes.map(|(reaper, _)| reaper) {
+            let helper = task.helper();
+            if helper == excess.processes.map(|(reaper, _)| reaper) {
                 task.tell(ToHost::OutOfProcesses, &mut self.buffer, send);
                 if excess.is_past_process_limit {
                     task.kill();
                 }
             }
-            if task.helper() == excess.memory {
+            if helper == excess.memory {
                 task.tell(ToHost::OverMemory, &mut self.buffer, send);
                 task.kill();
             }
@@ -323,7 +326,11 @@ impl Server {
     }
 
     fn collect_children(&mut self) {
-        while self.child_events.read(&mut self.buffer[..1024]).is_ok() {}
+        let mut signal = [0; 128];
+        while self.child_events.read(&mut signal).is_ok() {
+            // A sender without a pid is outside the sandbox, as an engine that stops a container is.
+            self.is_stopped |= signal[0] == sys::SIGTERM as u8 && signal[12..16] == [0; 4];
+        }
         while let Some((pid, status)) = sys::reap(false) {
             self.stirred.extend(
                 self.tasks

@@ -195,10 +195,17 @@ pub fn own_ids() -> (u32, u32) {
     (c::getuid(), c::getgid())
 }
 
+const PR_CAP_AMBIENT: c_int = 47;
+
+pub fn can_hand_on_capabilities() -> bool {
+    const IS_SET: c_ulong = 1;
+    control(PR_CAP_AMBIENT, IS_SET, 0).is_ok()
+}
+
 /// Becomes another user, and keeps the capabilities, also for the programs that we execute.
 pub fn switch_user(uid: u32, gid: u32) -> io::Result<()> {
     const PR_SET_KEEPCAPS: c_int = 8;
-    const PR_CAP_AMBIENT: c_int = 47;
+
     const RAISE: c_ulong = 2;
     control(PR_SET_KEEPCAPS, 1, 0)?;
     check(c::setgid(gid))?;
@@ -261,10 +268,11 @@ pub fn unblock_all_signals() {
 }
 
 pub fn block_child_signals() -> SignalSet {
-    block_only(1 << (SIGCHLD - 1))
+    block_only(1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1))
 }
 
-/// Resets whatever the host ignored, and returns a descriptor that is readable when a child ends.
+/// Resets whatever the host ignored, and returns a descriptor that is readable when a child ends or
+/// TERM arrives.
 pub fn child_events() -> io::Result<File> {
     const SIG_DFL: usize = 0;
     const SIG_IGN: usize = 1;

@@ -16,6 +16,8 @@ use crate::policy::paths::normalize;
 /// What a process that ran out of time gets to clean up in, such as git its lock files.
 pub(crate) const BRIEF_GRACE: Duration = Duration::from_millis(500);
 
+const SHELL: &str = "the shell";
+
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
@@ -130,7 +132,7 @@ impl Sandbox {
             Program::Argv { argv } => {
                 argv.first().ok_or_else(|| Error::invalid("the command is empty"))?.clone()
             }
-            Program::Shell { .. } => "the shell".into(),
+            Program::Shell { .. } => SHELL.into(),
         };
         let cwd = self.resolve(&spawn.cwd);
         spawn.cwd = cwd.clone();
@@ -201,6 +203,9 @@ impl Sandbox {
             (_, libc::E2BIG) => ErrorCode::TooLarge
                 .because("the command or one of its variables is longer than the kernel takes (128 KiB each)")
                 .advise("write it to a file, and run that"),
+            (Stage::Execute, libc::ENOENT) if program == SHELL => ErrorCode::NotFound
+                .because("the sandbox has no shell")
+                .advise("name a program to run, or choose an image that has sh with --image"),
             (Stage::Execute, libc::ENOENT) if program.contains([' ', '=']) => ErrorCode::NotFound
                 .because(format!("{program}: command not found"))
                 .advise("no shell reads it, so give each argument on its own, or use sh -c"),

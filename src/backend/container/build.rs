@@ -1,12 +1,13 @@
 //! Builds images, and names each by a digest of what went into it.
 
 use std::collections::{HashMap, VecDeque};
-use std::io;
+
 use std::path::Path;
 
 use bollard::query_parameters::BuildImageOptionsBuilder;
 use futures_util::StreamExt;
 
+use super::context::{FILE_NAME, pack};
 use super::engine::Engine;
 use super::image::{self, Image};
 use crate::error::{Error, ErrorCode, Result};
@@ -14,9 +15,8 @@ use crate::policy::Policy;
 use crate::progress::Progress;
 
 const REPOSITORY: &str = "localhost/tideyard";
-const FILE_NAME: &str = ".tideyard.Containerfile";
-const MAX_CONTEXT_BYTES: u64 = 256 << 20;
-const TAIL_LINES: usize = 12;
+
+const TAIL_LINES: usize = 5;
 const PROXY_VARIABLES: [&str; 6] =
     ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"];
 
@@ -56,8 +56,10 @@ pub(super) async fn from_file(
     progress: &Progress,
 ) -> Result<Image> {
     let text = crate::policy::read_text("--containerfile", file)?;
-    let copies = instructions(&text)
-        .any(|(verb, rest)| ["COPY", "ADD"].contains(&verb.as_str()) && !rest.contains("--from="));
+    let copies_in = |(verb, rest): (String, &str)| {
+        (["COPY", "ADD"].contains(&verb.as_str()) || rest.contains("--mount=")) && !rest.contains("from=")
+    };
+    let copies = instructions(&text).any(copies_in);
     let directory = file.parent().filter(|_| copies).map(Path::to_owned);
     let untrusted = policy.untrusted();
     if directory
@@ -78,17 +80,25 @@ fn instructions(text: &str) -> impl Iterator<Item = (String, &str)> {
         .map(|(verb, rest)| (verb.to_uppercase(), rest))
 }
 
-/// The images that it starts from, but for its own stages and those that an argument names.
-fn named_bases(text: &str) -> Vec<&str> {
-    let (mut bases, mut stages) = (Vec::new(), vec!["scratch"]);
-    for (_, rest) in instructions(text).filter(|(verb, _)| verb == "FROM") {
+/// The images that it starts from, but for its own stages.
+fn named_bases(text: &str) -> Vec<String> {
+    let (mut bases, mut stages, mut arguments) = (Vec::new(), vec!["scratch"], Vec::new());
+    for (verb, rest) in instructions(text) {
         let mut words = rest.split_whitespace().filter(|word| !word.starts_with('-'));
-        bases.extend(
-            words
-                .next()
-                .filter(|base| !stages.contains(base) && crate::policy::image::reference(base).is_ok()),
-        );
-        stages.extend(words.nth(1));
+        match (verb.as_str(), words.next()) {
+            ("ARG", Some(argument)) => arguments.extend(argument.split_once('=')),
+            ("FROM", Some(base)) => {
+                let filled = arguments.iter().fold(base.to_owned(), |base, (name, value)| {
+                    let value = value.trim_matches(['"', '\'']);
+                    base.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)
+                });
+                bases.extend(
+                    crate::policy::image::reference(&filled).ok().filter(|it| !stages.contains(&it.as_str())),
+                );
+                stages.extend(words.nth(1));
+            }
+            _ => {}
+        }
     }
     bases
 }
@@ -104,7 +114,7 @@ impl Build {
         digest.update(&self.context);
         // A tag may have come to name another image.
         for base in named_bases(&self.text) {
-            digest.update(image::pulled(engine, base, progress).await?.id.as_bytes());
+            digest.update(image::pulled(engine, &base, progress).await?.id.as_bytes());
         }
         let name = format!("{REPOSITORY}:{}", &digest.finalize().to_hex()[..24]);
         image::once(engine, &name, self.submit(engine, &name, progress)).await
@@ -124,19 +134,15 @@ impl Build {
             engine.api.build_image(options.build(), None, Some(bollard::body_full(self.context.into())));
         let mut tail = VecDeque::new();
         while let Some(report) = reports.next().await {
-            let report = report.map_err(|error| {
-                let log = Vec::from(tail.clone()).join(" | ");
-                engine
-                    .failed("build the image", &error)
-                    .advise(format!("check the packages' names or the containerfile; the log ends: {log}"))
-            })?;
+            let report = report.map_err(|error| failure(engine, &error, &tail))?;
             for line in
                 report.stream.iter().flat_map(|text| text.lines()).map(plain).filter(|line| !line.is_empty())
             {
                 if line.to_lowercase().starts_with("step ") {
-                    progress(format!("building: {line}"));
+                    progress(format!("building: {line:.100}"));
+                } else if !line.starts_with("--") && !line.starts_with("Removing intermediate") {
+                    tail.push_back(line);
                 }
-                tail.push_back(line);
                 tail.drain(..tail.len().saturating_sub(TAIL_LINES));
             }
         }
@@ -144,40 +150,23 @@ impl Build {
     }
 }
 
+/// The log's end says why a step failed. The engine's own words then only repeat the step.
+fn failure(engine: &Engine, error: &bollard::errors::Error, tail: &VecDeque<String>) -> Error {
+    let (failed, log) = (engine.failed("build the image", error), Vec::from(tail.clone()).join(" | "));
+    let remedy = match log.contains("apt-get: not found") {
+        true => "`apt_packages` needs an image of Debian's family",
+        false => "check the packages' names, or the containerfile",
+    };
+    match tail.is_empty() {
+        true => failed.advise(remedy),
+        false => failed
+            .code()
+            .because(format!("the image's build failed: {log} ({:.160})", failed.to_string()))
+            .advise(remedy),
+    }
+}
+
 /// Docker colours a step's stderr.
 fn plain(line: &str) -> String {
     format!("{:.300}", line.replace("\x1b[91m", "").replace("\x1b[0m", "").trim())
-}
-
-/// The same files give the same bytes, whatever their times and owners.
-fn pack(text: &str, directory: Option<&Path>) -> io::Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(Vec::new());
-    archive.mode(tar::HeaderMode::Deterministic);
-    archive.follow_symlinks(false);
-    let mut header = tar::Header::new_gnu();
-    header.set_size(text.len() as u64);
-    header.set_mode(0o644);
-    archive.append_data(&mut header, FILE_NAME, text.as_bytes())?;
-    let Some(directory) = directory else { return archive.into_inner() };
-    let mut walk = ignore::WalkBuilder::new(directory);
-    walk.standard_filters(false)
-        .sort_by_file_name(Ord::cmp)
-        .filter_entry(|entry| entry.file_name() != ".git");
-    walk.add_custom_ignore_filename(".dockerignore").add_custom_ignore_filename(".containerignore");
-    for entry in walk.build().skip(1) {
-        let entry = entry.map_err(io::Error::other)?;
-        if archive.get_ref().len() as u64 + entry.metadata().map_err(io::Error::other)?.len()
-            > MAX_CONTEXT_BYTES
-        {
-            let directory = directory.display();
-            return Err(io::Error::other(format!(
-                "{directory} holds more than 256 MiB; leave some out with a .containerignore"
-            )));
-        }
-        archive.append_path_with_name(
-            entry.path(),
-            entry.path().strip_prefix(directory).map_err(io::Error::other)?,
-        )?;
-    }
-    archive.into_inner()
 }

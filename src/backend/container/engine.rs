@@ -46,7 +46,7 @@ impl Engine {
             return Self::at(kind, url.clone()).await.map_err(|cause| {
                 ErrorCode::BackendUnavailable
                     .because(format!("{name} does not answer at {url}, which {origin} names: {cause}"))
-                    .advise("start it, or correct that")
+                    .advise("start it, or give its address as unix:///PATH")
             });
         }
         let mut tried = Vec::new();

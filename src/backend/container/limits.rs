@@ -16,6 +16,16 @@ const BY_ENGINE: &str = "the engine's cgroup";
 pub(super) struct Enforced {
     pub memory: bool,
     processes: bool,
+    has_cgroup: bool,
+}
+
+/// Such a kernel's threads and memory are in the container's cgroup too, and it would not survive
+/// reaching a limit. So there the cgroup is a backstop, and the guest enforces the limits.
+fn has_own_kernel(policy: &Policy) -> bool {
+    policy
+        .runtime
+        .as_deref()
+        .is_some_and(|name| !["runc", "crun", "youki", "nvidia"].iter().any(|plain| name.ends_with(plain)))
 }
 
 pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
@@ -27,8 +37,8 @@ pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
         capabilities: Some(vec![vec!["gpu".into()]]),
         ..DeviceRequest::default()
     };
-    // Another runtime may have a kernel of its own, whose threads and memory are in the same cgroup.
-    let (more_processes, more_memory) = if policy.runtime.is_some() { (1024, 256 << 20) } else { (0, 0) };
+
+    let (more_processes, more_memory) = if has_own_kernel(policy) { (1024, 256 << 20) } else { (0, 0) };
     let memory = limits.memory.map(|bytes| bytes as i64 + more_memory);
     HostConfig {
         memory,
@@ -73,11 +83,15 @@ pub(super) fn read_back(
         Some((name, _, remedy)) => Err(ErrorCode::Unsupported
             .because(format!("this {} ignores {name}", engine.kind.name()))
             .advise(remedy)),
-        None => Ok(Enforced {
-            memory: wanted.memory.is_none_or(|_| is_set(given.memory))
-                && (is_set(given.pids_limit) || wanted.memory.is_some()),
-            processes: is_set(given.pids_limit) && policy.runtime.is_none(),
-        }),
+        None => {
+            let has_cgroup = is_set(given.pids_limit);
+            let has_memory = if wanted.memory.is_some() { is_set(given.memory) } else { has_cgroup };
+            Ok(Enforced {
+                memory: has_memory && !has_own_kernel(policy),
+                processes: has_cgroup && !has_own_kernel(policy),
+                has_cgroup,
+            })
+        }
     }
 }
 
@@ -90,6 +104,10 @@ impl Enforced {
 
     pub fn in_words(&self) -> Enforcement {
         let by = |by_engine| if by_engine { BY_ENGINE } else { "sampling by the guest" };
-        Enforcement { memory: by(self.memory), cpus: BY_ENGINE, processes: by(self.processes) }
+        Enforcement {
+            memory: by(self.memory),
+            cpus: if self.has_cgroup { BY_ENGINE } else { "nothing, so a limit is refused" },
+            processes: by(self.processes),
+        }
     }
 }

@@ -5,6 +5,7 @@
 //! removes the container.
 
 mod build;
+mod context;
 mod credentials;
 mod engine;
 mod image;
@@ -76,8 +77,14 @@ impl Kind {
         let ids = settings::ids(&engine, &policy, &spec);
         let replaceable = Replaceable::among(&spec.mounts);
         let stage = Stage::set(&spec, &program, ids, policy.allow_root)?;
-        let wanted =
-            settings::container(&policy, &image, &stage, ids, &id, limits::wanted(&policy, one_command))?;
+        let wanted = settings::container(
+            &policy,
+            &image,
+            stage.binds(self)?,
+            ids,
+            &id,
+            limits::wanted(&policy, one_command),
+        );
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, policy.allow_root);
         let (engine, name) = (&container.engine, &container.name);

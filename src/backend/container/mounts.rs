@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use bollard::models::{Mount as Bind, MountType};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 
+use super::Kind;
 use crate::backend::guest_program::{EMBEDDED, Program};
 use crate::backend::{Access, Guard, Mount, SHARED, Source, Spec, account_files};
 use crate::error::{Error, Result};
@@ -83,7 +84,11 @@ impl Stage {
             };
             let owned =
                 spec.mounts.iter().filter(is_users).flat_map(|it| [it.target.as_os_str().as_bytes(), b"\0"]);
-            return make_file(&self.own(OWNED_LIST), &owned.collect::<Vec<_>>().concat(), 0o644);
+            return make_file(
+                &self.own(OWNED_LIST),
+                &[format!("{uid}\0{gid}\0").into_bytes(), owned.collect::<Vec<_>>().concat()].concat(),
+                0o644,
+            );
         }
         // With root, packages add accounts, so there the guest edits the image's own files.
         for (target, text) in account_files(uid, gid, &spec.home) {
@@ -173,26 +178,35 @@ impl Stage {
         Ok(())
     }
 
-    pub fn binds(&self) -> Result<Vec<Bind>> {
-        let text = |path: &Path| {
-            let refused = || {
+    /// In the API's two forms. Podman joins the fields of the first with commas, unquoted, and the second
+    /// has colons between them.
+    pub fn binds(&self, kind: Kind) -> Result<(Vec<Bind>, Vec<String>)> {
+        let (mut structured, mut joined) = (Vec::new(), Vec::new());
+        for Placed { source, target, writable, .. } in &self.placed {
+            let refused = |reason| {
                 Error::invalid(format!(
-                    "{} is not UTF-8, which a container engine needs; rename it",
-                    path.display()
+                    "{} cannot mount {}, whose path {reason}; rename it",
+                    kind.name(),
+                    source.display()
                 ))
             };
-            path.to_str().map(|text| Some(text.to_owned())).ok_or_else(refused)
-        };
-        let bind = |it: &Placed| {
-            Ok(Bind {
-                source: text(&it.source)?,
-                target: text(&it.target)?,
-                typ: Some(MountType::BIND),
-                read_only: Some(!it.writable),
-                ..Bind::default()
-            })
-        };
-        self.placed.iter().map(bind).collect()
+            let (from, to) = source.to_str().zip(target.to_str()).ok_or_else(|| refused("is not UTF-8"))?;
+            let holds = |marks: &[char]| from.contains(marks) || to.contains(marks);
+            if kind == Kind::Docker || !holds(&[',', '"', '\n', '\r', '=']) {
+                structured.push(Bind {
+                    source: Some(from.into()),
+                    target: Some(to.into()),
+                    typ: Some(MountType::BIND),
+                    read_only: Some(!writable),
+                    ..Bind::default()
+                });
+            } else if holds(&[':']) {
+                return Err(refused("has both a colon and a comma, a quote or the like"));
+            } else {
+                joined.push(format!("{from}:{to}:{}", if *writable { "rw" } else { "ro" }));
+            }
+        }
+        Ok((structured, joined))
     }
 
     /// No mount can be added to a running container, but files can be to a directory that it has.

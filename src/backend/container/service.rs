@@ -85,7 +85,11 @@ impl Service {
                     .because(format!(
                         "no podman service answers, and `podman system service` did not start: {said}"
                     ))
-                    .advise("install Podman, or set CONTAINER_HOST"));
+                    .advise(if runtime.is_some() {
+                        "check --runtime, and that Podman is installed"
+                    } else {
+                        "install Podman, or set CONTAINER_HOST"
+                    }));
             }
             tokio::time::sleep(Duration::from_millis(5)).await;
         }

@@ -8,10 +8,10 @@ use super::engine::Engine;
 use super::image::Image;
 use super::instance::LABEL;
 use super::limits::Enforced;
-use super::mounts::Stage;
+
 use crate::backend::guest_program::Program;
 use crate::backend::{Access, Duties, Mount, RESERVED_ID, Source, Spec, account_entries, seccomp};
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
 use crate::policy::Policy;
 
@@ -43,11 +43,11 @@ pub(super) fn ids(engine: &Engine, policy: &Policy, spec: &Spec) -> (u32, u32) {
 pub(super) fn container(
     policy: &Policy,
     image: &Image,
-    stage: &Stage,
+    (mounts, binds): (Vec<bollard::models::Mount>, Vec<String>),
     (uid, gid): (u32, u32),
     id: &str,
     limits: HostConfig,
-) -> Result<ContainerCreateBody> {
+) -> ContainerCreateBody {
     let list = |words: &[&str]| Some(words.iter().map(|word| word.to_string()).collect());
     // As on the native back end, files in memory may not fill the limit.
     let size = policy.limits.memory.map(|bytes| format!(",size={}", bytes / 2)).unwrap_or_default();
@@ -60,6 +60,11 @@ pub(super) fn container(
         sysctls: std::path::Path::new("/proc/sys/net/ipv6")
             .exists()
             .then(|| [("net.ipv6.conf.lo.disable_ipv6".into(), "0".into())].into()),
+        // A shared project may be open to the user only through one of these.
+        group_add: rustix::process::getgroups()
+            .ok()
+            .filter(|_| uid != 0 && uid == rustix::process::geteuid().as_raw())
+            .map(|groups| groups.iter().map(|group| group.as_raw().to_string()).collect()),
         cap_drop: list(&["ALL"]),
         cap_add: list(&ROOTS_CAPABILITIES.map(|(name, _)| name)).filter(|_| policy.allow_root),
         // With SELinux's labels on, the workspace would have to be relabelled for good.
@@ -67,13 +72,14 @@ pub(super) fn container(
         readonly_rootfs: Some(!policy.allow_root),
         tmpfs: Some([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777{size}"))].into()),
         shm_size: Some(policy.limits.memory.map_or(2 << 30, |bytes| bytes / 4) as i64),
-        mounts: Some(stage.binds()?),
+        mounts: Some(mounts),
+        binds: Some(binds),
         // The stream holds every secret, and all output.
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         runtime: policy.runtime.clone(),
         ..limits
     };
-    Ok(ContainerCreateBody {
+    ContainerCreateBody {
         image: Some(image.id.clone()),
         entrypoint: list(&[GUEST_PATH]),
         cmd: list(&[ON_STDIO]),
@@ -89,7 +95,7 @@ pub(super) fn container(
         attach_stderr: Some(true),
         host_config: Some(host_config),
         ..ContainerCreateBody::default()
-    })
+    }
 }
 
 pub(super) fn duties(
@@ -124,7 +130,7 @@ pub(super) fn duties(
         filter,
         forgoes_privileges: false,
         host_sockets: Some(spec.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()).collect()),
-        watches_memory: !enforced.memory || policy.runtime.is_some(),
+        watches_memory: !enforced.memory,
         process_slack: enforced.process_slack(),
         account: policy.allow_root.then(|| Account { uid, gid, entries: entries.into() }),
     }

@@ -29,19 +29,23 @@ pub fn settle(account: &Account) -> io::Result<()> {
     fs::create_dir_all(SUDO_DIRECTORY)?;
     let _ = fs::remove_file(&sudo);
     symlink(GUEST_PATH, sudo)?;
-    sys::switch_user(account.uid, account.gid)
+    // gVisor cannot hand capabilities on, so there commands stay root.
+    if sys::can_hand_on_capabilities() { sys::switch_user(account.uid, account.gid) } else { Ok(()) }
 }
 
 /// Gives the user what root has made in their directories, which they could not remove otherwise, and
 /// leaves no program there that would run as root on the host.
-pub fn hand_back((uid, gid): (u32, u32)) {
+pub fn hand_back() {
+    let changed = |metadata: &fs::Metadata| (metadata.ctime(), metadata.ctime_nsec());
     let (list, started) =
-        (fs::read(OWNED_LIST).unwrap_or_default(), fs::metadata(OWNED_LIST).map_or(0, |it| it.ctime()));
-    let roots = list.split(|byte| *byte == 0).filter(|path| !path.is_empty());
+        (fs::read(OWNED_LIST).unwrap_or_default(), fs::metadata(OWNED_LIST).ok().map(|it| changed(&it)));
+    let mut roots = list.split(|byte| *byte == 0).filter(|path| !path.is_empty());
+    let mut number = || str::from_utf8(roots.next()?).ok()?.parse().ok();
+    let Some((uid, gid)) = number().zip(number()) else { return };
     let mut pending: Vec<PathBuf> = roots.map(|path| OsStr::from_bytes(path).into()).collect();
     while let Some(path) = pending.pop() {
         let Ok(metadata) = path.symlink_metadata() else { continue };
-        if metadata.ctime() >= started {
+        if Some(changed(&metadata)) >= started {
             // Neither works on what is mounted read-only, which is not ours to change.
             if metadata.uid() != uid {
                 let _ = lchown(&path, Some(uid), Some(gid));
@@ -58,9 +62,8 @@ pub fn hand_back((uid, gid): (u32, u32)) {
 
 /// Returns the exit code.
 pub fn sudo(arguments: &[OsString]) -> i32 {
-    let caller = sys::own_ids();
     let outcome = parse(arguments).and_then(|request| run(&request).map_err(|error| error.to_string()));
-    hand_back(caller);
+    hand_back();
     outcome.unwrap_or_else(|reason| {
         let _ = io::Write::write_all(&mut io::stderr(), format!("sudo: {reason}\n").as_bytes());
         1
@@ -85,6 +88,7 @@ fn parse(mut words: &[OsString]) -> Result<Request, String> {
             "-preserve-env" => ("E", None),
             "-login" => ("i", None),
             "-non-interactive" => ("n", None),
+            long if long.starts_with("-user") => ("", Some(long["-user".len()..].trim_start_matches('='))),
             long if long.starts_with('-') => return Err(format!("this sudo has no -{long}")),
             short => short.split_once('u').map_or((short, None), |(flags, user)| (flags, Some(user))),
         };
@@ -107,9 +111,10 @@ fn parse(mut words: &[OsString]) -> Result<Request, String> {
     let (variables, argv) = words.split_at(words.iter().take_while(|word| is_assignment(word)).count());
     let script =
         if argv.is_empty() { "[ -x /bin/bash ] && exec /bin/bash; exec /bin/sh" } else { "exec \"$@\"" };
+    let script = if shell == Some("-lc") { format!("cd; {script}") } else { script.into() };
     request
         .argv
-        .extend(shell.into_iter().flat_map(|flag| ["/bin/sh", flag, script, "sh"]).map(OsString::from));
+        .extend(shell.into_iter().flat_map(|flag| ["/bin/sh", flag, &script, "sh"]).map(OsString::from));
     request.argv.extend_from_slice(argv);
     Ok(Request { variables: variables.to_vec(), ..request })
 }
@@ -131,6 +136,8 @@ fn run(request: &Request) -> io::Result<i32> {
         account.ok_or_else(|| io::Error::other(format!("unknown user {}", request.user)))?;
     let mut command = Command::new(program);
     command.args(arguments).uid(uid).gid(gid).env("USER", &request.user).env("LOGNAME", &request.user);
+    // Git trusts a repository that belongs to this uid.
+    command.env("SUDO_UID", sys::own_ids().0.to_string()).env("SUDO_GID", sys::own_ids().1.to_string());
     command.env("SUDO_USER", env::var_os("USER").unwrap_or_default());
     command
         .env("PATH", [env::var_os("PATH").unwrap_or_default(), SYSTEM_PROGRAMS.into()].join(OsStr::new(":")));

@@ -35,7 +35,7 @@ pub const JANITOR: &str = "--janitor";
 pub const GUEST_PATH: &str = "/.tideyard/guest";
 /// Where it then puts a link of that name.
 pub const SUDO_DIRECTORY: &str = "/usr/local/bin";
-/// The directories whose files must be the user's even if root made them, each ended by NUL.
+/// The user's uid and gid, and the directories whose files must be theirs even if root made them. NUL ends each.
 pub const OWNED_LIST: &str = "/.tideyard/owned";
 /// The channel that belongs to no request.
 pub const CONTROL: u32 = 0;
