@@ -1,6 +1,8 @@
 """Package sets: where they come from, the cache, and what an install may and may not do."""
 
+import json
 import shutil
+import signal
 
 import pytest
 
@@ -220,11 +222,13 @@ def test_long_install_delays_no_handshake_and_calls_say_that_it_prepares(host, i
     assert "pebble 1.0" in str(server.request("tools/list").result())
 
 
-def test_killed_install_leaves_no_broken_cache(host, index):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_killed_install_leaves_no_broken_cache(host, index, ending):
     index.flowing.clear()
     killed = host.spawn(host.run_argv("true", *PEBBLE))
     wait_until(lambda: index.downloads, "the download")
-    killed.kill()
+    killed.send_signal(ending)
+    assert killed.wait(PATIENCE) != 0
     (entry,) = cache_of(host).glob("packages/*")
     # What a kill at any later step would have left.
     host.write(entry / "partial-0/lib/half.py", "")
@@ -285,6 +289,15 @@ def test_callers_packages_build_on_the_operators_pins(host, index, installer):
     assert not any("sand" in name for name in index.downloads)
     assert "sand" in server.error("run_code", code="1", packages=["needy"]).message
     assert value(server, "import sand; sand.VERSION", packages=["needy", "sand==2.0"]) == "'2.0'"
+
+
+def test_printed_config_finds_the_same_wheel_and_index_from_anywhere(host, index):
+    file = host.write(*wheel("mine", requires=["sand"]))
+    printed = host.tideyard("mcp", "--package", file.name, "--print-config").ok()
+    entry = json.loads(printed)["mcpServers"]["tideyard"]
+    host.env = {"HOME": str(host.home)}
+    server = host.connect([entry["command"], *entry["args"]], env=entry["env"])
+    assert server.output("mine; sand") == "mine 1.0\nsand 1.0"
 
 
 def test_callers_can_only_name_packages(host, index):

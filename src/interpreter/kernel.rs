@@ -68,7 +68,7 @@ impl Kernel {
             ..Spawn::new(program)
         };
         sandbox.prepare_command(&mut spawn).await?;
-        let (process, marker) = (sandbox.start_now(spawn).await?, new_marker()?);
+        let (process, marker) = (packages::start_python(sandbox, spawn).await?, new_marker()?);
         let incoming = [(); 2].map(|()| Incoming {
             splitter: Splitter::new(marker.clone()),
             fragment: Vec::new(),
@@ -83,7 +83,7 @@ impl Kernel {
         let cause = match tokio::time::timeout(START_PATIENCE, greeting).await {
             Ok(Ok(None)) => return Ok(kernel),
             Ok(Ok(Some(Exit::Code(packages::NO_PYTHON)))) if kernel.said().is_empty() => {
-                return Err(packages::no_python());
+                return Err(packages::no_python(sandbox));
             }
             Ok(Ok(Some(_))) if kernel.over_memory() => "it went over the memory limit (--memory)".into(),
             Ok(Ok(Some(exit))) => format!("{}. {}", ending_words(exit), kernel.said()),

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use crate::error::printable;
 pub(crate) use cache::{Cached, cached, digest};
 pub(crate) use errand::{Errand, without_credentials};
-pub(crate) use probe::{NO_PYTHON, Python, broken_python, no_python, python3};
+pub(crate) use probe::{NO_PYTHON, Python, broken_python, no_python, python3, start_python};
 pub(crate) use requirement::{check_requested, name_of};
 pub(crate) use set::{Order, Set};
 

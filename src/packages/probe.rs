@@ -11,7 +11,7 @@ use super::requirement::normalised;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Attach, Program, Spawn};
 use crate::sandbox::Sandbox;
-use crate::sandbox::process::Exit;
+use crate::sandbox::process::{Exit, Process};
 
 /// What [`python3`] exits with where there is none.
 pub(crate) const NO_PYTHON: u8 = 127;
@@ -24,11 +24,22 @@ pub(crate) fn python3<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Progr
     Program::Argv { argv: launcher.into_iter().chain(arguments).map(Into::into).collect() }
 }
 
-pub(crate) fn no_python() -> Error {
-    ErrorCode::NotFound.because("there is no python3 on the sandbox's PATH").advise(
-        "install Python 3.9 or later, or use an image that has it; one outside /usr and the known toolchains \
-         needs --readable-root",
-    )
+pub(crate) fn no_python(sandbox: &Sandbox) -> Error {
+    let remedy = match sandbox.capabilities().shows_host {
+        true => {
+            "install Python 3.9 or later; one outside /usr and the known toolchains needs --readable-root"
+        }
+        false => "choose an image that has it, with --image or --python-version",
+    };
+    ErrorCode::NotFound.because("there is no python3 on the sandbox's PATH").advise(remedy)
+}
+
+/// Starts a program of [`python3`]'s. An image that lacks even the shell for that has no Python either.
+pub(crate) async fn start_python(sandbox: &Sandbox, spawn: Spawn) -> Result<Process> {
+    sandbox.start_now(spawn).await.map_err(|failure| match failure.error.code() {
+        ErrorCode::NotFound if failure.program_failed => no_python(sandbox),
+        _ => failure.error,
+    })
 }
 
 pub(crate) fn broken_python(cause: &str) -> Error {
@@ -62,12 +73,12 @@ impl Python {
     /// `spawn` runs a Python that reads its program from stdin; `probe.py` lists the arguments.
     pub async fn probe(sandbox: &Sandbox, spawn: Spawn) -> Result<Self> {
         let spawn = Spawn { stdin: Attach::Channel, stderr: Attach::Stdout, ..spawn };
-        let (process, mut answer) = (sandbox.start_now(spawn).await?, Vec::new());
+        let (process, mut answer) = (start_python(sandbox, spawn).await?, Vec::new());
         let keep = |bytes: &[u8]| answer.extend(bytes.iter().take(MAX_ANSWER_BYTES - answer.len()));
         let exit = tokio::time::timeout(PATIENCE, follow(process, include_bytes!("probe.py"), keep)).await;
         match exit.map_err(|_| broken_python("it did not answer"))?? {
             Exit::Code(0) => Ok(Self::parse(&answer)),
-            Exit::Code(NO_PYTHON) if answer.is_empty() => Err(no_python()),
+            Exit::Code(NO_PYTHON) if answer.is_empty() => Err(no_python(sandbox)),
             _ => {
                 let said = answer.split(|byte| *byte == 0).step_by(3).collect::<Vec<_>>().concat();
                 Err(broken_python(&String::from_utf8_lossy(&said[said.len().saturating_sub(600)..])))

@@ -171,6 +171,7 @@ impl ToolSetBuilder {
 pub struct ToolSet {
     registry: Registry,
     audit: Audit,
+    #[cfg_attr(not(feature = "mcp"), expect(dead_code))]
     groups: Vec<ToolGroup>,
     yield_after: Option<Duration>,
     runs: Arc<code::Runs>,
@@ -209,11 +210,13 @@ impl ToolSet {
     }
 
     /// Whether a description depends on an install.
+    #[cfg(feature = "mcp")]
     pub(crate) fn awaits_packages(&self) -> bool {
         self.groups.contains(&ToolGroup::Code) && !self.policy().packages.is_empty()
     }
 
     /// Waits for the install, and returns whether there was one.
+    #[cfg(feature = "mcp")]
     pub(crate) async fn description_changed(&self) -> bool {
         let Ok(sandbox) = self.sandbox().await else { return false };
         tokio::select! {

@@ -9,20 +9,41 @@ use serde_json::{Map, Value, json};
 use super::Args;
 use crate::cli::own_path;
 use crate::error::{Error, Result};
-use crate::policy::{Settings, paths};
+use crate::policy::{Backend, Policy, Settings, paths};
 
 /// Flags whose values are paths, which a client would resolve from some other directory.
 const PATH_FLAGS: &[&str] = &["--workspace", "--readable-root", "--writable-root", "--audit-log", "--config"];
 /// Variables that say where things are, and that a desktop client would not pass on.
-pub(in crate::cli) const LOCATIONS: &[&str] =
-    &["PATH", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "CARGO_HOME", "RUSTUP_HOME"];
+pub(in crate::cli) const LOCATIONS: &[&str] = &[
+    "PATH",
+    "XDG_CACHE_HOME",
+    "XDG_CONFIG_HOME",
+    "XDG_DATA_HOME",
+    "CARGO_HOME",
+    "RUSTUP_HOME",
+    "PIP_CONFIG_FILE",
+    "PIP_INDEX_URL",
+    "PIP_EXTRA_INDEX_URL",
+    "UV_DEFAULT_INDEX",
+];
+/// The same for the back ends that are not native.
+pub(in crate::cli) const BACKEND_LOCATIONS: &[&str] = &[
+    "DOCKER_HOST",
+    "DOCKER_CONTEXT",
+    "DOCKER_CONFIG",
+    "CONTAINER_HOST",
+    "XDG_RUNTIME_DIR",
+    "E2B_API_URL",
+    "E2B_SANDBOX_URL",
+    "E2B_DOMAIN",
+];
 
-pub(super) fn for_args(args: &Args) -> Result<Value> {
+pub(super) fn for_args(args: &Args, policy: &Policy) -> Result<Value> {
     #[cfg(feature = "http")]
     if let Some(address) = args.http.listen {
         return Ok(json!({"mcpServers": {"tideyard": over_http(address, &args.http)?}}));
     }
-    Ok(json!({"mcpServers": {"tideyard": over_stdio(&args.settings)?}}))
+    Ok(json!({"mcpServers": {"tideyard": over_stdio(&args.settings, policy)?}}))
 }
 
 #[cfg(feature = "http")]
@@ -74,12 +95,13 @@ fn absolute_flags(words: impl Iterator<Item = OsString>) -> Result<Vec<String>> 
     Ok(args)
 }
 
-fn over_stdio(settings: &Settings) -> Result<Value> {
+fn over_stdio(settings: &Settings, policy: &Policy) -> Result<Value> {
     let args = absolute_flags(env::args_os().skip(1))?;
     let passed_on =
         settings.env.iter().filter_map(|entry| entry.to_str()).filter(|entry| !entry.contains('='));
     let mut variables = Map::new();
-    for name in LOCATIONS.iter().copied().chain(passed_on) {
+    let elsewhere = BACKEND_LOCATIONS.iter().filter(|_| policy.backend != Backend::Native);
+    for name in LOCATIONS.iter().chain(elsewhere).copied().chain(passed_on) {
         if let Some(value) = env::var_os(name) {
             variables.insert(name.into(), text(value)?.into());
         }

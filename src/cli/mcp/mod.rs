@@ -41,7 +41,7 @@ pub(super) struct Args {
 pub(super) async fn run(args: Args) -> Result<u8> {
     let policy = load_policy(args.settings.clone(), Settings::default())?;
     if args.print_config {
-        return print(&format!("{:#}\n", client_config::for_args(&args)?)).map(|()| 0);
+        return print(&format!("{:#}\n", client_config::for_args(&args, &policy)?)).map(|()| 0);
     }
     let mut builder = ToolSet::builder(policy).yield_after(args.yield_after).stateless(args.stateless);
     if !args.tools.is_empty() {

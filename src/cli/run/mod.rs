@@ -98,6 +98,10 @@ async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring, warnings: &mut W
         .filter(|cwd| sandbox.shows(cwd))
         .map(|cwd| sandbox.inside(&cwd))
         .filter(|cwd| cwd.starts_with(sandbox.workspace()));
+    // Until the command starts, a signal must end us.
+    if let Err(error) = sandbox.installed(true).await {
+        return sandbox.proved().await.and(Err(error));
+    }
     let signals = Signals::listen().map_err(|error| Error::io("listen for signals", error))?;
     let spawn = wiring.attach(Spawn { cwd: cwd.unwrap_or(".".into()), ..Spawn::new(program) });
     let (started, proof) = tokio::join!(sandbox.start(spawn), sandbox.proved());
