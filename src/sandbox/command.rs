@@ -124,7 +124,7 @@ pub struct Child {
     pub stderr: Option<ChildOutput>,
     sender: Sender,
     state: watch::Sender<State>,
-    _sandbox: Sandbox,
+    sandbox: Sandbox,
 }
 
 #[derive(Default)]
@@ -141,11 +141,12 @@ pub struct ChildOutput(pub(crate) DuplexStream);
 
 impl Sandbox {
     /// Does for a command that takes requests what each new command gets: files that the host has
-    /// replaced are guarded again.
+    /// replaced are guarded again, and a workspace that is a copy gets the host's changes.
     #[cfg(feature = "wrap")]
-    pub(crate) fn renew_guards(&self) -> Result<()> {
+    pub(crate) async fn catch_up(&self) -> Result<()> {
         if self.is_running() {
             self.0.instance.renew()?.iter().for_each(|warning| self.0.notices.add(warning));
+            self.copy_in().await?;
         }
         Ok(())
     }
@@ -186,7 +187,7 @@ impl Sandbox {
             stderr: Some(ChildOutput(stderr)),
             sender: process.sender(),
             state: watch::Sender::default(),
-            _sandbox: self.clone(),
+            sandbox: self.clone(),
         };
         let (sender, state, link) = (process.sender(), child.state.clone(), self.0.link.clone());
         tokio::spawn(async move {
@@ -274,6 +275,7 @@ impl Child {
         let mut state = self.state.subscribe();
         let ending =
             state.wait_for(|state| state.ending.is_some()).await.ok().and_then(|state| state.ending.clone());
+        self.sandbox.copy_back().await;
         ending.unwrap_or_else(|| Err(ErrorCode::Internal.because("the command's end was lost")))
     }
 

@@ -83,7 +83,7 @@ def answer(request):
         case "server/discover" if "--stateless" in sys.argv:
             return {"supportedVersions": ["2026-07-28"], "capabilities": CAPABILITIES}
         case "initialize":
-            version = params["protocolVersion"]
+            version = min(params["protocolVersion"], "2025-11-25")
             return {"protocolVersion": version, "capabilities": CAPABILITIES, "serverInfo": INFO}
         case "tools/list":
             return {"tools": [{"name": it, "inputSchema": {"type": "object"}} for it in TOOLS]}

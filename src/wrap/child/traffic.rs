@@ -52,9 +52,10 @@ impl Relay<'_> {
             self.state.send_modify(|state| _ = state.pending.insert(id.clone(), message.clone()));
         }
         // A server runs for days, in which the host may replace a file that the sandbox must not touch.
-        let verdict = match id.as_ref().map(|_| self.sandbox.renew_guards()) {
-            Some(Err(error)) => Verdict::Refuse(error.to_string()),
-            _ => self.chain.judge(&mut message, Way::ToServer).await,
+        let current = if id.is_some() { self.sandbox.catch_up().await } else { Ok(()) };
+        let verdict = match current {
+            Err(error) => Verdict::Refuse(error.to_string()),
+            Ok(()) => self.chain.judge(&mut message, Way::ToServer).await,
         };
         if let Verdict::Refuse(reason) = verdict {
             let Some(id) = id else {
