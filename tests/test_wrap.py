@@ -216,6 +216,15 @@ def test_server_that_never_answers_is_ended(host):
     assert not sleeper.pids()
 
 
+def test_server_that_we_stop_is_not_said_to_have_exited(host):
+    client = ungreeted(host, wrap_argv(host, command="read request; echo asked >&2; sleep 99"))
+    client.request("ping")
+    logged(client, "asked")
+    client.process.terminate()
+    logged(client, "the server was stopped before it answered")
+    assert client.close() == 0
+
+
 def test_slow_call_is_not_held_to_the_ready_timeout(host):
     command = """read a; echo '{"id":1,"result":{},"jsonrpc":"2.0"}'; read b; sleep 4
                  echo '{"id":2,"result":{},"jsonrpc":"2.0"}'; cat"""

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from harness.client import DEFAULT_REVISION, Client, in_background, text_of
+from harness.client import DEFAULT_REVISION, Client, text_of
 from harness.host import PROBES, as_argv
 from harness.observe import wait_until
 from harness.web import SseClient, StreamableClient, WebServer
@@ -91,15 +91,9 @@ class WrapServer(WebServer):
     """`tideyard wrap --listen`, once it has said that it is ready."""
 
     def __init__(self, host, *flags, argv=None, env=None, **server):
-        self.host, self.log, self.token = host, "", "a-token"
         argv = argv or wrap_argv(host, "--listen", "0", *flags, **server)
-        self.process = host.spawn(argv, cwd="/", env={"TIDEYARD_TOKEN": self.token} | (env or {}))
-        self._log_reader = in_background(self._read_log)
-        host.callback(self._check_log)
+        super().__init__(host, token="a-token", argv=argv, env=env)
         host.callback(self._stop)
-        self.port = int(wait_until(self._listening, "the server to listen", 120)[2])
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.credentials = {"Authorization": f"Bearer {self.token}"}
 
     def _stop(self):
         self.process.terminate()

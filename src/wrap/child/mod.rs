@@ -21,6 +21,7 @@ use super::{Message, hints, queue};
 use crate::error::{ErrorCode, Result};
 use crate::sandbox::Sandbox;
 use crate::sandbox::command::{self, ExitStatus};
+use crate::sandbox::jobs::Killed;
 use crate::sync::lock;
 
 /// How long a server has to exit by itself once its input has ended.
@@ -249,6 +250,7 @@ impl Relay<'_> {
                     self.launcher.ready_timeout.as_secs_f64()
                 ))
                 .advise("it must speak MCP on stdin and stdout, and --ready-timeout gives it longer"),
+            Ok(status) if status.killed == Some(Killed::Stopped) => was_stopped().error,
             Ok(status) => {
                 ErrorCode::NotRunning.because(format!("the server exited with code {}{when}", status.code))
             }
