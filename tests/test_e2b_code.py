@@ -1,15 +1,14 @@
 """`run_code` through the E2B code interpreter's SDK."""
 
 import base64
-import shutil
 
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
 from harness.e2b import E2bServer
-from harness.host import REPOSITORY
-from harness.observe import Sleeper
+from harness.index import offer_data_science, wheel
+from harness.observe import Sleeper, wait_until
 
 pytest_plugins = ["harness.e2b"]
 pytestmark = pytest.mark.only_as("user")
@@ -155,18 +154,12 @@ def test_cell_hears_of_its_sandboxs_end(host, flags):
         sandbox.run_code("1")
 
 
-def use_wheels(host, directory):
-    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(directory)}
-    E2bServer(host)
-
-
 @pytest.mark.timeout(600)
-def test_default_template_has_the_data_science_packages(host):
-    wheels = REPOSITORY / "target/wheels"
-    if not (wheels / "requirements.txt").exists():
-        pytest.skip("needs the wheels that scripts/test fetches")
-    use_wheels(host, shutil.copytree(wheels, host.elsewhere / "wheels"))
-    sandbox = Sandbox.create(timeout=600)
+def test_default_template_has_the_data_science_packages(host, base_dir):
+    offer_data_science(host, base_dir)
+    E2bServer(host)
+    Sandbox.create(timeout=600).commands.run("python -c 'import numpy'", timeout=500)
+    sandbox = Sandbox.create()
     code = """
     import matplotlib.pyplot as plt, pandas
     plt.bar(["a", "b"], [1, 2])
@@ -174,15 +167,26 @@ def test_default_template_has_the_data_science_packages(host):
     plt.show()
     pandas.DataFrame({"n": [1, 2]})
     """
-    figure, table = sandbox.run_code(code, timeout=500).results
+    figure, table = sandbox.run_code(code).results
     assert base64.b64decode(figure.png).startswith(b"\x89PNG")
     assert (table.data, "<table" in table.html) == ({"n": [1, 2]}, True)
-    assert Sandbox.create().commands.run("python -c 'import numpy'").exit_code == 0
+    assert (figure.chart.title, [it.value for it in figure.chart.elements]) == ("Two", [1, 2])
     assert Sandbox.create("base").run_code("import seaborn").error.name == "ModuleNotFoundError"
 
 
 def test_packages_that_cannot_be_had_fail_the_creation(host):
-    use_wheels(host, host.elsewhere)
+    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(host.elsewhere)}
+    E2bServer(host)
     with pytest.raises(SandboxException, match=r"numpy.*the template `base`"):
         Sandbox.create()
     assert Sandbox.list().next_items() == []
+
+
+def test_default_template_does_without_charts_that_cannot_be_had(host):
+    name, content = wheel("pebble")
+    host.write(host.elsewhere / name, content)
+    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(host.elsewhere)}
+    config = host.config(host.root / "c.toml", '[templates.data-science]\npackage = ["pebble"]\n')
+    api = E2bServer(host, f"--config={config}")
+    assert Sandbox.create().run_code("import pebble; pebble.VERSION").text == "1.0"
+    wait_until(lambda: "results have no `chart`" in api.log, "the warning")

@@ -1,6 +1,7 @@
 //! Turns a request for a sandbox into one, within the operator's ceiling.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use super::Server;
 use super::hosted::Hosted;
 use super::reply::{Refusal, Reply};
 use super::user::HOME;
+use crate::Sandbox;
 use crate::e2b_wire::control::{Network, NewSandbox};
 use crate::error::{ErrorCode, suggestion};
 use crate::policy::network::Narrowing;
@@ -21,6 +23,8 @@ use crate::sync::lock;
 const BUILT_IN: [(&str, Option<&str>); 2] = [("base", None), ("code-interpreter-v1", Some("data-science"))];
 /// How long a creation waits for packages, before the timeout starts. The SDKs give up after 60 s.
 const INSTALL_PATIENCE: Duration = Duration::from_secs(45);
+/// Turns figures into data, in the code interpreter's template.
+const CHARTS: &str = "e2b-charts==1.1.0";
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
 
 /// By idempotency key: the request that made a sandbox, and that sandbox, for as long as it lives.
@@ -71,9 +75,12 @@ impl Server {
         let ceiling = self.fleet.policy();
         let network = asked.network.clone().unwrap_or_default();
         let narrowing = narrowing(&network, asked.allow_internet_access, ceiling)?;
+        let template = template(&asked.template_id, ceiling)?;
+        let wants_charts =
+            template.as_deref() == BUILT_IN[1].1 && asked.template_id.starts_with(BUILT_IN[1].0);
         let mounts = asked.volume_mounts.iter().flatten();
         let request = Request {
-            template: template(&asked.template_id, ceiling)?,
+            template,
             memory: asked.memory_mb.map(|mebibytes| u64::from(mebibytes) << 20),
             cpus: asked.cpu_count.map(f64::from),
             env: std::mem::take(&mut asked.env_vars),
@@ -96,8 +103,7 @@ impl Server {
         sandbox.gateway().narrow(narrowing);
         let timeout = asked.timeout.unwrap_or(default_timeout);
         sandbox.keep();
-        let installed =
-            tokio::time::timeout(INSTALL_PATIENCE, sandbox.installed(false)).await.unwrap_or(Ok(()));
+        let installed = self.await_packages(&sandbox, wants_charts).await;
         let hosted = match installed.and_then(|()| Hosted::new(sandbox.clone(), asked, timeout)) {
             Ok(hosted) => Arc::new(hosted),
             Err(error) => {
@@ -116,6 +122,26 @@ impl Server {
             key.iter().for_each(|key| _ = lock(&server.creations.0).remove(key));
         });
         Ok(hosted)
+    }
+
+    /// What takes too long goes on in the background, and commands wait for it.
+    async fn await_packages(self: &Arc<Self>, sandbox: &Sandbox, wants_charts: bool) -> crate::Result<()> {
+        let (server, sandbox) = (self.clone(), sandbox.clone());
+        let install = tokio::spawn(async move {
+            sandbox.installed(false).await?;
+            if wants_charts
+                && !server.lacks_charts.load(Ordering::Relaxed)
+                && let Err(error) = sandbox.add_own_packages(&[CHARTS.into()], &Default::default()).await
+                && sandbox.is_running()
+                && !server.lacks_charts.swap(true, Ordering::Relaxed)
+            {
+                crate::progress::announce(format!(
+                    "warning: until a restart, results have no `chart`: {error}"
+                ));
+            }
+            Ok(())
+        });
+        tokio::time::timeout(INSTALL_PATIENCE, install).await.ok().and_then(Result::ok).unwrap_or(Ok(()))
     }
 }
 

@@ -23,6 +23,7 @@ mod warnings;
 mod watch;
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use axum::Router;
@@ -46,6 +47,8 @@ pub(crate) struct Server {
     domain: String,
     hosted: Mutex<HashMap<String, Arc<Hosted>>>,
     creations: create::Creations,
+    /// Their package could not be installed, and sandboxes do without it.
+    lacks_charts: AtomicBool,
 }
 
 impl Server {
@@ -56,6 +59,7 @@ impl Server {
             domain,
             hosted: Mutex::default(),
             creations: Default::default(),
+            lacks_charts: false.into(),
         }
     }
 

@@ -218,6 +218,11 @@ impl Sandbox {
     /// Installs a caller's packages, together with those asked for earlier that they do not replace.
     pub(crate) async fn add_packages(&self, requirements: &[String], progress: &Progress) -> Result<()> {
         self.policy().check_packages(requirements)?;
+        self.add_own_packages(requirements, progress).await
+    }
+
+    /// The same for packages that Tideyard itself names, which need no --allow-install.
+    pub(crate) async fn add_own_packages(&self, requirements: &[String], progress: &Progress) -> Result<()> {
         let base = if self.base_packages().0.is_empty() { Arc::default() } else { self.base(true).await? };
         let mut asked = self.python().asked.lock().await;
         let earlier = if asked.is_empty() { self.base_packages().1 } else { &asked[..] };
