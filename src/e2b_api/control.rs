@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde::Deserialize;
 
-use super::create::{narrowing, refuse_reboot};
+use super::create::{narrow, narrowing, refuse_reboot};
 use super::hosted::{DEFAULT_TIMEOUT, Hosted};
 use super::reply::{Refusal, Reply, read_json, read_query};
 use super::{Server, listing};
@@ -138,11 +138,7 @@ fn refuse_resizing(hosted: &Hosted, change: &Change) -> Reply<()> {
 
 /// Replaces the rules for what goes out, and keeps those for what comes in.
 fn update_network(hosted: &Hosted, update: Network) -> Reply<()> {
-    hosted.sandbox.gateway().narrow(narrowing(
-        &update,
-        update.allow_internet_access,
-        hosted.sandbox.policy(),
-    )?);
+    narrow(&hosted.sandbox, narrowing(&update, update.allow_internet_access, hosted.sandbox.policy())?)?;
     let mut asked = lock(&hosted.asked);
     asked.allow_internet_access = update.allow_internet_access;
     let network = asked.network.get_or_insert_default();

@@ -100,10 +100,12 @@ impl Server {
             ErrorCode::SandboxNotRunning => Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => error.into(),
         })?;
-        sandbox.gateway().narrow(narrowing);
         let timeout = asked.timeout.unwrap_or(default_timeout);
         sandbox.keep();
-        let installed = self.await_packages(&sandbox, wants_charts).await;
+        let installed = match narrow(&sandbox, narrowing) {
+            Ok(()) => self.await_packages(&sandbox, wants_charts).await,
+            refused => refused,
+        };
         let hosted = match installed.and_then(|()| Hosted::new(sandbox.clone(), asked, timeout)) {
             Ok(hosted) => Arc::new(hosted),
             Err(error) => {
@@ -189,6 +191,16 @@ pub fn refuse_reboot(keeps_memory: Option<bool>) -> Reply<()> {
         }
         _ => Ok(()),
     }
+}
+
+pub fn narrow(sandbox: &Sandbox, narrowing: Narrowing) -> crate::Result<()> {
+    if sandbox.bypasses_gateway() && narrowing.denies_any() {
+        return Err(ErrorCode::Unsupported
+            .because("this back end lets traffic out by itself, so a sandbox's own network rules cannot be enforced")
+            .advise("with --network-mode proxy they can"));
+    }
+    sandbox.gateway().narrow(narrowing);
+    Ok(())
 }
 
 /// To allow the internet is to allow what the operator does, since older SDKs always ask for it.

@@ -14,8 +14,10 @@ use crate::host::random_hex;
 use crate::policy::network::Host;
 use guard::Guard;
 pub(crate) use guard::Token;
+#[cfg(any(feature = "serve", feature = "wrap"))]
+pub(crate) use guard::text;
 #[cfg(feature = "serve")]
-pub(crate) use guard::{HEALTH_PATH, Site, text};
+pub(crate) use guard::{HEALTH_PATH, Site};
 
 const TOKEN_VARIABLE: &str = "TIDEYARD_TOKEN";
 

@@ -73,6 +73,10 @@ impl Narrowing {
         Ok(this)
     }
 
+    pub fn denies_any(&self) -> bool {
+        !self.denied.is_empty()
+    }
+
     fn denies_all(&self) -> bool {
         let has_all = |ranges: &[IpNet]| ranges.iter().any(|it| it.prefix_len() == 0 && it.addr().is_ipv4());
         has_all(&self.denied) && !has_all(&self.allowed)
