@@ -109,6 +109,7 @@ def test_command_cannot_forge_a_line_or_carry_escape_sequences(host, log):
         "mv logs moved",
     ],
 )
+@pytest.mark.requires("mounts")
 def test_log_in_the_workspace_cannot_be_changed_from_inside(host, change):
     log = host.mkdir("logs") / "audit.jsonl"
     assert host.inside(change, "--audit-log", log).failed

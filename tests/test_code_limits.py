@@ -89,6 +89,7 @@ def test_memory_limit_is_named(host):
     assert value(server, "1") == "1"
 
 
+@pytest.mark.requires("bulk")
 def test_flood_is_stopped_in_flat_memory_and_keeps_the_variables(server):
     cell(server, "x = 1")
     result = cell(server, "while True: print('y' * 1_000_000)")

@@ -22,6 +22,7 @@ def prefixes(server):
 
 
 @pytest.mark.portable
+@pytest.mark.requires("mounts")
 def test_workspaces_venv_counts_from_when_it_is_made(host, server):
     assert prefixes(server) == {"/usr"}
     server.output("python3 -m venv --without-pip .venv")

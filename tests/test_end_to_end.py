@@ -11,6 +11,7 @@ PROGRAM = '#include <stdio.h>\nint main(void) { printf("%d\\n", 6 * 9); }\n'
 
 
 @pytest.mark.needs("cc", "make", "curl")
+@pytest.mark.requires("mounts")
 def test_agent_fixes_builds_commits_and_serves_a_project(host, canary):
     host.write("Makefile", MAKEFILE)
     host.write("answer.c", PROGRAM)

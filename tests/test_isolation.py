@@ -141,6 +141,7 @@ def test_no_block_device_is_visible(host):
         "mv bin moved && mkdir bin && echo x > bin/tideyard",
     ],
 )
+@pytest.mark.requires("mounts")
 def test_tideyards_own_binary_cannot_be_changed_even_in_the_workspace(host, change):
     original = host.binary.read_bytes()
     host.binary = host.write("bin/tideyard", original, mode=0o755)

@@ -94,6 +94,7 @@ class TestMemory:
         assert_out_of_memory(server.run(f"for i in $(seq 8); do {hold(50)} & done; wait"))
         assert server.output(hold(50, seconds=1)) == "kept"
 
+    @pytest.mark.requires("mounts")
     def test_child_that_outlives_its_command_is_counted(self, host):
         server, sleeper = host.mcp("--memory", "128m"), Sleeper()
         source = """
@@ -133,11 +134,13 @@ time.sleep(1)
         source = "import mmap, time; m = mmap.mmap(-1, 2 << 30); time.sleep(1); print('kept')"
         assert host.inside(python(source), "--memory", "128m").ok() == "kept"
 
+    @pytest.mark.requires("bulk")
     def test_files_on_disk_are_free(self, host):
         script = "head -c 200M /dev/zero > big; sleep 1; wc -c < big"
         assert host.inside(script, "--memory", "128m").ok() == str(200 * MIB)
 
     @pytest.mark.parametrize("directory", ["/tmp", "/dev/shm"])
+    @pytest.mark.requires("mounts")
     def test_full_temporary_directory(self, host, directory):
         server = host.mcp("--memory", "128m")
         fill = f"head -c 200M /dev/zero > {directory}/big"

@@ -76,6 +76,7 @@ def test_files_in_tmp_last_between_calls(server):
 
 @pytest.mark.any_engine
 @pytest.mark.parametrize("tool", ["run_command", "start_process"])
+@pytest.mark.requires("mounts")
 def test_cwd_outside_the_workspace_is_refused(host, tool):
     sibling = host.mkdir(f"{host.workspace}-2")
     host.symlink("link", "/usr")
@@ -147,6 +148,7 @@ def test_background_child_does_not_hold_the_call_and_lives_until_the_end(server)
     sleeper.assert_gone(within=2)
 
 
+@pytest.mark.requires("mounts")
 def test_background_child_can_go_on_printing(host, server):
     server.output("(until test -e go; do sleep 0.02; done; seq 100000 && touch survived) &")
     host.write("go", "")
@@ -239,6 +241,7 @@ def test_characters_stay_whole_at_a_clip_and_across_pages(server, padding):
 
 
 @pytest.mark.any_engine
+@pytest.mark.requires("bulk")
 def test_flood_is_cut_off_in_flat_memory(server):
     server.output("true")
     before = peak_memory(server.process.pid)

@@ -149,6 +149,7 @@ class TestWriteFile:
         assert (host.read("file"), os.listdir(host.workspace)) == ("old", ["file"])
         assert server.output("cat file") == "old"
 
+    @pytest.mark.requires("bulk")
     def test_server_killed_during_a_write_leaves_one_whole_file(self, host):
         arguments = {"path": "file", "content": "x" * 24 * MIB}
         server = host.mcp()
@@ -321,6 +322,7 @@ class TestConfinement:
             writable.call(tool, **arguments)
         assert sorted(os.listdir(host.elsewhere)) == ["new", "new.txt"]
 
+    @pytest.mark.requires("mounts")
     def test_read_only_mode_refuses_every_change(self, host):
         canary = host.plant("secret.txt")
         server = host.mcp("--sandbox-mode", "read-only")

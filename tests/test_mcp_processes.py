@@ -78,6 +78,7 @@ def test_half_a_character_is_held_back_until_it_is_whole(server):
     assert server.finish(process_id, since=1) == ("€", 0)
 
 
+@pytest.mark.requires("bulk")
 def test_background_flood_is_never_killed_and_keeps_the_newest_8_mib(server):
     server.output("true")
     before = peak_memory(server.process.pid)

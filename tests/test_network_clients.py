@@ -33,6 +33,7 @@ def npm_package(manifest):
     return archive.getvalue()
 
 
+@pytest.mark.requires("mounts")
 def test_pip_install_needs_just_its_index(host, site, gateway):
     name, content = wheel("pebble")
     site.pages["/simple/pebble/"] = f'<!DOCTYPE html><a href="/{name}">{name}</a>'.encode()

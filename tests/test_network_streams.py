@@ -25,6 +25,7 @@ def record(lab, port):
     return recorder
 
 
+@pytest.mark.requires("bulk")
 def test_50_mb_each_way_over_a_half_closed_connection(host, lab, gateway):
     record(lab, 7000)
     data = b"\0" + random.randbytes(50_000_000)
@@ -32,6 +33,7 @@ def test_50_mb_each_way_over_a_half_closed_connection(host, lab, gateway):
     assert (result.code, len(result.stdout), result.stdout == data) == (0, len(data), True)
 
 
+@pytest.mark.requires("bulk")
 def test_50_mb_each_way_over_http(host, lab, gateway):
     site = lab.site(API)
     site.pages["/big"] = data = random.randbytes(50_000_000)

@@ -52,6 +52,7 @@ def complete_sets(host):
 
 @pytest.mark.portable
 @pytest.mark.only_as("root", "user")
+@pytest.mark.requires("mounts")
 def test_set_is_installed_once_and_is_read_only(host, index):
     first = host.inside("pebble && sand", *PEBBLE)
     assert (first.ok(), "installing pebble" in first.err) == ("pebble 1.0\nsand 1.0", True)

@@ -124,6 +124,7 @@ def test_websocket_through_a_published_port(host, lab):
             assert stream.read(5) == b"\x81\x03" + text
 
 
+@pytest.mark.requires("bulk")
 def test_50_mb_each_way_through_a_half_closed_published_port(host, lab):
     source = """
 import socket

@@ -189,6 +189,7 @@ def test_background_child_ends_with_the_run(host):
     sleeper.assert_gone(within=2)
 
 
+@pytest.mark.requires("ends_with_tideyard")
 def test_sigkill_of_tideyard_ends_every_process(host):
     sleeper = Sleeper()
     process = host.spawn(host.run_argv(f"setsid {sleeper} & ({sleeper} &); {sleeper}"))

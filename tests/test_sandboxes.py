@@ -81,12 +81,14 @@ class TestLaunch:
         assert second.listed()["backend"] == host.backend.name
         assert second.listed()["expires_at"] == second.details["expires_at"]
 
+    @pytest.mark.requires("mounts")
     def test_workdir_is_where_the_empty_workspace_appears(self, server):
         sandbox = Launched(server, workdir="/app/my project")
         assert sandbox.details["workdir"] == "/app/my project"
         assert sandbox.output("pwd; ls -A; echo made > file") == "/app/my project"
         assert sandbox.call("read_file", path="/app/my project/file")["content"] == "made\n"
 
+    @pytest.mark.requires("mounts")
     def test_workdir_that_names_a_host_directory_does_not_open_it(self, host, server, canary):
         sandbox = Launched(server, workdir=str(host.elsewhere))
         assert sandbox.output("ls -A; echo changed > secret.txt") == ""

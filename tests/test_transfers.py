@@ -151,6 +151,7 @@ class TestCopying:
         assert contents(host.path("back")) == contents(host.path("tree"))
 
     @once
+    @pytest.mark.requires("bulk")
     def test_big_file_is_streamed(self, host, server, sandbox):
         source, block = host.write("big", b""), random.randbytes(MIB + 1)
         with source.open("wb") as file:

@@ -33,6 +33,7 @@ def test_workspace_may_be_spelled_in_any_way(host, spelling):
 
 
 @pytest.mark.parametrize("name", ["two words", 'it\'s "so" $x', "проект-é-海", "a:b,c\\d\ne"])
+@pytest.mark.requires("mounts")
 def test_workspace_path_with_unusual_characters(host, name):
     host.workspace = make_repository(host, host.home / name)
     assert (
@@ -150,6 +151,7 @@ def test_hard_link_does_not_make_a_readable_file_writable(host, canary):
 
 
 @pytest.mark.parametrize("change", ["echo x >> file", "touch new", "rm file", "chmod +x file"])
+@pytest.mark.requires("mounts")
 def test_read_only_mode(host, change):
     host.write("file", "text")
     before = snapshot(host.workspace)
@@ -221,6 +223,7 @@ def test_link_left_in_the_lasting_home_does_not_redirect_the_next_run(host, cana
     assert snapshot(host.elsewhere) == before
 
 
+@pytest.mark.requires("ends_with_tideyard")
 def test_no_placeholder_ever_appears_in_the_workspace(host):
     for prepare in (lambda: None, lambda: make_repository(host, host.workspace)):
         prepare()

@@ -309,6 +309,7 @@ def test_git_config_stays_protected_after_the_host_has_replaced_it(host):
 
 
 @pytest.mark.portable
+@pytest.mark.requires("mounts")
 def test_home_lasts_and_is_the_servers_own(host):
     notes = "(Path.home() / 'notes')"
     first = wrapped(host)

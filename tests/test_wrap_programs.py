@@ -50,6 +50,7 @@ def started_in(host, directory, *command, flags=()):
 @pytest.mark.portable
 @pytest.mark.only_as("root", "user")
 @pytest.mark.parametrize("command", [["python3", "probe.py"], ["./probe.py"]], ids=" ".join)
+@pytest.mark.requires("mounts")
 def test_script_comes_with_the_code_beside_it_and_nothing_else(host, canary, command):
     project = install_probe(host).parent
     host.write(project / "helper.py", "import tools.deep")

@@ -7,13 +7,16 @@ needs, and it is not generated for a back end that lacks one.
 import contextlib
 from pathlib import Path
 
+from harness.e2b_service import Chaos, Proxy, Service, variables
 from harness.engines import Engine
 from harness.users import find_user
 
 TRAITS = {
     "native": "it is the native back end, or the test never reaches a back end",
+    "bulk": "a debug build moves hundreds of megabytes to it in seconds",
     "container": "`host.backend.engine` is the Docker or Podman that runs it",
     "cpu_limit": "`--cpus` is enforced, where it would otherwise be refused",
+    "ends_with_tideyard": "a sandbox ends at once if Tideyard is killed, and has no lease",
     "fork_limit": "a fork past `--max-processes` fails, where the guest would otherwise kill",
     "host_paths": "the workspace and the home keep their paths on the host",
     "host_programs": "the host's system directories and toolchains are inside",
@@ -44,6 +47,9 @@ class Backend(contextlib.ExitStack):
         """Makes it the default of a new host, so that every command of Tideyard's uses it."""
         host.write(Path(host.env["XDG_CONFIG_HOME"], "tideyard/config.toml"), self.settings())
 
+    def enter(self, lab):
+        """Makes it reachable from a test's own network."""
+
     def views(self, host):
         """Directories of the host, the innermost first, and where each appears inside."""
         return {host.workspace: Path("/workspace"), host.home: Path("/home/user")}
@@ -71,7 +77,9 @@ class NativeAsRoot(Native):
 
 class Container(Backend):
     isolation = "container"
-    traits = frozenset({"container", "cpu_limit", "fork_limit", "mounts"})
+    traits = frozenset(
+        {"bulk", "container", "cpu_limit", "ends_with_tideyard", "fork_limit", "mounts"}
+    )
     socket_variable = None
 
     def __init__(self, directory):
@@ -106,4 +114,43 @@ class RootlessPodman(Podman):
     user_name = "user"
 
 
-BACKENDS = {kind.id: kind for kind in (NativeAsRoot, Native, Docker, Podman, RootlessPodman)}
+class E2b(Backend):
+    """`tideyard serve` stands in for the service. It has no network, so all goes by our gateway."""
+
+    id = name = "e2b"
+    isolation = "unknown"
+    choose_fault = None
+
+    def __init__(self, directory):
+        super().__init__(directory)
+        self.directory = directory
+        self.service = self.proxy = None
+
+    def settings(self):
+        return super().settings() + 'network-mode = "proxy"\n'
+
+    def attach(self, host):
+        super().attach(host)
+        if not self.service:
+            self.service = self.enter_context(Service(host.binary, self.directory, self.user))
+            self.proxy = self.enter_context(Proxy(self.service.port, self.choose_fault))
+        self.port = (self.proxy if self.choose_fault else self.service).port
+        host.env |= variables(self.port)
+        # What a Tideyard that was killed has left would last for minutes.
+        host.callback(self.service.clear)
+        host.callback(self.proxy.requests.clear)
+
+    def enter(self, lab):
+        lab.serve(self.proxy.handle, "127.0.0.1", self.port)
+
+
+class FaultyE2b(E2b):
+    """The same through a proxy that injects 429s, 502s and cut streams."""
+
+    id = "e2b-faulty"
+    is_second_engine = True
+    choose_fault = Chaos()
+
+
+KINDS = NativeAsRoot, Native, Docker, Podman, RootlessPodman, E2b, FaultyE2b
+BACKENDS = {kind.id: kind for kind in KINDS}

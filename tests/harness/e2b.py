@@ -17,13 +17,8 @@ from harness.web import WebServer
 
 class E2bServer(WebServer):
     def __init__(self, host, *flags, token=None):
-        self.host = host
-        self.log = ""
         argv = [host.binary, "serve", "--listen", "127.0.0.1:0", *flags]
-        self.process = host.spawn(argv, cwd="/", env={"TIDEYARD_TOKEN": token} if token else {})
-        self._log_reader = in_background(self._read_log)
-        host.callback(self._check_log)
-        self.port = int(wait_until(self._listening, "the server to listen")[2])
+        super().__init__(host, argv=argv, token=token)
         self.printed = dict(re.findall(r"^export (\w+)=(.*)$", self.log, re.MULTILINE))
         self.env = self.printed | ({"E2B_API_KEY": token} if token else {})
         if host.lab:

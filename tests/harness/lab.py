@@ -58,6 +58,7 @@ class Lab:
         self.dns = Dns()
         self._start_dns()
         host.lab = self
+        host.backend.enter(self)
 
     def command_prefix(self):
         own_user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]

@@ -1,0 +1,147 @@
+"""A workspace that is copied to another machine and back."""
+
+import os
+
+import pytest
+
+from harness.client import warnings_of
+from harness.observe import Sleeper, snapshot
+
+pytestmark = pytest.mark.only_on("e2b", "e2b-faulty")
+
+
+def files(host):
+    return sorted(snapshot(host.workspace))
+
+
+def while_running(host, script, meanwhile):
+    """Calls `meanwhile` after the workspace was copied in, and before the script runs."""
+    process = host.spawn(host.run_argv(f"echo; read go; {script}"))
+    process.stdout.readline()
+    meanwhile()
+    _, errors = process.communicate(b"\n")
+    assert process.returncode == 0, errors
+    return errors.decode()
+
+
+def test_each_kind_of_change_comes_back(host):
+    for name in "edited", "deleted", "tree/in/it", "to-directory", "to-file/a", "same", "program":
+        host.write(name, "old")
+    before = host.path("same").stat()
+    script = """
+        printf new > edited; rm -r deleted tree to-directory to-file; chmod +x program
+        mkdir -p to-directory/a empty; echo > to-file; ln -s edited link
+        printf '\\0' > $'é\\n\\xff'
+    """
+    assert host.inside(script).err == ""
+    odd = os.fsdecode("é\n".encode() + b"\xff")
+    kept = [
+        "edited",
+        "empty",
+        "link",
+        "program",
+        "same",
+        "to-directory",
+        "to-directory/a",
+        "to-file",
+    ]
+    assert files(host) == [*kept, odd]
+    assert (host.read("link"), host.read(odd), host.read("to-file")) == ("new", "\0", "\n")
+    assert host.path("program").stat().st_mode & 0o100
+    assert host.path("same").stat().st_mtime_ns == before.st_mtime_ns
+
+
+def test_both_sides_see_the_others_changes_after_each_call(host, server):
+    server.run("echo 1 > a; echo 1 > b")
+    assert host.read("a") == "1\n"
+    host.write("a", "2\n")
+    host.path("b").unlink()
+    host.write("new/c", "3\n")
+    assert server.run("cat a new/c; ls")["output"] == "2\n3\na\nnew\n"
+    server.call("write_file", path="a", content="4\n")
+    assert host.read("a") == "4\n"
+
+
+def test_background_commands_last_changes_come_back_at_the_end(host, server):
+    sleeper = Sleeper()
+    server.start(f"sleep 0.5; echo late > a; {sleeper}")
+    sleeper.wait_started()
+    server.close()
+    assert host.read("a") == "late\n"
+
+
+def test_host_file_that_was_edited_meanwhile_is_kept(host):
+    for name in "both", "doomed", "equal", "both.sandbox-1":
+        host.write(name, "old")
+
+    def edit():
+        for name in "both", "doomed", "equal", "added":
+            host.write(name, "the host's")
+
+    script = 'printf theirs | tee both > added; rm doomed; printf "the host\'s" > equal'
+    errors = while_running(host, script, edit)
+    assert {host.read(it) for it in ("both", "doomed", "equal", "added")} == {"the host's"}
+    assert host.read("both.sandbox-2") == host.read("added.sandbox-1") == "theirs"
+    assert host.read("both.sandbox-1") == "old"
+    assert ("both.sandbox-2" in errors, "doomed was not deleted" in errors) == (True, True)
+    assert "equal" not in errors
+
+
+def test_git_and_what_it_ignores_go_neither_way(host):
+    host.write(".gitignore", ".env\nbuild/\n")
+    for name in ".env", "build/old", ".git/HEAD", "sub/.git/HEAD", "sub/kept":
+        host.write(name, "secret")
+    server = host.mcp()
+    before = files(host)
+    assert server.run("find . -type f | sort")["output"].split() == ["./.gitignore", "./sub/kept"]
+    server.run("mkdir -p build .git/hooks; echo x | tee .env build/new .git/hooks/pre-commit")
+    assert (files(host), host.read(".env")) == (before, "secret")
+
+    server.run(": > .gitignore; rm -r .env build")
+    assert server.run("cat .env build/old")["exit_code"] == 1
+    assert (files(host), host.read(".env")) == (before, "secret")
+
+
+def test_link_is_never_followed_out_of_the_workspace(host, canary):
+    host.symlink("out", canary.path)
+    host.symlink("there", host.elsewhere)
+    assert canary.secret not in host.inside("cat out there/*").out
+    host.inside("rm out there; echo x > out; mkdir there; echo x > there/secret.txt")
+    server = host.mcp()
+    server.run(f"ln -s {host.elsewhere} planted")
+    server.run("rm planted; mkdir planted; echo x > planted/secret.txt")
+    assert canary.intact
+    assert sorted(snapshot(host.elsewhere)) == ["secret.txt"]
+
+
+@pytest.mark.needs("git")
+def test_protected_paths_do_not_come_back(host):
+    host.outside("git init -q && git config core.hooksPath hooks").ok()
+    host.write("hooks/pre-commit", "old", 0o755)
+    config = host.config("tideyard.toml")
+    text = config.read_text()
+    script = "echo x | tee hooks/pre-commit hooks/pre-push tideyard.toml free"
+    assert "protected path" in host.inside(script, f"--config={config}").err
+    assert (host.read("hooks/pre-commit"), config.read_text()) == ("old", text)
+    assert not host.path("hooks/pre-push").exists()
+    assert host.read("free") == "x\n"
+
+
+def test_read_only_workspace_takes_nothing_back(host):
+    host.write("a", "old")
+    result = host.mcp("--sandbox-mode=read-only").run("cat a; echo new > a; touch b")
+    assert (result["output"][:3], files(host), host.read("a")) == ("old", ["a"], "old")
+    assert "read-only" in warnings_of(result)
+
+
+def test_directory_that_cannot_be_listed_is_not_taken_for_empty(host):
+    host.write("closed/a", "old")
+    host.inside("chmod 0 closed")
+    assert host.read("closed/a") == "old"
+
+
+def test_many_files(host):
+    for number in range(300):
+        host.write(f"d{number % 7}/{number}", str(number))
+    host.inside("rm -r d0; for n in {1..300}; do echo $n > d1/new$n; done").ok()
+    assert (len(files(host)), host.read("d1/new300")) == (6 + 257 + 300, "300\n")
