@@ -123,6 +123,12 @@ def test_address_that_cannot_be_used_is_named(host, url):
     assert_nothing_runs(host, "docker_host")
 
 
+def test_printed_config_leads_a_desktop_client_to_the_same_engine(host, engine):
+    printed = host.tideyard("mcp", "--backend", host.backend.name, "--print-config").ok()
+    (entry,) = json.loads(printed)["mcpServers"].values()
+    assert entry["env"][host.backend.socket_variable] == engine.url
+
+
 def test_doctor_says_whether_the_engine_answers(host):
     def check():
         checks = json.loads(host.tideyard("doctor", "--json").out)["checks"]

@@ -162,9 +162,10 @@ class TestCredentials:
         host.outside(["docker-credential-vault"]).ok()
         assert marker.exists()
 
-    def test_build_pulls_its_base_with_them(self, host, image, word):
+    @pytest.mark.parametrize("start", ["FROM {}", "ARG BASE={}\nFROM $BASE"], ids=["name", "arg"])
+    def test_build_pulls_its_base_with_them(self, host, image, word, start):
         host.write(host.home / ".docker/config.json", logins())
-        flags = template(host, f"FROM {image}\nRUN cp /word /copy\n")
+        flags = template(host, f"{start.format(image)}\nRUN cp /word /copy\n")
         assert host.inside(["cat", "/copy"], *flags).ok() == word
 
 
@@ -198,6 +199,22 @@ class TestContainerfile:
         for text in ("one", "two"):
             host.write(host.elsewhere / "image/data", text)
             assert host.inside(["cat", "/data"], *flags).ok() == text
+
+    @pytest.mark.parametrize(
+        ("rules", "copied"),
+        [
+            ("./secret\nbuild\nContainerfile\n", ["src/build/b", "src/c.log"]),
+            ("*\n!src\n**/*.log\n", ["src/build/b"]),
+        ],
+        ids=["anchored", "exception"],
+    )
+    def test_dockerignore_means_what_it_does_to_docker(self, host, base, rules, copied):
+        for name in ("secret", "build/a", "src/build/b", "src/c.log"):
+            host.write(host.elsewhere / "image" / name, "")
+        host.write(host.elsewhere / "image/.dockerignore", rules)
+        flags = template(host, f"{base}COPY . /app/\n")
+        found = host.inside(["find", "/app", "-type", "f"], *flags).ok().split()
+        assert sorted(found) == [f"/app/{name}" for name in copied]
 
     def test_new_base_image_rebuilds(self, host, engine, word):
         flags = template(host, f"FROM localhost/{word}:1\nRUN cp /word /copy\n")
@@ -258,6 +275,11 @@ class TestContainerfile:
         flags = template(host, base, directory=host.workspace)
         host.tideyard("run", *flags, "--", "sh", "-c", "echo RUN true >> Containerfile; touch ran")
         assert (host.read("Containerfile"), host.path("ran").exists()) == (base, True)
+
+    def test_context_that_a_sandbox_can_write_is_refused(self, host, base):
+        flags = template(host, f"{base}COPY . /app/\n")
+        assert "image" in refusal(host, *flags, "--writable-root", host.elsewhere / "image")
+        host.inside(["ls", "/app/Containerfile"], *flags).ok()
 
     def test_link_in_the_context_brings_in_nothing_of_the_hosts(self, host, base, canary):
         host.symlink(host.elsewhere / "image/link", canary.path)

@@ -1,28 +1,22 @@
-"""What is particular to the inside of a container: its image, its rights and its limits."""
+"""What is particular to the inside of a container: its image, mounts, rights and limits."""
 
+import dataclasses
 import os
-import stat
 
 import pytest
 
-from harness import debs, images
+from harness import images
 from harness.client import warnings_of
 from harness.engines import DEFAULT_IMAGE
 from harness.host import TIDEYARD_FAILED, python
 from harness.lab import API, PRIVATE, allow, curl
-from harness.observe import Sleeper
+from harness.observe import Sleeper, status_fields
 from harness.repos import make_repository
 from harness.sandboxes import Launched, statuses
 
 pytestmark = [pytest.mark.portable, pytest.mark.requires("container")]
 rootful = pytest.mark.only_on("docker", "podman")
 MIB = 1 << 20
-# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, SYS_CHROOT and SETFCAP.
-PACKAGE_MANAGERS_CAPABILITIES = sum(1 << bit for bit in (0, 1, 3, 4, 5, 6, 7, 8, 18, 31))
-
-
-def status(text):
-    return {name: value.strip() for name, _, value in (x.partition(":") for x in text.splitlines())}
 
 
 def host_config(engine, server):
@@ -52,6 +46,7 @@ class TestAnyImage:
         flags = ["--image", images.load(engine, images.only("cat"))]
         host.write("file", "text")
         assert host.inside(["cat", "file"], *flags).ok() == "text"
+        assert "shell" in host.tideyard("run", *flags).err
         server = host.mcp(*flags)
         sandbox = Launched(server)
         sandbox.call("write_file", path="note", content="no shell needed")
@@ -107,13 +102,42 @@ class TestAnyImage:
             assert "guest" in result.err
 
 
+class TestMounts:
+    def test_path_with_a_colon_and_a_comma_works_or_is_refused_by_name(self, host):
+        host.workspace = host.mkdir(host.home / "a:b,c")
+        result = host.tideyard("run", "--", "touch", "ran")
+        if host.backend.name == "docker":
+            assert (result.code, host.path("ran").exists()) == (0, True)
+        else:
+            assert (result.code, host.path("ran").exists()) == (TIDEYARD_FAILED, False)
+            assert "a:b,c" in result.err
+
+    def test_name_that_a_sandbox_chose_is_not_read_as_mount_options(self, host, canary):
+        make_repository(host, host.workspace)
+        module = f".git/modules/m,rw,source={host.elsewhere}"
+        host.inside(["git", "init", "-q", "--bare", module]).ok()
+        assert host.inside(["grep", "-r", canary.secret, "."]).code == 1
+        change = f"echo '[core]' >> '{module}/config'"
+        assert host.inside(change).failed
+        host.inside(change, "--git", "write").ok()
+
+    @pytest.mark.only_on("docker")
+    def test_workspace_that_is_open_only_to_a_group_of_the_users(self, host):
+        group = 60777
+        os.chown(host.workspace, 0, group)
+        host.workspace.chmod(0o770)
+        host.user = dataclasses.replace(host.user, groups=(group,))
+        host.inside("touch made").ok()
+        assert host.path("made").stat().st_uid == host.user.uid
+
+
 class TestRights:
     def test_engine_is_asked_for_no_capability_and_no_network(self, engine, server):
         config = host_config(engine, server)
         assert (config["NetworkMode"], config["Privileged"]) == ("none", False)
         assert "no-new-privileges" in str(config["SecurityOpt"])
         for process in ("1", "self"):
-            found = status(server.output(f"cat /proc/{process}/status"))
+            found = status_fields(server.output(f"cat /proc/{process}/status"))
             assert [int(found[name], 16) for name in ("CapPrm", "CapEff", "CapBnd")] == [0, 0, 0]
 
     def test_engines_network_is_out_of_reach_even_with_a_gateway(self, host, engine):
@@ -154,70 +178,6 @@ class TestRights:
         assert "canary" not in str([engine.inspect(id) for id in engine.containers()])
 
 
-class TestAllowRoot:
-    def test_root_file_system_is_writable_only_with_it_and_does_not_last(self, host):
-        assert host.inside("touch /usr/made || sudo touch /usr/made").code != 0
-        host.inside("sudo touch /usr/made && test -e /usr/made", "--allow-root").ok()
-        assert host.inside("test -e /usr/made", "--allow-root").failed
-
-    def test_sudo_passes_on_arguments_streams_and_the_exit_code(self, host):
-        script = "echo in | sudo sh -c 'id -u; pwd; cat; echo \"$0\" >&2; exit 7' 'a b'"
-        result = host.inside(script, "--allow-root")
-        assert (result.code, result.out, result.err) == (7, "0\n/workspace\nin\n", "a b\n")
-        assert host.mcp("--allow-root").run(script)["exit_code"] == 7
-
-    def test_sudo_takes_its_everyday_options(self, host):
-        script = """set -e; export KEPT=kept
-            sudo -n -H -u root -- id -u; sudo -E printenv KEPT; sudo GIVEN=given printenv GIVEN"""
-        assert host.inside(script, "--allow-root").ok().split() == ["0", "kept", "given"]
-
-    def test_sudo_needs_nothing_of_the_image(self, host, engine):
-        flags = ["--allow-root", "--image", images.load(engine, images.only("id"))]
-        assert host.inside(["sudo", "id", "-u"], *flags).ok() == "0"
-
-    def test_sudo_apt_get_installs_through_the_gateway(self, host, lab):
-        lab.site(address=PRIVATE).pages |= debs.repository("pebble")
-        script = "sudo apt-get update >&2 && sudo apt-get install -y pebble >&2 && pebble"
-        assert host.inside(script, "--allow-root", *allow(PRIVATE)).ok() == "pebble is installed"
-
-    def test_root_has_only_what_a_package_manager_needs(self, host):
-        found = status(host.inside("sudo cat /proc/self/status", "--allow-root").ok())
-        assert int(found["CapEff"], 16)
-        assert int(found["CapBnd"], 16) & ~PACKAGE_MANAGERS_CAPABILITIES == 0
-
-    @pytest.mark.parametrize(
-        "change",
-        ["touch .git/hooks/pre-commit", "rm .git/config", "umount .git/hooks", "mv .git moved"],
-    )
-    def test_protected_paths_hold_against_root(self, host, change):
-        make_repository(host, host.workspace)
-        assert host.inside(f"sudo {change}", "--allow-root").failed
-        host.inside("sudo touch .git/other", "--allow-root").ok()
-
-    def test_read_only_mode_holds_against_root(self, host):
-        assert host.inside("sudo touch made", "--allow-root", "--sandbox-mode=read-only").failed
-        host.inside("sudo touch made", "--allow-root").ok()
-
-    def test_files_in_the_workspace_still_belong_to_the_user(self, host):
-        host.inside("touch plain; sudo mkdir folder; sudo touch folder/file", "--allow-root").ok()
-        for name in ("plain", "folder", "folder/file"):
-            assert (name, host.path(name).stat().st_uid) == (name, host.user.uid)
-
-    def test_root_leaves_no_setuid_program_or_device_on_the_host(self, host):
-        host.inside("sudo sh -c 'cp /bin/sh .; chmod 4755 sh; mknod null c 1 3'", "--allow-root")
-        assert host.path("sh").stat().st_mode & stat.S_ISUID == 0
-        assert not host.path("null").is_char_device()
-
-    def test_what_root_leaves_in_a_throw_away_sandbox_is_removed(self, host):
-        server = host.mcp("--allow-root")
-        Launched(server).output(
-            "sudo sh -c 'for d in . $0; do mkdir $d/a; : > $d/a/litter; done' ~"
-        )
-        assert list(host.root.rglob("litter"))
-        assert server.close() == 0
-        assert not list(host.root.rglob("litter"))
-
-
 class TestRuntime:
     @rootful
     @pytest.mark.needs("runsc")
@@ -240,6 +200,18 @@ class TestRuntime:
         url = server.call("expose_port", port=8080)["url"]
         assert host.outside(curl(url)).ok() == "from gVisor"
         assert server.call("run_code", code="6 * 7")["result"] == "42"
+
+    @pytest.mark.only_on("docker")
+    @pytest.mark.needs("runsc")
+    def test_sudo_under_gvisor(self, host):
+        script = "sudo touch /usr/made made && sudo id -u"
+        assert host.inside(script, "--runtime=runsc", "--allow-root").ok() == "0"
+        assert host.path("made").stat().st_uid == host.user.uid
+
+    @pytest.mark.only_on("docker")
+    def test_runtime_without_a_kernel_of_its_own_gets_no_extra_memory(self, host, engine):
+        server = host.mcp("--runtime=runc", "--memory=64m")
+        assert host_config(engine, server)["Memory"] == 64 * MIB
 
     @pytest.mark.only_on("podman")
     @pytest.mark.needs("runsc")

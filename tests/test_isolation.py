@@ -9,7 +9,7 @@ import stat
 import pytest
 
 from harness.host import probe, python
-from harness.observe import Sleeper, snapshot
+from harness.observe import Sleeper, snapshot, status_fields
 from harness.users import SPARE_ID
 
 pytestmark = pytest.mark.portable
@@ -115,8 +115,7 @@ def test_namespace_is_the_sandboxs_own(host, kind):
 
 
 def test_no_privilege_is_left_or_can_be_gained(host):
-    lines = host.inside(["cat", "/proc/self/status"]).ok().splitlines()
-    status = {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    status = status_fields(host.inside(["cat", "/proc/self/status"]).ok())
     assert [int(status[name], 16) for name in ("CapPrm", "CapEff", "CapAmb")] == [0, 0, 0]
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
 

@@ -91,7 +91,13 @@ class TestMemory:
 
     def test_many_processes_that_each_fit(self, host):
         server = host.mcp("--memory", "128m")
-        assert_out_of_memory(server.run(f"for i in $(seq 8); do {hold(50)} & done; wait"))
+        result = server.run(f"for i in $(seq 8); do {hold(50, seconds=10)} & done; wait")
+        if "container" in host.backend.traits and "killed" not in result:
+            # A cgroup kills single processes, and leaves the shell above them.
+            assert result["output"].count("kept\n") <= 2
+            assert "--memory" in warnings_of(result)
+        else:
+            assert_out_of_memory(result)
         assert server.output(hold(50, seconds=1)) == "kept"
 
     @pytest.mark.requires("mounts")

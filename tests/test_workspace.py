@@ -32,8 +32,10 @@ def test_workspace_may_be_spelled_in_any_way(host, spelling):
     assert host.inside(["cat", "here.txt"], "--workspace", spelling, cwd=host.home).ok() == "here"
 
 
-@pytest.mark.parametrize("name", ["two words", 'it\'s "so" $x', "проект-é-海", "a:b,c\\d\ne"])
 @pytest.mark.requires("mounts")
+@pytest.mark.parametrize(
+    "name", ["two words", 'it\'s "so" $x', "проект-é-海", "a:b", "a,b=c\\d\ne"]
+)
 def test_workspace_path_with_unusual_characters(host, name):
     host.workspace = make_repository(host, host.home / name)
     assert (

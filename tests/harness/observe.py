@@ -49,6 +49,12 @@ def children(pid):
     return [int(child) for path in lists for child in path.read_text().split()]
 
 
+def status_fields(text):
+    """What a /proc/PID/status says."""
+    fields = (line.partition(":") for line in text.splitlines())
+    return {name: value.strip() for name, _, value in fields}
+
+
 def peak_memory(pid):
     """The most that a process has had resident, in bytes."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()

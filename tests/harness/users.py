@@ -14,6 +14,7 @@ SPARE_ID = 60123
 class User:
     uid: int
     gid: int
+    groups: tuple = ()
 
     @property
     def is_current(self):
@@ -22,13 +23,14 @@ class User:
     def popen_arguments(self):
         if self.is_current:
             return {}
-        return {"user": self.uid, "group": self.gid, "extra_groups": []}
+        return {"user": self.uid, "group": self.gid, "extra_groups": self.groups}
 
     def command_prefix(self):
         """Becomes this user, for launchers that cannot take `popen_arguments`."""
         if self.is_current:
             return []
-        return ["setpriv", f"--reuid={self.uid}", f"--regid={self.gid}", "--clear-groups"]
+        groups = f"--groups={','.join(map(str, self.groups))}" if self.groups else "--clear-groups"
+        return ["setpriv", f"--reuid={self.uid}", f"--regid={self.gid}", groups]
 
     def own(self, path):
         os.lchown(path, self.uid, self.gid)
