@@ -212,6 +212,13 @@ def test_printing_for_http_gives_each_servers_url(host):
     }
 
 
+def test_engines_address_is_printed_for_the_servers_that_need_it(host):
+    file = save(host, {"a": probe(host), "b": probe(host, sandbox={"backend": "docker"})})
+    engine = f"unix://{host.root}/docker.sock"
+    servers = printed(host, file, env={"DOCKER_HOST": engine})[0]["mcpServers"]
+    assert [it["env"].get("DOCKER_HOST") for it in servers.values()] == [None, engine]
+
+
 def test_one_command_can_be_printed_too(host):
     script = install_probe(host)
     result = host.tideyard("wrap", "--print-config", "--", "python3", "probe.py", cwd=script.parent)

@@ -63,7 +63,7 @@ use tool_filter::ToolFilter;
 #[derive(Clone)]
 #[must_use]
 pub struct Server {
-    policy: Policy,
+    pub(crate) policy: Policy,
     command: Command,
     name: Option<String>,
     /// Where the command's relative paths start on the host, if not in our own directory.

@@ -10,10 +10,10 @@ use super::entry::{Entry, Kind, is_wrapped};
 use super::environment::PREFIX;
 use super::file::{File, REMOTE};
 use super::{Args, Plan, ServerFlags, absolute, listen};
-use crate::cli::mcp::client_config::{LOCATIONS, over_http, text};
+use crate::cli::mcp::client_config::{BACKEND_LOCATIONS, LOCATIONS, over_http, text};
 use crate::cli::{own_path, say};
 use crate::error::{Error, Result};
-use crate::policy::{Settings, paths};
+use crate::policy::{Backend, Settings, paths};
 
 /// A flag's name, and its value unless it takes none.
 type Flag = (String, Option<String>);
@@ -29,7 +29,7 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
         suggest_roots(&server);
         let entry = match args.http.listen {
             Some(address) => over_http(address, &args.http)?,
-            None => over_stdio(given_flags()?, words, Vec::new())?.into(),
+            None => over_stdio(given_flags()?, words, Vec::new(), server.policy.backend)?.into(),
         };
         return Ok(json!({"mcpServers": {server.label(): entry}}));
     };
@@ -63,9 +63,13 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
 
 fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     // A mistake is reported now, but the editor's variables are left for the editor.
-    entry.flags(|text| Ok(text.into()))?;
+    let (_, settings) = entry.flags(|text| Ok(text.into()))?;
+    let mut backend = args.settings.backend.or(settings.backend).unwrap_or_default();
     match entry.plan().and_then(|plan| plan.under(args).into_server(&[])) {
-        Ok(server) => suggest_roots(&server),
+        Ok(server) => {
+            backend = server.policy.backend;
+            suggest_roots(&server);
+        }
         Err(_) if entry.value.to_string().contains("${") => {}
         Err(error) => say(format!("warning: {}", entry.fault(error))),
     }
@@ -101,16 +105,17 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
         }
     }
     flags.extend(given);
-    over_stdio(flags, entry.words()?, entry.variables()?)
+    over_stdio(flags, entry.words()?, entry.variables()?, backend)
 }
 
 fn over_stdio(
     flags: Vec<Flag>,
     command: Vec<String>,
     own: Vec<(String, String)>,
+    backend: Backend,
 ) -> Result<Map<String, Value>> {
     let (mut words, mut env) = (vec!["wrap".to_owned()], Map::new());
-    for name in LOCATIONS {
+    for name in LOCATIONS.iter().chain(BACKEND_LOCATIONS.iter().filter(|_| backend != Backend::Native)) {
         env.extend(std::env::var_os(name).map(text).transpose()?.map(|value| ((*name).into(), value.into())));
     }
     let mut hand_over = |name: &str, value: String| env.insert(format!("{PREFIX}{name}"), value.into());
