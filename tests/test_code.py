@@ -181,7 +181,16 @@ def test_large_cell_arrives_whole(server):
 def test_shell_lines_and_the_usual_magics(server):
     result = cell(server, "%matplotlib inline\nfor n in 1, 2:\n    !echo hi\n'''\n!kept'''")
     assert (result["stdout"], result["result"]) == ("hi\nhi\n", "'\\n!kept'")
-    assert cell(server, "%timeit 1")["error"]["name"] == "SyntaxError"
+    assert cell(server, "!n=s; echo {n} $n ${n} {m} $USER")["stdout"] == "2 2 s {m} user\n"
+    assert "exited with 3" in cell(server, "!exit 3")["stderr"]
+    for unknown in ("%timeit 1", "%%bash\necho hi", "y = !ls"):
+        assert "only !command" in cell(server, unknown)["error"]["value"]
+
+
+def test_module_that_a_call_rewrites_is_imported_anew(server):
+    for fresh in (False, True):
+        for n in "123":
+            assert value(server, "import m; m.V", files={"m.py": f"V={n}"}, fresh=fresh) == n
 
 
 def test_display_and_objects_that_draw_themselves(server):
@@ -199,6 +208,8 @@ def test_text_form(server):
         return text_of(server.begin("run_code", {"code": code}).request.result())
 
     assert (text("1 + 1"), text("x = 1")) == ("2", "[no output]")
+    late = server.begin("run_code", {"code": "while True: pass", "timeout_seconds": 0.2})
+    assert "variables are kept" in text_of(late.request.result())
     noisy = "import sys; print('a'); print('b', file=sys.stderr); 3"
     assert text(noisy) == "a\n[stderr]\nb\n[result]\n3"
     assert text("print('a'); 1 / 0").startswith("a\nTraceback")

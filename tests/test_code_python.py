@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.client import warnings_of
 from harness.code import cell, value
 from harness.index import Index, wheel
 from harness.lab import allow
@@ -52,6 +53,22 @@ def test_pyenvs_python_is_used_without_its_shim(host):
 def test_lines_added_to_the_profile_last(host):
     host.inside("echo 'export ADDED=yes' >> ~/.profile").ok()
     assert host.inside(["bash", "-lc", "echo $ADDED"]).ok() == "yes"
+
+
+@pytest.mark.needs("pip")
+def test_pip_without_the_network_gives_up_at_once_and_names_the_flags(host, lab):
+    result = cell(host.mcp(), "%pip install --index-url https://mirror.example.test/ pebble")
+    assert "Retrying" not in result["stderr"]
+    assert {"--package", "--allow-host"} <= set(warnings_of(result).split())
+
+
+@pytest.mark.needs("pip")
+def test_wheel_installs_into_a_venv_that_lacks_pip_without_the_network(host, server):
+    host.outside("python3 -m venv --without-pip .venv").ok()
+    first, second = (host.write(*wheel(name)).name for name in ("pebble", "moss"))
+    server.output(f"pip install --no-index ./{first}")
+    assert value(server, f"!pip install --no-index ./{second}\nimport pebble, moss") is None
+    assert len(list(host.path(".venv").rglob("*.dist-info"))) == 2
 
 
 def test_missing_python_is_explained(host):

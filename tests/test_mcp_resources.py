@@ -31,12 +31,14 @@ def test_every_listed_resource_can_be_read(host, revision):
     host.write("data/é #1%.csv", "a,b\n")
     host.write("dot.png", b"\x89PNG\0")
     host.write(".hidden/file", "")
+    host.write("__pycache__/m.pyc", "")
     server = host.mcp("--memory", "1G", revision=revision)
     assert server.greeting["capabilities"].keys() >= {"resources", "prompts"}
     found = {name: read(server, entry["uri"]) for name, entry in listed(server).items()}
     assert found.keys() == {"policy", "packages", "data/é #1%.csv", "dot.png"}
     assert json.loads(found["policy"]["text"]) == server.call("workspace_info")
     assert found["packages"]["text"].startswith(f"# {server.output('python3 -V')}\n")
+    assert listed(server)["data/é #1%.csv"]["mimeType"] == "text/csv"
     table, picture = found["data/é #1%.csv"], found["dot.png"]
     assert (table["mimeType"], table["text"]) == ("text/csv", "a,b\n")
     assert (picture["mimeType"], base64.b64decode(picture["blob"])) == ("image/png", b"\x89PNG\0")

@@ -271,13 +271,15 @@ def test_callers_packages_join_a_running_context_and_commands(host, index):
     server = host.mcp("--allow-install")
     cell(server, "x = 1")
     assert value(server, "import pebble; x, pebble.VERSION", packages=["pebble"]) == "(1, '1.0')"
-    assert cell(server, "!moss; sand", packages=["moss"])["stdout"] == "moss 1.0\nsand 1.0\n"
+    more = cell(server, "!moss; sand", packages=["moss"])
+    assert (more["stdout"], more["stderr"]) == ("moss 1.0\nsand 1.0\n", "")
     assert server.output("pebble; moss") == "pebble 1.0\nmoss 1.0"
     index.requests.clear()
     cell(server, "1", packages=["pebble"])
     assert index.requests == []
     older = value(server, "import moss, pebble; pebble.VERSION", packages=["pebble<1"], fresh=True)
     assert older == "'0.9'"
+    assert cell(server, "1")["stderr"].startswith("[pebble-0.9 is installed, but another version")
     assert cell(Launched(server), "import moss")["error"]["name"] == "ModuleNotFoundError"
 
 

@@ -25,6 +25,8 @@ pub(crate) struct Cell {
     pub args: Vec<String>,
     /// Variables for this cell alone.
     pub env: Vec<(OsString, OsString)>,
+    /// Modules' files that were just written, and must be imported anew.
+    pub rewritten: Vec<PathBuf>,
     /// Counts from when the cell starts to run.
     pub timeout: Option<Duration>,
     /// Asks for HTML, JSON and the rest, and not only for text and pictures.
@@ -33,7 +35,14 @@ pub(crate) struct Cell {
 
 impl Cell {
     pub fn new(source: Source) -> Self {
-        Self { source, args: Vec::new(), env: Vec::new(), timeout: None, all_forms: false }
+        Self {
+            source,
+            args: Vec::new(),
+            env: Vec::new(),
+            rewritten: Vec::new(),
+            timeout: None,
+            all_forms: false,
+        }
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -54,6 +63,7 @@ impl Cell {
         pairs.extend(self.args.into_iter().map(|it| ("argument", it.into())));
         let variable = |(name, value): (OsString, OsString)| [name.into_vec(), value.into_vec()].join(&b'=');
         pairs.extend(self.env.into_iter().map(|it| ("env", variable(it))));
+        pairs.extend(self.rewritten.iter().map(|it| ("rewritten", path(it))));
         pairs.extend(packages.map(|it| ("packages", path(it))));
         let switches = [("all_forms", self.all_forms), ("last", is_last)];
         pairs.extend(switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, Vec::new())));

@@ -280,11 +280,48 @@ def add_packages(site: str) -> None:
             os.environ[name] = ":".join(filter(None, [entry, os.getenv(name)]))
     sys.path[:] = [path for path in sys.path if path != site]
     add_site(site)
+    for entry in os.listdir(site):
+        if entry.endswith(".dist-info") and attempt(is_outdated, site, entry):
+            name = entry.removesuffix(".dist-info")
+            note = f"[{name} is installed, but another version stays imported until a restart]"
+            print(note, file=sys.stderr)
+
+
+def is_outdated(site: str, info: str) -> bool:
+    """Whether a module of this package has been imported from where another version of it is."""
+    with open(f"{site}/{info}/RECORD", encoding="utf-8") as record:
+        names = {line.split(",")[0].split("/")[0].removesuffix(".py") for line in record}
+    for name in names & sys.modules.keys():
+        file = getattr(sys.modules[name], "__file__", None) or ""
+        place = file.removesuffix("/__init__.py").rpartition("/")[0]
+        if place and not os.path.exists(f"{place}/{info}"):
+            return True
+    return False
+
+
+def forget_module(path: str) -> None:
+    """Makes the next import read a file anew. Its bytecode tells times only to the second."""
+    from importlib.util import cache_from_source
+
+    attempt(os.remove, cache_from_source(path))
+    for name, module in list(sys.modules.items()):
+        # Not getattr, which would load a lazy module.
+        scope = attempt(object.__getattribute__, module, "__dict__") or {}
+        if name != "__main__" and scope.get("__file__") == path:
+            del sys.modules[name]
 
 
 def shell(command: str) -> None:
+    """Runs a `!` line. As in IPython, `{name}` and `$name` may stand for a variable."""
+    import re
+
+    caller = sys._getframe(1)
+    known = {**caller.f_globals, **caller.f_locals}
     flush()
-    os.system(command)
+    pattern = r"(?<!\$)\{(\w+)\}|\$(\w+)"
+    status = os.system(re.sub(pattern, lambda it: str(known.get(it[1] or it[2], it[0])), command))
+    if status:
+        print(f"[the command exited with {os.waitstatus_to_exitcode(status)}]", file=sys.stderr)
 
 
 def indent_of(line: str) -> str:
@@ -351,6 +388,8 @@ class Kernel:
         self.shown.all_forms = "all_forms" in cell
         for directory in cell.get("packages", []):
             add_packages(directory)
+        for path in cell.get("rewritten", []):
+            forget_module(path)
         variables = dict(it.split("=", 1) for it in cell.get("env", []))
         before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
@@ -423,6 +462,11 @@ class Kernel:
                 at = (error.lineno or 0) - 1
                 line = without_magic(lines[at]) if 0 <= at < len(lines) else None
                 if line is None:
+                    text = (error.text or "").replace(" ", "")
+                    if text.startswith("%") or "=!" in text or "=%" in text:
+                        error.msg += (
+                            " (of IPython's syntax, only !command, %pip and %matplotlib work)"
+                        )
                     raise
                 lines[at] = line
 

@@ -67,7 +67,7 @@ impl Kernel {
             env: sandbox.unattended(),
             ..Spawn::new(program)
         };
-        sandbox.prepare_command(&mut spawn).await?;
+        sandbox.prepare(&mut spawn, true).await?;
         let (process, marker) = (packages::start_python(sandbox, spawn).await?, new_marker()?);
         let incoming = [(); 2].map(|()| Incoming {
             splitter: Splitter::new(marker.clone()),

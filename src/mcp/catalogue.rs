@@ -28,6 +28,7 @@ pub(super) async fn resources(tools: &ToolSet) -> Result<ListResourcesResult, Er
     let all = tools.resources().await.map_err(|error| failure(&error))?.into_iter().map(|it| {
         let mut resource = Resource::new(it.uri, it.name);
         (resource.description, resource.size) = (it.description.map(Into::into), it.size);
+        resource.mime_type = it.media_type.map(Into::into);
         resource
     });
     Ok(ListResourcesResult::with_all_items(all.collect()))

@@ -14,7 +14,7 @@ use super::Sandbox;
 use super::layout::Layout;
 use crate::backend::Source;
 use crate::error::{ErrorCode, Result};
-use crate::guest::wire::Spawn;
+use crate::guest::wire::{Program, Spawn};
 use crate::interpreter::Contexts;
 use crate::packages::{self, Order, Progress, Python, Set, check_requested, name_of, python3};
 use crate::policy::Policy;
@@ -55,9 +55,9 @@ impl Layout {
         if !self.source_of(&self.home).is_some_and(|home| home.join(".profile").symlink_metadata().is_ok()) {
             self.seeds.push((".profile".into(), include_str!("profile.sh").into()));
         }
-        if policy.network.is_on() {
-            self.seeds.push((".pip/pip.conf".into(), PIP_SETTINGS.into()));
-        }
+        // A host that is refused stays so, however often pip tries.
+        let patience = if policy.network.is_on() { "" } else { "retries = 0\n" };
+        self.seeds.push((".pip/pip.conf".into(), [PIP_SETTINGS, patience].concat().into()));
     }
 
     fn source_of(&self, mount_point: &Path) -> Option<&PathBuf> {
@@ -180,13 +180,22 @@ impl Sandbox {
 
     /// Waits for the packages, and adds the variables that lead to them.
     pub(crate) async fn prepare_command(&self, spawn: &mut Spawn) -> Result<()> {
+        let (Program::Argv { argv: words } | Program::Shell { args: words }) = &spawn.program;
+        let names_pip = words.iter().any(|word| word.to_string_lossy().contains("pip"));
+        self.prepare(spawn, names_pip).await
+    }
+
+    /// A layer takes a start of Python to make. So without the network, where pip is of little use, a
+    /// `.venv` that lacks pip is lent one only for a program that `may_use_pip`.
+    pub(crate) async fn prepare(&self, spawn: &mut Spawn, may_use_pip: bool) -> Result<()> {
         let (layout, is_online) = (&self.0.layout, self.policy().network.is_on());
         let has_set = !self.base_packages().0.is_empty();
         let venv = if has_set { None } else { layout.venv() };
-        let pip_would_fail =
-            || venv.as_ref().map_or_else(|| layout.has_read_only_venv(), |(_, has_pip)| !has_pip);
-        let base =
-            if has_set || (is_online && pip_would_fail()) { self.base(true).await? } else { Arc::default() };
+        let pip_would_fail = match &venv {
+            Some((_, has_pip)) => !has_pip && (is_online || may_use_pip),
+            None => is_online && layout.has_read_only_venv(),
+        };
+        let base = if has_set || pip_would_fail { self.base(true).await? } else { Arc::default() };
         let environments: Vec<_> = venv.map(|(venv, _)| venv).into_iter().chain(base.layer.clone()).collect();
         let added =
             lock(&self.python().added).last().map(|it| (it.inside.clone(), it.inside.join(&it.set.site)));

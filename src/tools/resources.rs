@@ -26,11 +26,18 @@ pub(crate) struct Resource {
     pub name: String,
     pub description: Option<&'static str>,
     pub size: Option<u64>,
+    pub media_type: Option<&'static str>,
 }
 
 impl Resource {
     fn fixed(uri: impl Into<String>, name: &str, description: &'static str) -> Self {
-        Self { uri: uri.into(), name: name.into(), description: Some(description), size: None }
+        Self {
+            uri: uri.into(),
+            name: name.into(),
+            description: Some(description),
+            size: None,
+            media_type: None,
+        }
     }
 }
 
@@ -56,13 +63,17 @@ impl ToolSet {
                 "The Python version, and every installed package.",
             ));
             let entries = self.sandbox().await?.list(".".as_ref(), 2, 5 * LISTED_FILES as u32).await?;
-            let is_hidden = |path: &Path| path.iter().any(|name| name.as_bytes().starts_with(b"."));
-            let files = entries.iter().filter(|it| it.kind == EntryKind::File && !is_hidden(&it.path));
+            let is_noise = |name: &OsStr| {
+                name.as_bytes().starts_with(b".") || name == "__pycache__" || name == "node_modules"
+            };
+            let files =
+                entries.iter().filter(|it| it.kind == EntryKind::File && !it.path.iter().any(is_noise));
             all.extend(files.take(LISTED_FILES).map(|file| Resource {
                 uri: format!("{FILES}{}", percent_encode(file.path.as_os_str().as_bytes(), NOT_IN_PATHS)),
                 name: shown(&file.path),
                 description: None,
                 size: Some(file.size),
+                media_type: type_by_name(&file.path),
             }));
         }
         Ok(all)
@@ -101,6 +112,18 @@ impl ToolSet {
     }
 }
 
+/// Only for text: a picture is known by its contents.
+fn type_by_name(path: &Path) -> Option<&'static str> {
+    match path.extension()?.to_str()? {
+        "json" => Some("application/json"),
+        "csv" => Some("text/csv"),
+        "md" => Some("text/markdown"),
+        "py" => Some("text/x-python"),
+        "txt" => Some("text/plain"),
+        _ => None,
+    }
+}
+
 async fn read_file(sandbox: &Sandbox, encoded: &str) -> Result<Contents> {
     let name: Vec<u8> = percent_decode_str(encoded).collect();
     let path = Path::new(OsStr::from_bytes(&name));
@@ -118,11 +141,6 @@ async fn read_file(sandbox: &Sandbox, encoded: &str) -> Result<Contents> {
     let binary = picture_type(&bytes).unwrap_or("application/octet-stream");
     let body =
         if bytes.contains(&0) { Err(bytes) } else { String::from_utf8(bytes).map_err(|it| it.into_bytes()) };
-    let text = match path.extension().and_then(OsStr::to_str) {
-        Some("json") => "application/json",
-        Some("csv") => "text/csv",
-        Some("md") => "text/markdown",
-        _ => "text/plain",
-    };
+    let text = type_by_name(path).unwrap_or("text/plain");
     Ok(Contents { media_type: if body.is_ok() { text } else { binary }, body })
 }

@@ -12,6 +12,8 @@ const WELL_KNOWN: &str = "numpy pandas polars pyarrow duckdb scipy matplotlib se
                           statsmodels sympy torch tensorflow jax transformers xgboost lightgbm networkx pydantic \
                           requests httpx beautifulsoup4 sqlalchemy openpyxl pyyaml pytest django flask fastapi";
 const NAMED: usize = 25;
+/// Where there are no more than this, all are named.
+const ALL_NAMED: usize = 10;
 /// How long a list of the tools waits for an install, and for a Python that is slow to start.
 const INSTALL_PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -78,7 +80,7 @@ fn installed(python: &Python, policy: &Policy) -> String {
     let wanted =
         policy.packages.iter().map(|it| name_of(it)).chain(WELL_KNOWN.split_whitespace().map(String::from));
     let mut named: Vec<_> = wanted.filter_map(|name| others.remove_entry(&name)).collect();
-    if named.len() + others.len() <= NAMED {
+    if named.len() + others.len() <= ALL_NAMED {
         named.extend(others);
     }
     let list: Vec<_> = named.iter().take(NAMED).map(|(name, version)| format!("{name} {version}")).collect();

@@ -27,6 +27,12 @@ pub(super) fn register(registry: &mut Registry, policy: &Policy, yields: bool, i
     let description = description::of_tool(policy, yields, is_stateless);
     if is_stateless {
         registry.add_general(NAME, SideEffect::Execute, description, run_stateless);
+        let properties = registry.tools.last_mut().and_then(|tool| tool.input_schema.get_mut("properties"));
+        if let Some(properties) = properties.and_then(|it| it.as_object_mut()) {
+            properties.shift_remove("restart");
+            properties["context"]["description"] =
+                "Only to wait: the one that a running cell's reply gave.".into();
+        }
     } else {
         registry.add(NAME, SideEffect::Execute, description, run_code);
     }

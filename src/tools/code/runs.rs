@@ -1,6 +1,7 @@
 //! Cells from their call to their last reply. One that outlasts its call goes on, and a later call rejoins it.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -12,6 +13,7 @@ use crate::error::{ErrorCode, Result};
 use crate::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
 use crate::packages::Progress;
 use crate::policy::Policy;
+use crate::policy::paths::normalize;
 use crate::sandbox::Sandbox;
 use crate::sandbox::jobs::Killed;
 use crate::sync::lock;
@@ -176,7 +178,7 @@ impl Runs {
             self.forget(run);
         }
         let mut reply = Err(ErrorCode::Internal.because("the run made no report"));
-        run.transcript.send_modify(|it| reply = it.report(&run.name, run.install_step()));
+        run.transcript.send_modify(|it| reply = it.report(&run.name, !run.is_throw_away, run.install_step()));
         reply
     }
 }
@@ -192,13 +194,15 @@ impl Run {
         let Work { mut cell, files, packages } = work;
         let (mut wish, stopped) =
             (self.wish.subscribe(), Ending { killed: Some(Killed::Stopped), ..Ending::default() });
+        let absolute = |path: &Path| normalize(&sandbox.resolve(path));
         let prepare = async {
             for (path, text) in &files {
                 sandbox.write_file(path, text).await?;
+                cell.rewritten.extend(path.ends_with(".py").then(|| absolute(path.as_ref())));
             }
             if let Source::Path(path) = &mut cell.source {
                 sandbox.read_part(path, 0, 0).await?;
-                *path = crate::policy::paths::normalize(&sandbox.resolve(path));
+                *path = absolute(path);
             }
             sandbox.add_packages(&packages, &self.installs[1]).await
         };

@@ -86,13 +86,15 @@ impl Transcript {
         let mut output = stderr.bytes(stderr.end().saturating_sub(TAIL_BYTES as u64), TAIL_BYTES);
         output.extend(error.iter().flat_map(|it| it.value.bytes().take(TAIL_BYTES)));
         let mut hints = sandbox.hints(&output);
-        if error.as_ref().is_some_and(|it| it.name == "ModuleNotFoundError") {
+        let pip_failed = String::from_utf8_lossy(&output).contains("No matching distribution found");
+        let is_missing = error.as_ref().is_some_and(|it| it.name == "ModuleNotFoundError");
+        if is_missing || (pip_failed && !sandbox.policy().network.is_on()) {
             hints.push(super::description::getting_packages(sandbox.policy()).into());
         }
         hints
     }
 
-    pub fn report(&mut self, context: &str, install_step: Option<String>) -> Result<Ran> {
+    pub fn report(&mut self, context: &str, lasts: bool, install_step: Option<String>) -> Result<Ran> {
         let ending = self.outcome.clone().transpose()?;
         let mut unread = std::mem::take(&mut self.unread);
         let log = |text: &str| {
@@ -127,6 +129,7 @@ impl Transcript {
             execution_time: ending.map_or_else(running_for, |it| it.elapsed).as_secs_f64(),
             killed: ending.and_then(|it| it.killed),
             state_lost: unread.state_lost,
+            state_kept: lasts && !unread.state_lost,
             omitted_bytes,
             context: ending.is_none().then(|| context.into()),
             preparing: install_step.filter(|_| ending.is_none()),
@@ -184,6 +187,8 @@ pub(super) struct Ran {
     #[serde(skip_serializing_if = "Option::is_none")]
     preparing: Option<String>,
     #[serde(skip)]
+    state_kept: bool,
+    #[serde(skip)]
     images: Vec<Image>,
     #[serde(skip)]
     hints: Vec<String>,
@@ -201,6 +206,9 @@ impl Reply for Ran {
             format!("[still {state}; wait for it with run_code(context={context:?}), without code]")
         });
         let killed = self.killed.map(|killed| match killed {
+            Killed::Timeout if self.state_kept => {
+                "[killed: timeout; the variables are kept; raise timeout_seconds]".into()
+            }
             Killed::Timeout => "[killed: timeout; raise timeout_seconds]".into(),
             other => format!("[{}]", kill_words(other)),
         });
