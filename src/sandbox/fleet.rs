@@ -8,17 +8,19 @@ use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
 use super::preparation::{Patience, Preparation};
-use super::{Sandbox, lock};
+use super::{ID_BYTES, Sandbox};
 use crate::error::{Error, ErrorCode, Result};
 use crate::host::store::Store;
 use crate::policy::image::Recipe;
 use crate::policy::{Policy, Request};
+use crate::sync::lock;
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(600);
 /// How many ended sandboxes are remembered, with the reason.
 const REMEMBERED: usize = 1024;
 /// How many of those are listed.
 const LISTED: usize = 100;
+const QUIET: Duration = Duration::from_millis(500);
 
 pub(crate) struct Fleet {
     policy: Policy,
@@ -33,12 +35,14 @@ pub(crate) struct Fleet {
 #[derive(Default)]
 struct Members {
     running: HashMap<String, (Sandbox, [OwnedSemaphorePermit; 2])>,
-    ended: VecDeque<(Summary, Error)>,
+    /// Nothing here is an allocation of its own, which would keep a page of the heap from being freed.
+    ended: VecDeque<(Summary, Arc<Error>)>,
+    retired: u64,
 }
 
 #[derive(Clone)]
 pub(crate) struct Summary {
-    pub id: String,
+    id: [u8; ID_BYTES],
     pub running: bool,
     pub backend: &'static str,
     pub expires_at: Option<SystemTime>,
@@ -46,9 +50,13 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
+    pub fn id(&self) -> &str {
+        str::from_utf8(&self.id).unwrap_or_default()
+    }
+
     fn of(sandbox: &Sandbox) -> Self {
         Self {
-            id: sandbox.id().into(),
+            id: sandbox.id().as_bytes().try_into().unwrap_or([0; ID_BYTES]),
             running: sandbox.is_running(),
             backend: sandbox.capabilities().name,
             expires_at: sandbox.expires_at(),
@@ -62,7 +70,10 @@ impl Members {
     fn retire(&mut self, id: &str) -> Option<Sandbox> {
         let (sandbox, _slot) = self.running.remove(id)?;
         self.ended.truncate(REMEMBERED - 1);
-        self.ended.push_front((Summary::of(&sandbox), sandbox.0.link.not_running()));
+        let reason = sandbox.0.link.not_running();
+        let known = self.ended.iter().map(|(_, known)| known).find(|known| ***known == reason).cloned();
+        self.ended.push_front((Summary::of(&sandbox), known.unwrap_or_else(|| reason.into())));
+        self.retired += 1;
         Some(sandbox)
     }
 }
@@ -161,8 +172,11 @@ impl Fleet {
         if let Some((sandbox, _)) = members.running.get(id) {
             return Ok(sandbox.clone());
         }
-        let error =
-            members.ended.iter().find(|(summary, _)| summary.id == id).map(|(_, reason)| reason.clone());
+        let error = members
+            .ended
+            .iter()
+            .find(|(summary, _)| summary.id() == id)
+            .map(|(_, reason)| Error::clone(reason));
         Err(error.map_or_else(
             || {
                 ErrorCode::UnknownSandbox
@@ -236,6 +250,14 @@ impl Fleet {
             link.ended().await;
             if let Some(sandbox) = members.upgrade().and_then(|members| lock(&members).retire(&id)) {
                 Box::pin(sandbox.close()).await;
+            }
+            // After the last of a run of endings, the memory that they have freed goes back to the host.
+            drop(link);
+            let retired = || members.upgrade().map(|members| lock(&members).retired);
+            let before = retired();
+            tokio::time::sleep(QUIET).await;
+            if before.is_some() && before == retired() {
+                crate::backend::release_memory();
             }
         });
         Ok(sandbox)

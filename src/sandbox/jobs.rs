@@ -11,10 +11,11 @@ use tokio::time::{Instant, sleep_until};
 
 use super::log::{CAPACITY, Log};
 use super::process::{BRIEF_GRACE, Event, Exit, Process};
-use super::{Inner, Sandbox, lock};
+use super::{Inner, Sandbox};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Attach, Spawn, Stream, ToGuest};
 use crate::link::{Sender, WriteError};
+use crate::sync::lock;
 
 /// A foreground command is killed past this much output.
 pub(crate) const OUTPUT_LIMIT: u64 = 256 << 20;

@@ -256,7 +256,7 @@ impl Reply for Sandboxes {
 
 async fn list_sandboxes(context: Context, _: NoArguments) -> Result<Sandboxes> {
     let sandboxes = context.fleet.list().into_iter().map(|it| Listed {
-        sandbox_id: it.id,
+        sandbox_id: it.id().into(),
         status: if it.running { Status::Running } else { Status::Stopped },
         backend: it.backend,
         expires_at: timestamp(it.expires_at),

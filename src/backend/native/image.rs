@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
+
+use crate::sync::lock;
 
 static LEAN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lean/program"));
 
@@ -14,6 +16,8 @@ static LEAN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lean/program"));
 /// so none of them can change it for the others.
 pub(super) fn guest() -> io::Result<BorrowedFd<'static>> {
     static FILE: OnceLock<File> = OnceLock::new();
+    static MAKING: Mutex<()> = Mutex::new(());
+    let _turn = lock(&MAKING);
     if let Some(file) = FILE.get() {
         return Ok(file.as_fd());
     }

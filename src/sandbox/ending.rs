@@ -1,0 +1,74 @@
+//! The ways in which a sandbox is ended.
+
+use std::time::Duration;
+
+use super::layout::Storage;
+use super::{Inner, Sandbox};
+use crate::guest::wire::{ToGuest, ToHost};
+use crate::sync::lock;
+
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
+const LAST_COPY_PATIENCE: Duration = Duration::from_secs(600);
+
+impl Sandbox {
+    /// Kills every process in the sandbox, and removes what it does not keep.
+    pub async fn close(&self) {
+        self.end("it was closed").await;
+    }
+
+    /// Like [`Self::close`], for a process that is about to exit. It does not wait for the kernel to take
+    /// the namespaces apart, which takes as long as a short command does.
+    pub(crate) async fn leave(&self, command_ended: bool) {
+        let is_quiet = command_ended && !self.0.gateway.carries_traffic();
+        if !(self.0.instance.can_be_left() && (is_quiet || self.end_processes().await)) {
+            return self.close().await;
+        }
+        self.0.link.end("it was closed");
+        *lock(&self.0.storage) = None;
+        std::mem::forget(self.clone());
+    }
+
+    /// Has the guest kill every process, and lets what they sent go out. Returns whether it did.
+    async fn end_processes(&self) -> bool {
+        if !self.is_running() {
+            return false;
+        }
+        self.0.jobs.doom_all();
+        self.0.control.lock().await.sender().send(&ToGuest::Shutdown);
+        let answer = tokio::time::timeout(SHUTDOWN_PATIENCE, self.next_control_message()).await;
+        if self.0.gateway.carries_traffic() {
+            self.0.gateway.drain().await;
+        }
+        answer == Ok(Some(ToHost::Closed))
+    }
+
+    /// `reason` completes "the sandbox is not running: ...".
+    pub(crate) async fn end(&self, reason: &str) {
+        if tokio::time::timeout(LAST_COPY_PATIENCE, self.copy_back()).await.is_err() {
+            self.0
+                .notices
+                .add("the sandbox took too long to send the workspace's last changes, and they are lost");
+        }
+        if self.0.gateway.carries_traffic() {
+            self.end_processes().await;
+        }
+        self.0.gateway.stop();
+        self.0.link.end(reason);
+        self.0.instance.terminate().await;
+        self.0.jobs.clear();
+        // Whoever else is ending it waits here too, so that none returns before the directories are gone.
+        let storage = self.0.storage.clone();
+        let remove = move || *lock(&storage) = None;
+        if self.0.storage.try_lock().is_ok_and(|it| !it.as_ref().is_some_and(Storage::has_scratch)) {
+            remove();
+        } else {
+            let _ = tokio::task::spawn_blocking(remove).await;
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.link.end("it was dropped");
+    }
+}
