@@ -58,3 +58,17 @@ def test_crate_runs_a_command_with_no_tideyard_installed(host, embedder):
     assert host.outside("command -v tideyard").code == 1
     assert host.outside([embedder]).ok() == "hi\ntideyard"
     assert not list(cache_of(host).glob("scratch/*")), "dropping a sandbox cleans up"
+
+
+@pytest.mark.portable
+@pytest.mark.only_as("user")
+def test_tool_set_runs_on_the_back_end_that_a_variable_names(host):
+    example = REPOSITORY / "target/debug/examples/agent_tools"
+    if not example.exists():
+        pytest.skip("needs the examples, which `cargo test` builds")
+    program = host.write(host.elsewhere / "agent_tools", example.read_bytes(), mode=0o755)
+    report = host.outside([program], env={"TIDEYARD_BACKEND": host.backend.name}).ok()
+    isolation = {"native": "Process", "e2b": "Unknown"}.get(host.backend.name, "Container")
+    assert "run_command: hello from tideyard" in report
+    assert "read_file failed: not_found" in report
+    assert report.endswith(f"isolation: {isolation}")

@@ -17,7 +17,7 @@ pub const SIGKILL: i32 = 9;
 pub const SIGTERM: i32 = 15;
 pub const SIGCONT: i32 = 18;
 const SIGPIPE: i32 = 13;
-const SIGCHLD: i32 = 17;
+pub const SIGCHLD: i32 = 17;
 
 const EPERM: i32 = 1;
 const ENOSYS: i32 = 38;
@@ -63,7 +63,7 @@ struct Termios {
     characters: [u8; 20],
 }
 
-type SignalSet = [u64; 16];
+pub type SignalSet = [u64; 16];
 
 mod c {
     use super::{PollFd, SignalSet, c_char, c_int, c_long, c_ulong};
@@ -72,13 +72,7 @@ mod c {
         pub safe fn _exit(code: c_int) -> !;
         pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
         pub safe fn setsid() -> c_int;
-        pub safe fn getuid() -> u32;
-        pub safe fn getgid() -> u32;
-        pub safe fn setuid(uid: u32) -> c_int;
-        pub safe fn setgid(gid: u32) -> c_int;
-        pub fn capget(header: *mut [u32; 2], sets: *mut [[u32; 3]; 2]) -> c_int;
-        pub fn capset(header: *mut [u32; 2], sets: *const [[u32; 3]; 2]) -> c_int;
-        pub fn sigwaitinfo(set: *const SignalSet, info: *mut [i32; 32]) -> c_int;
+
         pub safe fn getpagesize() -> c_int;
         pub fn statfs(path: *const c_char, status: *mut [u64; 16]) -> c_int;
         pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
@@ -104,7 +98,7 @@ mod c {
     }
 }
 
-fn check(result: c_int) -> io::Result<c_int> {
+pub fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
@@ -140,8 +134,8 @@ pub fn standard_link() -> io::Result<[File; 2]> {
     Ok(link.map(File::from))
 }
 
-fn control(option: c_int, first: c_ulong, second: c_ulong) -> io::Result<c_int> {
-    // SAFETY: the options that this file uses here take numbers.
+pub fn control(option: c_int, first: c_ulong, second: c_ulong) -> io::Result<c_int> {
+    // SAFETY: every caller gives an option that takes numbers.
     check(unsafe { c::prctl(option, first, second, 0 as c_ulong, 0 as c_ulong) })
 }
 
@@ -189,47 +183,6 @@ pub fn close_foreign_sockets(except: &[std::path::PathBuf]) -> io::Result<()> {
         }
         check(c::syscall(SYS_RESTRICT_SELF, ruleset.as_raw_fd(), 0) as c_int).map(drop)
     }
-}
-
-pub fn own_ids() -> (u32, u32) {
-    (c::getuid(), c::getgid())
-}
-
-const PR_CAP_AMBIENT: c_int = 47;
-
-pub fn can_hand_on_capabilities() -> bool {
-    const IS_SET: c_ulong = 1;
-    control(PR_CAP_AMBIENT, IS_SET, 0).is_ok()
-}
-
-/// Becomes another user, and keeps the capabilities, also for the programs that we execute.
-pub fn switch_user(uid: u32, gid: u32) -> io::Result<()> {
-    const PR_SET_KEEPCAPS: c_int = 8;
-
-    const RAISE: c_ulong = 2;
-    control(PR_SET_KEEPCAPS, 1, 0)?;
-    check(c::setgid(gid))?;
-    check(c::setuid(uid))?;
-    let (mut header, mut sets) = ([0x2008_0522, 0], [[0; 3]; 2]);
-    // SAFETY: version 3 of these calls takes two triples: the effective, permitted and inheritable sets.
-    unsafe {
-        check(c::capget(&mut header, &mut sets))?;
-        sets = sets.map(|[_, permitted, _]| [permitted; 3]);
-        check(c::capset(&mut header, &sets))?;
-    }
-    (0..32)
-        .filter(|bit| sets[0][1] >> bit & 1 == 1)
-        .try_for_each(|bit| control(PR_CAP_AMBIENT, RAISE, bit).map(drop))
-}
-
-/// Waits for a signal, while all are blocked. Returns it unless it only says that a child has changed,
-/// or is from the terminal, which has sent it to the child too.
-pub fn next_signal() -> Option<i32> {
-    const SI_KERNEL: i32 = 0x80;
-    let mut info = [0; 32];
-    // SAFETY: the set is as large as a `sigset_t`, and a `siginfo_t` is 128 bytes.
-    let signal = unsafe { c::sigwaitinfo(&[u64::MAX; 16], &mut info) };
-    (signal > 0 && signal != SIGCHLD && info[2] != SI_KERNEL).then_some(signal)
 }
 
 /// Keeps commands, which share our uid, from tracing us or opening our descriptors. Forks inherit it.

@@ -99,7 +99,12 @@ async fn run_in(sandbox: &Sandbox, args: &Args, wiring: Wiring, warnings: &mut W
         .map(|cwd| sandbox.inside(&cwd))
         .filter(|cwd| cwd.starts_with(sandbox.workspace()));
     // Until the command starts, a signal must end us.
-    if let Err(error) = sandbox.installed(true).await {
+    if let Err(error) = async {
+        sandbox.installed(true).await?;
+        sandbox.copy_in().await
+    }
+    .await
+    {
         return sandbox.proved().await.and(Err(error));
     }
     let signals = Signals::listen().map_err(|error| Error::io("listen for signals", error))?;

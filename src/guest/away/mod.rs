@@ -4,19 +4,21 @@ mod janitor;
 pub mod mirror;
 mod relay;
 pub mod root;
+#[allow(unsafe_code)]
+mod sys;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 
+use super::server;
 use super::wire::{ATTACH, JANITOR, ON_STDIO, SERVE};
-use super::{server, sys};
 
 /// Returns the exit code.
 pub fn run(arguments: &[OsString]) -> i32 {
     let words: Vec<&str> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
     let outcome = match words[..] {
         [name, ..] if name.rsplit('/').next() == Some("sudo") => return root::sudo(&arguments[1..]),
-        [_, ON_STDIO] => server::serve(sys::standard_link()),
+        [_, ON_STDIO] => server::serve(super::sys::standard_link()),
         [_, SERVE, name] => relay::serve(name),
         [_, ATTACH, name] => relay::attach(name),
         [_, JANITOR, engine, container] => janitor::run(engine, container),

@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
-use super::super::sys;
+use super::super::sys::{block_all_signals, kill};
 use super::super::wire::{Account, GUEST_PATH, OWNED_LIST, Outcome, SUDO_DIRECTORY};
+use super::sys;
 
 const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/sbin:/sbin";
 
@@ -148,12 +149,12 @@ fn run(request: &Request) -> io::Result<i32> {
     }
     let not_run = |error: io::Error| io::Error::other(format!("{}: {}", program.display(), error.kind()));
     let mut child = command.spawn().map_err(not_run)?;
-    sys::block_all_signals();
+    block_all_signals();
     loop {
         match child.try_wait()?.map(Outcome::of) {
             Some(Outcome::Exited { code }) => return Ok(code.into()),
             Some(Outcome::Signaled { signal }) => return Ok(128 + i32::from(signal)),
-            _ => sys::next_signal().into_iter().for_each(|signal| sys::kill(child.id() as i32, signal)),
+            _ => sys::next_signal().into_iter().for_each(|signal| kill(child.id() as i32, signal)),
         }
     }
 }

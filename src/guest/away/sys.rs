@@ -1,0 +1,61 @@
+//! The system calls for becoming root, and ceasing to be.
+
+use std::ffi::{c_int, c_ulong};
+use std::io;
+
+use super::super::sys::{SIGCHLD, SignalSet, check, control};
+
+mod c {
+    use super::{SignalSet, c_int};
+
+    unsafe extern "C" {
+        pub safe fn getuid() -> u32;
+        pub safe fn getgid() -> u32;
+        pub safe fn setuid(uid: u32) -> c_int;
+        pub safe fn setgid(gid: u32) -> c_int;
+        pub fn capget(header: *mut [u32; 2], sets: *mut [[u32; 3]; 2]) -> c_int;
+        pub fn capset(header: *mut [u32; 2], sets: *const [[u32; 3]; 2]) -> c_int;
+        pub fn sigwaitinfo(set: *const SignalSet, info: *mut [i32; 32]) -> c_int;
+    }
+}
+
+pub fn own_ids() -> (u32, u32) {
+    (c::getuid(), c::getgid())
+}
+
+const PR_CAP_AMBIENT: c_int = 47;
+
+pub fn can_hand_on_capabilities() -> bool {
+    const IS_SET: c_ulong = 1;
+    control(PR_CAP_AMBIENT, IS_SET, 0).is_ok()
+}
+
+/// Becomes another user, and keeps the capabilities, also for the programs that we execute.
+pub fn switch_user(uid: u32, gid: u32) -> io::Result<()> {
+    const PR_SET_KEEPCAPS: c_int = 8;
+
+    const RAISE: c_ulong = 2;
+    control(PR_SET_KEEPCAPS, 1, 0)?;
+    check(c::setgid(gid))?;
+    check(c::setuid(uid))?;
+    let (mut header, mut sets) = ([0x2008_0522, 0], [[0; 3]; 2]);
+    // SAFETY: version 3 of these calls takes two triples: the effective, permitted and inheritable sets.
+    unsafe {
+        check(c::capget(&mut header, &mut sets))?;
+        sets = sets.map(|[_, permitted, _]| [permitted; 3]);
+        check(c::capset(&mut header, &sets))?;
+    }
+    (0..32)
+        .filter(|bit| sets[0][1] >> bit & 1 == 1)
+        .try_for_each(|bit| control(PR_CAP_AMBIENT, RAISE, bit).map(drop))
+}
+
+/// Waits for a signal, while all are blocked. Returns it unless it only says that a child has changed,
+/// or is from the terminal, which has sent it to the child too.
+pub fn next_signal() -> Option<i32> {
+    const SI_KERNEL: i32 = 0x80;
+    let mut info = [0; 32];
+    // SAFETY: the set is as large as a `sigset_t`, and a `siginfo_t` is 128 bytes.
+    let signal = unsafe { c::sigwaitinfo(&[u64::MAX; 16], &mut info) };
+    (signal > 0 && signal != SIGCHLD && info[2] != SI_KERNEL).then_some(signal)
+}
