@@ -51,6 +51,8 @@ enum Command {
 
 const BAD_USAGE: u8 = 2;
 const NO_ISOLATION: u8 = 3;
+/// How long a thread waits for more work. A burst of launches makes dozens, each with its stack.
+const IDLE_THREADS: std::time::Duration = std::time::Duration::from_millis(250);
 
 /// Runs the `tideyard` command with this process's arguments.
 pub fn main() -> ExitCode {
@@ -82,7 +84,8 @@ fn usage(error: &clap::Error, code: u8) -> ExitCode {
 
 fn execute(command: Command) -> Result<u8> {
     crate::progress::announce_with(|line| say(line));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().thread_keep_alive(IDLE_THREADS).enable_all().build();
     let runtime = runtime.map_err(|error| Error::io("start the runtime", error))?;
     let outcome = match command {
         Command::Run(args) => runtime.block_on(run::run(args)),
