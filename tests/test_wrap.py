@@ -225,6 +225,28 @@ def test_server_that_we_stop_is_not_said_to_have_exited(host):
     assert client.close() == 0
 
 
+@pytest.mark.parametrize(
+    ("then", "words"), [("exit 3", "code 3"), ("sleep 99", "did not answer within 3 s")]
+)
+def test_failure_after_the_clients_input_has_ended_is_reported(host, then, words):
+    pings = "".join(f'{{"jsonrpc":"2.0","id":{id},"method":"ping"}}\n' for id in (1, 2))
+    answer = """echo '{"jsonrpc":"2.0","id":1,"result":{}}';""" * ("exit" in then)
+    argv = wrap_argv(host, "--ready-timeout=3", command=f"cat >/dev/null; {answer} {then}")
+    result = host.outside(argv, input=pings)
+    assert words in json.loads(result.out.splitlines()[-1])["error"]["message"]
+    assert result.code == 1
+
+
+def test_error_names_what_the_command_line_shows_to_be_wrong(host):
+    for command, words in [
+        (["sh", "-c", "exit 1", host.elsewhere / "new.db"], f"--writable-root {host.elsewhere} "),
+        (["sh", "-c", "exit 1", host.home], "private home in place of yours"),
+        (["sh", "-c", "exit 1; npx -y x"], "drop what stands before it"),
+        (["uvx", "--index-url=x", "y"], "cannot follow --index-url"),
+    ]:
+        assert words in refusal_of(host, wrap_argv(host, command=command))[0]["message"]
+
+
 def test_slow_call_is_not_held_to_the_ready_timeout(host):
     command = """read a; echo '{"id":1,"result":{},"jsonrpc":"2.0"}'; read b; sleep 4
                  echo '{"id":2,"result":{},"jsonrpc":"2.0"}'; cat"""
@@ -326,7 +348,7 @@ def test_home_lasts_and_is_the_servers_own(host):
 
 @everywhere
 def test_hidden_tools_are_neither_listed_nor_called(host, transport):
-    flags = ["--allow-tool=*_note", "--deny-tool=delete_*", "--deny-tool=write_note"]
+    flags = ["--allow-tool=*_note", "--deny-tool=delete_{a,note}, write_note"]
     client = connect(host, transport, *flags)
     assert list(client.tools) == ["read_note"]
     for tool, flag in [("eval", "--allow-tool"), ("delete_note", "--deny-tool")]:

@@ -219,6 +219,18 @@ def test_engines_address_is_printed_for_the_servers_that_need_it(host):
     assert [it["env"].get("DOCKER_HOST") for it in servers.values()] == [None, engine]
 
 
+def test_printing_warns_of_what_it_does_not_confine(host):
+    done = {"command": "tideyard", "args": ["wrap", "--", "x"]}
+    servers = {"a": probe(host), "done": done, "boxed": {"command": "docker"}}
+    projects = {"/p": {"mcpServers": {"local": probe(host)}}}
+    file = host.write("mcp.json", json.dumps({"mcpServers": servers, "projects": projects}))
+    _, log = printed(host, file, "--readable-root=.")
+    assert f"a is granted {file}" in log
+    assert "done is wrapped already, so it does not get --readable-root" in log
+    assert "boxed: a sandbox cannot reach a container engine" in log
+    assert "local of the project /p is left alone, and is not sandboxed" in log
+
+
 def test_one_command_can_be_printed_too(host):
     script = install_probe(host)
     result = host.tideyard("wrap", "--print-config", "--", "python3", "probe.py", cwd=script.parent)

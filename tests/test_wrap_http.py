@@ -148,6 +148,16 @@ def test_slow_start_goes_on_when_its_stateless_client_gives_up(host):
     assert web.log.count("] up") == 1
 
 
+def test_shared_child_that_an_abandoned_call_has_blocked_is_replaced(host):
+    web = WrapServer(host)
+    client = web.client(STATELESS)
+    call = begin(client, "[notify('started'), writing.acquire(), time.sleep(99)]")
+    heard(client, "started")
+    client.hang_up(call)
+    logged(web, "so it is replaced")
+    assert evaluate(web.client(STATELESS), "1") == 1
+
+
 def test_client_that_takes_only_json_gets_it_for_a_batch_too(host):
     web = WrapServer(host)
     headers = session_of(web.client("2025-03-26")) | {"Accept": "application/json"}

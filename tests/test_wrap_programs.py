@@ -80,6 +80,11 @@ def test_script_in_the_home_brings_nothing_of_it(host):
     assert evaluate(client, f"os.path.exists('{host.home}/private.py')") is False
 
 
+def test_script_is_found_behind_env(host):
+    client = started_in(host, install_probe(host).parent, "env", "A=1", "python3", "probe.py")
+    assert evaluate(client, "os.environ['A']") == "1"
+
+
 def test_module_is_found_in_the_current_directory(host):
     client = started_in(host, install_probe(host).parent, "python3", "-m", "probe")
     assert evaluate(client, "__spec__.name") == "probe"
@@ -234,6 +239,8 @@ def test_uvx_takes_a_wheel_and_serves_it_over_http(host):
     file, content = wheel("3.0.0")
     command = ["uvx", "--from", host.write(host.elsewhere / file, content), "notes-server"]
     assert evaluate(WrapServer(host, command=command).client("sse"), "VERSION") == "3.0.0"
+    error, _ = refusal_of(host, wrap_argv(host, command=[*command[:-1], "wrong"]))
+    assert "the package has no program called wrong" in error["message"]
 
 
 @needs_npm

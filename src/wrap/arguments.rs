@@ -67,10 +67,13 @@ impl Server {
 
     /// An interpreter's arguments, each with its place, up to one that says that there is no script.
     fn interpreter_arguments(&self) -> impl Iterator<Item = (usize, &OsString)> {
-        let name = self.argv().first().map(|word| file_name(word)).unwrap_or_default();
+        let is_prefix =
+            |word: &&OsString| file_name(word) == "env" || word.as_encoded_bytes().contains(&b'=');
+        let start = self.argv().iter().take_while(is_prefix).count();
+        let name = self.argv().get(start).map(|word| file_name(word)).unwrap_or_default();
         let is_one =
             INTERPRETERS.contains(&name.trim_end_matches(|it: char| it.is_ascii_digit() || it == '.'));
-        let words = self.argv().iter().enumerate().skip(1);
+        let words = self.argv().iter().enumerate().skip(start + 1);
         words.take_while(move |(_, word)| is_one && !NO_SCRIPT.iter().any(|flag| word == flag))
     }
 
@@ -105,6 +108,24 @@ impl Server {
         Request::of(self.argv())
     }
 
+    /// Why this kind of command is unlikely to work in a sandbox.
+    pub(crate) fn caution(&self) -> Option<String> {
+        if let Some((_, request)) = self.package() {
+            return request.err().map(|error| error.to_string());
+        }
+        let mentions = |name: &str| {
+            self.argv().iter().any(|it| it.to_string_lossy().split_whitespace().any(|it| it == name))
+        };
+        Some(match file_name(self.argv().first()?).as_str() {
+            "docker" | "podman" => "a sandbox cannot reach a container engine; use --backend and --image with the image's own command",
+            "uv" => "`uv run` needs the network and its project; run `uv sync` there, and name the program in its .venv/bin",
+            "sh" | "bash" | "zsh" | "env" if mentions("npx") || mentions("uvx") => {
+                "only a command that starts with npx or uvx is fetched beforehand; drop what stands before it, and use --env for variables"
+            }
+            _ => return None,
+        }.into())
+    }
+
     pub(crate) fn label(&self) -> String {
         let script = || self.script().map(|(_, path)| script_name(&path));
         let program = || self.argv().first().map_or("server".into(), |word| file_name(word));
@@ -128,8 +149,18 @@ impl Server {
         });
         let is_path =
             |word: &&str| word.starts_with(['/', '~']) || word.starts_with("./") || word.starts_with("../");
-        let existing =
-            values.filter(is_path).filter_map(|word| Some(paths::resolve(&self.on_host(word)).ok()?.real));
+        let variables = self.policy.env.iter().filter(|(name, _)| *name != "PATH" && *name != "HOME");
+        let variables =
+            variables.filter_map(|(_, value)| value.to_str().filter(|it| it.starts_with('/') && *it != "/"));
+        // A file that the server is to make needs its directory.
+        let existing = values.filter(is_path).chain(variables).filter_map(|word| {
+            let path = self.on_host(word);
+            let directory = || {
+                paths::resolve(path.parent().filter(|it| it.parent().is_some() && *it != Path::new("/tmp"))?)
+                    .ok()
+            };
+            Some(paths::resolve(&path).ok().or_else(directory)?.real)
+        });
         let is_granted = |real: &Path| self.policy.roots().any(|root| real.starts_with(&root.real));
         existing
             .filter(|real| !is_granted(real) && !paths::is_system_path(real) && can_be_granted(real))

@@ -83,6 +83,11 @@ impl Exchange {
         }
     }
 
+    /// Whether the child is working for anyone.
+    pub fn has_callers(&self) -> bool {
+        lock(&self.calls).values().any(|(_, is_subscription)| !is_subscription)
+    }
+
     pub fn close(&self) {
         *lock(&self.input) = None;
     }

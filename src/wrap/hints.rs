@@ -61,10 +61,21 @@ pub(super) fn unseen(sandbox: &Sandbox, path: &Path) -> Option<PathBuf> {
     (!is_own && can_be_granted(&real) && !sandbox.shows(&real)).then_some(real)
 }
 
+/// Or a part of it.
 pub(super) fn can_be_granted(real: &Path) -> bool {
-    real.parent().is_some() && !["/proc", "/dev", "/sys"].iter().any(|tree| real.starts_with(tree))
+    !["/proc", "/dev", "/sys"].iter().any(|tree| real.starts_with(tree))
 }
 
-pub(super) fn advice(path: &Path) -> String {
-    format!("the sandbox cannot see {0}; --readable-root {0} or --writable-root grants it", path.display())
+pub(crate) fn advice(path: &Path) -> String {
+    let holds_home = paths::home().is_some_and(|home| paths::resolve_partly(&home).0.real.starts_with(path));
+    let path = path.display();
+    match holds_home {
+        true => format!(
+            "the sandbox cannot see {path}, and has a private home in place of yours: what the server writes \
+             there goes to Tideyard's homes/ directory. --readable-root and --writable-root grant the folders that it needs"
+        ),
+        false => format!(
+            "the sandbox cannot see {path}; --readable-root {path} or --writable-root {path} grants it"
+        ),
+    }
 }

@@ -25,6 +25,8 @@ pub(crate) struct Launcher {
     pub(super) needs_handshake: AtomicBool,
     program: Program,
     was_checked: AtomicBool,
+    /// What may keep the server from starting.
+    cautions: Mutex<Vec<String>>,
     last_failure: Mutex<Option<Failure>>,
     running: watch::Sender<u32>,
     stopping: watch::Sender<bool>,
@@ -56,6 +58,7 @@ impl Launcher {
             log,
             needs_handshake: false.into(),
             was_checked: false.into(),
+            cautions: Mutex::new(server.caution().into_iter().collect()),
             last_failure: Mutex::default(),
             running: watch::Sender::new(0),
             stopping: watch::Sender::new(false),
@@ -75,9 +78,10 @@ impl Launcher {
         if !self.was_checked.load(Ordering::Relaxed) {
             sandbox.self_check().await?;
             self.was_checked.store(true, Ordering::Relaxed);
-            for path in self.program.path_arguments.iter().filter(|it| !sandbox.shows(it)) {
-                self.log.warn_once(&hints::advice(path));
-            }
+            let unseen = self.program.path_arguments.iter().filter(|it| !sandbox.shows(it));
+            let mut cautions = lock(&self.cautions);
+            cautions.extend(unseen.map(|path| hints::advice(path)));
+            cautions.iter().for_each(|caution| self.log.warn_once(caution));
         }
         Ok(sandbox)
     }
@@ -113,7 +117,7 @@ impl Launcher {
             Ok(process) => Ok(Child::attend(slot, sandbox, process)),
             Err(error) => {
                 sandbox.close().await;
-                Err(error)
+                Err(self.program.explain(error))
             }
         }
     }
@@ -121,6 +125,10 @@ impl Launcher {
     /// Takes how a child has ended.
     pub(super) fn note(&self, failure: Option<Failure>) {
         *lock(&self.last_failure) = failure;
+    }
+
+    pub(super) fn cautions(&self) -> Vec<String> {
+        lock(&self.cautions).clone()
     }
 
     pub(super) fn last_failure(&self) -> Option<Failure> {

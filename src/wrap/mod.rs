@@ -24,7 +24,7 @@ mod copy;
 mod exchange;
 pub(crate) mod failure;
 mod handshake;
-mod hints;
+pub(crate) mod hints;
 pub(crate) mod http;
 mod json;
 pub(crate) mod launcher;
@@ -138,7 +138,6 @@ impl Server {
 
     /// Finds the mistakes that need no sandbox to be found.
     pub(crate) fn check(&self) -> Result<()> {
-        self.package().map(|(_, request)| request).transpose()?;
         self.tool_filter().map(drop)
     }
 

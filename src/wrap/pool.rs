@@ -17,6 +17,7 @@ use crate::sync::lock;
 
 /// The key of the child that serves all.
 const ANY: &str = "";
+const STUCK: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub(super) struct Pool {
     launcher: Arc<Launcher>,
@@ -106,6 +107,19 @@ impl Pool {
 
     pub fn lanes(&self) -> Vec<Arc<Lane>> {
         lock(&self.lanes).values().cloned().collect()
+    }
+
+    /// For when a client has given up on a call. If that call has left the child unable to answer anything,
+    /// it would block every other client for good, so the child is replaced.
+    pub async fn replace_if_stuck(&self, lane: &Arc<Lane>) {
+        let ping = lane.exchange.ask(Message::call("ping", serde_json::json!({})));
+        if !lane.exchange.has_callers() && tokio::time::timeout(STUCK, ping).await.is_err() {
+            self.launcher
+                .log
+                .say("it has answered nothing for 10 s since a client gave up on a call, so it is replaced");
+            self.remove(lane);
+            lane.exchange.close();
+        }
     }
 
     pub fn remove(&self, lane: &Arc<Lane>) {

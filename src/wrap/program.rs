@@ -9,7 +9,7 @@ use super::copy::{COPY, copy_of};
 use super::hints::advice;
 use super::log::Log;
 use super::package::{Ecosystem, Modules};
-use crate::error::Result;
+use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Program as Words;
 use crate::host::store::Scratch;
 use crate::policy::{Policy, paths};
@@ -29,6 +29,7 @@ pub(super) struct Program {
     /// For a sandbox that cannot see the host: a copy of the program's files, each under its whole path.
     copy: Option<Scratch>,
     modules: Option<Modules>,
+    is_packaged: bool,
 }
 
 impl Program {
@@ -56,7 +57,30 @@ impl Program {
         policy.programs = needed;
         let (path_arguments, directory) =
             (server.ungranted_arguments(), module_directory.or(server.directory));
-        Ok(Self { policy, path_arguments, command: server.command, files, directory, copy, modules })
+        Ok(Self {
+            policy,
+            path_arguments,
+            command: server.command,
+            files,
+            directory,
+            copy,
+            modules,
+            is_packaged,
+        })
+    }
+
+    /// Of a failure to start it.
+    pub fn explain(&self, error: Error) -> Error {
+        match &self.command.spawn.program {
+            Words::Argv { argv } if self.is_packaged && error.code() == ErrorCode::NotFound => {
+                ErrorCode::NotFound
+                    .because(format!("the package has no program called {}", argv[0].display()))
+                    .advise(
+                        "name its program, as in `uvx --from PACKAGE PROGRAM` or `npx -p PACKAGE PROGRAM`",
+                    )
+            }
+            _ => error,
+        }
     }
 
     pub async fn command_in(&self, sandbox: &Sandbox, log: &Log) -> Result<Command> {

@@ -43,7 +43,17 @@ fn globs(flag: &str, patterns: &[String], any_case: bool) -> Result<GlobSet> {
         Error::invalid(format!("{flag} {pattern}: {cause}; give a tool's name, or a glob such as 'read_*'"))
     };
     let mut set = GlobSetBuilder::new();
-    for pattern in patterns {
+    // No tool's name has a comma, so outside a glob's brackets one makes a list.
+    let mut depth = 0usize;
+    let mut separates = |character| {
+        match character {
+            '{' | '[' => depth += 1,
+            '}' | ']' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        character == ',' && depth == 0
+    };
+    for pattern in patterns.join(",").split(&mut separates).map(str::trim).filter(|_| !patterns.is_empty()) {
         set.add(GlobBuilder::new(pattern).case_insensitive(any_case).build().map_err(failed)?);
     }
     set.build().map_err(failed)

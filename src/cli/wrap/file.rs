@@ -37,8 +37,15 @@ impl File {
             allow_extended_string_escapes: false,
             ..Default::default()
         };
-        let parsed = jsonc_parser::parse_to_ast(&text, &CollectOptions::default(), &options)
-            .map_err(|error| at(error.range().start, format!("not valid JSON: {}", error.kind())))?;
+        let parsed =
+            jsonc_parser::parse_to_ast(&text, &CollectOptions::default(), &options).map_err(|error| {
+                let advice =
+                    if text.trim_start().starts_with('"') { "; put { and } around it all" } else { "" };
+                at(
+                    error.range().start,
+                    format!("not valid JSON at column {}: {}{advice}", error.column_display(), error.kind()),
+                )
+            })?;
         let tree =
             parsed.value.ok_or_else(|| at(0, "the file is empty; it needs an `mcpServers` object".into()))?;
         let written = as_written(&tree).map_err(|(offset, cause)| at(offset, cause))?;
@@ -61,6 +68,14 @@ impl File {
                     return Err(fault(format!("two servers are called `{name:.64}`; rename one")));
                 }
                 entries.push(Entry { name: name.clone(), place, value: entry.clone(), file: path.into() });
+            }
+        }
+        // Claude Code keeps a list for each project too.
+        for (project, settings) in written["projects"].as_object().into_iter().flatten() {
+            for name in settings["mcpServers"].as_object().into_iter().flat_map(Map::keys) {
+                say(format!(
+                    "warning: {name} of the project {project} is left alone, and is not sandboxed; move it to that project's .mcp.json, and wrap that"
+                ));
             }
         }
         if PLACES.iter().all(|place| written.pointer(place).is_none()) {

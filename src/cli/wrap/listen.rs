@@ -68,6 +68,11 @@ pub(super) async fn serve(
             None => own,
         };
     }
+    if args.mcp_config.is_some() {
+        let paths: String = servers.iter().map(|it| format!("{}/mcp\n", path_of(&it.label()))).collect();
+        routes =
+            routes.fallback((axum::http::StatusCode::NOT_FOUND, format!("the servers are at:\n{paths}")));
+    }
     listener.made_token.iter().for_each(|token| say(format!("token: {token}")));
     say(format!("listening on http://{}", listener.address));
 

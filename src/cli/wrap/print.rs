@@ -46,9 +46,7 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
                 printed["url"] =
                     format!("{}{}/mcp", args.http.url(address), listen::path_of(&entry.name)).into();
             }
-            None if is_wrapped(&entry.words()?) => {
-                say(format!("{} is wrapped already, and stays as it is", entry.name))
-            }
+            None if is_wrapped(&entry.words()?) => report_wrapped(entry)?,
             None => {
                 let (mut wrapped, kept) =
                     (route(entry, args)?, printed.as_object().cloned().unwrap_or_default());
@@ -68,6 +66,13 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     match entry.plan().and_then(|plan| plan.under(args).into_server(&[])) {
         Ok(server) => {
             backend = server.policy.backend;
+            let file = paths::resolve_partly(&entry.file).0.real;
+            if server.policy.roots().any(|root| file.starts_with(&root.real)) {
+                let (name, file) = (&entry.name, file.display());
+                say(format!(
+                    "warning: {name} is granted {file}, with every server's secrets; keep that file elsewhere"
+                ));
+            }
             suggest_roots(&server);
         }
         Err(_) if entry.value.to_string().contains("${") => {}
@@ -177,11 +182,21 @@ fn given_flags() -> Result<Vec<Flag>> {
 
 /// Only the user knows whether a server should have a path, and whether it may write there.
 fn suggest_roots(server: &crate::wrap::Server) {
+    let name = server.label();
+    server.caution().iter().for_each(|caution| say(format!("warning: {name}: {caution}")));
     for path in server.ungranted_arguments() {
-        let (name, path) = (server.label(), path.display());
-        say(format!(
-            "{name} names {path}, which its sandbox cannot see; to grant it, add --readable-root {path} or \
-             --writable-root {path} before the `--` in its `args`"
-        ));
+        say(format!("{name}: {} (before the `--` in its `args`)", crate::wrap::hints::advice(&path)));
     }
+}
+
+fn report_wrapped(entry: &Entry) -> Result<()> {
+    let flags: Vec<_> = given_flags()?.into_iter().map(|(name, _)| format!("--{name}")).collect();
+    say(match flags.join(", ") {
+        none if none.is_empty() => format!("{} is wrapped already, and stays as it is", entry.name),
+        flags => format!(
+            "warning: {} is wrapped already, so it does not get {flags}; add them to its `args`",
+            entry.name
+        ),
+    });
+    Ok(())
 }

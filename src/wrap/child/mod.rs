@@ -155,10 +155,15 @@ impl Relay<'_> {
             };
             self.state.send_modify(|state| state.cause = Some(cause));
             if cause == Cause::NotNeeded {
+                let last_replies = async {
+                    self.until(|state| state.has_answered || state.is_idle()).await;
+                    let _ = timeout(LAST_REPLIES, self.until(State::is_idle)).await;
+                };
                 tokio::select! {
-                    _ = timeout(LAST_REPLIES, self.until(State::is_idle)) => {}
+                    () = last_replies => {}
                     () = self.launcher.stopped() => {}
                     () = self.output.closed() => {}
+                    () = self.silence() => self.state.send_modify(|state| state.cause = Some(Cause::Silence)),
                 }
                 sleep(EXIT_GRACE).await;
             }
@@ -222,7 +227,9 @@ impl Relay<'_> {
         let warnings = self.sandbox.take_warnings().await;
         warnings.iter().for_each(|warning| self.launcher.log.warn_once(warning));
         let state = self.state.send_replace(State::default());
+        let has_crashed = status.as_ref().is_ok_and(|it| it.code != 0 && it.killed != Some(Killed::Stopped));
         let outcome = match state.cause {
+            cause if has_crashed && !state.is_idle() => Err(self.explain(status, cause, &state, warnings)),
             Some(Cause::NotNeeded) if state.has_answered || state.pending.is_empty() => Ok(()),
             cause => Err(self.explain(status, cause, &state, warnings)),
         };
@@ -257,8 +264,13 @@ impl Relay<'_> {
             Err(error) => error,
         };
         let stderr = lock(&self.tail).text();
-        let advice = warnings.into_iter().chain(hints::for_output(self.sandbox, &stderr));
-        let error = advice.fold(error, |error, hint| error.advise(hint));
+        let mut advice = if state.has_answered { Vec::new() } else { self.launcher.cautions() };
+        for hint in warnings.into_iter().chain(hints::for_output(self.sandbox, &stderr)) {
+            if !advice.contains(&hint) {
+                advice.push(hint);
+            }
+        }
+        let error = advice.into_iter().fold(error, |error, hint| error.advise(hint));
         self.launcher.log.say(&error);
         Failure { error, exit_code, stderr, was_told: !state.pending.is_empty() }
     }

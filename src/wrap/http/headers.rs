@@ -8,6 +8,7 @@ use axum::http::{HeaderMap, header};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
+use crate::http::text;
 use crate::sync::lock;
 use crate::wrap::handshake::{self, HANDSHAKE_REVISIONS, STATELESS_REVISION, VERSION};
 use crate::wrap::message::Id;
@@ -20,11 +21,6 @@ const MAX_TOOLS: usize = 4096;
 const MAX_PARAMETERS: usize = 32;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_NESTING: usize = 8;
-
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    let mut values = headers.get_all(name).iter();
-    values.next().filter(|_| values.next().is_none())?.to_str().ok().map(str::trim)
-}
 
 pub(super) fn takes_events(headers: &HeaderMap) -> bool {
     let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());

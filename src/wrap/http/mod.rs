@@ -216,10 +216,15 @@ impl Endpoint {
             Err(failure) => return failed(&failure, &id),
         };
         let ((client, mut messages), lists_tools) = (queue::new(), request.method() == Some("tools/list"));
+        let (this, listens) = (self.clone(), request.method() == Some(handshake::LISTEN));
         tokio::spawn(async move {
             tokio::select! {
-                () = lane.serve(request, &client) => {}
+                biased;
+                () = lane.serve(request, &client) => return,
                 () = client.closed() => {}
+            }
+            if !listens {
+                this.pool.replace_if_stuck(&lane).await;
             }
         });
         let takes_events = headers::takes_events(headers);

@@ -120,6 +120,13 @@ impl Job<'_> {
             Err(error) if error.code() == ErrorCode::NotFound => Err(ErrorCode::InstallFailed
                 .because(format!("cannot install {}: the sandbox has no npm", self.words))
                 .advise("put Node on PATH, or in a container name an image that has it, such as --image node:22-slim")),
+            Err(error) if error.to_string().contains("code E404") => {
+                let said = error.to_string();
+                let url = said.split(' ').find(|word| word.contains("://")).unwrap_or("a package");
+                Err(ErrorCode::InstallFailed
+                    .because(format!("cannot install {}: the registry answers 404 for {url}", self.words))
+                    .advise("check the name, and the registry and token in ~/.npmrc"))
+            }
             outcome => outcome,
         }
     }
@@ -145,7 +152,8 @@ impl Job<'_> {
         let arguments: Vec<_> =
             options.into_iter().chain(["install", "--"]).chain(packages.iter().map(String::as_str)).collect();
         let guard = format!("--require={:?}", sandbox.workspace().join("guard.cjs"));
-        let installed = self.npm(&errand, &arguments, &[("NODE_OPTIONS", &guard)]).await;
+        let installed =
+            self.npm(&errand, &arguments, &[("NODE_OPTIONS", &guard), ("NODE_NO_WARNINGS", "1")]).await;
         installed.map_err(|error| registry.caveats.iter().fold(error, Error::advise))?;
         errand.deliver("set", &target).await
     }
