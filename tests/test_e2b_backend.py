@@ -13,6 +13,7 @@ from e2b import ALL_TRAFFIC, Sandbox, SandboxException
 from harness.e2b import E2bServer
 from harness.e2b_service import INPUT, START, Fault, Proxy, Service, variables
 from harness.host import TIDEYARD_FAILED
+from harness.index import wheel
 from harness.lab import API, OTHER_PUBLIC, allow, curl
 from harness.observe import Sleeper, wait_until
 
@@ -140,6 +141,8 @@ def test_other_server_is_not_called_a_microvm(host, proxy):
     [
         ([], {"E2B_API_KEY": ""}, "E2B_API_KEY is not set"),
         ([], {"E2B_API_KEY": "e2b_00"}, "check E2B_API_KEY"),
+        ([], {"E2B_API_KEY": "e2b_00\n"}, "check E2B_API_KEY"),
+        ([], {"E2B_API_KEY": "e2b_\n00"}, "E2B_API_KEY must be"),
         (["--image=nonesuch"], {}, "--image"),
         (["--cpus=0.5"], {}, "--cpus"),
         (["--readable-root=/etc"], {}, "--readable-root"),
@@ -202,6 +205,21 @@ def test_sandbox_that_is_killed_there_is_reported(host, service, proxy):
     server.run("true")
     service.clear()
     assert "E2B no longer has it" in server.error("run_command", command="true").message
+
+
+def test_changes_that_are_lost_with_the_sandbox_are_told_of(host, service, proxy):
+    process = host.spawn(host.run_argv("echo > lost; echo; sleep 99", E2B))
+    process.stdout.readline()
+    service.clear()
+    assert process.wait() == TIDEYARD_FAILED
+    assert process.stderr.read().count(b"latest changes were not copied back") == 1
+
+
+def test_package_comes_from_a_directory_of_the_host(host, proxy):
+    name, content = wheel("pebble")
+    host.write(host.elsewhere / name, content)
+    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(host.elsewhere)}
+    assert host.inside("pebble", E2B, "--package=pebble").ok() == "pebble 1.0"
 
 
 def test_lease_is_renewed_and_outlives_a_killed_tideyard_by_minutes(host, service, proxy):

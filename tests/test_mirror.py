@@ -71,20 +71,22 @@ def test_background_commands_last_changes_come_back_at_the_end(host, server):
 
 
 def test_host_file_that_was_edited_meanwhile_is_kept(host):
-    for name in "both", "doomed", "equal", "both.sandbox-1":
+    for name in "both", "doomed", "equal", "both.sandbox-1", "gone":
         host.write(name, "old")
 
     def edit():
         for name in "both", "doomed", "equal", "added":
             host.write(name, "the host's")
+        host.path("gone").unlink()
 
-    script = 'printf theirs | tee both > added; rm doomed; printf "the host\'s" > equal'
+    script = 'printf theirs | tee both gone > added; rm doomed; printf "the host\'s" > equal'
     errors = while_running(host, script, edit)
     assert {host.read(it) for it in ("both", "doomed", "equal", "added")} == {"the host's"}
     assert host.read("both.sandbox-2") == host.read("added.sandbox-1") == "theirs"
     assert host.read("both.sandbox-1") == "old"
     assert ("both.sandbox-2" in errors, "doomed was not deleted" in errors) == (True, True)
     assert "equal" not in errors
+    assert (host.read("gone"), "gone was deleted on the host" in errors) == ("theirs", True)
 
 
 def test_git_and_what_it_ignores_go_neither_way(host):
@@ -94,7 +96,9 @@ def test_git_and_what_it_ignores_go_neither_way(host):
     server = host.mcp()
     before = files(host)
     assert server.run("find . -type f | sort")["output"].split() == ["./.gitignore", "./sub/kept"]
-    server.run("mkdir -p build .git/hooks; echo x | tee .env build/new .git/hooks/pre-commit")
+    made = "mkdir -p build .git/hooks; date +%N | tee .env build/new .git/hooks/pre-commit"
+    assert "git ignores them: .env, build;" in warnings_of(server.run(made))
+    assert not warnings_of(server.run(made))
     assert (files(host), host.read(".env")) == (before, "secret")
 
     server.run(": > .gitignore; rm -r .env build")

@@ -123,11 +123,22 @@ impl Order {
         progress: &Progress,
     ) -> Result<Errand> {
         let mut download = policy.for_download();
-        download.readable_roots.clone_from(&self.index.local);
+        let mounts = crate::backend::select(policy)?.capabilities().mounts_host;
+        download.readable_roots.extend(self.index.local.iter().filter(|_| mounts).cloned());
         let errand = Errand::launch(&download).await?;
         let (sandbox, mut index) = (&errand.0, self.index.settings.clone());
         sandbox.audit().record("install", || json!({"packages": self.words(), "python": wanted.version}))?;
         let python = same_python(&errand, wanted).await?;
+        if !mounts {
+            // Local sources are copied, each to its own path below this one.
+            let below = format!("{}/local", sandbox.workspace().display());
+            index.values_mut().for_each(|it| *it = it.replace("file://", &format!("file://{below}")));
+            for real in self.index.local.iter().map(|it| &it.real) {
+                let copy = format!("{below}{}", real.display());
+                sandbox.push(real, &copy).await?;
+                index.values_mut().filter(|it| Path::new(it) == real).for_each(|it| it.clone_from(&copy));
+            }
+        }
         for (name, contents) in &self.index.files {
             let path = sandbox.resolve(name.as_ref());
             sandbox.write_file(&path, contents).await?;

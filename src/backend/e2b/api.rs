@@ -31,7 +31,8 @@ impl Address {
         let url = |name| policy.credential(name).map(|url| url.trim_end_matches('/').to_owned());
         let domain = policy.credential("E2B_DOMAIN").unwrap_or(OWN_DOMAIN.into());
         let api = url("E2B_API_URL").unwrap_or_else(|| format!("https://api.{domain}"));
-        Self { key: policy.credential("E2B_API_KEY"), domain, api, sandboxes: url("E2B_SANDBOX_URL") }
+        let key = policy.credential("E2B_API_KEY").map(|key| key.trim().to_owned());
+        Self { key, domain, api, sandboxes: url("E2B_SANDBOX_URL") }
     }
 
     pub fn is_e2b_itself(&self) -> bool {
@@ -40,6 +41,10 @@ impl Address {
     }
 
     pub fn key(&self) -> Result<&str> {
+        if self.key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|it| it.is_ascii_graphic()))
+        {
+            return Err(Error::invalid("E2B_API_KEY must be ASCII without spaces; copy the key again"));
+        }
         self.key.as_deref().ok_or_else(|| Error::invalid("E2B_API_KEY is not set; set it to a key from E2B, or to the one that `tideyard serve` prints"))
     }
 }

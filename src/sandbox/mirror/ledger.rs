@@ -1,6 +1,6 @@
 //! The host's side of a mirrored workspace: what both sides last agreed on, and what to do about a change.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,9 @@ use crate::guest::wire::archive::{self, Node};
 use crate::guest::wire::listing::Stamp;
 use crate::host::confined::{Confined, Found};
 use crate::host::ignored::Ignored;
+
+const MAX_NAMED: usize = 10;
+const MAX_TOLD: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Content {
@@ -37,6 +40,8 @@ pub(super) struct Ledger {
     stamps: BTreeMap<PathBuf, Stamp>,
     /// The rules at the launch. A sandbox that edits `.gitignore` must not get `.env` by that.
     first_rules: Ignored,
+    /// The ignored paths that a warning has named.
+    told: BTreeSet<PathBuf>,
     pub warnings: Vec<String>,
 }
 
@@ -56,6 +61,7 @@ impl Ledger {
             agreed: BTreeMap::new(),
             stamps: BTreeMap::new(),
             first_rules: Ignored::new(root),
+            told: BTreeSet::new(),
             warnings: Vec::new(),
         }
     }
@@ -136,6 +142,20 @@ impl Ledger {
         self.first_rules.outermost(path, is_directory).or_else(|| rules.outermost(path, is_directory))
     }
 
+    /// Says, once for each, that these are not copied back.
+    pub fn tell_of_ignored(&mut self, mut paths: BTreeSet<PathBuf>) {
+        let is_cache = |path: &Path| path.ends_with("__pycache__");
+        paths.retain(|path| !is_cache(path) && self.told.len() < MAX_TOLD && self.told.insert(path.clone()));
+        if !paths.is_empty() {
+            let names = Vec::from_iter(paths.iter().take(MAX_NAMED).map(|path| path.to_string_lossy()));
+            let more = paths.len().checked_sub(MAX_NAMED + 1).map(|it| format!(" and {} more", it + 1));
+            let (names, more) = (names.join(", "), more.unwrap_or_default());
+            self.warnings.push(format!(
+                "not copied back, since git ignores them: {names}{more}; copy what you need to another path"
+            ));
+        }
+    }
+
     /// The sandbox has deleted a path.
     pub fn take_removal(&mut self, host: &Confined, path: &Path) {
         let outcome = content(host, path).and_then(|now| match now {
@@ -167,6 +187,8 @@ impl Ledger {
             Some(Found::Link(target)) => host.put_link(to, &target),
             _ => host.put_directory(to),
         };
+        let was_deleted =
+            staged.is_some() && self.agreed.contains_key(path) && matches!(host.find(path), Ok(None));
         let outcome = content(host, path).and_then(|ours| match ours {
             ours if ours == Some(theirs) => Ok(None),
             ours if ours.is_none() || ours.as_ref() == self.agreed.get(path) => put(path).map(|()| None),
@@ -186,6 +208,9 @@ impl Ledger {
             self.agree(path, Some(theirs));
         }
         self.warnings.extend(match outcome {
+            Ok(None) if was_deleted => Some(format!(
+                "{shown} was deleted on the host meanwhile, and is back since the sandbox edited it"
+            )),
             Ok(beside) => beside.map(|it| {
                 format!(
                     "{shown} was edited on the host meanwhile, so the sandbox's version is in {}",

@@ -7,6 +7,7 @@ mod ledger;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::Sandbox;
@@ -27,7 +28,10 @@ const MAX_LISTING_BYTES: u64 = 128 << 20;
 const MAX_REQUEST_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 256;
 
-pub(super) struct Mirror(Arc<tokio::sync::Mutex<State>>);
+pub(super) struct Mirror {
+    state: Arc<tokio::sync::Mutex<State>>,
+    is_behind: AtomicBool,
+}
 
 struct State {
     ledger: Arc<Mutex<Ledger>>,
@@ -46,7 +50,7 @@ impl Mirror {
             skipped: BTreeSet::new(),
             has_begun: false,
         };
-        Self(Arc::new(state.into()))
+        Self { state: Arc::new(state.into()), is_behind: false.into() }
     }
 }
 
@@ -59,12 +63,15 @@ enum Direction {
 impl Sandbox {
     /// Copies in what the host has changed. Where the workspace is mounted, this does nothing.
     pub(crate) async fn copy_in(&self) -> Result<()> {
+        self.0.mirror.iter().for_each(|it| it.is_behind.store(self.is_running(), Ordering::Relaxed));
         self.synchronise(Direction::In).await
     }
 
     /// Copies back what the sandbox has changed, or warns that it could not.
     pub(crate) async fn copy_back(&self) {
-        if self.is_running()
+        let Some(mirror) = &self.0.mirror else { return };
+        // Of a sandbox that has ended, say it once, and only if a call has begun since the last copy.
+        if (mirror.is_behind.swap(false, Ordering::Relaxed) || self.is_running())
             && let Err(error) = self.synchronise(Direction::Back).await
         {
             self.0.notices.add(&format!("the workspace's latest changes were not copied back: {error}"));
@@ -72,7 +79,7 @@ impl Sandbox {
     }
 
     async fn synchronise(&self, direction: Direction) -> Result<()> {
-        let Some(Mirror(state)) = &self.0.mirror else { return Ok(()) };
+        let Some(Mirror { state, .. }) = &self.0.mirror else { return Ok(()) };
         let (this, state) = (self.clone(), state.clone());
         // In a task, since a call that is cancelled must not leave it half done.
         let work = tokio::spawn(async move {
@@ -183,11 +190,14 @@ impl Sandbox {
         let (mut files, skipped) = self
             .with_ledger(state, true, move |ledger, host| {
                 let (mut rules, mut skipped) = (Ignored::new(&host.root), BTreeSet::new());
+                let mut left = BTreeSet::new();
                 changed.retain(|(path, is_directory)| {
                     let ignored = ledger.ignored(&mut rules, path, *is_directory);
                     skipped.extend(ignored.filter(|it| *is_directory || it != path).map(Path::to_owned));
+                    left.extend(ignored.map(Path::to_owned));
                     ignored.is_none()
                 });
+                ledger.tell_of_ignored(left);
                 // Not one that was agreed on before it came to be ignored, whose files would seem deleted.
                 skipped.retain(|directory| !ledger.agreed().contains_key(directory));
                 let (directories, files): (Vec<_>, Vec<_>) =
