@@ -52,7 +52,7 @@ struct Shared {
 impl Layout {
     pub(super) fn add_python(&mut self, policy: &Policy) {
         // Installers add lines to it, which must last.
-        if !self.source_of(&self.home).is_some_and(|home| home.join(".profile").symlink_metadata().is_ok()) {
+        if self.source_of(&self.home).is_none_or(|home| home.join(".profile").symlink_metadata().is_err()) {
             self.seeds.push((".profile".into(), include_str!("profile.sh").into()));
         }
         // A host that is refused stays so, however often pip tries.
