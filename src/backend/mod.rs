@@ -25,7 +25,7 @@ use crate::link::{Reader, Writer};
 use crate::policy::paths::Link;
 use crate::policy::{self, Policy};
 use crate::progress::Progress;
-pub(crate) use native::{release_memory, use_one_heap, warm_up};
+pub(crate) use native::{release_memory, use_one_heap};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 

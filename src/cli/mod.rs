@@ -59,9 +59,7 @@ pub fn main() -> ExitCode {
     // `run` passes on its command's exit code, so it keeps one of its own for all of its failures.
     let is_run = std::env::args_os().nth(1).is_some_and(|command| command == "run");
     crate::backend::use_one_heap();
-    if is_run {
-        crate::backend::warm_up();
-    }
+
     let outcome = match Cli::try_parse() {
         Ok(cli) => execute(cli.command),
         Err(error) => return usage(&error, if is_run { run::REFUSED } else { BAD_USAGE }),

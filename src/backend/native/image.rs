@@ -3,12 +3,10 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
-
-use crate::sync::lock;
 
 static LEAN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lean/program"));
 
@@ -16,8 +14,7 @@ static LEAN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lean/program"));
 /// so none of them can change it for the others.
 pub(super) fn guest() -> io::Result<BorrowedFd<'static>> {
     static FILE: OnceLock<File> = OnceLock::new();
-    static MAKING: Mutex<()> = Mutex::new(());
-    let _turn = lock(&MAKING);
+
     if let Some(file) = FILE.get() {
         return Ok(file.as_fd());
     }

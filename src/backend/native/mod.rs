@@ -176,17 +176,6 @@ impl Backend for Native {
     }
 }
 
-/// Makes what a first launch needs on another core, which is idle while the flags are parsed.
-pub(crate) fn warm_up() {
-    // Whatever fails here is tried again by the launch, which reports it.
-    let work = || {
-        let _ = image::guest();
-        let identity = Identity::choose(None);
-        let _ = identity.leaves_root.then(|| identity.mapping_from(identity::Ids { uid: 0, gid: 0 }));
-    };
-    std::thread::Builder::new().spawn(work).iter().for_each(sys::run_elsewhere);
-}
-
 /// Lets the unprivileged uid use what root made for it.
 fn hand_over(spec: &Spec, identity: &Identity) -> Result<(), SetupError> {
     for mount in &spec.mounts {

@@ -1,6 +1,6 @@
 //! The system calls that rustix lacks, and the one place where a process is cloned.
 //!
-//! Everything here but [`Child::spawn`] and the last three may run between clone and exec. So it never
+//! Everything here but [`Child::spawn`] and the last two may run between clone and exec. So it never
 //! allocates, and it stays away from the C library, whose `errno` the child would share with its parent.
 
 use std::ffi::{CStr, c_int, c_long, c_void};
@@ -240,19 +240,6 @@ pub(super) fn drop_capability_bounds() -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Binds a thread that has just been made, and may not have run yet, to all of our cores but this one.
-pub(super) fn run_elsewhere<T>(thread: &std::thread::JoinHandle<T>) {
-    use std::os::unix::thread::JoinHandleExt;
-    // SAFETY: the handle keeps the thread's id valid, and the set is filled in before it is read.
-    unsafe {
-        let mut cores: libc::cpu_set_t = std::mem::zeroed();
-        if libc::sched_getaffinity(0, size_of_val(&cores), &mut cores) == 0 {
-            libc::CPU_CLR(rustix::thread::sched_getcpu() % libc::CPU_SETSIZE as usize, &mut cores);
-            libc::pthread_setaffinity_np(thread.as_pthread_t(), size_of_val(&cores), &cores);
-        }
-    }
 }
 
 /// Has all threads share one heap. Otherwise each short-lived one leaves a heap of its own behind.
