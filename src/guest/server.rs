@@ -175,10 +175,20 @@ impl Server {
     fn handle(&mut self, channel: u32, message: ToGuest) {
         self.stirred.insert(channel);
         match message {
-            ToGuest::Setup { setup } => {
-                let answer =
-                    self.set_up(setup).map_or_else(|reason| ToHost::Refused { reason }, |()| ToHost::Ready);
-                self.send(CONTROL, &answer);
+            ToGuest::Setup { mut setup } => {
+                let seeds = std::mem::take(&mut setup.seeds);
+                if let Err(reason) = self.set_up(setup) {
+                    return self.send(CONTROL, &ToHost::Refused { reason });
+                }
+                // The host goes on while the files are written. No request is taken before they are, and a
+                // broken stream shows at the next turn.
+                self.send(CONTROL, &ToHost::Ready);
+                let _ = self.flush();
+                for (path, contents) in &seeds {
+                    // A home may be in any state that an earlier run left it in, and that must not keep this
+                    // one from starting. The files are conveniences, not a part of the confinement.
+                    let _ = atomic_file::seed(path, &contents.0);
+                }
             }
             ToGuest::Open { request } => match self.open(request) {
                 Ok(task) => {
@@ -232,11 +242,7 @@ impl Server {
         }
         std::env::set_current_dir(&setup.workdir)
             .map_err(|error| format!("cannot enter {}: {error}", setup.workdir.display()))?;
-        for (path, contents) in &setup.seeds {
-            // A home may be in any state that an earlier run left it in, and that must not keep this
-            // one from starting. The files are conveniences, not a part of the confinement.
-            let _ = atomic_file::seed(path, &contents.0);
-        }
+
         for port in setup.ports {
             let listener =
                 sockets::listen(port).map_err(|error| format!("cannot listen on port {port}: {error}"))?;
