@@ -8,6 +8,12 @@ from harness.host import probe
 from harness.observe import snapshot
 
 
+@pytest.fixture(autouse=True)
+def no_engines(host):
+    """Keeps `doctor` away from this machine's own Docker and Podman."""
+    host.env |= dict.fromkeys(("DOCKER_HOST", "CONTAINER_HOST"), f"unix://{host.root}/none.sock")
+
+
 def limit_user_namespaces(count):
     """A command prefix. The limit is set in a new user namespace, so it binds nothing else."""
     script = f"""echo {count} > /proc/sys/user/max_user_namespaces &&
@@ -23,7 +29,7 @@ def diagnose(host, prefix=()):
     for check in report["checks"]:
         assert check["name"]
         assert check["detail"]
-        assert check["status"] in ("ok", "warn", "fail")
+        assert check["status"] in ("ok", "warn", "fail", "absent")
     return report
 
 
@@ -63,6 +69,14 @@ def test_healthy_host_passes(host):
     assert not failures(report)
     text = host.tideyard("doctor").ok().lower()
     assert all(layer in text for layer in ("namespace", "landlock", "seccomp"))
+
+
+def test_back_end_that_is_not_set_up_is_absent_and_no_failure(host):
+    report = diagnose(host)
+    absent = {check["name"]: check for check in report["checks"] if check["status"] == "absent"}
+    assert absent.keys() == {"docker", "podman", "e2b"}
+    assert all(check["remedy"] for check in absent.values())
+    assert report["ok"]
 
 
 def test_doctor_works_from_any_directory_and_leaves_it_alone(host):

@@ -351,6 +351,8 @@ class TestReporting:
 
     @pytest.mark.requires("native")
     def test_doctor_says_how_each_is_enforced(self, host):
+        nowhere = f"unix://{host.root}/none.sock"
+        host.env |= {"DOCKER_HOST": nowhere, "CONTAINER_HOST": nowhere}
         for output in (host.tideyard("doctor").ok(), host.tideyard("doctor", "--json").ok()):
             assert all(word in output.lower() for word in ("memory", "cpu", "process", "cgroup"))
         assert json.loads(output)["ok"], "a missing cgroup is no failure"
