@@ -251,7 +251,9 @@ def test_root_and_sudo_work_where_the_operator_allows_them(host):
     E2bServer(host, "--allow-root")
     sandbox = Sandbox.create()
     assert out(sandbox, "echo $(whoami) $HOME $PWD", user="root") == "root /root /root"
-    assert out(sandbox, "echo $(whoami) $(sudo whoami)") == "user root"
+    # Under a rootless engine only uid 0 writes the user's files, so every command has that uid.
+    plain = "root" if host.backend.id == "podman-rootless" else "user"
+    assert out(sandbox, "echo $(whoami) $(sudo whoami)") == f"{plain} root"
     assert sandbox.files.write("note", "text", user="root").path == "/root/note"
     assert sandbox.files.read("note", user="root") == out(sandbox, "cat note", user="root")
     assert sandbox.commands.run("sleep 99", user="root", background=True).kill()

@@ -58,11 +58,7 @@ impl Policy {
         if let Some(version) = &request.python_version {
             policy.image = policy.image.with_python(version)?;
         }
-        if !(request.packages.is_empty() && request.apt_packages.is_empty() || self.allow_install) {
-            return Err(ErrorCode::PermissionDenied
-                .because("the operator has not allowed callers to install packages")
-                .advise("they can do so with --allow-install, or name the packages with --package and --apt-package"));
-        }
+
         policy.requested_packages = request.packages;
 
         policy.secrets.extend(request.secrets.values().cloned());

@@ -200,6 +200,7 @@ impl Fleet {
         let shares_roots = self.policy.workspace.is_some() && !self.policy.writable_roots.is_empty();
         let guarded =
             if shares_roots { self.default_sandbox().await?.0.layout.git_paths.clone() } else { Vec::new() };
+        let installs = !(request.packages.is_empty() && request.apt_packages.is_empty());
         let policy = self.policy.for_request(request, &guarded)?;
         let ceiling = policy.limits.lifetime.unwrap_or(Duration::MAX);
         if lifetime.is_some_and(|lifetime| lifetime > ceiling) {
@@ -219,7 +220,11 @@ impl Fleet {
                 ))
                 .advise("end one with terminate_sandbox"),
         })?;
+        // First what the back end cannot do at all, since no flag would help with that.
         crate::backend::select(&policy)?;
+        if installs && !self.policy.allow_install {
+            return Err(ErrorCode::PermissionDenied.because("the operator has not allowed callers to install packages").advise("they can do so with --allow-install, or name the packages with --package and --apt-package"));
+        }
         let gpus = self.gpus.clone().try_acquire_many_owned(policy.gpus.count).map_err(|_| {
             let (free, most) = (self.gpus.available_permits(), self.policy.max_gpus);
             let code =
