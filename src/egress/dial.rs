@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::task::JoinSet;
 
@@ -105,12 +105,20 @@ impl Route<'_> {
     }
 }
 
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    if address.ip().is_loopback() {
+        super::stream::forgo_pacing(&socket);
+    }
+    socket.connect(address).await
+}
+
 /// The program inside saw one address, so the falling back from a dead one is up to us.
 async fn race(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
     let (mut attempts, mut untried, mut failure) = (JoinSet::new(), addresses.iter(), None);
     loop {
         if let Some(address) = untried.next() {
-            attempts.spawn(TcpStream::connect(SocketAddr::new(*address, port)));
+            attempts.spawn(connect(SocketAddr::new(*address, port)));
         }
         tokio::select! {
             attempt = attempts.join_next() => match attempt.transpose()? {
@@ -120,5 +128,17 @@ async fn race(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
             },
             () = tokio::time::sleep(HEAD_START), if untried.len() > 0 => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_connection_on_the_loopback_is_not_paced_whatever_the_hosts_default() {
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let stream = connect(listener.local_addr().unwrap()).await.unwrap();
+        assert_eq!(rustix::net::sockopt::tcp_congestion(&stream).unwrap(), "reno");
     }
 }

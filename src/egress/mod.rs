@@ -201,6 +201,7 @@ impl Gateway {
     }
 
     fn accept_redirected(&self, listener: OwnedFd) -> io::Result<()> {
+        stream::forgo_pacing(&listener);
         let (listener, keeper) = (Arc::new(TcpListener::from_std(listener.into())?), self.keeper.clone());
         self.listen(
             move || accept(listener.clone()),

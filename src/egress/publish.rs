@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio::net::TcpSocket;
 
-use super::{Gateway, MAX_CONNECTIONS, accept, relay};
+use super::{Gateway, MAX_CONNECTIONS, accept, relay, stream};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Request;
 use crate::policy::network::Publication;
@@ -34,6 +34,7 @@ impl Gateway {
         let bind = || {
             let socket = TcpSocket::new_v4()?;
             socket.set_reuseaddr(true)?;
+            stream::forgo_pacing(&socket);
             socket.bind((Ipv4Addr::LOCALHOST, host_port).into())?;
             io::Result::Ok((socket.local_addr()?.port(), Arc::new(socket.listen(MAX_CONNECTIONS as u32)?)))
         };

@@ -1,7 +1,7 @@
 //! One end of a relayed connection: a socket of ours, or one that the guest holds for us.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::pipe::{PipeFlags, SpliceFlags};
@@ -13,6 +13,12 @@ use crate::link::{Channel, Sender};
 
 /// Larger pipes mean fewer calls for each byte. The kernel may grant less.
 const PIPE_BYTES: usize = 1 << 20;
+
+/// For a socket on the loopback, before it connects or accepts. There is no queue there to protect, yet
+/// a host's BBR would pace it, with a timer for each burst. Every kernel has Reno, and lets anyone pick it.
+pub(super) fn forgo_pacing(socket: impl AsFd) {
+    let _ = rustix::net::sockopt::set_tcp_congestion(socket, "reno");
+}
 
 pub(super) enum Source {
     Socket(Arc<TcpStream>),
