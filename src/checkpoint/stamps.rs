@@ -32,6 +32,9 @@ pub(super) fn now() -> u64 {
 }
 
 impl Stamp {
+    #[cfg(any(test, fuzzing))]
+    pub(super) const SAMPLE: Self = Self { inode: 1, size: 2, modified: 3, changed: 5 * SECOND };
+
     // The fields' types differ between architectures.
     #[allow(clippy::unnecessary_cast)]
     pub(super) fn of(status: &Stat) -> Self {
@@ -132,7 +135,7 @@ pub(super) fn remember(name: &OsStr, stamp: Stamp, content: &Hash, files: &mut V
 mod tests {
     use super::*;
 
-    const STAMP: Stamp = Stamp { inode: 1, size: 2, modified: 3, changed: 5 * SECOND };
+    const STAMP: Stamp = Stamp::SAMPLE;
 
     #[test]
     fn a_stamp_is_not_trusted_until_its_file_systems_clock_has_moved_on() {

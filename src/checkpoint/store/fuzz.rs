@@ -8,7 +8,7 @@ use std::path::{Component, Path};
 
 use super::pack::{self, Span};
 use super::record::{Label, Record};
-use crate::checkpoint::stamps::{Cache, Stamp};
+use crate::checkpoint::stamps::{Cache, Stamp, remember};
 use crate::checkpoint::tree::{self, Node};
 use crate::fuzz::Target;
 
@@ -25,7 +25,7 @@ fn samples() -> Vec<Vec<u8>> {
         "ab".repeat(32)
     );
     let index = pack::encode_index([(hash.into(), Span { offset: 0, length: 3 })].into_iter());
-    let stamps = [&b"d\0"[..], &66u64.to_le_bytes(), b"a\0", &[1; 64]];
+    let stamps = [&b"d\0"[..], &66u64.to_le_bytes(), &entry(&hash.into())];
     vec![
         listing.concat(),
         record.into(),
@@ -72,9 +72,18 @@ fn packed(input: &[u8]) {
     );
 }
 
-/// The cache vouches for no stamp that it does not hold.
+/// The cache vouches for a file only if it holds that very name, stamp and content in a row.
 fn stamps(input: &[u8]) {
     let stored = [blake3::hash(input).as_bytes(), input].concat();
-    let unheard_of = Stamp::of(&rustix::fs::stat("/proc/self").unwrap());
-    assert_eq!(Cache::parse(&stored).directory("d".as_ref()).content("a".as_ref(), unheard_of), None);
+    if let Some(content) = Cache::parse(&stored).directory("d".as_ref()).content("a".as_ref(), Stamp::SAMPLE)
+    {
+        let entry = entry(&content);
+        assert!(input.windows(entry.len()).any(|it| it == entry));
+    }
+}
+
+fn entry(content: &blake3::Hash) -> Vec<u8> {
+    let mut entry = Vec::new();
+    remember("a".as_ref(), Stamp::SAMPLE, content, &mut entry);
+    entry
 }
