@@ -162,6 +162,16 @@ def test_pty_is_given_only_on_request(server):
     assert server.finish(server.start(check))[1] == 1
 
 
+@pytest.mark.parametrize("pty", [False, True])
+def test_process_leads_its_group_and_gets_signals_as_usual(server, pty):
+    script = """
+        read -r pid _ _ _ group _ < /proc/$$/stat; test $pid = $group || exit 1
+        yes | true; test ${PIPESTATUS[0]} = 141 || exit 2
+        trap 'exit 7' TERM; kill -TERM $$; exit 3
+    """
+    assert server.finish(server.start(script, pty=pty))[1] == 7
+
+
 def test_interactive_program_on_a_pty(server):
     process_id = server.start("python3 -q", pty=True)
     server.expect(process_id, ">>> ")

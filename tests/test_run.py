@@ -45,6 +45,14 @@ def test_script_in_the_workspace_runs(host):
     assert host.inside(["./tool"]).ok() == "ran"
 
 
+def test_text_without_an_interpreter_goes_to_the_shell_and_other_bytes_do_not(host):
+    host.write("text", b'echo "ran with $1"; exit\n\0', mode=0o755)
+    host.write("bytes", b"\0\necho ran\n", mode=0o755)
+    assert host.inside(["./text", "a b"]).ok() == "ran with a b"
+    result = host.inside(["./bytes"])
+    assert (result.code, result.out, "Exec format error" in result.err) == (126, "", True)
+
+
 def test_arguments_arrive_unchanged(host):
     words = ["a b", "", "'q'", '"', "$HOME", "*", "--timeout", "--", "é\n", "\udcff"]
     result = host.inside(["printf", r"%s\0", *words])
@@ -131,12 +139,13 @@ def test_reader_that_leaves_ends_the_command_quietly(host):
 
 
 def test_command_starts_with_no_signal_blocked_or_ignored(host):
-    def masks(run):
-        words = run(["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]).ok().split()
-        # Signals 32 and 33 are the C library's own, and its posix_spawn leaves them ignored.
-        return [int(mask, 16) & ~(0b11 << 31) for mask in words[1::2]]
+    grep = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
+    ignoring = ["bash", "-c", 'trap "" USR1 40 64; exec "$@"', "bash"]
 
-    assert masks(host.inside) == masks(host.outside)
+    def masks(argv):
+        return {int(mask, 16) for mask in host.outside([*ignoring, *argv]).ok().split()[1::2]}
+
+    assert masks(host.run_argv(grep)) == {0} != masks(grep)
 
 
 @pytest.mark.parametrize("name", ["INT", "TERM", "HUP", "QUIT", "USR1"])

@@ -5,16 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use super::sys;
+use super::sys::{self, Execution};
 use super::task::{Reporter, Task};
 use super::wire::{Attach, GUEST_PATH, Outcome, Program, Spawn, Stage, Stream, ToHost};
 
@@ -50,7 +48,6 @@ pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
     }
     if defaults.one_command {
         let started = launch(spawn, standard, defaults);
-        sys::block_child_signals();
         sys::set_descriptor_limit(u64::MAX);
         task.reap_here(started);
         return Ok(task);
@@ -72,15 +69,17 @@ fn take_lent(number: i32) -> io::Result<OwnedFd> {
 }
 
 fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, mut reporter: Reporter) {
+    sys::block_all_signals();
     let (leader, cwd) = match launch(spawn, standard, defaults) {
         Ok(started) => started,
         Err(outcome) => return reporter.finish(outcome),
     };
-    sys::block_all_signals();
     reporter.send(&ToHost::Started { pid: leader, cwd });
     while let Some((pid, status)) = sys::reap(true) {
         if pid as u32 == leader {
             reporter.finish(Outcome::of(status));
+            // The guest is often woken on this core, and should not have to wait for our exit.
+            std::thread::yield_now();
         }
     }
 }
@@ -93,7 +92,6 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
         other => other.map_err(at(Stage::Prepare))?,
     }
     sys::limit_processes(defaults.process_limit).map_err(at(Stage::Prepare))?;
-    sys::unblock_all_signals();
 
     let cwd = env::set_current_dir(&spawn.cwd).and_then(|()| env::current_dir());
     let cwd = cwd.map_err(at(Stage::ChangeDirectory))?;
@@ -103,39 +101,35 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
     if spawn.cwd_within.is_some_and(|bound| !holds_cwd(&bound)) {
         return Err(Outcome::Failed { stage: Stage::DirectoryOutside, errno: sys::EACCES });
     }
-    let mut env = defaults.env.clone();
-    env.insert("PWD".into(), cwd.clone().into());
-    env.extend(spawn.env);
+    let mut env = BTreeMap::from_iter(defaults.env.iter().map(|(name, value)| (&**name, &**value)));
+    env.insert("PWD".as_ref(), cwd.as_ref());
+    env.extend(spawn.env.iter().map(|(name, value)| (&**name, &**value)));
 
-    let (mut program, mut argv) = locate(spawn.program, &env).map_err(at(Stage::Execute))?;
+    let path = env.get(OsStr::new("PATH")).copied().unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref());
+    let (mut program, mut argv) = locate(spawn.program, path).map_err(at(Stage::Execute))?;
     if spawn.as_root {
         argv = [&["sudo".into(), "-EH".into(), "--".into(), program.into()], &argv[1..]].concat();
         // Outside a container, the image has a real one.
         program = if Path::new(GUEST_PATH).exists() { GUEST_PATH } else { "/usr/bin/sudo" }.into();
     }
     let attached = [spawn.stdin, spawn.stdout, spawn.stderr];
+    let terminal = attached.iter().position(|attach| *attach == Attach::Terminal).map(|fd| fd as i32);
     let execute = |program: &Path, argv: &[OsString]| {
-        let mut command = Command::new(program);
-        command.arg0(&argv[0]).args(&argv[1..]).env_clear().envs(&env);
-        command
-            .stdin(standard[0].try_clone()?)
-            .stdout(standard[1].try_clone()?)
-            .stderr(standard[2].try_clone()?);
-        match attached.iter().position(|attach| *attach == Attach::Terminal) {
-            Some(fd) => sys::control_terminal(&mut command, fd as i32),
-            None => _ = command.process_group(0),
-        }
-        sys::set_descriptor_limit(defaults.descriptor_limit);
-        command.spawn()
+        let program = &sys::c_path(program)?;
+        let argv = &c_strings(argv.iter().map(|word| word.as_bytes().into()))?;
+        let env =
+            &c_strings(env.iter().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'=')))?;
+        Execution { program, argv, env, standard: &standard, terminal }.start()
     };
-    let child = match execute(&program, &argv) {
+    sys::set_descriptor_limit(defaults.descriptor_limit);
+    let started = match execute(&program, &argv) {
         // As `execvp` does, hand a script without a `#!` line to the shell.
         Err(error) if error.raw_os_error() == Some(sys::ENOEXEC) && is_text(&program) => {
             execute(Path::new("/bin/sh"), &[&["sh".into(), program.into()], &argv[1..]].concat())
         }
         other => other,
     };
-    let pid = child.map_err(at(Stage::Execute))?.id();
+    let pid = started.map_err(at(Stage::Execute))?;
     if defaults.memory_is_limited {
         // When the kernel must kill, it should pick a command and not the guest.
         let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
@@ -143,15 +137,19 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
     Ok((pid, cwd))
 }
 
+fn c_strings(texts: impl Iterator<Item = Vec<u8>>) -> io::Result<Vec<CString>> {
+    texts.map(|text| Ok(CString::new(text)?)).collect()
+}
+
+/// As a shell decides it: a script may have an archive after its text.
 fn is_text(path: &Path) -> bool {
     let mut start = [0; 128];
     let read = File::open(path).and_then(|mut file| io::Read::read(&mut file, &mut start));
-    read.is_ok_and(|length| !start[..length].contains(&0))
+    read.is_ok_and(|length| start[..length].iter().take_while(|byte| **byte != b'\n').all(|byte| *byte != 0))
 }
 
 /// The file to execute and its non-empty argument list.
-fn locate(program: Program, env: &BTreeMap<OsString, OsString>) -> io::Result<(PathBuf, Vec<OsString>)> {
-    let path = env.get(OsStr::new("PATH")).map_or(OsStr::new("/usr/local/bin:/usr/bin:/bin"), |path| path);
+fn locate(program: Program, path: &OsStr) -> io::Result<(PathBuf, Vec<OsString>)> {
     match program {
         Program::Argv { argv } => Ok((search(argv.first().ok_or(io::ErrorKind::InvalidInput)?, path)?, argv)),
         Program::Shell { mut args } => {

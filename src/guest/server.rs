@@ -202,13 +202,7 @@ impl Server {
                 }
             }
             ToGuest::Open { request } => match self.open(request) {
-                Ok(task) => {
-                    self.tasks.insert(channel, task);
-                    // A command of our own may have ended while signals were not blocked.
-                    if self.defaults.as_ref().is_some_and(|defaults| defaults.one_command) {
-                        self.collect_children();
-                    }
-                }
+                Ok(task) => _ = self.tasks.insert(channel, task),
                 Err(error) => {
                     self.send(
                         channel,

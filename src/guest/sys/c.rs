@@ -1,6 +1,6 @@
 //! The C library's functions.
 
-use std::ffi::{c_char, c_int, c_long, c_ulong};
+use std::ffi::{c_char, c_int, c_long, c_ulong, c_void};
 
 use super::{PollFd, SignalSet};
 
@@ -14,15 +14,24 @@ unsafe extern "C" {
     pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
     pub safe fn listen(fd: c_int, backlog: c_int) -> c_int;
     pub safe fn setgid(gid: u32) -> c_int;
+    pub safe fn setpgid(pid: c_int, group: c_int) -> c_int;
     pub safe fn setsid() -> c_int;
     pub safe fn setuid(uid: u32) -> c_int;
     pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
     pub fn access(path: *const c_char, mode: c_int) -> c_int;
     pub fn capget(header: *mut [u32; 2], sets: *mut [[u32; 3]; 2]) -> c_int;
     pub fn capset(header: *mut [u32; 2], sets: *const [[u32; 3]; 2]) -> c_int;
+    pub fn clone(
+        enter: extern "C" fn(*mut c_void) -> c_int,
+        stack: *mut c_void,
+        flags: c_int,
+        argument: *mut c_void,
+        ...
+    ) -> c_int;
     pub fn close(fd: c_int) -> c_int;
     pub fn connect(fd: c_int, address: *const u8, length: u32) -> c_int;
     pub fn dup2(from: c_int, to: c_int) -> c_int;
+    pub fn execve(path: *const c_char, argv: *const *const c_char, env: *const *const c_char) -> c_int;
     pub fn faccessat(directory: c_int, path: *const c_char, mode: c_int, flags: c_int) -> c_int;
     pub fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     pub fn fork() -> c_int;
@@ -43,7 +52,6 @@ unsafe extern "C" {
         size: usize,
         flags: c_int,
     ) -> c_int;
-    pub fn signal(signal: c_int, handler: usize) -> usize;
     pub fn signalfd(fd: c_int, set: *const SignalSet, flags: c_int) -> c_int;
     pub fn sigprocmask(how: c_int, set: *const SignalSet, old: *mut SignalSet) -> c_int;
     pub fn sigwaitinfo(set: *const SignalSet, info: *mut [i32; 32]) -> c_int;

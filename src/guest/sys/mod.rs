@@ -6,6 +6,7 @@ mod descriptors;
 mod files;
 mod processes;
 mod signals;
+mod spawn;
 mod terminal;
 
 use std::ffi::{CStr, c_char, c_int, c_ulong};
@@ -17,6 +18,7 @@ pub use descriptors::*;
 pub use files::*;
 pub use processes::*;
 pub use signals::*;
+pub use spawn::*;
 pub use terminal::*;
 
 pub const EPERM: i32 = 1;

@@ -1,6 +1,6 @@
 //! Sending, blocking and receiving signals.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_long};
 use std::fs::File;
 use std::io;
 use std::os::fd::FromRawFd;
@@ -34,24 +34,27 @@ pub fn block_all_signals() {
     block_only(u64::MAX);
 }
 
-pub fn unblock_all_signals() {
-    block_only(0);
+/// Not through the C library, which refuses two signals that its `posix_spawn` leaves ignored.
+fn dispose(signal: i32, is_ignored: bool) {
+    const SYS_RT_SIGACTION: c_long = if cfg!(target_arch = "aarch64") { 134 } else { 13 };
+    let action = [u64::from(is_ignored), 0, 0, 0];
+    // SAFETY: the kernel's `sigaction` is four words. The first is the handler, and neither 0 nor 1 runs code.
+    unsafe {
+        c::syscall(SYS_RT_SIGACTION, c_long::from(signal), &raw const action, 0usize, size_of::<u64>())
+    };
 }
 
-pub fn block_child_signals() -> SignalSet {
-    block_only(1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1))
+/// Leaves no signal blocked or ignored, for a program that is about to be executed.
+pub fn clear_signals() {
+    dispose(SIGPIPE, false);
+    block_only(0);
 }
 
 /// Resets whatever the host ignored, and returns a descriptor that is readable when a child ends or
 /// TERM arrives.
 pub fn child_events() -> io::Result<File> {
-    const SIG_DFL: usize = 0;
-    const SIG_IGN: usize = 1;
-    for signal in 1..32 {
-        // SAFETY: neither disposition runs code. `Command` gives SIGPIPE its default back.
-        unsafe { c::signal(signal, if signal == SIGPIPE { SIG_IGN } else { SIG_DFL }) };
-    }
-    let set = block_child_signals();
+    (1..=64).for_each(|signal| dispose(signal, signal == SIGPIPE));
+    let set = block_only(1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1));
     // SAFETY: the set is as large as a `sigset_t`, and the descriptor that comes back is new.
     unsafe { Ok(File::from_raw_fd(check(c::signalfd(-1, &set, O_NONBLOCK | O_CLOEXEC))?)) }
 }

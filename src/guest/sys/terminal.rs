@@ -5,8 +5,6 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use super::super::is_warded;
 use super::super::wire::{Terminal, TerminalSize};
@@ -73,11 +71,10 @@ pub fn resize_terminal(master: &File, size: TerminalSize) {
     unsafe { c::ioctl(master.as_raw_fd(), TIOCSWINSZ, &raw const size) };
 }
 
-/// Makes the command lead a session that the terminal on its descriptor `fd` controls.
-pub fn control_terminal(command: &mut Command, fd: RawFd) {
+/// Makes this process lead a session that the terminal on `fd` controls.
+pub fn control_terminal(fd: RawFd) -> io::Result<()> {
     const TIOCSCTTY: c_ulong = 0x540e;
-    // SAFETY: the hook makes two system calls with numbers for arguments, and allocates nothing.
-    unsafe {
-        command.pre_exec(move || check(c::setsid()).and_then(|_| check(c::ioctl(fd, TIOCSCTTY, 0))).map(drop))
-    };
+    check(c::setsid())?;
+    // SAFETY: the argument is a number.
+    check(unsafe { c::ioctl(fd, TIOCSCTTY, 0) }).map(drop)
 }
