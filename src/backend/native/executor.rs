@@ -27,6 +27,8 @@ pub(super) const ABANDONED: Errno = Errno::CANCELED;
 struct Executor<'a> {
     host: BorrowedFd<'a>,
     root: Option<OwnedFd>,
+    /// The directory in which the last node was made, since the next is often made there too.
+    parent: Option<(&'a CStr, OwnedFd)>,
 }
 
 /// The parts of a plan after the first. The parent sets each before it lets the child past the
@@ -40,7 +42,7 @@ pub(super) fn steps<'a>(first: &'a [Step], later: &'a Later) -> impl Iterator<It
 
 /// The child's whole life.
 pub(super) fn run(first: &[Step], later: &Later, host: BorrowedFd<'_>) -> Result<()> {
-    let mut executor = Executor { host, root: None };
+    let mut executor = Executor { host, root: None, parent: None };
     for (step, action) in (0..).zip(steps(first, later)) {
         executor
             .perform(action)
@@ -49,8 +51,8 @@ pub(super) fn run(first: &[Step], later: &Later, host: BorrowedFd<'_>) -> Result
     Ok(())
 }
 
-impl Executor<'_> {
-    fn perform(&mut self, step: &Step) -> Result<()> {
+impl<'a> Executor<'a> {
+    fn perform(&mut self, step: &'a Step) -> Result<()> {
         match step {
             Step::Unshare(namespaces) => sys::unshare(*namespaces),
             Step::AwaitHost => control::receive(self.host)?.map(drop).ok_or(ABANDONED),
@@ -76,10 +78,14 @@ impl Executor<'_> {
                 )?;
                 // On top of the old root, it hides nothing: absolute paths go on starting underneath.
                 rustix::mount::move_mount(&root, c"", CWD, c"/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-                self.root = Some(root);
+                (self.root, self.parent) = (Some(root), None);
                 Ok(())
             }
-            Step::Make { parent, name, node } => make(self.open(parent)?.as_fd(), name, node),
+            Step::Make { parent, name, node } => {
+                let known = self.parent.take().filter(|(path, _)| *path == parent.as_c_str());
+                let directory = known.map_or_else(|| self.open(parent), |(_, directory)| Ok(directory))?;
+                make(self.parent.insert((parent, directory)).1.as_fd(), name, node)
+            }
             Step::Bind { origin, target, flags } => self.attach(self.tree(origin, *flags)?, target),
             Step::Mount { kind, options, target, flags } => {
                 self.attach(new_mount(kind, options, *flags)?, target)
@@ -101,8 +107,8 @@ impl Executor<'_> {
                 let next = || self.supplied();
                 let descriptors = [next()?, next()?, next()?, next()?];
                 let program = next()?;
-                // Its number may be one of those that the guest gets.
-                self.root = None;
+                // Their numbers may be among those that the guest gets.
+                (self.root, self.parent) = (None, None);
                 sys::execute(program, c"tideyard-guest", descriptors)
             }
             Step::Rebind { origin, target, flags, make } => {
@@ -154,7 +160,9 @@ impl Executor<'_> {
         clone_tree(source.as_fd(), flags, None)
     }
 
-    fn attach(&self, tree: OwnedFd, target: &CStr) -> Result<()> {
+    fn attach(&mut self, tree: OwnedFd, target: &CStr) -> Result<()> {
+        // The mount may come to lie over it.
+        self.parent.take_if(|(path, _)| path.to_bytes().starts_with(target.to_bytes()));
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         rustix::mount::move_mount(tree, c"", self.open(target)?, c"", flags)
     }
@@ -186,7 +194,7 @@ impl Executor<'_> {
             _ => supplied,
         };
         rustix::thread::move_into_thread_name_spaces(sandbox, ThreadNameSpaceType::MOUNT)?;
-        self.root = Some(open_exactly(CWD, c"/")?);
+        (self.root, self.parent) = (Some(open_exactly(CWD, c"/")?), None);
         if let Some(MountPoint { parent, name, owner }) = point {
             // The root is sealed, but a copy of its mount, which only we see, need not be.
             let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_EMPTY_PATH;
@@ -252,12 +260,17 @@ fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
         Node::MountPoint => create(0o644).map(drop),
         Node::File { contents, mode } => return rustix::io::write(create(*mode)?, contents).map(drop),
         Node::Symlink(target) => {
-            let mut old = [0; 512];
-            let length = rustix::fs::readlinkat_raw(parent, name, &mut old[..]);
-            if length.is_ok_and(|length| old.get(..length) != Some(target.as_bytes())) {
-                let _ = rustix::fs::unlinkat(parent, name, AtFlags::empty());
-            }
-            rustix::fs::symlinkat(target.as_c_str(), parent, name)
+            let link = || rustix::fs::symlinkat(target.as_c_str(), parent, name);
+            link().or_else(|errno| {
+                let mut old = [0; 512];
+                match rustix::fs::readlinkat_raw(parent, name, &mut old[..]) {
+                    Ok(length) if old.get(..length) != Some(target.as_bytes()) => {
+                        let _ = rustix::fs::unlinkat(parent, name, AtFlags::empty());
+                        link()
+                    }
+                    _ => Err(errno),
+                }
+            })
         }
     };
     // An earlier run with the same home has made it already.
@@ -276,5 +289,24 @@ fn configure(protocol: Option<Protocol>, messages: &Messages) -> Result<()> {
         (Ok(_), [.., a, b, c, d]) => {
             Err(Errno::from_raw_os_error(i32::from_ne_bytes([a, b, c, d]).saturating_neg().clamp(1, 4095)))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_replaces_an_earlier_runs_link_but_no_file() {
+        let home = tempfile::tempdir().unwrap();
+        let directory = std::fs::File::open(home.path()).unwrap();
+        std::fs::write(home.path().join("file"), "kept").unwrap();
+        for target in [c"first", c"first", c"second"] {
+            for name in [c"link", c"file"] {
+                make(directory.as_fd(), name, &Node::Symlink(target.into())).unwrap();
+            }
+            assert_eq!(home.path().join("link").read_link().unwrap().to_str(), target.to_str().ok());
+        }
+        assert_eq!(std::fs::read_to_string(home.path().join("file")).unwrap(), "kept");
     }
 }

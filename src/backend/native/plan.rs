@@ -3,7 +3,7 @@
 //! A plan has three parts, and the child runs each while the host works out the next. The first needs
 //! nothing, the second only the policy, and the last what the toolchains and the repository are like.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -68,7 +68,7 @@ pub(super) struct Planner {
     sealed: Vec<CString>,
     /// The mounts so far, each with whether mount points may be made in it.
     mounted: Vec<(PathBuf, bool)>,
-    made: BTreeSet<PathBuf>,
+    made: HashSet<PathBuf>,
 }
 
 /// The namespaces.
@@ -244,9 +244,9 @@ impl Planner {
 
     /// Makes a node and its missing parents, unless a directory of the user's is mounted there.
     fn make(&mut self, path: &Path, node: Node) {
-        let enclosing = self.mounted.iter().rev().find(|(mount, _)| path.starts_with(mount));
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return };
-        if enclosing.is_some_and(|(mount, own)| !own || mount == path) || self.made.contains(path) {
+        let enclosing = || self.mounted.iter().rev().find(|(mount, _)| path.starts_with(mount));
+        if self.made.contains(path) || enclosing().is_some_and(|(mount, own)| !own || mount == path) {
             return;
         }
         self.make(parent, Node::Directory);

@@ -1,5 +1,7 @@
 //! How each kind of toolchain is laid out on disk.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 pub(super) struct Layout {
@@ -101,10 +103,33 @@ pub(super) const LOOSE_PROGRAMS: &[(&str, Option<&str>)] = &[
 ];
 
 impl Layout {
-    /// The root of the toolchain whose programs are in `directory`, if it has this layout.
+    /// The root of the toolchain whose programs are in `directory`, a real path, if it has this layout.
     pub fn root_of<'a>(&self, directory: &'a Path) -> Option<&'a Path> {
-        let programs = self.programs.iter().find(|programs| directory.ends_with(programs))?;
-        let root = directory.ancestors().nth(Path::new(programs).components().count())?;
+        // By bytes, since every launch tries every layout on all of `PATH`, and components are slow.
+        let root_above = |programs: &&str| {
+            directory.as_os_str().as_bytes().strip_suffix(programs.as_bytes())?.strip_suffix(b"/")
+        };
+        let root = match self.programs.iter().find_map(root_above)? {
+            b"" => Path::new("/"),
+            root => Path::new(OsStr::from_bytes(root)),
+        };
         self.marks.iter().all(|mark| root.join(mark).exists()).then_some(root)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_names_count_as_the_programs_directory() {
+        let layout = Layout { programs: &["bin", "lib/node_modules"], ..prefix("any", &[]) };
+        let root_of = |directory: &'static str| layout.root_of(Path::new(directory)).and_then(Path::to_str);
+        assert_eq!(root_of("/a/b/bin"), Some("/a/b"));
+        assert_eq!(root_of("/a/lib/node_modules"), Some("/a"));
+        assert_eq!(root_of("/bin"), Some("/"));
+        for other in ["/a/sbin", "/a/zlib/node_modules", "/a/bin/x", "/"] {
+            assert_eq!(root_of(other), None);
+        }
     }
 }
