@@ -220,3 +220,16 @@ def test_no_command_runs_a_shell_on_stdin(host):
 def test_last_output_through_a_process_substitution_arrives(host):
     assert host.inside(["bash", "-c", "exec > >(tee log); echo done"]).ok() == "done"
     assert host.read("log") == "done\n"
+
+
+@pytest.mark.needs("unshare")
+@pytest.mark.only_as("user")
+def test_no_zombie_is_left_in_a_container_whose_first_process_collects_none(host):
+    first = """
+import glob, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(glob.glob("/proc/[0-9]*"))
+"""
+    container = ["unshare", "--map-current-user", "--pid", "--fork", "--mount-proc"]
+    argv = [*container, "python3", "-c", first, *host.run_argv(["true"])]
+    assert host.outside(argv).ok() == "['/proc/1']"

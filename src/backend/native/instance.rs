@@ -33,6 +33,16 @@ impl Running {
     }
 }
 
+/// A machine's PID 1 collects them. A container's is often a program that never does, and each guest that
+/// was left would stay as a zombie.
+fn orphans_are_collected() -> bool {
+    const MACHINES_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+    const INITS: [&str; 7] =
+        ["catatonit", "docker-init", "dumb-init", "init", "podman-init", "systemd", "tini"];
+    rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|it| it.st_ino == MACHINES_PID_NAMESPACE)
+        || std::fs::read_to_string("/proc/1/comm").is_ok_and(|name| INITS.contains(&name.trim()))
+}
+
 impl Instance for Running {
     fn enforcement(&self) -> Enforcement {
         super::limits::enforcement()
@@ -65,9 +75,7 @@ impl Instance for Running {
     }
 
     fn can_be_left(&self) -> bool {
-        // The guest is then PID 1's to collect, which a container's placeholder never does.
-        let collects = |name: String| !["sleep", "tail", "cat"].contains(&name.trim());
-        self.cgroup.is_none() && std::fs::read_to_string("/proc/1/comm").ok().is_none_or(collects)
+        self.cgroup.is_none() && orphans_are_collected()
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {
