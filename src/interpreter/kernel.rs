@@ -14,7 +14,18 @@ use crate::sandbox::Sandbox;
 use crate::sandbox::log::{Log, decode};
 use crate::sandbox::process::{Event, Exit, Process};
 
-const SOURCE: &str = include_str!("kernel.py");
+/// The files of `python/`, with a NUL between them.
+const SOURCE: &str = concat!(
+    include_str!("python/link.py"),
+    "\0",
+    include_str!("python/display.py"),
+    "\0",
+    include_str!("python/imports.py"),
+    "\0",
+    include_str!("python/magics.py"),
+    "\0",
+    include_str!("python/kernel.py"),
+);
 const START_PATIENCE: Duration = Duration::from_secs(40);
 /// Of what is written while no cell runs, this much of each stream waits for the next one.
 const BACKLOG_CHARACTERS: usize = 20_000;
@@ -65,7 +76,9 @@ impl Kernel {
             "import sys\n\
              if sys.version_info < (3, 9): sys.exit('this is Python ' + sys.version.split()[0])\n\
              sys.path[:] = filter(None, sys.path)\n\
-             exec(compile(globals().pop('sys').stdin.buffer.read({}), '<tideyard>', 'exec'), {{'__name__': 'tideyard'}})",
+             del sys\n\
+             [exec(compile(file, '<tideyard>', 'exec'), scope) for scope in [{{'__name__': 'tideyard'}}] \
+              for file in __import__('sys').stdin.buffer.read({}).split(b'\\0')]",
             SOURCE.len()
         );
         let program = packages::python3(["-u", "-c", &bootstrap]);

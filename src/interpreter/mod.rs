@@ -1,6 +1,6 @@
 //! Python that keeps its variables between calls, as a notebook does.
 //!
-//! A context is one interpreter in a sandbox, which runs `kernel.py`. It starts with its first cell, and
+//! A context is one interpreter in a sandbox, which runs `python/`. It starts with its first cell, and
 //! again with the first one after it has ended. Cells take turns.
 
 mod cell;

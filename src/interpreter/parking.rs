@@ -1,4 +1,4 @@
-//! Parks copies of an interpreter, and revives them. `park.py` is the other side.
+//! Parks copies of an interpreter, and revives them. `python/park.py` is the other side.
 //!
 //! The copies and the interpreters that come of them all share the first one's streams, and at most one of
 //! them serves cells at a time.
@@ -11,7 +11,7 @@ use crate::checkpoint::report::counted;
 use crate::guest::wire::ToGuest;
 use crate::sandbox::process::Exit;
 
-const SOURCE: &str = include_str!("park.py");
+const SOURCE: &str = include_str!("python/park.py");
 /// A fork takes milliseconds for each gigabyte.
 const PATIENCE: Duration = Duration::from_secs(20);
 

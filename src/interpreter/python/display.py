@@ -1,0 +1,160 @@
+"""Shows values, tables and pictures."""
+
+from __future__ import annotations
+
+import io
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .link import Link, attempt, encode, flush
+
+MAX_FORM_BYTES = 24 << 20
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_PICTURE_SIDE = 2000  # Models refuse much larger ones.
+PICTURES = {"png": "image/png", "jpeg": "image/jpeg"}
+FORMS = {
+    **PICTURES,
+    "html": "text/html",
+    "markdown": "text/markdown",
+    "svg": "image/svg+xml",
+    "pdf": "application/pdf",
+    "latex": "text/latex",
+    "json": "application/json",
+    "javascript": "application/javascript",
+}
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Imports nothing: a value cannot be of a class that has not been loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+class Display:
+    """Turns values into the forms that a notebook would show."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.all_forms = False
+
+    def display(self, *values: object, raw: bool = False, **_: object) -> None:
+        """Shows values, such as tables and pictures, in the middle of a cell."""
+        for value in values:
+            if raw and isinstance(value, dict):
+                self.send("display", value)
+            else:
+                self.send("display", self.forms(value))
+
+    def send(self, kind: str, forms: dict[str, Any]) -> None:
+        fields, room = [], MAX_MESSAGE_BYTES - 4096
+        for name, value in forms.items():
+            if not (self.all_forms or name == "text/plain" or name in PICTURES.values()):
+                continue
+            data = self.serialise(name, value)
+            if name == "text/plain" and len(data) > MAX_FORM_BYTES // 4:
+                kept = MAX_FORM_BYTES // 8
+                gap = b"\n[%d bytes omitted]\n" % (len(data) - 2 * kept)
+                data = data[:kept] + gap + data[-kept:]
+            if len(data) > min(MAX_FORM_BYTES, room):
+                print(f"[{len(data)} bytes of {name} are too many to show]", file=sys.stderr)
+                continue
+            room -= len(data) + len(name) + 8
+            fields += [encode(name), data]
+        flush()
+        self.link.send(kind, *fields)
+
+    @staticmethod
+    def serialise(name: str, value: Any) -> bytes:
+        if isinstance(value, str) and name in (*PICTURES.values(), "application/pdf"):
+            import binascii
+
+            return attempt(binascii.a2b_base64, value) or b""
+        if isinstance(value, (str, bytes)):
+            return encode(value)
+        import json
+
+        # By way of text, since JSON has no NaN.
+        text = json.dumps(value, default=str, skipkeys=True)
+        return encode(json.dumps(json.loads(text, parse_constant=lambda _: None)))
+
+    def forms(self, value: Any) -> dict[str, Any]:
+        # The E2B API gives a string without its quotes.
+        text = value if self.all_forms and type(value) is str else repr(value)
+        forms: dict[str, Any] = {"text/plain": text}
+        if is_instance(value, "matplotlib.figure", "Figure"):
+            return {**forms, **self.figure(value)}
+        if is_instance(value, "PIL.Image", "Image"):
+            return {**forms, "image/png": self.picture(value)}
+        # On the class, since some objects make up any attribute that is asked for.
+        bundle = attempt(getattr(type(value), "_repr_mimebundle_", None), value, None, None)
+        bundle = bundle[0] if isinstance(bundle, tuple) and bundle else bundle
+        forms.update(bundle if isinstance(bundle, dict) else {})
+        for short, name in (FORMS if self.all_forms else PICTURES).items():
+            method = getattr(type(value), f"_repr_{short}_", None)
+            form = attempt(method, value) if method and name not in forms else None
+            if form is not None:
+                forms[name] = form[0] if isinstance(form, tuple) and form else form
+        if self.all_forms and is_instance(value, "pandas", "DataFrame"):
+            columns = attempt(value.to_dict, orient="list") or {}
+            forms["e2b/data"] = {str(name): column for name, column in columns.items()}
+        elif self.all_forms and type(value) in (dict, list):
+            plain = attempt(self.serialise, "application/json", value)
+            forms.update({"application/json": plain} if plain else {})
+        return forms
+
+    def figure(self, figure: Any) -> dict[str, Any]:
+        dpi = min(figure.dpi, MAX_PICTURE_SIDE / max(figure.get_size_inches()))
+        png = io.BytesIO()
+        try:
+            figure.savefig(png, format="png", dpi=dpi, bbox_inches="tight")
+            chart = attempt(self.chart, figure) if self.all_forms else None
+        finally:
+            if "matplotlib.pyplot" in sys.modules:
+                sys.modules["matplotlib.pyplot"].close(figure)
+        return {"image/png": png.getvalue(), **({"e2b/chart": chart} if chart else {})}
+
+    @staticmethod
+    def chart(figure: Any) -> Any:
+        return __import__("e2b_charts").chart_figure_to_dict(figure)
+
+    def picture(self, image: Any) -> bytes:
+        if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
+            image = image.convert("RGBA" if "A" in image.mode.upper()[-1] else "RGB")
+        if max(image.size) > MAX_PICTURE_SIDE and not self.all_forms:
+            image = image.copy()
+            image.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE))
+        png = io.BytesIO()
+        image.save(png, "PNG")
+        return png.getvalue()
+
+    def show_figures(self) -> None:
+        pyplot = sys.modules.get("matplotlib.pyplot")
+        if pyplot is None or not hasattr(pyplot, "get_fignums"):
+            return
+        for figure in [pyplot.figure(number) for number in pyplot.get_fignums()]:
+            if len(figure.get_children()) > 1:
+                self.display(figure)
+            pyplot.close(figure)
+
+    def adapters(self) -> dict[str, Callable[[Any], object]]:
+        """What makes each library show its output here, by the module that must be loaded first."""
+
+        def tables(pandas: Any) -> None:
+            for name, value in (("max_columns", 50), ("width", 200), ("max_colwidth", 100)):
+                pandas.set_option(f"display.{name}", value)
+
+        def show_self(value: object, *_: object, **__: object) -> None:
+            self.display(value)
+
+        return {
+            "pandas": tables,
+            "matplotlib.pyplot": lambda it: setattr(
+                it, "show", lambda *_, **__: self.show_figures()
+            ),
+            "matplotlib.figure": lambda it: setattr(it.Figure, "show", show_self),
+            "PIL.Image": lambda it: setattr(it.Image, "show", show_self),
+            "IPython.display": lambda it: setattr(it, "display", self.display),
+        }
