@@ -19,14 +19,13 @@ use crate::e2b_wire::control::{Network, NewSandbox};
 use crate::error::{ErrorCode, Result};
 use crate::policy::Policy;
 use crate::policy::image::Base;
+use crate::progress::{announce, when_slow};
 use agent::Agent;
 use api::{Address, Api};
 
 /// How long a sandbox outlives a Tideyard that was killed, at most.
 const LEASE_SECONDS: u32 = 180;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(45);
-/// How long a creation may take before the user is told of it.
-const QUIET_WAIT: Duration = Duration::from_secs(10);
 /// The machine's own kernel and agent need memory too.
 const SYSTEM_MEBIBYTES: u64 = 256;
 
@@ -41,18 +40,8 @@ impl E2b {
         let (api, guest, egress) =
             (Api::new(self.0.clone())?, Program::for_policy(&policy)?, Egress::of(&policy));
         let wanted = wanted(&policy, &egress)?;
-        let tell = async {
-            tokio::time::sleep(QUIET_WAIT).await;
-            crate::progress::announce(format!(
-                "waiting for E2B to make a sandbox from `{}`",
-                wanted.template_id
-            ));
-            std::future::pending().await
-        };
-        let sandbox = Arc::new(tokio::select! {
-            made = api.create(&wanted, &id) => made?,
-            never = tell => never,
-        });
+        let tell = || announce(format!("waiting for E2B to make a sandbox from `{}`", wanted.template_id));
+        let sandbox = Arc::new(when_slow(api.create(&wanted, &id), tell).await?);
         let agent = Agent { api, sandbox };
         let instance = Running {
             renewal: AbortOnDropHandle::new(tokio::spawn(renew(agent.clone()))),

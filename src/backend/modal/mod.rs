@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::OnceCell;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::guest_program::Program;
 use super::remote::{self, Egress};
@@ -28,15 +28,13 @@ use super::{
 use crate::error::Result;
 use crate::guest::wire::session::ABANDONED_SECONDS;
 use crate::policy::Policy;
-use crate::progress::{Progress, announce};
+use crate::progress::{Progress, announce, when_slow};
 use account::Account;
 use api::Api;
 use guest::Guest;
 use machine::Machine;
 use messages::Sandbox;
 
-/// How long a start may take before the user is told of it.
-const QUIET_WAIT: Duration = Duration::from_secs(10);
 const END_PATIENCE: Duration = Duration::from_secs(30);
 /// The variables that every image has. Any other may have come from a stored secret.
 const PLAIN_VARIABLES: [&str; 5] = ["HOME", "LANG", "PATH", "PYTHON_VERSION", "TERM"];
@@ -68,15 +66,8 @@ impl Modal {
                 .await
                 .map(|guest| (running, guest))
         };
-        let tell = async {
-            sleep(QUIET_WAIT).await;
-            progress("waiting for Modal to start the sandbox".into());
-            std::future::pending().await
-        };
-        let (mut running, guest) = tokio::select! {
-            booted = boot => booted?,
-            never = tell => never,
-        };
+        let tell = || progress("waiting for Modal to start the sandbox".into());
+        let (mut running, guest) = when_slow(boot, tell).await?;
         let (reader, writer, mut variables) = remote::connect(guest).await?;
         variables.retain(|name, _| SHELL_VARIABLES.iter().all(|own| name != own));
         if !policy.modal.secrets.is_empty() {
