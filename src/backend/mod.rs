@@ -14,7 +14,7 @@ mod kubernetes;
 #[cfg(feature = "modal")]
 mod modal;
 pub(crate) mod native;
-#[cfg(feature = "remote")]
+#[cfg(feature = "_remote")]
 mod remote;
 mod replaced;
 mod seccomp;
@@ -82,7 +82,7 @@ pub(crate) trait Backend: Send + Sync {
 }
 
 /// For a `Drop`, which may have no runtime, or one that must not be blocked on.
-#[cfg(any(feature = "containers", feature = "remote"))]
+#[cfg(any(feature = "containers", feature = "_remote"))]
 fn finish_on_own_thread(work: impl AsyncFnOnce() + Send) {
     let run =
         || tokio::runtime::Builder::new_current_thread().enable_all().build().map(|it| it.block_on(work()));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::Settings;
 use crate::error::{Error, Result};
 
-#[cfg(any(feature = "containers", feature = "remote"))]
+#[cfg(any(feature = "containers", feature = "_remote"))]
 pub(crate) const DEFAULT_PYTHON: &str = "3.13";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -126,8 +126,8 @@ impl Policy {
         PolicyBuilder::default()
     }
 
-    /// A variable that tells a back end where to go, or as whom.
-    #[cfg(feature = "remote")]
+    /// One of the [`CREDENTIALS`].
+    #[cfg(feature = "_remote")]
     pub(crate) fn credential(&self, name: &str) -> Option<String> {
         self.credentials
             .get(name)
