@@ -142,7 +142,7 @@ fn labelled(workspace: &Path, digest: &blake3::Hash) -> String {
 
 fn unusable(path: &Path, error: io::Error, variable: &str) -> Error {
     Error::io(format!("use {}", path.display()), error)
-        .advise(format!("point {variable} at a writable directory"))
+        .advise(format!("point HOME or {variable} at a writable directory"))
 }
 
 pub(crate) fn make_private(path: &Path) -> io::Result<()> {

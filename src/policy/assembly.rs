@@ -62,7 +62,7 @@ impl Policy {
         };
         let mut policy = Self {
             workspace: settings.workspace.as_deref().map(workspace).transpose()?,
-            scratch_workspace: "/workspace".into(),
+            workdir: None,
             mode: settings.sandbox_mode.unwrap_or_default(),
             readable_roots: distinct(&roots("--readable-root", &settings.readable_root)?),
             writable_roots: distinct(&roots("--writable-root", &settings.writable_root)?),

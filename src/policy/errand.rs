@@ -8,7 +8,7 @@ impl Policy {
     pub(crate) fn for_offline_work(&self) -> Self {
         Self {
             workspace: None,
-            scratch_workspace: "/workspace".into(),
+            workdir: None,
             mode: SandboxMode::WorkspaceWrite,
             readable_roots: Vec::new(),
             writable_roots: Vec::new(),

@@ -43,9 +43,9 @@ pub(super) fn parse_cpus(text: &str) -> Result<f64, &'static str> {
 
 fn check_memory(bytes: u64) -> Result<u64, &'static str> {
     match bytes {
-        ..MIN_MEMORY => Err("no program runs in less than 8 MiB; give a size such as 512m"),
+        ..MIN_MEMORY => Err("no program runs in less than 8 MiB; give more, such as 512 MiB"),
         // Engines and clusters count it with a sign.
-        _ if i64::try_from(bytes).is_err() => Err("no machine has that much; give a size such as 512m"),
+        _ if i64::try_from(bytes).is_err() => Err("no machine has that much; give less, such as 512 MiB"),
         _ => Ok(bytes),
     }
 }

@@ -21,7 +21,7 @@ mod variables;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use builder::PolicyBuilder;
@@ -47,8 +47,8 @@ pub(crate) use variables::check_variable;
 pub struct Policy {
     /// Absent for an empty scratch directory.
     pub(crate) workspace: Option<Resolved>,
-    /// Where that scratch directory appears.
-    pub(crate) scratch_workspace: PathBuf,
+    /// Where a caller wants that scratch directory to appear.
+    pub(crate) workdir: Option<PathBuf>,
     pub(crate) mode: SandboxMode,
     pub(crate) readable_roots: Vec<Resolved>,
     pub(crate) writable_roots: Vec<Resolved>,
@@ -134,6 +134,10 @@ impl Policy {
             .cloned()
             .or_else(|| std::env::var(name).ok())
             .filter(|value| !value.is_empty())
+    }
+
+    pub(crate) fn scratch_workspace(&self) -> &Path {
+        self.workdir.as_deref().unwrap_or(Path::new("/workspace"))
     }
 
     /// Whether `git` was asked for, and is not just the default.

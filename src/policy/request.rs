@@ -82,7 +82,7 @@ impl Policy {
             policy.env.insert(name.into(), value.into());
         }
         if let Some(path) = request.workdir {
-            policy.scratch_workspace = mount_point("`workdir`", Path::new(&path))?;
+            policy.workdir = Some(mount_point("`workdir`", Path::new(&path))?);
         }
         policy.mount_volumes(request.volumes.into_iter().map(|(path, name)| (path.into(), name)))?;
         Ok(policy)

@@ -64,7 +64,7 @@ pub(crate) fn age(text: &str) -> Parsed<Duration> {
 pub(crate) fn time_limit(text: &str) -> Parsed<Duration> {
     Some(duration(text)?)
         .filter(|limit| !limit.is_zero())
-        .ok_or("expected more than 0 seconds; leave it out for no limit")
+        .ok_or("expected more than 0 seconds; leave it out for the default")
 }
 
 #[cfg(test)]

@@ -182,6 +182,9 @@ impl Sandbox {
             || is_system_path(&plain)
             || self.policy().roots().any(|root| plain.starts_with(&root.real));
         match errno {
+            libc::EACCES | libc::EBUSY if verb == "remove" && plain == self.workspace() => {
+                error.advise("the workspace itself stays; remove what is in it")
+            }
             libc::EROFS | libc::EBUSY => error.advise(self.write_refusal(path)),
             libc::ENOENT if verb == "make" => error.advise("set `parents` to make the missing ones too"),
             libc::ENOENT if !is_granted => {

@@ -103,7 +103,7 @@ impl Backend for E2b {
 fn wanted(policy: &Policy, egress: &Egress) -> Result<NewSandbox> {
     if let Some(cpus) = policy.limits.cpus.filter(|cpus| cpus.fract() != 0.0) {
         return Err(ErrorCode::Unsupported
-            .because(format!("the e2b back end cannot honour --cpus (cpu) {cpus}"))
+            .because(format!("the e2b back end cannot honour {cpus} CPUs (--cpus, or a launch's `cpu`)"))
             .advise("give a whole number"));
     }
     let mut network = Network { allow_public_traffic: Some(false), ..Network::default() };

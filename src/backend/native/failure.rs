@@ -59,8 +59,11 @@ impl SetupError {
 
     fn diagnose(&self) -> (ErrorCode, String) {
         let isolation = |remedy: &str| (ErrorCode::IsolationUnavailable, remedy.to_owned());
-        let or_weaker =
-            |remedy: &str| isolation(&format!("{remedy}; or accept the weaker --isolation landlock"));
+        let or_weaker = |remedy: &str| {
+            isolation(&format!(
+                "{remedy}; or accept the weaker --isolation landlock, which all but `serve` take"
+            ))
+        };
         let step = if let Self::Step(step, _) = self { Some(&**step) } else { None };
         match (self, step, self.errno().unwrap_or_default()) {
             (_, _, libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM) => (

@@ -50,7 +50,7 @@ pub(super) fn cores(limits: &Limits, own: CpuSet) -> Result<Cores> {
     if cpus.fract() != 0.0 {
         return Err(ErrorCode::Unsupported
             .because(format!(
-                "--cpus (cpu) {cpus}: without a delegated cgroup, only whole cores can be enforced"
+                "{cpus} CPUs (--cpus, or a launch's `cpu`): without a delegated cgroup, only whole cores can be enforced"
             ))
             .advise(format!("give a whole number, or {DELEGATION_REMEDY}")));
     }

@@ -17,7 +17,7 @@ pub(super) use resume::{Attach, connect};
 /// The workspace and the home, which the back end must make, writable for commands.
 pub(super) fn directories(policy: &Policy) -> [&Path; 2] {
     let workspace =
-        if policy.workspace.is_some() { Path::new(IMAGE_WORKSPACE) } else { &policy.scratch_workspace };
+        if policy.workspace.is_some() { Path::new(IMAGE_WORKSPACE) } else { policy.scratch_workspace() };
     [workspace, policy.home.as_deref().unwrap_or(Path::new(IMAGE_HOME))]
 }
 

@@ -68,10 +68,10 @@ impl Layout {
         let named_home = paths::home().unwrap_or_default();
         let real_home = paths::resolve(&named_home).ok();
         let host_home = real_home.as_ref().map_or(named_home, |it| it.real.clone());
-        let workspace = policy.workspace.as_ref().map_or(&policy.scratch_workspace, |it| &it.real);
+        let workspace = policy.workspace.as_ref().map_or(policy.scratch_workspace(), |it| &it.real);
         let mut this = Self {
-            workspace: workspace.clone(),
-            host_workspace: workspace.clone(),
+            workspace: workspace.into(),
+            host_workspace: workspace.into(),
             home: policy
                 .home
                 .clone()

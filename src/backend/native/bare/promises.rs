@@ -1,14 +1,14 @@
 //! What this level keeps, what it gives up, and the settings that it therefore refuses.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use super::super::landlock::{ABI_WITH_SCOPES, ABI_WITH_SOCKETS};
-use crate::backend::{Finding, IMAGE_WORKSPACE};
+use crate::backend::Finding;
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::{GitMode, Policy, SandboxMode};
 
 const USE_NAMESPACES: &str = "use the default level on a host that allows user namespaces";
+const DROP: &str = "drop it";
 const NO_NETWORK: &str = "there is no network namespace for a gateway";
 const NO_MOUNTS: &str = "nothing can be mounted at another path";
 
@@ -21,17 +21,21 @@ pub(super) fn refusal(what: impl std::fmt::Display, reason: &str, remedy: &str) 
 pub(super) fn check(policy: &Policy) -> Result<()> {
     // An installer may reach whatever the user can, which takes no gateway.
     let needs_gateway = !policy.network.local;
+    let drop_hosts = match policy.config_file() {
+        Some(file) => &format!("{DROP} (--no-network drops what {} allows)", file.display()),
+        None => DROP,
+    };
     let settings = [
-        ("--network", needs_gateway && policy.network.open, NO_NETWORK),
-        ("--allow-host", !policy.network.rules.is_empty(), NO_NETWORK),
-        ("--network-mode", needs_gateway && policy.network_mode.is_some(), NO_NETWORK),
-        ("--publish", !policy.publish.is_empty(), NO_NETWORK),
-        ("--volume", !policy.volumes.is_empty(), NO_MOUNTS),
-        ("the /home/user of `tideyard serve`", policy.home.is_some(), NO_MOUNTS),
-        ("`workdir`", policy.scratch_workspace != Path::new(IMAGE_WORKSPACE), NO_MOUNTS),
+        ("--network", needs_gateway && policy.network.open, NO_NETWORK, drop_hosts),
+        ("--allow-host", !policy.network.rules.is_empty(), NO_NETWORK, drop_hosts),
+        ("--network-mode", needs_gateway && policy.network_mode.is_some(), NO_NETWORK, DROP),
+        ("--publish", !policy.publish.is_empty(), NO_NETWORK, DROP),
+        ("--volume", !policy.volumes.is_empty(), NO_MOUNTS, DROP),
+        ("the /home/user of `tideyard serve`", policy.home.is_some(), NO_MOUNTS, "use `tideyard mcp`"),
+        ("`workdir`", policy.workdir.is_some(), NO_MOUNTS, DROP),
     ];
-    if let Some((name, _, reason)) = settings.into_iter().find(|(_, asked, _)| *asked) {
-        return Err(refusal(name, reason, "drop it"));
+    if let Some((name, _, reason, remedy)) = settings.into_iter().find(|(_, asked, ..)| *asked) {
+        return Err(refusal(name, reason, remedy));
     }
     if policy.names_git_mode() && may_change_repository(policy) {
         let flag = if policy.git == GitMode::ReadOnly { "--git read-only" } else { "--git protect" };
