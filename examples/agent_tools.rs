@@ -29,6 +29,6 @@ async fn main() -> tideyard::Result<()> {
     }
 
     println!("\nisolation: {:?}", tools.sandbox().await?.isolation());
-    tools.close().await;
+    tools.close().await.iter().for_each(|warning| eprintln!("warning: {warning}"));
     Ok(())
 }

@@ -8,6 +8,8 @@ use std::borrow::Cow;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
+use crate::error::{Error, Result};
+
 pub(crate) trait Choice: Copy + Send + Sync + 'static {
     const ALL: &[Self];
 
@@ -15,10 +17,16 @@ pub(crate) trait Choice: Copy + Send + Sync + 'static {
 
     fn help(self) -> &'static str;
 
+    fn named(word: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|it| it.name() == word).ok_or_else(|| {
+            let words = Vec::from_iter(Self::ALL.iter().map(|it| it.name())).join(", ");
+            Error::invalid(format!("{word:.64?} is not one of: {words}"))
+        })
+    }
+
     fn parser() -> impl TypedValueParser<Value = Self> {
         let words = Self::ALL.iter().map(|it| PossibleValue::new(it.name()).help(it.help()));
-        PossibleValuesParser::new(words)
-            .try_map(|word| Self::ALL.iter().copied().find(|it| it.name() == word).ok_or("no such value"))
+        PossibleValuesParser::new(words).try_map(|word| Self::named(&word))
     }
 }
 
@@ -43,6 +51,20 @@ macro_rules! choices {
 
             fn help(self) -> &'static str {
                 match self { $(Self::$variant => $help.trim(),)* }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad($crate::choice::Choice::name(*self))
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::Error;
+
+            fn from_str(word: &str) -> $crate::Result<Self> {
+                $crate::choice::Choice::named(word)
             }
         }
     };

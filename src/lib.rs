@@ -11,7 +11,7 @@
 //! sandbox.write_file("names.txt", "b\na\n").await?;
 //! let output = sandbox.run(Command::new("sort").arg("names.txt")).await?;
 //! assert_eq!(output.stdout, b"a\nb\n");
-//! sandbox.close().await;
+//! sandbox.close().await?;
 //! # Ok(()) }
 //! ```
 //!
@@ -93,6 +93,7 @@ mod tools;
 #[cfg(feature = "wrap")]
 pub mod wrap;
 
+pub use audit::{Warning, WarningKind};
 pub use backend::Isolation;
 pub use error::{Error, ErrorCode, Result};
 pub use policy::{Backend, GitMode, IsolationLevel, NetworkMode, Policy, PolicyBuilder, SandboxMode};

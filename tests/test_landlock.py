@@ -249,3 +249,20 @@ def test_it_works_in_a_stock_container(host, engine, uid):
     refused, *_, report = output.splitlines()
     assert "--isolation landlock" in refused
     assert_kept(json.loads(report))
+
+
+@as_user
+def test_a_model_is_promised_no_loopback_and_no_workdir(host):
+    server = host.mcp(LEVEL)
+    for name in ("run_command", "start_process", "expose_port"):
+        assert "server" not in server.tools[name]["description"].lower()
+    assert "`workdir`" in server.error("launch_sandbox", workdir="/workspace").message
+    for it in (server, host.mcp()):
+        assert "workspace itself" in it.error("remove_path", path=".").message
+
+
+@as_user
+def test_hosts_from_the_config_file_are_traced_to_it(host):
+    file = host.write(host.elsewhere / "own.toml", 'allow-host = ["example.test"]')
+    assert f"--no-network drops what {file} allows" in refusal(host, "--config", file)
+    inside(host, ["true"], "--config", file, "--no-network").ok()

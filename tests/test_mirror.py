@@ -5,6 +5,7 @@ import os
 import pytest
 
 from harness.client import warnings_of
+from harness.host import TIDEYARD_FAILED
 from harness.observe import Sleeper, snapshot
 
 pytestmark = pytest.mark.only_on("e2b", "e2b-faulty")
@@ -125,10 +126,36 @@ def test_protected_paths_do_not_come_back(host):
     config = host.config("tideyard.toml")
     text = config.read_text()
     script = "echo x | tee hooks/pre-commit hooks/pre-push tideyard.toml free"
-    assert "protected path" in host.inside(script, f"--config={config}").err
+    result = host.outside(host.run_argv(script, f"--config={config}"))
+    assert (result.code, "protected path" in result.err) == (TIDEYARD_FAILED, True)
     assert (host.read("hooks/pre-commit"), config.read_text()) == ("old", text)
     assert not host.path("hooks/pre-push").exists()
     assert host.read("free") == "x\n"
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize(
+    ("change", "code", "words"),
+    [
+        ("rmdir fixed/empty", TIDEYARD_FAILED, "fixed/empty was not deleted"),
+        ("rm fixed/file", TIDEYARD_FAILED, "fixed/file was not deleted"),
+        ("touch fixed/new; exit 3", 3, "fixed/new was not copied back"),
+    ],
+)
+def test_run_does_not_succeed_if_the_host_refuses_a_change(host, change, code, words):
+    host.write("fixed/file", "old")
+    host.mkdir("fixed/empty")
+    host.path("fixed").chmod(0o555)
+    result = host.outside(host.run_argv(f"chmod u+w fixed; {change}"))
+    assert (result.code, words in result.err) == (code, True)
+
+
+def test_directory_stays_quietly_for_the_ignored_files_in_it(host):
+    host.write(".gitignore", "*.o\n")
+    host.write("tree/a.c", "old")
+    host.write("tree/a.o", "old")
+    result = host.inside("rm -r tree")
+    assert (result.code, result.err, files(host)) == (0, "", [".gitignore", "tree", "tree/a.o"])
 
 
 def test_read_only_workspace_takes_nothing_back(host):

@@ -14,6 +14,7 @@ use crate::error::{Error, Result, describe, is_unprintable};
 use crate::policy::Policy;
 use crate::sync::lock;
 pub(crate) use notices::Notices;
+pub use notices::{Warning, WarningKind};
 
 /// Shorter values, such as `1`, are everywhere in ordinary text, and too short to be secret.
 const MIN_SECRET_BYTES: usize = 4;

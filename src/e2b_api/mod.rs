@@ -69,7 +69,7 @@ impl Server {
             crate::host::store::Store::locate().map(|it| it.remove_abandoned_scratch())
         });
         let sandbox = self.fleet.launch(create::plain_request(), None).await?;
-        let outcome = sandbox.self_check().await.map(|()| sandbox.notices().take());
+        let outcome = sandbox.self_check().await.map(|()| sandbox.notices().take_texts());
         self.fleet.terminate(sandbox.id()).await.and(outcome)
     }
 

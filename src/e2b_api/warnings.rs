@@ -34,7 +34,7 @@ impl Warnings {
 
 impl Listener {
     fn share(&self) {
-        if let Some(lines) = as_lines(self.notices.take()) {
+        if let Some(lines) = as_lines(self.notices.take_texts()) {
             let _ = self.shared.send(lines);
         }
     }

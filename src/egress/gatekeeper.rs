@@ -12,7 +12,7 @@ use super::inspect::{Inspector, Violation};
 use super::proxy::{Dialect, Opening};
 use super::relay::relay;
 use super::stream::End;
-use crate::audit::{Audit, Notices};
+use crate::audit::{Audit, Notices, WarningKind};
 use crate::error::describe;
 use crate::policy::network::{Destination, Host, Narrowing, Network, Reach, Rule};
 use crate::sync::lock;
@@ -105,14 +105,14 @@ impl Gatekeeper {
         }
         let fields = || json!({"host": host.to_string(), "port": port, "decision": "allowed"});
         if let Err(error) = self.audit.record("connection", fields) {
-            self.notices.add(&error.to_string());
+            self.notices.add(WarningKind::Audit, &error.to_string());
             return Err(Refusal::Denied);
         }
         async { route?.connect(destination).await }.await.map_err(|error| {
-            self.notices.add(&format!(
-                "{destination} is allowed, but the host cannot reach it: {}",
-                describe(&error)
-            ));
+            self.notices.add(
+                WarningKind::Network,
+                &format!("{destination} is allowed, but the host cannot reach it: {}", describe(&error)),
+            );
             Refusal::Unreachable
         })
     }
@@ -152,6 +152,7 @@ impl Gatekeeper {
         let remedy = remedy.map_or(String::new(), |rule| {
             format!("; start Tideyard with --allow-host {rule} to allow it{ports}")
         });
-        self.notices.add(&format!("network access to {place} was denied: {reason}{remedy}"));
+        self.notices
+            .add(WarningKind::Network, &format!("network access to {place} was denied: {reason}{remedy}"));
     }
 }

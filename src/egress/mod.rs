@@ -32,7 +32,7 @@ use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::audit::{Audit, Notices};
+use crate::audit::{Audit, Notices, WarningKind};
 use crate::backend::Interception;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Request, ToHost};
@@ -281,6 +281,7 @@ impl Gateway {
         tokio::task::yield_now().await;
         if tokio::time::timeout(DRAIN_TIMEOUT, self.sending.closed()).await.is_err() {
             self.keeper.notices.add(
+                WarningKind::Network,
                 "a connection was cut at the sandbox's end, before all that was sent on it had gone out",
             );
         }

@@ -166,7 +166,7 @@ impl Server {
             .destructive(matches!(effect, SideEffect::Destructive | SideEffect::Execute))
             .idempotent(effect == SideEffect::ReadOnly)
             .open_world(effect == SideEffect::Execute && self.0.policy().network.is_on());
-        rmcp::model::Tool::new(tool.name, tool.description.clone(), tool.input_schema.clone())
+        rmcp::model::Tool::new(tool.name.clone(), tool.description.clone(), tool.input_schema.clone())
             .with_raw_output_schema(Arc::new(tool.output_schema.clone()))
             .with_annotations(annotations)
     }
@@ -174,7 +174,7 @@ impl Server {
 
 fn success(output: ToolOutput) -> CallToolResult {
     let images =
-        output.images.iter().map(|it| ContentBlock::image(BASE64_STANDARD.encode(&it.bytes), it.media_type));
+        output.images.iter().map(|it| ContentBlock::image(BASE64_STANDARD.encode(&it.bytes), &it.media_type));
     let mut result =
         CallToolResult::success([ContentBlock::text(output.text)].into_iter().chain(images).collect());
     result.structured_content = Some(output.structured);

@@ -58,7 +58,7 @@ impl Errand {
     /// Copies the result to the host, and ends the sandbox.
     pub async fn deliver(self, inside: impl AsRef<Path>, local: &Path) -> Result<()> {
         let pulled = self.0.pull(inside, local).await;
-        self.0.close().await;
+        self.0.close_or_warn().await;
         pulled.map(drop)
     }
 }

@@ -6,8 +6,10 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Backend, GitMode, IsolationLevel, NetworkMode, Policy, SandboxMode, Settings, environment};
-use crate::error::{Error, Result};
+use super::{
+    Backend, CREDENTIALS, GitMode, IsolationLevel, NetworkMode, Policy, SandboxMode, Settings, environment,
+};
+use crate::error::{Error, Result, suggestion};
 
 /// Builds a [`Policy`]. Each method is the command line's flag of the same name, or its opposite.
 ///
@@ -193,7 +195,13 @@ impl PolicyBuilder {
     /// Gives a cloud back end a value that it would otherwise take from the variable of that name, such as
     /// `E2B_API_KEY` or `MODAL_TOKEN_ID`. No sandbox sees it.
     pub fn credential(mut self, variable: impl Into<String>, value: impl Into<String>) -> Self {
-        self.credentials.insert(variable.into(), value.into());
+        let variable = variable.into();
+        // After a misspelling, the process's own variable would be used, which may be another account's.
+        if !CREDENTIALS.contains(&variable.as_str()) {
+            let nearest = suggestion(&variable, CREDENTIALS);
+            self.error.get_or_insert(Error::invalid(format!("no back end reads {variable:.64?}{nearest}")));
+        }
+        self.credentials.insert(variable, value.into());
         self
     }
 
@@ -205,6 +213,15 @@ impl PolicyBuilder {
     /// The container image.
     pub fn image(self, reference: impl Into<String>) -> Self {
         self.with(|it| it.image = Some(reference.into()))
+    }
+
+    /// Uses the official image of this Python, such as `3.12`.
+    pub fn python_version(self, version: impl AsRef<str>) -> Self {
+        let version = version.as_ref();
+        let checked = super::image::python_version(version);
+        self.with_checked(format!("python_version({version:?})"), checked, |it, version| {
+            it.python_version = Some(version)
+        })
     }
 
     /// Builds the image from this file, once for each content.

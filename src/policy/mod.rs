@@ -41,6 +41,24 @@ pub(crate) use settings::is_wheel_path;
 pub(crate) use text::read_text;
 pub(crate) use variables::check_variable;
 
+/// The variables that tell a back end where to go, or as whom.
+const CREDENTIALS: [&str; 14] = [
+    "E2B_API_KEY",
+    "E2B_API_URL",
+    "E2B_DOMAIN",
+    "E2B_SANDBOX_URL",
+    "KUBECONFIG",
+    "MODAL_CONFIG_PATH",
+    "MODAL_ENVIRONMENT",
+    "MODAL_EXTRA_CA_CERT_FILE",
+    "MODAL_IMAGE_BUILDER_VERSION",
+    "MODAL_PROFILE",
+    "MODAL_SANDBOX_V2",
+    "MODAL_SERVER_URL",
+    "MODAL_TOKEN_ID",
+    "MODAL_TOKEN_SECRET",
+];
+
 /// What a sandbox may do. The default is an empty workspace, the system's programs and the user's
 /// toolchains, and no network.
 #[derive(Clone)]
@@ -129,6 +147,7 @@ impl Policy {
     /// One of the [`CREDENTIALS`].
     #[cfg(feature = "_remote")]
     pub(crate) fn credential(&self, name: &str) -> Option<String> {
+        debug_assert!(CREDENTIALS.contains(&name), "{name} is not listed");
         self.credentials
             .get(name)
             .cloned()

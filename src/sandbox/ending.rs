@@ -4,17 +4,28 @@ use std::time::Duration;
 
 use super::layout::Storage;
 use super::{Inner, Sandbox};
+use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{ToGuest, ToHost};
 use crate::sync::lock;
 
+const CLOSED: &str = "it was closed";
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
 const LAST_COPY_PATIENCE: Duration = Duration::from_secs(600);
 
 impl Sandbox {
     /// Kills every process in the sandbox, and removes what it does not keep. Where the workspace is a copy,
     /// its last changes are copied back first, which dropping the sandbox does not do.
-    pub async fn close(&self) {
-        self.end("it was closed").await;
+    ///
+    /// It fails if that copy did, or if any file could not be written or deleted on the host. The sandbox has
+    /// ended all the same, and [`take_warnings`](Self::take_warnings) still answers. What is not meant to come
+    /// back gives only a warning: files that git ignores, and changes to a read-only workspace.
+    pub async fn close(&self) -> Result<()> {
+        self.end(CLOSED).await;
+        self.require_no_loss()
+    }
+
+    pub(crate) async fn close_or_warn(&self) {
+        self.end(CLOSED).await;
     }
 
     /// Like [`Self::close`], for a process that is about to exit. It does not wait for the kernel to take
@@ -22,9 +33,9 @@ impl Sandbox {
     pub(crate) async fn leave(&self, command_ended: bool) {
         let is_quiet = command_ended && !self.0.gateway.carries_traffic();
         if !(self.0.instance.can_be_left() && (is_quiet || self.end_processes().await)) {
-            return self.close().await;
+            return self.close_or_warn().await;
         }
-        self.0.link.end("it was closed");
+        self.0.link.end(CLOSED);
         *lock(&self.0.storage) = None;
         std::mem::forget(self.clone());
     }
@@ -46,9 +57,7 @@ impl Sandbox {
     /// `reason` completes "the sandbox is not running: ...".
     pub(crate) async fn end(&self, reason: &str) {
         if tokio::time::timeout(LAST_COPY_PATIENCE, self.copy_back()).await.is_err() {
-            self.0
-                .notices
-                .add("the sandbox took too long to send the workspace's last changes, and they are lost");
+            self.note_copy_back(Err(ErrorCode::Io.because("the sandbox took too long to send them")));
         }
         if self.0.gateway.carries_traffic() {
             self.end_processes().await;

@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 
 use super::Sandbox;
 use super::preparation::Patience;
+use crate::audit::Warning;
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::{Policy, Request};
@@ -243,7 +244,7 @@ impl Fleet {
     }
 
     /// Ends every sandbox, and returns the default one's last warnings.
-    pub async fn close(&self) -> Vec<String> {
+    pub async fn close(&self) -> Vec<Warning> {
         let (spares, default_place) = (self.pool.close(), lock(&self.default_place).take());
         let launched: Vec<Sandbox> =
             lock(&self.members).running.values().map(|(sandbox, _)| sandbox.clone()).collect();

@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use super::Sandbox;
+use crate::audit::WarningKind;
 use crate::host::git::Repository;
 use crate::policy::paths::normalize;
 use crate::policy::units::show_size;
@@ -51,7 +52,7 @@ impl Sandbox {
         if output.contains(NO_MORE)
             && ["fork", "thread", "BlockingIOError"].iter().any(|word| output.contains(word))
         {
-            self.notices().add(&self.process_limit_words());
+            self.notices().add(WarningKind::Limit, &self.process_limit_words());
         }
         if let Some(bytes) =
             self.policy().limits.memory.filter(|_| output.contains("No space left on device"))

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::place::Place;
 use super::{GUEST_PATIENCE, Inner, Sandbox, jobs, lifetime, mirror};
-use crate::audit::Notices;
+use crate::audit::{Notices, WarningKind};
 use crate::backend::{self, Backend, Interception};
 use crate::egress::Gateway;
 use crate::error::{ErrorCode, Result};
@@ -42,7 +42,7 @@ impl Sandbox {
     fn occupy(place: Place) -> Result<Self> {
         let Place { id, policy, capabilities, audit, layout, control, duties, interception, .. } = place;
         let (link, notices) = (place.link.take(), Notices::default());
-        place.notices.iter().for_each(|notice| notices.add(notice));
+        place.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
         let audit = match place.instance.secrets() {
             [] => audit,
             secrets => audit.hiding(secrets),

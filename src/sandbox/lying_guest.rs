@@ -14,7 +14,7 @@ use crate::backend::{Backend, BoxFuture, Capabilities, Launch, Launched};
 use crate::guest::wire::{
     self, Blob, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Stage, Stream, ToGuest, ToHost,
 };
-use crate::{Command, Killed, Policy, Result};
+use crate::{Command, Killed, Policy, Result, WarningKind};
 
 /// Only a hang takes this long.
 const HANG: Duration = Duration::from_secs(120);
@@ -23,11 +23,20 @@ const HANG: Duration = Duration::from_secs(120);
 type Script = Arc<dyn Fn(&ToGuest) -> Vec<ToHost> + Send + Sync>;
 
 /// A real place, whose stream leads to a script.
-struct Liar(Script);
+struct Liar(Script, Workspace);
+
+#[derive(PartialEq)]
+enum Workspace {
+    Mounted,
+    Copied,
+}
 
 impl Backend for Liar {
     fn capabilities(&self) -> Capabilities {
-        Native::new(Default::default()).capabilities()
+        Capabilities {
+            mounts_host: self.1 == Workspace::Mounted,
+            ..Native::new(Default::default()).capabilities()
+        }
     }
 
     fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
@@ -60,7 +69,7 @@ async fn play(script: Script, mut stream: DuplexStream) -> std::io::Result<()> {
 
 async fn launch(script: impl Fn(&ToGuest) -> Vec<ToHost> + Send + Sync + 'static) -> Sandbox {
     let policy = Policy::builder().build().unwrap();
-    let sandbox = Sandbox::begin(&Liar(Arc::new(script)), &policy, None).await.unwrap();
+    let sandbox = Sandbox::begin(&Liar(Arc::new(script), Workspace::Mounted), &policy, None).await.unwrap();
     sandbox.proved().await.unwrap();
     sandbox.0.link.set_patience(Duration::from_millis(100));
     sandbox
@@ -103,7 +112,7 @@ async fn every_call_ends_although_the_guest_falls_silent() {
     for error in [read.err(), written.err(), pulled.err(), pushed.err()] {
         assert!(error.unwrap().to_string().contains("did not answer"));
     }
-    in_time(sandbox.close()).await;
+    in_time(sandbox.close()).await.unwrap();
 }
 
 #[tokio::test]
@@ -155,9 +164,26 @@ async fn every_call_ends_whatever_the_guest_answers() {
                 assert!(sandbox.pull("a", local.path().join("a")).await.is_err());
             }
             assert!(sandbox.is_running());
-            sandbox.close().await;
+            sandbox.close_or_warn().await;
         })
         .await;
     }
     assert_eq!(crate::host::children(local.path()).count(), 0);
+}
+
+#[tokio::test]
+async fn closing_fails_if_the_last_changes_do_not_come_back() {
+    let refuse = |_: &ToGuest| {
+        let outcome = Outcome::Failed { stage: Stage::Prepare, errno: libc::EIO };
+        vec![ToHost::Finished { outcome }, ToHost::Closed]
+    };
+    let workspace = tempfile::tempdir().unwrap();
+    let policy = Policy::builder().workspace(workspace.path()).build().unwrap();
+    let sandbox = Sandbox::begin(&Liar(Arc::new(refuse), Workspace::Copied), &policy, None).await.unwrap();
+    sandbox.proved().await.unwrap();
+    assert_eq!(in_time(sandbox.take_warnings()).await.last().unwrap().kind(), WarningKind::LostChanges);
+    // There is no copy left to try, and the earlier failure must not be forgotten.
+    sandbox.0.link.end("it has died");
+    let error = in_time(sandbox.close()).await.unwrap_err();
+    assert!(error.to_string().contains("were not copied back") && !sandbox.is_running(), "{error}");
 }

@@ -32,15 +32,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::audit::{Audit, Notices};
+use crate::audit::{Audit, Notices, WarningKind};
 use crate::backend::{self, Capabilities, Instance, Isolation};
 use crate::egress::Gateway;
 use crate::error::{Error, Result};
 use crate::guest::wire::Request;
 use crate::host::git::Watch;
 use crate::link::{Channel, Link};
-use crate::policy::Policy;
 use crate::policy::network::Publication;
+use crate::policy::{IsolationLevel, Policy};
 
 pub(crate) use hints::TAIL_BYTES;
 use layout::{Layout, Storage};
@@ -97,6 +97,12 @@ impl Sandbox {
     /// The kind of boundary that is really around this sandbox.
     pub fn isolation(&self) -> Isolation {
         self.0.capabilities.isolation
+    }
+
+    /// For [`Isolation::Process`], the kernel's mechanisms. A config file or a variable may have chosen a
+    /// weaker level than the default.
+    pub fn isolation_level(&self) -> Option<IsolationLevel> {
+        (self.isolation() == Isolation::Process).then_some(self.policy().isolation)
     }
 
     /// False once the sandbox has ended, for whatever reason.
@@ -160,7 +166,10 @@ impl Sandbox {
 
     /// Guards again the files that the host has replaced.
     fn renew_guards(&self) -> Result<()> {
-        self.0.instance.renew().map(|warnings| warnings.iter().for_each(|it| self.0.notices.add(it)))
+        self.0
+            .instance
+            .renew()
+            .map(|warnings| warnings.iter().for_each(|it| self.0.notices.add(WarningKind::Isolation, it)))
     }
 
     fn open(&self, request: Request) -> Result<Channel> {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{GUEST_PATIENCE, Inner, Sandbox};
+use crate::audit::WarningKind;
 use crate::choice::choices;
 use crate::error::{Error, ErrorCode, Result, describe};
 use crate::guest::wire::{Attach, Outcome, Program, Request, Spawn, Stage, Stream, ToGuest, ToHost};
@@ -276,12 +277,14 @@ impl Process {
             match message {
                 ToHost::Data { stream, bytes } => return Ok(Event::Output(stream, bytes.0)),
                 ToHost::WantsKeys => return Ok(Event::WantsKeys),
-                ToHost::OutOfProcesses => {
-                    sandbox().iter().for_each(|it| it.notices().add(&it.process_limit_words()))
-                }
+                ToHost::OutOfProcesses => sandbox()
+                    .iter()
+                    .for_each(|it| it.notices().add(WarningKind::Limit, &it.process_limit_words())),
                 ToHost::KernelKilled => self.kernel_killed = true,
                 ToHost::OverMemory => {
-                    sandbox().iter().for_each(|it| it.notices().add(&it.memory_limit_words()));
+                    sandbox()
+                        .iter()
+                        .for_each(|it| it.notices().add(WarningKind::Limit, &it.memory_limit_words()));
                     self.over_memory = true;
                 }
                 ToHost::Finished { outcome } => {
@@ -290,7 +293,7 @@ impl Process {
                     if let Some(sandbox) =
                         sandbox().filter(|it| self.kernel_killed || it.0.instance.take_memory_kill())
                     {
-                        sandbox.notices().add(&sandbox.memory_limit_words());
+                        sandbox.notices().add(WarningKind::Limit, &sandbox.memory_limit_words());
                         self.over_memory = exit.code() == Exit::KILLED.code();
                     }
                     return Ok(Event::Exited(exit));

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 
 use super::Sandbox;
 use super::files::{code_for, collect};
+use crate::audit::WarningKind;
 use crate::backend::{Access, Source};
 use crate::error::{Error, ErrorCode, Result, describe};
 use crate::guest::wire::{CHUNK, FileOperation, Outcome, Request, ToHost};
@@ -133,7 +134,9 @@ impl Sandbox {
     fn report(&self, copied: &Copied, why: &str) -> u64 {
         if let (names, count @ 1..) = &copied.left_out {
             let names: Vec<_> = names.iter().map(|name| format!("{:.200}", name.to_string_lossy())).collect();
-            self.0.notices.add(&format!("left out ({count}), because {why}: {}", names.join(", ")));
+            self.0
+                .notices
+                .add(WarningKind::Files, &format!("left out ({count}), because {why}: {}", names.join(", ")));
         }
         copied.size
     }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::picture::{MAX_IMAGE_BYTES, picture_type};
 use super::{Call, Image, Registry, Reply, SideEffect, append_line, shown};
+use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result, printable};
 use crate::guest::wire::EntryKind;
 use crate::policy::paths::normalize;
@@ -100,7 +101,12 @@ async fn read_file(call: Call, args: ReadFile) -> Result<Contents> {
                 .advise("scale it down with a command"));
         }
         let note = Some(format!("[{media_type}, {size} bytes]"));
-        return Ok(Contents { size, note, image: Some(Image { media_type, bytes }), ..Contents::default() });
+        return Ok(Contents {
+            size,
+            note,
+            image: Some(Image { media_type: media_type.into(), bytes }),
+            ..Contents::default()
+        });
     }
     let lines =
         bytes.split_inclusive(|byte| *byte == b'\n').take(args.line_count.unwrap_or(u64::MAX) as usize);
@@ -169,7 +175,7 @@ async fn write_file(call: Call, args: WriteFile) -> Result<Written> {
     call.sandbox.write_file(&args.path, &bytes).await?;
     let path = absolute(&call, &args.path);
     if call.sandbox.only_seems_users(path.as_ref()) {
-        call.sandbox.notices().add(&format!(
+        call.sandbox.notices().add(WarningKind::Files, &format!(
             "{path} is in the sandbox's own home, so the user will not see it; --writable-root grants a directory of theirs"
         ));
     }

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{Call, NoArguments, Registry, Reply, SideEffect, shown};
+use crate::backend::Capabilities;
 use crate::choice::Word;
 use crate::error::Result;
 use crate::policy::paths::Resolved;
@@ -21,10 +22,10 @@ fn paths(roots: &[Resolved]) -> Vec<String> {
 }
 
 /// The facts that decide whether a command will work.
-pub(super) fn summary(policy: &Policy) -> String {
+pub(super) fn summary(policy: &Policy, can: &Capabilities) -> String {
     let workspace = match &policy.workspace {
         None => "an empty scratch directory".into(),
-        Some(root) if shows_host(policy) => shown(&root.real),
+        Some(root) if can.shows_host => shown(&root.real),
         Some(root) => format!("the user's {}, at /workspace", shown(&root.real)),
     };
     let mode = match policy.mode {
@@ -43,10 +44,6 @@ pub(super) fn summary(policy: &Policy) -> String {
     format!("The workspace is {workspace} ({mode}). {network}")
 }
 
-fn shows_host(policy: &Policy) -> bool {
-    crate::backend::capabilities(policy).is_ok_and(|it| it.shows_host)
-}
-
 fn allowed_hosts(policy: &Policy) -> Vec<String> {
     policy.network.rules.iter().map(ToString::to_string).collect()
 }
@@ -59,14 +56,14 @@ pub(super) fn abridged(list: String) -> String {
     }
 }
 
-pub(super) fn instructions(policy: &Policy) -> String {
-    let in_place = crate::backend::capabilities(policy).is_ok_and(|it| it.in_place);
+pub(super) fn instructions(policy: &Policy, can: &Capabilities) -> String {
+    let in_place = can.in_place;
     let mut text = format!(
         "These tools work in a sandbox. {} Relative paths start at the workspace. {} and the home directory are \
          private to the sandbox and writable; system programs{} are readable.",
-        summary(policy),
+        summary(policy, can),
         if in_place { "$TMPDIR (not /tmp)" } else { "/tmp" },
-        match shows_host(policy) {
+        match can.shows_host {
             true if policy.toolchains => " and the user's toolchains",
             true => "",
             false => " (an image's, not the user's)",

@@ -23,7 +23,8 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use crate::audit::Audit;
+use crate::audit::{Audit, Warning};
+use crate::backend::{self, Capabilities};
 use crate::choice::{Choice, choices};
 use crate::error::{Error, ErrorCode, Result, suggestion};
 use crate::policy::{Policy, PolicyBuilder};
@@ -73,7 +74,7 @@ pub enum SideEffect {
 #[non_exhaustive]
 pub struct Tool {
     /// The name to call it by.
-    pub name: &'static str,
+    pub name: String,
     /// What it does under this policy, written for a model.
     pub description: String,
     /// The JSON Schema of its arguments.
@@ -101,7 +102,7 @@ pub struct ToolOutput {
 #[non_exhaustive]
 pub struct Image {
     /// Such as `image/png`.
-    pub media_type: &'static str,
+    pub media_type: String,
     /// The file's contents.
     pub bytes: Vec<u8>,
 }
@@ -132,8 +133,8 @@ impl ToolSetBuilder {
         Self { is_stateless, ..self }
     }
 
-    /// Starts no sandbox yet.
-    pub fn build(self) -> Result<ToolSet> {
+    /// Refuses settings that contradict each other, or that the back end cannot honour.
+    pub(crate) fn check(&self) -> Result<Capabilities> {
         if self.is_stateless && !self.groups.contains(&ToolGroup::Code) {
             return Err(Error::invalid(
                 "--stateless is about run_code, which --tools leaves out; add `code` to it",
@@ -145,21 +146,30 @@ impl ToolSetBuilder {
                 "--warm is about launch_sandbox, which --tools leaves out; add `sandboxes` to it",
             ));
         }
+        backend::capabilities(&self.policy)
+    }
+
+    /// Starts no sandbox yet, but fails if the back end cannot honour the policy.
+    pub fn build(self) -> Result<ToolSet> {
+        let can = self.check()?;
         let mut registry = Registry::new(self.groups.contains(&ToolGroup::Sandboxes));
         for group in ToolGroup::ALL.iter().filter(|group| self.groups.contains(group)) {
             match group {
-                ToolGroup::Terminal => terminal::register(&mut registry, &self.policy, self.yield_after),
+                ToolGroup::Terminal => {
+                    terminal::register(&mut registry, &self.policy, &can, self.yield_after)
+                }
                 ToolGroup::Files => files::register(&mut registry),
                 ToolGroup::Code => {
                     code::register(&mut registry, &self.policy, self.yield_after.is_some(), self.is_stateless)
                 }
                 ToolGroup::Checkpoints => checkpoints::register(&mut registry),
-                ToolGroup::Sandboxes => sandboxes::register(&mut registry, &self.policy),
+                ToolGroup::Sandboxes => sandboxes::register(&mut registry, &self.policy, &can),
             }
         }
         let audit = Audit::open(&self.policy)?;
         Ok(ToolSet {
             registry,
+            can,
             audit,
             groups: self.groups,
             yield_after: self.yield_after,
@@ -186,6 +196,7 @@ impl ToolSetBuilder {
 /// ```
 pub struct ToolSet {
     registry: Registry,
+    can: Capabilities,
     audit: Audit,
     groups: Vec<ToolGroup>,
     yield_after: Option<Duration>,
@@ -245,7 +256,7 @@ impl ToolSet {
 
     /// What a model should know of the sandbox, for its system prompt.
     pub fn instructions(&self) -> String {
-        info::instructions(self.policy())
+        info::instructions(self.policy(), &self.can)
     }
 
     /// The default sandbox. The first use starts it, and checks it with canaries.
@@ -275,7 +286,7 @@ impl ToolSet {
         record::tool_call(&self.audit, &self.fleet, name, &arguments)?;
         let Some(index) = self.tools().iter().position(|tool| tool.name == name) else {
             let name = format!("{name:.64}");
-            let nearest = suggestion(&name, self.tools().iter().map(|tool| tool.name));
+            let nearest = suggestion(&name, self.tools().iter().map(|tool| tool.name.as_str()));
             return Err(ErrorCode::UnknownTool.because(format!("unknown tool `{name}`{nearest}")));
         };
         let arguments = match arguments {
@@ -296,7 +307,8 @@ impl ToolSet {
     }
 
     /// Ends every sandbox, and returns the warnings that no call has reported.
-    pub async fn close(&self) -> Vec<String> {
+    #[must_use = "a warning may tell of lost changes"]
+    pub async fn close(&self) -> Vec<Warning> {
         self.runs.close();
         self.fleet.close().await
     }

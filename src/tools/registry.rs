@@ -36,7 +36,7 @@ impl Registry {
     }
 
     pub async fn call(&self, index: usize, context: Context, arguments: Object) -> Result<ToolOutput> {
-        schema::refuse_unknown(self.tools[index].name, &self.tools[index].input_schema, &arguments)?;
+        schema::refuse_unknown(&self.tools[index].name, &self.tools[index].input_schema, &arguments)?;
         self.handlers[index](context, arguments).await
     }
 
@@ -55,7 +55,7 @@ impl Registry {
         );
         &mut self
             .tools
-            .push_mut(Tool { name, description, input_schema, output_schema, side_effect })
+            .push_mut(Tool { name: name.into(), description, input_schema, output_schema, side_effect })
             .input_schema
     }
 
@@ -120,7 +120,7 @@ fn in_sandbox<A: Arguments, R: Reply, F: Work<R>>(run: fn(Call, A) -> F, needs_i
             }
             let sandbox = context.fleet.get(id.as_deref()).await?;
             let reply = run(Call { sandbox: sandbox.clone(), context }, arguments).await?;
-            render(reply, sandbox.take_warnings().await)
+            render(reply, sandbox.take_warning_texts().await)
         })
     })
 }

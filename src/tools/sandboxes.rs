@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::running::{in_workspace, kill_words, time_limit};
 use super::{Call, Context, NoArguments, Registry, Reply, SideEffect, append_line, is_zero, seconds, shown};
+use crate::backend::Capabilities;
 use crate::choice::Word;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Program;
@@ -20,17 +21,23 @@ use crate::sandbox::process::Killed;
 const LIFETIMES: std::ops::RangeInclusive<f64> = 0.001..=31_536_000.0;
 const DEFAULT_TIMEOUT: f64 = 30.0;
 
-pub(super) fn register(registry: &mut Registry, policy: &Policy) {
+pub(super) fn register(registry: &mut Registry, policy: &Policy, can: &Capabilities) {
     let mut launch = format!(
         "Start another sandbox, with an empty workspace of its own and this server's network policy. Pass its \
          `sandbox_id` to the other tools. At most {} run at once.",
         policy.max_sandboxes
     );
+    if can.in_place {
+        launch += " Leave out `workdir`: here the result tells it.";
+    }
     let limits = policy.limits;
     let facts = [
         ("Templates", policy.templates().collect::<Vec<_>>().join(", ")),
         ("Volumes", policy.volumes.join(", ")),
-        ("GPUs", if policy.max_gpus > 0 { policy.max_gpus.to_string() } else { String::new() }),
+        (
+            "GPUs",
+            if can.has_gpus && policy.max_gpus > 0 { policy.max_gpus.to_string() } else { String::new() },
+        ),
         ("Most memory", limits.memory.map(show_size).unwrap_or_default()),
         ("Most cpu", limits.cpus.map(|cpus| cpus.to_string()).unwrap_or_default()),
         ("Longest lifetime", limits.lifetime.map(|it| format!("{} s", it.as_secs_f64())).unwrap_or_default()),
@@ -92,7 +99,7 @@ struct Launch {
     secrets: Option<BTreeMap<String, String>>,
     /// Lasting volumes' names, by absolute mount path.
     volumes: Option<BTreeMap<String, String>>,
-    /// The absolute path of its workspace; /workspace by default.
+    /// The absolute path of its workspace; usually /workspace.
     workdir: Option<String>,
     gpu_type: Option<String>,
     gpu_count: Option<u32>,
@@ -155,7 +162,7 @@ async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Launched> 
         status: Status::Running,
         workdir: shown(sandbox.workspace()),
         expires_at: timestamp(sandbox.expires_at()),
-        warnings: sandbox.take_warnings().await,
+        warnings: sandbox.take_warning_texts().await,
     })
 }
 
@@ -348,5 +355,5 @@ async fn pull_file(call: Call, args: Transfer) -> Result<Transferred> {
         .pull_to(Path::new(&args.sandbox_path), default.granted(Path::new(&args.local_path), true)?)
         .await?;
     // A pull can plant something for the host's git, just as a command can.
-    Ok(Transferred { size, warnings: default.take_warnings().await })
+    Ok(Transferred { size, warnings: default.take_warning_texts().await })
 }

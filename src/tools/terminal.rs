@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::running::{DEFAULT_TIMEOUT, MAX_TIMEOUT, in_workspace, kill_words, time_limit};
 use super::{Call, NoArguments, Registry, Reply, SideEffect, append_line, info, is_zero, seconds, shown};
+use crate::backend::Capabilities;
 use crate::choice::Word;
 use crate::error::{Error, Result, printable};
 use crate::guest::wire::{Attach, Program, Spawn, Terminal, TerminalSize};
@@ -16,22 +17,31 @@ use crate::sandbox::jobs::{Job, State};
 use crate::sandbox::log::REPLY_CHARACTERS;
 use crate::sandbox::process::Killed;
 
-pub(super) fn register(registry: &mut Registry, policy: &Policy, yield_after: Option<Duration>) {
+pub(super) fn register(
+    registry: &mut Registry,
+    policy: &Policy,
+    can: &Capabilities,
+    yield_after: Option<Duration>,
+) {
     let yields = yield_after.map_or(String::new(), |after| {
         format!(
             " After {} s it returns `running: true` and goes on; follow it with read_output.",
             after.as_secs_f64()
         )
     });
+    let has_loopback = !can.in_place;
+    let lasting = if has_loopback { "a dev server" } else { "a long build" };
     let run = format!(
         "Run a shell command (bash) in the sandbox and wait for it. Returns its exit code, and stdout and stderr in \
          order. Each call is a new shell. Long output keeps its head and tail; read_output has the rest.{yields} For \
-         a server or a REPL use start_process. {}",
-        info::summary(policy)
+         {lasting} or a REPL use start_process. {}",
+        info::summary(policy, can)
     );
     registry.add("run_command", SideEffect::Execute, run, run_command);
-    let start = "Start a shell command in the background, such as a dev server or a REPL, and return at once. It \
-                 runs until it exits or is stopped. Use read_output, send_input and stop_process with its id.";
+    let start = format!(
+        "Start a shell command in the background, such as {lasting} or a REPL, and return at once. It runs \
+         until it exits or is stopped. Use read_output, send_input and stop_process with its id."
+    );
     registry.add("start_process", SideEffect::Execute, start, start_process);
     let read = "Read a process's output from a byte offset. Pass the returned `next_offset` as `since` to go on. A \
                 process keeps its newest 8 MiB.";
@@ -42,8 +52,12 @@ pub(super) fn register(registry: &mut Registry, policy: &Policy, yield_after: Op
     registry.add("stop_process", SideEffect::Destructive, stop, stop_process);
     let list = "List the running processes and the most recent ended ones.";
     registry.add("list_processes", SideEffect::ReadOnly, list, list_processes);
-    let expose = "Make a server in the sandbox reachable from the user's machine, and return the URL to give them. \
-                  Commands in the sandbox need no such thing: they reach it at localhost.";
+    let expose = if has_loopback {
+        "Make a server in the sandbox reachable from the user's machine, and return the URL to give them. \
+         Commands in the sandbox need no such thing: they reach it at localhost."
+    } else {
+        "Always fails here: this sandbox has no network, not even a loopback."
+    };
     registry.add("expose_port", SideEffect::Additive, expose, expose_port);
     info::register(registry);
 }

@@ -69,7 +69,7 @@ impl Launcher {
     pub async fn check(&self) -> Result<()> {
         let sandbox = self.launch().await?;
         let installed = sandbox.installed(true).await;
-        sandbox.close().await;
+        sandbox.close_or_warn().await;
         installed
     }
 
@@ -116,7 +116,7 @@ impl Launcher {
         match async { sandbox.spawn(self.program.command_in(&sandbox, &self.log).await?).await }.await {
             Ok(process) => Ok(Child::attend(slot, sandbox, process)),
             Err(error) => {
-                sandbox.close().await;
+                sandbox.close_or_warn().await;
                 Err(self.program.explain(error))
             }
         }

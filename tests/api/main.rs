@@ -2,13 +2,18 @@
 
 #![allow(clippy::unwrap_used)]
 
+#[cfg(all(feature = "e2b", feature = "serve"))]
+mod copied;
 mod reference;
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use serde_json::json;
-use tideyard::{Command, ErrorCode, Killed, Policy, Sandbox, SideEffect, ToolGroup, ToolSet};
+use tideyard::{
+    Backend, Command, ErrorCode, Isolation, IsolationLevel, Killed, Policy, Sandbox, SideEffect, ToolGroup,
+    ToolSet, WarningKind,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 async fn sandbox() -> Sandbox {
@@ -124,7 +129,8 @@ async fn a_tree_makes_the_round_trip() {
     assert_eq!(sandbox.pull("tree", &out).await.unwrap(), 5);
     assert_eq!(std::fs::read_to_string(out.join("file")).unwrap(), "abcd\n");
     assert!(out.join("empty").is_dir() && !out.join("out").is_symlink());
-    assert!(sandbox.take_warnings().await[0].ends_with(": out"));
+    let warning = sandbox.take_warnings().await.remove(0);
+    assert!(warning.kind() == WarningKind::Files && warning.to_string().ends_with(": out"), "{warning}");
 }
 
 #[tokio::test]
@@ -155,7 +161,7 @@ async fn handles_and_their_futures_can_move_to_another_task() {
         let policy = shared(shared(Policy::builder()).build().map_err(shared)?);
         let tools = shared(shared(ToolSet::builder(policy.clone())).groups([ToolGroup::Files]).build()?);
         let written = shared(tools.call("write_file", json!({"path": "f", "content": "a"})).await?);
-        tools.close().await;
+        assert_eq!(tools.close().await, []);
 
         let (sandbox, host) = (shared(Sandbox::launch(&policy).await?), tempfile::tempdir().unwrap());
         sandbox.write_file("f", written.structured["size"].to_string()).await?;
@@ -163,7 +169,7 @@ async fn handles_and_their_futures_can_move_to_another_task() {
         sandbox.push(host.path().join("f"), "g").await?;
         shared(sandbox.spawn(shared(Command::shell("cat f >> g"))).await?).wait().await?;
         let output = shared(sandbox.run(Command::shell("cat g")).await?);
-        sandbox.close().await;
+        sandbox.close().await?;
         Ok::<_, tideyard::Error>(output.stdout)
     });
     assert_eq!(task.await.unwrap().unwrap(), b"11");
@@ -175,6 +181,8 @@ fn the_builder_reports_its_first_mistake() {
         (Policy::builder().allow_host("https://a.test").allow_host("b c"), "https://a.test"),
         (Policy::builder().workspace("/no/such/place"), "/no/such/place"),
         (Policy::builder().memory(1), "memory"),
+        (Policy::builder().credential("E2B_KEY", "k"), "`E2B_API_KEY`"),
+        (Policy::builder().python_version("2.7"), "python_version"),
         (Policy::builder().env("A=B", "c"), "A="),
         (Policy::builder().mount_volume("data", "/usr/bin"), "system path"),
     ] {
@@ -200,7 +208,7 @@ async fn a_tool_set_reuses_one_sandbox_for_calls_that_overlap() {
     assert_eq!(first.structured["output"], "met\n");
     assert_eq!(tools.sandbox().await.unwrap().workspace(), Path::new("/workspace"));
 
-    tools.close().await;
+    assert_eq!(tools.close().await, []);
     assert_eq!(run("true").await.unwrap_err().code(), ErrorCode::SandboxNotRunning);
 }
 
@@ -226,4 +234,26 @@ fn turning_the_network_off_drops_the_allowed_hosts() {
         .build()
         .unwrap();
     assert!(tools.instructions().contains("no network"));
+}
+
+#[tokio::test]
+async fn a_sandbox_tells_which_level_confines_it() {
+    for level in [IsolationLevel::Namespaces, IsolationLevel::Landlock] {
+        let sandbox = Sandbox::launch(&Policy::builder().isolation(level).build().unwrap()).await.unwrap();
+        assert_eq!((sandbox.isolation(), sandbox.isolation_level()), (Isolation::Process, Some(level)));
+    }
+}
+
+#[test]
+fn a_tool_set_is_refused_at_once_for_what_its_back_end_cannot_do() {
+    let policy = Policy::builder().image("debian").build().unwrap();
+    let error = ToolSet::builder(policy).build().err().unwrap();
+    assert!(error.code() == ErrorCode::Unsupported && error.to_string().contains("--image"), "{error}");
+}
+
+#[test]
+fn choices_read_and_print_as_on_the_command_line() {
+    assert_eq!("e2b".parse(), Ok(Backend::E2b));
+    assert_eq!(Killed::MemoryLimit.to_string(), "memory_limit");
+    assert!("vm".parse::<Backend>().unwrap_err().to_string().contains("native, docker"));
 }

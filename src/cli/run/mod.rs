@@ -92,6 +92,10 @@ async fn run_on(backend: &dyn Backend, policy: &Policy, args: Args, has_started:
         say("the sandbox's --lifetime expired, and the command was killed");
         return Ok(TIMED_OUT);
     }
+    if matches!(outcome, Ok(0)) && sandbox.require_no_loss().is_err() {
+        say("the command succeeded, but not all of its changes have reached the host; see the warnings");
+        return Ok(REFUSED);
+    }
     outcome
 }
 
@@ -115,7 +119,7 @@ impl Warnings {
     async fn follow(&mut self, sandbox: &Sandbox) -> std::convert::Infallible {
         loop {
             sandbox.notices().added().await;
-            self.say(sandbox.notices().take());
+            self.say(sandbox.notices().take_texts());
         }
     }
 }

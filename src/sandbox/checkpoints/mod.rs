@@ -9,6 +9,7 @@ mod stand_in;
 use std::path::{Path, PathBuf};
 
 use super::Sandbox;
+use crate::audit::WarningKind;
 use crate::backend::Source;
 use crate::checkpoint::report::{Hazards, counted};
 use crate::checkpoint::{
@@ -239,7 +240,7 @@ impl Sandbox {
         };
         let (changes, warning) =
             on_thread(move || checkpoints.fork(&seed.history, &seed.record, &mut is_hidden)).await?;
-        warning.iter().for_each(|warning| self.notices().add(warning));
+        warning.iter().for_each(|warning| self.notices().add(WarningKind::Files, warning));
         match &mut *stand_in {
             Some(stand_in) => stand_in.push(self, &changes).await,
             None => Ok(()),

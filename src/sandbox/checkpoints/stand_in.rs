@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use super::on_thread;
+use crate::audit::WarningKind;
 use crate::checkpoint::report::listed;
 use crate::checkpoint::{Access, Change, DIRECTORY_BITS, FILE_BITS, Node, Workspace, Writer};
 use crate::error::{Error, ErrorCode, Result};
@@ -119,9 +120,10 @@ impl StandIn {
             unread.extend(self.fetch(sandbox, files).await?);
         }
         if let Some(paths) = listed(unread.iter()) {
-            sandbox
-                .notices()
-                .add(&format!("checkpoints cannot follow what the sandbox cannot read: {paths}"));
+            sandbox.notices().add(
+                WarningKind::Files,
+                &format!("checkpoints cannot follow what the sandbox cannot read: {paths}"),
+            );
         }
         Ok(())
     }

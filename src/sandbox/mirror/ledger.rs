@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::audit::WarningKind::{self, Files, LostChanges};
 use crate::error::describe;
 use crate::guest::wire::archive::{self, Node};
 use crate::guest::wire::listing::Stamp;
@@ -42,7 +43,8 @@ pub(super) struct Ledger {
     first_rules: Ignored,
     /// The ignored paths and the closed directories that a warning has named.
     told: BTreeSet<PathBuf>,
-    pub warnings: Vec<String>,
+    /// A change that is told of as lost will not be tried again.
+    pub warnings: Vec<(WarningKind, String)>,
 }
 
 /// What the host has changed.
@@ -66,6 +68,10 @@ impl Ledger {
         }
     }
 
+    fn warn(&mut self, kind: WarningKind, message: String) {
+        self.warnings.push((kind, message));
+    }
+
     pub fn outgoing(&mut self, host: &Confined) -> Outgoing {
         let (mut rules, mut pending, mut outgoing) =
             (Ignored::new(&self.root), vec![PathBuf::new()], Outgoing::default());
@@ -78,11 +84,10 @@ impl Ledger {
                 && self.told.insert(directory.clone())
             {
                 let directory = self.root.join(&directory);
-                self.warnings.push(format!(
-                    "what {} holds was not copied in: {}",
-                    directory.display(),
-                    describe(error)
-                ));
+                self.warn(
+                    Files,
+                    format!("what {} holds was not copied in: {}", directory.display(), describe(error)),
+                );
             }
             for entry in entries.into_iter().flatten().flatten() {
                 let path = directory.join(entry.file_name());
@@ -108,12 +113,13 @@ impl Ledger {
                 }
                 (found, _) => {
                     // What is hidden from every sandbox is no news.
-                    let failure = found.err().filter(|error| error.raw_os_error() != Some(libc::EROFS));
-                    self.warnings.extend(
-                        failure.map(|error| {
-                            format!("{} was not copied in: {}", path.display(), describe(&error))
-                        }),
-                    );
+                    if let Some(error) = found.err().filter(|error| error.raw_os_error() != Some(libc::EROFS))
+                    {
+                        self.warn(
+                            Files,
+                            format!("{} was not copied in: {}", path.display(), describe(&error)),
+                        );
+                    }
                     self.stamps.insert(path, stamp);
                 }
             }
@@ -163,7 +169,7 @@ impl Ledger {
             let names = Vec::from_iter(paths.iter().take(MAX_NAMED).map(|path| path.to_string_lossy()));
             let more = paths.len().checked_sub(MAX_NAMED + 1).map(|it| format!(" and {} more", it + 1));
             let (names, more) = (names.join(", "), more.unwrap_or_default());
-            self.warnings.push(format!(
+            self.warn(Files, format!(
                 "not copied back, since git ignores them: {names}{more}; copy what you need to another path"
             ));
         }
@@ -171,18 +177,21 @@ impl Ledger {
 
     /// The sandbox has deleted a path.
     pub fn take_removal(&mut self, host: &Confined, path: &Path) {
-        let outcome = content(host, path).and_then(|now| match now {
-            None => Ok(()),
-            // It stays for what is still in it, such as files that git ignores.
-            Some(Content::Directory) => host.remove(path).or(Ok(())),
-            now if now.as_ref() == self.agreed.get(path) => host.remove(path),
-            _ => Err(io::Error::other("it was edited there meanwhile")),
-        });
-        self.warnings.extend(
-            outcome
-                .err()
-                .map(|error| format!("{} was not deleted on the host: {}", path.display(), reason(&error))),
-        );
+        let lost = |error| (LostChanges, reason(&error));
+        let outcome = match content(host, path) {
+            Ok(None) => Ok(()),
+            Ok(Some(Content::Directory)) => match host.remove(path) {
+                // It stays for what is still in it, such as files that git ignores.
+                Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+                outcome => outcome.map_err(lost),
+            },
+            Ok(now) if now.as_ref() == self.agreed.get(path) => host.remove(path).map_err(lost),
+            Ok(_) => Err((Files, "it was edited there meanwhile".into())),
+            Err(error) => Err(lost(error)),
+        };
+        if let Err((kind, why)) = outcome {
+            self.warn(kind, format!("{} was not deleted on the host: {why}", path.display()));
+        }
         self.agree(path, None);
     }
 
@@ -220,18 +229,18 @@ impl Ledger {
             // Where the host's differs from that, it counts as the newer one, and is copied in.
             self.agree(path, Some(theirs));
         }
-        self.warnings.extend(match outcome {
-            Ok(None) if was_deleted => Some(format!(
-                "{shown} was deleted on the host meanwhile, and is back since the sandbox edited it"
-            )),
-            Ok(beside) => beside.map(|it| {
-                format!(
-                    "{shown} was edited on the host meanwhile, so the sandbox's version is in {}",
-                    it.display()
-                )
-            }),
-            Err(error) => Some(format!("{shown} was not copied back: {}", reason(&error))),
-        });
+        let (kind, news) = match outcome {
+            Ok(None) if !was_deleted => return,
+            Ok(None) => {
+                (Files, "deleted on the host meanwhile, and is back since the sandbox edited it".into())
+            }
+            Ok(Some(beside)) => (
+                Files,
+                format!("edited on the host meanwhile, so the sandbox's version is in {}", beside.display()),
+            ),
+            Err(error) => (LostChanges, format!("not copied back: {}", reason(&error))),
+        };
+        self.warn(kind, format!("{shown} was {news}"));
     }
 }
 

@@ -8,11 +8,12 @@ mod ledger;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Sandbox;
 use super::files::collect;
-use crate::error::{ErrorCode, Result};
+use crate::audit::WarningKind;
+use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::listing::{self, MirrorStep, Stamp};
 use crate::guest::wire::{Blob, Request, Wire};
 use crate::host::confined::Confined;
@@ -31,6 +32,10 @@ const MAX_DEPTH: usize = 256;
 pub(super) struct Mirror {
     state: Arc<tokio::sync::Mutex<State>>,
     is_behind: AtomicBool,
+    /// Why the latest copy back failed.
+    failure: Mutex<Option<Error>>,
+    /// The first change that could not be made on the host.
+    loss: OnceLock<String>,
 }
 
 struct State {
@@ -50,7 +55,12 @@ impl Mirror {
             skipped: BTreeSet::new(),
             has_begun: false,
         };
-        Self { state: Arc::new(state.into()), is_behind: false.into() }
+        Self {
+            state: Arc::new(state.into()),
+            is_behind: false.into(),
+            failure: Mutex::default(),
+            loss: OnceLock::new(),
+        }
     }
 }
 
@@ -71,14 +81,27 @@ impl Sandbox {
     pub(crate) async fn copy_back(&self) {
         let Some(mirror) = &self.0.mirror else { return };
         // Of a sandbox that has ended, say it once, and only if a call has begun since the last copy.
-        if (mirror.is_behind.swap(false, Ordering::Relaxed) || self.is_running())
-            && let Err(error) = self.synchronise(Direction::Back).await
-        {
-            self.0.notices.add(&format!("the workspace's latest changes were not copied back: {error}"));
+        if mirror.is_behind.swap(false, Ordering::Relaxed) || self.is_running() {
+            self.note_copy_back(self.synchronise(Direction::Back).await);
         }
     }
 
-    /// The same, for a caller that cannot go on without them.
+    pub(super) fn note_copy_back(&self, outcome: Result<()>) {
+        let failure = outcome.err().map(|error| {
+            error.code().because(format!("the workspace's latest changes were not copied back: {error}"))
+        });
+        failure.iter().for_each(|error| self.0.notices.add(WarningKind::LostChanges, &error.to_string()));
+        self.0.mirror.iter().for_each(|mirror| lock(&mirror.failure).clone_from(&failure));
+    }
+
+    /// Fails if the latest copy back did, or if any has left a change behind.
+    pub(crate) fn require_no_loss(&self) -> Result<()> {
+        let Some(mirror) = &self.0.mirror else { return Ok(()) };
+        let loss = mirror.loss.get().map(|loss| ErrorCode::Io.because(loss));
+        lock(&mirror.failure).clone().or(loss).map_or(Ok(()), Err)
+    }
+
+    /// For a caller that cannot go on without the changes, so it fails whenever the sandbox has ended.
     pub(super) async fn try_copy_back(&self) -> Result<()> {
         self.synchronise(Direction::Back).await
     }
@@ -102,7 +125,12 @@ impl Sandbox {
                 Direction::In => this.send_changes(&mut state).await,
                 Direction::Back => this.fetch_changes(&mut state).await,
             };
-            lock(&state.ledger).warnings.drain(..).for_each(|warning| this.0.notices.add(&warning));
+            for (kind, warning) in lock(&state.ledger).warnings.drain(..) {
+                this.0.notices.add(kind, &warning);
+                if let (WarningKind::LostChanges, Some(mirror)) = (kind, &this.0.mirror) {
+                    mirror.loss.get_or_init(|| warning);
+                }
+            }
             outcome
         });
         work.await.map_err(|error| ErrorCode::Internal.because(error))?
@@ -181,7 +209,7 @@ impl Sandbox {
             if !removed.is_empty()
                 || changed.iter().any(|(path, _)| state.inside.get(path).is_none_or(|old| old.changed != 0))
             {
-                self.0.notices.add("the workspace is read-only (--sandbox-mode), so changes to the sandbox's copy of it are not copied back");
+                self.0.notices.add(WarningKind::Files, "the workspace is read-only (--sandbox-mode), so changes to the sandbox's copy of it are not copied back");
             }
         } else if !(changed.is_empty() && removed.is_empty()) {
             self.with_ledger(state, true, move |ledger, host| {

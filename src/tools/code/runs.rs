@@ -117,8 +117,8 @@ impl Runs {
             let outcome = Box::pin(this.perform(&sandbox, context, work)).await;
             let mut hints = this.transcript.borrow().hints(&sandbox);
             if let Some(_slot) = slot {
-                sandbox.close().await;
-                hints.extend(sandbox.take_warnings().await);
+                sandbox.close_or_warn().await;
+                hints.extend(sandbox.take_warning_texts().await);
             }
             this.transcript.send_modify(|it| it.end(outcome, hints));
         });

@@ -143,8 +143,9 @@ impl Transcript {
 impl Unread {
     fn show(&mut self, Rich { is_main, mut forms }: Rich) {
         let text = String::from_utf8_lossy(&forms.remove("text/plain").unwrap_or_default()).into_owned();
-        let picture =
-            forms.into_values().find_map(|bytes| Some(Image { media_type: picture_type(&bytes)?, bytes }));
+        let picture = forms
+            .into_values()
+            .find_map(|bytes| Some(Image { media_type: picture_type(&bytes)?.into(), bytes }));
         match (is_main, &picture) {
             (true, _) => self.result = Some(text),
             (false, None) if !text.is_empty() => self.stdout.push(format!("{text}\n").as_bytes()),

@@ -202,7 +202,7 @@ impl Relay<'_> {
                 () = self.sandbox.notices().added() => {}
                 () = after_a_call => {}
             }
-            for warning in self.sandbox.take_warnings().await {
+            for warning in self.sandbox.take_warning_texts().await {
                 self.launcher.log.warn_once(&warning);
                 lock(&self.tail).add(&format!("tideyard: {warning}"));
             }
@@ -224,7 +224,7 @@ impl Relay<'_> {
         status: Result<ExitStatus>,
         mut requests: queue::Receiver,
     ) -> Result<(), Failure> {
-        let warnings = self.sandbox.take_warnings().await;
+        let warnings = self.sandbox.take_warning_texts().await;
         warnings.iter().for_each(|warning| self.launcher.log.warn_once(warning));
         let state = self.state.send_replace(State::default());
         let has_crashed = status.as_ref().is_ok_and(|it| it.code != 0 && it.killed != Some(Killed::Stopped));
@@ -233,7 +233,8 @@ impl Relay<'_> {
             Some(Cause::NotNeeded) if state.has_answered || state.pending.is_empty() => Ok(()),
             cause => Err(self.explain(status, cause, &state, warnings)),
         };
-        self.sandbox.close().await;
+        self.sandbox.close_or_warn().await;
+        self.sandbox.notices().take_texts().iter().for_each(|warning| self.launcher.log.warn_once(warning));
         requests.close();
         let unread = std::iter::from_fn(|| requests.try_recv()).filter_map(|it| it.request_id().cloned());
         let failure = outcome.clone().err().unwrap_or_else(was_stopped);
@@ -273,6 +274,6 @@ impl Relay<'_> {
         }
         let error = advice.into_iter().fold(error, |error, hint| error.advise(hint));
         self.launcher.log.say(&error);
-        Failure { error, exit_code, stderr, was_told: false }
+        Failure { exit_code, stderr, ..error.into() }
     }
 }

@@ -122,7 +122,7 @@ impl Request {
         }
         let sandbox = Sandbox::launch(policy).await?;
         let outcome = sandbox.survey().await;
-        sandbox.close().await;
+        sandbox.close_or_warn().await;
         let found = outcome?.version;
         let is_other = |wanted: &&String| {
             !format!("{found}.").starts_with(&format!("{}.", wanted.trim_start_matches("python")))
