@@ -64,10 +64,20 @@ pub(super) fn quote(text: &str) -> String {
     Value::from(text).to_string()
 }
 
+fn index_into(json: &str, step: &str) -> Option<usize> {
+    step.parse().ok().filter(|_| json.starts_with('['))
+}
+
 /// Of two members with one name the last counts, as for most parsers.
 pub(super) fn find<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
     path.iter().try_fold(json, |object, wanted| {
         let mut found = None;
+        if let Some(index) = index_into(object, wanted) {
+            let mut places = 0..;
+            items(object, |item| found = if places.next() == Some(index) { Some(item) } else { found })
+                .ok()?;
+            return found;
+        }
         members(object, |key, value| found = if key == *wanted { Some(value) } else { found }).ok()?;
         found
     })
@@ -76,6 +86,9 @@ pub(super) fn find<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
 /// The same JSON with `value` at `path`, or with `None` nothing there. Objects on the way are made.
 pub(super) fn edit(json: &str, path: &[&str], value: Option<&str>) -> String {
     let Some((name, rest)) = path.split_first() else { return value.unwrap_or("null").into() };
+    if let Some(index) = index_into(json, name) {
+        return edit_item(json, index, rest, value);
+    }
     let (mut edited, mut found) = (String::with_capacity(json.len()), false);
     let mut add = |key: &str, value: &str| edited.extend([",", key, ":", value]);
     let outcome = raw_members(json, |key, old| match string(key).as_deref() == Some(name) {
@@ -93,6 +106,23 @@ pub(super) fn edit(json: &str, path: &[&str], value: Option<&str>) -> String {
     }
     edited.replace_range(..edited.len().min(1), "{");
     edited + "}"
+}
+
+fn edit_item(array: &str, index: usize, rest: &[&str], value: Option<&str>) -> String {
+    let (mut edited, mut count) = (String::with_capacity(array.len()), 0);
+    let _ = items(array, |old| {
+        match count == index {
+            false => edited.extend([",", old]),
+            true if value.is_none() && rest.is_empty() => {}
+            true => edited.extend([",", &edit(old, rest, value)]),
+        }
+        count += 1;
+    });
+    if index >= count && value.is_some() {
+        edited.extend([",", &edit("{}", rest, value)]);
+    }
+    edited.replace_range(..edited.len().min(1), "[");
+    edited + "]"
 }
 
 /// Whether parsers could disagree on one of these members. Some take the first of two with one name and
@@ -150,6 +180,16 @@ mod tests {
         assert_eq!(edit(json, &["n", "missing"], None), json);
         assert_eq!(edit(r#"{"a":null}"#, &["a", "b", "c"], Some("1")), r#"{"a":{"b":{"c":1}}}"#);
         assert_eq!(edit(r#"{"a":1}"#, &["a"], None), "{}");
+    }
+
+    #[test]
+    fn a_number_leads_into_an_array() {
+        let json = r#"{"a":[{"t":1},2]}"#;
+        assert_eq!([find(json, &["a", "0", "t"]), find(json, &["a", "2"])], [Some("1"), None]);
+        assert_eq!(edit(json, &["a", "0", "t"], Some("3")), r#"{"a":[{"t":3},2]}"#);
+        assert_eq!(edit(json, &["a", "7"], Some("3")), r#"{"a":[{"t":1},2,3]}"#);
+        assert_eq!(edit(json, &["a", "0"], None), r#"{"a":[2]}"#);
+        assert_eq!(edit("[1]", &["0"], None), "[]");
     }
 
     #[test]

@@ -52,7 +52,8 @@ impl From<u64> for Id {
 
 /// A JSON-RPC request, notification or response. What is not changed is passed on as it was written.
 ///
-/// A path names a member in each object on the way: `["params", "name"]`.
+/// A path names a member of each object on the way, and an index into each array:
+/// `["result", "content", "0", "text"]`.
 #[derive(Clone)]
 pub struct Message {
     text: Arc<String>,
@@ -168,7 +169,8 @@ impl Message {
         serde_json::from_str(self.raw(path)?).ok()
     }
 
-    /// Puts a value at a path, and makes the objects on the way.
+    /// Puts a value at a path, and makes the objects on the way, in place of whatever else is there. An
+    /// index past the end of an array adds an item.
     pub fn set(&mut self, path: &[&str], value: impl Into<Value>) {
         self.edit(path, Some(&value.into().to_string()));
     }
