@@ -312,3 +312,13 @@ def test_server_that_cannot_be_fetched_leaves_the_others_running(host, registry)
     assert evaluate(web.named("good"), "1") == 1
     with pytest.raises(AssertionError, match="cannot install gone"):
         web.named("bad")
+
+
+@pytest.mark.parametrize("is_the_projects", [False, True])
+def test_refresh_that_fetches_nothing_says_so(host, is_the_projects):
+    probe = host.write("node_modules/.bin/probe", SOURCE, mode=0o755)
+    command = ["npx", "probe"] if is_the_projects else [probe]
+    flags = [f"--{name}={host.path('.')}" for name in ("cwd", "workspace")]
+    client = wrapped(host, "--refresh", *flags, command=command)
+    assert evaluate(client, "1") == 1
+    logged(client, "the project has" if is_the_projects else "--refresh has nothing to fetch")

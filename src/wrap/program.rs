@@ -131,7 +131,12 @@ impl Program {
 /// If the command would download a package, does that, and makes it one that runs the package's program.
 /// Returns also whether that program is now found only inside the sandbox.
 async fn fetch(server: &mut Server, runner: Option<&Path>, log: &Log) -> Result<(Option<Modules>, bool)> {
-    let Some((ecosystem, request)) = server.package() else { return Ok((None, false)) };
+    let Some((ecosystem, request)) = server.package() else {
+        if server.refresh {
+            log.warn_once("--refresh has nothing to fetch, since the command does not start with npx or uvx");
+        }
+        return Ok((None, false));
+    };
     let request = request?;
     let refresh = server.refresh || request.refresh;
     // As npx does, prefer what the project has installed.
@@ -144,7 +149,15 @@ async fn fetch(server: &mut Server, runner: Option<&Path>, log: &Log) -> Result<
             request.install_for_python(&mut server.policy, refresh).await?;
             (request.label().into(), None)
         }
-        (Ecosystem::Npm, Some(local)) => (local.into(), None),
+        (Ecosystem::Npm, Some(local)) => {
+            if refresh {
+                log.warn_once(&format!(
+                    "nothing is fetched again, since the project has {}",
+                    local.display()
+                ));
+            }
+            (local.into(), None)
+        }
         (Ecosystem::Npm, None) => {
             let modules = Box::pin(Modules::fetch(&request, &server.policy, runner, refresh, log)).await?;
             (modules.program.clone().into(), Some(modules))
