@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from harness.observe import PATIENCE
+
 USAGE_CODES = [("run", 125), ("mcp", 2)]
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b"
 
@@ -17,6 +19,31 @@ def start(host, command, *flags):
 
 def assert_no_escapes(text):
     assert not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f]", text), repr(text)
+
+
+@pytest.mark.parametrize("arguments", ["--help", "--version", "mcp", "wrap -- cat"])
+def test_output_that_cannot_be_written_is_a_failure(host, arguments):
+    with open("/dev/full", "wb") as full:
+        process = host.spawn([host.binary, *arguments.split()], stdout=full)
+    if not arguments.startswith("-"):
+        process.stdin.write(b"not JSON, which gets an answer\n")
+        process.stdin.flush()
+    assert process.wait(PATIENCE) == 1
+    assert b"no space left" in process.stderr.read().lower()
+
+
+@pytest.mark.parametrize("arguments", ["mcp", "wrap -- cat"])
+def test_input_that_cannot_be_read_is_a_failure(host, arguments):
+    result = host.outside(f"{host.binary} {arguments} < /")
+    assert (result.code, "cannot read from the client" in result.err) == (1, True), result.err
+
+
+def test_reader_that_has_left_does_not_kill_us(host):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as abandoned:
+        assert host.tideyard("completions", "bash", stdout=abandoned).code == 0
+        assert host.tideyard("run", "--no-such-flag", stderr=abandoned).code == 125
 
 
 @pytest.mark.only_as("user")
@@ -50,6 +77,8 @@ def test_bad_usage_is_2(host, arguments):
         (["--readable-root", ""], "readable"),
         (["--writable-root", "missing"], "missing"),
         (["--writable-root", ""], "writable"),
+        (["--no-network", "--network"], "contradicts"),
+        (["--network", "--no-network"], "contradicts"),
     ],
     ids=lambda value: "=".join(value) if isinstance(value, list) else "",
 )
@@ -136,9 +165,71 @@ def test_printed_config_starts_the_same_server_from_anywhere(host, canary):
     assert "read_file" not in server.tools
 
 
-def test_print_config_checks_the_flags(host):
-    result = host.tideyard("mcp", "--workspace", "missing", "--print-config")
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("mcp --print-config --workspace missing", "missing"),
+        ("mcp --print-config --allow-root", "--allow-root"),
+        ("mcp --print-config --isolation landlock --network", "--network"),
+        ("mcp --print-config --stateless --tools files", "--stateless"),
+        ("wrap --print-config --python-version 3.12 -- cat", "--python-version"),
+    ],
+)
+def test_print_config_prints_nothing_that_could_not_start(host, words, named):
+    result = host.tideyard(*words.split())
     assert (result.code, result.out) == (2, "")
+    assert named in result.err
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize(("command", "code"), [("run", 125), ("wrap", 2)])
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--network true -- touch ran", "--network=false"),
+        ("--network no", "value of --network"),
+        ("--checkpoint false touch ran", "value of --checkpoint"),
+        ("--env A=1 touch -- ran", "`touch` stands before `--`"),
+    ],
+)
+def test_a_stray_value_does_not_become_the_command(host, command, code, words, said):
+    result = host.tideyard(command, *words.split())
+    assert (result.code, host.path("ran").exists()) == (code, False)
+    assert said in result.err
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize("words", ["touch ran", "--fresh-home touch ran", "-- touch -- ran"])
+def test_the_dashes_may_be_left_out_where_nothing_is_in_doubt(host, words):
+    host.tideyard("run", *words.split()).ok()
+    assert host.path("ran").exists()
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("run {} -- true", "--allow-install --max-gpus=1 --max-sandboxes=2 --volume=v --warm=1"),
+        ("wrap {} -- cat", "--allow-install --max-gpus=1 --volume=v --warm=1"),
+        ("serve {} --listen 0", "--allow-install --max-gpus=1"),
+        ("mcp {} --tools code", "--max-gpus=1 --volume=v --warm=1"),
+        ("mcp {}", "--max-gpus=1"),
+        ("mcp {} --tools files", "--allow-install --max-sandboxes=2"),
+        ("mcp {} --writable-root .", "--git=read-only --git=protect"),
+    ],
+)
+def test_a_flag_that_could_have_no_effect_is_refused(host, command, flags):
+    for flag in flags.split():
+        result = host.tideyard(*command.format(flag).split())
+        assert result.code in (2, 125)
+        assert flag.split("=")[0] in result.err
+
+
+@pytest.mark.only_as("user")
+def test_a_flag_that_asks_for_nothing_is_taken(host):
+    flags = ["--max-gpus=0", "--warm=0", "--allow-install=false"]
+    assert host.inside("echo ran", *flags).ok() == host.mcp(*flags).output("echo ran") == "ran"
 
 
 @pytest.mark.only_as("user")

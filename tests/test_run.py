@@ -129,6 +129,13 @@ def test_closed_stdin_is_harmless(host):
     assert host.outside(f"{host.run_line('echo hi')} <&-").ok() == "hi"
 
 
+@pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_output_is_like_dev_null(host, closing):
+    line = host.run_line("echo out && echo err >&2 && echo kept > file && exit 7")
+    assert host.outside(f"{line} {closing}").code == 7
+    assert (host.workspace / "file").read_text() == "kept\n"
+
+
 def test_open_stdin_does_not_delay_the_exit(host):
     assert host.spawn(host.run_argv(["true"])).wait(PATIENCE) == 0
 

@@ -43,7 +43,7 @@ pub(crate) use capabilities::{Capabilities, Enforcement};
 pub(crate) use catalog::locations;
 pub(crate) use catalog::{capabilities, findings, select};
 pub(crate) use finding::{Finding, Status};
-pub(crate) use native::{release_memory, use_one_heap};
+pub(crate) use native::{prepare_process, release_memory};
 pub(crate) use spec::{Access, Guard, Mount, Source, Spec, is_private};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;

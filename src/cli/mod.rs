@@ -7,6 +7,7 @@ mod client_config;
 mod doctor;
 #[cfg(feature = "mcp")]
 mod mcp;
+mod misuse;
 mod run;
 #[cfg(feature = "serve")]
 mod serve;
@@ -14,7 +15,6 @@ mod serve;
 mod wrap;
 
 use std::io::Write;
-use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -64,18 +64,22 @@ const NO_ISOLATION: u8 = 3;
 /// How long a thread waits for more work. A burst of launches makes dozens, each with its stack.
 const IDLE_THREADS: std::time::Duration = std::time::Duration::from_millis(250);
 
-/// Runs the `tideyard` command with this process's arguments.
-pub fn main() -> ExitCode {
+/// Runs the `tideyard` command with this process's arguments, and returns its exit code.
+pub fn main() -> u8 {
+    crate::backend::prepare_process();
     // `run` passes on its command's exit code, so it keeps one of its own for all of its failures.
     let is_run = std::env::args_os().nth(1).is_some_and(|command| command == "run");
-    crate::backend::use_one_heap();
 
     let plain_run = run::Args::without_flags().map(Command::Run);
     let outcome = match plain_run.map_or_else(|| Cli::try_parse().map(|cli| cli.command), Ok) {
         Ok(command) => execute(command),
-        Err(error) => return usage(&error, if is_run { run::REFUSED } else { BAD_USAGE }),
+        Err(error) if error.use_stderr() => {
+            let _ = error.print();
+            Ok(if is_run { run::REFUSED } else { BAD_USAGE })
+        }
+        Err(help) => printed(help.print()).map(|()| 0),
     };
-    ExitCode::from(outcome.unwrap_or_else(|error| {
+    outcome.unwrap_or_else(|error| {
         say(&error);
         match error.code() {
             _ if is_run => run::REFUSED,
@@ -83,12 +87,7 @@ pub fn main() -> ExitCode {
             ErrorCode::IsolationUnavailable => NO_ISOLATION,
             _ => 1,
         }
-    }))
-}
-
-fn usage(error: &clap::Error, code: u8) -> ExitCode {
-    let _ = error.print();
-    ExitCode::from(if error.use_stderr() { code } else { 0 })
+    })
 }
 
 fn execute(command: Command) -> Result<u8> {
@@ -131,7 +130,12 @@ fn announce_ports(sandbox: &crate::Sandbox) {
 }
 
 fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
+    printed(std::io::stdout().write_all(text.as_bytes()))
+}
+
+/// A reader may leave once it has seen enough.
+fn printed(outcome: std::io::Result<()>) -> Result<()> {
+    match outcome.and_then(|()| std::io::stdout().flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(Error::io("write to stdout", error))
         }
@@ -144,7 +148,13 @@ fn own_path() -> Result<std::path::PathBuf> {
 }
 
 /// The policy from the flags, and from the config file that they name or else the user's own.
-fn load_policy(mut flags: Settings, defaults: Settings) -> Result<Policy> {
+fn load_policy(flags: Settings, defaults: Settings) -> Result<Policy> {
+    let git = flags.git;
+    let policy = with_own_config(flags, defaults)?;
+    misuse::refuse_git_without_workspace(git, &policy).map(|()| policy)
+}
+
+fn with_own_config(mut flags: Settings, defaults: Settings) -> Result<Policy> {
     if let Some(file) = policy::default_config_path().filter(|file| flags.config.is_none() && file.exists()) {
         let workspace = flags.workspace.as_ref().or(defaults.workspace.as_ref());
         let workspace = workspace.and_then(|path| paths::expand_home(path).canonicalize().ok());

@@ -80,7 +80,8 @@ fn refuse_what_cannot_apply(flags: &Settings) -> Result<()> {
         return Err(Error::invalid("--publish: the sandboxes of `serve` cannot share a port")
             .advise("the SDKs' get_host names any port of any of them"));
     }
-    Ok(())
+    let reason = "the E2B API has no such request; drop it";
+    super::misuse::refuse_unusable(flags, &["--allow-install", "--max-gpus"], reason)
 }
 
 fn network_in_words(policy: &Policy) -> String {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::io::BufReader;
 
 use super::{Server, transport};
+use crate::error::Result;
 use crate::rpc::framing;
 use crate::rpc::stdio::{stdin, stdout};
 use crate::tools::ToolSet;
@@ -14,21 +15,22 @@ use crate::tools::ToolSet;
 const LAST_REPLIES: Duration = Duration::from_secs(1);
 
 /// Serves one client until it closes either stream.
-pub(crate) async fn serve(tools: Arc<ToolSet>) {
+pub(crate) async fn serve(tools: Arc<ToolSet>) -> Result<()> {
     let (inbox, replies, session) = transport::session(Server(tools));
     let read = async move {
         let mut input = BufReader::with_capacity(64 << 10, stdin());
-        while let Ok(Some(line)) = framing::read_line(&mut input).await {
+        while let Some(line) = framing::read_from_client(&mut input).await? {
             let line = line.map_err(|oversize| framing::too_long(oversize.id));
             inbox.deliver(line.and_then(|line| framing::parse(&line))).await;
         }
         drop(inbox);
         tokio::time::sleep(LAST_REPLIES).await;
+        Ok(())
     };
     let write = framing::write_lines(replies, stdout());
     tokio::spawn(session);
     tokio::select! {
-        () = read => {}
-        () = write => {}
+        outcome = read => outcome,
+        outcome = write => outcome,
     }
 }

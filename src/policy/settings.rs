@@ -48,7 +48,7 @@ pub(crate) struct Settings {
     pub env: Vec<OsString>,
 
     /// Allow any public address; the host's loopback and private ranges stay closed
-    #[arg(long, value_name = SWITCH, overrides_with = "no_network")]
+    #[arg(long, value_name = SWITCH)]
     pub network: Option<bool>,
 
     /// Allow no network access, whatever a template or the config file says

@@ -79,12 +79,33 @@ pub(crate) async fn read_line(
     }
 }
 
+/// The same from a client, which may also end its stream by leaving.
+pub(crate) async fn read_from_client(
+    input: &mut (impl AsyncBufRead + Unpin),
+) -> crate::Result<Option<Result<Vec<u8>, Outline>>> {
+    read_line(input).await.or_else(|error| unless_left("read from the client", error).map(|()| None))
+}
+
 /// Writes each message as a line, until there are no more or the stream is closed.
-pub(crate) async fn write_lines(mut lines: mpsc::Receiver<String>, mut output: impl AsyncWrite + Unpin) {
-    while let Some(line) = lines.recv().await {
-        if output.write_all((line + "\n").as_bytes()).await.is_err() || output.flush().await.is_err() {
-            break;
+pub(crate) async fn write_lines(
+    mut lines: mpsc::Receiver<String>,
+    mut output: impl AsyncWrite + Unpin,
+) -> crate::Result<()> {
+    let write = async {
+        while let Some(line) = lines.recv().await {
+            output.write_all((line + "\n").as_bytes()).await?;
+            output.flush().await?;
         }
+        Ok(())
+    };
+    write.await.or_else(|error| unless_left("write to the client", error))
+}
+
+/// A client that has left is the usual end of its streams. Any other failure has lost a message.
+fn unless_left(attempt: &str, error: io::Error) -> crate::Result<()> {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Ok(()),
+        _ => Err(crate::Error::io(attempt, error)),
     }
 }
 

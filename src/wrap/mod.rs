@@ -159,7 +159,7 @@ impl Server {
 pub struct Connection {
     id: String,
     launcher: Arc<Launcher>,
-    _relay: AbortOnDropHandle<Result<(), Failure>>,
+    _relay: AbortOnDropHandle<Result<Result<(), Failure>>>,
 }
 
 impl Connection {

@@ -55,16 +55,16 @@ impl Source {
     }
 }
 
-/// Serves lines of JSON until either side ends.
+/// Serves lines of JSON until either side ends. The outer error is of the streams, the inner the server's.
 pub(crate) async fn serve_streams(
     source: Source,
     input: impl AsyncRead + Unpin,
     output: impl AsyncWrite + Unpin,
-) -> Result<(), Failure> {
+) -> Result<Result<(), Failure>> {
     let ((frames, incoming), (outgoing, lines)) = (mpsc::channel(1), mpsc::channel::<String>(1));
     let read = async move {
         let mut input = BufReader::with_capacity(64 << 10, input);
-        while let Ok(Some(line)) = framing::read_line(&mut input).await {
+        while let Some(line) = framing::read_from_client(&mut input).await? {
             let frame = line.map_err(|oversize| framing::too_long(oversize.id)).and_then(Frame::parse);
             let _ = frames.send(frame).await;
         }
@@ -73,8 +73,8 @@ pub(crate) async fn serve_streams(
     };
     let write = framing::write_lines(lines, output);
     tokio::select! {
-        (outcome, ()) = async { tokio::join!(serve(source, incoming, outgoing), write) } => outcome,
-        never = read => never,
+        (outcome, written) = async { tokio::join!(serve(source, incoming, outgoing), write) } => written.map(|()| outcome),
+        failure = read => failure,
     }
 }
 

@@ -43,7 +43,7 @@ use identity::Identity;
 use instance::Running;
 pub(crate) use report::{apparmor_profile, host_findings};
 use step::Step;
-pub(crate) use sys::{release_memory, use_one_heap};
+pub(crate) use sys::{prepare_process, release_memory};
 use system::System;
 
 type Started = (Running, UnixStream, Interception);

@@ -7,7 +7,7 @@ mod print;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{announce_ports, load_policy, print, say, stop_signal};
+use super::{announce_ports, load_policy, misuse, print, say, stop_signal};
 use crate::choice::Choice;
 use crate::error::Result;
 use crate::policy::{Settings, units};
@@ -41,12 +41,21 @@ pub(super) struct Args {
 
 pub(super) async fn run(args: Args) -> Result<u8> {
     let policy = load_policy(args.settings.clone(), Settings::default())?;
+    let mut builder =
+        ToolSet::builder(policy.clone()).yield_after(args.yield_after).stateless(args.stateless);
+    if !args.tools.is_empty() {
+        refuse_flags_of_missing_tools(&args)?;
+        builder = builder.groups(args.tools.iter().copied());
+    }
+    // Before a config is printed too, since a client would show a later refusal only in its log.
+    let can = builder.check()?;
+    if !can.has_gpus {
+        let reason =
+            format!("the {} back end has no GPUs to give; drop it, or choose another --backend", can.name);
+        misuse::refuse_unusable(&args.settings, &["--max-gpus"], &reason)?;
+    }
     if args.print_config {
         return print(&format!("{:#}\n", print::for_args(&args, &policy)?)).map(|()| 0);
-    }
-    let mut builder = ToolSet::builder(policy).yield_after(args.yield_after).stateless(args.stateless);
-    if !args.tools.is_empty() {
-        builder = builder.groups(args.tools.iter().copied());
     }
     let (tools, stop) = (Arc::new(builder.build()?), stop_signal()?);
     #[cfg(feature = "http")]
@@ -54,12 +63,25 @@ pub(super) async fn run(args: Args) -> Result<u8> {
         return listen::serve(address, &args.http, tools, stop).await.map(|()| 0);
     }
     start(&tools).await?;
-    tokio::select! {
-        () = crate::mcp::stdio::serve(tools.clone()) => {}
-        () = stop => {}
-    }
+    let outcome = tokio::select! {
+        outcome = crate::mcp::stdio::serve(tools.clone()) => outcome,
+        () = stop => Ok(()),
+    };
     close(&tools).await;
-    Ok(0)
+    outcome.map(|()| 0)
+}
+
+fn refuse_flags_of_missing_tools(args: &Args) -> Result<()> {
+    let unusable: &[&str] = match [ToolGroup::Sandboxes, ToolGroup::Code].map(|it| args.tools.contains(&it)) {
+        [true, _] => &[],
+        [false, true] => &["--max-gpus", "--volume"],
+        [false, false] => &["--allow-install", "--max-gpus", "--max-sandboxes", "--volume"],
+    };
+    misuse::refuse_unusable(
+        &args.settings,
+        unusable,
+        "--tools leaves out launch_sandbox; add `sandboxes` to it",
+    )
 }
 
 /// Starts the default sandbox before any client is served, so that a host that cannot isolate is known at once.

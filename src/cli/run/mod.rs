@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use super::{announce_ports, load_policy, say};
+use super::{announce_ports, load_policy, misuse, say};
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Program, Spawn};
@@ -48,12 +48,12 @@ impl Args {
 }
 
 pub(super) async fn run(args: Args) -> Result<u8> {
-    let flags = &args.settings;
-    if !flags.volume.is_empty() || flags.max_sandboxes.or(flags.max_gpus).or(flags.warm).is_some() {
-        return Err(Error::invalid(
-            "--volume, --warm, --max-sandboxes and --max-gpus are for a server's callers; to keep files from a run, use --writable-root",
-        ));
-    }
+    misuse::refuse_stray(&args.command)?;
+    misuse::refuse_unusable(
+        &args.settings,
+        &["--allow-install", "--max-gpus", "--max-sandboxes", "--volume", "--warm"],
+        "`run` has none; --package installs a package, and --writable-root keeps files",
+    )?;
     let policy =
         load_policy(args.settings.clone(), Settings { workspace: Some(".".into()), ..Settings::default() })?;
     let (backend, has_started) = (backend::select(&policy)?, Cell::new(false));

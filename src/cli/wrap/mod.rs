@@ -11,7 +11,7 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{load_policy, stop_signal};
+use super::{load_policy, misuse, stop_signal};
 use crate::error::{Error, Result};
 use crate::policy::{Settings, check_variable, paths, units};
 use crate::rpc::stdio::{stdin, stdout};
@@ -119,12 +119,11 @@ impl Plan {
 
     /// `hidden` are files with other servers' secrets.
     fn into_server(mut self, hidden: &[PathBuf]) -> Result<Server> {
-        if self.settings.warm.is_some() {
-            return Err(Error::invalid(
-                "--warm is for the sandboxes that callers of `mcp` and `serve` launch",
-            )
-            .advise("drop it"));
-        }
+        misuse::refuse_unusable(
+            &self.settings,
+            &["--allow-install", "--max-gpus", "--volume", "--warm"],
+            "those of `wrap` cannot; --package installs a package, and --writable-root keeps files",
+        )?;
         let from_files =
             self.own.env_file.iter().map(|file| environment::read(file)).collect::<Result<Vec<_>>>()?;
         for (name, value) in from_files.into_iter().flatten().chain(self.env) {
@@ -161,6 +160,7 @@ fn absolute(path: &Path) -> PathBuf {
 }
 
 pub(super) async fn run(args: Args) -> Result<u8> {
+    misuse::refuse_stray(&args.command)?;
     let file = args.mcp_config.as_deref().map(|path| File::read(&absolute(path))).transpose()?;
     if args.print_config {
         return super::print(&format!("{:#}\n", print::config(&args, file)?)).map(|()| 0);
@@ -186,7 +186,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
             async { Source::started(launcher.insert(Launcher::prepare(&server).await?).clone()).await };
         match source.await {
             // The log has the cause already.
-            Ok(source) => Ok(serve_streams(source, stdin(), stdout()).await.map_or(1, |()| 0)),
+            Ok(source) => Ok(serve_streams(source, stdin(), stdout()).await?.map_or(1, |()| 0)),
             Err(error) => {
                 if !std::io::stdin().is_terminal() {
                     let _ = serve_streams(Source::failed(error.clone()), stdin(), stdout()).await;

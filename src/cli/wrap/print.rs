@@ -10,6 +10,7 @@ use super::entry::{Entry, Kind, is_wrapped};
 use super::environment::PREFIX;
 use super::file::{File, REMOTE};
 use super::{Args, Plan, ServerFlags, absolute, listen};
+use crate::backend;
 use crate::cli::client_config::{is_path, over_http, text, variables};
 use crate::cli::{own_path, say};
 use crate::error::{Error, Result};
@@ -21,6 +22,7 @@ type Flag = (String, Option<String>);
 pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
     let Some(file) = file else {
         let server = Plan { command: args.command.clone(), ..Plan::default() }.under(args).into_server(&[])?;
+        backend::select(&server.policy)?;
         let mut words = args.command.iter().map(text).collect::<Result<Vec<_>>>()?;
         server
             .own_files()
@@ -66,7 +68,8 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     // A mistake is reported now, but the editor's variables are left for the editor.
     let (_, settings) = entry.flags(|text| Ok(text.into()))?;
     let mut env = variables(args.settings.backend.or(settings.backend).unwrap_or_default(), &[])?;
-    match entry.plan().and_then(|plan| plan.under(args).into_server(&[])) {
+    let server = entry.plan().and_then(|plan| plan.under(args).into_server(&[]));
+    match server.and_then(|server| backend::select(&server.policy).map(|_| server)) {
         Ok(server) => {
             env = variables(server.policy.backend, &server.policy.passed_on)?;
             let file = paths::resolve_partly(&entry.file).0.real;
