@@ -174,6 +174,14 @@ class TestPrivatePodmanService:
         host.callback(engine.run, "rm", stale)
         assert_runs_in(host, engine)
 
+    def test_doctor_starts_none(self, host):
+        host.write(host.elsewhere / "podman", f"#!/bin/sh\ntouch {host.path('ran')}\n", 0o755)
+        host.prepend_path(host.elsewhere)
+        checks = json.loads(host.tideyard("doctor", "--json").out)["checks"]
+        (found,) = (check for check in checks if check["name"] == "podman")
+        assert (found["status"], "--backend podman" in found["remedy"]) == ("absent", True)
+        assert not host.path("ran").exists()
+
     def test_its_failure_is_passed_on(self, host):
         host.write(host.elsewhere / "podman", "#!/bin/sh\necho out of order >&2; exit 9\n", 0o755)
         host.prepend_path(host.elsewhere)

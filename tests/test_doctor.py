@@ -121,3 +121,19 @@ def test_weaker_level_works_without_landlock_once_it_is_asked_for(host, canary):
         [*prefix, *host.mcp_argv("--isolation=no-landlock", "--readable-root", host.elsewhere)]
     )
     assert server.output(f"cat {canary.path}") == canary.secret
+
+
+@pytest.mark.only_as("user")
+def test_doctor_checks_the_config_file_and_the_level_that_it_names(host):
+    def checks():
+        return {check["name"]: check["detail"] for check in diagnose(host)["checks"]}
+
+    assert "config" not in checks()
+    file = host.write(host.home / ".config/tideyard/config.toml", 'isolation = "landlock"')
+    found = checks()
+    assert found["config"].startswith(f"{file} is valid")
+    assert "process list" in found
+    for text, named in (("memroy = 1", "`memory`"), ("network = true", "--network")):
+        file = host.write(host.elsewhere / "own.toml", text)
+        result = host.tideyard("doctor", "--isolation=landlock", "--config", file)
+        assert (result.code, named in result.out) == (2, True), result.out

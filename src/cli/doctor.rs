@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use super::{NO_ISOLATION, own_path, print};
+use super::{BAD_USAGE, NO_ISOLATION, load_policy, own_path, print};
 use crate::backend::{self, Finding, Status, native};
 use crate::choice::Choice;
-use crate::error::{Error, Result};
-use crate::policy::{IsolationLevel, NetworkMode, Policy};
+use crate::error::{Error, Result, printable};
+use crate::policy::{IsolationLevel, NetworkMode, Policy, Settings};
 use crate::sandbox::Sandbox;
 
 #[derive(clap::Args)]
@@ -22,7 +22,12 @@ pub(super) struct Args {
     /// Write this Tideyard's guest to a file, for --guest-binary on a machine of another architecture
     #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "print_apparmor"])]
     write_guest: Option<std::path::PathBuf>,
-    /// The kernel mechanisms to check [default: namespaces]
+
+    /// The config file to check [default: ~/.config/tideyard/config.toml]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["print_apparmor", "write_guest"])]
+    config: Option<std::path::PathBuf>,
+
+    /// The kernel mechanisms to check [default: the config file's, or namespaces]
     #[arg(long, value_name = "LEVEL", value_parser = IsolationLevel::parser())]
     isolation: Option<IsolationLevel>,
 }
@@ -35,7 +40,8 @@ pub(super) async fn run(args: &Args) -> Result<u8> {
         let written = std::fs::write(file, backend::guest_program::EMBEDDED);
         return written.map(|()| 0).map_err(|error| Error::io(format!("write {}", file.display()), error));
     }
-    let level = args.isolation.unwrap_or_default();
+    let (configured, config) = check_config(args);
+    let level = configured.or(args.isolation).unwrap_or_default();
     let mut findings = native::host_findings(level);
     match try_sandbox(level).await {
         Ok(found) => findings.extend(found),
@@ -51,13 +57,36 @@ pub(super) async fn run(args: &Args) -> Result<u8> {
         }
     }
     findings.extend(backend::findings().await);
-    let ok = findings.iter().all(|finding| finding.status != Status::Fail);
+    let fails = |finding: &Finding| finding.status == Status::Fail;
+    let code = match (findings.iter().any(fails), config.iter().any(fails)) {
+        (true, _) => NO_ISOLATION,
+        (false, true) => BAD_USAGE,
+        (false, false) => 0,
+    };
+    findings.extend(config);
     print(&if args.json {
-        format!("{:#}\n", json!({"ok": ok, "checks": findings}))
+        format!("{:#}\n", json!({"ok": code == 0, "checks": findings}))
     } else {
         findings.iter().map(lines).collect()
     })?;
-    Ok(if ok { 0 } else { NO_ISOLATION })
+    Ok(code)
+}
+
+/// The level that the other commands would use, and whether they would accept the file, if there is one.
+fn check_config(args: &Args) -> (Option<IsolationLevel>, Option<Finding>) {
+    let flags = Settings { config: args.config.clone(), isolation: args.isolation, ..Settings::default() };
+    let policy = match load_policy(flags, Settings::default()) {
+        Ok(policy) => policy,
+        Err(error) => return (None, Some(Finding::from_error("config", Status::Fail, &error))),
+    };
+    let finding = policy.config_file().map(|file| match backend::select(&policy) {
+        Ok(_) => Finding::ok(
+            "config",
+            printable(&format!("{} is valid; a template is checked when it is used", file.display())),
+        ),
+        Err(error) => Finding::from_error("config", Status::Fail, &error),
+    });
+    (Some(policy.isolation), finding)
 }
 
 async fn try_sandbox(level: IsolationLevel) -> Result<Vec<Finding>> {

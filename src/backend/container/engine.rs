@@ -40,10 +40,11 @@ impl Engine {
         Ok(Self { path: path.clone(), ..Self::find(kind, policy.runtime.as_deref(), &path).await? })
     }
 
-    async fn find(kind: Kind, runtime: Option<&str>, path: &std::ffi::OsStr) -> Result<Self> {
+    /// An engine that is running already. `None` is for a Podman that would have to be started.
+    pub async fn listening(kind: Kind, runtime: Option<&str>) -> Result<Option<Self>> {
         let name = kind.name();
         if let Some((url, origin)) = named_address(kind)? {
-            return Self::at(kind, url.clone()).await.map_err(|cause| {
+            return Self::at(kind, url.clone()).await.map(Some).map_err(|cause| {
                 ErrorCode::BackendUnavailable
                     .because(format!("{name} does not answer at {url}, which {origin} names: {cause}"))
                     .advise("start it, or give its address as unix:///PATH")
@@ -53,7 +54,7 @@ impl Engine {
         // Podman takes a runtime only for a whole service.
         for socket in usual_sockets(kind).into_iter().filter(|_| kind == Kind::Docker || runtime.is_none()) {
             match Self::at(kind, format!("unix://{}", socket.display())).await {
-                Ok(engine) => return Ok(engine),
+                Ok(engine) => return Ok(Some(engine)),
                 Err(cause) => tried.push(format!("{}: {cause}", socket.display())),
             }
         }
@@ -61,6 +62,13 @@ impl Engine {
             return Err(ErrorCode::BackendUnavailable
                 .because(format!("docker does not answer ({})", tried.join(", ")))
                 .advise("start it and join the docker group, or set DOCKER_HOST"));
+        }
+        Ok(None)
+    }
+
+    async fn find(kind: Kind, runtime: Option<&str>, path: &std::ffi::OsStr) -> Result<Self> {
+        if let Some(engine) = Self::listening(kind, runtime).await? {
+            return Ok(engine);
         }
         let service = Service::shared(runtime, path).await?;
         let engine = Self::at(kind, format!("unix://{}", service.socket.display())).await;
@@ -92,10 +100,6 @@ impl Engine {
     /// The same, without the connections that belong to another runtime.
     pub fn anew(&self) -> Option<Self> {
         Some(Self { api: client(&self.url).ok()?, ..self.clone() })
-    }
-
-    pub fn place(&self) -> &str {
-        if self.service.is_some() { "a private service" } else { &self.url }
     }
 
     /// Whoever reaches the engine can leave the container, even through a read-only mount.

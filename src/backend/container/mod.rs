@@ -26,7 +26,7 @@ use tokio_util::io::StreamReader;
 use super::guest_program::Program;
 use super::replaced::Replaceable;
 use super::{Backend, BoxFuture, Capabilities, Finding, Interception, Isolation, Launch, Launched};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::link::{Reader, Writer};
 use crate::policy::Policy;
 use crate::progress::{self, Progress};
@@ -48,17 +48,22 @@ impl Kind {
         }
     }
 
-    /// An engine that is missing is no fault of the host's.
+    /// An engine that is missing is no fault of the host's. None is started, since Podman would leave its
+    /// storage, a mount and a process behind.
     pub async fn finding(self) -> Finding {
         let answer = async {
-            let engine = Engine::connect(self, &Policy::builder().build()?).await?;
+            let engine = Engine::listening(self, None).await?.ok_or_else(|| {
+                ErrorCode::BackendUnavailable
+                    .because("no podman service is listening")
+                    .advise("where Podman is installed, --backend podman starts a private one")
+            })?;
             let version =
                 engine.api.version().await.map_err(|error| engine.failed("ask for its version", &error))?;
             let rootless = if engine.is_rootless { ", rootless" } else { "" };
             Ok::<_, Error>(format!(
                 "version {}{rootless}, answers at {}",
                 version.version.unwrap_or_default(),
-                engine.place()
+                engine.url
             ))
         };
         match answer.await {
