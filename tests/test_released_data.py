@@ -1,0 +1,125 @@
+"""What a release has stored opens whole in this build.
+
+released/ has an archive for each version of the formats, and none is ever rewritten. To add one:
+
+    WRITE_RELEASED=format-2 scripts/test -k released
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from harness.host import as_argv
+from harness.sandboxes import Launched
+from harness.trees import tree_of
+
+pytestmark = [pytest.mark.only_as("user"), pytest.mark.needs("unshare")]
+RELEASED = Path(__file__).with_name("released")
+CONFIG = """
+max-processes = 300
+readable-root = ["../../../shared"]
+
+[templates.wide]
+allow_host = ["api.example.com", "*.example.org:8443", "localhost:5432"]
+writable-root = "/mnt/out"
+env = { MODE = "test" }
+git = "read-only"
+no-toolchains = true
+lifetime = "10m"
+"""
+# Each has a home of its own.
+COMMANDS = {
+    "plain": ["run"],
+    "wide": ["run", "--template", "wide"],
+    "open": ["run", "--network", "--git", "write"],
+    "read-only": ["run", "--sandbox-mode", "read-only"],
+}
+# As a wrapped server, this answers with what it finds in its home, and then leaves a mark there.
+SERVER = """read -r _; printf '{"jsonrpc":"2.0","id":1,"result":{"found":"%s"}}\\n' "$(cat ~/mark)"
+echo wrapped > ~/mark"""
+LARGE = bytes(2 << 20) + b"end"
+
+
+class Machine:
+    """Stored names depend on real paths and on their owner, so here those are always the same."""
+
+    def __init__(self, host):
+        self.host, self.root = host, host.mkdir(host.elsewhere / "mnt")
+        self.project = host.mkdir(self.root / "project")
+        host.mkdir(self.root / "out")
+        host.write(self.root / "shared/note", "granted")
+        host.env = {name: value for name, value in host.env.items() if "XDG_" not in name}
+
+    def argv(self, *arguments):
+        enter = 'mount --bind "$0" /mnt && cd /mnt/project && HOME=/mnt/home exec "$@"'
+        return as_argv(
+            ["unshare", "-rm", "sh", "-c", enter, self.root, self.host.binary, *arguments]
+        )
+
+    def tideyard(self, *arguments, **options):
+        return self.host.outside(self.argv(*arguments), **options).ok()
+
+    def in_volume(self, command):
+        server = self.host.connect(self.argv("mcp", "--volume", "models"))
+        output = Launched(server, volumes={"/v": "models"}).output(command)
+        server.close()
+        return output
+
+    def wrapped(self):
+        request = '{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n'
+        return self.tideyard("wrap", "--", "sh", "-c", SERVER, input=request)
+
+
+def store(machine, archive):
+    host, project = machine.host, machine.project
+    host.write(machine.root / "home/.config/tideyard/config.toml", CONFIG)
+    host.write(project / "directory/small", "one", mode=0o755).parent.chmod(0o750)
+    host.write(project / "large", LARGE)
+    host.symlink(project / "link", "directory/small")
+    host.outside(["mkfifo", project / "pipe"]).ok()
+    machine.tideyard("checkpoint", "first")
+    (project / "directory/small").write_text("two")
+    machine.tideyard("checkpoint", "second")
+    for name, command in COMMANDS.items():
+        machine.tideyard(*command, "--", "sh", "-c", f"echo {name} > ~/mark")
+    machine.in_volume("echo kept > /v/mark")
+    machine.wrapped()
+    members = ["home/.config", "home/.local"]
+    packed = host.outside(["tar", "-cz", "--owner=0", "--group=0", "-C", machine.root, *members])
+    packed.ok()
+    with archive.open("xb") as file:
+        file.write(packed.stdout)
+
+
+def names():
+    new = os.environ.get("WRITE_RELEASED")
+    return [new] if new else sorted(it.name.split(".")[0] for it in RELEASED.glob("*.tar.gz"))
+
+
+@pytest.mark.parametrize("name", names())
+def test_checkpoints_homes_volumes_and_config_of_a_release_still_open(host, name):
+    archive = RELEASED / f"{name}.tar.gz"
+    if os.environ.get("WRITE_RELEASED"):
+        store(Machine(host), archive)
+        host.outside(["rm", "-r", host.elsewhere / "mnt"]).ok()
+    machine = Machine(host)
+    host.outside(["tar", "-xzp", "-C", machine.root], input=archive.read_bytes()).ok()
+
+    for checkpoint, small in (("first", b"one"), ("second", b"two")):
+        machine.tideyard("restore", checkpoint)
+        assert tree_of(machine.project) == {
+            "": ("drwxr-xr-x", None),
+            "directory": ("drwxr-x---", None),
+            "directory/small": ("-rwxr-xr-x", small),
+            "large": ("-rw-r--r--", LARGE),
+            "link": ("lrwxrwxrwx", "directory/small"),
+            "pipe": ("prw-r--r--", None),
+        }
+    for home, command in COMMANDS.items():
+        assert machine.tideyard(*command, "--", "sh", "-c", "cat ~/mark") == home
+    assert '"found":"wrapped"' in machine.wrapped()
+    assert machine.in_volume("cat /v/mark") == "kept"
+    settings = "touch /mnt/out/made; echo $MODE $(cat /mnt/shared/note)"
+    assert machine.tideyard(*COMMANDS["wide"], "--", "sh", "-c", settings) == "test granted"
+    assert (machine.root / "out/made").exists()
