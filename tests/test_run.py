@@ -1,6 +1,7 @@
 """`tideyard run` with pipes and files: it should behave like the command itself."""
 
 import random
+import re
 import signal
 import socket
 import time
@@ -216,7 +217,10 @@ def test_sigkill_of_tideyard_ends_every_process(host):
 
 def test_runs_in_one_workspace_can_overlap(host):
     processes = [host.spawn(host.run_argv(f"echo {n} > {n}.txt; cat")) for n in range(8)]
-    assert [process.communicate(b"x", PATIENCE) for process in processes] == [(b"x", b"")] * 8
+    for process in processes:
+        out, err = process.communicate(b"x", PATIENCE)
+        # The first to need an image says that it is being built.
+        assert (out, re.sub(b"tideyard: building.*\n", b"", err)) == (b"x", b"")
     assert len(list(host.workspace.iterdir())) == 8
 
 

@@ -113,7 +113,7 @@ def test_cancellation_reaches_the_server(host, transport):
 def test_batch_is_answered_as_one(host):
     batch = [{"jsonrpc": "2.0", "id": id, "method": "ping"} for id in (1, "1")]
     replies = host.outside(wrap_argv(host), input=json.dumps(batch) + "\n" * 2)
-    assert {repr(it["id"]) for it in json.loads(replies.ok())} == {"1", "'1'"}
+    assert {it["id"]: it["result"] for it in json.loads(replies.ok())} == {1: {}, "1": {}}
 
 
 def test_client_that_sends_all_and_then_reads_gets_its_answers(host):

@@ -5,6 +5,7 @@ import itertools
 import json
 import queue
 import re
+import socket
 import subprocess
 import threading
 import time
@@ -289,3 +290,12 @@ def in_background(function):
     thread = threading.Thread(target=function, daemon=True)
     thread.start()
     return thread
+
+
+def forward(source, target):
+    """Copies one socket into another, and then shuts that one down both ways."""
+    with contextlib.suppress(OSError):
+        while data := source.recv(1 << 18):
+            target.sendall(data)
+    with contextlib.suppress(OSError):
+        target.shutdown(socket.SHUT_RDWR)

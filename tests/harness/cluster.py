@@ -12,7 +12,7 @@ import subprocess
 import httpx
 import pytest
 
-from harness.client import in_background
+from harness.client import forward, in_background
 from harness.host import REPOSITORY, require
 from harness.observe import PATIENCE, wait_until
 
@@ -59,8 +59,8 @@ class Door(contextlib.ExitStack):
                 for end in client, server:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._clients.add(client)
-                back = in_background(lambda: _copy(server, client))
-                _copy(client, server)
+                back = in_background(lambda: forward(server, client))
+                forward(client, server)
                 back.join()
                 self._clients.remove(client)
 
@@ -73,14 +73,6 @@ class Door(contextlib.ExitStack):
     def kubeconfig(self, user="tideyard"):
         text = (self.cluster.directory / f"{user}.yaml").read_text()
         return text.replace("localhost:443", f"localhost:{self.port}")
-
-
-def _copy(source, target):
-    with contextlib.suppress(OSError):
-        while data := source.recv(1 << 18):
-            target.sendall(data)
-    with contextlib.suppress(OSError):
-        target.shutdown(socket.SHUT_RDWR)
 
 
 class Cluster(contextlib.ExitStack):

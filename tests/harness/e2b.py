@@ -10,7 +10,7 @@ import threading
 import pytest
 from e2b import CommandExitException, Sandbox
 
-from harness.client import in_background
+from harness.client import forward, in_background
 from harness.observe import wait_until
 from harness.web import WebServer
 
@@ -48,20 +48,13 @@ class E2bServer(WebServer):
         listener = self.host.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.host.callback(listener.shutdown, socket.SHUT_RDWR)
 
-        def copy(source, target):
-            with contextlib.suppress(OSError):
-                while data := source.recv(1 << 16):
-                    target.sendall(data)
-            with contextlib.suppress(OSError):
-                target.shutdown(socket.SHUT_RDWR)
-
         def accept():
             with contextlib.suppress(OSError):
                 while True:
                     ours, theirs = self.host.enter_context(listener.accept()[0]), self.connect()
                     theirs.settimeout(None)
                     for ends in (ours, theirs), (theirs, ours):
-                        threading.Thread(target=copy, args=ends, daemon=True).start()
+                        threading.Thread(target=forward, args=ends, daemon=True).start()
 
         in_background(accept)
         return listener.getsockname()[1]

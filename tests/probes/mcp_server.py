@@ -112,8 +112,12 @@ def main():
             continue
         if "method" not in message:
             waiting.pop(message["id"], queue.Queue()).put(message)
-        elif "id" in message:
+        elif "id" in message and message["method"] == "tools/call":
             threading.Thread(target=serve, args=[message], daemon=True).start()
+        elif "id" in message:
+            serve(message)
+    # Python aborts if it exits while a daemon thread is writing.
+    writing.acquire()
 
 
 if __name__ == "__main__":
