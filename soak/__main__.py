@@ -26,6 +26,8 @@ ROUNDS = 10
 MEMORY_GROWTH = 1.15
 MEMORY_NOISE = 8 << 20
 SETTLING_SECONDS = 15
+# The server gives free memory back a moment after its last sandbox has ended.
+RELEASE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ def soak(server: Server, seconds: float, clients: int, seed: int) -> None:
             ]
         calls = sum((it.result() for it in plays), calls)
         held = come_to_rest(server, idle)
+        time.sleep(RELEASE_SECONDS)
         memory.append(usage.resident(server.pid))
         counts = ", ".join(f"{count} {name}" for name, count in held.items())
         print(

@@ -144,8 +144,10 @@ def _growth(lab: Lab, count: int) -> Iterator[Row]:
     fits = shutil.disk_usage(IN_MEMORY).free > 11 * count * BYTES_FOR_A_FILE
     with tempfile.TemporaryDirectory(dir=IN_MEMORY if fits else lab.directory) as parent:
         projects = [Project(lab, Path(parent), files) for files in (10 * count, count)]
-        for (name, step), rounds in zip(STEPS.items(), (1, 5, 5), strict=True):
-            ours, fewer = medians(rounds, *(partial(step, project) for project in projects))
+        for (name, step), rounds in zip(STEPS.items(), (3, 15, 15), strict=True):
+            ours, fewer = medians(
+                lab.size(rounds, quick=1), *(partial(step, project) for project in projects)
+            )
             peer = (f"among {count:,}", fewer)
             yield Row(f"{name}, among {10 * count:,} files", ours, peer, at_most(12))
         for project in projects:

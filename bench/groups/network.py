@@ -57,7 +57,7 @@ def _traffic(lab: Lab, inside: Process, outside: Process) -> Iterator[Row]:
 
     size = lab.size(GIB // 2, quick=GIB // 8)
     for action in ("download", "upload"):
-        ours, direct = (size / time for time in both(lab.size(7, quick=3), action, size))
+        ours, direct = (size / time for time in both(lab.size(15, quick=3), action, size))
         yield Row(f"bulk {action}", ours, ("direct", direct), at_least(0.5), bytes_a_second)
 
     ours, direct = both(lab.size(1000, quick=100), "echo", 1)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from bench import machine, mcp
@@ -22,9 +23,12 @@ def measure(lab: Lab) -> Iterator[Row]:
 
 
 def _as_current_user(lab: Lab) -> Iterator[Row]:
-    rounds, user = lab.size(200, quick=30), machine.user()
+    rounds, user = lab.size(600, quick=30), machine.user()
     name, run = f"`run -- true`, as {user}", lab.sandboxed("true").time
     yield BUBBLEWRAP.compare(lab, name, run, rounds, at_most(1))
+    plain = lab.sandboxed("true")
+    plain = replace(plain, env={**plain.env, "PATH": os.defpath})
+    yield BUBBLEWRAP.compare(lab, f"{name}, with no toolchain on `PATH`", plain.time, rounds)
     yield SANDLOCK.compare(lab, name, run, rounds)
     yield SRT.compare(lab, name, run, lab.size(5, quick=2))
     if lab.baseline:

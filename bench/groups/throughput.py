@@ -35,7 +35,8 @@ def _pipe(lab: Lab) -> Row:
         return seconds
 
     inside, outside = medians(
-        lab.size(7, quick=1),
+        # Either side takes twice as long when the scheduler places the three processes badly.
+        lab.size(21, quick=1),
         partial(time_pipe, lab.sandboxed("cat")),
         partial(time_pipe, lab.command("cat")),
     )
