@@ -155,6 +155,19 @@ def test_exclusions_are_those_that_the_checkpoint_recorded(host):
     assert (refusal.code, "target is left out" in refusal.err) == (2, True)
 
 
+def test_a_split_index_and_the_common_directory_decide_what_is_left_out(host):
+    main = make_repository(host, host.elsewhere / "main")
+    git(host, "worktree", "add", "-q", host.workspace, cwd=main)
+    host.write(main / ".git/info/exclude", "vendor/\ndist/\n")
+    for path in ("vendor/tracked", "dist/output"):
+        host.write(path, "first")
+    host.outside("git add -f vendor && git update-index --split-index").ok()
+    assert "git ignores them: dist" in host.tideyard("checkpoint").ok()
+    host.path("vendor/tracked").unlink()
+    host.tideyard("restore").ok()
+    assert host.read("vendor/tracked") == "first"
+
+
 def test_an_ignored_directory_stays_untouched_under_another_name(host):
     host.write(".gitignore", "data/\nbuild/\ncache/\n")
     host.write("web/.gitignore", "modules/\n")

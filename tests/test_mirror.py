@@ -7,6 +7,7 @@ import pytest
 from harness.client import warnings_of
 from harness.host import TIDEYARD_FAILED
 from harness.observe import Sleeper, snapshot
+from harness.repos import git, make_repository
 
 pytestmark = pytest.mark.only_on("e2b", "e2b-faulty")
 
@@ -105,6 +106,90 @@ def test_git_and_what_it_ignores_go_neither_way(host):
     server.run(": > .gitignore; rm -r .env build")
     assert server.run("cat .env build/old")["exit_code"] == 1
     assert (files(host), host.read(".env")) == (before, "secret")
+
+
+def uploaded(host, **options):
+    return set(host.inside("find . -type f -printf '%P\\0'", **options).ok().split("\0")) - {""}
+
+
+def not_ignored(host, cwd):
+    listing = git(host, "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=cwd)
+    return {path for path in listing.split("\0") if host.path(cwd).joinpath(path).is_file()}
+
+
+IGNORE_SOURCES = {
+    "common directory": "echo 'local.*' >>$(git rev-parse --git-common-dir)/info/exclude",
+    "repository's config": "echo 'local.*' >~/list; git config core.excludesFile '~/list'",
+    "worktree's config": "echo 'local.*' >~/list; git config extensions.worktreeConfig true;"
+    " git config --worktree core.excludesFile ~/list",
+    "default global file": "mkdir -p ~/.config/git; echo 'local.*' >~/.config/git/ignore",
+    "conditional include": "echo 'local.*' >~/list; git config -f ~/on core.excludesFile ~/list;"
+    " git config -f ~/off core.excludesFile /dev/null;"
+    " git config --global includeIf.gitdir:main/.path on;"
+    " git config --global includeIf.onbranch:none.path off",
+    "another case": "git config core.ignoreCase true; echo 'LOCAL.*' >.gitignore",
+    "character class": "printf '[[:lower:]]ocal.*\\n{README,new}\\n' >.gitignore",
+}
+
+
+@pytest.mark.parametrize("source", IGNORE_SOURCES)
+def test_the_copy_has_what_git_does_not_ignore(host, source):
+    main = make_repository(host, host.elsewhere / "main")
+    git(host, "worktree", "add", "-q", host.workspace, cwd=main)
+    for name in "new", "local.env", "src/new", "src/local.env", "src/local.tracked":
+        host.write(name, "text")
+    git(host, "add", "src/local.tracked")
+    host.outside(f"set -e; {IGNORE_SOURCES[source]}").ok()
+    assert uploaded(host) == not_ignored(host, ".")
+    assert (
+        uploaded(host, cwd="src")
+        == not_ignored(host, "src")
+        == {"code.txt", "local.tracked", "new"}
+    )
+
+
+@pytest.mark.parametrize("index", ["--index-version=2", "--index-version=4", "--split-index"])
+def test_tracked_files_go_both_ways_whatever_the_rules_say(host, index):
+    make_repository(host, ".")
+    host.write(".gitignore", "build/\nlate/\n!*.env\n")
+    for name in "build/deep/kept", "build/deep/secret.env", "build/other/secret":
+        host.write(name, "old")
+    host.outside(f"git add -f build/deep/kept && git update-index {index}").ok()
+    server = host.mcp()
+    assert server.output("find build -type f") == "build/deep/kept"
+    result = server.run("mkdir late; echo new | tee build/deep/kept build/made late/made")
+    assert "git ignores them: build/made, late;" in warnings_of(result)
+    assert (host.read("build/deep/kept"), host.path("build/made").exists()) == ("new\n", False)
+
+    host.write("late/added", "added")
+    git(host, "add", "-f", "late/added")
+    assert server.output("cat late/added") == host.read("late/added") == "added"
+
+
+def test_a_submodule_and_a_nested_repository_have_rules_and_an_index_of_their_own(host):
+    make_repository(host, ".")
+    origin = make_repository(host, host.elsewhere / "origin")
+    git(host, "-c", "protocol.file.allow=always", "submodule", "add", "-q", origin, "module")
+    make_repository(host, "nested")
+    host.write(".gitignore", "*.txt\n.env\n")
+    for inner, directory in ("module", ".git/modules/module"), ("nested", "nested/.git"):
+        host.write(f"{directory}/info/exclude", "/own\n")
+        for name in "own", ".env", "src/own":
+            host.write(f"{inner}/{name}", "text")
+    inner = {path for path in uploaded(host) if path.startswith(("module/", "nested/"))}
+    names = "README", "src/code.txt", "src/own"
+    assert inner == {f"{top}/{name}" for top in ("module", "nested") for name in names}
+
+
+def test_rules_or_an_index_that_cannot_be_read_let_no_secret_out(host):
+    make_repository(host, ".")
+    host.write("src/.gitignore", "#" * (1 << 20) + "\n.env\n")
+    host.write("src/.env", "secret")
+    result = host.inside("ls -A src")
+    assert (result.ok(), "src/.gitignore cannot be read" in result.err) == ("code.txt", True)
+    host.write(".git/index", "damaged")
+    result = host.inside("ls -A src")
+    assert (result.ok(), f"index of {host.workspace} cannot" in result.err) == ("", True)
 
 
 def test_link_is_never_followed_out_of_the_workspace(host, canary):

@@ -22,11 +22,11 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use crate::error::{Error, ErrorCode, Result};
+use crate::host::ignored::Outer;
 use crate::policy::paths::normalize;
 use crate::progress::Progress;
 pub(crate) use compare::Change;
 use contents::Contents;
-use exclusions::Outer;
 use meter::Meter;
 pub(crate) use restore::Restored;
 use scan::{Scan, Snapshot};

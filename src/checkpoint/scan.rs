@@ -9,13 +9,13 @@ use blake3::Hash;
 use rustix::fs::{AtFlags, FileType};
 
 use super::contents::{Contents, Failure};
-use super::exclusions::{Outer, Rules, Tracked, is_repository, was_ignored};
+use super::exclusions::{Tracked, is_repository, was_ignored};
 use super::stamps::{Cache, Stamp};
 use super::tree::{self, DIRECTORY_BITS, Entry, FILE_BITS, Node, Reason};
 use super::workspace::{Identity, Workspace, has_moved, is_mount_point, kind};
 use crate::error::{Error, Result};
 use crate::host::confined::{READ, SEARCH};
-use crate::host::ignored::MAX_FILE_BYTES;
+use crate::host::ignored::{MAX_FILE_BYTES, Outer, Rules};
 use crate::sync::lock;
 
 pub(super) const MAX_DEPTH: usize = 256;
@@ -76,7 +76,7 @@ pub(super) struct Scan<'a> {
 impl Scan<'_> {
     /// `recorded` is the tree of the checkpoint whose exclusions count.
     pub fn run(&self, outer: &[Outer], recorded: Option<Hash>) -> Result<Snapshot> {
-        let rules = Rules::from_outer(outer);
+        let rules = Rules::none().with_outer(Path::new(""), outer);
         let guide = if recorded.is_some() { Guide::Recorded(recorded, rules) } else { Guide::Present(rules) };
         let queue = Mutex::new(Queue { waiting: vec![(PathBuf::new(), guide)], ..Queue::default() });
         let (threads, stirred) =
@@ -233,9 +233,11 @@ impl Scan<'_> {
         let is_tracked = || self.tracked.contains(&self.contents.workspace.access, path);
         match outer {
             _ if path.file_name().is_some_and(is_repository) => Ok(Guide::Everything(tree)),
-            Guide::Present(rules) if rules.ignore(path) && !is_tracked() => Err(Reason::Ignored),
+            Guide::Present(rules) if rules.ignore_directory(path) && !is_tracked() => Err(Reason::Ignored),
             Guide::Present(_) => Ok(outer.clone()),
-            Guide::Recorded(_, rules) if then.is_none() && rules.ignore(path) => Err(Reason::Ignored),
+            Guide::Recorded(_, rules) if then.is_none() && rules.ignore_directory(path) => {
+                Err(Reason::Ignored)
+            }
             Guide::Recorded(_, rules) if then.is_none() || tree.is_some() => {
                 Ok(Guide::Recorded(tree, rules.clone()))
             }

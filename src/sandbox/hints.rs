@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::Sandbox;
 use crate::audit::WarningKind;
-use crate::host::git::Repository;
+use crate::host::git::{Repository, WorkTree};
 use crate::policy::paths::normalize;
 use crate::policy::units::show_size;
 use crate::policy::{GitMode, SandboxMode};
@@ -20,6 +20,7 @@ const BUSY: &str = "Device or resource busy";
 const NO_MORE: &str = "Resource temporarily unavailable";
 const LOOKUP_FAILURES: &[&str] =
     &["Could not resolve", "in name resolution", "Temporary failure resolving", "EAI_AGAIN", "bad address"];
+const MISSING_OBJECTS: &[&str] = &["alternate object", "info/alternates", "bad object"];
 const CONFIG_FAILURES: &[&str] =
     &["could not write config file", "could not lock config file", "update of config-file failed"];
 
@@ -29,6 +30,9 @@ impl Sandbox {
         let mut hints = Vec::new();
         if output.contains("not a git repository") {
             hints.extend(self.missing_repository());
+        }
+        if MISSING_OBJECTS.iter().any(|words| output.contains(words)) {
+            hints.extend(self.missing_objects());
         }
         // Where the gateway gets the queries, it names the host itself.
         let unheard = if self.capabilities().shows_host && !self.capabilities().in_place {
@@ -87,7 +91,8 @@ impl Sandbox {
             |word: &str| command.split(|it: char| it.is_whitespace() || it == '/').any(|it| it == word);
         let writes_config = || ["remote", "config", "branch", "submodule"].into_iter().any(mentions);
         let guarded = || (self.policy().git != GitMode::Write && writes_config()).then(|| self.protection());
-        mentions("git").then(|| self.missing_repository().or_else(guarded)).flatten().into_iter().collect()
+        let missing = || self.missing_repository().or_else(|| self.missing_objects());
+        mentions("git").then(|| missing().or_else(guarded)).flatten().into_iter().collect()
     }
 
     pub(super) fn process_limit_words(&self) -> String {
@@ -132,6 +137,19 @@ _ if self.0.mirror.is_some() => Some("the workspace is a copy without .git, so u
             ),
             _ => None,
         }
+    }
+
+    /// They are not granted unasked, since a sandbox can write the file that names them.
+    fn missing_objects(&self) -> Option<String> {
+        let borrowed = WorkTree::at(&self.policy().workspace.as_ref()?.real).borrowed_objects();
+        let unseen = borrowed.iter().filter(|objects| !self.shows(objects));
+        let flags: Vec<_> = unseen.map(|objects| format!("--readable-root {}", objects.display())).collect();
+        (!flags.is_empty()).then(|| {
+            format!(
+                "the git repository borrows objects from another, which the sandbox cannot see; start Tideyard with {}",
+                flags.join(" ")
+            )
+        })
     }
 
     fn protection(&self) -> String {

@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 use blake3::Hash;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::checkpoint::exclusions::Outer;
 use crate::checkpoint::tree::{DIRECTORY_BITS, Node};
 use crate::checkpoint::workspace::Identity;
 use crate::error::{Error, Result, is_unprintable};
+use crate::host::ignored::Outer;
 
 const MAX_NAME_BYTES: usize = 100;
 

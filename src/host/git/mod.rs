@@ -8,8 +8,8 @@ pub(crate) mod fuzz;
 mod index;
 mod survey;
 mod watch;
+mod work_tree;
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,9 @@ use std::path::{Path, PathBuf};
 use super::read_bounded;
 use crate::policy::paths::{self, Untrusted};
 pub(crate) use config::UserConfig;
+pub(crate) use index::Tracked;
 pub(crate) use watch::Watch;
+pub(crate) use work_tree::WorkTree;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Repository {
@@ -85,15 +87,6 @@ impl Repository {
             _ => None,
         }
     }
-}
-
-/// The directories of a work tree in which git tracks files, relative to its top.
-pub(crate) fn tracked_directories(top: &Path) -> HashSet<PathBuf> {
-    let index = git_directory(top).and_then(|it| read_bounded(&it.join("index"), index::MAX_BYTES));
-    // With the wrong length of hash, it does not parse.
-    index
-        .and_then(|index| [20, 32].into_iter().find_map(|it| index::directories(&index, it)))
-        .unwrap_or_default()
 }
 
 /// Where the host's git would look for the repository of the work tree `root`.

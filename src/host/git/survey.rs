@@ -6,7 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::config::{self, UserConfig};
-use super::{git_directory, index, read_pointer};
+use super::index::Index;
+use super::{git_directory, read_pointer};
 use crate::host::{children, read_bounded};
 use crate::policy::paths::{self, Untrusted};
 
@@ -203,19 +204,14 @@ impl<'a> Surveyor<'a> {
             path.file_name()
                 .is_some_and(|name| name == "index" || name.as_bytes().starts_with(b"sharedindex."))
         };
-        for path in children(directory).filter(is_index).take(MAX_PATHS) {
-            let bytes = read_bounded(&self.consult(path.clone()), index::MAX_BYTES);
-            let Some(nested) = bytes.and_then(|bytes| index::gitlinks(&bytes, hash_bytes)) else {
-                self.hazard(&path, "an index that could not be checked", b"");
-                continue;
-            };
-            for name in nested {
-                self.consult(root.join(&name).join(".git"));
-                if let Some(root) =
-                    root.join(name).canonicalize().ok().filter(|it| self.writable.contains(it))
-                {
-                    self.work_tree(&root);
-                }
+        children(directory).filter(is_index).take(MAX_PATHS).for_each(|path| _ = self.consult(path));
+        let Some(nested) = Index::read(directory, hash_bytes).and_then(|index| index.gitlinks()) else {
+            return self.hazard(&directory.join("index"), "an index that could not be checked", b"");
+        };
+        for name in nested {
+            self.consult(root.join(&name).join(".git"));
+            if let Some(root) = root.join(name).canonicalize().ok().filter(|it| self.writable.contains(it)) {
+                self.work_tree(&root);
             }
         }
     }

@@ -39,8 +39,9 @@ pub(super) struct Ledger {
     agreed: BTreeMap<PathBuf, Content>,
     /// The host's files, as they were when they last had the agreed content.
     stamps: BTreeMap<PathBuf, Stamp>,
-    /// The rules at the launch. A sandbox that edits `.gitignore` must not get `.env` by that.
-    first_rules: Ignored,
+    rules: Ignored,
+    /// What a warning has said of files of git's that cannot be read.
+    told_troubles: BTreeSet<String>,
     /// The ignored paths and the closed directories that a warning has named.
     told: BTreeSet<PathBuf>,
     /// A change that is told of as lost will not be tried again.
@@ -62,7 +63,8 @@ impl Ledger {
             root: root.into(),
             agreed: BTreeMap::new(),
             stamps: BTreeMap::new(),
-            first_rules: Ignored::new(root),
+            rules: Ignored::new(root),
+            told_troubles: BTreeSet::new(),
             told: BTreeSet::new(),
             warnings: Vec::new(),
         }
@@ -73,8 +75,8 @@ impl Ledger {
     }
 
     pub fn outgoing(&mut self, host: &Confined) -> Outgoing {
-        let (mut rules, mut pending, mut outgoing) =
-            (Ignored::new(&self.root), vec![PathBuf::new()], Outgoing::default());
+        self.refresh_rules();
+        let (mut pending, mut outgoing) = (vec![PathBuf::new()], Outgoing::default());
         let mut present = BTreeMap::new();
         while let Some(directory) = pending.pop() {
             let entries = std::fs::read_dir(self.root.join(&directory));
@@ -92,11 +94,15 @@ impl Ledger {
             for entry in entries.into_iter().flatten().flatten() {
                 let path = directory.join(entry.file_name());
                 let Some(stamp) = entry.metadata().ok().as_ref().and_then(Stamp::of) else { continue };
-                let mut rules = [&mut self.first_rules, &mut rules].into_iter();
-                if entry.file_name() != ".git" && !rules.any(|it| it.names(&path, stamp.is_directory())) {
+                if entry.file_name() != ".git" && !self.rules.contains(&path, stamp.is_directory()) {
                     pending.extend(stamp.is_directory().then(|| path.clone()));
                     present.insert(path, stamp);
                 }
+            }
+        }
+        for trouble in std::mem::take(&mut self.rules.troubles) {
+            if self.told_troubles.len() < MAX_TOLD && self.told_troubles.insert(trouble.clone()) {
+                self.warn(Files, trouble);
             }
         }
         let is_gone = |path: &&PathBuf| !present.contains_key(*path) && matches!(host.find(path), Ok(None));
@@ -148,17 +154,14 @@ impl Ledger {
         &self.agreed
     }
 
+    /// Has git's rules and its index read anew.
+    pub fn refresh_rules(&mut self) {
+        self.rules.refresh();
+    }
+
     /// The outermost of the path and its directories that stays in the sandbox.
-    pub fn ignored<'a>(
-        &mut self,
-        rules: &mut Ignored,
-        path: &'a Path,
-        is_directory: bool,
-    ) -> Option<&'a Path> {
-        if self.agreed.contains_key(path) {
-            return None;
-        }
-        self.first_rules.outermost(path, is_directory).or_else(|| rules.outermost(path, is_directory))
+    pub fn ignored<'a>(&mut self, path: &'a Path, is_directory: bool) -> Option<&'a Path> {
+        if self.agreed.contains_key(path) { None } else { self.rules.outermost(path, is_directory) }
     }
 
     /// Says, once for each, that these are not copied back.

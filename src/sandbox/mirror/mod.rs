@@ -17,7 +17,6 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::listing::{self, MirrorStep, Stamp};
 use crate::guest::wire::{Blob, Request, Wire};
 use crate::host::confined::Confined;
-use crate::host::ignored::Ignored;
 use crate::host::store::Store;
 use crate::policy::SandboxMode;
 use crate::sync::lock;
@@ -109,9 +108,9 @@ impl Sandbox {
     /// Where the workspace is a copy, tells of a path and whether it is a directory if it stays on the host.
     pub(super) async fn withheld_from_copy(&self) -> Option<impl FnMut(&Path, bool) -> bool + Send + use<>> {
         let ledger = self.0.mirror.as_ref()?.state.lock().await.ledger.clone();
-        let mut rules = Ignored::new(&self.policy().workspace.as_ref()?.real);
+        lock(&ledger).refresh_rules();
         Some(move |path: &Path, is_directory| {
-            !is_plain(path) || lock(&ledger).ignored(&mut rules, path, is_directory).is_some()
+            !is_plain(path) || lock(&ledger).ignored(path, is_directory).is_some()
         })
     }
 
@@ -166,6 +165,8 @@ impl Sandbox {
         let (host, packed) = (self.granted(self.workspace(), false)?, outgoing.clone());
         self.push_with(host, self.workspace(), move |host, out, _| packed.pack(host, out)).await?;
         lock(&state.ledger).sent(outgoing);
+        // Git has come to track a file in it, which would seem deleted if the directory were not listed.
+        state.skipped.retain(|directory| !lock(&state.ledger).agreed().contains_key(directory));
         if is_first {
             // Nothing has run yet, so all that is there is what was sent.
             state.inside = self.list_copy(state).await?.0;
@@ -233,10 +234,10 @@ impl Sandbox {
         }
         let (mut files, skipped) = self
             .with_ledger(state, true, move |ledger, host| {
-                let (mut rules, mut skipped) = (Ignored::new(&host.root), BTreeSet::new());
-                let mut left = BTreeSet::new();
+                ledger.refresh_rules();
+                let (mut skipped, mut left) = (BTreeSet::new(), BTreeSet::new());
                 changed.retain(|(path, is_directory)| {
-                    let ignored = ledger.ignored(&mut rules, path, *is_directory);
+                    let ignored = ledger.ignored(path, *is_directory);
                     skipped.extend(ignored.filter(|it| *is_directory || it != path).map(Path::to_owned));
                     left.extend(ignored.map(Path::to_owned));
                     ignored.is_none()
