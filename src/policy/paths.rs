@@ -1,29 +1,14 @@
 //! Turns the paths that an operator names into real ones, remembering every link on the way.
 
+mod system;
+
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 use std::{env, fs, io};
 
-/// The host's programs, libraries and settings, which a native sandbox always sees, read-only.
-pub(crate) const SYSTEM_PATHS: &[&str] = &[
-    "/usr",
-    "/etc",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib32",
-    "/lib64",
-    "/nix/store",
-    "/run/current-system",
-    "/gnu/store",
-    "/sys/devices/system/cpu",
-];
-
-pub(crate) fn is_system_path(real: &Path) -> bool {
-    SYSTEM_PATHS.iter().any(|system| real.starts_with(system))
-}
+pub(crate) use system::{SYSTEM_PATHS, is_system_path, relocated_system_paths};
 
 /// A path without links, and the links that led there.
 #[derive(Clone, Debug, PartialEq, Eq)]

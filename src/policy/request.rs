@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use super::paths::{Resolved, SYSTEM_PATHS};
+use super::paths::{Resolved, SYSTEM_PATHS, relocated_system_paths};
 use super::{Limits, Policy, Settings, check_variable};
 use crate::error::{Error, ErrorCode, Result};
 
@@ -176,8 +176,11 @@ fn mount_point(what: &str, path: &Path) -> Result<PathBuf> {
     {
         return refuse("it must be absolute, of ordinary length, and without `..`");
     }
-    let clashes = |taken: &&str| path.starts_with(taken) || Path::new(taken).starts_with(path);
-    if SYSTEM_PATHS.iter().chain(RESERVED).any(clashes) || path == Path::new("/tmp") {
+    let clashes = |taken: &Path| path.starts_with(taken) || taken.starts_with(path);
+    let relocated = relocated_system_paths().iter().map(|it| it.real.as_path());
+    if SYSTEM_PATHS.iter().chain(RESERVED).map(Path::new).chain(relocated).any(clashes)
+        || path == Path::new("/tmp")
+    {
         return refuse("that is a system path");
     }
     if path.iter().any(|name| name == ".git") {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::identity::Identity;
 use crate::backend::{Access, Guard, Mount, Source};
-use crate::policy::paths::{Link, SYSTEM_PATHS};
+use crate::policy::paths::{Link, Resolved, SYSTEM_PATHS, relocated_system_paths};
 
 pub(super) const HOSTNAME: &str = "tideyard";
 
@@ -29,7 +29,17 @@ pub(super) struct System {
 impl System {
     pub fn inspect(identity: &Identity) -> Self {
         let mut system = Self::default();
+        for Resolved { real, links, is_directory } in relocated_system_paths() {
+            let source =
+                Source::Host { path: real.clone(), is_directory: *is_directory, access: Access::Read };
+            system.mounts.push(Mount { target: real.clone(), source });
+            system.links.extend_from_slice(links);
+        }
         for path in SYSTEM_PATHS.iter().map(PathBuf::from) {
+            // As `/nix/store` is, where `/nix` is a link.
+            if system.links.iter().any(|link| path.starts_with(&link.path)) {
+                continue;
+            }
             match fs::read_link(&path) {
                 Ok(target) => system.links.push(Link { path, target }),
                 Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {

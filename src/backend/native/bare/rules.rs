@@ -67,6 +67,7 @@ impl Grants {
         let resolver = policy.network.is_on().then_some("/etc/resolv.conf");
         let system = SYSTEM_PATHS.iter().copied().chain(resolver).chain(["/proc"]);
         readable.extend(system.filter_map(|path| fs::canonicalize(path).ok()).chain([shared]));
+        readable.extend(paths::relocated_system_paths().iter().map(|it| it.real.clone()));
         readable.iter().for_each(|path| this.allow_reading(path));
         let devices = DEVICES.iter().filter_map(|path| fs::canonicalize(path).ok());
         this.rules.extend(devices.map(|path| (path, Rights::WriteDevices)));
