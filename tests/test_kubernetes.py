@@ -3,10 +3,12 @@
 import json
 import re
 import signal
+import subprocess
 import tarfile
 
 import pytest
 
+from harness import images
 from harness.client import warnings_of
 from harness.cluster import BUSYBOX, NAMESPACE, SERVICE, Door, slowly
 from harness.host import REPOSITORY, TIDEYARD_FAILED
@@ -73,7 +75,10 @@ def test_pod_has_the_settings_and_no_secret_or_token(host, cluster):
     assert sandbox.output("whoami; git init -q && git status --short") == "user"
     assert sandbox.run("touch /usr/file")["exit_code"] == 1
     assert sandbox.output("id -u") != server.output("id -u")
-    spec = cluster.pods()[sandbox.id]["spec"]
+    pod = cluster.pods()[sandbox.id]
+    spec, annotations = pod["spec"], pod["metadata"]["annotations"]
+    assert annotations["karpenter.sh/do-not-disrupt"] == "true"
+    assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
     assert spec["automountServiceAccountToken"] is False
     assert spec["runtimeClassName"] == "plain"
     assert labels.items() <= spec["nodeSelector"].items()
@@ -117,7 +122,7 @@ def test_network_that_is_not_enforced_is_refused_unless_the_operator_accepts_it(
     assert closed.run(REACH_SERVICE)["exit_code"] == 124
 
     with cluster.unenforced():
-        server = host.outside(host.mcp_argv())
+        server = host.outside(host.mcp_argv("--k8s-start-timeout=2"))
         assert server.code == 3
         assert "no NetworkPolicy is enforced" in server.err
         assert ALLOW_OPEN in server.err
@@ -128,6 +133,29 @@ def test_network_that_is_not_enforced_is_refused_unless_the_operator_accepts_it(
         assert "network is open" in warnings_of(info)
         assert "no network access" not in accepted.greeting["instructions"]
         assert accepted.run(REACH_SERVICE)["exit_code"] == 0
+
+
+def await_line(process, words):
+    assert any(words in line for line in process.stderr), f"it ended without saying {words}"
+
+
+def test_launch_waits_for_a_policy_that_is_applied_late(host, cluster):
+    with cluster.unenforced():
+        process = host.spawn(host.run_argv(f"{REACH_SERVICE}; echo $?"))
+        await_line(process, b"has not closed its network yet")
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(3)
+    assert process.communicate(timeout=PATIENCE)[0] == b"124\n"
+
+
+def test_launch_waits_for_the_kubelets_next_pull(host, cluster):
+    image = "localhost/late:1"
+    layer = host.write(host.root / "late.tar", images.archive(images.busybox()))
+    flags = f"--image={image}", "--k8s-start-timeout=120"
+    process = host.spawn(host.run_argv(["echo", "ran"], *flags))
+    await_line(process, b"could not be pulled, and the node tries again")
+    cluster.run("load", image, layer)
+    assert process.communicate(timeout=3 * PATIENCE)[0] == b"ran\n"
 
 
 def test_policies_must_cover_the_pod_and_allow_it_nothing(host, cluster):

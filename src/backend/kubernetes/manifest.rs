@@ -77,7 +77,13 @@ pub(super) fn pod(Plan { policy, name, id, owner, architecture }: Plan<'_>) -> R
         "metadata": {
             "name": name,
             "labels": {MANAGED_BY: "tideyard", SANDBOX_LABEL: id, "tideyard.lease": owner["name"]},
-            "annotations": {"tideyard.passwd": passwd, "tideyard.group": group},
+            "annotations": {
+                "tideyard.passwd": passwd,
+                "tideyard.group": group,
+                // Without these, a node that is little used is emptied, and a sandbox cannot be moved.
+                "karpenter.sh/do-not-disrupt": "true",
+                "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+            },
             "ownerReferences": [owner],
         },
         "spec": {

@@ -83,7 +83,7 @@ async fn start(Launch { policy, spec, id, progress, .. }: Launch) -> Result<Laun
     let script =
         format!("{}\n{}", guest::delivery_script(program.bytes.len()), network::proof_script(&running));
     let output = pod.guest.run(&script, &program.bytes, &policy).await?;
-    let verdict = network::prove(&pod.guest, &running, output, &policy).await?;
+    let verdict = network::prove(&pod.guest, &running, output, &policy, &progress).await?;
     // Again, since admission may have added labels, and a pull may have taken long.
     let gap = network::review(api, &running).await?.or(verdict.gap);
     network::refuse_unless_allowed(&gap, &policy)?;

@@ -13,13 +13,13 @@ use tokio::time::{Instant, sleep};
 
 use super::api::{Api, NETWORK_POLICIES, items, text};
 use super::guest::Guest;
-use super::manifest;
+use super::{manifest, startup};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{GUEST_PATH, REACH, reach};
 use crate::policy::Policy;
+use crate::progress::Progress;
 
-/// Some network plugins take up a new pod only after it has started.
-const SETTLING: Duration = Duration::from_secs(3);
+const PROOF_INTERVAL: Duration = Duration::from_millis(750);
 const KUBELET_PORT: u16 = 10250;
 
 /// Why the network cannot be taken for closed.
@@ -90,14 +90,16 @@ pub(super) struct Verdict {
     pub reaches_node: bool,
 }
 
-/// `output` is that of a first run of the [`proof_script`].
+/// `output` is that of a first run of the [`proof_script`]. Some network plugins, as on EKS and k3s, apply a
+/// policy only seconds after the pod has started, so the proof is repeated until the start timeout.
 pub(super) async fn prove(
     guest: &Guest,
     pod: &Value,
     mut output: String,
     policy: &Policy,
+    progress: &Progress,
 ) -> Result<Verdict> {
-    let began = Instant::now();
+    let (began, timeout, mut has_told) = (Instant::now(), startup::start_timeout(policy), false);
     loop {
         let mut answers = output.lines();
         let gap = match answers.next() {
@@ -107,13 +109,16 @@ pub(super) async fn prove(
                 "the pod has no route to the API server, so nothing shows that a NetworkPolicy is enforced",
             ),
         };
-        if gap.is_none() || policy.kubernetes.allows_open_network() || began.elapsed() > SETTLING {
+        if gap.is_none() || policy.kubernetes.allows_open_network() || began.elapsed() > timeout {
             return Ok(Verdict {
                 gap: gap.map(String::from),
                 reaches_node: answers.any(|it| it == reach::CONNECTED),
             });
         }
-        sleep(SETTLING / 4).await;
+        if began.elapsed() >= startup::QUIET && !std::mem::replace(&mut has_told, true) {
+            progress("waiting for the sandbox: the cluster has not closed its network yet".into());
+        }
+        sleep(PROOF_INTERVAL).await;
         output = guest.run(&proof_script(pod), &[], policy).await?;
     }
 }
@@ -122,7 +127,7 @@ pub(super) fn refuse_unless_allowed(gap: &Gap, policy: &Policy) -> Result<()> {
     match gap {
         Some(gap) if !policy.kubernetes.allows_open_network() => Err(ErrorCode::IsolationUnavailable
             .because(format!("the sandbox's network is not closed: {gap}"))
-            .advise("nothing was run; close it as docs/kubernetes.md says, or accept that with --k8s-allow-open-network")),
+            .advise("nothing was run; close it as docs/kubernetes.md says, raise --k8s-start-timeout if the cluster is slow to, or accept that with --k8s-allow-open-network")),
         _ => Ok(()),
     }
 }

@@ -18,15 +18,20 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a pod of which nothing bad is known. Large images take minutes.
 const LONGEST: Duration = Duration::from_secs(1800);
 /// How long a pod may be quiet before its events are read.
-const QUIET: Duration = Duration::from_secs(2);
+pub(super) const QUIET: Duration = Duration::from_secs(2);
+
+pub(super) fn start_timeout(policy: &Policy) -> Duration {
+    policy.kubernetes.start_timeout.unwrap_or(DEFAULT_TIMEOUT)
+}
 
 /// Returns the pod as it then is.
 pub(super) async fn running(api: &Api, name: &str, policy: &Policy, progress: &Progress) -> Result<Value> {
-    let (began, patience) = (Instant::now(), policy.kubernetes.start_timeout.unwrap_or(DEFAULT_TIMEOUT));
+    let (began, patience) = (Instant::now(), start_timeout(policy));
     let look = async || api.get(PODS, name).await?.ok_or_else(|| not_started(DELETED));
     let mut pod = look().await?;
     let mut changes = api.watch(&pod).await?;
     let (mut troubled_since, mut told) = (None, String::new());
+    let mut first_failed_pull = None;
     loop {
         let mut event = Value::Null;
         match timeout(QUIET.min(patience), changes.next()).await {
@@ -47,13 +52,15 @@ pub(super) async fn running(api: &Api, name: &str, policy: &Policy, progress: &P
             Status::Running => return Ok(pod),
             Status::Ended(reason) => return Err(not_started(&reason)),
             Status::Exited(message) => return Err(guest::unfit(policy, &message)),
-            Status::NoImage(message) => {
-                return Err(ErrorCode::BackendUnavailable
-                    .because(format!(
-                        "the cluster cannot pull the image {}: {message}",
-                        manifest::image(policy)
-                    ))
-                    .advise("check its name, and for a private registry give --k8s-pull-secret"));
+            Status::NoImage(why) => return Err(no_image(policy, &why)),
+            Status::PullFailed(why) => {
+                // The first message has the registry's words, which older kubelets then replace.
+                let (since, why) = first_failed_pull.get_or_insert_with(|| (Instant::now(), why));
+                // The status stays as it is during the next pull, which may take minutes and succeed.
+                if since.elapsed() >= patience && last_event(api, name).await["reason"] != "Pulling" {
+                    return Err(no_image(policy, why));
+                }
+                (format!("its image could not be pulled, and the node tries again: {why}"), None)
             }
             Status::Unschedulable(why) => (
                 format!("its pod is unschedulable: {why}"),
@@ -89,8 +96,40 @@ pub(super) fn not_started(reason: &str) -> Error {
     ErrorCode::BackendUnavailable.because(format!("the sandbox did not start: {reason}"))
 }
 
+fn no_image(policy: &Policy, why: &str) -> Error {
+    ErrorCode::BackendUnavailable
+        .because(format!("the cluster cannot pull the image {}: {why}", manifest::image(policy)))
+        .advise("check its name, and for a private registry give --k8s-pull-secret")
+}
+
 /// Events only add to what we can say, so it is no failure if they cannot be read.
 async fn last_event(api: &Api, pod: &str) -> Value {
     let events = api.hasty().list(EVENTS, Some(format!("involvedObject.name={pod}"))).await;
-    events.ok().and_then(|mut events| events.pop()).unwrap_or_default()
+    latest(events.unwrap_or_default())
+}
+
+/// An event that recurs keeps its place in the list, and gets a new `lastTimestamp`.
+fn latest(events: Vec<Value>) -> Value {
+    let time = |event: &Value| text(&event["lastTimestamp"]).max(text(&event["eventTime"])).to_owned();
+    events.into_iter().max_by_key(time).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pull_that_is_tried_again_is_later_than_its_failure() {
+        let events = |pulled_at| {
+            vec![
+                json!({"reason": "Scheduled", "lastTimestamp": null, "eventTime": "2026-01-01T10:00:01.250000Z"}),
+                json!({"reason": "Pulling", "lastTimestamp": pulled_at}),
+                json!({"reason": "Failed", "lastTimestamp": "2026-01-01T10:00:01Z"}),
+            ]
+        };
+        assert_eq!(latest(events("2026-01-01T10:00:01Z"))["reason"], "Failed");
+        assert_eq!(latest(events("2026-01-01T10:00:14Z"))["reason"], "Pulling");
+    }
 }

@@ -12,6 +12,9 @@ pub(super) enum Status {
     Unschedulable(String),
     /// The node keeps trying.
     Failing(String),
+    /// The node tries again, after 10 s and then ever more slowly.
+    PullFailed(String),
+    /// No further try can succeed.
     NoImage(String),
     Running,
     /// This completes "the sandbox is not running: ...".
@@ -51,9 +54,10 @@ impl Status {
             match text(&waiting["reason"]) {
                 // The kubelet's own limit, which many pods at once run into.
                 _ if words(waiting).contains("QPS exceeded") => Self::Starting,
-                "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
-                    Self::NoImage(words(waiting))
+                "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable" | "SignatureValidationFailed" => {
+                    Self::PullFailed(words(waiting))
                 }
+                "ErrImageNeverPull" | "InvalidImageName" => Self::NoImage(words(waiting)),
                 reason if reason.ends_with("Error") => Self::Failing(words(waiting)),
                 _ => Self::Starting,
             }
@@ -85,6 +89,6 @@ mod tests {
             Status::of(&json!({"status": {"containerStatuses": [{"name": "sandbox", "state": state}]}}))
         };
         assert_eq!(pulling("pull QPS exceeded"), Status::Starting);
-        assert_eq!(pulling("not found"), Status::NoImage("not found".into()));
+        assert_eq!(pulling("not found"), Status::PullFailed("not found".into()));
     }
 }
