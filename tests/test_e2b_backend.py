@@ -1,15 +1,18 @@
 """`--backend e2b` as a client of the API: what it asks, and what it does when the answers fail."""
 
+import base64
 import itertools
 import json
 import os
+import re
 import signal
 from datetime import UTC, datetime
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from e2b import ALL_TRAFFIC, Sandbox, SandboxException
+from e2b import Sandbox, SandboxException
 
+from harness.client import warnings_of
 from harness.e2b import E2bServer
 from harness.e2b_service import INPUT, START, Fault, Proxy, Service, variables
 from harness.host import TIDEYARD_FAILED
@@ -73,25 +76,27 @@ def shapes(requests):
         headers = {n: n in fixed and v for n, v in it.headers.items() if n not in INCIDENTAL}
         # The SDK sends its own patience with each call.
         headers.pop("connect-timeout-ms", None)
+        if kind.startswith("multipart/"):
+            headers["content-type"] = kind.partition("=")[0]
         if it.headers.get("content-encoding") == "identity":
             del headers["content-encoding"]
-        route = it.method, it.path.partition("/sb")[0], *parse_qs(urlsplit(it.target).query)
+        route = it.method, it.path.partition("/sb")[0], *sorted(parse_qs(urlsplit(it.target).query))
         found.setdefault(route, (headers, message))
     return found
 
 
 def test_requests_are_those_of_the_official_sdk(host, proxy, monkeypatch):
-    host.inside("true", E2B, "--memory=256m", "--cpus=1", *allow(API)).ok()
+    host.inside("true", E2B, "--memory=256m", "--cpus=1", "--network").ok()
     ours = shapes(proxy.requests)
     proxy.requests.clear()
 
     for name, value in variables(proxy.port).items():
         monkeypatch.setenv(name, value)
-    network = {"allow_out": [API], "deny_out": [ALL_TRAFFIC], "allow_public_traffic": False}
+    network = {"allow_public_traffic": False}
     sizes = {"timeout": 180, "cpu_count": 1, "memory_mb": 512, "allow_internet_access": True}
     sandbox = Sandbox.create(metadata={"a": "b"}, network=network, idempotency_key="k", **sizes)
-    sandbox.files.write("/tmp/guest", b"bytes", use_octet_stream=True)
-    sandbox.commands.run("true", timeout=0)
+    sandbox.files.write("/tmp/guest", b"bytes", user="user")
+    sandbox.commands.run("true", user="user", timeout=0)
     sandbox.commands.run("cat", background=True, stdin=True, timeout=0).send_stdin(b"a")
     sandbox.kill()
     assert len(ours) == 5
@@ -99,37 +104,112 @@ def test_requests_are_those_of_the_official_sdk(host, proxy, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "internet", "names"),
+    ("flags", "internet"),
     [
-        ([], False, None),
-        (["--network"], True, None),
-        (allow("*.a.test"), True, ["*.a.test"]),
-        (allow("a.test:8443"), False, None),
-        ([*allow("a.test"), "--audit-log=../log"], False, None),
+        ([], False),
+        (["--network"], True),
+        (allow("*.a.test"), False),
+        (allow("a.test:8443"), False),
+        (["--network", "--audit-log=../log"], False),
     ],
 )
-def test_creation_carries_the_network_policy_and_no_variable(host, proxy, flags, internet, names):
+def test_creation_carries_the_network_policy_and_no_variable(host, proxy, flags, internet):
+    """Given any name in `allowOut`, E2B would also open 8.8.8.8."""
     secret = "--env=TOKEN=canary-value"
     assert host.inside("echo $TOKEN $E2B_API_KEY", E2B, secret, *flags).ok() == "canary-value"
     (request,) = to(proxy, CREATE)
     asked = json.loads(request.body)
-    assert (asked["allow_internet_access"], asked["network"].get("allowOut")) == (internet, names)
+    assert (asked["allow_internet_access"], asked["network"].get("allowOut")) == (internet, None)
     assert (asked["templateID"], asked["network"]["allowPublicTraffic"]) == ("base", False)
     assert b"canary-value" not in request.body
 
 
 @pytest.mark.needs("curl")
-def test_policy_that_was_passed_on_is_enforced_there(host, lab):
+def test_only_allowed_names_are_reached_or_looked_up(host, lab):
     lab.site(API)
     lab.site("other.example.test", address=OTHER_PUBLIC)
     host.env |= E2bServer(host, "--network").printed
     assert host.inside(curl(f"http://{API}/"), E2B, *allow(API)).ok() == "hello"
-    assert host.inside(curl("http://other.example.test/"), E2B, *allow(API)).failed
+    denied = host.inside(curl("http://other.example.test/"), E2B, *allow(API))
+    assert (denied.failed, "--allow-host" in denied.err) == (True, True)
+    assert host.inside(curl("--noproxy", "*", f"http://{API}/"), E2B, *allow(API)).failed
     assert host.inside(curl(f"http://{API}/"), E2B).failed
+    assert "other.example.test" not in lab.dns.asked
+    assert host.inside(curl("http://other.example.test/"), E2B, "--network").ok() == "hello"
+    assert "other.example.test" in lab.dns.asked
 
     E2bServer(host, E2B, "--network", "--memory=1G")
     with pytest.raises(SandboxException, match="--network-mode proxy"):
         Sandbox.create(allow_internet_access=False)
+
+
+def template(cpus, mebibytes, up_to=None):
+    """E2B's rules for sizes: memory grows in steps of 128 MiB, and only if there is a maximum."""
+
+    def choose(request):
+        if request.path != CREATE:
+            return None
+        asked = {"cpuCount": cpus, "memoryMB": mebibytes} | json.loads(request.body)
+        if asked["cpuCount"] != cpus:
+            return Fault(400, message="cpuCount is not available")
+        if asked["memoryMB"] not in range(mebibytes, (up_to or mebibytes) + 1, 128):
+            return Fault(400, message="memoryMB is not available")
+        request.body = json.dumps(asked).encode()
+        return None
+
+    return choose
+
+
+def test_memory_is_rounded_up_to_a_step(host, service, proxy):
+    proxy.choose = template(1, 512, up_to=2048)
+    host.mcp(E2B, "--memory=700m").run("true")
+    assert ([it["memoryMB"] for it in service.sandboxes()], proxy.injected) == ([1024], {})
+
+
+def test_guest_enforces_memory_on_a_template_of_fixed_size(host, service, proxy):
+    proxy.choose = template(1, 1024)
+    server = host.mcp(E2B, "--memory=64m", "--cpus=1")
+    assert warnings_of(server.run("true")) == ""
+    assert [it["memoryMB"] for it in service.sandboxes()] == [1024]
+    grow = "python3 -c 'import time; held = b\"x\" * (200 << 20); time.sleep(60)'"
+    assert server.run(grow)["killed"] == "memory_limit"
+
+
+def test_template_that_is_too_small_is_told_of(host, proxy):
+    proxy.choose = template(1, 512)
+    told = host.inside("true", E2B, "--memory=1g", "--cpus=2").err
+    assert "512 MiB, and --memory needs 1280" in told
+    assert "1 CPUs, and --cpus needs 2" in told
+
+
+def test_template_with_more_cpus_than_the_limit_is_refused(host, service, proxy):
+    proxy.choose = template(2, 512)
+    result = host.outside(host.run_argv("touch ran", E2B, "--cpus=1"))
+    assert (result.code, "`base` 2 CPUs" in result.err) == (TIDEYARD_FAILED, True), result.err
+    assert (host.path("ran").exists(), service.sandboxes()) == (False, [])
+
+
+def test_old_agent_takes_the_guest_and_the_user_is_named(host, proxy):
+    """Before 0.5.7, envd takes only forms. Before 0.4.0 it has no default user; later, any."""
+
+    def old_agent(request):
+        if request.path == "/files":
+            if not request.headers["content-type"].startswith("multipart/form-data"):
+                return Fault(400, message="error parsing multipart form")
+            if parse_qs(urlsplit(request.target).query).get("username") != ["user"]:
+                return Fault(400, message="no user specified")
+        login = f"Basic {base64.b64encode(b'user:').decode()}"
+        if request.path == START and request.headers.get("authorization") != login:
+            return Fault(401, message="no user specified")
+        return None
+
+    proxy.choose = old_agent
+    assert (host.inside("whoami", E2B).ok(), proxy.injected) == ("user", {})
+
+
+def test_template_without_that_user_is_explained(host, proxy):
+    proxy.choose = first(99, "/files", Fault(401, message="error looking up user 'user'"))
+    assert "needs an account named `user`" in host.outside(host.run_argv("true", E2B)).err
 
 
 def test_other_server_is_not_called_a_microvm(host, proxy):
@@ -222,18 +302,35 @@ def test_package_comes_from_a_directory_of_the_host(host, proxy):
     assert host.inside("pebble", E2B, "--package=pebble").ok() == "pebble 1.0"
 
 
-def test_lease_is_renewed_and_outlives_a_killed_tideyard_by_minutes(host, service, proxy):
+def test_lease_is_renewed_as_far_as_the_plan_allows(host, service, proxy):
+    """The first renewal takes 45 s to come, so two sandboxes wait for it side by side."""
+
+    def clamp(request):
+        """E2B grants what is left of the plan's limit, and answers as if it had granted all."""
+        if request.path.endswith("/timeout"):
+            request.body = b'{"timeout": 8}'
+
     def end():
-        return datetime.fromisoformat(service.sandboxes()[0]["endAt"])
+        return datetime.fromisoformat(service.call("GET", f"/sandboxes/{renewed}")["endAt"])
 
     sleeper = Sleeper()
     process = host.spawn(host.run_argv(sleeper.argv, E2B))
     sleeper.wait_started()
+    renewed = service.sandboxes()[0]["sandboxID"]
     at_first = end()
-    wait_until(lambda: any(it.path.endswith("/timeout") for it in proxy.requests), "a renewal", 90)
-    wait_until(lambda: end() > at_first, "its effect")
+    limited = host.mcp(E2B, env=variables(host.enter_context(Proxy(service.port, clamp)).port))
+
+    def warning():
+        return warnings_of(limited.run("true"))
+
+    assert "E2B will end this sandbox in" in wait_until(warning, "the limit to show", 90, pause=0.5)
+    ending = limited.error("run_command", command="sleep 60").message
+    assert re.search(r"E2B ended it, since the account's plan lets one run for \d+ s", ending)
+
+    assert end() > at_first
     process.send_signal(signal.SIGKILL)
     assert (end() - datetime.now(UTC)).total_seconds() <= 180
+    assert process.stderr.read() == b""
 
 
 @pytest.mark.live_cloud

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import random
+import re
 import socket
 import subprocess
 import threading
@@ -70,6 +71,7 @@ class Fault:
     after_forwarding: bool = False
     pieces: int = -1
     header: str = ""
+    message: str = "made up"
 
 
 class Chaos:
@@ -90,7 +92,7 @@ class Chaos:
 
 
 class Proxy(contextlib.ExitStack):
-    """`choose` gives each request a `Fault`, or None."""
+    """`choose` gives each request a `Fault`, or None. It may also change the request's body."""
 
     def __init__(self, port, choose=None):
         super().__init__()
@@ -125,11 +127,14 @@ class Proxy(contextlib.ExitStack):
         self.requests.append(request)
         fault = self.choose(request) or Fault()
         if not fault.status or fault.after_forwarding:
+            if request.body != body:
+                head = re.sub(rb"(?i)(?<=content-length: )\d+", b"%d" % len(request.body), head)
+                pieces = [(request.body, request.body)]
             server.sendall(head + b"".join(raw for raw, _ in pieces))
             head, headers = _head(answered)
         if fault.status:
             self.injected[fault.status] += 1
-            text = json.dumps({"code": fault.status, "message": "made up"})
+            text = json.dumps({"code": fault.status, "message": fault.message})
             lines = [f"HTTP/1.1 {fault.status} No", "Connection: close", fault.header]
             lines += [f"Content-Length: {len(text)}"]
             client.sendall("\r\n".join([*filter(None, lines), "", text]).encode())

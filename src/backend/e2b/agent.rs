@@ -11,8 +11,9 @@ use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
 use super::api::{Api, REQUEST_TIMEOUT, backoff, checked, json, retried, retry_after};
-use crate::backend::BoxFuture;
+use super::lease::Deadline;
 use crate::backend::remote::Attach;
+use crate::backend::{BoxFuture, USER};
 use crate::e2b_wire::connect::{self, Decoder, Frame};
 use crate::e2b_wire::control::Sandbox;
 use crate::e2b_wire::header;
@@ -41,6 +42,7 @@ done"#;
 pub(super) struct Agent {
     pub api: Api,
     pub sandbox: Arc<Sandbox>,
+    pub deadline: Deadline,
 }
 
 /// A process's events.
@@ -98,16 +100,27 @@ impl Agent {
         let start = connect::message(&Start { process, stdin: Some(stdin), ..Start::default() });
         let request =
             self.call("Start").header("content-type", connect::STREAM_TYPE).header(header::KEEPALIVE, "50");
-        let response = checked("start the guest", request.body(start).send().await).await?;
+        // Without a name, the template's default user applies, which may be root.
+        let request = request.basic_auth(USER, None::<&str>).body(start);
+        let response = checked("start the guest", request.send().await).await;
+        let response = response.map_err(|error| self.deadline.explain(error))?;
         Ok(Events { response, decoder: Decoder::new(MAX_EVENT_BYTES), complaint: String::new() })
     }
 
-    pub async fn deliver(&self, guest: &[u8], directories: [&Path; 2]) -> Result<()> {
-        let upload =
-            self.api.agent(&self.sandbox, "/files").query(&[("path", GUEST)]).timeout(REQUEST_TIMEOUT);
-        let upload = upload.header("content-type", "application/octet-stream").body(guest.to_vec());
-        checked("take the guest", retried(upload).await).await?;
+    /// As a form, which every version of the agent takes. A plain body needs envd 0.5.7.
+    async fn upload(&self, guest: &[u8]) -> Result<()> {
+        let boundary = crate::host::random_hex(16)?;
+        let head = format!(
+            "--{boundary}\r\nContent-Disposition: form-data; name=\"file\"; filename=\"{GUEST}\"\r\n\r\n"
+        );
+        let form = [head.as_bytes(), guest, format!("\r\n--{boundary}--\r\n").as_bytes()].concat();
+        let request = self.api.agent(&self.sandbox, "/files").query(&[("path", GUEST), ("username", USER)]);
+        let request = request.header("content-type", format!("multipart/form-data; boundary={boundary}"));
+        checked("take the guest", retried(request.timeout(REQUEST_TIMEOUT).body(form)).await).await.map(drop)
+    }
 
+    pub async fn deliver(&self, guest: &[u8], directories: [&Path; 2]) -> Result<()> {
+        self.upload(guest).await?;
         let script = format!("{START_SCRIPT}\nchmod +x {GUEST}\nexec {GUEST} {SERVE} {SOCKET}");
         let words = ["-c", &script, "sh"].map(String::from).into_iter();
         let args: Vec<String> = words.chain(directories.map(|path| path.to_string_lossy().into())).collect();

@@ -5,7 +5,8 @@ use std::time::Duration;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 
-use crate::e2b_wire::control::{Change, NewSandbox, Sandbox};
+use crate::backend::USER;
+use crate::e2b_wire::control::{Change, Detail, NewSandbox, Sandbox};
 use crate::e2b_wire::{ENVD_PORT, header};
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::Policy;
@@ -100,11 +101,19 @@ impl Api {
             !it.sandbox_id.is_empty()
                 && it.sandbox_id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
         };
-        serde_json::from_slice(&body).ok().filter(is_usable).ok_or_else(|| {
-            ErrorCode::BackendUnavailable
-                .because(format!("{} did not answer as E2B's API does", self.address.api))
-                .advise("check E2B_API_URL")
-        })
+        serde_json::from_slice(&body).ok().filter(is_usable).ok_or_else(|| self.malformed_answer())
+    }
+
+    pub async fn detail(&self, id: &str) -> Result<Detail> {
+        let request = self.control(Method::GET, &format!("/sandboxes/{id}"))?;
+        let body = body(checked("look up the sandbox", retried(request).await).await?).await;
+        serde_json::from_slice(&body).map_err(|_| self.malformed_answer())
+    }
+
+    fn malformed_answer(&self) -> Error {
+        ErrorCode::BackendUnavailable
+            .because(format!("{} did not answer as E2B's API does", self.address.api))
+            .advise("check E2B_API_URL")
     }
 
     pub async fn set_timeout(&self, id: &str, seconds: u32) -> Result<()> {
@@ -188,6 +197,8 @@ pub(super) async fn checked(attempt: &str, outcome: reqwest::Result<Response>) -
         502 if said.contains("was not found") => ErrorCode::SandboxNotRunning
             .because("E2B no longer has it: it was killed there, or its time ran out"),
         400 => failed(ErrorCode::InvalidArgument),
+        401 if said.contains(&format!("'{USER}'")) => failed(ErrorCode::PermissionDenied)
+            .advise(format!("the template needs an account named `{USER}`, which commands run as")),
         401 => failed(ErrorCode::PermissionDenied).advise("check E2B_API_KEY"),
         403 => failed(ErrorCode::PermissionDenied),
         404 => failed(ErrorCode::NotFound).advise("check --image, which names the template, and E2B_API_URL"),

@@ -2,10 +2,11 @@
 
 mod agent;
 mod api;
+mod lease;
+mod size;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 
@@ -15,19 +16,15 @@ use super::{
     Backend, BoxFuture, Capabilities, Enforcement, Finding, Instance, Interception, Isolation, Launch,
     Launched, Status, finish_on_own_thread,
 };
-use crate::e2b_wire::control::{Network, NewSandbox};
+use crate::e2b_wire::control::{Network, NewSandbox, Sandbox};
 use crate::error::{ErrorCode, Result};
 use crate::policy::Policy;
 use crate::policy::image::Base;
 use crate::progress::{announce, when_slow};
 use agent::Agent;
 use api::{Address, Api};
-
-/// How long a sandbox outlives a Tideyard that was killed, at most.
-const LEASE_SECONDS: u32 = 180;
-const RENEWAL_INTERVAL: Duration = Duration::from_secs(45);
-/// The machine's own kernel and agent need memory too.
-const SYSTEM_MEBIBYTES: u64 = 256;
+use lease::Deadline;
+use size::Size;
 
 pub(super) struct E2b(Address);
 
@@ -37,16 +34,29 @@ impl E2b {
     }
 
     async fn start(&self, Launch { policy, spec, id, .. }: Launch) -> Result<Launched> {
-        let (api, guest, egress) =
-            (Api::new(self.0.clone())?, Program::for_policy(&policy)?, Egress::of(&policy));
-        let wanted = wanted(&policy, &egress)?;
+        let (api, guest, size) =
+            (Api::new(self.0.clone())?, Program::for_policy(&policy)?, Size::of(&policy.limits)?);
+        // E2B gets no list of names. With one it opens 8.8.8.8 on every port, so any name could be looked up.
+        let is_open = Egress::of(&policy) == Egress::Public;
+        let wanted = wanted(&policy, is_open);
         let tell = || announce(format!("waiting for E2B to make a sandbox from `{}`", wanted.template_id));
-        let sandbox = Arc::new(when_slow(api.create(&wanted, &id), tell).await?);
-        let agent = Agent { api, sandbox };
+        let sandbox = Arc::new(when_slow(create(&api, &wanted, size, &id), tell).await?);
+        let deadline = Deadline::default();
+        let renewal = lease::renew(api.clone(), sandbox.sandbox_id.clone(), deadline.clone());
+        let agent = Agent { api, sandbox, deadline };
         let instance = Running {
-            renewal: AbortOnDropHandle::new(tokio::spawn(renew(agent.clone()))),
+            renewal: AbortOnDropHandle::new(tokio::spawn(renewal)),
             agent: agent.clone(),
             is_deleted: false.into(),
+            has_warned: false.into(),
+        };
+        let notices = match &*agent.sandbox {
+            _ if size == Size::default() => Vec::new(),
+            // Older servers ignore a size, and give the machine's only when it is looked up.
+            Sandbox { cpu_count: 0, sandbox_id, .. } => {
+                size.compare(&agent.api.detail(sandbox_id).await?.sandbox, &wanted.template_id)?
+            }
+            given => size.compare(given, &wanted.template_id)?,
         };
         agent.deliver(&guest.bytes, remote::directories(&policy)).await?;
         let (reader, writer, variables) = remote::connect(agent).await?;
@@ -56,8 +66,8 @@ impl E2b {
             writer,
             duties: remote::duties(&policy),
             instance: Box::new(instance),
-            interception: Interception { is_bypassed: egress != Egress::Nothing, ..Interception::default() },
-            notices: Vec::new(),
+            interception: Interception { is_bypassed: is_open, ..Interception::default() },
+            notices,
         })
     }
 }
@@ -100,43 +110,35 @@ impl Backend for E2b {
 }
 
 /// Variables are left out: they may be secrets, and travel over the guest's stream.
-fn wanted(policy: &Policy, egress: &Egress) -> Result<NewSandbox> {
-    if let Some(cpus) = policy.limits.cpus.filter(|cpus| cpus.fract() != 0.0) {
-        return Err(ErrorCode::Unsupported
-            .because(format!("the e2b back end cannot honour {cpus} CPUs (--cpus, or a launch's `cpu`)"))
-            .advise("give a whole number"));
-    }
-    let mut network = Network { allow_public_traffic: Some(false), ..Network::default() };
-    if let Egress::Names(names) = egress {
-        (network.allow_out, network.deny_out) = (Some(names.clone()), Some(vec!["0.0.0.0/0".into()]));
-    }
-    let mebibytes = |bytes: u64| {
-        (bytes.div_ceil(1 << 20) + SYSTEM_MEBIBYTES).next_multiple_of(2).try_into().unwrap_or(u32::MAX)
-    };
-    Ok(NewSandbox {
+fn wanted(policy: &Policy, has_internet: bool) -> NewSandbox {
+    NewSandbox {
         template_id: if let Base::Named(name) = &policy.image.base { name.clone() } else { "base".into() },
-        timeout: Some(LEASE_SECONDS),
+        timeout: Some(lease::SECONDS),
         metadata: [("tideyard".into(), env!("CARGO_PKG_VERSION").into())].into(),
-        cpu_count: policy.limits.cpus.map(|cpus| cpus as u32),
-        memory_mb: policy.limits.memory.map(mebibytes),
-        allow_internet_access: Some(*egress != Egress::Nothing),
-        network: Some(network),
+        allow_internet_access: Some(has_internet),
+        network: Some(Network { allow_public_traffic: Some(false), ..Network::default() }),
         ..NewSandbox::default()
-    })
+    }
 }
 
-/// A renewal that fails has three more chances. If the sandbox goes, its stream says so.
-async fn renew(Agent { api, sandbox }: Agent) {
-    loop {
-        tokio::time::sleep(RENEWAL_INTERVAL).await;
-        let _ = api.set_timeout(&sandbox.sandbox_id, LEASE_SECONDS).await;
+/// A request that gets a 400 has made nothing. If the size was not its fault, the last try fails alike.
+async fn create(api: &Api, wanted: &NewSandbox, size: Size, id: &str) -> Result<Sandbox> {
+    let sized = |size: Size| NewSandbox { cpu_count: size.cpus, memory_mb: size.mebibytes, ..wanted.clone() };
+    let mut outcome = api.create(&sized(size), id).await;
+    for (number, fallback) in size.fallbacks().into_iter().enumerate() {
+        if outcome.as_ref().is_err_and(|error| error.code() == ErrorCode::InvalidArgument) {
+            // An idempotency key stands for one body.
+            outcome = api.create(&sized(fallback), &format!("{id}-{number}")).await;
+        }
     }
+    outcome
 }
 
 struct Running {
     agent: Agent,
     renewal: AbortOnDropHandle<()>,
     is_deleted: AtomicBool,
+    has_warned: AtomicBool,
 }
 
 impl Running {
@@ -148,7 +150,8 @@ impl Running {
         let id = &self.agent.sandbox.sandbox_id;
         if let Err(error) = api.delete(id).await {
             crate::progress::announce(format!(
-                "warning: {error}; the sandbox {id} ends by itself within {LEASE_SECONDS} s"
+                "warning: {error}; the sandbox {id} ends by itself within {} s",
+                lease::SECONDS
             ));
         }
         self.is_deleted.store(true, Ordering::Relaxed);
@@ -162,6 +165,11 @@ impl Instance for Running {
             cpus: "the machine's size",
             processes: "sampling by the guest",
         }
+    }
+
+    fn renew(&self) -> Result<Vec<String>> {
+        let warning = self.agent.deadline.warning();
+        Ok(warning.into_iter().filter(|_| !self.has_warned.swap(true, Ordering::Relaxed)).collect())
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {

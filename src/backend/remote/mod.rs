@@ -38,7 +38,7 @@ pub(super) enum Egress {
     /// Whatever is allowed then goes over the guest's stream, through our gateway.
     Nothing,
     Public,
-    /// These names and wildcards, on the web's ports.
+    /// These names and wildcards, on the web's ports. A back end may treat this as [`Self::Nothing`].
     Names(Vec<String>),
 }
 
