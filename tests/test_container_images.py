@@ -265,6 +265,45 @@ class TestContainerfile:
         server.close()
         wait_until(lambda: not engine.containers(anybodys=True), "every container to go")
 
+    @pytest.mark.parametrize(
+        "lines",
+        [
+            "RUN cat <<EOF > /made\nEOF",
+            "COPY <<EOF /made\ntext\nEOF",
+            "RUN \\\n <<-'E'\n\ttrue\n\tE",
+        ],
+        ids=["redirect", "copy", "script"],
+    )
+    def test_heredoc_is_refused_by_name_before_anything_is_built(self, host, engine, base, lines):
+        before = engine.image_ids()
+        assert "a heredoc on line 2" in refusal(host, *template(host, f"{base}{lines}\n"))
+        assert engine.image_ids() == before
+
+    @pytest.mark.only_on("docker")
+    def test_what_needs_buildkit_is_refused_by_name(self, host, base):
+        for text, name in {
+            f"{base}RUN \\\n  --mount=type=cache,target=/c true": "`RUN --mount` on line 2",
+            f"{base}RUN --network=none true": "`RUN --network`",
+            f"{base}COPY --chown=1 --chmod=600 a /a": "`COPY --chmod`",
+            f"{base}ONBUILD COPY --exclude=*.key . /": "`COPY --exclude`",
+            f"{base}ADD http://{PRIVATE}/a.git#main /a": "`ADD` of a git repository",
+            f"# syntax=localhost/frontend\n{base}": "`# syntax=localhost/frontend`",
+        }.items():
+            message = refusal(host, *template(host, text))
+            assert (name in message, "BuildKit" in message) == (True, True), message
+
+    @podman
+    def test_podman_builds_with_the_flags_that_it_has(self, host, base):
+        host.write(host.elsewhere / "image/a", "")
+        lines = "COPY --chmod=604 a /a\nRUN --mount=type=tmpfs,target=/t stat -c %a /a > /mode\n"
+        assert host.inside(["cat", "/mode"], *template(host, base + lines)).ok() == "604"
+
+    def test_plain_syntax_is_built_and_knows_its_platform(self, host, base):
+        lines = "ARG TARGETARCH\nRUN echo $TARGETARCH $((1 << 4)) '<<EOF' --mount=a > /made\n"
+        flags = template(host, f"# syntax=docker/dockerfile:1\n{base}{lines}")
+        made = host.inside(["cat", "/made"], *flags).ok()
+        assert made == f"{images.ARCHITECTURE} 16 <<EOF --mount=a"
+
     def test_missing_file_is_named(self, host):
         flags = template(host, "")
         (host.elsewhere / "image/Containerfile").unlink()
@@ -304,6 +343,13 @@ class TestPackages:
         assert Launched(server, apt_packages=[word]).output(word) == f"{word} is installed"
         assert engine.image_ids() == before
         assert Launched(server).run(word)["exit_code"] == 127
+
+    def test_apt_packages_scripts_have_no_network(self, engine, server, word):
+        urls = f"http://{REGISTRY}/v2/ http://{PRIVATE}/debian/Packages"
+        reach = f"for url in {urls}; do curl -sfm 20 -o /dev/null $url && echo yes || echo no; done"
+        engine.serve(debs.repository(word, f"{reach} > /reached"))
+        assert engine.run("sh", "-c", reach).split() == ["yes", "yes"]
+        assert Launched(server, apt_packages=[word]).output("cat /reached").split() == ["no", "no"]
 
     def test_pip_packages_are_installed_once(self, engine, server, word):
         name, content = wheel("pebble")

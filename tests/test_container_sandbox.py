@@ -135,10 +135,10 @@ class TestRights:
     def test_engine_is_asked_for_no_capability_and_no_network(self, engine, server):
         config = host_config(engine, server)
         assert (config["NetworkMode"], config["Privileged"]) == ("none", False)
-        assert "no-new-privileges" in str(config["SecurityOpt"])
         for process in ("1", "self"):
             found = status_fields(server.output(f"cat /proc/{process}/status"))
             assert [int(found[name], 16) for name in ("CapPrm", "CapEff", "CapBnd")] == [0, 0, 0]
+            assert found["NoNewPrivs"] == "1"
 
     def test_engines_network_is_out_of_reach_even_with_a_gateway(self, host, engine):
         (engine.www / "page").write_text("engine's")
@@ -239,7 +239,10 @@ class TestLimits:
         assert 128 * MIB <= config["Memory"] == config["MemorySwap"] <= 192 * MIB
         assert 64 <= config["PidsLimit"] <= 128
         assert config["NanoCpus"] == 1e9 or config["CpuQuota"] == config["CpuPeriod"] > 0
-        assert "cgroup" in server.call("workspace_info")["limits"]["cpus"]["enforced_by"]
+        limits = server.call("workspace_info")["limits"]
+        assert all(
+            "cgroup" in limits[it]["enforced_by"] for it in ("memory", "cpus", "max_processes")
+        )
 
     @pytest.mark.only_on("podman-rootless")
     def test_engine_that_ignores_them_gets_no_credit(self, host):

@@ -1,9 +1,16 @@
 //! The image that a sandbox starts from, on the back ends that have one.
 
+#[cfg(any(feature = "containers", feature = "modal"))]
+mod containerfile;
+
 use std::path::PathBuf;
 
 use super::Settings;
 use crate::error::{Error, Result};
+#[cfg(any(feature = "containers", feature = "modal"))]
+pub(crate) use containerfile::Containerfile;
+#[cfg(feature = "containers")]
+pub(crate) use containerfile::Instruction;
 
 #[cfg(any(feature = "containers", feature = "_remote"))]
 pub(crate) const DEFAULT_PYTHON: &str = "3.13";
@@ -88,22 +95,6 @@ impl Recipe {
             _ => Err(refused("the operator has chosen the image, and so its Python; leave it out")),
         }
     }
-}
-
-/// Each of a Containerfile's, in capitals, with the rest of its line.
-#[cfg(any(feature = "containers", feature = "modal"))]
-pub(crate) fn instructions(text: &str) -> impl Iterator<Item = (String, &str)> {
-    text.lines()
-        .filter_map(|line| line.trim().split_once(char::is_whitespace))
-        .map(|(verb, rest)| (verb.to_uppercase(), rest))
-}
-
-/// Whether a Containerfile needs the files beside it.
-#[cfg(any(feature = "containers", feature = "modal"))]
-pub(crate) fn copies_files(text: &str) -> bool {
-    instructions(text).any(|(verb, rest)| {
-        (["COPY", "ADD"].contains(&verb.as_str()) || rest.contains("--mount=")) && !rest.contains("from=")
-    })
 }
 
 /// These texts become parts of URLs and of a Containerfile, so they hold nothing that means something there.

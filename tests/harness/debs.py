@@ -5,13 +5,13 @@ import hashlib
 from harness.images import archive
 
 
-def repository(name):
+def repository(name, postinst=""):
     """The one package has a command of its own name. The test image's apt looks in /debian."""
     control = (
         f"Package: {name}\nVersion: 1\nArchitecture: all\nMaintainer: Tess\nDescription: a test\n"
     )
     # What real packages do as root.
-    script = f"#!/bin/sh\nset -e\nuseradd {name}\nchown {name} /usr/bin/{name}\n"
+    script = f"#!/bin/sh\nset -e\nuseradd {name}\nchown {name} /usr/bin/{name}\n{postinst}\n"
     members = {
         "debian-binary": b"2.0\n",
         "control.tar": archive({"control": control.encode(), "postinst": script.encode()}),

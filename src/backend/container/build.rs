@@ -9,9 +9,10 @@ use futures_util::StreamExt;
 use super::context::{FILE_NAME, pack};
 use super::engine::Engine;
 use super::image::{self, Image};
+use super::{Kind, syntax};
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::Policy;
-use crate::policy::image::{copies_files, instructions};
+use crate::policy::image::Containerfile;
 use crate::progress::Progress;
 
 const REPOSITORY: &str = "localhost/tideyard";
@@ -19,11 +20,33 @@ const TAIL_LINES: usize = 5;
 const PROXY_VARIABLES: [&str; 6] =
     ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"];
 
+/// Fails a step that has a route, as under Podman's `chroot` isolation, which cannot take the network away.
+const REQUIRE_NO_NETWORK: &str = "{ { read -r heading && ! read -r route; } < /proc/net/route || \
+    { echo the engine did not take the network away from this step >&2; exit 1; }; }";
+
 struct Build {
-    text: String,
+    file: Containerfile,
     context: Vec<u8>,
-    /// Without one, the engine's default.
-    network: Option<&'static str>,
+    network: Network,
+}
+
+#[derive(Clone, Copy)]
+enum Network {
+    Default,
+    Host,
+    None,
+}
+
+impl Network {
+    /// Podman has names of its own, and reads any other as its default, which is the host's network.
+    fn mode(self, engine: Kind) -> Option<&'static str> {
+        match (self, engine) {
+            (Self::Default, _) | (Self::Host, Kind::Podman) => None,
+            (Self::Host, Kind::Docker) => Some("host"),
+            (Self::None, Kind::Docker) => Some("none"),
+            (Self::None, Kind::Podman) => Some("NetworkDisabled"),
+        }
+    }
 }
 
 /// The download reaches what the user's own apt would. The packages' scripts then run with no network.
@@ -36,16 +59,18 @@ pub(super) async fn with_packages(
     let install = format!("apt-get install -y --no-install-recommends {}", packages.join(" "));
     let step = |base: &Image, script: String, network| {
         let text = format!("FROM {}\nUSER 0\nRUN {script}\n", base.id.trim_start_matches("sha256:"));
-        Build::new(text, None, Some(network))
+        Build::new(&text, None, network)
     };
     // Official images empty apt's usual archive after every call.
     let archive = "-o Dir::Cache::Archives=/var/cache/tideyard";
     let download = format!(
         "mkdir -p /var/cache/tideyard/partial && apt-get update && {install} {archive} --download-only"
     );
-    let downloaded = step(base, download, "host")?.run(engine, progress).await?;
-    let unpack = format!("DEBIAN_FRONTEND=noninteractive {install} {archive} && rm -r /var/cache/tideyard");
-    step(&downloaded, unpack, "none")?.run(engine, progress).await
+    let downloaded = step(base, download, Network::Host)?.run(engine, progress).await?;
+    let unpack = format!(
+        "{REQUIRE_NO_NETWORK} && DEBIAN_FRONTEND=noninteractive {install} {archive} && rm -r /var/cache/tideyard"
+    );
+    step(&downloaded, unpack, Network::None)?.run(engine, progress).await
 }
 
 pub(super) async fn from_file(
@@ -55,7 +80,9 @@ pub(super) async fn from_file(
     progress: &Progress,
 ) -> Result<Image> {
     let text = crate::policy::read_text("--containerfile", file)?;
-    let directory = file.parent().filter(|_| copies_files(&text)).map(Path::to_owned);
+    let parsed = Containerfile::parse(&text);
+    syntax::check(engine, file, &parsed).await?;
+    let directory = file.parent().filter(|_| parsed.copies_files()).map(Path::to_owned);
     let untrusted = policy.untrusted();
     if directory
         .as_ref()
@@ -65,16 +92,17 @@ pub(super) async fn from_file(
             .because(format!("{} copies files that a sandbox can change into a build, which has the network", file.display()))
             .advise("move it and those files to a directory of their own, or build the image yourself and name it with --image"));
     }
-    let build = tokio::task::spawn_blocking(move || Build::new(text, directory.as_deref(), None));
+    let build =
+        tokio::task::spawn_blocking(move || Build::new(&text, directory.as_deref(), Network::Default));
     build.await.map_err(|error| ErrorCode::Internal.because(error))??.run(engine, progress).await
 }
 
 /// The images that it starts from, but for its own stages.
-fn named_bases(text: &str) -> Vec<String> {
+fn named_bases(file: &Containerfile) -> Vec<String> {
     let (mut bases, mut stages, mut arguments) = (Vec::new(), vec!["scratch"], Vec::new());
-    for (verb, rest) in instructions(text) {
-        let mut words = rest.split_whitespace().filter(|word| !word.starts_with('-'));
-        match (verb.as_str(), words.next()) {
+    for instruction in &file.instructions {
+        let mut words = instruction.arguments.iter().map(String::as_str);
+        match (instruction.verb.as_str(), words.next()) {
             ("ARG", Some(argument)) => arguments.extend(argument.split_once('=')),
             ("FROM", Some(base)) => {
                 let filled = arguments.iter().fold(base.to_owned(), |base, (name, value)| {
@@ -93,16 +121,19 @@ fn named_bases(text: &str) -> Vec<String> {
 }
 
 impl Build {
-    fn new(text: String, directory: Option<&Path>, network: Option<&'static str>) -> Result<Self> {
-        let context = pack(&text, directory).map_err(|error| Error::io("pack the build's files", error))?;
-        Ok(Self { text, context, network })
+    fn new(text: &str, directory: Option<&Path>, network: Network) -> Result<Self> {
+        let context = pack(text, directory).map_err(|error| Error::io("pack the build's files", error))?;
+        Ok(Self { file: Containerfile::parse(text), context, network })
     }
 
     async fn run(self, engine: &Engine, progress: &Progress) -> Result<Image> {
         let mut digest = blake3::Hasher::new();
         digest.update(&self.context);
+        for (_, value) in syntax::platform_arguments(&self.file) {
+            digest.update(value.as_bytes());
+        }
         // A tag may have come to name another image.
-        for base in named_bases(&self.text) {
+        for base in named_bases(&self.file) {
             digest.update(image::pulled(engine, &base, progress).await?.id.as_bytes());
         }
         let name = format!("{REPOSITORY}:{}", &digest.finalize().to_hex()[..24]);
@@ -112,11 +143,12 @@ impl Build {
     async fn submit(self, engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
         progress(format!("building the image {name}"));
 
-        let proxies: HashMap<_, _> =
-            PROXY_VARIABLES.iter().filter_map(|name| Some((*name, std::env::var(name).ok()?))).collect();
+        let proxies =
+            PROXY_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
+        let arguments: HashMap<_, _> = proxies.chain(syntax::platform_arguments(&self.file)).collect();
         let mut options =
-            BuildImageOptionsBuilder::new().dockerfile(FILE_NAME).t(name).forcerm(true).buildargs(&proxies);
-        if let Some(network) = self.network {
+            BuildImageOptionsBuilder::new().dockerfile(FILE_NAME).t(name).forcerm(true).buildargs(&arguments);
+        if let Some(network) = self.network.mode(engine.kind) {
             options = options.networkmode(network);
         }
         let mut reports =

@@ -120,6 +120,17 @@ impl Engine {
         guards
     }
 
+    /// The major and the minor number.
+    pub async fn version(&self) -> Result<(u32, u32)> {
+        let answer = self.api.version().await.map_err(|error| self.failed("ask for its version", &error))?;
+        let text = answer.version.unwrap_or_default();
+        let mut numbers = text.split(['.', '-']).map_while(|part| part.parse().ok());
+        numbers.next().zip(numbers.next()).ok_or_else(|| {
+            let name = self.kind.name();
+            ErrorCode::BackendUnavailable.because(format!("{name} gives {text:.40?} as its version"))
+        })
+    }
+
     /// Whether every container runs under the runtime that was asked for.
     pub fn has_own_runtime(&self) -> bool {
         self.service.is_some()

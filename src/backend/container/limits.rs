@@ -1,22 +1,30 @@
-//! Asks the engine for the limits, and reads back which of them it has taken.
+//! Asks the engine for the limits, and finds out from the guest which of them hold.
 //!
-//! An engine drops, with a warning at most, a limit that it has no cgroup for.
+//! An engine drops, with a warning at most, a limit that it has no cgroup for. Rootless Podman without a
+//! systemd session even goes on reporting it.
 
-use bollard::models::{ContainerCreateBody, ContainerInspectResponse, DeviceRequest, HostConfig};
+use std::io;
+use std::time::Duration;
+
+use bollard::models::{ContainerInspectResponse, HostConfig};
+use tokio::io::AsyncReadExt;
 
 use super::Kind;
 use super::engine::Engine;
 use crate::backend::Enforcement;
 use crate::error::{ErrorCode, Result};
-use crate::guest::wire::own_processes;
+use crate::guest::wire::{self, CgroupLimits, own_processes};
+use crate::link::Reader;
 use crate::policy::Policy;
 
+const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REPORT_BYTES: usize = 64;
 const BY_ENGINE: &str = "the engine's cgroup";
 
 pub(super) struct Enforced {
     pub memory: bool,
     processes: bool,
-    has_cgroup: bool,
+    cpus: bool,
 }
 
 /// Such a kernel's threads and memory are in the container's cgroup too, and it would not survive
@@ -32,12 +40,6 @@ pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
     let limits = &policy.limits;
     // Docker refuses more than there are, which would be no limit anyway.
     let cores = std::thread::available_parallelism().map_or(f64::MAX, |count| count.get() as f64);
-    let gpus = DeviceRequest {
-        count: Some(policy.gpus.count.into()),
-        capabilities: Some(vec![vec!["gpu".into()]]),
-        ..DeviceRequest::default()
-    };
-
     let (more_processes, more_memory) = if has_own_kernel(policy) { (1024, 256 << 20) } else { (0, 0) };
     let memory = limits.memory.map(|bytes| bytes as i64 + more_memory);
     HostConfig {
@@ -47,52 +49,82 @@ pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
         pids_limit: Some(
             i64::from(limits.processes) + i64::from(own_processes(one_command)) + more_processes,
         ),
-        device_requests: (policy.gpus.count > 0).then(|| vec![gpus]),
         ..HostConfig::default()
     }
 }
 
-pub(super) fn read_back(
+/// Before the start, since a container under another runtime must not run at all.
+pub(super) fn check_runtime(
     engine: &Engine,
     policy: &Policy,
-    wanted: &ContainerCreateBody,
     given: &ContainerInspectResponse,
-) -> Result<Enforced> {
-    let nothing = HostConfig::default();
-    let (wanted, given) =
-        (wanted.host_config.as_ref().unwrap_or(&nothing), given.host_config.as_ref().unwrap_or(&nothing));
-    let is_set = |limit: Option<i64>| limit.is_some_and(|limit| limit > 0);
-    let has_devices = given.device_requests.iter().any(|it| !it.is_empty())
-        || given.devices.iter().any(|it| !it.is_empty());
-    let has_runtime =
-        given.runtime == wanted.runtime || (engine.kind == Kind::Podman && engine.has_own_runtime());
-    let ignored = [
-        (
-            "--cpus",
-            wanted.nano_cpus.is_some() && !is_set(given.nano_cpus) && !is_set(given.cpu_quota),
-            "delegate the cpu controller of cgroup v2 to the user, or drop the limit",
-        ),
-        ("`gpu_count`", wanted.device_requests.is_some() && !has_devices, "use docker, or a later Podman"),
-        (
-            "--runtime",
-            wanted.runtime.is_some() && !has_runtime,
-            "unset CONTAINER_HOST, so that Tideyard can start a service with that runtime",
-        ),
-    ];
-    match ignored.into_iter().find(|(_, is_ignored, _)| *is_ignored) {
-        Some((name, _, remedy)) => Err(ErrorCode::Unsupported
-            .because(format!("this {} ignores {name}", engine.kind.name()))
-            .advise(remedy)),
-        None => {
-            let has_cgroup = is_set(given.pids_limit);
-            let has_memory = if wanted.memory.is_some() { is_set(given.memory) } else { has_cgroup };
-            Ok(Enforced {
-                memory: has_memory && !has_own_kernel(policy),
-                processes: has_cgroup && !has_own_kernel(policy),
-                has_cgroup,
-            })
-        }
+) -> Result<()> {
+    let runtime = given.host_config.as_ref().and_then(|config| config.runtime.as_ref());
+    if policy.runtime.is_none()
+        || runtime == policy.runtime.as_ref()
+        || (engine.kind == Kind::Podman && engine.has_own_runtime())
+    {
+        return Ok(());
     }
+    Err(ErrorCode::Unsupported
+        .because(format!("this {} ignores --runtime", engine.kind.name()))
+        .advise("unset CONTAINER_HOST, so that Tideyard can start a service with that runtime"))
+}
+
+/// Takes the guest's first frame, and nothing after it.
+pub(super) async fn reported(reader: &mut Reader) -> Result<CgroupLimits> {
+    let read = async {
+        let mut frame = Vec::new();
+        loop {
+            match wire::take_frame(&mut &frame[..], MAX_REPORT_BYTES) {
+                Ok(Some((_, limits))) => return Ok(limits),
+                Ok(None) => frame.push(reader.read_u8().await?),
+                Err(_) => return Err(io::Error::other("it broke the protocol")),
+            }
+        }
+    };
+    let outcome = tokio::time::timeout(REPORT_TIMEOUT, read).await.unwrap_or_else(|late| Err(late.into()));
+    outcome.map_err(|cause| {
+        ErrorCode::IsolationUnavailable
+            .because(format!("the container's guest did not answer ({cause})"))
+            .advise("nothing was run; check the engine's log, and any --guest-binary or --runtime")
+    })
+}
+
+/// A limit holds if the container's cgroup has it, or a lower one. Refuses a `--cpus` that does not hold,
+/// since the guest can enforce only the other two.
+pub(super) fn verify(
+    engine: &Engine,
+    policy: &Policy,
+    wanted: &HostConfig,
+    given: &ContainerInspectResponse,
+    found: &CgroupLimits,
+) -> Result<Enforced> {
+    let holds = |wanted: Option<i64>, found: Option<u64>| {
+        wanted.zip(found).is_some_and(|(wanted, found)| found <= wanted.unsigned_abs())
+    };
+    let (has_cgroup, has_cpus) = if has_own_kernel(policy) {
+        // That kernel hides the host's cgroups. An engine that is root's reports only what it has set.
+        let given = given.host_config.clone().filter(|_| !engine.is_rootless).unwrap_or_default();
+        let is_set = |limit: Option<i64>| limit.is_some_and(|limit| limit > 0);
+        (is_set(given.pids_limit), is_set(given.nano_cpus) || is_set(given.cpu_quota))
+    } else {
+        // One more, since the engine rounds in its own way.
+        let millicores = wanted.nano_cpus.map(|nanocores| nanocores / 1_000_000 + 1);
+        (holds(wanted.pids_limit, found.processes), holds(millicores, found.millicores))
+    };
+    if wanted.nano_cpus.is_some() && !has_cpus {
+        return Err(ErrorCode::Unsupported
+            .because(format!("this {} ignores --cpus", engine.kind.name()))
+            .advise("delegate the cpu controller of cgroup v2 to the user, or drop the limit"));
+    }
+    let has_memory =
+        if wanted.memory.is_some() { holds(wanted.memory, found.memory_bytes) } else { has_cgroup };
+    Ok(Enforced {
+        memory: has_memory && !has_own_kernel(policy),
+        processes: has_cgroup && !has_own_kernel(policy),
+        cpus: has_cpus || has_cgroup,
+    })
 }
 
 impl Enforced {
@@ -106,7 +138,7 @@ impl Enforced {
         let by = |by_engine| if by_engine { BY_ENGINE } else { "sampling by the guest" };
         Enforcement {
             memory: by(self.memory),
-            cpus: if self.has_cgroup { BY_ENGINE } else { "nothing, so a limit is refused" },
+            cpus: if self.cpus { BY_ENGINE } else { "nothing, so a limit is refused" },
             processes: by(self.processes),
         }
     }

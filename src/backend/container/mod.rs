@@ -8,17 +8,20 @@ mod build;
 mod context;
 mod credentials;
 mod engine;
+mod gpus;
 mod image;
 mod instance;
 mod limits;
 mod mounts;
 mod service;
 mod settings;
+mod syntax;
 
 use std::io;
 use std::sync::Arc;
 
 use bollard::container::LogOutput;
+use bollard::models::HostConfig;
 use bollard::query_parameters::{AttachContainerOptionsBuilder, CreateContainerOptionsBuilder};
 use futures_util::StreamExt;
 use tokio_util::io::StreamReader;
@@ -75,6 +78,8 @@ impl Kind {
     async fn start(self, Launch { policy, spec, id, one_command, .. }: Launch) -> Result<Launched> {
         let program = Program::for_policy(&policy)?;
         let engine = Engine::connect(self, &policy).await?;
+        let device_requests = gpus::requests(&engine, &policy).await?;
+        let resources = HostConfig { device_requests, ..limits::wanted(&policy, one_command) };
         // Also after `prepare`: the image may have been removed since, or its tag moved.
         let image = image::obtain(&engine, &policy, &(Arc::new(progress::announce) as Progress)).await?;
         image.check_architecture(&program)?;
@@ -83,28 +88,24 @@ impl Kind {
         let ids = settings::ids(&engine, &policy, &spec);
         let replaceable = Replaceable::among(&spec.mounts);
         let stage = Stage::set(&spec, &program, ids, policy.allow_root)?;
-        let wanted = settings::container(
-            &policy,
-            &image,
-            stage.binds(self)?,
-            ids,
-            &id,
-            limits::wanted(&policy, one_command),
-        );
+        let wanted = settings::container(&policy, &image, stage.binds(self)?, ids, &id, resources.clone());
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, policy.allow_root);
         let (engine, name) = (&container.engine, &container.name);
         let _janitor = Janitor::hire(&container, &stage.hosts_guest())?;
 
         let options = CreateContainerOptionsBuilder::new().name(name).build();
-        let created = engine.api.create_container(Some(options), wanted.clone());
+        let created = engine.api.create_container(Some(options), wanted);
         created.await.map_err(|error| engine.failed("create the container", &error))?;
         let (given, streams) = tokio::join!(engine.api.inspect_container(name, None), attach(engine, name));
         let given = given.map_err(|error| engine.failed("inspect the container", &error))?;
-        let enforced = limits::read_back(engine, &policy, &wanted, &given)?;
-        let (reader, writer) = streams?;
+        limits::check_runtime(engine, &policy, &given)?;
+        let (mut reader, writer) = streams?;
         let started = engine.api.start_container(name, None).await;
-        started.map_err(|error| settings::explain(&policy, engine.failed("start the container", &error)))?;
+        started
+            .map_err(|error| gpus::explain(engine, &policy, engine.failed("start the container", &error)))?;
+        let found = limits::reported(&mut reader).await?;
+        let enforced = limits::verify(engine, &policy, &resources, &given, &found)?;
 
         Ok(Launched {
             reader,
@@ -150,8 +151,9 @@ impl Backend for Kind {
 }
 
 async fn attach(engine: &Engine, name: &str) -> Result<(Reader, Writer)> {
-    let options =
-        AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true).build();
+    let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true);
+    // Podman looks for ctrl-p ctrl-q even without a terminal, and would hold back or swallow those bytes.
+    let options = options.detach_keys("").build();
     let attached = engine.api.attach_container(name, Some(options)).await;
     let attached = attached.map_err(|error| engine.failed("attach to the container", &error))?;
     let engine = engine.kind.name();

@@ -10,7 +10,6 @@ use super::instance::LABEL;
 use super::limits::Enforced;
 use crate::backend::guest_program::Program;
 use crate::backend::{Access, Duties, Mount, RESERVED_ID, Source, Spec, account_entries, seccomp};
-use crate::error::Error;
 use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
 use crate::policy::Policy;
 
@@ -67,7 +66,8 @@ pub(super) fn container(
         cap_drop: list(&["ALL"]),
         cap_add: list(&ROOTS_CAPABILITIES.map(|(name, _)| name)).filter(|_| policy.allow_root),
         // With SELinux's labels on, the workspace would have to be relabelled for good.
-        security_opt: list(&["no-new-privileges", "label=disable"]),
+        // The guest sets no-new-privileges: under snap's Docker, a container that starts with it cannot exec.
+        security_opt: list(&["label=disable"]),
         readonly_rootfs: Some(!policy.allow_root),
         tmpfs: Some([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777{size}"))].into()),
         shm_size: Some(policy.limits.memory.map_or(2 << 30, |bytes| bytes / 4) as i64),
@@ -127,19 +127,10 @@ pub(super) fn duties(
     Duties {
         claims,
         filter,
-        forgoes_privileges: false,
+        forgoes_privileges: true,
         host_sockets: Some(spec.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()).collect()),
         watches_memory: !enforced.memory,
         process_slack: enforced.process_slack(),
         account: policy.allow_root.then(|| Account { uid, gid, entries: entries.into() }),
-    }
-}
-
-/// Adds the remedy for a container that did not start.
-pub(super) fn explain(policy: &Policy, error: Error) -> Error {
-    match policy.gpus.count {
-        0 => error,
-        _ => error
-            .advise("`gpu_count` needs an engine that is set up for GPUs, as by NVIDIA's container toolkit"),
     }
 }

@@ -13,7 +13,7 @@ use super::messages::{
 };
 use super::retry::Tries;
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::image::{Base, DEFAULT_PYTHON, PipInstall, Recipe, copies_files};
+use crate::policy::image::{Base, Containerfile, DEFAULT_PYTHON, PipInstall, Recipe};
 use crate::policy::read_text;
 use crate::progress::Progress;
 
@@ -41,7 +41,7 @@ pub(super) fn layers(recipe: &Recipe) -> Result<Vec<Layer>> {
         }
         Base::Containerfile(file) => {
             let text = read_text("--containerfile", file)?;
-            if copies_files(&text) {
+            if Containerfile::parse(&text).copies_files() {
                 return Err(ErrorCode::Unsupported
                     .because(format!(
                         "the modal back end cannot honour a --containerfile that copies files in, as {} does",

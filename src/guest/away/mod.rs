@@ -1,5 +1,6 @@
 //! What the guest does only in a container, on another machine, or without namespaces.
 
+mod cgroup;
 mod janitor;
 pub mod mirror;
 mod reach;
@@ -21,7 +22,7 @@ pub fn run(arguments: &[OsString]) -> i32 {
     let words: Vec<&str> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
     let outcome = match words[..] {
         [name, ..] if name.rsplit('/').next() == Some("sudo") => return root::sudo(&arguments[1..]),
-        [_, ON_STDIO] => server::serve(super::sys::standard_link()),
+        [_, ON_STDIO] => cgroup::report().and_then(|()| server::serve(super::sys::standard_link())),
         [_, WARDEN] => warden::run(),
         [_, SERVE, name] => relay::serve(name),
         [_, ATTACH, name] => relay::attach(name),

@@ -1,8 +1,10 @@
 //! How a back end starts the guest's program, and what that prints outside the stream.
 
+use super::codec::{Wire, wire};
+
 /// The descriptor on which the guest finds its stream.
 pub const LINK_FD: i32 = 3;
-/// With this argument, it finds it on stdin and stdout.
+/// With this argument, it finds it on stdin and stdout, where it first writes a frame of [`CgroupLimits`].
 pub const ON_STDIO: &str = "--stdio";
 /// With this and a name, it outlives the host's connections, each of which is a run with [`ATTACH`].
 pub const SERVE: &str = "--serve";
@@ -23,6 +25,15 @@ pub const GUEST_PATH: &str = "/.tideyard/guest";
 pub const SUDO_DIRECTORY: &str = "/usr/local/bin";
 /// The user's uid and gid, and the directories whose files must be theirs even if root made them. NUL ends each.
 pub const OWNED_LIST: &str = "/.tideyard/owned";
+
+wire! {
+    /// The lowest of each that the guest's cgroup and its visible ancestors have.
+    struct CgroupLimits {
+        memory_bytes: Option<u64>,
+        processes: Option<u64>,
+        millicores: Option<u64>,
+    }
+}
 
 pub mod reach {
     pub const CONNECTED: &str = "connected";
