@@ -12,10 +12,9 @@ jobs:
   build:
     strategy:
       matrix:
-        # The oldest runners, since a binary needs a C library as new as the one that it was built with.
         include:
-          - { runner: ubuntu-22.04, target: x86_64-unknown-linux-gnu }
-          - { runner: ubuntu-22.04-arm, target: aarch64-unknown-linux-gnu }
+          - { runner: ubuntu-24.04, target: x86_64-unknown-linux-gnu }
+          - { runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-gnu }
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
     env:
@@ -26,9 +25,17 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: cargo build --release --locked
+      - name: Build
+        # A binary needs a C library as new as the one that it was built with. This image has glibc 2.35.
+        run: |
+          docker run --rm --user "$(id -u):$(id -g)" --volume "$PWD:/source" --workdir /source \
+            --volume "$(rustc --print sysroot):/rust:ro" --env PATH=/rust/bin:/usr/bin:/bin \
+            --env CARGO_HOME=/tmp/cargo buildpack-deps:jammy cargo build --release --locked
       - name: Run a command in a sandbox
-        run: test "$(target/release/tideyard run --workspace docs -- echo ran)" = ran
+        run: |
+          target/release/tideyard doctor --print-apparmor | sudo tee /etc/apparmor.d/tideyard
+          sudo apparmor_parser --replace /etc/apparmor.d/tideyard
+          test "$(target/release/tideyard run --workspace docs -- echo ran)" = ran
       - name: Pack
         run: |
           mkdir "$NAME"

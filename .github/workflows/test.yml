@@ -33,10 +33,17 @@ jobs:
       - uses: actions/setup-node@v5
         with:
           node-version: 22
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
       - name: Allow user namespaces on this runner
         run: echo 0 > /proc/sys/kernel/apparmor_restrict_unprivileged_userns
-      - name: Install the system packages
-        run: source scripts/setup.sh && install_system_packages
+      - name: Delegate the cgroup controllers
+        run: scripts/delegate-cgroups
+      - name: Install what the tests need
+        # The runner sets CI=true, so whatever cannot be installed fails here and is not skipped later.
+        run: source scripts/setup.sh && set_up
       - name: Run the tests
         # With CI=true a skip is a failure, and a runner's kernel lacks the newest Landlock.
         run: CI=false scripts/test
