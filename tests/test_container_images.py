@@ -286,17 +286,23 @@ class TestContainerfile:
             f"{base}RUN --network=none true": "`RUN --network`",
             f"{base}COPY --chown=1 --chmod=600 a /a": "`COPY --chmod`",
             f"{base}ONBUILD COPY --exclude=*.key . /": "`COPY --exclude`",
-            f"{base}ADD http://{PRIVATE}/a.git#main /a": "`ADD` of a git repository",
             f"# syntax=localhost/frontend\n{base}": "`# syntax=localhost/frontend`",
         }.items():
             message = refusal(host, *template(host, text))
             assert (name in message, "BuildKit" in message) == (True, True), message
+
+    def test_repository_is_not_downloaded_as_a_file(self, host, engine, base):
+        engine.serve({"/a.git": b"a page"})
+        flags = template(host, f"{base}ADD http://{PRIVATE}/a.git#main /a\n")
+        assert "`ADD` of a git repository" in refusal(host, *flags)
 
     @podman
     def test_podman_builds_with_the_flags_that_it_has(self, host, base):
         host.write(host.elsewhere / "image/a", "")
         lines = "COPY --chmod=604 a /a\nRUN --mount=type=tmpfs,target=/t stat -c %a /a > /mode\n"
         assert host.inside(["cat", "/mode"], *template(host, base + lines)).ok() == "604"
+        for line in "RUN --network=none true", "COPY --exclude=a . /", "ADD --checksum=a a /":
+            assert "only supports" in refusal(host, *template(host, base + line))
 
     def test_plain_syntax_is_built_and_knows_its_platform(self, host, base):
         lines = "ARG TARGETARCH\nRUN echo $TARGETARCH $((1 << 4)) '<<EOF' --mount=a > /made\n"

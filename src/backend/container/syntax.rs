@@ -1,8 +1,8 @@
 //! Refuses, by name, Containerfile syntax that the engine's builder would get wrong.
 //!
-//! Docker's API builds with the legacy builder; BuildKit would need a gRPC session with us. From Docker 23
-//! on, that builder parses BuildKit's syntax and drops some of it: a heredoc gives an empty file, and
-//! `--exclude` excludes nothing. Podman's builder fails on a flag that it lacks.
+//! Docker's API builds with the legacy builder; BuildKit would need a gRPC session with us. Recent versions
+//! of that builder parse BuildKit's syntax and drop some of it, so that a heredoc gives an empty file.
+//! Podman's builder fails on a flag that it lacks.
 
 use std::path::Path;
 
@@ -15,16 +15,13 @@ use crate::policy::image::{Containerfile, Instruction};
 const LEGACY_FLAGS: [&str; 3] = ["--chown", "--from", "--link"];
 const STANDARD_FRONTENDS: [&str; 2] = ["docker/dockerfile", "docker/dockerfile-upstream"];
 const PODMAN_WITH_HEREDOCS: (u32, u32) = (4, 8);
+/// Earlier ones download the address as a file, as the legacy builder does.
+const PODMAN_WITH_GIT_SOURCES: (u32, u32) = (5, 3);
 
 pub(super) async fn check(engine: &Engine, path: &Path, file: &Containerfile) -> Result<()> {
-    let heredoc = file.instructions.iter().find(|it| it.has_heredoc);
-    let lacking = match (engine.kind, heredoc) {
-        (Kind::Docker, _) => file.instructions.iter().find_map(|it| Some(on_line(it, &needs_buildkit(it)?))),
-        (Kind::Podman, Some(it)) if engine.version().await? < PODMAN_WITH_HEREDOCS => {
-            Some(on_line(it, "a heredoc"))
-        }
-        (Kind::Podman, _) => None,
-    };
+    let podman = if engine.kind == Kind::Podman { Some(engine.version().await?) } else { None };
+    let lacking = (file.instructions.iter())
+        .find_map(|it| Some(format!("{} on line {}", unsupported(it, podman)?, it.line)));
     let frontend = file.syntax.as_deref().filter(|name| !is_standard_frontend(name));
     let Some(what) = frontend.map(|name| format!("`# syntax={name:.100}`")).or(lacking) else {
         return Ok(());
@@ -35,25 +32,27 @@ pub(super) async fn check(engine: &Engine, path: &Path, file: &Containerfile) ->
         .advise("do without it, or build the image with BuildKit and name it with --image"))
 }
 
-fn on_line(instruction: &Instruction, what: &str) -> String {
-    format!("{what} on line {}", instruction.line)
-}
-
-fn needs_buildkit(Instruction { verb, flags, arguments, has_heredoc, .. }: &Instruction) -> Option<String> {
-    let mut names = flags.iter().filter_map(|flag| flag.split('=').next());
-    let is_repository = |source: &String| {
-        let address = source.trim_matches(['[', '"', ',']).split(['#', '?']).next().unwrap_or_default();
-        ["git@", "git://", "ssh://"].iter().any(|start| address.starts_with(start))
-            || (address.contains("://") && address.ends_with(".git"))
-    };
+/// `podman` is its version, or `None` for Docker.
+fn unsupported(instruction: &Instruction, podman: Option<(u32, u32)>) -> Option<String> {
+    let Instruction { verb, flags, arguments, has_heredoc, .. } = instruction;
+    let lacks = |since| podman.is_none_or(|version| version < since);
     match verb.as_str() {
-        _ if *has_heredoc => Some("a heredoc".into()),
-        "ADD" if arguments.iter().any(is_repository) => Some("`ADD` of a git repository".into()),
-        "ADD" | "COPY" | "RUN" => {
+        _ if *has_heredoc && lacks(PODMAN_WITH_HEREDOCS) => Some("a heredoc".into()),
+        "ADD" if arguments.iter().any(|it| is_repository(it)) && lacks(PODMAN_WITH_GIT_SOURCES) => {
+            Some("`ADD` of a git repository".into())
+        }
+        "ADD" | "COPY" | "RUN" if podman.is_none() => {
+            let mut names = flags.iter().filter_map(|flag| flag.split('=').next());
             names.find(|name| !LEGACY_FLAGS.contains(name)).map(|name| format!("`{verb} {name:.40}`"))
         }
         _ => None,
     }
+}
+
+fn is_repository(source: &str) -> bool {
+    let address = source.trim_matches(['[', '"', ',']).split(['#', '?']).next().unwrap_or_default();
+    ["git@", "git://", "ssh://"].iter().any(|start| address.starts_with(start))
+        || (address.contains("://") && address.ends_with(".git"))
 }
 
 fn is_standard_frontend(name: &str) -> bool {
