@@ -27,8 +27,10 @@ class SnapDocker(EngineProxy):
     def create(self, config):
         self.has_flag = any(it.startswith("no-new-privileges") for it in config["SecurityOpt"])
 
-    def refuse_start(self):
-        return self.has_flag and "exec /.tideyard/guest: operation not permitted"
+    def refuse(self, action):
+        return (
+            action == "start" and self.has_flag and "exec /.tideyard/guest: operation not permitted"
+        )
 
 
 @docker
@@ -76,7 +78,7 @@ class TestLimitsThatAreOnlyReported:
 
 
 class PodmanWithTwoGpus(EngineProxy):
-    """From 5.4 on it takes requests for CDI devices alone, and resolves them at the start."""
+    """From 5.4 on it takes requests for CDI devices alone, and resolves them at the attach."""
 
     def version(self, answer):
         answer["Version"] = "5.4.0"
@@ -94,8 +96,10 @@ class PodmanWithTwoGpus(EngineProxy):
     def inspect(self, config):
         config["Devices"] = []
 
-    def refuse_start(self):
-        return self.unknown and f"unresolvable CDI devices {', '.join(self.unknown)}"
+    def refuse(self, action):
+        if action == "attach" and self.unknown:
+            return f"unresolvable CDI devices {', '.join(self.unknown)}"
+        return None
 
 
 @podman

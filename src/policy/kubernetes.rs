@@ -28,7 +28,7 @@ pub(crate) struct Kubernetes {
     /// A Secret in the namespace with which nodes pull the image (repeatable)
     #[arg(long = "k8s-pull-secret", value_name = "NAME", value_parser = secret)]
     pub pull_secrets: Vec<String>,
-    /// How long a pod may be without a node, or fail to start; a pull does not count [default: 30]
+    /// How long a pod may lack a node, fail to pull or start, or wait for its NetworkPolicy [default: 30]
     #[arg(long = "k8s-start-timeout", value_name = "SECS", value_parser = units::time_limit)]
     pub start_timeout: Option<Duration>,
     /// The cluster deletes the pods if it hears nothing of Tideyard for this long [default: 90]

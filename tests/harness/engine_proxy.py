@@ -37,8 +37,8 @@ class EngineProxy(contextlib.ExitStack):
     def version(self, answer):
         """May change the engine's description of itself."""
 
-    def refuse_start(self):
-        """Returns why the container cannot start, or None."""
+    def refuse(self, action):
+        """Returns why a call such as `start` fails, or None."""
 
     def feed(self, client, engine):
         """Carries an attached container's input."""
@@ -61,7 +61,7 @@ class EngineProxy(contextlib.ExitStack):
             length = int(headers.get("content-length", 0))
             body = io.BufferedReader(stream).read(length) if length else b""
             action = re.sub(r"\?.*", "", target).rpartition("/")[2]
-            if action == "start" and (reason := self.refuse_start()):
+            if reason := self.refuse(action):
                 return _answer(client, 500, {"message": reason})
             if "/containers/create" in target:
                 self.create((wanted := json.loads(body))["HostConfig"])

@@ -100,10 +100,11 @@ impl Kind {
         let (given, streams) = tokio::join!(engine.api.inspect_container(name, None), attach(engine, name));
         let given = given.map_err(|error| engine.failed("inspect the container", &error))?;
         limits::check_runtime(engine, &policy, &given)?;
-        let (mut reader, writer) = streams?;
+        // Podman sets up a container's devices when it is attached to, and Docker when it starts.
+        let explain = |error| gpus::explain(engine, &policy, error);
+        let (mut reader, writer) = streams.map_err(explain)?;
         let started = engine.api.start_container(name, None).await;
-        started
-            .map_err(|error| gpus::explain(engine, &policy, engine.failed("start the container", &error)))?;
+        started.map_err(|error| explain(engine.failed("start the container", &error)))?;
         let found = limits::reported(&mut reader).await?;
         let enforced = limits::verify(engine, &policy, &resources, &given, &found)?;
 

@@ -49,7 +49,7 @@ impl PolicyBuilder {
         })
     }
 
-    /// How long a pod may be without a node, or fail to start.
+    /// How long a pod may lack a node, fail to pull or start, or wait for its NetworkPolicy.
     pub fn k8s_start_timeout(self, time: Duration) -> Self {
         let checked = units::time_limit(&time.as_secs_f64().to_string());
         self.with_checked(format!("k8s_start_timeout({time:?})"), checked, |it, time| {
