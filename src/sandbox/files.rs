@@ -7,6 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::Sandbox;
+use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result, describe};
 use crate::guest::wire::{self, CHUNK, Entry, FileOperation, Outcome, Request, Stage, ToHost, Wire};
 use crate::link::Channel;
@@ -73,7 +74,8 @@ impl Sandbox {
         .await
     }
 
-    /// Replaces a file in one step, keeping its mode, or makes it and its parents.
+    /// Replaces a file in one step, or makes it and its parents. It keeps its owner, mode, ACL and extended
+    /// attributes. Other hard links to it keep the old contents, and a warning says so.
     pub async fn write_file(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()> {
         let _turn = self.0.writing.lock().await;
         self.replace(path.as_ref(), contents.as_ref()).await
@@ -94,7 +96,15 @@ impl Sandbox {
         if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(self.file_error("write", &self.resolve(path), Stage::FileOperation, libc::EISDIR));
         }
-        self.perform("write", path, |path| FileOperation::Write { path }, Some(contents), 0).await.map(drop)
+        let (write, limit) = (|path| FileOperation::Write { path }, wire::SPLIT_LINK.len() as u64);
+        if self.perform("write", path, write, Some(contents), limit).await?.0 == wire::SPLIT_LINK {
+            let warning = format!(
+                "{} had other hard links, which keep the old contents; to change them all, write to it with a command",
+                normalize(&self.resolve(path)).display()
+            );
+            self.notices().add(WarningKind::Files, &warning);
+        }
+        Ok(())
     }
 
     pub(crate) async fn list(&self, path: &Path, depth: u32, limit: u32) -> Result<Vec<Entry>> {

@@ -1,16 +1,24 @@
 //! Replaces a file so that a reader, or a crash, sees either all of the old one or all of the new.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::{sys, temporary_directory};
+use super::{attributes, sys, temporary_directory};
 
-/// Makes `path` hold what `fill` writes, keeping its mode. It writes through links, makes missing
-/// parents, and refuses where writing in place would be refused.
-pub fn replace<T>(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<T>) -> io::Result<T> {
+pub struct Replaced<T> {
+    pub value: T,
+    /// The file had other names, which still lead to the old contents.
+    pub split_link: bool,
+}
+
+/// Makes `path` hold what `fill` writes, keeping its owner, mode and attributes. Where a new file could not
+/// have those, the old one is overwritten, once all of the contents are here.
+///
+/// It writes through links, makes missing parents, and refuses where writing in place would be refused.
+pub fn replace<T>(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<T>) -> io::Result<Replaced<T>> {
     let path = follow_links(path)?;
     let directory = path.parent().ok_or(io::Error::from_raw_os_error(sys::EISDIR))?;
     let old = fs::metadata(&path).ok();
@@ -27,15 +35,15 @@ pub fn replace<T>(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<T>) ->
     let temporary = directory.join(format!(".tideyard-{}-{nonce:x}", std::process::id()));
 
     // An unnamed file leaves nothing behind if we are killed, but not every file system has them.
-    let unnamed = OpenOptions::new().write(true).custom_flags(sys::O_TMPFILE).open(directory);
+    let unnamed = OpenOptions::new().read(true).write(true).custom_flags(sys::O_TMPFILE).open(directory);
     let (mut file, named) = match unnamed.or_else(|_| File::create_new(&temporary)) {
         Ok(file) => (file, temporary.exists()),
         Err(_) if old.is_some() => return overwrite(&path, fill),
         Err(error) => return Err(error),
     };
     let result = fill(&mut file).and_then(|value| {
-        if let Some(old) = old {
-            file.set_permissions(without_set_id(old.permissions()))?;
+        if old.as_ref().is_some_and(|old| attributes::copy(&path, old, &file).is_err()) {
+            return copy_over(&mut file, &path).map(|()| Replaced { value, split_link: false });
         }
         if !named {
             sys::name_file(&file, &temporary)?;
@@ -43,34 +51,34 @@ pub fn replace<T>(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<T>) ->
         match fs::rename(&temporary, &path) {
             // The file is a mount of its own.
             Err(error) if error.raw_os_error() == Some(sys::EBUSY) => {
-                copy_over(&mut File::open(&temporary)?, &path)?
+                copy_over(&mut file, &path).map(|()| Replaced { value, split_link: false })
             }
-            other => other?,
+            other => other.map(|()| Replaced { value, split_link: old.is_some_and(|old| old.nlink() > 1) }),
         }
-        Ok(value)
     });
     let _ = fs::remove_file(&temporary);
     result
 }
 
 /// For a writable file in a directory that is not: the old contents stay until the new are all here.
-fn overwrite<T>(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<T>) -> io::Result<T> {
+fn overwrite<T>(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<T>) -> io::Result<Replaced<T>> {
     let mut staged =
         OpenOptions::new().read(true).write(true).custom_flags(sys::O_TMPFILE).open(temporary_directory())?;
     let value = fill(&mut staged)?;
-    io::Seek::rewind(&mut staged)?;
-    copy_over(&mut staged, path)?;
-    Ok(value)
+    copy_over(&mut staged, path).map(|()| Replaced { value, split_link: false })
 }
 
+/// What makes the file longer is written first, so that a full disk leaves it as it was.
 fn copy_over(source: &mut File, path: &Path) -> io::Result<()> {
-    io::copy(source, &mut File::create(path)?).map(drop)
-}
-
-/// The kernel drops these bits too when a file is written.
-fn without_set_id(permissions: fs::Permissions) -> fs::Permissions {
-    use std::os::unix::fs::PermissionsExt;
-    fs::Permissions::from_mode(permissions.mode() & 0o777)
+    let mut target = OpenOptions::new().write(true).open(path)?;
+    let (old, new) = (target.metadata()?.len(), source.metadata()?.len());
+    let mut copy = |from: u64, to: u64| {
+        source.seek(SeekFrom::Start(from))?;
+        target.seek(SeekFrom::Start(from))?;
+        io::copy(&mut Read::take(&mut *source, to.saturating_sub(from)), &mut target)
+    };
+    let copied = copy(old, new).and_then(|_| copy(0, old.min(new)));
+    target.set_len(if copied.is_ok() { new } else { old }).and(copied.map(drop))
 }
 
 /// Like `canonicalize`, but the last link may dangle and directories may be missing.
@@ -91,5 +99,5 @@ pub fn seed(path: &Path, contents: &[u8]) -> io::Result<()> {
         Ok(old) if old.len() == contents.len() as u64 && fs::read(path)? == contents => return Ok(()),
         _ => {}
     }
-    replace(path, |file| file.write_all(contents))
+    replace(path, |file| file.write_all(contents)).map(drop)
 }

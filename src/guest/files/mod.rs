@@ -1,6 +1,7 @@
 //! File operations. Each runs in a fork with a command's rights, so the kernel confines it.
 
 pub mod atomic_file;
+mod attributes;
 mod processes;
 mod save;
 mod status;
@@ -63,7 +64,11 @@ fn perform(operation: FileOperation, input: File, mut output: File) -> Result<u6
         FileOperation::Write { path } => {
             require_regular_or_missing(&path)?;
             let mut input = BufReader::with_capacity(CHUNK, input);
-            Ok(atomic_file::replace(&path, |file| wire::copy_chunks(&mut input, file))?)
+            let replaced = atomic_file::replace(&path, |file| wire::copy_chunks(&mut input, file))?;
+            if replaced.split_link {
+                output.write_all(wire::SPLIT_LINK)?;
+            }
+            Ok(replaced.value)
         }
         FileOperation::List { path, depth, limit } => Ok(list(&path, depth, limit, &mut output)?),
         FileOperation::MakeDirectory { path, parents: true } => Ok(fs::create_dir_all(path).map(|()| 0)?),

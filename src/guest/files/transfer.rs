@@ -69,7 +69,7 @@ pub fn unpack(root: &Path, input: &mut impl Read) -> io::Result<u64> {
                 {
                     fs::remove_file(&path)?;
                 }
-                size += atomic_file::replace(&path, |file| wire::copy_chunks(input, file))?;
+                size += atomic_file::replace(&path, |file| wire::copy_chunks(input, file))?.value;
                 fs::set_permissions(&path, Permissions::from_mode(mode))?;
             }
             Node::Symlink { target } => {

@@ -1,5 +1,6 @@
 //! Access to files, their attributes, their file systems, and changes to them.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_int};
 use std::fs::File;
 use std::io;
@@ -60,19 +61,54 @@ pub fn used_bytes(path: &CStr) -> u64 {
     if kind == TMPFS { used } else { 0 }
 }
 
-/// The value of an extended attribute, or without a name all names, each ended by NUL. Empty on failure.
-pub fn attribute(path: &Path, name: Option<&CStr>) -> Vec<u8> {
-    let Ok(path) = c_path(path) else { return Vec::new() };
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Path(&'a Path),
+    File(&'a File),
+}
+
+/// The value of an extended attribute, or without a name all names, each ended by NUL.
+fn read_attribute(subject: Subject<'_>, name: Option<&CStr>) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(MAX_ATTRIBUTE);
+    let (to, room) = (bytes.as_mut_ptr(), MAX_ATTRIBUTE);
     // SAFETY: the strings outlive the call, which fills as many bytes as it returns, up to the capacity.
     unsafe {
-        let length = match name {
-            Some(name) => c::getxattr(path.as_ptr(), name.as_ptr(), bytes.as_mut_ptr(), MAX_ATTRIBUTE),
-            None => c::listxattr(path.as_ptr(), bytes.as_mut_ptr(), MAX_ATTRIBUTE),
+        let length = match (subject, name) {
+            (Subject::Path(path), Some(name)) => c::getxattr(c_path(path)?.as_ptr(), name.as_ptr(), to, room),
+            (Subject::Path(path), None) => c::listxattr(c_path(path)?.as_ptr(), to, room),
+            (Subject::File(file), Some(name)) => c::fgetxattr(file.as_raw_fd(), name.as_ptr(), to, room),
+            (Subject::File(file), None) => c::flistxattr(file.as_raw_fd(), to, room),
         };
-        bytes.set_len(length.max(0) as usize);
+        bytes.set_len(check(length as c_int)? as usize);
     }
-    bytes
+    Ok(bytes)
+}
+
+/// Like [`read_attribute`], and empty on failure.
+pub fn attribute(path: &Path, name: Option<&CStr>) -> Vec<u8> {
+    read_attribute(Subject::Path(path), name).unwrap_or_default()
+}
+
+/// All extended attributes, ACLs among them, by name.
+pub fn attributes(subject: Subject<'_>) -> io::Result<BTreeMap<CString, Vec<u8>>> {
+    let names = match read_attribute(subject, None) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => Vec::new(),
+        other => other?,
+    };
+    let names = names.split_inclusive(|byte| *byte == 0).filter_map(|it| CStr::from_bytes_with_nul(it).ok());
+    names.map(|name| Ok((name.into(), read_attribute(subject, Some(name))?))).collect()
+}
+
+/// Sets an extended attribute, or without a value removes it.
+pub fn change_attribute(file: &File, name: &CStr, value: Option<&[u8]>) -> io::Result<()> {
+    // SAFETY: the C string outlives the call, and the value is as long as we say.
+    check(unsafe {
+        match value {
+            Some(value) => c::fsetxattr(file.as_raw_fd(), name.as_ptr(), value.as_ptr(), value.len(), 0),
+            None => c::fremovexattr(file.as_raw_fd(), name.as_ptr()),
+        }
+    })
+    .map(drop)
 }
 
 pub fn set_attribute(path: &Path, name: &CStr, value: &[u8], flags: i32) -> io::Result<()> {

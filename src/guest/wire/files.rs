@@ -7,6 +7,9 @@ use super::codec::{Wire, wire};
 /// The longest record that an operation sends. Records are frames of channel 0.
 pub const MAX_RECORD: usize = 256 * 1024;
 
+/// What [`FileOperation::Write`] sends if the file had other hard links, which keep the old contents.
+pub const SPLIT_LINK: &[u8] = b"split";
+
 /// Names and values that stay with a file, as its extended attributes under `user.e2b.`.
 pub type Labels = Vec<(String, String)>;
 
