@@ -12,7 +12,7 @@ use super::reply::Outlet;
 use super::rpc::Answer;
 use super::user::User;
 use super::warnings::{self, Listener};
-use crate::e2b_wire::connect::{self, Code};
+use crate::e2b_wire::connect::{self, Code, Failure};
 use crate::e2b_wire::process::{self as wire, End, Info, Input, Output, Selector, Size, Start, Update};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{Attach, Program, Spawn, Stream, Terminal, TerminalSize, ToGuest};
@@ -42,6 +42,7 @@ pub struct Command {
 
 pub struct Reader {
     pid: u32,
+    sender: Sender,
     frames: mpsc::Receiver<(Bytes, bool)>,
 }
 
@@ -118,7 +119,7 @@ pub async fn start(
         let enforce_timeout = async {
             if let Some(timeout) = timeout {
                 tokio::select! {
-                    () = hosted.runs_for(timeout) => command.sender.stop(Duration::ZERO),
+                    () = hosted.runs_for(timeout) => command.sender.expire(Duration::ZERO),
                     () = command.ended.cancelled() => {}
                 }
             }
@@ -163,7 +164,7 @@ impl Command {
         let mut readers = lock(&self.readers);
         readers.retain(|reader| !reader.is_closed());
         readers.push(sender);
-        Reader { pid: self.info.pid, frames }
+        Reader { pid: self.info.pid, sender: self.sender.clone(), frames }
     }
 
     fn retire(self: &Arc<Self>, table: &Table) {
@@ -289,6 +290,15 @@ impl Command {
 }
 
 impl Reader {
+    /// Fails when the time that the command was started with is up, unless it has ended by then.
+    pub fn deadline<F: Future<Output = Failure>>(&self, of_call: F) -> impl Future<Output = Failure> + use<F> {
+        let sender = self.sender.clone();
+        async move {
+            let failure = of_call.await;
+            if sender.has_ended_in_time().await { std::future::pending().await } else { failure }
+        }
+    }
+
     pub async fn copy_to(mut self, outlet: Outlet) -> Answer<()> {
         outlet.send(connect::message(&update(wire::Event::Start { pid: self.pid }))).await;
         while let Some((frame, is_last)) = self.frames.recv().await {

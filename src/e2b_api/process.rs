@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::commands::{self, Reader, update};
+use super::commands::{self, update};
 use super::hosted::Hosted;
 use super::rpc::{Answer, Call, framed, unary, unknown};
 use super::user::User;
@@ -15,11 +15,13 @@ pub async fn serve(hosted: Arc<Hosted>, method: &str, mut call: Call) -> Answer 
         "Start" => {
             let (start, user) = (call.only().await?, User::of_call(&call.headers)?);
             let reader = commands::start(hosted, start, user, call.timeout).await?;
-            follow(call, reader)
+            let deadline = reader.deadline(call.deadline());
+            call.stream_until(deadline, &update(Event::Keepalive(Empty {})), |outlet| reader.copy_to(outlet))
         }
         "Connect" => {
             let target: Target = call.only().await?;
-            follow(call, hosted.commands.find(target.process.as_ref())?.read())
+            let reader = hosted.commands.find(target.process.as_ref())?.read();
+            call.stream(&update(Event::Keepalive(Empty {})), |outlet| reader.copy_to(outlet))
         }
         "List" => call.whole::<Empty>().await.and_then(|_| unary(List { processes: hosted.commands.list() })),
         "StreamInput" => tokio::select! {
@@ -47,10 +49,6 @@ pub async fn serve(hosted: Arc<Hosted>, method: &str, mut call: Call) -> Answer 
         }
         _ => Err(unknown(method)),
     }
-}
-
-fn follow(call: Call, reader: Reader) -> Answer {
-    call.stream(&update(Event::Keepalive(Empty {})), |outlet| reader.copy_to(outlet))
 }
 
 async fn stream_input(hosted: &Hosted, mut call: Call) -> Answer<()> {

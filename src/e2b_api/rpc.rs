@@ -130,10 +130,24 @@ impl Call {
     where
         F: Future<Output = Answer<()>> + Send + 'static,
     {
+        let deadline = self.deadline();
+        self.stream_until(deadline, keepalive, produce)
+    }
+
+    /// The same, with another deadline than the call's own.
+    pub fn stream_until<F>(
+        self,
+        deadline: impl Future<Output = Failure> + Send + 'static,
+        keepalive: &impl Serialize,
+        produce: impl FnOnce(Outlet) -> F,
+    ) -> Answer
+    where
+        F: Future<Output = Answer<()>> + Send + 'static,
+    {
         let seconds = text(&self.headers, header::KEEPALIVE).and_then(|it| it.parse::<u16>().ok());
         let pause =
             seconds.filter(|it| *it > 0).map_or(DEFAULT_KEEPALIVE, |it| Duration::from_secs(it.into()));
-        let (keepalive, deadline) = (connect::message(keepalive), self.deadline());
+        let keepalive = connect::message(keepalive);
         Ok(framed(produced(|outlet| {
             let work = produce(outlet.clone());
             async move {

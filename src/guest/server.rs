@@ -89,11 +89,11 @@ fn untouched_buffer() -> Vec<u8> {
 impl Server {
     fn turn(&mut self) -> io::Result<bool> {
         let (link_ready, children_ended) = self.wait()?;
-        if link_ready && !self.receive()? {
-            return Ok(false);
-        }
         if children_ended {
             self.collect_children();
+        }
+        if link_ready && !self.receive()? {
+            return Ok(false);
         }
         self.sweep_orphans();
         if self.commands().next().is_some() {
@@ -211,6 +211,12 @@ impl Server {
                     self.send(channel, &ToHost::Closed);
                 }
             },
+            ToGuest::Expire { grace_ms } => {
+                let send = &mut |message: &ToHost| wire::put_frame(channel, message, &mut self.unsent);
+                if let Some(task) = self.tasks.get_mut(&channel) {
+                    task.expire(grace_ms, &mut self.buffer, send);
+                }
+            }
             ToGuest::Shutdown => {
                 (self.shutting_down, self.defaults) = (true, None);
                 self.stirred.extend(self.tasks.keys());
@@ -285,6 +291,7 @@ impl Server {
             Request::Probe { file, variables, port } => proof::probe(&file, &variables, port, defaults()?),
             Request::Mirror { .. } if IS_LEAN => Err(io::ErrorKind::Unsupported.into()),
             Request::Mirror { root, step } => defaults().and_then(|_| mirror::start(root, step)),
+            Request::Ping => Ok(Task::default()),
             Request::Connect { port } => Task::for_socket(sockets::connect(port)?),
             Request::Accept { port } => {
                 Task::for_listener(self.listeners.get(&port).ok_or(io::ErrorKind::NotFound)?)

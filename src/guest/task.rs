@@ -199,6 +199,19 @@ impl Task {
         }
     }
 
+    /// Stops a command that is out of time. Only the guest can tell: the host may have been suspended, or
+    /// may not yet have taken the output that comes before the report of the end.
+    pub fn expire(&mut self, grace_ms: u32, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) {
+        self.read_reports(buffer, send);
+        let is_running = |leader| !tree::find(leader).is_some_and(|it| it.is_zombie);
+        if self.helper.is_some() && self.leader.is_some_and(is_running) {
+            send(&ToHost::TimedOut);
+            self.handle(ToGuest::Stop { grace_ms });
+        } else {
+            send(&ToHost::InTime);
+        }
+    }
+
     /// Whether the command has ended, and that is yet to be reported.
     pub fn is_ending(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> bool {
         self.read_reports(buffer, send);

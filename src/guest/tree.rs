@@ -16,6 +16,8 @@ pub struct Process {
     pub group: i32,
     pub threads: u64,
     pub resident_pages: u64,
+    /// It has exited, and waits to be collected.
+    pub is_zombie: bool,
 }
 
 #[derive(Default)]
@@ -107,6 +109,8 @@ fn parse(pid: i32, stat: &[u8]) -> Option<Process> {
         group: fields.get(2)?.parse().ok()?,
         threads: fields.get(17)?.parse().ok()?,
         resident_pages: fields.get(21)?.parse().ok()?,
+        // Its first thread shows this state also while the others go on.
+        is_zombie: fields[0] == "Z" && matches!(fields[17], "0" | "1"),
     })
 }
 

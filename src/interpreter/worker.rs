@@ -159,9 +159,14 @@ impl Worker {
         let (mut killed, (flood, flooded)) = (None, oneshot::channel());
         let supervise = async {
             // A request is never left half written, so an interpreter that reads none is killed.
+            let overrun = async {
+                sleep(timeout.unwrap_or_default()).await;
+                // The cell may have ended while we were suspended or busy.
+                sender.catch_up().await;
+            };
             let limit = async {
                 killed = Some(tokio::select! {
-                    () = sleep(timeout.unwrap_or_default()), if timeout.is_some() => Killed::Timeout,
+                    () = overrun, if timeout.is_some() => Killed::Timeout,
                     Ok(()) = flooded => Killed::OutputLimit,
                     _ = audience.interrupted.wait_for(|it| *it) => Killed::Stopped,
                 });

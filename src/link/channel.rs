@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::Link;
+use super::time_limit::TimeLimit;
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{Blob, CHUNK, ToGuest, ToHost, WINDOW};
 
@@ -19,9 +20,10 @@ pub(crate) struct Channel {
 
 #[derive(Clone)]
 pub(crate) struct Sender {
-    link: Link,
+    pub(super) link: Link,
     id: u32,
     credit: Arc<Semaphore>,
+    pub(super) time_limit: TimeLimit,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -37,9 +39,10 @@ impl Channel {
         link: Link,
         id: u32,
         credit: Arc<Semaphore>,
+        time_limit: TimeLimit,
         events: mpsc::UnboundedReceiver<ToHost>,
     ) -> Self {
-        Self { sender: Sender { link, id, credit }, events, consumed: 0 }
+        Self { sender: Sender { link, id, credit, time_limit }, events, consumed: 0 }
     }
 
     pub fn sender(&self) -> Sender {

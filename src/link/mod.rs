@@ -5,6 +5,7 @@
 //! without bound.
 
 mod channel;
+mod time_limit;
 
 use std::collections::HashMap;
 use std::io;
@@ -20,6 +21,7 @@ use crate::guest::wire::{
 };
 use crate::sync::lock;
 pub(crate) use channel::{Channel, Sender, WriteError};
+use time_limit::TimeLimit;
 
 /// Flow control keeps the backlog far below this, unless the guest has stopped reading.
 const MAX_BACKLOG: usize = 256 << 20;
@@ -58,6 +60,7 @@ struct Slot {
     events: mpsc::UnboundedSender<ToHost>,
     /// What the host may still send.
     credit: Arc<Semaphore>,
+    time_limit: TimeLimit,
     /// The input in a batch, with that batch's number. No guest can have read it while that is unsent.
     queued: (u64, usize),
     /// The input that the guest has taken so far.
@@ -139,16 +142,18 @@ impl Link {
     fn register(&self, state: &mut State, id: u32) -> Channel {
         let (events, receiver) = mpsc::unbounded_channel();
         let credit = Arc::new(Semaphore::new(WINDOW as usize));
+        let time_limit = TimeLimit::default();
         let slot = Slot {
             events,
             credit: credit.clone(),
+            time_limit: time_limit.clone(),
             queued: (0, 0),
             taken: 0,
             unacknowledged: 0,
             seen: Vec::new(),
         };
         state.slots.insert(id, slot);
-        Channel::new(self.clone(), id, credit, receiver)
+        Channel::new(self.clone(), id, credit, time_limit, receiver)
     }
 
     fn send(&self, id: u32, message: &ToGuest) {
@@ -253,6 +258,9 @@ impl Link {
             }
             _ if slot.seen.contains(&std::mem::discriminant(&message)) => return None,
             _ => slot.seen.push(std::mem::discriminant(&message)),
+        }
+        if slot.time_limit.hear(&message) {
+            return Some(());
         }
         if message == ToHost::InputClosed {
             slot.credit.close();

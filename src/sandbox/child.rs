@@ -105,7 +105,10 @@ impl Sandbox {
             let limit = async {
                 if let Some(timeout) = command.timeout {
                     tokio::time::sleep(timeout).await;
-                    kill(&state, &sender, Killed::Timeout);
+                    sender.expire(BRIEF_GRACE);
+                    if !sender.has_ended_in_time().await {
+                        state.send_modify(|state| _ = state.doomed.get_or_insert(Killed::Timeout));
+                    }
                 }
             };
             // A process may be stuck in the kernel, or the guest may not report its end.
@@ -173,8 +176,7 @@ async fn follow(mut process: Process, outputs: [DuplexStream; 2], state: &watch:
             }
             Ok(Event::WantsKeys) => continue,
             Ok(Event::Exited(exit)) => {
-                let killed =
-                    if process.over_memory() { Some(Killed::MemoryLimit) } else { state.borrow().doomed };
+                let killed = state.borrow().doomed.or(process.killed());
                 Ok(ExitStatus { code: exit.code().into(), killed })
             }
             Ok(Event::Closed) => Err(ErrorCode::Io.because("the sandbox did not report the command's end")),

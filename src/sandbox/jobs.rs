@@ -260,10 +260,10 @@ impl Job {
             let event = tokio::select! {
                 event = process.next() => event,
                 () = sleep_until(deadline.unwrap_or(self.started)), if deadline.is_some() => {
-                    if self.state().doomed == Some(Killed::Timeout) {
+                    if self.sender.has_timed_out() {
                         break None;
                     }
-                    self.kill(Killed::Timeout, BRIEF_GRACE);
+                    self.sender.expire(BRIEF_GRACE);
                     deadline = Some(Instant::now() + STOP_GRACE + KILL_PATIENCE);
                     continue;
                 }
@@ -272,9 +272,7 @@ impl Job {
                 Ok(Event::Output(stream, bytes)) => self.record(stream, &bytes, deadline.is_some()),
                 Ok(Event::Exited(exit)) => {
                     deadline = None;
-                    if process.over_memory() {
-                        self.doom(Killed::MemoryLimit);
-                    }
+                    process.killed().into_iter().for_each(|reason| self.doom(reason));
                     self.conclude(exit, None, &sandbox);
                 }
                 Ok(Event::WantsKeys) => {}
@@ -283,7 +281,7 @@ impl Job {
             }
         };
         if self.state().ending.is_none() {
-            self.doom(Killed::Stopped);
+            self.doom(process.killed().unwrap_or(Killed::Stopped));
             self.conclude(Exit::KILLED, failure, &sandbox);
         }
         self.state.send_modify(|state| state.closed = true);

@@ -308,6 +308,12 @@ impl Process {
         self.over_memory
     }
 
+    /// The limit that has ended it, once it has exited.
+    pub fn killed(&self) -> Option<Killed> {
+        let timed_out = self.sender().has_timed_out().then_some(Killed::Timeout);
+        timed_out.or(self.over_memory.then_some(Killed::MemoryLimit))
+    }
+
     pub fn sender(&self) -> Sender {
         self.channel.sender()
     }

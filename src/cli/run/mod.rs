@@ -167,17 +167,16 @@ async fn run_in(
     };
     let sender = process.sender();
     let (mut relay, terminal) = wiring.connect(&sender);
-    let mut timed_out = false;
     let limit = async {
         if let Some(timeout) = args.timeout {
             tokio::time::sleep(timeout).await;
-            timed_out = true;
-            sender.stop(BRIEF_GRACE);
-            // Its last output may be waiting for a reader that never comes.
-            tokio::time::sleep(BRIEF_GRACE * 3).await;
-        } else {
-            std::future::pending::<()>().await;
+            sender.expire(BRIEF_GRACE);
+            if !sender.has_ended_in_time().await {
+                // Its last output may be waiting for a reader that never comes.
+                return tokio::time::sleep(BRIEF_GRACE * 3).await;
+            }
         }
+        std::future::pending().await
     };
     let exit = tokio::select! {
         exit = follow(&mut process, &mut relay, &terminal) => exit,
@@ -186,7 +185,7 @@ async fn run_in(
         // A full-screen program's display would be garbled, so there they wait for its end.
         never = warnings.follow(sandbox), if !terminal.is_wanted() => match never {},
     };
-    Ok(Ended::Ran { exit: exit?, relay, timed_out })
+    Ok(Ended::Ran { exit: exit?, relay, timed_out: sender.has_timed_out() })
 }
 
 enum Ended {

@@ -58,6 +58,8 @@ wire! {
         11 => SignalMember { pid: i32, signal: i32, group: bool },
         /// Kills the whole tree but these very processes. The next frame is handled once they alone are left.
         12 => Prune { spared: Vec<i32> },
+        /// The command's time is up. Answered by `InTime`, or by `TimedOut` and what `Stop` does.
+        13 => Expire { grace_ms: u32 },
     }
 }
 
@@ -86,6 +88,10 @@ wire! {
         11 => WantsKeys,
         /// The kernel has killed a process for memory while the command ran.
         12 => KernelKilled,
+        /// `Expire` has found the command still running.
+        13 => TimedOut,
+        /// `Expire` has found that it had ended, though its output may still be waiting.
+        14 => InTime,
     }
 }
 
@@ -162,6 +168,8 @@ wire! {
         /// The same for the next connection that a program makes to one of our ports.
         4 => Accept { port: u16 },
         5 => Mirror { root: PathBuf, step: listing::MirrorStep },
+        /// Does nothing, and is closed at once.
+        6 => Ping,
     }
 }
 
