@@ -5,11 +5,12 @@ import contextlib
 import os
 import random
 import stat
+import struct
 import time
 
 import pytest
 
-from harness.client import REFUSALS
+from harness.client import REFUSALS, warnings_of
 from harness.observe import PATIENCE, snapshot
 
 pytestmark = [pytest.mark.portable, pytest.mark.any_engine]
@@ -114,6 +115,46 @@ class TestWriteFile:
             assert reader.read() == "the old text"
         assert (path.read_text(), mode_of(path)) == ("new", mode)
         assert os.listdir(host.workspace) == ["file"]
+
+    @pytest.mark.requires("mounts")
+    def test_edit_keeps_attributes_and_the_acl_and_adds_none(self, host, server):
+        def acl(mode):
+            """In the kernel's form: the owner, that same user by name, the group, the mask, others."""
+            entries = [(1, 6, -1), (2, mode, host.user.uid), (4, 4, -1), (16, 6, -1), (32, 0, -1)]
+            return struct.pack("I", 2) + b"".join(struct.pack("HHi", *it) for it in entries)
+
+        def attributes(path):
+            return mode_of(path), {name: os.getxattr(path, name) for name in os.listxattr(path)}
+
+        marked, plain = host.write("marked", "old text"), host.write("plain", "old text")
+        os.setxattr(marked, "user.origin", b"somewhere")
+        os.setxattr(marked, "system.posix_acl_access", acl(4))
+        os.setxattr(host.workspace, "system.posix_acl_default", acl(6))
+        for path in (marked, plain):
+            before = attributes(path)
+            result = server.call("edit_file", path=path.name, old_text="old", new_text="a")
+            assert (path.read_text(), attributes(path), warnings_of(result)) == (
+                "a text",
+                before,
+                "",
+            )
+
+    @pytest.mark.requires("mounts")
+    @pytest.mark.parametrize("content", ["new", "new, and longer than the old"])
+    def test_another_users_file_stays_theirs(self, host, server, content):
+        if os.geteuid() != 0:
+            pytest.skip("needs root, to give a file away")
+        path = host.write("shared", "the old text", mode=0o666)
+        os.chown(path, 60124, 60125)
+        server.call("write_file", path="shared", content=content)
+        assert (path.read_text(), path.stat().st_uid, path.stat().st_gid) == (content, 60124, 60125)
+        assert os.listdir(host.workspace) == ["shared"]
+
+    def test_splitting_a_hard_link_is_reported(self, server):
+        server.output("echo old > a; ln a b")
+        assert "hard link" in warnings_of(server.call("write_file", path="a", content="new"))
+        assert server.output("cat a b") == "newold"
+        assert warnings_of(server.call("write_file", path="a", content="newer")) == ""
 
     def test_link_within_the_workspace_is_written_through(self, host, server):
         host.write("real/file", "old")
