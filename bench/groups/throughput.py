@@ -1,6 +1,9 @@
 """What the sandbox costs work that takes a while."""
 
+import io
 import os
+import shutil
+import tarfile
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -18,6 +21,7 @@ BLOCK = 1 << 20
 def measure(lab: Lab) -> Iterator[Row]:
     yield _pipe(lab)
     yield _compile(lab)
+    yield _unpack(lab)
 
 
 def _pipe(lab: Lab) -> Row:
@@ -61,3 +65,32 @@ def _compile(lab: Lab) -> Row:
         partial(time_build, lab.command(*make)),
     )
     return Row(f"compiling {files} C files", inside, ("outside", outside), at_most(1.05))
+
+
+def _unpack(lab: Lab) -> Row:
+    archive, tree = lab.workspace / "small.tar", lab.workspace / "small"
+    files = lab.size(20_000, quick=500)
+    with tarfile.open(archive, "w") as tar:
+        for number in range(files):
+            member = tarfile.TarInfo(f"{tree.name}/{number // 100}/{number}.txt")
+            member.size = 100 + number % 2000
+            tar.addfile(member, io.BytesIO(b"x" * member.size))
+    # Root's tar would also set each file's owner, and only outside.
+    unpack = ("tar", "--extract", "--no-same-owner", "--no-same-permissions", f"--file={archive}")
+
+    def time_unpack(tar: Command) -> float:
+        # Neither side pays for writing out what the other has left.
+        os.sync()
+        seconds = tar.time()
+        expect("the number of files", sum(1 for _ in tree.glob("*/*.txt")), files)
+        shutil.rmtree(tree)
+        return seconds
+
+    inside, outside = medians(
+        lab.size(9, quick=1),
+        partial(time_unpack, lab.sandboxed(*unpack)),
+        partial(time_unpack, lab.command(*unpack)),
+    )
+    archive.unlink()
+    name = f"unpacking {files:,} small files (goal: 1.1x)"
+    return Row(name, inside, ("outside", outside), at_most(1.5))
