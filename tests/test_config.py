@@ -73,6 +73,7 @@ class TestLoading:
             no-toolchains = true
             fresh-home = true
             memory = "128m"
+            disk = "1G"
             cpus = 1
             max-processes = 64
             lifetime = 999
@@ -85,7 +86,7 @@ class TestLoading:
         assert (found["workspace"], found["sandbox_mode"]) == (str(host.workspace), "read-only")
         assert "api.example.test" in str(found["allowed_hosts"])
         values = [limit["value"] for limit in found["limits"].values()]
-        assert sorted(values) == [1, 64, 999, 128 * MIB]
+        assert sorted(values) == [1, 64, 999, 128 * MIB, 1024 * MIB]
         assert server.output(f"cat {canary.path}") == canary.secret
         Launched(server, volumes={"/models": "models"})
         assert server.error("launch_sandbox").code == "limit_reached"

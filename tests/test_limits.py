@@ -342,6 +342,7 @@ class TestReporting:
         server = host.mcp("--memory=128m", "--cpus=1", "--max-processes=64", "--lifetime=999")
         assert {name: limit["value"] for name, limit in limits(server).items()} == {
             "memory": 128 * MIB,
+            "disk": None,
             "cpus": 1,
             "max_processes": 64,
             "lifetime_seconds": 999,
@@ -370,6 +371,7 @@ class TestReporting:
     ("flag", "values"),
     [
         ("--memory", ["", "lots", "0", "-1m", "12x", "m", "nanG", "99999999999999999999G"]),
+        ("--disk", ["", "lots", "0", "500", "-1m", "99999999999999999999G"]),
         ("--cpus", ["", "all", "0", "-1", "nan", "inf"]),
         ("--max-processes", ["", "many", "0", "-1", "1.5"]),
         ("--lifetime", ["", "long", "0", "-1", "nan", "1e999"]),

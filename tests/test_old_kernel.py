@@ -66,6 +66,20 @@ def test_root_makes_a_cgroup_at_the_top_and_removes_it(outcome):
     assert (result["code"], "--memory" in result["err"], result["left"]) == (137, True, []), result
 
 
+@pytest.mark.parametrize(
+    ("runaway", "reason"),
+    [
+        ("endless allocation", "memory_limit"),
+        ("endless log in /tmp", "memory_limit"),
+        ("endless log", "disk_limit"),
+    ],
+)
+def test_runaway_is_killed_and_named_while_the_host_works_on(outcome, runaway, reason):
+    result = outcome(runaway)
+    assert (result["code"], reason in result["err"]) == (137, True), result
+    assert (result["outside"], result["kernel kills"]) == (f"{1 << 20}\n", 0), result
+
+
 def test_cgroup_that_is_not_delegated_is_left_alone(outcome):
     result = outcome("managed cgroup")
     assert (result["code"], result["made"]) == (TIDEYARD_FAILED, [])

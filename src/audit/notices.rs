@@ -30,7 +30,7 @@ pub enum WarningKind {
     Isolation,
     /// A connection was denied, or has failed.
     Network,
-    /// The limit on memory or processes was reached.
+    /// A limit on memory, disk or processes was reached, or the host's reserve.
     Limit,
     /// Files were left out of a copy, or are not where the caller may expect them.
     Files,

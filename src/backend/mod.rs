@@ -20,6 +20,7 @@ mod replaced;
 mod seccomp;
 mod spec;
 mod support;
+mod tmpfs;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

@@ -46,6 +46,12 @@ pub(super) fn check(policy: &Policy, can: &Capabilities) -> Result<()> {
         ("--readable-root", !policy.readable_roots.is_empty(), can.mounts_host, COPIES),
         ("--writable-root", !policy.writable_roots.is_empty(), can.mounts_host, COPIES),
         ("--volume", !policy.volumes.is_empty(), can.has_volumes, "drop it, or use another back end"),
+        (
+            "--disk",
+            policy.limits.disk.is_some(),
+            can.mounts_host || has_pods,
+            "the provider sets the disk's size, so drop it",
+        ),
         ("--modal-app", policy.modal.app != Modal::DEFAULT_APP, policy.backend == Backend::Modal, MODAL),
         ("--modal-secret", !policy.modal.secrets.is_empty(), policy.backend == Backend::Modal, MODAL),
         ("--isolation", policy.isolation != IsolationLevel::default(), can.shows_host, NATIVE),

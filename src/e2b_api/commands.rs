@@ -291,7 +291,10 @@ impl Command {
 
 impl Reader {
     /// Fails when the time that the command was started with is up, unless it has ended by then.
-    pub fn deadline<F: Future<Output = Failure>>(&self, of_call: F) -> impl Future<Output = Failure> + use<F> {
+    pub fn deadline<F: Future<Output = Failure>>(
+        &self,
+        of_call: F,
+    ) -> impl Future<Output = Failure> + use<F> {
         let sender = self.sender.clone();
         async move {
             let failure = of_call.await;

@@ -129,12 +129,7 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
         }
         other => other,
     };
-    let pid = started.map_err(at(Stage::Execute))?;
-    if defaults.memory_is_limited {
-        // When the kernel must kill, it should pick a command and not the guest.
-        let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
-    }
-    Ok((pid, cwd))
+    Ok((started.map_err(at(Stage::Execute))?, cwd))
 }
 
 fn c_strings(texts: impl Iterator<Item = Vec<u8>>) -> io::Result<Vec<CString>> {

@@ -8,12 +8,12 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use super::sys;
-use super::tree::{Process, Tree};
+use super::tree::{self, Process, Standstill, Tree};
+use super::wire::{FILL_RATE, LONGEST_PAUSE};
 
-/// How fast a program can fill memory, in bytes a millisecond. It sets how soon to look again.
-const FILL_RATE: u64 = 4 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// More new threads than this between two looks may be the start of a fork bomb.
+const SURGE: u64 = 8;
 const IN_MEMORY: [&std::ffi::CStr; 2] = [c"/tmp", c"/dev/shm"];
 
 pub struct Supervisor {
@@ -24,6 +24,10 @@ pub struct Supervisor {
     pub next_check: Instant,
     /// The newest pid and the number of threads, at the last count.
     counted: (u64, u64),
+    /// The machine's threads at the last count, and at the last look.
+    machine_threads: (u64, u64),
+    /// Without namespaces the kernel's limit may not hold, so the looks follow each other more closely.
+    unshared_pause: Duration,
     kernel_kills: u64,
 }
 
@@ -44,7 +48,16 @@ impl Supervisor {
             memory,
             next_check: Instant::now(),
             counted: (1, 1),
+            machine_threads: (u64::MAX, u64::MAX),
+            unshared_pause: SHORTEST_PAUSE,
             kernel_kills: 0,
+        }
+    }
+
+    /// Call it before a command starts.
+    pub fn expect_forks(&mut self) {
+        if super::is_warded() {
+            (self.unshared_pause, self.next_check) = (SHORTEST_PAUSE / 2, Instant::now());
         }
     }
 
@@ -64,14 +77,26 @@ impl Supervisor {
     pub fn check(&mut self, reapers: &[i32], room: u64) -> Excess {
         let started = Instant::now();
         self.next_check = started + LONGEST_PAUSE;
-        let (newest, limit) = (newest_pid(), self.process_limit);
+        let (load, limit) = (load(), self.process_limit);
+        let (threads, newest) = (load.map_or(0, |it| it.0), load.map(|it| it.1));
+        let (when_counted, when_seen) = self.machine_threads;
+        self.machine_threads = (when_counted.min(threads), threads);
+        if super::is_warded() {
+            let is_surging = threads.saturating_sub(when_seen) > SURGE;
+            self.unshared_pause =
+                if is_surging { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * self.unshared_pause) };
+            self.next_check = started + self.unshared_pause;
+        }
         // There cannot be more threads than there were, plus the pids handed out since.
         let at_most =
             newest.and_then(|newest| newest.checked_sub(self.counted.0)).map(|new| new + self.counted.1);
         if self.memory.is_none() && at_most.is_some_and(|count| count + room <= limit) {
             return Excess::default();
         }
+        let may_be_overrun = self.counted.1 + threads.saturating_sub(when_counted) > limit;
+        let _standstill = may_be_overrun.then(Standstill::begin);
         let mut all = Tree::scan();
+        self.machine_threads.0 = threads;
         self.counted = (newest.unwrap_or_default(), all.threads_from(std::process::id() as i32));
         let trees: BTreeMap<i32, Vec<Process>> =
             reapers.iter().map(|pid| (*pid, all.take_descendants(*pid))).collect();
@@ -84,6 +109,12 @@ impl Supervisor {
         if self.counted.1 + room > limit {
             let largest = totals(&|it| it.threads).into_iter().max().filter(|(threads, _)| *threads > 0);
             excess.processes = largest.map(|(threads, reaper)| (reaper, threads));
+        }
+        // Without namespaces, nothing else keeps it from growing until its reaper is gone.
+        if let Some((reaper, _)) =
+            excess.processes.filter(|_| excess.is_past_process_limit && super::is_warded())
+        {
+            tree::kill(&trees[&reaper]);
         }
         let Some(limit) = self.memory else { return excess };
         // Without namespaces, those directories are the host's.
@@ -104,13 +135,16 @@ impl Supervisor {
         }
         // Watching may take a tenth of a core, and no more.
         let pause = Duration::from_millis(limit.saturating_sub(used) / FILL_RATE).max(started.elapsed() * 9);
-        self.next_check = Instant::now() + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        self.next_check = Instant::now() + pause.clamp(SHORTEST_PAUSE, self.next_check - started);
         excess
     }
 }
 
-fn newest_pid() -> Option<u64> {
-    fs::read_to_string("/proc/loadavg").ok()?.split_ascii_whitespace().last()?.parse().ok()
+/// The number of the machine's threads, and the newest pid.
+fn load() -> Option<(u64, u64)> {
+    let text = fs::read_to_string("/proc/loadavg").ok()?;
+    let (threads, newest) = text.trim_end().rsplit_once('/')?.1.split_once(' ')?;
+    Some((threads.parse().ok()?, newest.parse().ok()?))
 }
 
 /// A process's part of the memory that the kernel cannot simply drop, in bytes.

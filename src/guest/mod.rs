@@ -14,7 +14,9 @@ mod away;
 mod command;
 mod files;
 mod limits;
+mod oom;
 mod proof;
+mod reserve;
 mod server;
 mod sockets;
 #[allow(unsafe_code)]

@@ -1,24 +1,30 @@
 //! The guest's main loop: frames in, frames out, and the processes that nobody else would reap.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::away::{mirror, root};
 use super::command::{self, Defaults};
 use super::files::{self, atomic_file};
 use super::limits::Supervisor;
+use super::oom::OomScore;
+use super::reserve::{Allowance, Verdict, Watch};
 use super::sys::{self, POLLIN, POLLOUT, PollFd};
 use super::task::Task;
 use super::tree::{self, Tree};
-use super::wire::{self, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Setup, Stage, ToGuest, ToHost};
+use super::wire::{
+    self, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Resources, Setup, Stage, ToGuest, ToHost,
+};
 use super::{IS_LEAN, proof, sockets};
 
 /// How often orphans are killed again while some remain.
 const SWEEP_INTERVAL_MS: i32 = 5;
+/// How long a new command waits for the processes of one that was killed to make room for it.
+const ROOM_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Server {
     input: File,
@@ -30,7 +36,13 @@ struct Server {
     /// Absent until the confinement has been proved; nothing runs without it.
     defaults: Option<Defaults>,
     supervisor: Supervisor,
+    watch: Watch,
+    oom_score: OomScore,
     tasks: BTreeMap<u32, Task>,
+    /// The frames of each channel whose first one [`Self::must_wait`]. The others go on meanwhile.
+    postponed: BTreeMap<u32, VecDeque<ToGuest>>,
+    /// The reaper that was killed to make room, and until when its tree is waited for.
+    evicted: Option<(i32, Instant)>,
     listeners: BTreeMap<u16, TcpListener>,
     /// Channels on which something may have changed.
     stirred: BTreeSet<u32>,
@@ -42,6 +54,7 @@ struct Server {
 
 /// Serves the host until it closes the stream or dies, and then kills whatever is left.
 pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
+    let oom_score = OomScore::open();
     sys::hide()?;
     if super::is_warded() {
         super::away::warden::reveal()?;
@@ -57,7 +70,11 @@ pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
         buffer: untouched_buffer(),
         defaults: None,
         supervisor: Supervisor::new(0, 0, None),
+        watch: Watch::new(Resources::default()),
+        oom_score,
         tasks: BTreeMap::new(),
+        postponed: BTreeMap::new(),
+        evicted: None,
         listeners: BTreeMap::new(),
         stirred: BTreeSet::new(),
         shutting_down: false,
@@ -96,6 +113,13 @@ impl Server {
             return Ok(false);
         }
         self.sweep_orphans();
+        self.tasks.values_mut().for_each(Task::prune);
+        if self.watch.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+            self.keep_reserve();
+        }
+        for (channel, frames) in std::mem::take(&mut self.postponed) {
+            frames.into_iter().for_each(|message| self.accept(channel, message));
+        }
         if self.commands().next().is_some() {
             if self.a_command_is_ending() {
                 // The command, and the program in it that could not fork, have just made room.
@@ -105,21 +129,7 @@ impl Server {
             }
         }
         for channel in std::mem::take(&mut self.stirred) {
-            let Some(task) = self.tasks.get_mut(&channel) else { continue };
-            let may_be_killed =
-                task.is_command && self.defaults.as_ref().is_some_and(|it| it.memory_is_limited);
-            let send = &mut |message: &ToHost| {
-                if may_be_killed
-                    && matches!(message, ToHost::Finished { outcome } if !matches!(outcome, Outcome::Failed { .. }))
-                    && self.supervisor.take_kernel_kill()
-                {
-                    wire::put_frame(channel, &ToHost::KernelKilled, &mut self.unsent);
-                }
-                wire::put_frame(channel, message, &mut self.unsent);
-            };
-            if !task.pump(&mut self.buffer, send) {
-                self.tasks.remove(&channel);
-            }
+            self.pump(channel);
         }
         if self.shutting_down && self.tasks.values().all(Task::is_connection) {
             self.shutting_down = false;
@@ -127,6 +137,28 @@ impl Server {
         }
         self.flush()?;
         Ok(!self.is_stopped)
+    }
+
+    fn pump(&mut self, channel: u32) {
+        let Some(task) = self.tasks.get_mut(&channel) else { return };
+        let send = &mut |message: &ToHost| wire::put_frame(channel, message, &mut self.unsent);
+        let mut is_open = task.pump(&mut self.buffer, send);
+        if let Some(outcome) = task.unjudged()
+            && let Some(mut news) = self.watch.conclude(channel, outcome)
+        {
+            if self.defaults.as_ref().is_some_and(|it| it.memory_is_limited)
+                && self.supervisor.take_kernel_kill()
+            {
+                news = Some(ToHost::KernelKilled);
+            }
+            news.into_iter().for_each(|message| task.tell(message, &mut self.buffer, send));
+            task.is_judged = true;
+            is_open = task.pump(&mut self.buffer, send);
+        }
+        if !is_open {
+            self.tasks.remove(&channel);
+            self.watch.forget(channel);
+        }
     }
 
     /// Sleeps until there is work. Returns whether the link is ready and whether a child has ended.
@@ -144,23 +176,22 @@ impl Server {
         sys::poll(&mut fds, self.timeout_ms())?;
 
         let ready = channels.iter().zip(&fds).filter(|(_, fd)| fd.revents != 0).map(|(channel, _)| channel);
-        let waiting =
-            self.tasks.iter().filter(|(_, task)| task.deadline().is_some()).map(|(channel, _)| channel);
+        let is_waiting = |task: &Task| task.deadline().is_some() || task.unjudged().is_some();
+        let waiting = self.tasks.iter().filter(|(_, task)| is_waiting(task)).map(|(channel, _)| channel);
         self.stirred.extend(ready.chain(waiting));
         Ok((fds[0].revents != 0, fds[1].revents != 0))
     }
 
     fn timeout_ms(&self) -> i32 {
-        if self.tasks.values().any(|task| task.orphaned) {
-            return SWEEP_INTERVAL_MS;
-        }
-        let next = self
-            .tasks
-            .values()
-            .filter_map(Task::deadline)
+        let after = |ms: i32| Instant::now() + Duration::from_millis(ms as u64);
+        let is_sweeping = !self.postponed.is_empty() || self.tasks.values().any(|task| task.orphaned);
+        let next = (self.tasks.values().filter_map(Task::deadline))
             .chain(self.commands().next().map(|_| self.supervisor.next_check))
+            .chain(self.watch.deadline())
+            .chain(is_sweeping.then(|| after(SWEEP_INTERVAL_MS)))
+            .chain(self.tasks.values().any(Task::is_pruning).then(|| after(1)))
             .min();
-        next.map_or(-1, |deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i32 + 1)
+        next.map_or(-1, |it| it.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000) as i32)
     }
 
     /// Returns false once the host is gone.
@@ -176,11 +207,32 @@ impl Server {
         while let Some((channel, message)) =
             wire::take_frame(&mut rest, MAX_HOST_FRAME).map_err(|_| io::ErrorKind::InvalidData)?
         {
-            self.handle(channel, message);
+            self.accept(channel, message);
         }
         received.drain(..received.len() - rest.len());
         self.received = received;
         Ok(true)
+    }
+
+    fn accept(&mut self, channel: u32, message: ToGuest) {
+        if self.postponed.contains_key(&channel) || self.must_wait(channel, &message) {
+            self.postponed.entry(channel).or_default().push_back(message);
+        } else {
+            self.handle(channel, message);
+        }
+    }
+
+    fn must_wait(&mut self, channel: u32, message: &ToGuest) -> bool {
+        let ToGuest::Open { request } = message else {
+            return self.tasks.get(&channel).is_some_and(Task::is_pruning);
+        };
+        match request {
+            Request::Ping | Request::Connect { .. } | Request::Accept { .. } => false,
+            _ if self.tasks.values().any(Task::is_pruning) => true,
+            Request::Spawn { .. } => !self.watch.is_ready(false) || !self.make_room(),
+            Request::File { operation } => self.watch.governs(operation) && !self.watch.is_ready(true),
+            Request::Probe { .. } | Request::Mirror { .. } => false,
+        }
     }
 
     fn handle(&mut self, channel: u32, message: ToGuest) {
@@ -201,9 +253,10 @@ impl Server {
                     let _ = atomic_file::seed(path, &contents.0);
                 }
             }
-            ToGuest::Open { request } => match self.open(request) {
+            ToGuest::Open { request } => match self.open(channel, request) {
                 Ok(task) => _ = self.tasks.insert(channel, task),
                 Err(error) => {
+                    self.watch.forget(channel);
                     self.send(
                         channel,
                         &ToHost::Finished { outcome: Outcome::failed(Stage::Prepare, &error) },
@@ -217,6 +270,7 @@ impl Server {
                     task.expire(grace_ms, &mut self.buffer, send);
                 }
             }
+            ToGuest::CgroupMemory { level } => self.watch.set_cgroup_level(level),
             ToGuest::Shutdown => {
                 (self.shutting_down, self.defaults) = (true, None);
                 self.stirred.extend(self.tasks.keys());
@@ -225,6 +279,9 @@ impl Server {
             }
             message => {
                 if let Some(task) = self.tasks.get_mut(&channel) {
+                    if task.is_command && matches!(message, ToGuest::Data { .. }) {
+                        self.watch.wake();
+                    }
                     task.handle(message);
                 }
             }
@@ -269,6 +326,7 @@ impl Server {
         let process_limit =
             u64::from(setup.max_processes) + u64::from(wire::own_processes(setup.one_command));
         self.supervisor = Supervisor::new(setup.max_processes, process_limit, setup.memory);
+        self.watch = Watch::new(setup.resources);
         self.defaults = Some(Defaults {
             env: setup.env.into_iter().collect(),
             process_limit: process_limit + u64::from(setup.process_slack),
@@ -280,14 +338,23 @@ impl Server {
         Ok(())
     }
 
-    fn open(&mut self, request: Request) -> io::Result<Task> {
-        if matches!(request, Request::Spawn { .. }) && self.commands().next().is_some() {
-            self.make_room()?;
-        }
+    fn open(&mut self, channel: u32, request: Request) -> io::Result<Task> {
         let defaults = || self.defaults.as_ref().ok_or(io::Error::from_raw_os_error(sys::EACCES));
         match request {
-            Request::Spawn { spawn } => command::start(spawn, defaults()?),
-            Request::File { operation } => defaults().and_then(|_| files::start(operation)),
+            Request::Spawn { spawn } => {
+                let defaults = defaults()?;
+                self.watch.begin(channel);
+                self.supervisor.expect_forks();
+                self.oom_score.for_command(|| command::start(spawn, defaults))
+            }
+            Request::File { operation } => {
+                defaults()?;
+                let is_limited = self.watch.governs(&operation);
+                files::start(
+                    operation,
+                    if is_limited { self.watch.allowance() } else { Allowance::default() },
+                )
+            }
             Request::Probe { file, variables, port } => proof::probe(&file, &variables, port, defaults()?),
             Request::Mirror { .. } if IS_LEAN => Err(io::ErrorKind::Unsupported.into()),
             Request::Mirror { root, step } => defaults().and_then(|_| mirror::start(root, step)),
@@ -332,22 +399,35 @@ impl Server {
         excess.processes
     }
 
-    /// One runaway command must not lock out all others, so it is killed when another needs room.
-    fn make_room(&mut self) -> io::Result<()> {
-        let limit = self.supervisor.max_processes();
-        match self.enforce_limits((limit / 8).clamp(2, 8)) {
-            Some((reaper, held)) if held > limit / 2 => sys::kill(reaper, sys::SIGKILL),
-            _ => return Ok(()),
+    fn keep_reserve(&mut self) {
+        let commands = self.tasks.iter().filter(|(_, task)| task.is_command);
+        let reapers = commands.filter_map(|(channel, task)| Some((*channel, task.helper()?))).collect();
+        for Verdict { channel, shortage, processes } in self.watch.check(&reapers) {
+            let Some(task) = self.tasks.get_mut(&channel) else { continue };
+            // The reaper goes first, so that it reports no shell's own account of the kill.
+            task.kill();
+            tree::kill(&processes);
+            let send = &mut |message: &ToHost| wire::put_frame(channel, message, &mut self.unsent);
+            task.tell(ToHost::Exhausted { shortage }, &mut self.buffer, send);
         }
-        for _ in 0..400 {
-            std::thread::sleep(std::time::Duration::from_millis(SWEEP_INTERVAL_MS as u64));
-            self.collect_children();
-            self.sweep_orphans();
-            if !self.tasks.values().any(|task| task.orphaned) {
-                return Ok(());
+    }
+
+    /// One runaway command must not lock out all others, so it is killed when another needs room. Returns
+    /// false until its processes are gone.
+    fn make_room(&mut self) -> bool {
+        if let Some((reaper, until)) = self.evicted {
+            let is_dying = self.tasks.values().any(|task| task.orphaned || task.helper() == Some(reaper));
+            if is_dying && Instant::now() < until {
+                return false;
             }
+            self.evicted = None;
+        } else if self.commands().next().is_some() {
+            let limit = self.supervisor.max_processes();
+            let largest = self.enforce_limits((limit / 8).clamp(2, 8)).filter(|(_, held)| *held > limit / 2);
+            self.evicted = largest.map(|(reaper, _)| (reaper, Instant::now() + ROOM_TIMEOUT));
+            self.evicted.iter().for_each(|(reaper, _)| sys::kill(*reaper, sys::SIGKILL));
         }
-        Err(io::Error::from_raw_os_error(sys::EAGAIN))
+        self.evicted.is_none()
     }
 
     fn collect_children(&mut self) {

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::mem::{Discriminant, discriminant};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use super::sys::{self, POLLIN, POLLOUT};
-use super::tree::{self, Process, Tree};
+use super::tree::{self, Process, Pruning, Tree};
 use super::wire::{self, Blob, CHUNK, CONTROL, MAX_GUEST_FRAME, Outcome, Stream, ToGuest, ToHost, WINDOW};
 
 /// How much output may come between a command's end and the report of it. A pipe holds no more, so
@@ -56,8 +57,11 @@ pub struct Task {
     /// The helper was killed, and its orphans may still be alive.
     pub orphaned: bool,
     pub is_command: bool,
-    /// The limits that the host has been told of.
-    told: Vec<ToHost>,
+    /// The limits that the host has been told of, once it has heard of the command's start.
+    told: Option<Vec<Discriminant<ToHost>>>,
+    /// The host has been told whether a limit ended the command. Its outcome waits for that.
+    pub is_judged: bool,
+    pruning: Option<Pruning>,
     /// To be reported once the orphans are gone too.
     last_outcome: Option<Outcome>,
     phase: Phase,
@@ -193,9 +197,31 @@ impl Task {
     pub fn tell(&mut self, limit: ToHost, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) {
         // Its start comes first.
         self.read_reports(buffer, send);
-        if !self.told.contains(&limit) && !matches!(self.phase, Phase::Starting) {
+        if let Some(told) = self.told.as_mut().filter(|told| !told.contains(&discriminant(&limit))) {
             send(&limit);
-            self.told.push(limit);
+            told.push(discriminant(&limit));
+        }
+    }
+
+    /// How the command has ended, until it [`Self::is_judged`].
+    pub fn unjudged(&self) -> Option<&Outcome> {
+        match &self.phase {
+            Phase::Draining(outcome, _) if self.is_command && !self.is_judged => Some(outcome),
+            _ => None,
+        }
+    }
+
+    pub fn is_pruning(&self) -> bool {
+        self.pruning.is_some()
+    }
+
+    /// Goes on with a [`ToGuest::Prune`], if one is under way.
+    pub fn prune(&mut self) {
+        let Some(mut pruning) = self.pruning.take() else { return };
+        match pruning.round(self.members()) {
+            None => self.pruning = Some(pruning),
+            Some(true) => {}
+            Some(false) => self.kill(),
         }
     }
 
@@ -244,7 +270,7 @@ impl Task {
             ToGuest::SignalMember { pid, signal, group } if self.members().iter().any(|it| it.pid == pid) => {
                 sys::kill(if group { -pid } else { pid }, signal)
             }
-            ToGuest::Prune { spared } if !tree::kill_all_but(&spared, || self.members()) => self.kill(),
+            ToGuest::Prune { spared } => self.pruning = Some(Pruning::new(spared)),
             ToGuest::Resize { size } => {
                 self.terminal.iter().for_each(|master| sys::resize_terminal(master, size))
             }
@@ -341,6 +367,9 @@ impl Task {
             // Whoever else still holds a pipe was handed it by this tree, and is not waited for.
             self.outputs.clear();
         }
+        if self.unjudged().is_some() {
+            return true;
+        }
         if let Phase::Draining(outcome, drained) = &mut self.phase {
             *drained += moved;
             if emptied || *drained > DRAIN_LIMIT {
@@ -367,6 +396,7 @@ impl Task {
                 }
                 ToHost::Started { pid, .. } => {
                     (self.leader, self.phase) = (Some(pid as i32), Phase::Running);
+                    self.told = Some(Vec::new());
                     send(&report);
                 }
                 _ => {}

@@ -16,6 +16,8 @@ pub struct Process {
     pub group: i32,
     pub threads: u64,
     pub resident_pages: u64,
+    /// Its own, and those of the children that it has collected.
+    pub cpu_ticks: u64,
     /// It has exited, and waits to be collected.
     pub is_zombie: bool,
 }
@@ -82,20 +84,44 @@ pub fn kill(processes: &[Process]) {
     }
 }
 
-/// Kills what `members` lists but the `spared`, and gives it a moment to go. Returns false if new
-/// processes kept coming.
-pub fn kill_all_but(spared: &[i32], members: impl Fn() -> Vec<Process>) -> bool {
-    let (started, mut killed) = (Instant::now(), BTreeSet::new());
-    loop {
-        let mut doomed = members();
-        doomed.retain(|process| !spared.contains(&process.pid));
-        kill(&doomed);
-        let fresh = doomed.iter().filter(|process| killed.insert(process.pid)).count();
-        let is_late = started.elapsed() > DYING;
-        if doomed.is_empty() || (is_late && fresh == 0) || started.elapsed() > 2 * DYING {
-            return fresh == 0;
-        }
-        std::thread::sleep(Duration::from_millis(1));
+/// Every other process of the sandbox is stopped, by one system call, until this is dropped. No fork bomb can
+/// outrun a scan meanwhile, or starve it of CPU.
+pub struct Standstill(());
+
+impl Standstill {
+    /// Only under a warden, which no signal of ours can reach. Then none reaches anything else outside.
+    /// Before Landlock had scopes, the warden refuses this call and nothing is stopped.
+    pub fn begin() -> Option<Self> {
+        let is_confined = super::is_warded() && !sys::may_signal(std::os::unix::process::parent_id() as i32);
+        is_confined.then(|| sys::kill(-1, sys::SIGSTOP)).map(Self)
+    }
+}
+
+impl Drop for Standstill {
+    fn drop(&mut self) {
+        sys::kill(-1, sys::SIGCONT);
+    }
+}
+
+/// Kills a tree but for some of its processes, in rounds.
+pub struct Pruning {
+    spared: Vec<i32>,
+    started: Instant,
+    killed: BTreeSet<i32>,
+}
+
+impl Pruning {
+    pub fn new(spared: Vec<i32>) -> Self {
+        Self { spared, started: Instant::now(), killed: BTreeSet::new() }
+    }
+
+    /// `None` if another round is needed. Then false if new processes kept coming.
+    pub fn round(&mut self, mut members: Vec<Process>) -> Option<bool> {
+        members.retain(|process| !self.spared.contains(&process.pid));
+        kill(&members);
+        let fresh = members.iter().filter(|process| self.killed.insert(process.pid)).count();
+        let elapsed = self.started.elapsed();
+        (members.is_empty() || (elapsed > DYING && fresh == 0) || elapsed > 2 * DYING).then_some(fresh == 0)
     }
 }
 
@@ -109,6 +135,7 @@ fn parse(pid: i32, stat: &[u8]) -> Option<Process> {
         group: fields.get(2)?.parse().ok()?,
         threads: fields.get(17)?.parse().ok()?,
         resident_pages: fields.get(21)?.parse().ok()?,
+        cpu_ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
         // Its first thread shows this state also while the others go on.
         is_zombie: fields[0] == "Z" && matches!(fields[17], "0" | "1"),
     })

@@ -1,5 +1,6 @@
 //! What Tideyard reads and keeps on the host: its store, the user's toolchains and git repository.
 
+pub(crate) mod cgroup_memory;
 pub(crate) mod confined;
 pub(crate) mod git;
 pub(crate) mod ignored;
@@ -12,6 +13,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use crate::policy::paths::directory_from;
+
+/// In bytes.
+pub(crate) fn machine_memory() -> u64 {
+    let machine = rustix::system::sysinfo();
+    machine.totalram.saturating_mul(machine.mem_unit.into())
+}
 
 /// Reads a file that a sandbox may have replaced with a pipe, a device or something huge.
 fn read_bounded(path: &Path, limit: u64) -> Option<Vec<u8>> {

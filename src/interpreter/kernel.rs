@@ -12,7 +12,7 @@ use crate::link::Sender;
 use crate::packages;
 use crate::sandbox::Sandbox;
 use crate::sandbox::log::{Log, decode};
-use crate::sandbox::process::{Event, Exit, Process};
+use crate::sandbox::process::{Event, Exit, Killed, Process};
 
 /// The files of `python/`, with a NUL between them.
 const SOURCE: &str = concat!(
@@ -131,6 +131,10 @@ impl Kernel {
 
     pub fn sender(&self) -> Sender {
         self.process.sender()
+    }
+
+    pub fn shortage(&self) -> Option<Killed> {
+        self.process.shortage()
     }
 
     pub fn over_memory(&self) -> bool {

@@ -187,6 +187,10 @@ impl Worker {
 
         let cause = match outcome {
             Outcome::Done => None,
+            Outcome::Exited(_) if kernel.shortage().is_some() => {
+                killed = kernel.shortage();
+                Some("the interpreter was killed, as it was using up memory or disk; see the warnings".into())
+            }
             Outcome::Exited(_) if kernel.over_memory() => {
                 killed = Some(Killed::MemoryLimit);
                 Some("the interpreter was killed, as the sandbox went over its memory limit".into())

@@ -56,6 +56,7 @@ impl Policy {
         }
         let limits = Limits {
             memory: settings.memory,
+            disk: settings.disk,
             cpus: settings.cpus,
             processes: settings.max_processes.unwrap_or(limits::DEFAULT_MAX_PROCESSES),
             lifetime: settings.lifetime.or(settings.backend.and_then(Backend::default_lifetime)),

@@ -123,6 +123,11 @@ impl PolicyBuilder {
         self.with(|it| it.memory = Some(bytes))
     }
 
+    /// The most that a sandbox may add to the disk, in bytes. The host's reserve is kept in any case.
+    pub fn disk(self, bytes: u64) -> Self {
+        self.with(|it| it.disk = Some(bytes))
+    }
+
     /// The most cores for a sandbox.
     pub fn cpus(self, cores: f64) -> Self {
         self.with(|it| it.cpus = Some(cores))

@@ -10,6 +10,8 @@ pub(super) const DEFAULT_MAX_PROCESSES: u32 = 4096;
 
 /// Less than this does not start a shell. It also catches a size that lacks its unit.
 const MIN_MEMORY: u64 = 8 << 20;
+/// This catches a size that lacks its unit.
+const MIN_DISK: u64 = 1 << 20;
 /// A warm place is made anew after this long, so that its image and its proof are not old.
 pub(crate) const SHELF_LIFE: Duration = Duration::from_secs(1800);
 
@@ -17,6 +19,8 @@ pub(crate) const SHELF_LIFE: Duration = Duration::from_secs(1800);
 pub(crate) struct Limits {
     /// In bytes.
     pub memory: Option<u64>,
+    /// In bytes, on top of what was there before the first command.
+    pub disk: Option<u64>,
     pub cpus: Option<f64>,
     /// Threads count too.
     pub processes: u32,
@@ -37,6 +41,10 @@ pub(super) fn parse_memory(text: &str) -> Result<u64, &'static str> {
     units::size(text).and_then(check_memory)
 }
 
+pub(super) fn parse_disk(text: &str) -> Result<u64, &'static str> {
+    units::size(text).and_then(check_disk)
+}
+
 pub(super) fn parse_cpus(text: &str) -> Result<f64, &'static str> {
     check_cpus(text.trim().parse().unwrap_or(f64::NAN))
 }
@@ -50,6 +58,14 @@ fn check_memory(bytes: u64) -> Result<u64, &'static str> {
     }
 }
 
+fn check_disk(bytes: u64) -> Result<u64, &'static str> {
+    match bytes {
+        ..MIN_DISK => Err("expected 1 MiB or more, such as 10G"),
+        _ if i64::try_from(bytes).is_err() => Err("no disk holds that much; give less, such as 10G"),
+        _ => Ok(bytes),
+    }
+}
+
 fn check_cpus(cpus: f64) -> Result<f64, &'static str> {
     if (0.01..=65_536.0).contains(&cpus) { Ok(cpus) } else { Err("expected a number of cores, from 0.01 up") }
 }
@@ -59,6 +75,7 @@ impl Limits {
     pub(super) fn checked(self) -> Result<Self> {
         let named = |name| move |reason| Error::invalid(format!("{name}: {reason}"));
         self.memory.map(check_memory).transpose().map_err(named("memory"))?;
+        self.disk.map(check_disk).transpose().map_err(named("disk"))?;
         self.cpus.map(check_cpus).transpose().map_err(named("cpu"))?;
         if self.processes == 0 {
             return Err(named("max-processes")("expected 1 or more"));
@@ -85,6 +102,7 @@ impl Limits {
             }
         }
         check("--memory", self.memory, ceiling.memory, show_size)?;
+        check("--disk", self.disk, ceiling.disk, show_size)?;
         check("--cpus", self.cpus, ceiling.cpus, |cpus| cpus.to_string())?;
         check("--max-processes", Some(self.processes), Some(ceiling.processes), |count| count.to_string())?;
         check("--lifetime", self.lifetime, ceiling.lifetime, |time| format!("{} s", time.as_secs_f64()))?;

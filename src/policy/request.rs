@@ -14,6 +14,7 @@ const RESERVED: &[&str] = &["/proc", "/sys", "/dev", "/.tideyard"];
 pub(crate) struct Request {
     pub template: Option<String>,
     pub memory: Option<u64>,
+    pub disk: Option<u64>,
     pub cpus: Option<f64>,
     pub env: BTreeMap<String, String>,
     pub secrets: BTreeMap<String, String>,
@@ -34,6 +35,7 @@ impl Request {
         let is_plain = self.template.is_none();
         Self {
             memory: self.memory.or(ceiling.limits.memory.filter(|_| is_plain)),
+            disk: self.disk.or(ceiling.limits.disk.filter(|_| is_plain)),
             cpus: self.cpus.or(ceiling.limits.cpus.filter(|_| is_plain)),
             env: BTreeMap::new(),
             secrets: BTreeMap::new(),
@@ -53,6 +55,7 @@ impl Policy {
         };
         policy.limits = Limits {
             memory: request.memory.or(policy.limits.memory),
+            disk: request.disk.or(policy.limits.disk),
             cpus: request.cpus.or(policy.limits.cpus),
             ..policy.limits
         }

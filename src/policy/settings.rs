@@ -71,6 +71,10 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "SIZE", value_parser = limits::parse_memory)]
     pub memory: Option<u64>,
 
+    /// The most that each sandbox may add to the disk, such as 500m or 10G [default: all but the host's reserve]
+    #[arg(long, value_name = "SIZE", value_parser = limits::parse_disk)]
+    pub disk: Option<u64>,
+
     /// The most cores for each sandbox
     #[arg(long, value_name = "N", value_parser = limits::parse_cpus)]
     pub cpus: Option<f64>,
@@ -201,7 +205,7 @@ impl Settings {
             };
         }
         merged!(
-            workspace sandbox_mode git no_toolchains network no_network network_mode memory cpus max_processes
+            workspace sandbox_mode git no_toolchains network no_network network_mode memory disk cpus max_processes
             lifetime fresh_home checkpoint allow_install allow_root max_sandboxes backend isolation audit_log template config
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret

@@ -201,6 +201,10 @@ impl Sandbox {
                 error.advise("the sandbox sees none of the host's files outside the workspace; --readable-root grants a path")
             }
             libc::ENOENT => error.advise("list_directory shows what is there; a link that leads out of the sandbox dangles"),
+            libc::ENOSPC => error.advise("the disk is full but for the host's reserve; delete what is not needed"),
+            libc::EDQUOT if self.policy().limits.disk.is_some() => {
+                error.advise("that would add more than --disk allows; delete what is not needed")
+            }
             libc::EISDIR => error.advise("name a file; list_directory shows what is in a directory"),
             libc::ENOTEMPTY => error.advise("set `recursive` to remove it with all that is in it"),
             libc::EACCES if self.capabilities().in_place => error.advise(self.write_limit()),

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use super::place::Place;
-use super::{GUEST_PATIENCE, Inner, Sandbox, jobs, lifetime, mirror};
+use super::{GUEST_PATIENCE, Inner, Sandbox, jobs, lifetime, mirror, reserve};
 use crate::audit::{Notices, WarningKind};
 use crate::backend::{self, Backend, Interception};
 use crate::egress::Gateway;
@@ -78,6 +78,7 @@ impl Sandbox {
             memory_is_limited: policy.limits.memory.is_some(),
             one_command: place.one_command,
             memory: policy.limits.memory.filter(|_| duties.watches_memory),
+            resources: reserve::resources(&policy, &layout, capabilities),
             descriptor_limit: crate::host::descriptor_limit(),
             claims: duties.claims,
             forgoes_privileges: duties.forgoes_privileges,

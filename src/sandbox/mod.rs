@@ -19,6 +19,7 @@ mod place;
 pub(crate) mod preparation;
 pub(crate) mod process;
 pub(crate) mod python;
+mod reserve;
 mod self_check;
 mod sharing;
 mod transfer;

@@ -8,12 +8,16 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::reserve::CgroupReports;
 use super::{GUEST_PATIENCE, Inner, Sandbox};
 use crate::audit::WarningKind;
 use crate::choice::choices;
 use crate::error::{Error, ErrorCode, Result, describe};
-use crate::guest::wire::{Attach, Outcome, Program, Request, Spawn, Stage, Stream, ToGuest, ToHost};
+use crate::guest::wire::{
+    Attach, Outcome, Program, Request, Shortage, Spawn, Stage, Stream, ToGuest, ToHost,
+};
 use crate::link::{Channel, Sender};
+use crate::policy::Policy;
 use crate::policy::paths::normalize;
 
 /// What a process that ran out of time gets to clean up in, such as git its lock files.
@@ -33,10 +37,12 @@ choices! {
         Timeout => "timeout",
         /// It wrote more than 256 MiB.
         OutputLimit => "output_limit",
-        /// The sandbox went over its memory limit.
+        /// The sandbox went over its memory limit, filled its /tmp, or grew into the host's reserve of memory.
         MemoryLimit => "memory_limit",
         /// A caller stopped it, or the sandbox ended.
         Stopped => "stopped",
+        /// The sandbox went over its disk limit, or grew into the host's reserve of a disk.
+        DiskLimit => "disk_limit",
     }
 }
 
@@ -76,6 +82,8 @@ pub(crate) struct Process {
     early_exit: Option<Exit>,
     over_memory: bool,
     kernel_killed: bool,
+    shortage: Option<Killed>,
+    _cgroup_reports: Option<CgroupReports>,
     /// In the sandbox; 0 if it was over too soon to be told.
     pub pid: u32,
     sandbox: Weak<Inner>,
@@ -189,6 +197,9 @@ impl Sandbox {
                 _ => return Err(unanswered().into()),
             };
         Ok(Process {
+            // A container is in its engine's cgroup, not in ours.
+            _cgroup_reports: self.capabilities().shows_host.then(|| CgroupReports::start(channel.sender())),
+            shortage: None,
             channel,
             early_exit,
             over_memory: false,
@@ -287,13 +298,22 @@ impl Process {
                         .for_each(|it| it.notices().add(WarningKind::Limit, &it.memory_limit_words()));
                     self.over_memory = true;
                 }
+                ToHost::Exhausted { shortage } => {
+                    self.warn(|policy| shortage.kill_words(policy));
+                    self.shortage = Some(shortage.reason());
+                }
+                ToHost::RunningLow { shortage } => self.warn(|policy| shortage.warning_words(policy)),
                 ToHost::Finished { outcome } => {
-                    let exit = exit_of(&outcome);
+                    // It may have exited before the kill reached it.
+                    let exit = if self.shortage.is_some() { Exit::KILLED } else { exit_of(&outcome) };
                     // The kernel kills one process. Where that was not the command's own, a shell has noticed.
                     if let Some(sandbox) =
-                        sandbox().filter(|it| self.kernel_killed || it.0.instance.take_memory_kill())
+                        sandbox().filter(|it| it.0.instance.take_memory_kill() || self.kernel_killed)
                     {
-                        sandbox.notices().add(WarningKind::Limit, &sandbox.memory_limit_words());
+                        self.warn(|policy| match policy.limits.memory {
+                            Some(_) => sandbox.memory_limit_words(),
+                            None => Shortage::Memory.kill_words(policy),
+                        });
                         self.over_memory = exit.code() == Exit::KILLED.code();
                     }
                     return Ok(Event::Exited(exit));
@@ -301,6 +321,17 @@ impl Process {
                 _ => return Ok(Event::Closed),
             }
         }
+    }
+
+    fn warn(&self, words: impl FnOnce(&Policy) -> String) {
+        if let Some(sandbox) = self.sandbox.upgrade() {
+            sandbox.notices.add(WarningKind::Limit, &words(&sandbox.policy));
+        }
+    }
+
+    /// Set if its whole tree was killed for the host's reserve, or for `--disk`.
+    pub fn shortage(&self) -> Option<Killed> {
+        self.shortage
     }
 
     /// Whether it was killed because the sandbox ran out of memory.
@@ -311,7 +342,7 @@ impl Process {
     /// The limit that has ended it, once it has exited.
     pub fn killed(&self) -> Option<Killed> {
         let timed_out = self.sender().has_timed_out().then_some(Killed::Timeout);
-        timed_out.or(self.over_memory.then_some(Killed::MemoryLimit))
+        timed_out.or(self.shortage).or(self.over_memory.then_some(Killed::MemoryLimit))
     }
 
     pub fn sender(&self) -> Sender {

@@ -33,6 +33,10 @@ impl View {
         self.mount(&root.real, source);
     }
 
+    pub fn sources(&self) -> impl Iterator<Item = (&PathBuf, &Source)> {
+        self.mounts.iter()
+    }
+
     /// The innermost mount that holds a path inside the sandbox.
     pub fn enclosing(&self, target: &Path) -> Option<(&PathBuf, &Source)> {
         target.ancestors().find_map(|ancestor| self.mounts.get_key_value(ancestor))

@@ -173,6 +173,17 @@ pub(super) async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -
         toolchains: sandbox.toolchains().map(|(path, kind)| Toolchain { kind, path: shown(path) }).collect(),
         limits: [
             ("memory", Limit { value: limits.memory.map(Into::into), enforced_by: enforcement.memory }),
+            (
+                "disk",
+                Limit {
+                    value: limits.disk.map(Into::into),
+                    enforced_by: match (limits.disk, capabilities.mounts_host) {
+                        (Some(_), _) => "sampling by the guest",
+                        (None, true) => "sampling by the guest, which keeps the host's reserve",
+                        (None, false) => "the size of the machine's disk",
+                    },
+                },
+            ),
             ("cpus", Limit { value: limits.cpus.and_then(number), enforced_by: enforcement.cpus }),
             (
                 "max_processes",

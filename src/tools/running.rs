@@ -21,6 +21,7 @@ pub(super) fn kill_words(killed: Killed) -> &'static str {
         Killed::Timeout => "killed: timeout; raise timeout_seconds, or use start_process",
         Killed::OutputLimit => "killed: output_limit of 256 MiB; send the output to a file",
         Killed::MemoryLimit => "killed: memory_limit",
+        Killed::DiskLimit => "killed: disk_limit",
         Killed::Stopped => "killed: stopped",
     }
 }

@@ -39,6 +39,7 @@ pub(super) fn register(registry: &mut Registry, policy: &Policy, can: &Capabilit
             if can.has_gpus && policy.max_gpus > 0 { policy.max_gpus.to_string() } else { String::new() },
         ),
         ("Most memory", limits.memory.map(show_size).unwrap_or_default()),
+        ("Most disk", limits.disk.map(show_size).unwrap_or_default()),
         ("Most cpu", limits.cpus.map(|cpus| cpus.to_string()).unwrap_or_default()),
         ("Longest lifetime", limits.lifetime.map(|it| format!("{} s", it.as_secs_f64())).unwrap_or_default()),
     ];
@@ -93,6 +94,8 @@ struct Launch {
     cpu: Option<f64>,
     /// In MiB.
     memory: Option<u32>,
+    /// In MiB.
+    disk: Option<u32>,
     /// Variables for every command.
     env: Option<BTreeMap<String, String>>,
     /// The same, for tokens and passwords. Never logged.
@@ -142,6 +145,7 @@ async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Launched> 
     let request = Request {
         template: args.template,
         memory: args.memory.map(|mebibytes| u64::from(mebibytes) << 20),
+        disk: args.disk.map(|mebibytes| u64::from(mebibytes) << 20),
         cpus: args.cpu,
         env: args.env.unwrap_or_default(),
         secrets: args.secrets.unwrap_or_default(),

@@ -142,6 +142,23 @@ def git_guards():
     }
 
 
+def runaway(command):
+    """With no flag. The workspace has a small disk of its own, as `/` is in memory here."""
+    place = Place(USER)
+    options = f"size=96m,uid={USER},gid={USER},mode=755"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "disk", place.workspace], check=True)
+    outside = place.start("sh", "-c", "read line; head -c 1m /dev/zero > own && wc -c < own")
+    kills = kernel_kills()
+    ran = place.run("tideyard", "run", "--", "sh", "-c", command)
+    ran |= {"outside": outside.communicate("go\n")[0], "kernel kills": kernel_kills() - kills}
+    subprocess.run(["umount", "-l", place.workspace], check=True)
+    return ran
+
+
+def kernel_kills():
+    return int(dict(line.split() for line in read("/proc/vmstat").splitlines())["oom_kill"])
+
+
 def forbid_user_namespaces():
     write("/proc/sys/user/max_user_namespaces", "0")
     return Place(USER).run("tideyard", "run", "--", "true")
@@ -157,6 +174,11 @@ STEPS = {
     "root's run": roots_run,
     "root's own workspace": lambda: Place(0).run("tideyard", "run", "--", "true"),
     "managed cgroup": managed_cgroup,
+    "endless allocation": lambda: runaway(
+        "python3 -S -c 'held = [b\"x\" * (1 << 20) for _ in iter(int, 1)]'"
+    ),
+    "endless log in /tmp": lambda: runaway("yes > /tmp/log"),
+    "endless log": lambda: runaway("yes > log"),
     "no user namespaces": forbid_user_namespaces,
     "landlock as user": lambda: Place(USER).promises("landlock"),
     "landlock as root": lambda: Place(0).promises("landlock"),

@@ -9,6 +9,7 @@ use super::image::Image;
 use super::instance::LABEL;
 use super::limits::Enforced;
 use crate::backend::guest_program::Program;
+use crate::backend::tmpfs::TmpfsSize;
 use crate::backend::{Access, Duties, Mount, RESERVED_ID, Source, Spec, account_entries, seccomp};
 use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
 use crate::policy::Policy;
@@ -47,8 +48,7 @@ pub(super) fn container(
     limits: HostConfig,
 ) -> ContainerCreateBody {
     let list = |words: &[&str]| Some(words.iter().map(|word| word.to_string()).collect());
-    // As on the native back end, files in memory may not fill the limit.
-    let size = policy.limits.memory.map(|bytes| format!(",size={}", bytes / 2)).unwrap_or_default();
+    let size = TmpfsSize::tmp(&policy.limits).bytes;
     let host_config = HostConfig {
         auto_remove: Some(true),
         init: Some(false),
@@ -69,8 +69,8 @@ pub(super) fn container(
         // The guest sets no-new-privileges: under snap's Docker, a container that starts with it cannot exec.
         security_opt: list(&["label=disable"]),
         readonly_rootfs: Some(!policy.allow_root),
-        tmpfs: Some([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777{size}"))].into()),
-        shm_size: Some(policy.limits.memory.map_or(2 << 30, |bytes| bytes / 4) as i64),
+        tmpfs: Some([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777,size={size}"))].into()),
+        shm_size: Some(TmpfsSize::shm(&policy.limits).bytes as i64),
         mounts: Some(mounts),
         binds: Some(binds),
         // The stream holds every secret, and all output.

@@ -143,6 +143,8 @@ fn resources(policy: &Policy) -> Value {
         requests.insert("memory", bytes.to_string());
         limits.insert("memory", bytes.saturating_add(SPARE_MEMORY).to_string());
     }
+    // The guest enforces it. With a limit here, the kubelet would evict the pod, also for the workspace's copy.
+    requests.extend(policy.limits.disk.map(|bytes| ("ephemeral-storage", bytes.to_string())));
     json!({"requests": requests, "limits": limits})
 }
 

@@ -14,6 +14,7 @@ use crate::host::random_hex;
 use crate::policy::Limits;
 
 const MOUNT: &str = "/sys/fs/cgroup";
+const PREFIX: &str = "tideyard-";
 const PERIOD_MICROSECONDS: f64 = 100_000.0;
 
 /// The cgroup below which we may make others, and the controllers that those get.
@@ -21,6 +22,7 @@ pub(super) struct Delegation {
     directory: PathBuf,
     pub memory: bool,
     pub cpu: bool,
+    pids: bool,
 }
 
 pub(super) fn delegation() -> Option<&'static Delegation> {
@@ -35,7 +37,7 @@ fn claim() -> Option<Delegation> {
         fs::read_to_string(directory.join(file)).is_ok_and(|it| it.split_whitespace().any(|it| it == word))
     };
     let offered: Vec<&str> =
-        ["memory", "cpu"].into_iter().filter(|name| lists("cgroup.controllers", name)).collect();
+        ["memory", "cpu", "pids"].into_iter().filter(|name| lists("cgroup.controllers", name)).collect();
     rustix::fs::access(directory.join("cgroup.procs"), rustix::fs::Access::WRITE_OK)
         .ok()
         .filter(|()| !offered.is_empty())?;
@@ -54,7 +56,29 @@ fn claim() -> Option<Delegation> {
             .for_each(|name| _ = fs::write(directory.join("cgroup.subtree_control"), format!("+{name}")));
     }
     let (memory, cpu) = (lists("cgroup.subtree_control", "memory"), lists("cgroup.subtree_control", "cpu"));
-    Some(Delegation { directory, memory, cpu })
+    let pids = lists("cgroup.subtree_control", "pids");
+    Some(Delegation { directory, memory, cpu, pids })
+}
+
+/// In version 1, a cgroup can have children without any change to itself.
+fn own_pids_cgroup_v1() -> Option<PathBuf> {
+    let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let own = membership.lines().find_map(|line| Some(line.split_once(":pids:/")?.1))?;
+    Some(Path::new(MOUNT).join("pids").join(own)).filter(|it| it.join("cgroup.procs").exists())
+}
+
+/// Those of a Tideyard that was killed. One that has members cannot be removed, and a new one is spared.
+fn remove_abandoned(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let suffix = name.to_str().and_then(|it| it.strip_prefix(PREFIX));
+        let age = || entry.metadata().and_then(|it| it.modified()).ok()?.elapsed().ok();
+        if suffix.is_some_and(|it| it.len() == 16 && it.bytes().all(|digit| digit.is_ascii_hexdigit()))
+            && age().is_some_and(|age| age.as_secs() > 60)
+        {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
 }
 
 /// One sandbox's cgroup, which is removed when this is dropped.
@@ -71,8 +95,7 @@ impl Cgroup {
         if memory.is_none() && cpus.is_none() {
             return Ok(None);
         }
-        let path = parent.directory.join(format!("tideyard-{}", random_hex(8).map_err(io::Error::other)?));
-        let cgroup = fs::create_dir(&path).map(|()| Self(path))?;
+        let cgroup = Self::below(&parent.directory)?;
         if let Some(bytes) = memory {
             fs::write(cgroup.0.join("memory.max"), bytes.to_string())?;
             // The file is absent where swap is not accounted.
@@ -87,6 +110,28 @@ impl Cgroup {
             )?;
         }
         Ok(Some(cgroup))
+    }
+
+    fn below(parent: &Path) -> io::Result<Self> {
+        let path = parent.join(format!("{PREFIX}{}", random_hex(8).map_err(io::Error::other)?));
+        fs::create_dir(&path).map(|()| Self(path))
+    }
+
+    /// Caps the processes of a sandbox that has `cgroups`, and adds one if that takes it. It does nothing where
+    /// no `pids` controller is ours to use, as in most containers.
+    pub fn cap_processes(cgroups: &mut Vec<Self>, count: u64) {
+        let unified = delegation().filter(|it| it.pids).map(|it| it.directory.clone());
+        if unified.is_none() || cgroups.is_empty() {
+            let Some(parent) = unified.or_else(own_pids_cgroup_v1) else { return };
+            remove_abandoned(&parent);
+            cgroups.extend(Self::below(&parent));
+        }
+        cgroups.iter().for_each(|cgroup| cgroup.set_max_processes(count));
+    }
+
+    /// Without the controller, the file is missing and cannot be made.
+    pub fn set_max_processes(&self, count: u64) {
+        let _ = fs::write(self.0.join("pids.max"), count.to_string());
     }
 
     /// The file that takes a new member's pid.

@@ -18,6 +18,7 @@ use super::step::{MountPoint, Node, Origin, Ownership, Step, Transport};
 use super::system::{self, HOSTNAME, System};
 use super::{netlink, redirect};
 use crate::backend::seccomp;
+use crate::backend::tmpfs::TmpfsSize;
 use crate::backend::{Access, Guard, Mount, SHARED, Source, Spec};
 use crate::policy::paths::Link;
 use crate::policy::{NetworkMode, Policy};
@@ -55,8 +56,7 @@ enum Item<'a> {
     Device,
     Proc,
     Terminals,
-    /// With its size, if memory is limited.
-    Temporary(Option<u64>),
+    Temporary(TmpfsSize),
 }
 
 pub(super) struct Planner {
@@ -106,13 +106,11 @@ impl Planner {
         this.make(Path::new(SHARED), Node::Directory);
         this.allow(Path::new(SHARED), Rights::ReadTree);
 
-        // Files in memory count as memory, and no kill would free them, so they may not fill it.
-        let temporary = |share| Item::Temporary(policy.limits.memory.map(|bytes| bytes / share));
         let built_in = [
             ("/proc", Item::Proc),
             ("/dev/pts", Item::Terminals),
-            ("/dev/shm", temporary(4)),
-            ("/tmp", temporary(2)),
+            ("/dev/shm", Item::Temporary(TmpfsSize::shm(&policy.limits))),
+            ("/tmp", Item::Temporary(TmpfsSize::tmp(&policy.limits))),
         ];
         let built_in = (built_in.into_iter())
             .chain(DEVICES.iter().map(|path| (*path, Item::Device)))
@@ -191,12 +189,8 @@ impl Planner {
                 self.mount(c"devpts", options, target, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC);
             }
             Item::Temporary(size) => {
-                // An inode takes about a kilobyte, which the size does not count.
-                let limits =
-                    size.map(|bytes| [(c"size", bytes), (c"nr_inodes", bytes / 4096)]).into_iter().flatten();
-                let limits: Vec<_> = limits
-                    .map(|(key, count)| (key, CString::new(count.to_string()).unwrap_or_default()))
-                    .collect();
+                let limits = [(c"size", size.bytes), (c"nr_inodes", size.inodes())]
+                    .map(|(key, count)| (key, CString::new(count.to_string()).unwrap_or_default()));
                 let options: Vec<_> = limits
                     .iter()
                     .map(|(key, count)| (*key, count.as_c_str()))

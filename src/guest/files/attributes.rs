@@ -23,7 +23,9 @@ pub fn copy(from: &Path, old: &Metadata, to: &File) -> io::Result<()> {
     for name in present.keys().filter(|name| is_kept(name) && !wanted.contains_key(*name)) {
         sys::change_attribute(to, name, None)?;
     }
-    for (name, value) in wanted.iter().filter(|(name, value)| is_kept(name) && present.get(*name) != Some(value)) {
+    for (name, value) in
+        wanted.iter().filter(|(name, value)| is_kept(name) && present.get(*name) != Some(value))
+    {
         sys::change_attribute(to, name, Some(value))?;
     }
     // The kernel drops the set-id bits too when a file is written.

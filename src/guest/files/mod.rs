@@ -16,6 +16,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use super::reserve::Allowance;
 use super::sys;
 use super::task::Task;
 use super::wire::{self, CHUNK, Entry, EntryKind, FileOperation, Outcome, Stage, Stream, Wire};
@@ -42,12 +43,12 @@ fn temporary_directory() -> &'static Path {
     TEMPORARY.get().map_or(Path::new("/tmp"), |path| path)
 }
 
-pub fn start(operation: FileOperation) -> io::Result<Task> {
+pub fn start(operation: FileOperation, allowance: Allowance) -> io::Result<Task> {
     let mut task = Task::default();
     let input = File::from(task.pipe_input()?);
     let output = File::from(task.pipe_output(Stream::Stdout)?);
     task.fork(vec![input.as_raw_fd(), output.as_raw_fd()], |mut reporter| {
-        reporter.finish(match perform(operation, input, output) {
+        reporter.finish(match perform(operation, &allowance, input, output) {
             Ok(size) => Outcome::Done { size },
             Err(Failure::Io(error)) => Outcome::failed(Stage::FileOperation, &error),
             Err(Failure::NotRegularFile) => Outcome::Failed { stage: Stage::NotRegularFile, errno: 0 },
@@ -56,14 +57,19 @@ pub fn start(operation: FileOperation) -> io::Result<Task> {
     Ok(task)
 }
 
-fn perform(operation: FileOperation, input: File, mut output: File) -> Result<u64, Failure> {
+fn perform(
+    operation: FileOperation,
+    allowance: &Allowance,
+    input: File,
+    mut output: File,
+) -> Result<u64, Failure> {
     match operation {
         FileOperation::Read { path, skip_lines, max_bytes } => {
             read(&path, skip_lines, max_bytes, &mut output)
         }
         FileOperation::Write { path } => {
             require_regular_or_missing(&path)?;
-            let mut input = BufReader::with_capacity(CHUNK, input);
+            let mut input = BufReader::with_capacity(CHUNK, allowance.meter(input, &path));
             let replaced = atomic_file::replace(&path, |file| wire::copy_chunks(&mut input, file))?;
             if replaced.split_link {
                 output.write_all(wire::SPLIT_LINK)?;
@@ -77,12 +83,16 @@ fn perform(operation: FileOperation, input: File, mut output: File) -> Result<u6
             Ok(transfer::pack(&path, &mut BufWriter::with_capacity(CHUNK, output))?)
         }
         FileOperation::Unpack { path } => {
-            Ok(transfer::unpack(&path, &mut BufReader::with_capacity(CHUNK, input))?)
+            Ok(transfer::unpack(&path, &mut BufReader::with_capacity(CHUNK, allowance.meter(input, &path)))?)
         }
         FileOperation::Remove { path, recursive } => Ok(remove(&path, recursive).map(|()| 0)?),
         FileOperation::Save { path, labels } => {
             require_regular_or_missing(&path)?;
-            Ok(save::save(&path, &labels, &mut BufReader::with_capacity(CHUNK, input))?)
+            Ok(save::save(
+                &path,
+                &labels,
+                &mut BufReader::with_capacity(CHUNK, allowance.meter(input, &path)),
+            )?)
         }
         FileOperation::Describe { path } => Ok(send(&status::Accounts::read().describe(&path)?, &output)?),
         FileOperation::Walk { path, depth } => Ok(status::Accounts::read().walk(&path, depth, &output)?),

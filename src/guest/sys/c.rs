@@ -39,6 +39,7 @@ unsafe extern "C" {
     pub fn fork() -> c_int;
     pub fn fremovexattr(fd: c_int, name: *const c_char) -> c_int;
     pub fn fsetxattr(fd: c_int, name: *const c_char, value: *const u8, size: usize, flags: c_int) -> c_int;
+    pub fn fstatfs(fd: c_int, status: *mut [u64; 16]) -> c_int;
     pub fn getrlimit(resource: c_int, limit: *mut [u64; 2]) -> c_int;
     pub fn getxattr(path: *const c_char, name: *const c_char, value: *mut u8, size: usize) -> isize;
     pub fn inotify_add_watch(fd: c_int, path: *const c_char, mask: u32) -> c_int;

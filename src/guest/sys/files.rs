@@ -8,9 +8,12 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use super::super::wire::Level;
 use super::{O_NONBLOCK, c, check};
 
 pub const AT_FDCWD: c_int = -100;
+const TMPFS: u64 = 0x0102_1994;
+const RAMFS: u64 = 0x8584_58f6;
 
 /// The kernel's limit, for a value and for the list of names alike.
 pub const MAX_ATTRIBUTE: usize = 64 * 1024;
@@ -48,6 +51,29 @@ fn file_system(path: &CStr) -> (u64, u64, u64) {
     (kind, blocks.saturating_sub(free).saturating_mul(block_bytes), blocks.saturating_mul(block_bytes))
 }
 
+pub struct Capacity {
+    /// In bytes. What the file system keeps for root is not left.
+    pub space: Level,
+    pub inodes: Level,
+    pub is_in_memory: bool,
+}
+
+/// Of the file system that holds `file`.
+pub fn capacity(file: &File) -> io::Result<Capacity> {
+    let mut status = [0; 16];
+    // SAFETY: a `statfs` is fifteen 64-bit words.
+    check(unsafe { c::fstatfs(file.as_raw_fd(), &mut status) })?;
+    let [kind, block_bytes, blocks, _, available, inodes, free_inodes, ..] = status;
+    Ok(Capacity {
+        space: Level {
+            left: available.saturating_mul(block_bytes),
+            size: blocks.saturating_mul(block_bytes),
+        },
+        inodes: Level { left: free_inodes, size: inodes },
+        is_in_memory: matches!(kind, TMPFS | RAMFS),
+    })
+}
+
 /// The used and the whole size of the file system at `path`.
 pub fn disk(path: &CStr) -> (u64, u64) {
     let (_, used, size) = file_system(path);
@@ -56,7 +82,6 @@ pub fn disk(path: &CStr) -> (u64, u64) {
 
 /// How much the file system at `path` holds, if it is one that lives in memory.
 pub fn used_bytes(path: &CStr) -> u64 {
-    const TMPFS: u64 = 0x0102_1994;
     let (kind, used, _) = file_system(path);
     if kind == TMPFS { used } else { 0 }
 }

@@ -32,7 +32,9 @@ pub const EBUSY: i32 = 16;
 pub const EXDEV: i32 = 18;
 pub const ENOTDIR: i32 = 20;
 pub const EISDIR: i32 = 21;
+pub const ENOSPC: i32 = 28;
 pub const ELOOP: i32 = 40;
+pub const EDQUOT: i32 = 122;
 
 pub const O_NONBLOCK: i32 = 0o4000;
 pub const O_TMPFILE: i32 = if cfg!(target_arch = "aarch64") { 0o20040000 } else { 0o20200000 };

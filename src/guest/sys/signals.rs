@@ -21,6 +21,11 @@ pub fn kill(pid: i32, signal: i32) {
     c::kill(pid, signal);
 }
 
+/// Whether this process may send signals to that one.
+pub fn may_signal(pid: i32) -> bool {
+    c::kill(pid, 0) == 0
+}
+
 fn block_only(mask: u64) -> SignalSet {
     const SIG_SETMASK: c_int = 2;
     let mut set = [0; 16];

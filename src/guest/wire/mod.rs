@@ -11,6 +11,7 @@ mod files;
 mod framing;
 mod invocation;
 pub mod listing;
+mod reserve;
 pub mod session;
 pub mod warden;
 
@@ -23,6 +24,7 @@ pub use codec::{Blob, Wire};
 pub use files::*;
 pub use framing::*;
 pub use invocation::*;
+pub use reserve::*;
 
 /// The channel that belongs to no request.
 pub const CONTROL: u32 = 0;
@@ -56,10 +58,13 @@ wire! {
         10 => Shutdown,
         /// Like `Signal`, for another process of the command's tree.
         11 => SignalMember { pid: i32, signal: i32, group: bool },
-        /// Kills the whole tree but these very processes. The next frame is handled once they alone are left.
+        /// Kills the whole tree but these very processes. This channel's next frame, and every new
+        /// request, waits until they alone are left.
         12 => Prune { spared: Vec<i32> },
         /// The command's time is up. Answered by `InTime`, or by `TimedOut` and what `Stop` does.
         13 => Expire { grace_ms: u32 },
+        /// How much memory the cgroup that holds Tideyard has left. It is about the whole sandbox.
+        14 => CgroupMemory { level: Level },
     }
 }
 
@@ -92,6 +97,10 @@ wire! {
         13 => TimedOut,
         /// `Expire` has found that it had ended, though its output may still be waiting.
         14 => InTime,
+        /// The command is being killed, because it kept growing into the host's reserve or past `--disk`.
+        15 => Exhausted { shortage: Shortage },
+        /// The command has ended by itself, and left the host in its reserve.
+        16 => RunningLow { shortage: Shortage },
     }
 }
 
@@ -122,6 +131,7 @@ wire! {
         memory: Option<u64>,
         /// By the guest or by the back end.
         memory_is_limited: bool,
+        resources: Resources,
         /// Ports of the loopback to listen on, for `Accept`.
         ports: Vec<u16>,
         /// The soft limit on descriptors that commands start with.

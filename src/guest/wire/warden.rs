@@ -21,8 +21,8 @@ wire! {
         writable: Vec<PathBuf>,
         /// Links to make in the home, each with its target.
         links: Vec<(PathBuf, PathBuf)>,
-        /// The `cgroup.procs` for the guest. The warden stays out, where no kill for memory can pick it.
-        cgroup: Option<PathBuf>,
+        /// The `cgroup.procs` files for the guest. The warden stays out, where no kill for memory can pick it.
+        cgroups: Vec<PathBuf>,
         /// The seccomp filter of every sandbox.
         filter: Blob,
         /// A second one, which refers the `calls` to the warden.

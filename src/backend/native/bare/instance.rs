@@ -22,7 +22,6 @@ use crate::sync::lock;
 
 pub(super) struct Warded {
     warden: Arc<Warden>,
-    cgroup: Option<Cgroup>,
     reported_kills: AtomicU64,
     abi: u32,
 }
@@ -31,20 +30,23 @@ struct Warden {
     process: Mutex<Child>,
     /// The guest's stream, at whose end the warden kills every process and exits.
     lifeline: UnixStream,
+    cgroups: Vec<Cgroup>,
 }
 
 impl Warden {
     /// Killing it would leave nobody to end the others.
     fn dismiss(&self) {
+        // So that no fork bomb can refill what the warden kills.
+        self.cgroups.iter().for_each(|cgroup| cgroup.set_max_processes(0));
         let _ = self.lifeline.shutdown(Shutdown::Both);
         let _ = lock(&self.process).wait();
     }
 }
 
 impl Warded {
-    pub fn new(process: Child, lifeline: UnixStream, cgroup: Option<Cgroup>, abi: u32) -> Self {
-        let warden = Arc::new(Warden { process: process.into(), lifeline });
-        Self { warden, cgroup, reported_kills: 0.into(), abi }
+    pub fn new(process: Child, lifeline: UnixStream, cgroups: Vec<Cgroup>, abi: u32) -> Self {
+        let warden = Arc::new(Warden { process: process.into(), lifeline, cgroups });
+        Self { warden, reported_kills: 0.into(), abi }
     }
 
     pub fn pid(&self) -> Pid {
@@ -84,7 +86,7 @@ impl Instance for Warded {
     }
 
     fn take_memory_kill(&self) -> bool {
-        let kills = self.cgroup.as_ref().map_or(0, Cgroup::memory_kills);
+        let kills = self.warden.cgroups.iter().map(Cgroup::memory_kills).sum();
         self.reported_kills.fetch_max(kills, Ordering::Relaxed) < kills
     }
 

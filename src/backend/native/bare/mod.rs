@@ -120,15 +120,20 @@ fn start(Launch { policy, spec, one_command, .. }: Launch, abi: u32) -> Result<(
     let own_cores =
         rustix::thread::sched_getaffinity(None).map_err(|errno| Error::io("read the CPU affinity", errno))?;
     let cores = limits::cores(&policy.limits, own_cores)?;
-    let cgroup = cgroup::Cgroup::create(&policy.limits).map_err(SetupError::Cgroup)?;
+    let mut cgroups = Vec::from_iter(cgroup::Cgroup::create(&policy.limits).map_err(SetupError::Cgroup)?);
+    if rustix::process::getuid().is_root() {
+        // RLIMIT_NPROC does not bind root. This is above the limit, so that the guest still sees whom to kill.
+        let limit = u64::from(policy.limits.processes);
+        cgroup::Cgroup::cap_processes(&mut cgroups, limit + limit / 8 + 64);
+    }
     let orders = Orders {
-        cgroup: cgroup.as_ref().map(cgroup::Cgroup::members),
+        cgroups: cgroups.iter().map(cgroup::Cgroup::members).collect(),
         ..orders(&policy, Grants::of(&spec(None)?, &policy, abi)?, abi, cores.is_limit)
     };
 
     let (mut ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
     let lifeline = ours.try_clone().map_err(SetupError::Descriptors)?;
-    let warded = Warded::new(spawn_warden(theirs.into())?, lifeline, cgroup, abi);
+    let warded = Warded::new(spawn_warden(theirs.into())?, lifeline, cgroups, abi);
     // The warden starts nothing before it has its orders, so all that follows it inherits this.
     bind_to_cores(warded.pid(), cores)?;
     let mut frame = Vec::new();
@@ -158,7 +163,7 @@ fn orders(policy: &Policy, grants: Grants, abi: u32, no_affinity: bool) -> Order
         terminal_rights: Rights::WriteDevices.bits(abi),
         writable: grants.writable,
         links: grants.links,
-        cgroup: None,
+        cgroups: Vec::new(),
         filter: Blob(seccomp::encode(&filter)),
         referring_filter: Blob(seccomp::encode(&referring_filter)),
         calls,

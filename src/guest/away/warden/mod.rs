@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use super::super::oom::OomScore;
 use super::super::server;
 use super::super::tree::{self, Tree};
 use super::super::wire::warden::Orders;
@@ -55,8 +56,9 @@ fn ward(link: &File) -> Result<(), String> {
     }
     let mut children = sys::child_events().map_err(cannot("watch for children"))?;
     sys::adopt_orphans().map_err(cannot("adopt orphans"))?;
-    let cgroup = orders.cgroup.as_ref().map(|path| File::options().write(true).open(path)).transpose();
-    let cgroup = cgroup.map_err(cannot("open the sandbox's cgroup"))?;
+    let cgroups = orders.cgroups.iter().map(|path| File::options().write(true).open(path));
+    let cgroups = cgroups.collect::<io::Result<Vec<_>>>().map_err(cannot("open the sandbox's cgroup"))?;
+    let oom_score = OomScore::open();
     sys::forgo_privileges();
     sys::drop_capabilities().map_err(cannot("drop the capabilities"))?;
     sys::hide_as_warden().map_err(cannot("hide the warden"))?;
@@ -69,12 +71,15 @@ fn ward(link: &File) -> Result<(), String> {
     orders.links.iter().for_each(|(path, target)| _ = make_link(path, target));
 
     // Landlock and seccomp bind one thread and what it forks, while descriptors belong to all threads.
-    let started = thread::scope(|scope| {
-        let confined = thread::Builder::new().spawn_scoped(scope, || start_guest(&orders));
-        confined.map_err(cannot("start a thread"))?.join().unwrap_or(Err("the warden failed".into()))
-    });
-    let (guest, referrals, mut gate) = started?;
-    if let Some(mut cgroup) = cgroup {
+    // The guest cannot write to /proc, so it gets the OOM score that its commands are to inherit.
+    let start = || {
+        thread::scope(|scope| {
+            let confined = thread::Builder::new().spawn_scoped(scope, || start_guest(&orders));
+            confined.map_err(cannot("start a thread"))?.join().unwrap_or(Err("the warden failed".into()))
+        })
+    };
+    let (guest, referrals, mut gate) = oom_score.for_command(start)?;
+    for mut cgroup in cgroups {
         cgroup.write_all(guest.to_string().as_bytes()).map_err(cannot("join the sandbox's cgroup"))?;
     }
     let referee = Referee { guest, referrals, calls: orders.calls, writable: orders.writable };

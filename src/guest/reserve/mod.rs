@@ -1,0 +1,418 @@
+//! Keeps commands out of the host's reserve of memory and disk, and within `--disk`.
+//!
+//! While commands run, the guest samples what is left, which takes a few system calls. Only near a reserve
+//! does it inspect processes, and only where that leaves a loss unexplained does it scan directories.
+//! [`Record`] has the rule for a kill, and [`account`] decides whose a loss is.
+
+mod account;
+mod pool;
+mod quota;
+mod scan;
+mod upload;
+mod usage;
+
+use std::collections::BTreeMap;
+use std::fs::Metadata;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::sys;
+use super::tree::{Process, Tree};
+use super::wire::{FileOperation, LONGEST_PAUSE, Level, Outcome, Resources, Shortage, ToHost};
+use account::{Account, attribute};
+use pool::{INODE_BYTES, Pool, Record, Resource, Volume, memory_level};
+use quota::Quota;
+use scan::{Scan, Tally, file_clock};
+pub use upload::Allowance;
+use usage::Usage;
+
+/// A command's first sample comes this soon, and no sooner does it cost a look at the kernel's kills.
+const YOUTH: Duration = Duration::from_millis(10);
+/// How long a kill by the kernel may precede the end of the command that it hit.
+const KERNEL_KILL_DELAY: Duration = Duration::from_secs(2);
+
+/// A command to kill, by its channel.
+pub struct Verdict {
+    pub channel: u32,
+    pub shortage: Shortage,
+    pub processes: Vec<Process>,
+}
+
+pub struct Watch {
+    resources: Resources,
+    volumes: Vec<Volume>,
+    /// For each volume, the most bytes and inodes that were free since its losses were last attributed.
+    unattributed: Vec<(u64, u64)>,
+    pools: Vec<Pool>,
+    cgroup: Level,
+    segments: u64,
+    quota: Option<Quota>,
+    /// By the command's channel.
+    accounts: BTreeMap<u32, Account>,
+    scan: Option<Scan>,
+    /// When the last scan began by both clocks, and how long it took.
+    scanned: (Instant, SystemTime, Duration),
+    /// The kernel's count of kills at the last two looks, the older first, and the time of the newer.
+    kernel_kills: Option<([u64; 2], Instant)>,
+    woken_at: Instant,
+    next_check: Instant,
+}
+
+impl Watch {
+    pub fn new(resources: Resources) -> Self {
+        let mut volumes = Vec::<Volume>::new();
+        for (paths, is_private) in [(&resources.temporary, true), (&resources.writable, false)] {
+            for volume in paths.iter().filter_map(|path| Volume::open(path, is_private)) {
+                if volumes.iter().all(|known| known.device != volume.device) {
+                    volumes.push(volume);
+                }
+            }
+        }
+        let disks = (0..volumes.len()).flat_map(|index| [Resource::Space(index), Resource::Inodes(index)]);
+        let all = [Resource::Memory, Resource::CgroupMemory].into_iter().chain(disks);
+        let now = Instant::now();
+        Self {
+            pools: all.filter(|_| resources.keeps_reserve).map(Pool::new).collect(),
+            quota: resources.disk_limit.map(Quota::new),
+            unattributed: vec![(0, 0); volumes.len()],
+            resources,
+            volumes,
+            cgroup: Level::default(),
+            segments: 0,
+            accounts: BTreeMap::new(),
+            scan: None,
+            scanned: (now, file_clock(), Duration::ZERO),
+            kernel_kills: None,
+            woken_at: now,
+            next_check: now,
+        }
+    }
+
+    /// When [`Self::check`] is due. With no command, it never is.
+    pub fn deadline(&self) -> Option<Instant> {
+        let is_on = !self.accounts.is_empty() && (self.resources.keeps_reserve || self.quota.is_some());
+        self.scan.as_ref().map(|scan| scan.started).or(is_on.then_some(self.next_check))
+    }
+
+    /// Input has come for a command, which may have slept until now.
+    pub fn wake(&mut self) {
+        self.woken_at = Instant::now();
+        self.next_check = self.next_check.min(self.woken_at + YOUTH);
+    }
+
+    pub fn set_cgroup_level(&mut self, level: Level) {
+        (self.cgroup, self.next_check) = (level, Instant::now());
+    }
+
+    /// Whether an operation is an upload, which gets an [`Allowance`].
+    pub fn governs(&self, operation: &FileOperation) -> bool {
+        match operation {
+            FileOperation::Write { .. } | FileOperation::Save { .. } => true,
+            // Where the workspace is a copy, it arrives this way, and no command could run without it.
+            FileOperation::Unpack { .. } => self.resources.keeps_reserve,
+            _ => false,
+        }
+    }
+
+    /// Whether a command or, with `is_upload`, a write can begin. If not, a scan is under way.
+    pub fn is_ready(&mut self, is_upload: bool) -> bool {
+        if is_upload && self.quota.is_some() {
+            self.sample();
+        }
+        // The scan that was waited for will do, however busy the disk is.
+        let is_fresh = self.scan.is_none() && self.scanned.0 + self.scanned.2 + YOUTH > Instant::now();
+        let must_wait = (self.quota.as_ref()).is_some_and(|it| {
+            !it.has_baseline() || it.is_settling() || (is_upload && it.is_vague() && !is_fresh)
+        });
+        if must_wait && self.scan.is_none() {
+            self.sample();
+            self.begin_scan();
+        }
+        !must_wait
+    }
+
+    /// Call it before the command starts.
+    pub fn begin(&mut self, channel: u32) {
+        self.woken_at = Instant::now();
+        self.next_check = self.woken_at + self.sample().min(YOUTH);
+        if self.accounts.is_empty() {
+            // What was lost while nothing ran is nobody's here.
+            self.unattributed = self.volumes.iter().map(|it| (it.space.left, it.inodes.left)).collect();
+        }
+        let records = self.pools.iter().map(|pool| Record::begin(pool.level)).collect();
+        self.accounts.insert(channel, Account::new(self.volumes.len(), records));
+    }
+
+    pub fn forget(&mut self, channel: u32) {
+        self.accounts.remove(&channel);
+        if self.accounts.is_empty() {
+            self.kernel_kills = None;
+        }
+    }
+
+    /// What a file operation may write: all but the reserve, or half of what is left if that is more.
+    pub fn allowance(&mut self) -> Allowance {
+        self.sample();
+        let mut limits = Vec::new();
+        for Volume { device, space, is_private, .. } in &self.volumes {
+            let room = space.left.saturating_sub(space.reserve()).max(space.left / 2);
+            limits.extend((self.resources.keeps_reserve && space.size > 0).then_some((
+                *device,
+                room,
+                sys::ENOSPC,
+            )));
+            let quota = self.quota.as_ref().filter(|it| it.has_baseline() && !is_private);
+            limits.extend(quota.map(|it| (*device, it.room(), sys::EDQUOT)));
+        }
+        Allowance(limits)
+    }
+
+    /// `reapers` has the reaper of each command that still has processes, by its channel.
+    pub fn check(&mut self, reapers: &BTreeMap<u32, i32>) -> Vec<Verdict> {
+        let finished = self.scan.take_if(|scan| scan.advance());
+        let started = Instant::now();
+        if finished.is_none() && started < self.next_check {
+            return Vec::new();
+        }
+        let pause = self.sample();
+        self.note_kernel_kills();
+        let (_, _, scan_time) = self.scanned;
+        let rests_for = |time: Duration| self.scan.is_none() && self.scanned.0.elapsed() >= scan_time + time;
+        // Scans may take a quarter of a core near a limit, and a twentieth otherwise.
+        let may_scan = finished.is_none() && rests_for(3 * scan_time);
+        let is_routine = rests_for((19 * scan_time).max(Duration::from_secs(1)));
+        let quota_is_due = may_scan
+            && self.quota.as_ref().is_some_and(|it| it.may_be_exceeded() || (is_routine && it.is_stale()));
+        let scan_is_due = self.scan.is_none()
+            && self.shared_volumes().any(|index| self.has_unattributed_loss(index, may_scan));
+
+        let mut verdicts = Vec::new();
+        if finished.is_some() || quota_is_due || scan_is_due || self.pools.iter().any(Pool::needs_inspection)
+        {
+            let mut trees = self.inspect(reapers);
+            let over_quota = finished.and_then(|scan| self.end_scan(&scan));
+            for (channel, shortage) in over_quota.into_iter().chain(self.judge()) {
+                if let Some(account) = self.accounts.get_mut(&channel).filter(|it| !it.is_killed) {
+                    account.is_killed = true;
+                    verdicts.push(Verdict {
+                        channel,
+                        shortage,
+                        processes: trees.remove(&channel).unwrap_or_default(),
+                    });
+                }
+            }
+            if quota_is_due || scan_is_due {
+                self.scan_unless_idle();
+            }
+        }
+        // Inspections may take a third of a core.
+        self.next_check = Instant::now() + pause.max(2 * started.elapsed()).min(LONGEST_PAUSE);
+        verdicts
+    }
+
+    /// Judges a command whose own process has ended. Returns what to tell the host before that, or `None`
+    /// while a scan must first show whether it has passed `--disk`.
+    pub fn conclude(&mut self, channel: u32, outcome: &Outcome) -> Option<Option<ToHost>> {
+        let Some(account) = self.accounts.get_mut(&channel).filter(|it| !it.is_killed) else {
+            return Some(None);
+        };
+        let ended = *account.ended.get_or_insert_with(Instant::now);
+        self.sample();
+        // Another program's deletions can hide growth, so where a scan is quick, any change is worth one.
+        let needs_scan =
+            |quota: &Quota| quota.may_be_exceeded() || (quota.is_stale() && self.scanned.2 < YOUTH);
+        if self.quota.as_ref().is_some_and(needs_scan) && self.scanned.0 < ended {
+            if self.scan.is_none() {
+                self.begin_scan();
+            }
+            return None;
+        }
+        let has_failed = *outcome != Outcome::Exited { code: 0 };
+        let is_sigkill = matches!(outcome, Outcome::Signaled { signal: 9 } | Outcome::Exited { code: 137 });
+        let kills = self.kernel_kills.filter(|_| is_sigkill).map(|([older, _], _)| older);
+        if kills.is_some_and(|before| usage::kernel_kills().is_some_and(|now| now > before)) {
+            return Some(Some(ToHost::KernelKilled));
+        }
+        let account = self.accounts.get_mut(&channel)?;
+        account.ended = None;
+        let mut pools = self.pools.iter().zip(&account.records);
+        let drained =
+            pools.find(|(pool, record)| pool.volume().is_some() && record.saw_it_drained(pool.level));
+        Some(drained.map(|(pool, _)| {
+            let shortage = pool.shortage(&self.volumes);
+            // It has outrun the samples, and a write that failed has ended it.
+            account.is_killed =
+                has_failed && pool.level.left < pool.level.step() && pool.pace.has_just_fallen();
+            if account.is_killed { ToHost::Exhausted { shortage } } else { ToHost::RunningLow { shortage } }
+        }))
+    }
+
+    /// Reads every level. Returns how long the next sample can wait.
+    fn sample(&mut self) -> Duration {
+        for (volume, most) in self.volumes.iter_mut().zip(&mut self.unattributed) {
+            let before = volume.space.left.saturating_add(volume.inodes.left / 16);
+            volume.sample();
+            *most = (most.0.max(volume.space.left), most.1.max(volume.inodes.left));
+            if let Some(quota) = self.quota.as_mut().filter(|_| !volume.is_private) {
+                quota.note(before, volume.space.left.saturating_add(volume.inodes.left / 16));
+            }
+        }
+        let backoff = self.woken_at.elapsed() / 100;
+        let quota =
+            self.quota.as_ref().map(|it| if it.is_stale() { it.pause() } else { it.pause().max(backoff) });
+        let mut pause = quota.unwrap_or(LONGEST_PAUSE);
+        for (index, pool) in self.pools.iter_mut().enumerate() {
+            pool.level = match pool.resource {
+                Resource::Memory => memory_level(),
+                Resource::CgroupMemory => self.cgroup,
+                Resource::Space(volume) => self.volumes[volume].space,
+                Resource::Inodes(volume) => self.volumes[volume].inodes,
+            };
+            // The first level that the host sends for the cgroup may be low already.
+            let is_unknown = pool.level.size == 0;
+            pool.uninspected = if is_unknown { u64::MAX } else { pool.uninspected.max(pool.level.left) };
+            pause = pause.min(pool.pace.pause(pool.level, self.woken_at));
+            self.accounts.values_mut().for_each(|account| account.records[index].note(pool.level));
+        }
+        // Only what is lost near a reserve is traced to a command.
+        for (index, volume) in self.volumes.iter().enumerate() {
+            if self.scarce_pools(index).next().is_none() {
+                self.unattributed[index] = (volume.space.left, volume.inodes.left);
+                let is_free = volume.is_private || self.quota.is_none();
+                self.accounts.values_mut().for_each(|account| account.charges[index].is_behind = is_free);
+            }
+        }
+        if self.shared_volumes().all(|index| self.scarce_pools(index).next().is_none()) {
+            self.scanned.1 = file_clock();
+        }
+        pause
+    }
+
+    /// The pools near their reserves that writing to a volume would drain.
+    fn scarce_pools(&self, volume: usize) -> impl Iterator<Item = &Pool> {
+        let drains =
+            move |pool: &Pool| pool.volume().map_or(self.volumes[volume].is_in_memory, |it| it == volume);
+        self.pools.iter().filter(move |pool| pool.level.is_near_reserve() && drains(pool))
+    }
+
+    /// What a volume has lost since that was last attributed, in bytes and inodes.
+    fn loss(&self, index: usize) -> (u64, u64) {
+        let (Volume { space, inodes, .. }, most) = (&self.volumes[index], self.unattributed[index]);
+        (most.0 - space.left, (most.1 - inodes.left) / INODE_BYTES)
+    }
+
+    /// Unless `is_rested`, only a loss that will not wait counts.
+    fn has_unattributed_loss(&self, index: usize, is_rested: bool) -> bool {
+        let (bytes, inodes) = self.loss(index);
+        self.scarce_pools(index).any(|Pool { resource, level, .. }| {
+            let lost = if *resource == Resource::Inodes(index) { inodes * INODE_BYTES } else { bytes };
+            lost >= if is_rested { level.step() } else { level.step().max(level.left / 16) }
+        })
+    }
+
+    fn attribute(&mut self, index: usize, found: Option<Tally>) {
+        let lost = self.loss(index);
+        attribute(&mut self.accounts, (index, &self.volumes[index]), lost, found);
+        self.unattributed[index] = (self.volumes[index].space.left, self.volumes[index].inodes.left);
+    }
+
+    /// Brings the accounts up to date. Returns each command's processes.
+    fn inspect(&mut self, reapers: &BTreeMap<u32, i32>) -> BTreeMap<u32, Vec<Process>> {
+        let mut all = Tree::scan();
+        let trees: BTreeMap<_, _> =
+            reapers.iter().map(|(channel, pid)| (*channel, all.take_descendants(*pid))).collect();
+        // Without namespaces the table is the host's, and the filter refuses System V's calls.
+        let segments = if super::is_warded() { 0 } else { usage::shared_segments() };
+        let mut busiest = None;
+        for (channel, account) in &mut self.accounts {
+            let before = account.usage.work;
+            account.update(Usage::of(trees.get(channel).map_or(&[], Vec::as_slice)), &self.volumes);
+            busiest = busiest
+                .max(Some((account.usage.work.since(before).activity, *channel)).filter(|it| it.0 > 0));
+        }
+        if let Some(account) = busiest.and_then(|(_, channel)| self.accounts.get_mut(&channel)) {
+            account.segments = (account.segments + segments).saturating_sub(self.segments);
+        }
+        self.segments = segments;
+        for index in 0..self.volumes.len() {
+            if self.volumes[index].is_private {
+                self.attribute(index, None);
+            }
+        }
+        self.pools.iter_mut().for_each(|pool| pool.uninspected = pool.level.left);
+        trees
+    }
+
+    /// For each pool, the command that has grown most of those that are to be killed.
+    fn judge(&mut self) -> Vec<(u32, Shortage)> {
+        let mut verdicts = Vec::new();
+        for (index, pool) in self.pools.iter().enumerate().filter(|(_, pool)| pool.level.is_near_reserve()) {
+            let alive = self.accounts.iter_mut().filter(|(_, account)| !account.is_killed);
+            let guilty = alive.filter_map(|(channel, account)| {
+                let held = account.holds(pool.resource, &self.volumes);
+                Some((account.records[index].judge(held, pool.level)?, *channel))
+            });
+            verdicts.extend(guilty.max().map(|(_, channel)| (channel, pool.shortage(&self.volumes))));
+        }
+        verdicts
+    }
+
+    fn shared_volumes(&self) -> impl Iterator<Item = usize> + use<> {
+        self.volumes.iter().take_while(|it| it.is_private).count()..self.volumes.len()
+    }
+
+    /// What is lost while no command runs is another program's, and costs no scan.
+    fn scan_unless_idle(&mut self) {
+        if self.shared_volumes().any(|index| self.accounts.values().any(|it| it.suspicion(index).is_some())) {
+            return self.begin_scan();
+        }
+        self.shared_volumes().for_each(|index| self.attribute(index, Some(Tally::default())));
+        self.scanned.2 = self.scanned.2.max(YOUTH);
+        self.scanned.0 = Instant::now();
+    }
+
+    fn begin_scan(&mut self) {
+        let oldest = self.accounts.values().map(|account| account.started_by_file_clock).min();
+        let since = std::mem::replace(&mut self.scanned.1, file_clock())
+            .max(oldest.unwrap_or(SystemTime::UNIX_EPOCH));
+        self.scan = Some(Scan::new(&self.resources.writable, &self.resources.read_only, since));
+        self.quota.iter_mut().for_each(Quota::begin_scan);
+    }
+
+    /// Returns the command to kill for `--disk`, if there is one.
+    fn end_scan(&mut self, scan: &Scan) -> Option<(u32, Shortage)> {
+        (self.scanned.0, self.scanned.2) = (scan.started, scan.started.elapsed());
+        let open: BTreeMap<_, &Metadata> = self.accounts.values().flat_map(|it| &it.usage.files).collect();
+        let deleted = open.iter().filter(|((device, _), file)| {
+            std::os::unix::fs::MetadataExt::nlink(**file) == 0 && scan.tallies.contains_key(device)
+        });
+        let total =
+            scan.tallies.values().map(|it| it.total).chain(deleted.map(|(_, it)| usage::allocated(it))).sum();
+        let is_over = self.quota.as_mut().is_some_and(|quota| quota.end_scan(total));
+        // One that was killed since the last scan has made that growth.
+        let suspects = self.accounts.iter().filter_map(|(channel, account)| {
+            let (explained, written, activity) =
+                self.shared_volumes().filter_map(|it| account.suspicion(it)).max()?;
+            Some((explained, account.ended.is_some(), written, activity, *channel))
+        });
+        let victim = suspects.max().filter(|_| is_over).map(|(.., channel)| (channel, Shortage::DiskLimit));
+        for index in self.shared_volumes() {
+            self.attribute(
+                index,
+                Some(scan.tallies.get(&self.volumes[index].device).copied().unwrap_or_default()),
+            );
+        }
+        victim
+    }
+
+    fn note_kernel_kills(&mut self) {
+        let is_due = self.kernel_kills.is_none_or(|(_, at)| at.elapsed() > KERNEL_KILL_DELAY);
+        if is_due
+            && self.resources.keeps_reserve
+            && self.accounts.values().any(|it| it.started.elapsed() >= YOUTH)
+        {
+            let newer = self.kernel_kills.map(|([_, newer], _)| newer);
+            self.kernel_kills =
+                usage::kernel_kills().map(|now| ([newer.unwrap_or(now), now], Instant::now()));
+        }
+    }
+}

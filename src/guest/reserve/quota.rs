@@ -1,0 +1,85 @@
+//! `--disk`: how much the writable directories have grown since before the first command.
+//!
+//! Only a scan can tell. Between scans, what the file systems have lost is an upper bound that costs nothing.
+
+use std::time::Duration;
+
+use super::super::wire::FILL_RATE;
+
+pub struct Quota {
+    limit: u64,
+    baseline: Option<u64>,
+    /// As the last scan found it.
+    added: u64,
+    /// What the file systems have lost, to anybody, before the running scan began and since.
+    scanning: u64,
+    unscanned: u64,
+    /// Their levels have moved since the last scan began. Freed space may hide growth, or have made room.
+    has_changed: bool,
+    /// The last scan had a command killed. What that wrote meanwhile must not be put down to another.
+    is_settling: bool,
+}
+
+impl Quota {
+    pub fn new(limit: u64) -> Self {
+        Self {
+            limit,
+            baseline: None,
+            added: 0,
+            scanning: 0,
+            unscanned: 0,
+            has_changed: false,
+            is_settling: false,
+        }
+    }
+
+    pub fn has_baseline(&self) -> bool {
+        self.baseline.is_some()
+    }
+
+    pub fn is_settling(&self) -> bool {
+        self.is_settling
+    }
+
+    /// Takes note of a file system's free bytes at two samples.
+    pub fn note(&mut self, before: u64, now: u64) {
+        self.unscanned = self.unscanned.saturating_add(before.saturating_sub(now));
+        self.has_changed |= before != now;
+    }
+
+    /// The least that may still be added.
+    pub fn room(&self) -> u64 {
+        self.limit.saturating_sub(self.added).saturating_sub(self.scanning.saturating_add(self.unscanned))
+    }
+
+    pub fn may_be_exceeded(&self) -> bool {
+        self.is_settling || (self.room() == 0 && (self.scanning > 0 || self.unscanned > 0))
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.has_changed || self.scanning > 0
+    }
+
+    /// Whether a scan might find much more [`Self::room`].
+    pub fn is_vague(&self) -> bool {
+        self.is_stale() && self.room() <= self.limit / 2
+    }
+
+    /// Until the fastest program could be past the limit.
+    pub fn pause(&self) -> Duration {
+        Duration::from_millis((self.room().max(self.limit / 16) / FILL_RATE).max(1))
+    }
+
+    pub fn begin_scan(&mut self) {
+        (self.scanning, self.has_changed) = (std::mem::take(&mut self.unscanned), false);
+    }
+
+    /// Returns whether the directories are over the limit and have grown, so that deleting stays possible.
+    pub fn end_scan(&mut self, total: u64) -> bool {
+        let added = total.saturating_sub(*self.baseline.get_or_insert(total));
+        self.scanning = 0;
+        self.is_settling =
+            added > std::mem::replace(&mut self.added, added).max(self.limit) && !self.is_settling;
+        self.is_settling
+    }
+}
