@@ -40,6 +40,13 @@ impl Sandbox {
         std::mem::forget(self.clone());
     }
 
+    /// Ends the sandbox, and fails, if the host has put something else at its workspace's path.
+    pub(super) fn require_workspace(&self) -> Result<()> {
+        let Some(reason) = self.0.layout.granted.lost_workspace() else { return Ok(()) };
+        self.0.link.end(&reason);
+        Err(self.0.link.not_running())
+    }
+
     /// Has the guest kill every process, and lets what they sent go out. Returns whether it did.
     async fn end_processes(&self) -> bool {
         if !self.is_running() {

@@ -95,7 +95,10 @@ impl Fleet {
         } else {
             "only a restart of the server brings the default one back"
         };
-        sandbox.require_running().map_err(|error| error.advise(remedy))?;
+        sandbox
+            .require_workspace()
+            .and_then(|()| sandbox.require_running())
+            .map_err(|error| error.advise(remedy))?;
         sandbox.copy_in().await.map(|()| sandbox)
     }
 

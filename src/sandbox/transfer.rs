@@ -143,6 +143,7 @@ impl Sandbox {
 
     /// The host's side of a path as this sandbox sees it, if it lies in a grant that allows the access.
     pub(crate) fn granted(&self, path: &Path, write: bool) -> Result<Confined> {
+        self.require_workspace()?;
         let view = &self.0.layout.view;
         let named =
             normalize(&self.workspace().join(paths::expand_home(self.checked_path(path).map(|_| path)?)));

@@ -35,6 +35,12 @@ impl Sandbox {
     }
 
     fn pending_warnings(&self) -> Vec<Warning> {
+        self.0
+            .layout
+            .granted
+            .take_warnings()
+            .iter()
+            .for_each(|it| self.0.notices.add(WarningKind::Files, it));
         if let Some(file) = self.0.layout.unclaimed_config.as_ref().filter(|file| file.exists()) {
             let file = file.display();
             self.0.notices.add(

@@ -3,6 +3,7 @@
 mod digest;
 mod environment;
 mod git;
+mod granted_directories;
 mod in_place;
 mod python;
 mod storage;
@@ -24,6 +25,7 @@ use crate::policy::paths::{self, Link};
 use crate::policy::{Policy, SandboxMode};
 use digest::grants_digest;
 use environment::inherited;
+use granted_directories::GrantedDirectories;
 pub(super) use storage::Storage;
 use storage::make_directory;
 
@@ -43,6 +45,7 @@ pub(super) struct Layout {
     /// What the host's git would load or run, and the policy protects.
     pub git_paths: Vec<PathBuf>,
     pub view: View,
+    pub granted: GrantedDirectories,
     /// The default config file, if it is missing and the sandbox could make it.
     pub unclaimed_config: Option<PathBuf>,
     in_place: bool,
@@ -82,6 +85,7 @@ impl Layout {
             repository: Repository::None,
             git_paths: Vec::new(),
             view: View::new(shows_host),
+            granted: GrantedDirectories::of(policy),
             unclaimed_config: None,
             in_place,
             links: real_home.iter().flat_map(|it| it.links.clone()).collect(),

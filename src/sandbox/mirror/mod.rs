@@ -70,8 +70,9 @@ enum Direction {
 }
 
 impl Sandbox {
-    /// Copies in what the host has changed. Where the workspace is mounted, this does nothing.
+    /// Copies in what the host has changed. Where the workspace is mounted, this only checks that it is still there.
     pub(crate) async fn copy_in(&self) -> Result<()> {
+        self.require_workspace()?;
         self.0.mirror.iter().for_each(|it| it.is_behind.store(self.is_running(), Ordering::Relaxed));
         self.synchronise(Direction::In).await
     }
@@ -116,6 +117,7 @@ impl Sandbox {
 
     async fn synchronise(&self, direction: Direction) -> Result<()> {
         let Some(Mirror { state, .. }) = &self.0.mirror else { return Ok(()) };
+        self.require_workspace()?;
         let (this, state) = (self.clone(), state.clone());
         // In a task, since a call that is cancelled must not leave it half done.
         let work = tokio::spawn(async move {
