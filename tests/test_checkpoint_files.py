@@ -110,6 +110,44 @@ def test_unchanged_files_are_not_read_again_and_take_no_room(host):
     assert sum(path.stat().st_size for path in history_of(host).glob("*/*")) < 2.1 * (1 << 20)
 
 
+def test_holes_are_neither_read_nor_filled(host):
+    """To read or hash them all would take hours."""
+    size, middle = 8 << 40, 3 << 40
+
+    def put(text):
+        with host.path("image").open("r+b") as file:
+            file.truncate(size)
+            file.seek(middle)
+            file.write(text)
+
+    host.write("image", "start")
+    put(b"one")
+    host.tideyard("checkpoint").ok()
+    put(b"two")
+    assert summary(host) == ["modified image"]
+    host.tideyard("restore").ok()
+    with host.path("image").open("rb") as file:
+        assert [os.pread(file.fileno(), 5, at) for at in (0, middle)] == [b"start", b"one\0\0"]
+    status = host.path("image").stat()
+    assert (status.st_size, status.st_blocks < 4096, summary(host)) == (size, True, [])
+
+
+@pytest.mark.needs("unshare")
+def test_a_large_file_that_is_stored_again_and_again_is_named(host):
+    """On a file system that shares no blocks."""
+    script = f"""
+        set -e; t={host.binary}; mount -t tmpfs none $PWD; cd $PWD
+        export XDG_DATA_HOME=$PWD/data; mkdir project; cd project
+        yes | head -c 2M | tee still >app.log; $t checkpoint; $t checkpoint; echo grown >&2
+        echo more >>app.log; yes new | head -c 2M >new; $t checkpoint
+    """
+    result = host.outside(["unshare", "-rm", "bash", "-c", script])
+    result.ok()
+    before, after = result.err.split("grown\n")
+    assert before == ""
+    assert "at each checkpoint after a change: app.log (2.1 MB); to leave" in after
+
+
 @pytest.mark.needs("strace")
 def test_a_slow_checkpoint_shows_progress(host):
     slow = ["strace", "-fo/dev/null", "-P", host.workspace, "--inject=getdents64:delay_exit=550ms"]
@@ -199,10 +237,10 @@ def test_a_restore_says_what_it_did_and_what_it_did_not_look_into(host):
     ]
 
 
-def test_a_linked_worktree_is_told_that_its_commits_are_not_held(host):
+def test_a_repository_that_does_not_point_back_is_said_not_to_be_held(host):
     main = make_repository(host, host.elsewhere / "main")
-    git(host, "worktree", "add", "-q", host.workspace, cwd=main)
-    assert f"commits and branches ({main}/.git/worktrees/" in host.tideyard("checkpoint").ok()
+    host.write(".git", f"gitdir: {main}/.git\n")
+    assert f"commits and branches ({main}/.git)" in host.tideyard("checkpoint").ok()
     assert "left out" not in host.tideyard("checkpoint", cwd=main).ok()
 
 

@@ -12,7 +12,7 @@ import time
 
 import pytest
 
-from harness.sandboxes import data_of
+from harness.sandboxes import Launched, data_of
 from harness.trees import history_of, listed, tree_of
 
 pytestmark = pytest.mark.only_as("user")
@@ -88,6 +88,65 @@ def test_a_full_disk_loses_nothing_and_a_second_try_completes(host):
     result.ok()
     assert result.err.count("No space left on device; no checkpoint was lost") == 6
     assert "cannot restore one (No space left on device)" in result.err
+
+
+def on_small_disk(host, script, store="data"):
+    """Runs a script in a project on a disk of 32 MiB, after a checkpoint and a change to `a`."""
+    script = f"""
+        set -e; t={shlex.quote(str(host.binary))}
+        mount -t tmpfs -o size=32m none $PWD; cd $PWD
+        export XDG_DATA_HOME=$(realpath {store}); mkdir project; cd project
+        echo good >a; echo first >old.log; head -c 3M /dev/urandom >large; sum=$(cksum large)
+        $t checkpoint; echo bad >a
+        restore() {{ $t restore "$@"; test "$(cat a) $(cksum large)" = "good $sum"; }}
+        {script}
+    """
+    result = host.outside(["unshare", "-rm", "bash", "-c", script])
+    result.ok()
+    return result
+
+
+@pytest.mark.needs("unshare")
+@pytest.mark.parametrize("log", ["new.log", "old.log"])
+def test_a_runaway_file_with_no_room_for_a_copy_is_moved_into_the_checkpoint(host, log):
+    script = f"""
+        yes | head -c 18M >>{log}; log=$(cksum {log})
+        restore; test ! -e new.log; test $(cat old.log) = first
+        mkdir ../more; mount -t tmpfs none ../more; cp -a ../data ../more; rm -r ../data
+        XDG_DATA_HOME=$PWD/../more/data $t restore before-restore-2
+        test "$(cat a) $(cksum {log})" = "bad $log"
+    """
+    assert f"no room to copy {log} (18.9 MB), so it was moved" in on_small_disk(host, script).err
+
+
+@pytest.mark.needs("unshare")
+@pytest.mark.parametrize("log", ["new.log", "old.log"])
+def test_a_runaway_file_that_has_left_no_room_at_all_is_deleted_and_named(host, log):
+    script = f"""
+        rm large; head -c 2M /dev/urandom >work; work=$(cksum work)
+        exec 3>>{log}; yes >&3 || true
+        restore; test "$(ls | xargs) $(cat old.log)" = "a large old.log first"
+        $t restore before-restore-2; test "$(cat a) $(cksum work)" = "bad $work"
+    """
+    assert f"since they had filled the disk: {log} (" in on_small_disk(host, script).err
+
+
+@pytest.mark.needs("unshare")
+def test_a_runaway_file_is_saved_where_the_store_is_on_another_disk(host):
+    script = "yes >>old.log || true; restore; test $(cat old.log) = first"
+    assert "warning" not in on_small_disk(host, script, store=host.elsewhere).err
+    assert max(it.stat().st_size for it in host.elsewhere.glob("**/large/*")) > 28 << 20
+
+
+@pytest.mark.needs("unshare")
+def test_no_file_is_given_up_that_has_not_filled_the_disk_or_was_not_asked_for(host):
+    script = """
+        head -c 2M /dev/urandom >work; yes >../filler || true
+        if $t restore; then exit 9; fi; test -s work
+        rm ../filler; yes | head -c 18M >new.log
+        restore --path a; test -s new.log
+    """
+    on_small_disk(host, script)
 
 
 @pytest.mark.only_on("root")
@@ -234,6 +293,27 @@ def test_only_clean_with_its_flag_deletes_checkpoints_and_frees_what_only_they_h
     (data_of(host) / "FORMAT").write_text("2\n")
     for command in (["checkpoint", "--list"], ["restore"]):
         assert "has format 2" in host.tideyard(*command).err
+
+
+@pytest.mark.parametrize("maker", ["flag", "tool", "user"])
+def test_clean_spares_the_checkpoints_of_a_running_server(host, maker):
+    host.write("file", "good")
+    if maker == "user":
+        host.tideyard("checkpoint").ok()
+    server = host.mcp(*["--checkpoint"] * (maker == "flag"))
+    if maker == "tool":
+        server.call("create_checkpoint")
+    launched = Launched(server)
+    name = launched.call("create_checkpoint")["checkpoint"]
+    launched.call("terminate_sandbox")
+    server.output("rm file")
+    assert host.tideyard("clean", "--checkpoints").ok().count("it is in use") == 2
+    server.call("restore_checkpoint")
+    assert host.read("file") == "good"
+    Launched(server, from_checkpoint=name)
+    server.close()
+    host.tideyard("clean", "--checkpoints").ok()
+    assert not list(data_of(host).glob("checkpoints/*"))
 
 
 def test_the_store_is_out_of_reach_even_inside_the_workspace(host):

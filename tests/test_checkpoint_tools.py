@@ -157,6 +157,23 @@ def test_the_flag_makes_one_checkpoint_for_a_server(host):
     assert host.read("file") == "first"
 
 
+def test_after_a_restart_the_checkpoint_that_differs_is_named(host):
+    make_repository(host, ".")
+    for command in ("echo later >src/code.txt", "rm README", "true", "touch src/*; git status"):
+        server = host.mcp("--checkpoint")
+        server.output(command)
+        server.close()
+    assert "`tideyard diff before-run-2` goes by that" in host.tideyard("diff").ok()
+    assert "`tideyard diff before-run-1` goes" in host.tideyard("diff", "--path=src").ok()
+    assert "goes by" not in host.tideyard("diff", "before-run-4").ok()
+    assert "`tideyard restore before-run-2` goes by that" in host.tideyard("restore").ok()
+    server = host.mcp("--checkpoint")
+    for tool in ("show_changes", "restore_checkpoint"):
+        assert "that differs is before-run-2;" in warnings_of(server.call(tool))
+    server.output("echo >new")
+    assert not warnings_of(server.call("show_changes"))
+
+
 def test_neither_side_takes_the_others_checkpoint_for_more_than_it_is(host):
     server = host.mcp("--checkpoint")
     value(server, "x = open('.envrc', 'w').close()")

@@ -57,12 +57,9 @@ pub(super) fn compare(
     snapshot: &Snapshot,
     paths: &[PathBuf],
 ) -> Result<Comparison> {
-    let mut walk = Walk { objects, snapshot, is_fork: record.forked, found: Comparison::default() };
+    let walk = Walk { objects, snapshot, is_fork: record.forked, found: Comparison::default() };
     paths.iter().try_for_each(|path| walk.check(record, path))?;
-    let node = Node::Directory { mode: snapshot.mode, tree: snapshot.tree };
-    let root = Entry { name: "".into(), node, stamp: None };
-    walk.visit(Path::new(""), Some(&record.root()), Some(&root), false)?;
-    let mut found = walk.found;
+    let mut found = walk.all(&record.root())?;
     // A chosen path comes back with the directories that lead to it.
     let is_needed = |change: &Change| {
         let [then, now] = [&change.then, &change.now].map(|it| it.as_ref().is_some_and(Node::is_directory));
@@ -73,11 +70,27 @@ pub(super) fn compare(
     Ok(found)
 }
 
+/// For another tree than a workspace's, given by its mode and its listing.
+pub(super) fn compare_trees(
+    objects: &Objects,
+    (mode, tree): (u32, Hash),
+    snapshot: &Snapshot,
+) -> Result<Vec<Change>> {
+    let walk = Walk { objects, snapshot, is_fork: false, found: Comparison::default() };
+    Ok(walk.all(&Node::Directory { mode, tree })?.changes)
+}
+
 pub(super) fn is_chosen(paths: &[PathBuf], path: &Path) -> bool {
     paths.is_empty() || paths.iter().any(|chosen| path.starts_with(chosen))
 }
 
 impl Walk<'_> {
+    fn all(mut self, recorded: &Node) -> Result<Comparison> {
+        let node = Node::Directory { mode: self.snapshot.mode, tree: self.snapshot.tree };
+        let root = Entry { name: "".into(), node, stamp: None };
+        self.visit(Path::new(""), Some(recorded), Some(&root), false).map(|_| self.found)
+    }
+
     /// A misspelled path must not look like one that has not changed.
     fn check(&self, record: &Record, path: &Path) -> Result<()> {
         let (mut then, mut now, mut here) =

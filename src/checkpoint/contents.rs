@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -16,7 +15,7 @@ use rustix::fs::Stat;
 use super::meter::Meter;
 use super::stamps::{self, Known, Stamp};
 use super::store::{Batch, LARGE, Objects, large};
-use super::tree::{FILE_BITS, Node};
+use super::tree::{FILE_BITS, Node, Reason};
 use super::workspace::Workspace;
 use crate::error::{Error, Result};
 use crate::host::confined::READ;
@@ -53,10 +52,21 @@ impl From<Error> for Failure {
     }
 }
 
+/// What a checkpoint does with a large file that is not stored yet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Storing {
+    Copy,
+    /// It is only hashed, and the caller moves it into the store.
+    Move,
+    LeaveOut,
+}
+
 pub(super) struct Contents<'a> {
     pub workspace: &'a Workspace,
     pub objects: &'a Objects,
     pub batch: Option<&'a Batch<'a>>,
+    /// Absent where there is room to copy them all.
+    pub storing: Option<&'a (dyn Fn(&Path) -> Storing + Sync)>,
     pub meter: Meter<'a>,
     pub doubted: AtomicU32,
     /// Files that were written each time that they were read.
@@ -80,10 +90,17 @@ impl Contents<'_> {
     ) -> Result<(Node, Stamp), Failure> {
         self.workspace.reading.admit(status, READ)?;
         let stamp = Stamp::of(status);
-        let is_kept = |content: &Hash| self.batch.is_none() || self.objects.contains(content);
+        let chosen = self.storing.filter(|_| stamp.size >= LARGE).map(|choose| choose(&parent.join(name)));
+        let storing = chosen.unwrap_or(Storing::Copy);
+        let batch = self.batch.filter(|_| storing == Storing::Copy);
+        let node = |status: &Stat, size, content| match storing {
+            Storing::LeaveOut if !self.objects.contains(&content) => Node::LeftOut(Reason::Unreadable),
+            _ => Node::File { mode: status.st_mode & FILE_BITS, size, content },
+        };
+        let is_kept = |content: &Hash| batch.is_none() || self.objects.contains(content);
         if let Some(content) = known.content(name, stamp).filter(is_kept) {
             stamps::remember(name, stamp, &content, stamps);
-            return Ok((Node::File { mode: status.st_mode & FILE_BITS, size: stamp.size, content }, stamp));
+            return Ok((node(status, stamp.size, content), stamp));
         }
         let (file, mut status) = self.workspace.file(directory, parent, name)?;
         let mut attempts = 1;
@@ -92,8 +109,8 @@ impl Contents<'_> {
             let is_young = stamp.age(now) < WRITE_BACK;
             // Once its pages are clean, the next write through a mapping shows.
             let is_clean = !is_young || (stamp.size >= LARGE && file.sync_data().is_ok());
-            let (content, size) = self.read(&file, stamp.size)?;
-            let node = Node::File { mode: status.st_mode & FILE_BITS, size, content };
+            let (content, size) = self.read(&file, stamp.size, batch)?;
+            let node = node(&status, size, content);
             status = rustix::fs::fstat(&file)?;
             if Stamp::of(&status) == stamp {
                 let is_doubted = !is_clean && self.doubted.fetch_add(1, Ordering::Relaxed) < MAX_DOUBTED;
@@ -110,22 +127,32 @@ impl Contents<'_> {
         }
     }
 
+    /// Gives a file the hash that a checkpoint has for the same contents, where that is of the earlier kind.
+    pub fn as_recorded(&self, node: Node, then: Option<&Node>) -> Node {
+        match (&node, then) {
+            (&Node::File { mode, size, content }, Some(&Node::File { size: old_size, content: old, .. }))
+                if size == old_size
+                    && size > large::MAX_HASHED_ZEROS
+                    && content != old
+                    && self.objects.allocated(&old).is_some_and(|it| it < size)
+                    && self.objects.rehash(&old, &self.meter) == Some(content) =>
+            {
+                Node::File { mode, size, content: old }
+            }
+            _ => node,
+        }
+    }
+
     /// Reads no more than `size`, however the file grows. The hash is of the very bytes that are stored.
-    fn read(&self, file: &File, size: u64) -> Result<(Hash, u64), Failure> {
+    fn read(&self, file: &File, size: u64, batch: Option<&Batch<'_>>) -> Result<(Hash, u64), Failure> {
         if size >= LARGE {
-            return match self.batch {
+            return match batch {
                 Some(batch) => batch.add_large(file, size, &self.meter),
                 None => large::pass(file, size, &self.meter, |_, _| Ok(())),
             };
         }
         let mut bytes = vec![0; size as usize];
-        let mut length = 0;
-        while length < bytes.len() {
-            match file.read_at(&mut bytes[length..], length as u64)? {
-                0 => break,
-                more => length += more,
-            }
-        }
+        let length = large::read_fully(file, &mut bytes, 0)?;
         self.meter.count(0, length as u64);
         Ok((self.keep(&bytes[..length])?, length as u64))
     }

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use blake3::Hash;
 
+use super::apply::{apply, explain};
 use super::compare::{Change, compare};
 use super::report::listed;
-use super::restore::explain;
-use super::scan::Snapshot;
+use super::scan::{Extent, Snapshot};
 use super::store::{Batch, Label, Objects, Origin, Record};
 use super::tree::{self, Node, Reason};
 use super::{Checkpoints, History, stamps};
@@ -33,7 +33,8 @@ impl Checkpoints {
         batch.commit()?;
 
         let objects = self.history.objects()?;
-        let (snapshot, _) = self.scan(&turn, &objects, None, &[], None)?;
+        let snapshot =
+            self.scanner(&turn, &objects, None).scan(&self.workspace, Extent::Present(&[]), None)?;
         let Snapshot { mode, files: 0, .. } = snapshot else {
             return Err(Error::invalid(
                 "`from_checkpoint` needs an empty workspace, and its volume has files",
@@ -51,12 +52,16 @@ impl Checkpoints {
             taken,
             ignored,
             forked: false,
+            identity: None,
+            repository: None,
+            sandbox_written: Vec::new(),
             memory: None,
             ..record.clone()
         };
         let mut comparison = compare(&objects, &first, &snapshot, &[])?;
         comparison.changes.retain(|it| it.then.is_some() && !self.workspace.is_protected(&it.path));
-        explain(&self.apply(&objects, &comparison.changes)).map_or(Ok(()), Err)?;
+        explain(&apply(&self.workspace, &objects, &comparison.changes, &self.progress))
+            .map_or(Ok(()), Err)?;
         turn.publish(&Record { forked: true, ..first })?;
         let missing = listed(comparison.not_restorable.iter());
         let warning =

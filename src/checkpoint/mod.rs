@@ -3,13 +3,19 @@
 //! All of it works on a directory of the host, blocks, and knows no sandbox. A checkpoint is a tree of
 //! listings and contents, each stored once under its hash.
 
+mod apply;
 mod compare;
 mod contents;
+mod difference;
 mod exclusions;
+mod files;
 mod fork;
 mod meter;
+mod planted;
 pub(crate) mod report;
+mod repository;
 mod restore;
+mod room;
 mod scan;
 mod stamps;
 mod store;
@@ -17,19 +23,22 @@ mod tree;
 mod workspace;
 mod writer;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use crate::error::{Error, ErrorCode, Result};
-use crate::host::ignored::Outer;
 use crate::policy::paths::normalize;
 use crate::progress::Progress;
 pub(crate) use compare::Change;
-use contents::Contents;
-use meter::Meter;
+use difference::Difference;
+use files::Files;
+#[cfg(any(test, fuzzing))]
+pub(crate) use repository::fuzz as reftable_fuzz;
+use repository::{Repository, SHOWN_AT};
 pub(crate) use restore::Restored;
-use scan::{Scan, Snapshot};
+use scan::{Extent, Scanner, Snapshot};
+pub(crate) use stamps::now;
 #[cfg(any(test, fuzzing))]
 pub(crate) use store::fuzz;
 use store::{Batch, Objects, Turn};
@@ -53,9 +62,18 @@ pub(crate) struct Checkpoints {
 pub(crate) struct Saved {
     pub record: Record,
     pub left_out: Vec<(PathBuf, Reason)>,
-    /// Where `.git` leads, if that is out of the workspace.
+    /// Where `.git` leads, if that is out of the workspace and not in the checkpoint.
     outside_repository: Option<PathBuf>,
-    pub warning: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+/// What a diff or a restore goes by.
+pub(crate) struct Target {
+    pub record: Record,
+    /// Relative. None means everything.
+    pub paths: Vec<PathBuf>,
+    /// Otherwise it is merely the newest.
+    pub is_named: bool,
 }
 
 /// What has changed since a checkpoint.
@@ -64,6 +82,9 @@ pub(crate) struct Diff<'a> {
     pub changes: Vec<Change>,
     /// What the checkpoint leaves out, and has changed.
     pub not_restorable: Vec<PathBuf>,
+    /// If nothing has changed, the newest checkpoint that differs.
+    pub older: Option<String>,
+    pub warning: Option<String>,
     objects: Objects,
     workspace: &'a Workspace,
 }
@@ -79,23 +100,70 @@ impl Checkpoints {
         name.map(check_name).transpose()?;
         let turn = self.history.turn(&self.progress)?;
         let label = turn.label(name, origin, &self.prefix)?;
-        let (objects, outer) = (self.history.objects()?, exclusions::outer_rules(&self.workspace.access));
+        let (objects, outer_rules) =
+            (self.history.objects()?, exclusions::outer_rules(&self.workspace.access));
         let (batch, taken) = (Batch::new(&turn, Some(&objects))?, stamps::now());
-        let scanned = self.scan(&turn, &objects, Some(&batch), &outer, None);
-        let (snapshot, warning) = scanned.inspect_err(|_| _ = self.workspace.settle())?;
-        let record = Record { memory, ..self.record(label, taken, &snapshot, outer) };
-        let outside_repository = exclusions::outside_repository(&self.workspace);
+        let (scanner, repository) =
+            (self.scanner(&turn, &objects, Some(&batch)), Repository::of(&self.workspace.access)?);
+        let scan =
+            |it: &Repository| scanner.scan(&it.files, Extent::Repository(&|path| it.holds(path)), None);
+        let outside = repository.as_ref().map(scan).transpose()?;
+        let snapshot = scanner.scan(&self.workspace, Extent::Present(&outer_rules), None)?;
+        let record = self.record(label, &objects, &snapshot, repository.as_ref().zip(outside.as_ref()), None);
+        let record = Record { taken, outer_rules, memory, ..record };
+        let outside_repository =
+            exclusions::outside_repository(&self.workspace).filter(|_| repository.is_none());
         self.workspace.settle();
+        let warnings =
+            snapshot.warning().into_iter().chain(self.stored_again(&objects, &snapshot, &batch.copied()));
+        let warnings = warnings.collect();
         batch.commit()?;
         self.publish(&turn, &record, &snapshot)?;
-        Ok(Saved { record, left_out: snapshot.left_out, outside_repository, warning })
+        Ok(Saved { record, left_out: snapshot.left_out, outside_repository, warnings })
     }
 
-    /// Of the relative `paths`, or without any of everything. It stores nothing.
-    pub fn diff(&self, record: &Record, paths: &[PathBuf]) -> Result<Diff<'_>> {
+    /// A warning about the large files of which the last checkpoint has a copy too, as of a log that grows.
+    fn stored_again(
+        &self,
+        objects: &Objects,
+        snapshot: &Snapshot,
+        copied: &HashSet<blake3::Hash>,
+    ) -> Option<String> {
+        let labels = self.history.labels().ok().filter(|_| !copied.is_empty())?;
+        let last = Files::Stored(objects, self.history.read(labels.last()?).ok()?.tree);
+        let mut again = Vec::new();
+        for (directory, entries) in
+            snapshot.directories.iter().filter(|it| !it.0.iter().any(exclusions::is_repository))
+        {
+            for entry in entries {
+                if let Node::File { size, content, .. } = &entry.node
+                    && copied.contains(content)
+                    && let path = directory.join(&entry.name)
+                    && last.entry(&path).is_some_and(|it| matches!(it.node, Node::File { .. }))
+                {
+                    again.push((*size, path));
+                }
+            }
+        }
+        again.sort_unstable();
+        let files = report::listed(again.iter().rev().map(|(size, path)| report::sized(path, *size)))?;
+        Some(format!(
+            "stored whole once more, as at each checkpoint after a change: {files}; to leave such a file out, keep it \
+             in a directory that git ignores"
+        ))
+    }
+
+    /// It stores nothing.
+    pub fn diff(&self, target: &Target) -> Result<Diff<'_>> {
         let (turn, objects) = (self.history.turn(&self.progress)?, self.history.objects()?);
-        let (snapshot, _) = self.scan(&turn, &objects, None, &record.outer_rules, Some(record))?;
-        let mut found = compare::compare(&objects, record, &snapshot, paths)?;
+        let (scanner, (repository, warning)) =
+            (self.scanner(&turn, &objects, None), self.repository_for(target));
+        let difference =
+            Difference::find(&scanner, &self.workspace, repository.as_ref(), target, &Default::default())?;
+        let older = difference.older(&self.history, &objects, target);
+        let (Difference { snapshot, mut found, outside, .. }, Target { record, paths, .. }) =
+            (difference, target);
+        found.changes.extend(outside.iter().flat_map(|it| it.plan.shown()));
         for (path, reason) in snapshot.left_out {
             if !matches!(reason, Reason::Hidden | Reason::Special)
                 && compare::is_chosen(paths, &path)
@@ -107,48 +175,69 @@ impl Checkpoints {
         }
         self.workspace.settle();
         let not_restorable = found.not_restorable.into_iter().collect();
-        Ok(Diff { changes: found.changes, not_restorable, objects, workspace: &self.workspace })
+        Ok(Diff {
+            changes: found.changes,
+            not_restorable,
+            older,
+            warning,
+            objects,
+            workspace: &self.workspace,
+        })
     }
 
-    /// Also returns a warning about files that would not hold still.
-    fn scan(
-        &self,
-        turn: &Turn<'_>,
-        objects: &Objects,
-        batch: Option<&Batch<'_>>,
-        outer: &[Outer],
-        recorded: Option<&Record>,
-    ) -> Result<(Snapshot, Option<String>)> {
-        let meter = Meter::new(if batch.is_some() { "checkpointing" } else { "comparing" }, &self.progress);
-        let (stamps, doubted, unsteady) = (turn.stamps(), Default::default(), Default::default());
-        let contents = Contents { workspace: &self.workspace, objects, batch, meter, doubted, unsteady };
-        let (cache, ignored) = (stamps::Cache::parse(&stamps), recorded.map_or(&[][..], |it| &it.ignored));
-        let scan = Scan { contents: &contents, cache, tracked: Default::default(), ignored };
-        let snapshot = scan.run(outer, recorded.map(|it| it.tree))?;
-        if snapshot.stamps != stamps {
-            turn.save_stamps(&snapshot.stamps);
+    fn scanner<'a>(
+        &'a self,
+        turn: &'a Turn<'a>,
+        objects: &'a Objects,
+        batch: Option<&'a Batch<'a>>,
+    ) -> Scanner<'a> {
+        Scanner { turn, objects, batch, progress: &self.progress }
+    }
+
+    /// The repository outside the workspace, if the target takes it in, or else a warning if it cannot be had.
+    fn repository_for(&self, target: &Target) -> (Option<Repository>, Option<String>) {
+        let recorded = target
+            .record
+            .repository
+            .as_ref()
+            .filter(|_| compare::is_chosen(&target.paths, SHOWN_AT.as_ref()));
+        match recorded.map(|it| Repository::reopen(&self.workspace.access, it)).transpose() {
+            Ok(repository) => (repository, None),
+            Err(error) => {
+                (None, Some(format!("the git repository outside the workspace is passed over: {error}")))
+            }
         }
-        let unsteady = contents.unsteady.into_inner().unwrap_or_else(PoisonError::into_inner);
-        let warning =
-            |paths| format!("written while they were read, so the checkpoint's copies may be torn: {paths}");
-        Ok((snapshot, report::listed(unsteady.iter()).map(warning)))
     }
 
-    fn record(&self, label: Label, taken: u64, snapshot: &Snapshot, outer_rules: Vec<Outer>) -> Record {
+    /// The caller fills in the time, the rules and the memory. `restored` is the checkpoint that it is to undo.
+    fn record(
+        &self,
+        label: Label,
+        objects: &Objects,
+        snapshot: &Snapshot,
+        outside: Option<(&Repository, &Snapshot)>,
+        restored: Option<&Record>,
+    ) -> Record {
         let Snapshot { mode, tree, files, bytes, .. } = *snapshot;
-        let workspace = self.workspace.access.root.to_string_lossy().into();
-        let ignored = exclusions::identities(&self.workspace, &snapshot.left_out);
+        let mut suspects = planted::suspects(&self.workspace, snapshot, "");
+        suspects.extend(
+            outside.iter().flat_map(|(it, snapshot)| planted::suspects(&it.files, snapshot, SHOWN_AT)),
+        );
+        let restored = restored.and_then(|it| it.repository.as_ref());
         Record {
             label,
-            workspace,
-            taken,
+            workspace: self.workspace.access.root.to_string_lossy().into(),
+            taken: 0,
             mode,
             tree,
             files,
             bytes,
-            outer_rules,
-            ignored,
+            outer_rules: Vec::new(),
+            ignored: exclusions::identities(&self.workspace, &snapshot.left_out),
             forked: false,
+            identity: self.workspace.identity(),
+            repository: outside.map(|(repository, snapshot)| repository.record(snapshot, restored)),
+            sandbox_written: planted::unvouched(suspects, &self.history, objects),
             memory: None,
         }
     }

@@ -1,26 +1,31 @@
 //! Makes a workspace's files those of a checkpoint again.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
-use super::compare::{Change, Comparison, compare, is_chosen};
+use super::apply::{apply, explain};
+use super::compare::{Change, Comparison, is_chosen};
+use super::difference::Difference;
 use super::meter::Meter;
 use super::report::{Branches, listed};
-use super::stamps::Stamp;
-use super::store::{Batch, Memory, Objects, Origin, Record};
+use super::repository::{Repository, SHOWN_AT};
+use super::room::Room;
+use super::store::{Batch, Label, Memory, Objects, Origin, Record, Turn, is_full};
 use super::tree::{Node, Reason};
-use super::writer::Writer;
-use super::{Checkpoints, stamps};
-use crate::error::{Error, ErrorCode, Result, describe};
+use super::workspace::Workspace;
+use super::{Checkpoints, Target, planted, stamps};
+use crate::error::{Error, ErrorCode, Result};
+
+/// First as the disks say that there is room, and then as if there were none.
+const ATTEMPTS_AT_ROOM: u32 = 2;
 
 pub(crate) struct Restored {
     /// The checkpoint of what was there before.
     pub undo: Record,
     /// What was undone.
     pub changes: Vec<Change>,
+    /// If nothing was, the newest checkpoint that differs.
+    pub older: Option<String>,
     /// What became of git's branches.
     pub moves: Vec<String>,
     /// A line about what was not looked into, and so may not be as it was.
@@ -30,121 +35,223 @@ pub(crate) struct Restored {
     pub failure: Option<Error>,
 }
 
+struct Restore<'a> {
+    checkpoints: &'a Checkpoints,
+    target: &'a Target,
+    turn: &'a Turn<'a>,
+    repository: Option<&'a Repository>,
+    room: Room,
+}
+
+/// The present is saved, and nothing has been restored yet.
+struct Prepared<'a> {
+    objects: Objects,
+    difference: Difference<'a>,
+    undo: Record,
+    older: Option<String>,
+    warnings: Vec<String>,
+}
+
+/// Why the present was not saved.
+enum Setback {
+    NoRoom,
+    /// An object that it relied on is damaged, and has been marked to be stored anew.
+    Damage(Error),
+    Failed(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
 impl Checkpoints {
-    /// Restores the relative `paths`, or without any everything. Fails only if it has changed nothing.
-    pub fn restore(&self, record: &Record, paths: &[PathBuf], memory: Option<Memory>) -> Result<Restored> {
+    /// Fails only if it has changed nothing, but for deleting a file that had filled the disk.
+    pub fn restore(&self, target: &Target, memory: Option<Memory>) -> Result<Restored> {
         let turn = self.history.turn(&self.progress)?;
         let label = turn.label(None, Origin::Restore, &self.prefix)?;
-        let mut has_found_damage = false;
-        loop {
-            let (objects, taken) = (self.history.objects()?, stamps::now());
-            let batch = Batch::new(&turn, Some(&objects))?;
-            // With the same exclusions, so that it holds whatever the restore may touch.
-            let (snapshot, unsteady) =
-                self.scan(&turn, &objects, Some(&batch), &record.outer_rules, Some(record))?;
-            let mut comparison = compare(&objects, record, &snapshot, paths)?;
-            let mut warnings = self.spare_protected(&mut comparison.changes)?;
-            let meter = Meter::new("checking the checkpoint", &self.progress);
-            verify_recorded(&objects, record, &comparison.changes, &meter)?;
-            // A copy that an earlier checkpoint stored is about to become the only one.
-            match verify_present(&objects, &comparison, &meter) {
-                Err(_) if !std::mem::replace(&mut has_found_damage, true) => continue,
-                outcome => outcome.map_err(|error| error.advise("nothing was changed"))?,
-            }
-            batch.commit()?;
-            let undo = Record { memory, ..self.record(label, taken, &snapshot, record.outer_rules.clone()) };
-            self.publish(&turn, &undo, &snapshot)?;
+        let (repository, warning) = self.repository_for(target);
+        let mut restore = Restore {
+            checkpoints: self,
+            target,
+            turn: &turn,
+            repository: repository.as_ref(),
+            room: Room::default(),
+        };
+        let mut prepared = restore.prepare(&label, &memory).map_err(|error| match restore.room.loss() {
+            Some(loss) => error.advise(loss),
+            None => error,
+        })?;
+        prepared.warnings.extend(warning);
+        Ok(restore.finish(prepared))
+    }
+}
 
-            let Comparison { mut changes, not_restorable, .. } = comparison;
-            let branches = Branches::before(&self.workspace, &snapshot, &changes);
-            let failures = self.apply(&objects, &changes);
-            let moves = branches.moves(&self.workspace);
-            self.workspace.settle();
-            let failed: HashSet<&Path> = failures.iter().map(|(path, _)| path.as_path()).collect();
-            changes.retain(|change| !failed.contains(change.path.as_path()));
-            warnings.extend(unsteady);
-            warnings.extend(
-                listed(not_restorable.iter())
-                    .map(|paths| format!("not restored, since the checkpoint leaves them out: {paths}")),
-            );
-            let untouched = snapshot.left_out.iter().filter(|(path, reason)| {
-                !matches!(reason, Reason::Hidden | Reason::Special)
-                    && is_chosen(paths, path)
-                    && !not_restorable.contains(path)
-            });
-            let untouched = listed(untouched.map(|(path, _)| path))
-                .map(|paths| format!("left as they are, since the checkpoint does not hold them: {paths}"));
-            let failure = explain(&failures).map(|error| {
-                error.advise(format!("{} has what was there before the restore", undo.label.name))
-            });
-            return Ok(Restored { undo, changes, moves, untouched, warnings, failure });
+impl<'a> Restore<'a> {
+    fn prepare(&mut self, label: &Label, memory: &Option<Memory>) -> Result<Prepared<'a>> {
+        let (mut has_found_damage, mut attempts) = (false, 0);
+        loop {
+            let setback = match self.save_present(label, memory) {
+                Ok(prepared) => return Ok(prepared),
+                Err(setback) => setback,
+            };
+            self.turn.clear_staging();
+            match setback {
+                Setback::Damage(_) if !std::mem::replace(&mut has_found_damage, true) => continue,
+                Setback::Damage(error) => return Err(error.advise("nothing was changed")),
+                Setback::Failed(error) if !is_full(&error) || attempts == ATTEMPTS_AT_ROOM => {
+                    return Err(error);
+                }
+                Setback::Failed(_) | Setback::NoRoom => attempts += 1,
+            }
+            let objects = self.checkpoints.history.objects()?;
+            let (difference, _) = self.find(&objects, None)?;
+            let (snapshot, changes) = (&difference.snapshot, &difference.found.changes);
+            self.room.make(&self.checkpoints.workspace, (self.turn, &objects), snapshot, changes)?;
         }
     }
 
-    /// Takes out the changes that may not be undone, and returns a warning about them.
-    fn spare_protected(&self, changes: &mut Vec<Change>) -> Result<Vec<String>> {
-        let access = &self.workspace.access;
-        if access.is_read_only && !changes.is_empty() {
+    /// What is to be undone, with warnings about what is not. All that it takes is checked.
+    fn find(&self, objects: &Objects, batch: Option<&Batch<'_>>) -> Result<(Difference<'a>, Vec<String>)> {
+        let (Checkpoints { workspace, progress, .. }, record) = (self.checkpoints, &self.target.record);
+        let scanner = self.checkpoints.scanner(self.turn, objects, batch);
+        let mut difference = Difference::find(&scanner, workspace, self.repository, self.target, &self.room)?;
+        self.require_same_directory(&difference.found.changes)?;
+        let changes = &mut difference.found.changes;
+        if workspace.access.is_read_only && !changes.is_empty() {
             return Err(ErrorCode::PermissionDenied
                 .because("files differ from the checkpoint, and the workspace is read-only (--sandbox-mode)")
                 .advise("nothing was changed; the user can run `tideyard restore`"));
         }
-        let is_spared = |change: &mut Change| {
-            let holds_one = || access.protected.iter().any(|path| path.starts_with(&change.path));
-            self.workspace.is_protected(&change.path) || (change.is_in_the_way() && holds_one())
-        };
-        let spared: Vec<_> = changes.extract_if(.., is_spared).map(|change| change.path).collect();
-        let warning = |paths| {
-            format!("not restored, since they are protected: {paths}; the user can run `tideyard restore`")
-        };
-        Ok(Vec::from_iter(listed(spared.iter()).map(warning)))
+        let mut spared = spare_protected(workspace, changes);
+        let mut withheld = planted::withhold(changes, record, objects, "");
+        if let Some(outside) = &mut difference.outside {
+            let (files, plan) = (&outside.repository.files, &mut outside.plan);
+            if files.access.is_read_only && (plan.sets_refs() || !plan.changes.is_empty()) {
+                *plan = Default::default();
+                spared.push(SHOWN_AT.into());
+            }
+            spared.extend(
+                spare_protected(files, &mut plan.changes).iter().map(|it| Path::new(SHOWN_AT).join(it)),
+            );
+            withheld.extend(planted::withhold(&mut plan.changes, record, objects, SHOWN_AT));
+        }
+        let meter = Meter::new("checking the checkpoint", progress);
+        verify_recorded(objects, record, difference.stored_changes(), &meter)?;
+        let warnings = [
+            listed(spared.iter()).map(|paths| {
+                format!("not restored, since they are protected: {paths}; the user can run `tideyard restore`")
+            }),
+            listed(withheld.iter()).map(|paths| {
+                format!("not restored, since a sandbox may have written them, and git would run what they say: {paths}")
+            }),
+        ];
+        Ok((difference, warnings.into_iter().flatten().collect()))
     }
 
-    /// Goes on past a path that fails, and returns those that did.
-    pub(super) fn apply(&self, objects: &Objects, changes: &[Change]) -> Vec<(PathBuf, io::Error)> {
-        let (mut writer, mut failures) = (Writer::new(&self.workspace), Vec::new());
-        let meter = Meter::new("restoring", &self.progress);
-        for Change { path, stamp, .. } in changes.iter().rev().filter(|change| change.is_in_the_way()) {
-            let outcome = writer.expect(path, *stamp).and_then(|()| writer.remove(path));
-            failures.extend(outcome.err().map(|error| (path.clone(), error)));
-            meter.count(1, 0);
+    /// Only the user, and only by a checkpoint's name, can have it overwrite another directory than its own.
+    fn require_same_directory(&self, changes: &[Change]) -> Result<()> {
+        let (workspace, Target { record, is_named, .. }) = (&self.checkpoints.workspace, self.target);
+        let is_another = record.identity.zip(workspace.identity()).is_some_and(|(then, now)| then != now);
+        let is_insisted = *is_named && workspace.access.sandbox_started.is_none();
+        let mut touched = changes.iter().filter(|it| it.now.is_some() && it.path.parent().is_some());
+        if !is_another || is_insisted || touched.next().is_none() {
+            return Ok(());
         }
-        for Change { path, then, stamp, .. } in changes {
-            let outcome = match then {
-                None | Some(Node::LeftOut(_)) => continue,
-                Some(Node::Directory { mode, .. }) => writer.directory(path, *mode),
-                Some(node) => writer.expect(path, *stamp).and_then(|()| match node {
-                    Node::File { mode, content, .. } => writer.file(path, *mode, |file| {
-                        objects.copy_to(content, file, &meter)?;
-                        outdate_bytecode(path, file, *stamp)
-                    }),
-                    Node::Link { target } => writer.link(path, target),
-                    Node::Pipe { mode } => writer.pipe(path, *mode),
-                    _ => Ok(()),
-                }),
-            };
-            failures.extend(outcome.err().map(|error| (path.clone(), error)));
-            meter.count(1, 0);
+        let (root, name) = (workspace.access.root.display(), &record.label.name);
+        Err(ErrorCode::PermissionDenied
+            .because(format!(
+                "{name} is of an earlier directory at {root}, and would overwrite this one's files"
+            ))
+            .advise(format!("nothing was changed; the user can do it anyway with `tideyard restore {name}`")))
+    }
+
+    fn save_present(&self, label: &Label, memory: &Option<Memory>) -> Result<Prepared<'a>, Setback> {
+        let (checkpoints, record) = (self.checkpoints, &self.target.record);
+        let (objects, taken) = (checkpoints.history.objects()?, stamps::now());
+        let batch = Batch::new(self.turn, Some(&objects))?;
+        // With the same exclusions, so that it holds whatever the restore may touch.
+        let (difference, mut warnings) = self.find(&objects, Some(&batch))?;
+        let Difference { snapshot, found, outside, .. } = &difference;
+        if self.room.is_needed(&checkpoints.workspace, &objects, &found.changes) {
+            return Err(Setback::NoRoom);
         }
-        failures.extend(self.workspace.settle());
-        failures
+        // A copy that an earlier checkpoint stored is about to become the only one.
+        let meter = Meter::new("checking the checkpoint", &checkpoints.progress);
+        verify_present(&objects, found, &meter).map_err(Setback::Damage)?;
+        batch.commit()?;
+        let outside = outside.as_ref().map(|it| (it.repository, &it.snapshot));
+        let undo = Record {
+            taken,
+            outer_rules: record.outer_rules.clone(),
+            memory: memory.clone(),
+            ..checkpoints.record(label.clone(), &objects, snapshot, outside, Some(record))
+        };
+        checkpoints.publish(self.turn, &undo, snapshot)?;
+        warnings.extend(snapshot.warning());
+        let older = difference.older(&checkpoints.history, &objects, self.target);
+        Ok(Prepared { objects, difference, undo, older, warnings })
+    }
+
+    fn finish(&self, prepared: Prepared<'_>) -> Restored {
+        let Prepared { objects, difference, undo, older, mut warnings } = prepared;
+        let Difference { snapshot, found: Comparison { mut changes, not_restorable, .. }, outside, .. } =
+            difference;
+        let Checkpoints { workspace, progress, .. } = self.checkpoints;
+        let branches = Branches::before(workspace, &snapshot, &changes);
+        let (moved, mut failures) = self.room.clear(workspace, (self.turn, &objects), &changes);
+        changes.retain(|change| !failures.iter().any(|(path, _)| *path == change.path));
+        failures.extend(apply(workspace, &objects, &changes, progress));
+        let mut moves = branches.moves(workspace);
+        workspace.settle();
+        for removed in self.room.removed() {
+            changes.insert(changes.partition_point(|it| it.path < removed.path), removed);
+        }
+        if let Some(mut outside) = outside {
+            let files = &outside.repository.files;
+            let mut failed = apply(files, &objects, &outside.plan.changes, progress);
+            failed.extend(outside.plan.set_refs(files, &outside.snapshot));
+            failures.extend(failed.into_iter().map(|(path, error)| (Path::new(SHOWN_AT).join(path), error)));
+            changes.extend(outside.plan.shown());
+            moves.extend(outside.plan.moves());
+        }
+        let failed: HashSet<&Path> = failures.iter().map(|(path, _)| path.as_path()).collect();
+        changes.retain(|change| !failed.contains(change.path.as_path()));
+        warnings.extend(self.room.loss().into_iter().chain(moved));
+        warnings.extend(
+            listed(not_restorable.iter())
+                .map(|paths| format!("not restored, since the checkpoint leaves them out: {paths}")),
+        );
+        let untouched = snapshot.left_out.iter().filter(|(path, reason)| {
+            !matches!(reason, Reason::Hidden | Reason::Special)
+                && is_chosen(&self.target.paths, path)
+                && !not_restorable.contains(path)
+        });
+        let untouched = listed(untouched.map(|(path, _)| path))
+            .map(|paths| format!("left as they are, since the checkpoint does not hold them: {paths}"));
+        let failure = explain(&failures)
+            .map(|error| error.advise(format!("{} has what was there before the restore", undo.label.name)));
+        Restored { undo, changes, older, moves, untouched, warnings, failure }
     }
 }
 
-/// Python trusts a module's bytecode while the source has the same size, and the same time to the second.
-fn outdate_bytecode(path: &Path, file: &File, replaced: Option<Stamp>) -> io::Result<()> {
-    let Some(replaced) = replaced.filter(|_| path.extension().is_some_and(|it| it == "py")) else {
-        return Ok(());
+/// Takes out the changes that may not be undone, and returns their paths.
+fn spare_protected(workspace: &Workspace, changes: &mut Vec<Change>) -> Vec<PathBuf> {
+    let is_spared = |change: &mut Change| {
+        let holds_one = || workspace.access.protected.iter().any(|path| path.starts_with(&change.path));
+        workspace.is_protected(&change.path) || (change.is_in_the_way() && holds_one())
     };
-    let new = Stamp::of(&rustix::fs::fstat(file)?);
-    if (new.size, new.second()) != (replaced.size, replaced.second()) {
-        return Ok(());
-    }
-    file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(new.second() + 1))
+    changes.extract_if(.., is_spared).map(|change| change.path).collect()
 }
 
-fn verify_recorded(objects: &Objects, record: &Record, changes: &[Change], meter: &Meter<'_>) -> Result<()> {
-    let mut damaged = changes.iter().filter_map(|change| match &change.then {
+fn verify_recorded<'a>(
+    objects: &Objects,
+    record: &Record,
+    changes: impl Iterator<Item = &'a Change>,
+    meter: &Meter<'_>,
+) -> Result<()> {
+    let mut damaged = changes.filter_map(|change| match &change.then {
         Some(Node::File { content, .. }) => Some((&change.path, objects.verify(content, meter).err()?)),
         _ => None,
     });
@@ -160,15 +267,4 @@ fn verify_present(objects: &Objects, comparison: &Comparison, meter: &Meter<'_>)
     let present = comparison.changes.iter().filter_map(|change| change.now.as_ref()?.object());
     let stored = present.chain(&comparison.listings).filter(|hash| objects.contains(hash));
     stored.filter_map(|hash| objects.verify(hash, meter).err()).reduce(|first, _| first).map_or(Ok(()), Err)
-}
-
-pub(super) fn explain(failures: &[(PathBuf, io::Error)]) -> Option<Error> {
-    let (first, error) = failures.first()?;
-    let others = listed(failures.iter().map(|(path, _)| path).filter(|path| *path != first));
-    let others = others.map(|paths| format!(", nor {paths}")).unwrap_or_default();
-    Some(
-        ErrorCode::Io
-            .because(format!("cannot restore {} ({}){others}", first.display(), describe(error)))
-            .advise("all else was restored; remove the cause, and restore again"),
-    )
 }

@@ -8,14 +8,18 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use blake3::Hash;
 use rustix::fs::{AtFlags, FileType};
 
-use super::contents::{Contents, Failure};
+use super::contents::{Contents, Failure, Storing};
 use super::exclusions::{Tracked, is_repository, was_ignored};
+use super::meter::Meter;
+use super::report::listed;
 use super::stamps::{Cache, Stamp};
+use super::store::{Batch, Objects, Record, Turn};
 use super::tree::{self, DIRECTORY_BITS, Entry, FILE_BITS, Node, Reason};
 use super::workspace::{Identity, Workspace, has_moved, is_mount_point, kind};
 use crate::error::{Error, Result};
 use crate::host::confined::{READ, SEARCH};
 use crate::host::ignored::{MAX_FILE_BYTES, Outer, Rules};
+use crate::progress::Progress;
 use crate::sync::lock;
 
 pub(super) const MAX_DEPTH: usize = 256;
@@ -35,6 +39,70 @@ pub(super) struct Snapshot {
     pub bytes: u64,
     /// For the next scan.
     pub stamps: Vec<u8>,
+    /// Files that were written each time that they were read.
+    pub unsteady: Vec<PathBuf>,
+}
+
+impl Snapshot {
+    pub fn warning(&self) -> Option<String> {
+        let paths = listed(self.unsteady.iter())?;
+        Some(format!("written while they were read, so the checkpoint's copies may be torn: {paths}"))
+    }
+}
+
+/// What a scan covers.
+#[derive(Clone, Copy)]
+pub(super) enum Extent<'a> {
+    /// All of a workspace that git does not ignore, with these rules from outside it.
+    Present(&'a [Outer]),
+    /// All of a workspace that this checkpoint would not have left out.
+    Recorded(&'a Record),
+    /// The paths of a repository that this accepts.
+    Repository(&'a (dyn Fn(&Path) -> bool + Sync)),
+}
+
+/// What the scans for one checkpoint, diff or restore share.
+pub(super) struct Scanner<'a> {
+    pub turn: &'a Turn<'a>,
+    pub objects: &'a Objects,
+    /// Without one, nothing is stored.
+    pub batch: Option<&'a Batch<'a>>,
+    pub progress: &'a Progress,
+}
+
+impl Scanner<'_> {
+    pub fn scan(
+        &self,
+        workspace: &Workspace,
+        extent: Extent<'_>,
+        storing: Option<&(dyn Fn(&Path) -> Storing + Sync)>,
+    ) -> Result<Snapshot> {
+        let Self { turn, objects, batch, progress } = *self;
+        let meter = Meter::new(if batch.is_some() { "checkpointing" } else { "comparing" }, progress);
+        let rules = |outer| Rules::none().with_outer(Path::new(""), outer);
+        let (guide, ignored, cache_name) = match extent {
+            Extent::Present(outer) => (Guide::Present(rules(outer)), &[][..], "stamps"),
+            Extent::Recorded(it) => {
+                (Guide::Recorded(Some(it.tree), rules(&it.outer_rules)), &it.ignored[..], "stamps")
+            }
+            Extent::Repository(_) => (Guide::Everything(None), &[][..], "repository-stamps"),
+        };
+        let (stamps, doubted, unsteady) = (turn.stamps(cache_name), Default::default(), Default::default());
+        let contents = Contents { workspace, objects, batch, storing, meter, doubted, unsteady };
+        let scan = Scan {
+            contents: &contents,
+            extent,
+            cache: Cache::parse(&stamps),
+            tracked: Tracked::default(),
+            ignored,
+        };
+        let snapshot = scan.run(guide).inspect_err(|_| _ = workspace.settle())?;
+        if snapshot.stamps != stamps {
+            turn.save_stamps(cache_name, &snapshot.stamps);
+        }
+        let unsteady = contents.unsteady.into_inner().unwrap_or_else(PoisonError::into_inner);
+        Ok(Snapshot { unsteady, ..snapshot })
+    }
 }
 
 /// Whose word counts on what is left out of a directory.
@@ -65,19 +133,17 @@ struct Queue {
     failure: Option<Error>,
 }
 
-pub(super) struct Scan<'a> {
-    pub contents: &'a Contents<'a>,
-    pub cache: Cache<'a>,
-    pub tracked: Tracked,
+struct Scan<'a> {
+    contents: &'a Contents<'a>,
+    extent: Extent<'a>,
+    cache: Cache<'a>,
+    tracked: Tracked,
     /// The directories that the checkpoint whose exclusions count has left out as ignored.
-    pub ignored: &'a [Identity],
+    ignored: &'a [Identity],
 }
 
 impl Scan<'_> {
-    /// `recorded` is the tree of the checkpoint whose exclusions count.
-    pub fn run(&self, outer: &[Outer], recorded: Option<Hash>) -> Result<Snapshot> {
-        let rules = Rules::none().with_outer(Path::new(""), outer);
-        let guide = if recorded.is_some() { Guide::Recorded(recorded, rules) } else { Guide::Present(rules) };
+    fn run(&self, guide: Guide) -> Result<Snapshot> {
         let queue = Mutex::new(Queue { waiting: vec![(PathBuf::new(), guide)], ..Queue::default() });
         let (threads, stirred) =
             (std::thread::available_parallelism().map_or(1, usize::from), Condvar::new());
@@ -90,9 +156,17 @@ impl Scan<'_> {
         });
         let Queue { mut done, failure, .. } = queue.into_inner().unwrap_or_else(PoisonError::into_inner);
         failure.map_or(Ok(()), Err)?;
-        let (directories, left_out, stamps) = Default::default();
-        let mut snapshot =
-            Snapshot { mode: 0, tree: [0; 32].into(), directories, left_out, files: 0, bytes: 0, stamps };
+        let (directories, left_out, stamps, unsteady) = Default::default();
+        let mut snapshot = Snapshot {
+            mode: 0,
+            tree: [0; 32].into(),
+            directories,
+            left_out,
+            files: 0,
+            bytes: 0,
+            stamps,
+            unsteady,
+        };
         let mut stamps = Vec::new();
         let Some(Node::Directory { mode, tree }) =
             self.seal(PathBuf::new(), &mut done, &mut snapshot, &mut stamps)?
@@ -154,7 +228,10 @@ impl Scan<'_> {
     ) -> Result<Listing, Failure> {
         let Contents { workspace, objects, .. } = self.contents;
         let (directory, status) = workspace.directory(path, READ | SEARCH)?;
-        let names = Workspace::names(&directory)?;
+        let mut names = Workspace::names(&directory)?;
+        if let Extent::Repository(accepts) = self.extent {
+            names.retain(|name| accepts(&path.join(name)));
+        }
         let recorded = match &guide {
             Guide::Recorded(Some(tree), _) | Guide::Everything(Some(tree)) => objects.tree(tree)?,
             _ => Vec::new(),
@@ -192,12 +269,15 @@ impl Scan<'_> {
                         let place = (&directory, path, name.as_os_str());
                         let (node, read) = self.contents.of_file(place, &status, &mut known, &mut stamps)?;
                         stamp = Some(read);
-                        node
+                        self.contents.as_recorded(node, then)
                     }
                     (FileType::Directory, _) => {
                         let inner = path.join(&name);
                         // A sandbox that we run in mounts parts of `.git` onto themselves.
-                        if is_mount_point(&directory, &name) && !inner.iter().any(is_repository) {
+                        let is_in_git = || {
+                            matches!(self.extent, Extent::Repository(_)) || inner.iter().any(is_repository)
+                        };
+                        if is_mount_point(&directory, &name) && !is_in_git() {
                             return Ok(Node::LeftOut(Reason::Mounted));
                         }
                         let is_new = then.is_none() && matches!(guide, Guide::Recorded(..));

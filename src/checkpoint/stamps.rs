@@ -27,7 +27,7 @@ pub(crate) struct Stamp {
     changed: u64,
 }
 
-pub(super) fn now() -> u64 {
+pub(crate) fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }
 

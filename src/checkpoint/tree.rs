@@ -27,6 +27,7 @@ pub(crate) enum Reason {
     Ignored = 0,
     /// A socket or a device.
     Special = 1,
+    /// Or there was no room for it, in the checkpoint that a restore makes.
     Unreadable = 2,
     TooDeep = 3,
     /// No sandbox sees it.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -23,6 +23,7 @@ use super::tree::DIRECTORY_BITS;
 use crate::error::{Error, Result};
 use crate::host::confined::{Confined, READ, SEARCH};
 use crate::host::store::Store;
+use crate::policy::GitMode;
 use crate::sync::lock;
 
 /// What may be done in a workspace, and for whom.
@@ -35,8 +36,12 @@ pub(crate) struct Access {
     /// What is read, but not written.
     pub protected: Vec<PathBuf>,
     pub is_read_only: bool,
-    /// Root then writes only where a sandbox could.
-    pub is_for_sandbox: bool,
+    /// When the sandbox started for which this is done, in nanoseconds since 1970. Root then writes only where
+    /// that sandbox could.
+    pub sandbox_started: Option<u64>,
+    /// What that sandbox may do to the repository, and the absolute paths of git's that it cannot change.
+    pub git: GitMode,
+    pub git_paths: Vec<PathBuf>,
     /// It is Tideyard's own, and the directories around it say nothing about it.
     pub is_scratch: bool,
 }
@@ -50,7 +55,7 @@ pub(crate) struct Workspace {
     pub(super) modes: Mutex<BTreeMap<PathBuf, u32>>,
 }
 
-fn open_at(directory: impl std::os::fd::AsFd, path: &Path, flags: OFlags) -> io::Result<(OwnedFd, Stat)> {
+fn open_at(directory: impl AsFd, path: &Path, flags: OFlags) -> io::Result<(OwnedFd, Stat)> {
     let fd = rustix::fs::openat2(
         directory,
         path,
@@ -84,11 +89,35 @@ pub(super) type Identity = (u64, u64);
 
 /// Not every file system keeps a time of birth.
 pub(super) fn identity(directory: &OwnedFd, name: &OsStr) -> Option<Identity> {
-    let (flags, wanted) = (AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT, StatxFlags::BTIME);
+    let (flags, wanted) =
+        (AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH, StatxFlags::BTIME);
     let status = rustix::fs::statx(directory, name, flags, wanted | StatxFlags::INO).ok()?;
     let born = Duration::new(status.stx_btime.tv_sec.try_into().ok()?, status.stx_btime.tv_nsec);
     (status.stx_mask & wanted.bits() != 0 && !born.is_zero())
         .then_some((status.stx_ino, born.as_nanos().try_into().ok()?))
+}
+
+/// The file system that a directory is on. Sizes are bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Disk {
+    pub size: u64,
+    pub available: u64,
+    pub device: (u32, u32),
+    /// No file can be moved from one mount to another.
+    pub mount: u64,
+}
+
+impl Disk {
+    pub fn of(directory: impl AsFd) -> io::Result<Self> {
+        let room = rustix::fs::fstatvfs(&directory)?;
+        let status = rustix::fs::statx(&directory, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?;
+        Ok(Self {
+            size: room.f_blocks.saturating_mul(room.f_frsize),
+            available: room.f_bavail.saturating_mul(room.f_frsize),
+            device: (status.stx_dev_major, status.stx_dev_minor),
+            mount: status.stx_mnt_id,
+        })
+    }
 }
 
 /// Whether the error means that a path is gone, or has become something else.
@@ -115,6 +144,14 @@ impl Workspace {
         let (reading, writing) =
             (confined(&[&access.hidden]), confined(&[&access.hidden, &access.protected]));
         Ok(Self { access, root, reading, writing, modes: Mutex::default() })
+    }
+
+    pub(super) fn identity(&self) -> Option<Identity> {
+        identity(&self.root, "".as_ref())
+    }
+
+    pub(super) fn disk(&self) -> io::Result<Disk> {
+        Disk::of(&self.root)
     }
 
     pub(super) fn is_protected(&self, path: &Path) -> bool {

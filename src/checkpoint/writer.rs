@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Mode, Stat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::stamps::Stamp;
@@ -37,7 +37,7 @@ impl<'a> Writer<'a> {
             writing.admit(&self.workspace.directory(outer, SEARCH)?.1, 0)?;
         }
         let (handle, status) = self.workspace.directory(directory, rights)?;
-        writing.admit(&status, if access.is_for_sandbox { WRITE } else { 0 })?;
+        writing.admit(&status, if access.sandbox_started.is_some() { WRITE } else { 0 })?;
         Ok((handle, status))
     }
 
@@ -76,6 +76,24 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
+    /// Removes a file, and frees its room even while a program has it open.
+    pub(super) fn discard(&mut self, path: &Path) -> io::Result<()> {
+        let (directory, name, _) = self.reach(path)?;
+        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(directory, name, flags, Mode::empty());
+        self.remove(path)?;
+        match file {
+            Ok(file) if rustix::fs::fstat(&file)?.st_nlink == 0 => Ok(rustix::fs::ftruncate(file, 0)?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Moves a file out of the workspace.
+    pub(super) fn move_out(&mut self, path: &Path, to: &Path) -> io::Result<()> {
+        let (directory, name, _) = self.reach(path)?;
+        Ok(rustix::fs::renameat(directory, name, CWD, to)?)
+    }
+
     pub fn directory(&mut self, path: &Path, mode: u32) -> io::Result<()> {
         let workspace = self.workspace;
         if workspace.directory(path, 0).is_err() {
@@ -86,7 +104,7 @@ impl<'a> Writer<'a> {
         let (_, status) = self.enter(path, 0)?;
         // Root could set the mode of a directory that a sandbox may only write in.
         let is_foreign = workspace.writing.acting_for.flatten().is_some_and(|(uid, _)| uid != status.st_uid);
-        if is_foreign && workspace.access.is_for_sandbox {
+        if is_foreign && workspace.access.sandbox_started.is_some() {
             return Err(Errno::PERM.into());
         }
         lock(&workspace.modes).insert(path.to_owned(), mode);
@@ -112,7 +130,6 @@ impl<'a> Writer<'a> {
     }
 
     pub(super) fn pipe(&mut self, path: &Path, mode: u32) -> io::Result<()> {
-        use rustix::fs::OFlags;
         self.put(path, |directory, staged| {
             rustix::fs::mknodat(directory, staged, FileType::Fifo, Mode::RUSR, 0)?;
             let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 
 use super::{load_policy, print, say};
 use crate::checkpoint::report::{
-    HOST_RUNS_IT, Hazards, Style, counted, spelled, summarise, summarise_restore,
+    HOST_RUNS_IT, Hazards, Style, counted, nothing_differs, spelled, summarise, summarise_restore,
 };
-use crate::checkpoint::{Access, Checkpoints, History, Origin, Record, check_name, relative, unknown};
+use crate::checkpoint::{
+    Access, Checkpoints, History, Origin, Record, Target, check_name, relative, unknown,
+};
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::Settings;
 use crate::sandbox::checkpoints::log_in_workspace;
@@ -67,7 +69,7 @@ impl Place {
 }
 
 impl Args {
-    fn open(self) -> Result<(Checkpoints, Record, Vec<PathBuf>)> {
+    fn open(self) -> Result<(Checkpoints, Target)> {
         let access = self.place.access()?;
         let paths = self
             .path
@@ -86,7 +88,7 @@ impl Args {
         if self.name.is_none() {
             warn(passed_over(&history, &record)?);
         }
-        Ok((Checkpoints::for_user(history, access)?, record, paths))
+        Ok((Checkpoints::for_user(history, access)?, Target { record, paths, is_named: self.name.is_some() }))
     }
 }
 
@@ -108,6 +110,11 @@ fn passed_over(history: &History, newest: &Record) -> Result<Option<String>> {
         let (newest, own) = (&newest.label.name, own.label.name);
         format!("{newest} is the newest checkpoint, but an MCP client made it; to go by your own, name {own}")
     }))
+}
+
+fn pointer_to(older: &Option<String>, newest: &Record, command: &str) -> Option<String> {
+    let older = older.as_ref()?;
+    Some(format!("{}: `tideyard {command} {older}` goes by that", nothing_differs(&newest.label.name, older)))
 }
 
 /// On the command line, a wrong name or path is bad usage.
@@ -136,7 +143,7 @@ pub(super) fn save(args: SaveArgs) -> Result<u8> {
     let saved = checkpoints.save(args.name.as_deref(), Origin::Asked, None).map_err(bad_usage)?;
     let head = format!("{} holds {}", saved.record.label.name, counted(saved.record.files, "file"));
     print_lines([head].into_iter().chain(saved.omissions()))?;
-    warn(saved.warning);
+    warn(saved.warnings);
     Ok(0)
 }
 
@@ -154,8 +161,9 @@ fn list(history: &History) -> Result<u8> {
 
 /// `git apply` passes over the summary, as it does over a commit's message.
 pub(super) fn diff(args: DiffArgs) -> Result<u8> {
-    let (checkpoints, record, paths) = args.which.open()?;
-    let diff = checkpoints.diff(&record, &paths).map_err(bad_usage)?;
+    let (checkpoints, target) = args.which.open()?;
+    let (diff, record) = (checkpoints.diff(&target).map_err(bad_usage)?, &target.record);
+    warn(diff.warning.clone());
     let is_terminal = std::io::stdout().is_terminal();
     let is_coloured = is_terminal
         && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
@@ -170,9 +178,8 @@ pub(super) fn diff(args: DiffArgs) -> Result<u8> {
         let flag = if hazards.include(path) { HOST_RUNS_IT } else { "" };
         marked(format!("changed, and not restorable: {}{flag}", spelled(path)), !flag.is_empty())
     });
-    print_lines(
-        [head].into_iter().chain(items.iter().map(|it| marked(it.line(), it.host_runs_it))).chain(lost),
-    )?;
+    let lines = items.iter().map(|it| marked(it.line(), it.host_runs_it)).chain(lost);
+    print_lines([head].into_iter().chain(lines).chain(pointer_to(&diff.older, record, "diff")))?;
     if !args.summary {
         let (style, mut gap) =
             (if is_terminal { Style::Terminal { is_coloured } } else { Style::Exact }, "\n");
@@ -184,14 +191,18 @@ pub(super) fn diff(args: DiffArgs) -> Result<u8> {
 }
 
 pub(super) fn restore(args: Args) -> Result<u8> {
-    let (checkpoints, record, paths) = args.open()?;
-    let restored = checkpoints.restore(&record, &paths, None).map_err(bad_usage)?;
+    let (checkpoints, target) = args.open()?;
+    let (restored, record) = (checkpoints.restore(&target, None).map_err(bad_usage)?, &target.record);
     let items = summarise_restore(&restored.changes, &Hazards::of(&checkpoints.workspace.access));
     let head = format!("undid {} since {}", counted(items.len(), "change"), record.label.name);
     let undo = &restored.undo.label.name;
     let tail = format!("`tideyard restore {undo}` undoes this");
     let lines = items.iter().map(|it| it.line_of_restore()).chain(restored.moves).chain(restored.untouched);
-    print_lines([head].into_iter().chain(lines).chain([tail]))?;
+    print_lines([head].into_iter().chain(lines).chain([tail]).chain(pointer_to(
+        &restored.older,
+        record,
+        "restore",
+    )))?;
     warn(restored.warnings);
     restored.failure.map_or(Ok(0), Err)
 }

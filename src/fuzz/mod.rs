@@ -28,6 +28,7 @@ pub fn targets() -> Vec<Target> {
         archive::TARGETS,
         rpc::TARGETS,
         crate::checkpoint::fuzz::TARGETS,
+        crate::checkpoint::reftable_fuzz::TARGETS,
         crate::egress::fuzz::TARGETS,
         crate::interpreter::fuzz::TARGETS,
         crate::host::git::fuzz::TARGETS,

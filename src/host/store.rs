@@ -158,6 +158,11 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
+    /// The directory stays in use for as long as this file is open, too.
+    pub fn share(&self) -> io::Result<File> {
+        self.lock.try_clone()
+    }
+
     fn take(path: &Path) -> io::Result<Self> {
         loop {
             make_private(path)?;

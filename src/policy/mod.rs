@@ -81,8 +81,8 @@ pub struct Policy {
     /// out its own commands.
     pub(crate) secrets: Vec<String>,
     pub(crate) fresh_home: bool,
-    /// Present if the workspace is to be checkpointed first, and filled once it has been.
-    pub(crate) checkpoint: Option<Arc<tokio::sync::OnceCell<()>>>,
+    /// Present if the workspace is to be checkpointed first, and then filled with a lock that keeps it from `clean`.
+    pub(crate) checkpoint: Option<Arc<tokio::sync::OnceCell<Option<std::fs::File>>>>,
     /// Gives the sandbox a lasting home of its own, with or without a workspace.
     pub(crate) home_name: Option<String>,
     /// Where the home appears, if not at the back end's usual place.

@@ -69,24 +69,39 @@ impl Branches {
                 format!(" in {}", spelled(&directory))
             };
             for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
-                let what = match (before.get(name), after.get(name)) {
-                    (Some(old), Some(new)) if old != new => format!("moved back from {old:.12} to {new:.12}"),
-                    (Some(old), None) => format!("is gone; it was at {old:.12}"),
-                    (None, Some(new)) => format!("is back, at {new:.12}"),
-                    _ => continue,
-                };
-                lines.push(format!("the git branch {name}{place} {what}"));
+                let [old, new] = [&before, &after].map(|tips| tips.get(name).map(String::as_str));
+                lines.extend(branch_move(name.as_ref(), &place, old, new));
             }
             if let Some((old, new)) = old_head.zip(head).filter(|(old, new)| old != new) {
                 lines.push(format!("git's HEAD{place} moved back from {old:.100} to {new:.100}"));
             }
             lines.extend(has_table.then(|| format!("git's branches{place} moved back to where they were")));
         }
-        if let Some(more @ 2..) = lines.len().checked_sub(MAX_NAMED) {
-            lines.splice(MAX_NAMED.., [format!("{more} more git branches moved")]);
-        }
-        lines
+        abridged(lines)
     }
+}
+
+/// What has become of a branch that was at `old`, if anything has.
+pub(in crate::checkpoint) fn branch_move(
+    name: &Path,
+    place: &str,
+    old: Option<&str>,
+    new: Option<&str>,
+) -> Option<String> {
+    let what = match (old, new) {
+        (Some(old), Some(new)) if old != new => format!("moved back from {old:.12} to {new:.12}"),
+        (Some(old), None) => format!("is gone; it was at {old:.12}"),
+        (None, Some(new)) => format!("is back, at {new:.12}"),
+        _ => return None,
+    };
+    Some(format!("the git branch {}{place} {}", spelled(name), spell(what.as_bytes(), &[])))
+}
+
+pub(in crate::checkpoint) fn abridged(mut moves: Vec<String>) -> Vec<String> {
+    if let Some(more @ 2..) = moves.len().checked_sub(MAX_NAMED) {
+        moves.splice(MAX_NAMED.., [format!("{more} more git branches moved")]);
+    }
+    moves
 }
 
 fn tips(workspace: &Workspace, directory: &Path, loose: &BTreeSet<PathBuf>) -> Tips {

@@ -56,7 +56,8 @@ impl Hazards {
                     || matches!(names[..], [.., ".cargo", "config" | "config.toml"])
             }
         };
-        (by_name || path.ancestors().any(|it| self.0.contains(it)))
+        // A `.git` that is loaded as a pointer says nothing of what lies below its name.
+        (by_name || path.ancestors().any(|it| self.0.contains(it) && !it.ends_with(".git")))
             && !(in_git.is_some() && lower.ends_with(".sample"))
     }
 

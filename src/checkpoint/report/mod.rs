@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::exclusions::is_repository;
 use super::{Change, Node, Reason, Saved};
 use crate::error::is_unprintable;
-pub(super) use branches::Branches;
+pub(super) use branches::{Branches, abridged, branch_move};
 pub(crate) use hazards::Hazards;
 pub(crate) use patch::Style;
 
@@ -54,6 +54,16 @@ pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
         1 => format!("1 {noun}"),
         count => format!("{count} {noun}s"),
     }
+}
+
+/// A file's path with its size.
+pub(super) fn sized(path: &Path, bytes: u64) -> String {
+    format!("{} ({:.1} MB)", spelled(path), bytes as f64 / 1e6)
+}
+
+/// For a diff or a restore that has found nothing to do.
+pub(crate) fn nothing_differs(newest: &str, older: &str) -> String {
+    format!("the files are as in {newest}, and the newest checkpoint that differs is {older}")
 }
 
 impl Saved {

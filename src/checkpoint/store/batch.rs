@@ -39,6 +39,8 @@ struct Pending {
     offset: u64,
     index: HashMap<Hash, Span>,
     large: HashSet<Hash>,
+    /// Those of them that share no blocks with their files.
+    copied: HashSet<Hash>,
 }
 
 /// Has the disk start on these bytes now, so that the flush at the end finds little left to do.
@@ -82,19 +84,25 @@ impl<'a> Batch<'a> {
         let blame = |error| Failure::Store(failed("write in", &self.staging, error));
         let path = self.staging.join(self.next_large.fetch_add(1, Ordering::Relaxed).to_string());
         let copy = File::create_new(&path).map_err(blame)?;
-        let (hash, size) = large::copy((file, size), &copy, meter, blame)?;
+        let large::Copied { hash, size, is_shared } = large::copy((file, size), &copy, meter, blame)?;
         if self.is_stored(&hash) || !lock(&self.pending).large.insert(hash) {
             fs::remove_file(&path).map_err(blame)?;
         } else {
+            lock(&self.pending).copied.extend((!is_shared).then_some(hash));
             start_writing(&copy, 0, size);
             fs::rename(&path, self.staging.join(hash.to_string())).map_err(blame)?;
         }
         Ok((hash, size))
     }
 
+    /// The large files that have taken their whole size in the store.
+    pub fn copied(&self) -> HashSet<Hash> {
+        lock(&self.pending).copied.clone()
+    }
+
     /// Returns once all is on the disk, under its final name.
     pub fn commit(self) -> Result<()> {
-        let Pending { mut buffer, offset, index, large } =
+        let Pending { mut buffer, offset, index, large, .. } =
             self.pending.into_inner().unwrap_or_else(PoisonError::into_inner);
         let packs = Vec::from_iter((!index.is_empty()).then_some(self.name));
         buffer.extend(pack::encode_index(index.into_iter()));

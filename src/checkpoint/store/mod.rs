@@ -14,14 +14,19 @@ mod record;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use blake3::Hash;
+
+use super::workspace::Disk;
 use crate::error::{Error, ErrorCode, Result, suggestion};
 use crate::host::store::{Lease, Store, check_format, make_private, remove_tree};
 use crate::progress::Progress;
 pub(super) use batch::Batch;
 pub(super) use objects::Objects;
 pub(crate) use prune::{Pruned, prune};
+pub(super) use record::hex;
 pub(crate) use record::{Label, Memory, Origin, Record, check_name};
 
 const FORMAT: &str = "1";
@@ -33,12 +38,13 @@ const PACKS: &str = "packs";
 const LARGE_FILES: &str = "large";
 const DAMAGED: &str = "damaged";
 const STAGING: &str = "staging";
-const STAMPS: &str = "stamps";
+
+const FULL_DISK_REMEDY: &str = "no checkpoint was lost: free some space, as `tideyard clean --checkpoints --older-than 7d` does, and try again";
 
 /// While it is open, `tideyard clean` leaves it alone.
 pub(crate) struct History {
     directory: PathBuf,
-    _lease: Option<Lease>,
+    lease: Option<Lease>,
 }
 
 /// The right to add to a history, and to change its workspace. It goes with its holder, however that ends.
@@ -50,13 +56,12 @@ pub(super) struct Turn<'a> {
 fn failed(verb: &str, path: &Path, error: io::Error) -> Error {
     let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
     let error = Error::io(format!("{verb} {}", path.display()), error);
-    match is_full {
-        true => error.advise(
-            "no checkpoint was lost: free some space, as `tideyard clean --checkpoints --older-than 7d` \
-             does, and try again",
-        ),
-        false => error,
-    }
+    if is_full { error.advise(FULL_DISK_REMEDY) } else { error }
+}
+
+/// Whether the store has failed for lack of room.
+pub(super) fn is_full(error: &Error) -> bool {
+    error.to_string().ends_with(FULL_DISK_REMEDY)
 }
 
 fn sync(path: &Path) -> Result<()> {
@@ -78,7 +83,7 @@ impl History {
     pub fn open(owner: &Path) -> Result<Self> {
         let lease = Store::locate()?.checkpoints(owner)?;
         check_format(&lease.path, FORMAT)?;
-        Ok(Self { directory: lease.path.clone(), _lease: Some(lease) })
+        Ok(Self { directory: lease.path.clone(), lease: Some(lease) })
     }
 
     /// The same, but makes nothing.
@@ -89,6 +94,11 @@ impl History {
         }
         // A later layout, which this refuses, may keep them elsewhere.
         store.stored("checkpoints").map(|_| None)
+    }
+
+    /// Keeps `tideyard clean` away for as long as the file is open.
+    pub fn hold(&self) -> Option<File> {
+        self.lease.as_ref()?.share().ok()
     }
 
     /// Oldest first.
@@ -122,7 +132,7 @@ impl History {
 
     /// Waits for any other Tideyard that is at work here.
     pub(super) fn turn(&self, progress: &Progress) -> Result<Turn<'_>> {
-        let (path, staging) = (self.directory.join("lock"), self.directory.join(STAGING));
+        let path = self.directory.join("lock");
         let take = || {
             let lock = File::options().create(true).append(true).open(&path)?;
             if lock.try_lock().is_err() {
@@ -132,9 +142,10 @@ impl History {
             Ok(lock)
         };
         let lock = take().map_err(|error| failed("lock", &path, error))?;
+        let turn = Turn { history: self, _lock: lock };
         // Of one that was killed.
-        let _ = remove_tree(&staging);
-        Ok(Turn { history: self, _lock: lock })
+        turn.clear_staging();
+        Ok(turn)
     }
 
     pub(super) fn objects(&self) -> Result<Objects> {
@@ -165,13 +176,36 @@ impl Turn<'_> {
         make_private(&path).map(|()| path.clone()).map_err(|error| failed("make", &path, error))
     }
 
-    pub fn stamps(&self) -> Vec<u8> {
-        fs::read(self.history.directory.join(STAMPS)).unwrap_or_default()
+    pub fn clear_staging(&self) {
+        let _ = remove_tree(&self.history.directory.join(STAGING));
+    }
+
+    pub fn disk(&self) -> io::Result<Disk> {
+        Disk::of(File::open(&self.history.directory)?)
+    }
+
+    /// Has `rename` move a large file to its place in the store, and returns that.
+    pub fn adopt(&self, hash: &Hash, rename: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<PathBuf> {
+        let directory = self.place(LARGE_FILES).map_err(io::Error::other)?;
+        let path = directory.join(hash.to_string());
+        rename(&path)?;
+        // A sandbox may have put a link in its place at the last moment.
+        if !path.symlink_metadata()?.is_file() {
+            return remove_tree(&path).and(Err(io::Error::other("something replaced it during the restore")));
+        }
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+        [&path, &directory].into_iter().try_for_each(|it| File::open(it)?.sync_all())?;
+        Ok(path)
+    }
+
+    /// Each tree that a checkpoint holds has a cache, by its own name.
+    pub fn stamps(&self, name: &str) -> Vec<u8> {
+        fs::read(self.history.directory.join(name)).unwrap_or_default()
     }
 
     /// It is only a cache, and has a checksum.
-    pub fn save_stamps(&self, bytes: &[u8]) {
-        let path = self.history.directory.join(STAMPS);
+    pub fn save_stamps(&self, name: &str, bytes: &[u8]) {
+        let path = self.history.directory.join(name);
         // ext4 would write a file out at once that was truncated, or renamed over another.
         let _ = fs::remove_file(&path);
         let _ = fs::write(&path, bytes).inspect_err(|_| _ = fs::remove_file(&path));
@@ -238,6 +272,6 @@ impl Turn<'_> {
 impl Drop for Turn<'_> {
     /// A checkpoint that found the disk full must not keep it so.
     fn drop(&mut self) {
-        let _ = remove_tree(&self.history.directory.join(STAGING));
+        self.clear_staging();
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use blake3::Hash;
 
@@ -24,6 +26,10 @@ pub(in crate::checkpoint) struct Objects {
 pub(super) enum Place {
     Packed { pack: u32, span: Span, is_sound: bool },
     Large,
+}
+
+fn hash_of(file: &File, meter: &Meter<'_>) -> io::Result<Hash> {
+    large::pass(file, u64::MAX, meter, |_, _| Ok(())).map(|(hash, _)| hash)
 }
 
 impl Objects {
@@ -89,9 +95,10 @@ impl Objects {
 
     pub fn read(&self, hash: &Hash) -> Result<Vec<u8>> {
         self.checked(hash, |file, place| {
-            let span = match place {
-                Place::Packed { span, .. } => span,
-                Place::Large => Span { offset: 0, length: file.metadata()?.len() },
+            let Place::Packed { span, .. } = place else {
+                let whole = Span { offset: 0, length: file.metadata()?.len() };
+                let found = hash_of(file, &Meter::new("", &(Arc::new(drop) as _)))?;
+                return Ok((large::stored_hash(file, found, hash)?, pack::read(file, whole)?));
             };
             pack::read(file, span).map(|bytes| (blake3::hash(&bytes), bytes))
         })
@@ -107,10 +114,22 @@ impl Objects {
         matches!(self.places.get(hash), Some(Place::Large))
     }
 
+    /// What a large file takes on the disk.
+    pub fn allocated(&self, hash: &Hash) -> Option<u64> {
+        self.path(hash, Place::Large).metadata().ok().map(|it| it.blocks() * 512)
+    }
+
+    /// The hash that a large file would get if it were stored now; see [`large::stored_hash`].
+    pub fn rehash(&self, hash: &Hash, meter: &Meter<'_>) -> Option<Hash> {
+        File::open(self.path(hash, Place::Large)).and_then(|file| hash_of(&file, meter)).ok()
+    }
+
     pub fn verify(&self, hash: &Hash, meter: &Meter<'_>) -> Result<()> {
         meter.count(1, 0);
         match self.is_large(hash) {
-            true => self.checked(hash, |file, _| large::pass(file, u64::MAX, meter, |_, _| Ok(()))).map(drop),
+            true => {
+                self.checked(hash, |file, _| Ok((large::stored_hash(file, hash_of(file, meter)?, hash)?, ())))
+            }
             false => self.read(hash).map(|bytes| meter.count(0, bytes.len() as u64)),
         }
     }
@@ -123,7 +142,11 @@ impl Objects {
             return to.write_all(&bytes);
         }
         let from = File::open(self.path(hash, Place::Large))?;
-        let (found, _) = large::copy((&from, u64::MAX), to, meter, |error| error)?;
-        if found == *hash { Ok(()) } else { Err(io::Error::other(self.damage(hash, "damaged"))) }
+        let found = large::copy((&from, u64::MAX), to, meter, |error| error)?.hash;
+        if large::stored_hash(&from, found, hash)? == *hash {
+            Ok(())
+        } else {
+            Err(io::Error::other(self.damage(hash, "damaged")))
+        }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) fn prune(directory: &Path, age: Option<Duration>) -> Result<Pruned> {
         return Ok(Pruned::InUse);
     }
     check_format(directory, FORMAT)?;
-    let history = History { directory: directory.into(), _lease: None };
+    let history = History { directory: directory.into(), lease: None };
     let (mut old, mut kept) = (Vec::new(), Vec::new());
     for label in history.labels()? {
         let (path, record) = (history.record_path(&label), history.read(&label));
@@ -56,6 +56,8 @@ pub(crate) fn prune(directory: &Path, age: Option<Duration>) -> Result<Pruned> {
 fn collect(history: &History, kept: &[Record]) -> Result<()> {
     let (turn, objects) = (history.turn(&(Arc::new(drop) as _))?, history.objects()?);
     let mut pending: Vec<Node> = kept.iter().map(Record::root).collect();
+    let repositories = kept.iter().filter_map(|it| it.repository.as_ref());
+    pending.extend(repositories.map(|it| Node::Directory { mode: it.mode, tree: it.tree }));
     // A file can have the very bytes of a listing.
     let (mut needed, mut listed) = (HashSet::new(), HashSet::new());
     while let Some(node) = pending.pop() {

@@ -4,8 +4,9 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use blake3::Hash;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::repository::Recorded;
 use crate::checkpoint::tree::{DIRECTORY_BITS, Node};
 use crate::checkpoint::workspace::Identity;
 use crate::error::{Error, Result, is_unprintable};
@@ -96,7 +97,7 @@ pub(crate) struct Record {
     pub(in crate::checkpoint) taken: u64,
     /// Of the workspace's own directory.
     pub(in crate::checkpoint) mode: u32,
-    #[serde(serialize_with = "to_hex", deserialize_with = "from_hex")]
+    #[serde(with = "hex")]
     pub(in crate::checkpoint) tree: Hash,
     pub files: u64,
     pub bytes: u64,
@@ -107,15 +108,29 @@ pub(crate) struct Record {
     /// The workspace was filled from it, and so has never had what it leaves out.
     #[serde(default)]
     pub(in crate::checkpoint) forked: bool,
+    /// Of the workspace's own directory, to tell it from a later one at its path.
+    #[serde(default)]
+    pub(in crate::checkpoint) identity: Option<Identity>,
+    /// Of a linked worktree or a submodule.
+    #[serde(default)]
+    pub(in crate::checkpoint) repository: Option<Recorded>,
+    /// Git's control files that a sandbox could have written. In order.
+    #[serde(default)]
+    pub(in crate::checkpoint) sandbox_written: Vec<String>,
     pub memory: Option<Memory>,
 }
 
-fn to_hex<S: Serializer>(hash: &Hash, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&hash.to_hex())
-}
+pub(in crate::checkpoint) mod hex {
+    use blake3::Hash;
+    use serde::{Deserialize, Deserializer, Serializer};
 
-fn from_hex<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Hash, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    pub fn serialize<S: Serializer>(hash: &Hash, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&hash.to_hex())
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Hash, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
 }
 
 impl Record {

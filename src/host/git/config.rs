@@ -81,6 +81,15 @@ impl File {
     }
 }
 
+/// Whether a config file with these contents is known to make git run nothing.
+pub(crate) fn is_inert_config(text: &[u8]) -> bool {
+    let options = init::Options { lossy: true, ..Default::default() };
+    let parsed = gix_config::File::from_bytes_no_includes(text, Metadata::api(), options);
+    parsed
+        .map(|it| File::from_parsed(&it))
+        .is_ok_and(|it| !it.unreadable && it.settings.iter().all(Setting::is_inert))
+}
+
 fn parse(path: &Path) -> Option<gix_config::File> {
     let metadata = Metadata::from(gix_config::Source::User).at(path);
     let options = init::Options { lossy: true, ..Default::default() };

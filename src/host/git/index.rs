@@ -164,14 +164,14 @@ impl<'a> Entries<'a> {
         let entry = self.file.get(self.at..)?;
         let mode = u32::from_be_bytes(*entry.get(24..)?.first_chunk()?);
         let flags = u16::from_be_bytes(*entry.get(STAT_BYTES + self.hash_bytes..)?.first_chunk()?);
-        let mut at = STAT_BYTES + self.hash_bytes + if flags & 0x4000 == 0 { 2 } else { 4 };
+        let mut rest = entry.get(STAT_BYTES + self.hash_bytes + if flags & 0x4000 == 0 { 2 } else { 4 }..)?;
         // Version 4 gives how much to cut from the previous path, and then what to append.
         self.inherited =
-            if self.has_prefixes { self.path.len().checked_sub(varint(entry, &mut at)?)? } else { 0 };
-        let name = CStr::from_bytes_until_nul(entry.get(at..)?).ok()?.to_bytes();
+            if self.has_prefixes { self.path.len().checked_sub(take_varint(&mut rest)?)? } else { 0 };
+        let name = CStr::from_bytes_until_nul(rest).ok()?.to_bytes();
         self.path.truncate(self.inherited);
         self.path.extend_from_slice(name);
-        at += name.len() + 1;
+        let at = entry.len() - rest.len() + name.len() + 1;
         self.at += if self.has_prefixes { at } else { at.next_multiple_of(8) };
         // Git goes by the stated length, and not by the NUL.
         let length = self.path.len();
@@ -226,11 +226,11 @@ fn number(bytes: &mut &[u8]) -> Option<usize> {
     u32::from_be_bytes(bytes.split_off(..4)?.try_into().ok()?).try_into().ok()
 }
 
-fn varint(bytes: &[u8], at: &mut usize) -> Option<usize> {
+/// Takes a number in git's variable-length form off the front.
+pub(crate) fn take_varint(bytes: &mut &[u8]) -> Option<usize> {
     let mut value = 0usize;
     loop {
-        let byte = *bytes.get(*at)?;
-        *at += 1;
+        let byte = *bytes.split_off_first()?;
         value = value.checked_mul(128)? | usize::from(byte & 0x7f);
         if byte < 0x80 {
             return Some(value);

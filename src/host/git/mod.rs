@@ -16,8 +16,8 @@ use std::path::{Path, PathBuf};
 
 use super::read_bounded;
 use crate::policy::paths::{self, Untrusted};
-pub(crate) use config::UserConfig;
-pub(crate) use index::Tracked;
+pub(crate) use config::{UserConfig, is_inert_config};
+pub(crate) use index::{Tracked, take_varint};
 pub(crate) use watch::Watch;
 pub(crate) use work_tree::WorkTree;
 

@@ -6,25 +6,50 @@
 mod memory;
 mod stand_in;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use super::Sandbox;
 use crate::audit::WarningKind;
 use crate::backend::Source;
 use crate::checkpoint::report::{Hazards, counted};
 use crate::checkpoint::{
-    Access, Checkpoints, Diff, History, Label, Origin, Record, Restored, Saved, Workspace, check_name,
-    unknown,
+    Access, Checkpoints, Diff, History, Label, Origin, Record, Restored, Saved, Target, Workspace,
+    check_name, unknown,
 };
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::{Policy, SandboxMode};
+use crate::policy::{GitMode, Policy, SandboxMode};
 use crate::progress::{Progress, announce};
 pub(crate) use memory::Contexts;
 use stand_in::StandIn;
 
-/// It is held while a checkpoint is made, compared or restored.
-#[derive(Default)]
-pub(super) struct State(tokio::sync::Mutex<Option<Box<StandIn>>>);
+pub(super) struct State {
+    /// It is locked while a checkpoint is made, compared or restored.
+    stand_in: tokio::sync::Mutex<Option<Box<StandIn>>>,
+    started: u64,
+    /// Keeps `tideyard clean` from the sandbox's history.
+    hold: OnceLock<File>,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self { stand_in: Default::default(), started: crate::checkpoint::now(), hold: OnceLock::new() }
+    }
+}
+
+impl State {
+    pub fn hold(&self, history: &History) {
+        if let Some(hold) = history.hold() {
+            self.hold.get_or_init(|| hold);
+        }
+    }
+
+    /// For whoever offers its checkpoints after the sandbox has ended.
+    pub fn share_hold(&self) -> Option<File> {
+        self.hold.get()?.try_clone().ok()
+    }
+}
 
 /// What a restore is to bring back.
 pub(crate) enum Scope {
@@ -60,16 +85,16 @@ pub(super) async fn before_first_run(policy: &Policy) -> Result<()> {
     let hidden = Vec::from_iter(log_in_workspace(policy));
     let access = Access { root: workspace.real.clone(), hidden, is_read_only, ..Access::default() };
     let save = || {
-        let saved =
-            Checkpoints::for_user(History::open(&access.root)?, access)?.save(None, Origin::Run, None)?;
+        let checkpoints = Checkpoints::for_user(History::open(&access.root)?, access)?;
+        let saved = checkpoints.save(None, Origin::Run, None)?;
         announce(format!(
             "checkpoint {} holds {}",
             saved.record.label.name,
             counted(saved.record.files, "file")
         ));
         saved.omissions().iter().for_each(announce);
-        saved.warning.iter().for_each(|warning| announce(format!("warning: {warning}")));
-        Ok(())
+        saved.warnings.iter().for_each(|warning| announce(format!("warning: {warning}")));
+        Ok(checkpoints.history.hold())
     };
     let done = once.get_or_try_init(|| on_thread(save)).await;
     done.map(drop)
@@ -96,6 +121,28 @@ impl Sandbox {
         let Some(root) = self.policy().workspace.as_ref().map(|it| &it.real) else { return Vec::new() };
         let closed = self.0.layout.view.closed_below(root, write).filter_map(|it| it.strip_prefix(root).ok());
         closed.filter(|it| it.parent().is_some()).map(Into::into).collect()
+    }
+
+    /// Without whole git directories, which the layout lists for the control files that they lack.
+    fn guarded_git_paths(&self) -> Vec<PathBuf> {
+        let paths = self.0.layout.git_paths.iter().filter(|_| !self.capabilities().in_place);
+        paths.filter(|it| !it.join("HEAD").exists()).cloned().collect()
+    }
+
+    /// What a command cannot change. In a git directory that is mounted read-only, git itself still can change
+    /// all but its control files.
+    fn unwritable_paths(&self) -> Vec<PathBuf> {
+        let (mut paths, layout) = (self.closed_paths(true), &self.0.layout);
+        let relative = |path: &PathBuf| Some(path.strip_prefix(&layout.host_workspace).ok()?.to_owned());
+        if self.policy().git == GitMode::Protect
+            && let Some(git) = layout.repository.directory(&layout.host_workspace).as_ref().and_then(relative)
+            && paths.extract_if(.., |it| *it == git).count() > 0
+        {
+            paths.extend(
+                self.guarded_git_paths().iter().filter_map(relative).filter(|it| it.starts_with(&git)),
+            );
+        }
+        paths
     }
 
     /// Brings the host's side of the workspace up to date, and opens it.
@@ -129,14 +176,19 @@ impl Sandbox {
         let access = Access {
             root,
             hidden: self.hidden_paths(),
-            protected: self.closed_paths(true),
+            protected: self.unwritable_paths(),
             is_read_only: self.policy().mode == SandboxMode::ReadOnly,
-            is_for_sandbox: true,
+            sandbox_started: Some(self.0.checkpoints.started),
+            git: self.policy().git,
+            git_paths: self.guarded_git_paths(),
             is_scratch,
         };
         // So that a name alone says whose checkpoint it is.
         let prefix = if is_scratch { format!("{:.8}-", self.id()) } else { String::new() };
         let (history, workspace) = (History::open(&self.history_owner())?, Workspace::open(access)?);
+        // Only now, so that it is the directory that was opened.
+        self.require_workspace()?;
+        self.0.checkpoints.hold(&history);
         Ok(Checkpoints { history, workspace, prefix, progress })
     }
 
@@ -151,7 +203,7 @@ impl Sandbox {
         progress: Progress,
     ) -> Result<(Saved, Contexts)> {
         name.as_deref().map(check_name).transpose()?;
-        let mut stand_in = self.0.checkpoints.0.lock().await;
+        let mut stand_in = self.0.checkpoints.stand_in.lock().await;
         let checkpoints = self.open_checkpoints(&mut stand_in, progress).await?;
         let (parking, memory) = self.park(self.contexts(), false).await?;
         let saved = on_thread(move || checkpoints.save(name.as_deref(), Origin::Asked, Some(memory))).await?;
@@ -165,13 +217,13 @@ impl Sandbox {
         progress: Progress,
         read: impl FnOnce(&Record, &Diff<'_>, &Hazards, Vec<Label>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let mut stand_in = self.0.checkpoints.0.lock().await;
+        let mut stand_in = self.0.checkpoints.stand_in.lock().await;
         let record = self.find_checkpoint(name.as_deref())?;
         let checkpoints = self.open_checkpoints(&mut stand_in, progress).await?;
         on_thread(move || {
-            let (diff, hazards) =
-                (checkpoints.diff(&record, &paths)?, Hazards::of(&checkpoints.workspace.access));
-            read(&record, &diff, &hazards, checkpoints.history.labels()?)
+            let target = Target { record, paths, is_named: name.is_some() };
+            let (diff, hazards) = (checkpoints.diff(&target)?, Hazards::of(&checkpoints.workspace.access));
+            read(&target.record, &diff, &hazards, checkpoints.history.labels()?)
         })
         .await
     }
@@ -183,26 +235,32 @@ impl Sandbox {
         scope: Scope,
         progress: Progress,
     ) -> Result<(String, Restored, Contexts)> {
-        let mut stand_in = self.0.checkpoints.0.lock().await;
+        let mut stand_in = self.0.checkpoints.stand_in.lock().await;
         let record = self.find_checkpoint(name.as_deref())?;
+        let is_named = name.is_some();
         let (plan, name) = (self.plan_revival(&record, &scope)?, record.label.name.clone());
         let checkpoints = self.open_checkpoints(&mut stand_in, progress).await?;
         let (parking, memory) = self.park(self.contexts(), true).await?;
         let mut restored = on_thread(move || match scope {
-            Scope::Everything => checkpoints.restore(&record, &[], Some(memory)),
+            Scope::Everything => {
+                checkpoints.restore(&Target { record, paths: vec![], is_named }, Some(memory))
+            }
             Scope::Only { paths, .. } if paths.is_empty() => {
-                let Saved { record: undo, warning, .. } =
+                let Saved { record: undo, warnings, .. } =
                     checkpoints.save(None, Origin::Restore, Some(memory))?;
                 Ok(Restored {
                     undo,
                     changes: vec![],
                     moves: vec![],
                     untouched: None,
-                    warnings: Vec::from_iter(warning),
+                    older: None,
+                    warnings,
                     failure: None,
                 })
             }
-            Scope::Only { paths, .. } => checkpoints.restore(&record, &paths, Some(memory)),
+            Scope::Only { paths, .. } => {
+                checkpoints.restore(&Target { record, paths, is_named }, Some(memory))
+            }
         })
         .await?;
         let sent = match &mut *stand_in {
@@ -214,6 +272,7 @@ impl Sandbox {
             sent.map_err(|error| error.advise(format!("{undo} has what was there before the restore")));
         if let Err(error) = restored.failure.take().map_or(sent, Err) {
             parking.keep();
+            restored.warnings.iter().for_each(|it| self.notices().add(WarningKind::Files, it));
             return Err(error);
         }
         let contexts = self.revive(plan, &parking).await;
@@ -228,7 +287,7 @@ impl Sandbox {
                 .because("`from_checkpoint` writes the new workspace, which is read-only")
                 .advise("--sandbox-mode workspace-write would allow it"));
         }
-        let mut stand_in = self.0.checkpoints.0.lock().await;
+        let mut stand_in = self.0.checkpoints.stand_in.lock().await;
         let checkpoints = self.open_checkpoints(&mut stand_in, progress).await?;
         let (hidden, mut is_withheld) = match &seed.owner {
             Some(owner) => (owner.hidden_paths(), owner.withheld_from_copy().await),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::pending::Pending;
 use super::{Fleet, shut_down};
 use crate::backend;
+use crate::checkpoint::History;
 use crate::error::{ErrorCode, Result};
 use crate::host::store::Store;
 use crate::sandbox::Sandbox;
@@ -86,6 +87,10 @@ impl Fleet {
             tokio::task::spawn_blocking(|| Store::locate().map(|store| store.remove_abandoned_scratch()));
         }
         sandbox.self_check().await?;
+        // A history that cannot be opened is reported when it is used.
+        if let Ok(Some(history)) = History::existing(&sandbox.history_owner()) {
+            sandbox.0.checkpoints.hold(&history);
+        }
         if !sandbox.capabilities().mounts_host {
             sandbox.give_up_place_when_lost();
         }

@@ -1,6 +1,7 @@
 //! The launched sandboxes, and those that have ended, with the reason.
 
 use std::collections::{HashMap, VecDeque};
+use std::fs::File;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -18,6 +19,8 @@ pub(super) struct Members {
     pub running: HashMap<String, (Sandbox, Share)>,
     /// Nothing here is an allocation of its own, which would keep a page of the heap from being freed.
     ended: VecDeque<(Summary, Arc<Error>)>,
+    /// These keep `tideyard clean` from the checkpoints of the listed ones.
+    holds: VecDeque<File>,
     pub retired: u64,
 }
 
@@ -54,6 +57,8 @@ impl Members {
         let reason = sandbox.0.link.not_running();
         let known = self.ended.iter().map(|(_, known)| known).find(|known| ***known == reason).cloned();
         self.ended.push_front((Summary::of(&sandbox), known.unwrap_or_else(|| reason.into())));
+        sandbox.0.checkpoints.share_hold().into_iter().for_each(|hold| self.holds.push_front(hold));
+        self.holds.truncate(LISTED);
         self.retired += 1;
     }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Call, Context, Registry, Reply, SideEffect, shown};
 use crate::checkpoint::report::{
-    HOST_RUNS_IT, Hazards, Item, Kind, Style, counted, listed, summarise, summarise_restore,
+    HOST_RUNS_IT, Hazards, Item, Kind, Style, counted, listed, nothing_differs, summarise, summarise_restore,
 };
 use crate::checkpoint::{Diff, Label, Record};
 use crate::error::{Error, ErrorCode, Result};
@@ -58,6 +58,10 @@ fn chosen(sandbox: &Sandbox, paths: Option<Vec<String>>) -> Result<Vec<PathBuf>>
 
 fn named(path: &Path) -> String {
     if path.parent().is_some() { shown(path) } else { ".".into() }
+}
+
+fn pointer_to(older: &Option<String>, newest: &str) -> Option<String> {
+    Some(format!("{}; to go by that, name it as `checkpoint`", nothing_differs(newest, older.as_ref()?)))
 }
 
 /// Cuts a list, and warns of that.
@@ -110,7 +114,7 @@ async fn create_checkpoint(Call { sandbox, context }: Call, args: Create) -> Res
     let (saved, mut contexts) =
         see_through(&context, |progress| async move { sandbox.save_checkpoint(args.name, progress).await })
             .await?;
-    contexts.warnings.extend(saved.warning.clone());
+    contexts.warnings.extend(saved.warnings.clone());
     let left_out = saved.left_out.iter().map(|(path, _)| shown(path)).collect();
     Ok(Created {
         omissions: saved.omissions(),
@@ -183,6 +187,7 @@ async fn show_changes(Call { sandbox, context }: Call, args: Show) -> Result<Cha
                 Ok(())
             })?;
         }
+        warnings.extend(diff.warning.clone().into_iter().chain(pointer_to(&diff.older, &record.label.name)));
         let mut items = summarise(&diff.changes, hazards);
         // No flood of changes may hide the ones that matter most.
         if items.len() > MAX_LINES {
@@ -267,6 +272,7 @@ async fn restore_checkpoint(Call { sandbox, context }: Call, args: Restore) -> R
     let work = |progress| async move { sandbox.restore_checkpoint(args.checkpoint, scope, progress).await };
     let (checkpoint, restored, contexts) = see_through(&context, work).await?;
     let mut warnings = [restored.moves, restored.warnings, contexts.warnings].concat();
+    warnings.extend(pointer_to(&restored.older, &checkpoint));
     let items = summarise_restore(&restored.changes, &Hazards::default());
     let [files, removed] = [false, true].map(|is_gone| {
         listed(items.iter().filter(|it| (it.kind == Kind::Deleted) == is_gone).map(|it| &it.path))
