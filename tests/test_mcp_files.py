@@ -119,7 +119,7 @@ class TestWriteFile:
     @pytest.mark.requires("mounts")
     def test_edit_keeps_attributes_and_the_acl_and_adds_none(self, host, server):
         def acl(mode):
-            """In the kernel's form: the owner, that same user by name, the group, the mask, others."""
+            """In the kernel's form: the owner, that user by name, the group, the mask, others."""
             entries = [(1, 6, -1), (2, mode, host.user.uid), (4, 4, -1), (16, 6, -1), (32, 0, -1)]
             return struct.pack("I", 2) + b"".join(struct.pack("HHi", *it) for it in entries)
 
