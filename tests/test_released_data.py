@@ -123,3 +123,12 @@ def test_checkpoints_homes_volumes_and_config_of_a_release_still_open(host, name
     settings = "touch /mnt/out/made; echo $MODE $(cat /mnt/shared/note)"
     assert machine.tideyard(*COMMANDS["wide"], "--", "sh", "-c", settings) == "test granted"
     assert (machine.root / "out/made").exists()
+
+
+def test_a_sparse_file_that_a_release_hashed_zero_by_zero_is_the_same_file(host):
+    """The archive has one checkpoint, made by 0.1.0, of 20 MiB of zeros and then `end`."""
+    machine, archive = Machine(host), RELEASED / "sparse-checkpoint.tgz"
+    host.outside(["tar", "-xzp", "-C", machine.root], input=archive.read_bytes()).ok()
+    machine.tideyard("restore")
+    assert (machine.project / "image").read_bytes() == bytes(20 << 20) + b"end"
+    assert machine.tideyard("diff") == "0 changes since checkpoint-1"
