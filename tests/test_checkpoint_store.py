@@ -132,6 +132,21 @@ def test_a_runaway_file_that_has_left_no_room_at_all_is_deleted_and_named(host, 
 
 
 @pytest.mark.needs("unshare")
+def test_a_disk_that_many_small_files_have_filled_is_restored_too(host):
+    script = """
+        echo new >work; mkdir logs; seq 9999999 | split -b 200K - logs/ || true
+        restore; test "$(ls | xargs)" = "a large old.log"
+        $t restore before-restore-2 --path work; test $(cat work) = new
+    """
+    assert "since they had filled the disk: logs/aa (" in on_small_disk(host, script).err
+
+
+@pytest.mark.needs("unshare")
+def test_a_small_restore_works_on_a_disk_that_is_full_of_what_it_may_not_remove(host):
+    assert "deleted" not in on_small_disk(host, "yes >../filler || true; restore").err
+
+
+@pytest.mark.needs("unshare")
 def test_a_runaway_file_is_saved_where_the_store_is_on_another_disk(host):
     script = "yes >>old.log || true; restore; test $(cat old.log) = first"
     assert "warning" not in on_small_disk(host, script, store=host.elsewhere).err
@@ -141,7 +156,7 @@ def test_a_runaway_file_is_saved_where_the_store_is_on_another_disk(host):
 @pytest.mark.needs("unshare")
 def test_no_file_is_given_up_that_has_not_filled_the_disk_or_was_not_asked_for(host):
     script = """
-        head -c 2M /dev/urandom >work; yes >../filler || true
+        head -c 2M /dev/urandom >work; ln work ../unmovable; yes >../filler || true
         if $t restore; then exit 9; fi; test -s work
         rm ../filler; yes | head -c 18M >new.log
         restore --path a; test -s new.log

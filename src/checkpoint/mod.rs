@@ -119,6 +119,9 @@ impl Checkpoints {
         let warnings = warnings.collect();
         batch.commit()?;
         self.publish(&turn, &record, &snapshot)?;
+        if !self.workspace.access.is_scratch {
+            turn.keep_spare_room();
+        }
         Ok(Saved { record, left_out: snapshot.left_out, outside_repository, warnings })
     }
 

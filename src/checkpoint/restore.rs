@@ -105,6 +105,7 @@ impl<'a> Restore<'a> {
                 }
                 Setback::Failed(_) | Setback::NoRoom => attempts += 1,
             }
+            self.turn.release_spare_room();
             let objects = self.checkpoints.history.objects()?;
             let (difference, _) = self.find(&objects, None)?;
             let (snapshot, changes) = (&difference.snapshot, &difference.found.changes);
@@ -205,9 +206,8 @@ impl<'a> Restore<'a> {
         failures.extend(apply(workspace, &objects, &changes, progress));
         let mut moves = branches.moves(workspace);
         workspace.settle();
-        for removed in self.room.removed() {
-            changes.insert(changes.partition_point(|it| it.path < removed.path), removed);
-        }
+        changes.extend(self.room.removed());
+        changes.sort_by(|a, b| a.path.cmp(&b.path));
         if let Some(mut outside) = outside {
             let files = &outside.repository.files;
             let mut failed = apply(files, &objects, &outside.plan.changes, progress);

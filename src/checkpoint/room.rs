@@ -35,10 +35,11 @@ pub(super) struct Room {
     deleted: Vec<(Change, u64)>,
 }
 
-/// A large file that the restore removes or replaces.
+/// A large file that the restore removes or replaces, or a small one that it removes.
 struct Doomed<'a> {
     change: &'a Change,
     allocated: u64,
+    /// Since the checkpoint, if that is enough to count.
     growth: u64,
     storing: Storing,
     /// What saving it takes.
@@ -109,11 +110,15 @@ impl Room {
             Node::File { size: size @ ..LARGE, content, .. } if !objects.contains(content) => Some(size),
             _ => None,
         });
-        let saving = OVERHEAD_BYTES + snapshot.stamps.len() as u64 + unsaved.sum::<u64>();
-        let small = changes.iter().filter(|it| content_if_large(&it.now).is_none());
-        let writing = incoming(objects, changes).saturating_sub(small.map(|it| size_on_disk(&it.now)).sum());
-        let fits = |count: &usize| {
-            let (deleted, kept) = doomed.split_at(*count);
+        let doomed_small =
+            doomed.iter().filter(|it| content_if_large(&it.change.now).is_none()).map(|it| it.cost);
+        let saving =
+            OVERHEAD_BYTES + snapshot.stamps.len() as u64 + unsaved.sum::<u64>() - doomed_small.sum::<u64>();
+        let replaced = changes.iter().filter(|it| it.then.is_some() && content_if_large(&it.now).is_none());
+        let writing =
+            incoming(objects, changes).saturating_sub(replaced.map(|it| size_on_disk(&it.now)).sum());
+        let fits = |count: usize| {
+            let (deleted, kept) = doomed.split_at(count);
             let freed: u64 = deleted.iter().map(|it| it.allocated).sum();
             let removed: u64 =
                 kept.iter().filter(|it| it.storing == Storing::Copy).map(|it| it.allocated).sum();
@@ -122,7 +127,9 @@ impl Room {
             // Two devices may be subvolumes of one disk.
             saving <= store.available + freed && writing + shared <= disk.available + freed + removed
         };
-        let count = (0..=runaways(&doomed, disk)).find(fits).unwrap_or(0);
+        // As few as will do, and none if no number will.
+        let counts = Vec::from_iter(0..=runaways(&doomed, disk));
+        let count = counts.get(counts.partition_point(|count| !fits(*count))).copied().unwrap_or(0);
 
         let mut writer = Writer::new(workspace);
         for Doomed { change, allocated, .. } in doomed.drain(..count) {
@@ -177,7 +184,7 @@ impl Room {
 
 /// How many of the files, which are in the order of their growth, may be what has filled the disk.
 fn runaways(doomed: &[Doomed<'_>], disk: Disk) -> usize {
-    let grown = &doomed[..doomed.partition_point(|it| it.growth >= LARGE)];
+    let grown = &doomed[..doomed.partition_point(|it| it.growth > 0)];
     let growth: u64 = grown.iter().map(|it| it.growth).sum();
     if growth >= RUNAWAY_BYTES.min(disk.size / 8) { grown.len() } else { 0 }
 }
@@ -190,7 +197,14 @@ impl<'a> Doomed<'a> {
         objects: &Objects,
         is_one_mount: bool,
     ) -> Option<Self> {
-        let is_stored = objects.contains(content_if_large(&change.now)?);
+        let Some(Node::File { size, content, .. }) = &change.now else { return None };
+        let is_stored = objects.contains(content);
+        if *size < LARGE {
+            let (allocated, cost) =
+                (size_on_disk(&change.now).max(BLOCK_BYTES), if is_stored { 0 } else { *size });
+            let new = Self { change, allocated, growth: allocated, storing: Storing::Copy, cost };
+            return Some(new).filter(|_| change.then.is_none());
+        }
         let status = workspace.open_file(&change.path).and_then(|file| file.metadata()).ok()?;
         let allocated = status.blocks() * 512;
         // Through another name, or by whatever is writing it, the stored file would change.
@@ -198,7 +212,7 @@ impl<'a> Doomed<'a> {
         Some(Self {
             change,
             allocated,
-            growth: allocated.saturating_sub(size_on_disk(&change.then)),
+            growth: allocated.checked_sub(size_on_disk(&change.then)).filter(|it| *it >= LARGE).unwrap_or(0),
             storing: if can_move && !is_stored { Storing::Move } else { Storing::Copy },
             cost: if can_move || is_stored { 0 } else { allocated },
         })

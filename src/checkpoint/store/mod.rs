@@ -18,6 +18,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use blake3::Hash;
+use rustix::fs::FallocateFlags;
 
 use super::workspace::Disk;
 use crate::error::{Error, ErrorCode, Result, suggestion};
@@ -38,6 +39,8 @@ const PACKS: &str = "packs";
 const LARGE_FILES: &str = "large";
 const DAMAGED: &str = "damaged";
 const STAGING: &str = "staging";
+const SPARE_ROOM: &str = "spare-room";
+const SPARE_BYTES: u64 = 256 << 10;
 
 const FULL_DISK_REMEDY: &str = "no checkpoint was lost: free some space, as `tideyard clean --checkpoints --older-than 7d` does, and try again";
 
@@ -178,6 +181,16 @@ impl Turn<'_> {
 
     pub fn clear_staging(&self) {
         let _ = remove_tree(&self.history.directory.join(STAGING));
+    }
+
+    /// Sets aside enough for a small restore, for when the disk is full of what no restore may remove.
+    pub fn keep_spare_room(&self) {
+        let file = File::options().create(true).append(true).open(self.history.directory.join(SPARE_ROOM));
+        let _ = file.map(|file| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, SPARE_BYTES));
+    }
+
+    pub fn release_spare_room(&self) {
+        let _ = fs::remove_file(self.history.directory.join(SPARE_ROOM));
     }
 
     pub fn disk(&self) -> io::Result<Disk> {
