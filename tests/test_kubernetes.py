@@ -66,7 +66,7 @@ def test_pod_has_the_settings_and_no_secret_or_token(host, cluster):
     """
     config = host.config(host.elsewhere / "config.toml", template)
     server = host.mcp("--config", config, "--env=OPERATORS=canary-one", "--max-gpus=1")
-    sizes = {"cpu": 0.5, "memory": 128, "gpu_type": "T4"}
+    sizes = {"cpu": 0.5, "memory": 128, "disk": 16, "gpu_type": "T4"}
     sandbox = Launched(server, template="placed", secrets={"CALLERS": "canary-two"}, **sizes)
 
     assert sandbox.output("echo $OPERATORS $CALLERS") == "canary-one canary-two"
@@ -88,7 +88,12 @@ def test_pod_has_the_settings_and_no_secret_or_token(host, cluster):
         {"key": "spot", "operator": "Exists"},
     ]
     assert spec["containers"][0]["resources"] == {
-        "requests": {"cpu": "500m", "memory": "134217728", "nvidia.com/gpu": "1"},
+        "requests": {
+            "cpu": "500m",
+            "ephemeral-storage": "16777216",
+            "memory": "134217728",
+            "nvidia.com/gpu": "1",
+        },
         "limits": {"cpu": "500m", "memory": "402653184", "nvidia.com/gpu": "1"},
     }
     for name, flag in ("elsewhere", "--k8s-namespace"), ("open", ALLOW_OPEN):

@@ -107,12 +107,17 @@ class TestDisk:
         assert (result.code, result.err) == (0, "")
 
     @once
-    @pytest.mark.parametrize("place", ["home", "volume", "writable root"])
+    @pytest.mark.parametrize("place", ["home", "volume", "writable root", "inner mount"])
     def test_every_writable_place_is_watched(self, host, place):
-        disk = SmallDisk(host, host.elsewhere if place == "writable root" else data_of(host))
+        directory, mounted = {
+            "home": ("~", data_of(host)),
+            "volume": ("/kept", data_of(host)),
+            "writable root": (host.elsewhere, host.elsewhere),
+            "inner mount": ("'build dir'", host.path("build dir")),
+        }[place]
+        disk = SmallDisk(host, mounted)
         server = host.mcp("--writable-root", host.elsewhere, "--volume", "kept")
         target = Launched(server, volumes={"/kept": "kept"}) if place == "volume" else server
-        directory = {"home": "~", "volume": "/kept", "writable root": host.elsewhere}[place]
         assert_killed(target.run(f"cd {directory}; {script(LOG)}"), "disk_limit", "nearly full")
         disk.assert_usable()
 

@@ -1,11 +1,42 @@
 //! Has the kernel's OOM killer pick a command first, then a guest, and only then a program of the user's.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 const COMMAND: i32 = 1000;
 /// A tenth of the machine's memory is added to its size. Its end frees the sandbox's /tmp.
 const GUEST: i32 = 100;
+
+/// How long a kill by the kernel may precede the end of the command that it hit.
+const KILL_DELAY: Duration = Duration::from_secs(2);
+
+/// The machine's count of processes that the kernel has killed for memory, at the last two looks.
+#[derive(Default)]
+pub struct KernelKills {
+    older: Option<u64>,
+    newer: Option<u64>,
+    looked_at: Option<Instant>,
+}
+
+impl KernelKills {
+    pub fn look(&mut self) {
+        if self.looked_at.is_none_or(|at| at.elapsed() > KILL_DELAY) {
+            let now = Self::count();
+            *self = Self { older: self.newer.or(now), newer: now, looked_at: Some(Instant::now()) };
+        }
+    }
+
+    /// Whether there was a kill in the last few seconds, and since the first look.
+    pub fn has_risen(&self) -> bool {
+        self.older.is_some() && Self::count() > self.older
+    }
+
+    fn count() -> Option<u64> {
+        let text = fs::read_to_string("/proc/vmstat").ok()?;
+        text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    }
+}
 
 /// This process's `oom_score_adj`. Raising it takes no privilege, and nor does lowering it back.
 pub struct OomScore {

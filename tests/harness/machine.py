@@ -65,7 +65,9 @@ def boot(directory, binary, script, timeout):
         pytest.skip("needs the kernel that scripts/old-kernel unpacks")
     subprocess.run(["strip", "-o", directory / "tideyard", binary], check=True)
     (directory / "init").write_text(INIT.replace("SCRIPT", script))
-    files = {path: path for path in [*python_files(), *libraries_of(binary), Path("/bin/busybox")]}
+    # BusyBox's own `yes` would take a minute to fill anything.
+    programs = [Path("/bin/busybox"), Path("/usr/bin/yes")]
+    files = {path: path for path in [*python_files(), *libraries_of(binary), *programs]}
     files |= {Path("/probes", path.name): path for path in PROBES.glob("*.py")}
     files |= {Path("/init"): directory / "init", Path("/usr/bin/tideyard"): directory / "tideyard"}
     with (directory / "initrd").open("wb") as archive:

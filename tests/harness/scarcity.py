@@ -44,8 +44,8 @@ class SmallDisk:
             make = ["mkfs.ext4", "-qF", "-b4096", "-m0", f"-N{inodes}", image, f"{mebibytes}m"]
             subprocess.run(make, check=True, capture_output=True)
             source = ["-o", "loop", image]
-        self._run("mount", *source, host.mkdir(path))
-        host.callback(self._run, "umount", "--lazy", path)
+        # It goes when the directory is removed.
+        subprocess.run([*self.command_prefix(), "mount", *source, host.mkdir(path)], check=True)
         # The test's own way in.
         self.path = Path(f"/proc/{self._pid}/root{path}")
         if kind != "tmpfs":
@@ -54,9 +54,6 @@ class SmallDisk:
 
     def command_prefix(self):
         return ["nsenter", f"--target={self._pid}", "--mount"]
-
-    def _run(self, *argv):
-        subprocess.run([*self.command_prefix(), *argv], check=True)
 
     def free(self):
         found = os.statvfs(self.path)

@@ -177,8 +177,8 @@ STEPS = {
     "endless allocation": lambda: runaway(
         "python3 -S -c 'held = [b\"x\" * (1 << 20) for _ in iter(int, 1)]'"
     ),
-    "endless log in /tmp": lambda: runaway("yes > /tmp/log"),
-    "endless log": lambda: runaway("yes > log"),
+    "endless log in /tmp": lambda: runaway("/usr/bin/yes > /tmp/log"),
+    "endless log": lambda: runaway("/usr/bin/yes > log"),
     "no user namespaces": forbid_user_namespaces,
     "landlock as user": lambda: Place(USER).promises("landlock"),
     "landlock as root": lambda: Place(0).promises("landlock"),

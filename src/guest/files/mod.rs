@@ -2,6 +2,7 @@
 
 pub mod atomic_file;
 mod attributes;
+pub mod mounts;
 mod processes;
 mod save;
 mod status;
@@ -12,7 +13,6 @@ use std::collections::VecDeque;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -193,7 +193,8 @@ fn remove(path: &Path, recursive: bool) -> io::Result<()> {
     }
     // A mount point cannot be removed, so find that out before deleting all that lies around it.
     let real = fs::canonicalize(&path)?;
-    if holds_mount_point(&real)? || (super::is_warded() && is_grant(&real)?) {
+    let holds_mount_point = mounts::read()?.iter().any(|mount| mount.path.starts_with(&real));
+    if holds_mount_point || (super::is_warded() && is_grant(&real)?) {
         return Err(io::Error::from_raw_os_error(sys::EBUSY));
     }
     fs::remove_dir_all(path)
@@ -205,19 +206,4 @@ fn is_grant(directory: &Path) -> io::Result<bool> {
     let is_fixed =
         || fs::rename(directory, directory).is_err_and(|it| it.raw_os_error() == Some(sys::EACCES));
     Ok(std::env::current_dir()?.starts_with(directory) || is_fixed())
-}
-
-fn holds_mount_point(directory: &Path) -> io::Result<bool> {
-    let mut escaped = Vec::new();
-    for byte in directory.as_os_str().as_bytes() {
-        match byte {
-            b' ' | b'\t' | b'\n' | b'\\' => write!(escaped, "\\{byte:03o}")?,
-            _ => escaped.push(*byte),
-        }
-    }
-    let escaped = Path::new(std::ffi::OsStr::from_bytes(&escaped));
-    Ok(fs::read("/proc/self/mountinfo")?
-        .split(|byte| *byte == b'\n')
-        .filter_map(|line| line.split(|byte| *byte == b' ').nth(4))
-        .any(|mount_point| Path::new(std::ffi::OsStr::from_bytes(mount_point)).starts_with(escaped)))
 }

@@ -55,6 +55,12 @@ impl Account {
         }
     }
 
+    /// For volumes that were found after its start.
+    pub fn extend(&mut self, volumes: usize, pools: usize) {
+        self.charges.resize_with(volumes, Charge::default);
+        self.records.resize_with(pools, Record::default);
+    }
+
     /// Takes a new look at the command, and charges the growth of its open files.
     pub fn update(&mut self, usage: Usage, volumes: &[Volume]) {
         let work = usage.work.since(self.usage.work);
@@ -98,14 +104,10 @@ impl Account {
     }
 }
 
-/// Charges what a volume has lost since the last call, in bytes and inodes, as far as `found` bears it out.
+/// Charges what a volume has lost since the last call, as far as `found` bears it out.
 /// Only the sandbox writes to a private volume, so there is no scan of that.
-pub fn attribute(
-    accounts: &mut BTreeMap<u32, Account>,
-    (volume, kind): (usize, &Volume),
-    lost: (u64, u64),
-    found: Option<Tally>,
-) {
+pub fn attribute(accounts: &mut BTreeMap<u32, Account>, volume: usize, kind: &Volume, found: Option<Tally>) {
+    let lost = kind.loss();
     let explained: u64 = accounts.values().map(|account| account.charges[volume].explained).sum();
     let suspects = accounts.values_mut().filter(|account| account.suspicion(volume).is_some());
     if let Some(suspect) = suspects.max_by_key(|account| account.suspicion(volume)) {

@@ -13,8 +13,11 @@ mod usage;
 
 use std::collections::BTreeMap;
 use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::oom::KernelKills;
 use super::sys;
 use super::tree::{Process, Tree};
 use super::wire::{FileOperation, LONGEST_PAUSE, Level, Outcome, Resources, Shortage, ToHost};
@@ -27,8 +30,6 @@ use usage::Usage;
 
 /// A command's first sample comes this soon, and no sooner does it cost a look at the kernel's kills.
 const YOUTH: Duration = Duration::from_millis(10);
-/// How long a kill by the kernel may precede the end of the command that it hit.
-const KERNEL_KILL_DELAY: Duration = Duration::from_secs(2);
 
 /// A command to kill, by its channel.
 pub struct Verdict {
@@ -37,11 +38,24 @@ pub struct Verdict {
     pub processes: Vec<Process>,
 }
 
+struct LastScan {
+    started: Instant,
+    /// From when the next scan counts files as changed.
+    since: SystemTime,
+    took: Duration,
+}
+
+impl LastScan {
+    fn ended_ago(&self) -> Duration {
+        self.started.elapsed().saturating_sub(self.took)
+    }
+}
+
 pub struct Watch {
     resources: Resources,
+    /// The private ones come first.
     volumes: Vec<Volume>,
-    /// For each volume, the most bytes and inodes that were free since its losses were last attributed.
-    unattributed: Vec<(u64, u64)>,
+    knows_inner_mounts: bool,
     pools: Vec<Pool>,
     cgroup: Level,
     segments: u64,
@@ -49,41 +63,53 @@ pub struct Watch {
     /// By the command's channel.
     accounts: BTreeMap<u32, Account>,
     scan: Option<Scan>,
-    /// When the last scan began by both clocks, and how long it took.
-    scanned: (Instant, SystemTime, Duration),
-    /// The kernel's count of kills at the last two looks, the older first, and the time of the newer.
-    kernel_kills: Option<([u64; 2], Instant)>,
+    last_scan: LastScan,
+    kernel_kills: KernelKills,
     woken_at: Instant,
     next_check: Instant,
 }
 
 impl Watch {
     pub fn new(resources: Resources) -> Self {
-        let mut volumes = Vec::<Volume>::new();
-        for (paths, is_private) in [(&resources.temporary, true), (&resources.writable, false)] {
-            for volume in paths.iter().filter_map(|path| Volume::open(path, is_private)) {
-                if volumes.iter().all(|known| known.device != volume.device) {
-                    volumes.push(volume);
-                }
-            }
-        }
-        let disks = (0..volumes.len()).flat_map(|index| [Resource::Space(index), Resource::Inodes(index)]);
-        let all = [Resource::Memory, Resource::CgroupMemory].into_iter().chain(disks);
+        let memory =
+            [Resource::Memory, Resource::CgroupMemory].into_iter().filter(|_| resources.keeps_reserve);
         let now = Instant::now();
-        Self {
-            pools: all.filter(|_| resources.keeps_reserve).map(Pool::new).collect(),
+        let mut watch = Self {
+            pools: memory.map(Pool::new).collect(),
             quota: resources.disk_limit.map(Quota::new),
-            unattributed: vec![(0, 0); volumes.len()],
-            resources,
-            volumes,
+            resources: resources.clone(),
+            volumes: Vec::new(),
+            knows_inner_mounts: false,
             cgroup: Level::default(),
             segments: 0,
             accounts: BTreeMap::new(),
             scan: None,
-            scanned: (now, file_clock(), Duration::ZERO),
-            kernel_kills: None,
+            last_scan: LastScan { started: now, since: file_clock(), took: Duration::ZERO },
+            kernel_kills: KernelKills::default(),
             woken_at: now,
             next_check: now,
+        };
+        resources.temporary.iter().for_each(|path| watch.add_volume(path, true));
+        resources.writable.iter().for_each(|path| watch.add_volume(path, false));
+        watch
+    }
+
+    fn add_volume(&mut self, path: &Path, is_private: bool) {
+        let is_new = |volume: &Volume| self.volumes.iter().all(|known| known.device != volume.device);
+        let Some(volume) = Volume::open(path, is_private).filter(is_new) else { return };
+        let resources = [Resource::Space, Resource::Inodes].map(|of| of(self.volumes.len()));
+        self.pools.extend(resources.into_iter().filter(|_| self.resources.keeps_reserve).map(Pool::new));
+        self.volumes.push(volume);
+        self.accounts.values_mut().for_each(|account| account.extend(self.volumes.len(), self.pools.len()));
+    }
+
+    /// Other file systems may be mounted in a writable directory. A short command does not wait for this.
+    fn find_inner_mounts(&mut self) {
+        if !std::mem::replace(&mut self.knows_inner_mounts, true) {
+            for path in pool::writable_mounts_in(&self.resources.writable) {
+                self.add_volume(&path, false);
+                self.resources.writable.push(path);
+            }
         }
     }
 
@@ -119,7 +145,7 @@ impl Watch {
             self.sample();
         }
         // The scan that was waited for will do, however busy the disk is.
-        let is_fresh = self.scan.is_none() && self.scanned.0 + self.scanned.2 + YOUTH > Instant::now();
+        let is_fresh = self.scan.is_none() && self.last_scan.ended_ago() < YOUTH;
         let must_wait = (self.quota.as_ref()).is_some_and(|it| {
             !it.has_baseline() || it.is_settling() || (is_upload && it.is_vague() && !is_fresh)
         });
@@ -136,7 +162,7 @@ impl Watch {
         self.next_check = self.woken_at + self.sample().min(YOUTH);
         if self.accounts.is_empty() {
             // What was lost while nothing ran is nobody's here.
-            self.unattributed = self.volumes.iter().map(|it| (it.space.left, it.inodes.left)).collect();
+            self.volumes.iter_mut().for_each(Volume::clear_loss);
         }
         let records = self.pools.iter().map(|pool| Record::begin(pool.level)).collect();
         self.accounts.insert(channel, Account::new(self.volumes.len(), records));
@@ -145,7 +171,7 @@ impl Watch {
     pub fn forget(&mut self, channel: u32) {
         self.accounts.remove(&channel);
         if self.accounts.is_empty() {
-            self.kernel_kills = None;
+            self.kernel_kills = KernelKills::default();
         }
     }
 
@@ -173,10 +199,12 @@ impl Watch {
         if finished.is_none() && started < self.next_check {
             return Vec::new();
         }
-        let pause = self.sample();
-        self.note_kernel_kills();
-        let (_, _, scan_time) = self.scanned;
-        let rests_for = |time: Duration| self.scan.is_none() && self.scanned.0.elapsed() >= scan_time + time;
+        if self.resources.keeps_reserve && self.accounts.values().any(|it| it.started.elapsed() >= YOUTH) {
+            self.find_inner_mounts();
+            self.kernel_kills.look();
+        }
+        let (pause, scan_time) = (self.sample(), self.last_scan.took);
+        let rests_for = |time: Duration| self.scan.is_none() && self.last_scan.ended_ago() >= time;
         // Scans may take a quarter of a core near a limit, and a twentieth otherwise.
         let may_scan = finished.is_none() && rests_for(3 * scan_time);
         let is_routine = rests_for((19 * scan_time).max(Duration::from_secs(1)));
@@ -219,8 +247,8 @@ impl Watch {
         self.sample();
         // Another program's deletions can hide growth, so where a scan is quick, any change is worth one.
         let needs_scan =
-            |quota: &Quota| quota.may_be_exceeded() || (quota.is_stale() && self.scanned.2 < YOUTH);
-        if self.quota.as_ref().is_some_and(needs_scan) && self.scanned.0 < ended {
+            |quota: &Quota| quota.may_be_exceeded() || (quota.is_stale() && self.last_scan.took < YOUTH);
+        if self.quota.as_ref().is_some_and(needs_scan) && self.last_scan.started < ended {
             if self.scan.is_none() {
                 self.begin_scan();
             }
@@ -228,8 +256,7 @@ impl Watch {
         }
         let has_failed = *outcome != Outcome::Exited { code: 0 };
         let is_sigkill = matches!(outcome, Outcome::Signaled { signal: 9 } | Outcome::Exited { code: 137 });
-        let kills = self.kernel_kills.filter(|_| is_sigkill).map(|([older, _], _)| older);
-        if kills.is_some_and(|before| usage::kernel_kills().is_some_and(|now| now > before)) {
+        if is_sigkill && self.kernel_kills.has_risen() {
             return Some(Some(ToHost::KernelKilled));
         }
         let account = self.accounts.get_mut(&channel)?;
@@ -248,12 +275,11 @@ impl Watch {
 
     /// Reads every level. Returns how long the next sample can wait.
     fn sample(&mut self) -> Duration {
-        for (volume, most) in self.volumes.iter_mut().zip(&mut self.unattributed) {
-            let before = volume.space.left.saturating_add(volume.inodes.left / 16);
+        for volume in &mut self.volumes {
+            let before = volume.room();
             volume.sample();
-            *most = (most.0.max(volume.space.left), most.1.max(volume.inodes.left));
             if let Some(quota) = self.quota.as_mut().filter(|_| !volume.is_private) {
-                quota.note(before, volume.space.left.saturating_add(volume.inodes.left / 16));
+                quota.note(before, volume.room());
             }
         }
         let backoff = self.woken_at.elapsed() / 100;
@@ -274,15 +300,16 @@ impl Watch {
             self.accounts.values_mut().for_each(|account| account.records[index].note(pool.level));
         }
         // Only what is lost near a reserve is traced to a command.
-        for (index, volume) in self.volumes.iter().enumerate() {
+        for index in 0..self.volumes.len() {
             if self.scarce_pools(index).next().is_none() {
-                self.unattributed[index] = (volume.space.left, volume.inodes.left);
-                let is_free = volume.is_private || self.quota.is_none();
-                self.accounts.values_mut().for_each(|account| account.charges[index].is_behind = is_free);
+                self.volumes[index].clear_loss();
+                // Under `--disk` the record of who has worked is needed far from any reserve.
+                let is_behind = self.volumes[index].is_private || self.quota.is_none();
+                self.accounts.values_mut().for_each(|account| account.charges[index].is_behind = is_behind);
             }
         }
         if self.shared_volumes().all(|index| self.scarce_pools(index).next().is_none()) {
-            self.scanned.1 = file_clock();
+            self.last_scan.since = file_clock();
         }
         pause
     }
@@ -294,15 +321,9 @@ impl Watch {
         self.pools.iter().filter(move |pool| pool.level.is_near_reserve() && drains(pool))
     }
 
-    /// What a volume has lost since that was last attributed, in bytes and inodes.
-    fn loss(&self, index: usize) -> (u64, u64) {
-        let (Volume { space, inodes, .. }, most) = (&self.volumes[index], self.unattributed[index]);
-        (most.0 - space.left, (most.1 - inodes.left) / INODE_BYTES)
-    }
-
     /// Unless `is_rested`, only a loss that will not wait counts.
     fn has_unattributed_loss(&self, index: usize, is_rested: bool) -> bool {
-        let (bytes, inodes) = self.loss(index);
+        let (bytes, inodes) = self.volumes[index].loss();
         self.scarce_pools(index).any(|Pool { resource, level, .. }| {
             let lost = if *resource == Resource::Inodes(index) { inodes * INODE_BYTES } else { bytes };
             lost >= if is_rested { level.step() } else { level.step().max(level.left / 16) }
@@ -310,9 +331,8 @@ impl Watch {
     }
 
     fn attribute(&mut self, index: usize, found: Option<Tally>) {
-        let lost = self.loss(index);
-        attribute(&mut self.accounts, (index, &self.volumes[index]), lost, found);
-        self.unattributed[index] = (self.volumes[index].space.left, self.volumes[index].inodes.left);
+        attribute(&mut self.accounts, index, &self.volumes[index], found);
+        self.volumes[index].clear_loss();
     }
 
     /// Brings the accounts up to date. Returns each command's processes.
@@ -366,13 +386,14 @@ impl Watch {
             return self.begin_scan();
         }
         self.shared_volumes().for_each(|index| self.attribute(index, Some(Tally::default())));
-        self.scanned.2 = self.scanned.2.max(YOUTH);
-        self.scanned.0 = Instant::now();
+        self.last_scan.took = self.last_scan.took.max(YOUTH);
+        self.last_scan.started = Instant::now();
     }
 
     fn begin_scan(&mut self) {
+        self.find_inner_mounts();
         let oldest = self.accounts.values().map(|account| account.started_by_file_clock).min();
-        let since = std::mem::replace(&mut self.scanned.1, file_clock())
+        let since = std::mem::replace(&mut self.last_scan.since, file_clock())
             .max(oldest.unwrap_or(SystemTime::UNIX_EPOCH));
         self.scan = Some(Scan::new(&self.resources.writable, &self.resources.read_only, since));
         self.quota.iter_mut().for_each(Quota::begin_scan);
@@ -380,15 +401,13 @@ impl Watch {
 
     /// Returns the command to kill for `--disk`, if there is one.
     fn end_scan(&mut self, scan: &Scan) -> Option<(u32, Shortage)> {
-        (self.scanned.0, self.scanned.2) = (scan.started, scan.started.elapsed());
+        (self.last_scan.started, self.last_scan.took) = (scan.started, scan.started.elapsed());
         let open: BTreeMap<_, &Metadata> = self.accounts.values().flat_map(|it| &it.usage.files).collect();
-        let deleted = open.iter().filter(|((device, _), file)| {
-            std::os::unix::fs::MetadataExt::nlink(**file) == 0 && scan.tallies.contains_key(device)
-        });
+        let deleted =
+            open.iter().filter(|((device, _), file)| file.nlink() == 0 && scan.tallies.contains_key(device));
         let total =
             scan.tallies.values().map(|it| it.total).chain(deleted.map(|(_, it)| usage::allocated(it))).sum();
         let is_over = self.quota.as_mut().is_some_and(|quota| quota.end_scan(total));
-        // One that was killed since the last scan has made that growth.
         let suspects = self.accounts.iter().filter_map(|(channel, account)| {
             let (explained, written, activity) =
                 self.shared_volumes().filter_map(|it| account.suspicion(it)).max()?;
@@ -402,17 +421,5 @@ impl Watch {
             );
         }
         victim
-    }
-
-    fn note_kernel_kills(&mut self) {
-        let is_due = self.kernel_kills.is_none_or(|(_, at)| at.elapsed() > KERNEL_KILL_DELAY);
-        if is_due
-            && self.resources.keeps_reserve
-            && self.accounts.values().any(|it| it.started.elapsed() >= YOUTH)
-        {
-            let newer = self.kernel_kills.map(|([_, newer], _)| newer);
-            self.kernel_kills =
-                usage::kernel_kills().map(|now| ([newer.unwrap_or(now), now], Instant::now()));
-        }
     }
 }

@@ -1,11 +1,14 @@
 //! The things that can run out, and the rule by which a command is killed for one.
 
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use super::super::files::mounts;
 use super::super::sys;
 use super::super::wire::{Level, Pace, Shortage};
+use super::scan::ENTRY_BYTES;
 use super::usage::field;
 
 /// Inodes are counted in bytes too, at this size each, so that one rule serves for everything.
@@ -20,14 +23,16 @@ pub struct Volume {
     pub is_in_memory: bool,
     pub space: Level,
     pub inodes: Level,
+    /// The most space and inodes that were left since its loss was last cleared.
+    peak: (u64, u64),
     handle: File,
 }
 
 impl Volume {
     pub fn open(path: &Path, is_private: bool) -> Option<Self> {
         let handle = File::options().read(true).custom_flags(sys::O_PATH).open(path).ok()?;
-        let (device, (space, inodes)) = (handle.metadata().ok()?.dev(), Default::default());
-        Some(Self { path: path.into(), device, is_private, is_in_memory: false, space, inodes, handle })
+        let (device, (space, inodes, peak)) = (handle.metadata().ok()?.dev(), Default::default());
+        Some(Self { path: path.into(), device, is_private, is_in_memory: false, space, inodes, peak, handle })
     }
 
     pub fn sample(&mut self) {
@@ -35,15 +40,45 @@ impl Volume {
         let in_bytes = |count: u64| count.saturating_mul(INODE_BYTES);
         self.inodes = Level { left: in_bytes(capacity.inodes.left), size: in_bytes(capacity.inodes.size) };
         (self.space, self.is_in_memory) = (capacity.space, capacity.is_in_memory);
+        self.peak = (self.peak.0.max(self.space.left), self.peak.1.max(self.inodes.left));
     }
+
+    /// In bytes, and in inodes.
+    pub fn loss(&self) -> (u64, u64) {
+        (self.peak.0 - self.space.left, (self.peak.1 - self.inodes.left) / INODE_BYTES)
+    }
+
+    pub fn clear_loss(&mut self) {
+        self.peak = (self.space.left, self.inodes.left);
+    }
+
+    /// What is left, counted as a scan counts what is used.
+    pub fn room(&self) -> u64 {
+        self.space.left.saturating_add(self.inodes.left / INODE_BYTES * ENTRY_BYTES)
+    }
+}
+
+/// The local, writable mounts below some directories. Below `/` there are only the kernel's and those that are known.
+pub fn writable_mounts_in(directories: &[PathBuf]) -> Vec<PathBuf> {
+    let is_inner = |path: &PathBuf| {
+        !directories.contains(path)
+            && directories.iter().any(|it| it.parent().is_some() && path.starts_with(it))
+    };
+    mounts::read()
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|it| it.is_writable && !it.is_remote)
+        .map(|it| it.path)
+        .filter(is_inner)
+        .collect()
 }
 
 /// The machine's. Swap counts, so that a build that needs it still runs.
 pub fn memory_level() -> Level {
-    let mut text = String::with_capacity(4096);
-    let _ =
-        fs::File::open("/proc/meminfo").and_then(|mut it| std::io::Read::read_to_string(&mut it, &mut text));
-    let bytes = |name| field(&text, name).map(|kilobytes| kilobytes << 10);
+    let mut start = [0; 1024];
+    let length = File::open("/proc/meminfo").and_then(|mut it| it.read(&mut start)).unwrap_or(0);
+    let text = str::from_utf8(&start[..length]).unwrap_or_default();
+    let bytes = |name| field(text, name).map(|kilobytes| kilobytes << 10);
     let with_swap = |memory, swap| Some(bytes(memory)? + bytes(swap).unwrap_or(0));
     let sizes = with_swap("MemAvailable:", "SwapFree:").zip(with_swap("MemTotal:", "SwapTotal:"));
     sizes.map(|(left, size)| Level { left, size }).unwrap_or_default()

@@ -10,7 +10,7 @@ use super::usage::{FileId, allocated};
 
 const SLICE: Duration = Duration::from_millis(2);
 /// What an entry takes besides its blocks, so that empty files are not free.
-const ENTRY_BYTES: u64 = 256;
+pub const ENTRY_BYTES: u64 = 256;
 const SMALL_FILE: u64 = 256 << 10;
 
 /// A time before that of any file that is made or changed from now on. Files' times lag by a clock tick.

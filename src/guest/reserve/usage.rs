@@ -107,8 +107,3 @@ pub fn shared_segments() -> u64 {
     let sizes = table.lines().flat_map(|line| line.split_ascii_whitespace().skip(RESIDENT_COLUMN).take(2));
     sizes.filter_map(|bytes| bytes.parse::<u64>().ok()).sum()
 }
-
-/// How many processes the machine's kernel has killed for memory, for any cgroup or for none.
-pub fn kernel_kills() -> Option<u64> {
-    field(&read("/proc/vmstat")?, "oom_kill ")
-}
