@@ -1,6 +1,7 @@
 """A network namespace for one test, with no route out, in which Tideyard and the mocks all run.
 
-The mocks are threads of the test, on sockets that were made in the namespace.
+The mocks are threads of the test, on sockets that were made in the namespace. Those at public
+addresses are in a second one, since they stand for other machines.
 """
 
 import contextlib
@@ -12,10 +13,12 @@ from harness.host import probe, require
 from harness.mocks import Dns, Site, authority
 from harness.observe import PATIENCE
 
-# These exist only on the namespace's loopback interface. The ranges set aside for documentation
-# would not do for the first two, as Tideyard rightly does not count them as public.
+# These exist only in the test's namespaces. The ranges set aside for documentation would not do
+# for the public ones, as Tideyard rightly does not count them as public.
 PUBLIC = "11.22.33.44"
 OTHER_PUBLIC = "11.22.33.45"
+REMOTE = (PUBLIC, OTHER_PUBLIC)
+OWN_PUBLIC = "11.22.44.1"
 PRIVATE = "10.77.0.5"
 RESOLVER = "127.0.0.53"
 ETC = {
@@ -50,7 +53,7 @@ class Lab:
         self._control, theirs = socket.socketpair()
         host.enter_context(self._control)
         own_user = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
-        hold = probe("hold_network", host.root / "etc", PUBLIC, OTHER_PUBLIC, PRIVATE)
+        hold = probe("hold_network", host.root / "etc", f"{OWN_PUBLIC},{PRIVATE}", ",".join(REMOTE))
         with theirs:
             self._holder = host.spawn_as_tester(
                 ["unshare", *own_user, "--net", "--mount", *hold], stdin=theirs
@@ -64,8 +67,8 @@ class Lab:
         own_user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
         return ["nsenter", f"--target={self._holder.pid}", *own_user, "--net", "--mount"]
 
-    def socket(self, kind=socket.SOCK_STREAM):
-        self._control.send(bytes([kind]))
+    def socket(self, kind=socket.SOCK_STREAM, *, remote=False):
+        self._control.send(bytes([kind, remote]))
         _, (descriptor,), _, _ = socket.recv_fds(self._control, 1, 1)
         os.set_inheritable(descriptor, False)
         return self.host.enter_context(socket.socket(fileno=descriptor))
@@ -78,7 +81,7 @@ class Lab:
 
     def serve(self, handle, address, port):
         """Calls `handle` with each connection, on a thread of its own."""
-        listener = self.socket()
+        listener = self.socket(remote=address in REMOTE)
         listener.bind((address, port))
         listener.listen(1024)
 
@@ -90,7 +93,7 @@ class Lab:
             connection, _ = listener.accept()
             threading.Thread(target=serve_one, args=(connection,), daemon=True).start()
 
-        self._repeat(accept, listener)
+        self.repeat(accept, listener)
 
     def site(self, *names, address=PUBLIC, ports=(80,)):
         """Starts a web server, and points `names` at it. On port 443 it speaks TLS."""
@@ -116,9 +119,9 @@ class Lab:
                 raise ConnectionAbortedError
             server.sendto(self.dns.answer(query), client)
 
-        self._repeat(answer, server)
+        self.repeat(answer, server)
 
-    def _repeat(self, step, server):
+    def repeat(self, step, server):
         """Runs `step` in the background until the test ends, when `server` is shut down."""
 
         def loop():
