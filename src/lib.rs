@@ -79,6 +79,8 @@ mod host;
 #[cfg(feature = "http")]
 mod http;
 mod interpreter;
+#[cfg(any(feature = "mcp", feature = "e2b"))]
+mod json_limit;
 mod link;
 #[cfg(feature = "mcp")]
 mod mcp;

@@ -1,13 +1,14 @@
 """Which destinations the gateway lets through, and how it explains the rest."""
 
 import socket
+import subprocess
 import time
 
 import pytest
 
 from harness.client import warnings_of
 from harness.host import probe, python
-from harness.lab import API, OTHER_PUBLIC, PRIVATE, PUBLIC, RESOLVER, allow, curl
+from harness.lab import API, OTHER_PUBLIC, OWN_PUBLIC, PRIVATE, PUBLIC, RESOLVER, allow, curl
 
 pytestmark = [pytest.mark.portable, pytest.mark.needs("curl")]
 PROXY_VARIABLES = {"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"}
@@ -127,6 +128,34 @@ def test_broad_grant_reaches_no_private_address(host, lab, gateway, grant, addre
     assert len(site.requests) == 2
 
 
+@pytest.mark.any_engine
+@pytest.mark.parametrize("grant", ["--network", "--allow-host=*.example.test"])
+def test_broad_grant_does_not_reach_the_hosts_own_public_address(host, lab, gateway, grant):
+    site = lab.site(API, address=OWN_PUBLIC)
+    result = assert_denied(host, curl(API), *gateway, grant)
+    assert "this host's own address" in result.err
+    assert f"--allow-host {API}" in result.err
+    assert_denied(host, curl(OWN_PUBLIC), *gateway, grant)
+    assert len(site.requests) == 2
+    assert (
+        host.inside(curl(API, OWN_PUBLIC), *gateway, *allow(API, OWN_PUBLIC)).ok() == "hello\nhello"
+    )
+
+
+@pytest.mark.requires("native")
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize(
+    "change", ["address add 11.22.55.7/24 dev near", "route add local 11.22.55.0/24 dev lo"]
+)
+def test_address_that_the_host_gains_later_is_its_own_too(host, lab, change):
+    site, server = lab.site(address="0.0.0.0"), host.mcp("--network")
+    server.output("true")
+    subprocess.run([*lab.command_prefix(), "ip", *change.split()], check=True)
+    assert "this host's own address" in warnings_of(server.run("curl -s 11.22.55.7"))
+    assert site.requests == []
+    assert host.outside(curl("11.22.55.7")).ok() == "hello"
+
+
 @pytest.mark.requires("native")
 @pytest.mark.parametrize("name", [API, PRIVATE])
 def test_exact_grant_may_be_private(host, lab, gateway, name):
@@ -180,7 +209,7 @@ client.recv(512)
 
 @pytest.mark.requires("transparent_gateway")
 def test_udp_is_not_carried(host, lab):
-    receiver = lab.socket(socket.SOCK_DGRAM)
+    receiver = lab.socket(socket.SOCK_DGRAM, remote=True)
     receiver.bind((PUBLIC, 4000))
     lab.dns.records[API] = PUBLIC
     source = "import socket, sys; socket.socket(type=2).sendto(sys.argv[1].encode(), ({!r}, 4000))"

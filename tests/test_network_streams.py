@@ -2,8 +2,10 @@
 
 import contextlib
 import random
+import shlex
 import ssl
 
+import h2.connection
 import pytest
 
 from harness.host import probe, python
@@ -133,6 +135,66 @@ def test_other_site_is_noticed_however_the_request_is_spelled(host, lab, gateway
     assert "evil.test" not in str(site.requests)
     host.outside(probe("dial", API, 80), input=request_bytes).ok()
     assert "evil.test" in str(site.requests)
+
+
+@pytest.mark.any_engine
+def test_no_odd_request_takes_another_sites_name_to_any_port(host, lab, gateway):
+    recorder, evil = record(lab, 7000), get("evil.test")
+    spellings = [
+        b"A" * 65 + evil,
+        b"A" * 300_000 + evil,
+        b"\0(" + evil,
+        b"\r\n \x0b" + evil,
+        b"PROXY UNKNOWN\r\n" + evil,
+        b"GET /\r\nHost: evil.test\r\n\r\n",
+        b"GET http://evil.test/ HTTP/1.0",
+        get(API)[:-2] + b"Upgrade: other\r\n\r\n" + evil,
+        get(API)[:-2] + b"Content-Length: %d\r\n\r\n" % len(evil) + evil,
+    ]
+    good = b"A" * 65 + get(API)
+    for number, request in enumerate([*spellings, good]):
+        host.write(f"request-{number}", request)
+    dial = shlex.join(probe("dial", API, 7000))
+    host.inside(f"for it in request-*; do {dial} < $it; done", *gateway, *allow(f"{API}:7000"))
+    assert good in recorder.received
+    assert b"evil" not in recorder.received
+
+
+@pytest.mark.any_engine
+@pytest.mark.parametrize("port", [80, 50051])
+def test_each_request_of_http2_without_tls_is_checked(host, lab, gateway, port):
+    client = h2.connection.H2Connection()
+    client.initiate_connection()
+
+    def request(stream, site):
+        fields = {":method": "POST", ":scheme": "http", ":authority": site, ":path": "/"}
+        client.send_headers(stream, fields.items())
+        client.send_data(stream, get("evil.test") * 400, end_stream=True)
+        return client.data_to_send()
+
+    recorder = record(lab, port)
+    good, evil = request(1, API) + request(3, API), request(5, "evil.test")
+    dial, flags = probe("dial", API, port), [*gateway, *allow(f"{API}:{port}")]
+    assert host.inside(dial, *flags, input=good).stdout == good
+    recorder.received.clear()
+    assert "--allow-host evil.test" in host.inside(dial, *flags, input=good + evil).err
+    assert good.startswith(recorder.received)
+
+
+@pytest.mark.requires("native")
+def test_protocol_that_its_server_has_confirmed_may_carry_a_request_as_data(host, lab, gateway):
+    def store(connection):
+        connection.recv(100)
+        connection.sendall(b"+PONG\r\n")
+        Recorder().handle(connection)
+
+    lab.dns.records[API] = PUBLIC
+    lab.serve(store, PUBLIC, 6379)
+    client = host.spawn(host.run_argv(probe("dial", API, 6379), *gateway, *allow(f"{API}:6379")))
+    client.stdin.write(b"PING\r\n")
+    client.stdin.flush()
+    assert client.stdout.readline() == b"+PONG\r\n"
+    assert client.communicate(get("evil.test"), PATIENCE)[0] == get("evil.test")
 
 
 @pytest.mark.requires("native")

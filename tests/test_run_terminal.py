@@ -1,11 +1,12 @@
 """`tideyard run` on a real terminal."""
 
 import signal
+import termios
 
 import pytest
 
 from harness.host import probe, python
-from harness.observe import Sleeper
+from harness.observe import Sleeper, wait_until
 from harness.terminal import Terminal
 
 pytestmark = pytest.mark.portable
@@ -87,6 +88,37 @@ def test_redirected_stdout_stays_clean(host, terminal):
     assert terminal.start(f"{line} | cat > out").wait() == 0
     assert host.path("out").read_bytes() == b"a\nb\n"
     assert "note" in terminal.screen
+
+
+@pytest.mark.parametrize("redirect", ["> out", "| cat > out", "2> errors > out"])
+def test_password_is_not_echoed_when_output_is_redirected(host, terminal, redirect):
+    source = "import getpass; print(input('Name: '), getpass.getpass()[::-1])"
+    before = terminal.settings()
+    terminal.start(f"{host.run_line(python(source))} {redirect}")
+    terminal.type("tess\r")
+    terminal.expect("Password: ")
+    terminal.type("hunter2\r")
+    assert terminal.wait() == 0
+    assert host.read("out").endswith("tess 2retnuh\n")
+    assert (terminal.screen.count("tess"), terminal.screen.count("hunter2")) == (1, 0)
+    assert terminal.settings() == before
+
+
+@pytest.mark.requires("native")
+def test_echo_goes_off_even_without_a_prompt(host, terminal):
+    terminal.start(f"{host.run_line('sleep .2; read -rs word; echo ${#word}')} > out")
+    wait_until(lambda: not terminal.settings()[3] & termios.ECHO, "echo to go off")
+    terminal.type("hunter2\r")
+    assert (terminal.wait(), host.read("out"), terminal.screen) == (0, "7\n", "")
+
+
+def test_redirected_command_leaves_line_editing_to_the_users_terminal(host, terminal):
+    before = terminal.settings()
+    terminal.start(f"{host.run_line('echo ready >&2; cat; cat')} > out").expect("ready")
+    assert terminal.settings() == before
+    terminal.type("onx\x7fe\r\x04two\x04\x04")
+    assert (terminal.wait(), host.read("out")) == (0, "one\ntwo")
+    assert terminal.screen.count("two") == 1
 
 
 def test_piped_stdin_is_read_while_output_goes_to_the_terminal(host, terminal):

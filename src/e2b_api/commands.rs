@@ -227,7 +227,7 @@ impl Command {
         let kind = match stream {
             _ if self.has_terminal => Output::Pty,
             Stream::Stdout => Output::Stdout,
-            Stream::Stderr => Output::Stderr,
+            Stream::Stderr | Stream::Terminal => Output::Stderr,
         };
         self.tell(wire::Event::Data(kind(wire::Bytes(bytes)))).await;
     }

@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use crate::e2b_wire::SANDBOX_NOT_FOUND;
 use crate::e2b_wire::control::Failure;
 use crate::error::{Error, ErrorCode};
+use crate::json_limit::{TOO_MANY_VALUES, has_too_many_values};
 
 pub const MAX_JSON_BYTES: usize = 64 << 20;
 
@@ -98,6 +99,9 @@ pub async fn read_json<T: DeserializeOwned>(body: Body) -> crate::Result<T> {
         if bytes.len() > MAX_JSON_BYTES {
             return Err(too_large());
         }
+    }
+    if has_too_many_values(&bytes) {
+        return Err(ErrorCode::TooLarge.because(TOO_MANY_VALUES));
     }
     let invalid =
         |error: &dyn Display| Error::invalid(format!("the body is not what this route takes: {error:.500}"));

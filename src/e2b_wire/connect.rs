@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::messages;
+use crate::json_limit::{TOO_MANY_VALUES, has_too_many_values};
 
 pub const STREAM_TYPE: &str = "application/connect+json";
 const END_OF_STREAM: u8 = 2;
@@ -117,6 +118,9 @@ impl Decoder {
             );
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
+        if has_too_many_values(body) {
+            return Err(Code::InvalidArgument.because(TOO_MANY_VALUES));
+        }
         let frame = match flags {
             0 => serde_json::from_slice(body).map(Frame::Message),
             END_OF_STREAM => serde_json::from_slice(body).map(|end: End| Frame::End(end.error)),

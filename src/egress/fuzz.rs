@@ -7,6 +7,7 @@ use std::net::Ipv4Addr;
 use hickory_proto::op::{Message, MessageType};
 
 use super::http::{Form, Head};
+use super::http2;
 use super::inspect::{Inspector, Violation};
 use super::proxy::{self, Step};
 use super::tls::{self, Hello};
@@ -21,7 +22,11 @@ pub(crate) const TARGETS: &[Target] = &[
     },
     Target { name: "sni", run: sni, samples: hellos },
     Target { name: "http", run: http, samples: requests },
-    Target { name: "inspector", run: inspector, samples: || streams([hellos(), requests()].concat()) },
+    Target {
+        name: "inspector",
+        run: inspector,
+        samples: || streams([hellos(), requests(), frames()].concat()),
+    },
     Target { name: "proxy", run: proxy, samples: openings },
 ];
 
@@ -39,6 +44,11 @@ fn requests() -> Vec<Vec<u8>> {
         "CONNECT [::1]:443 HTTP/1.1\r\nHost: 10.0.0.1\r\n\r\n",
     ];
     requests.map(Vec::from).into()
+}
+
+fn frames() -> Vec<Vec<u8>> {
+    let request = http2::sample_request(&mut loona_hpack::Encoder::new(), &[(":authority", "good.test")]);
+    vec![[http2::PREFACE, &request].concat()]
 }
 
 fn openings() -> Vec<Vec<u8>> {

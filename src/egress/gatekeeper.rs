@@ -5,12 +5,14 @@ use std::sync::Mutex;
 
 use serde_json::json;
 
+use super::connections::{Connection, Phase};
 use super::dial::{Dialer, Route};
 use super::dns::MadeUpAddresses;
 use super::http::Form;
 use super::inspect::{Inspector, Violation};
+use super::local::is_own_address;
 use super::proxy::{Dialect, Opening};
-use super::relay::relay;
+use super::relay;
 use super::stream::End;
 use crate::audit::{Audit, Notices, WarningKind};
 use crate::error::describe;
@@ -58,9 +60,14 @@ impl Gatekeeper {
     }
 
     /// Serves one connection to its end. `sent` is dropped once the sandbox's last byte has gone out.
-    pub async fn serve(&self, inner: End, opening: Opening, sent: impl Sized) {
+    pub async fn serve(&self, inner: End, opening: Opening, connection: &Connection, sent: impl Sized) {
         let Opening { destination, dialect, unread } = opening;
-        let (outer, form) = match self.open(&destination).await {
+        connection.enter(Phase::Delivering);
+        let opened = tokio::select! {
+            opened = self.open(&destination) => opened,
+            () = connection.abandoned() => return,
+        };
+        let (outer, form) = match opened {
             Ok(opened) => opened,
             Err(refusal) => {
                 drop(sent);
@@ -75,7 +82,7 @@ impl Gatekeeper {
         let form = if dialect == Dialect::Forward && form == Form::AsSent { Form::Origin } else { form };
         let allows = |site: &Host, port| self.allows(site, port);
         let inspector = Inspector::new(&allows, &destination, form);
-        relay(inner, outer.into(), unread, Some(inspector), sent, |violation| {
+        relay::outbound([inner, outer.into()], connection, unread, inspector, sent, |violation| {
             self.cut(&destination, &violation)
         })
         .await;
@@ -87,18 +94,21 @@ impl Gatekeeper {
             self.deny_by_rule(host, port);
             return Err(Refusal::Denied);
         };
-        let admits = |address| reach.admits(address) && lock(&self.narrowing).admits_at(host, address);
+        // The host's own services trust what comes from the host, so its address counts as a private one.
+        let in_reach = |address| reach.admits(address) && (reach > Reach::Public || !is_own_address(address));
+        let admits = |address| in_reach(address) && lock(&self.narrowing).admits_at(host, address);
         let route = self.dialer.route(destination, admits).await;
         if let Ok(Route::Forbidden(address)) = route {
-            if reach.admits(address) {
+            if in_reach(address) {
                 self.deny(host, port, &format!("it resolves to {address}, and {NARROWED}"), None);
                 return Err(Refusal::Denied);
             }
             let meant = if Reach::PublicOrPrivate.admits(address) { host.clone() } else { address.into() };
+            let kind = if reach.admits(address) { "this host's own address" } else { "not public" };
             self.deny(
                 host,
                 port,
-                &format!("it resolves to {address}, which is not public"),
+                &format!("it resolves to {address}, which is {kind}"),
                 Rule::allowing(&meant, port),
             );
             return Err(Refusal::Denied);

@@ -4,7 +4,7 @@
 
 use crate::policy::network::{Destination, Host};
 
-const MAX_HEADERS: usize = 256;
+pub(super) const MAX_HEADERS: usize = 256;
 /// The longest request head or TLS hello that is examined.
 pub(super) const MAX_HEAD_BYTES: usize = 128 << 10;
 
@@ -72,13 +72,20 @@ impl Head {
         let is_connect = method == "CONNECT";
         let (target, path) =
             split_target(written, is_connect).ok_or("an HTTP request with a malformed target")?;
-        let host = single("host")?.map(|host| Host::parse_authority(&host)).transpose();
+        let host = single("host")?.map(|host| parse_host(host.as_bytes())).transpose()?;
+        let body = body.ok_or("an HTTP request of unclear length")?;
+        // A proxy takes what follows a CONNECT for the tunnel's first bytes, whatever length is given.
+        let is_disputed = is_connect || mixes_line_endings(&bytes[..length]);
+        let has_lookalike = request.headers.iter().any(|header| looks_like_framing(header.name));
+        if has_lookalike || is_disputed && body != Body::Length(0) {
+            return Err("an HTTP request of unclear length");
+        }
         Ok(Some(Self {
             length,
             is_connect,
             target,
-            host: host.or(Err("an HTTP request with a malformed Host"))?.map(|(host, _)| host),
-            body: body.ok_or("an HTTP request of unclear length")?,
+            host,
+            body,
             upgrades: is_connect
                 || request.headers.iter().any(|header| header.name.eq_ignore_ascii_case("upgrade")),
             method: method.into(),
@@ -86,6 +93,11 @@ impl Head {
             version: request.version.unwrap_or_default(),
             headers: request.headers.iter().map(|header| (header.name.into(), header.value.into())).collect(),
         }))
+    }
+
+    /// Many servers do not read the body of any other request, and then take it for the next one.
+    pub fn expects_body(&self) -> bool {
+        matches!(&*self.method, "POST" | "PUT" | "PATCH")
     }
 
     pub fn rewritten(&self, form: &Form, destination: &Destination) -> Vec<u8> {
@@ -105,6 +117,31 @@ impl Head {
         }
         [&head, extra.as_bytes(), b"\r\n"].concat()
     }
+}
+
+pub(super) fn parse_host(value: &[u8]) -> Result<Host, &'static str> {
+    let parsed = str::from_utf8(value).ok().and_then(|text| Host::parse_authority(text).ok());
+    parsed.map(|(host, _)| host).ok_or("an HTTP request with a malformed Host")
+}
+
+/// A server that ends lines only at CRLF would see fewer headers than we do.
+fn mixes_line_endings(head: &[u8]) -> bool {
+    let count = |byte| memchr::memchr_iter(byte, head).count();
+    ![0, count(b'\n')].contains(&count(b'\r'))
+}
+
+/// Servers in the CGI tradition make no difference between `_` and `-`.
+fn looks_like_framing(name: &str) -> bool {
+    ["content_length", "transfer_encoding"].iter().any(|it| name.eq_ignore_ascii_case(it))
+}
+
+/// Whether a line after a chunked body is a field, and one that no server could route or frame by.
+pub(super) fn is_harmless_trailer(line: &[u8]) -> bool {
+    let (block, mut field) = ([line, b"\r\n"].concat(), [httparse::EMPTY_HEADER]);
+    let Ok(httparse::Status::Complete((_, [field]))) = httparse::parse_headers(&block, &mut field) else {
+        return false;
+    };
+    !["host", "content-length", "transfer-encoding"].iter().any(|it| field.name.eq_ignore_ascii_case(it))
 }
 
 /// The destination that a request's target names, if any, and its path.

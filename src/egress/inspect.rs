@@ -4,12 +4,18 @@
 //! could name one are held back until they have been checked; other protocols pass untouched. Nothing
 //! here does any I/O.
 
-use super::http::{Body, Form, Head, MAX_HEAD_BYTES};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::http::{Body, Form, Head, MAX_HEAD_BYTES, is_harmless_trailer};
+use super::http2::{self, Frames};
+use super::sniff::{Line, Sniffer, is_space};
 use super::tls::{self, Hello};
 use crate::policy::network::{Destination, Host};
 
-const MAX_METHOD_BYTES: usize = 64;
-const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
+/// A first line of text is followed this far, which is well past any server's limit on a request line.
+const MAX_FIRST_LINE_BYTES: usize = 16 << 20;
+const TOO_LONG: Violation = Violation::Unclear("a request head or a TLS hello of over 128 KiB");
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Violation {
@@ -22,8 +28,8 @@ pub(super) enum Violation {
 enum State {
     /// The protocol is not known yet.
     Start,
-    /// In a line that may turn out to be an HTTP request's first.
-    FirstLine,
+    /// In lines of which any may turn out to start an HTTP request.
+    Lines,
     Hello,
     Head,
     Body(u64),
@@ -31,6 +37,8 @@ enum State {
     Chunk(u64),
     ChunkEnd,
     Trailer,
+    Frame,
+    Payload(u64),
     Opaque,
 }
 
@@ -47,19 +55,63 @@ pub(super) struct Inspector<'a> {
     held: Vec<u8>,
     /// How much of `held` has gone out already.
     sent: usize,
+    lines: Lines,
+    /// Present in a body that the server might not read.
+    body_sniffer: Option<Sniffer>,
+    http2: Option<Box<http2::Reader>>,
+    other_protocol: Arc<AtomicBool>,
+}
+
+/// How far [`State::Lines`] has come.
+#[derive(Default)]
+struct Lines {
+    sniffer: Sniffer,
+    bytes: usize,
+    is_past_first: bool,
+    /// The start of the current line is no longer held.
+    is_overlong: bool,
+}
+
+/// Whether a server's first bytes show that what the client sends from now on is not read as HTTP/1.
+pub(super) fn is_other_protocol(answer: &[u8]) -> bool {
+    !b"HTTP/".starts_with(&answer[..answer.len().min(5)]) || answer.starts_with(b"HTTP/1.1 101 ")
 }
 
 impl<'a> Inspector<'a> {
     pub fn new(allows: Allows<'a>, destination: &'a Destination, form: Form) -> Self {
         let state = if form == Form::AsSent { State::Start } else { State::Head };
-        Self { allows, destination, form, state, next: State::Head, held: Vec::new(), sent: 0 }
+        let (held, sent, lines, body_sniffer, http2, other_protocol) = Default::default();
+        Self {
+            allows,
+            destination,
+            form,
+            state,
+            next: State::Head,
+            held,
+            sent,
+            lines,
+            body_sniffer,
+            http2,
+            other_protocol,
+        }
+    }
+
+    /// For the relay to set, by [`is_other_protocol`].
+    pub fn other_protocol(&self) -> Arc<AtomicBool> {
+        self.other_protocol.clone()
+    }
+
+    pub fn is_http2(&self) -> bool {
+        self.http2.is_some()
     }
 
     /// How many of the next bytes need not be looked at. Report those that pass with [`Self::skip`].
     pub fn unchecked(&self) -> u64 {
         match self.state {
             State::Opaque => u64::MAX,
-            State::Body(left) | State::Chunk(left) => left,
+            State::Body(left) | State::Chunk(left) | State::Payload(left) if self.body_sniffer.is_none() => {
+                left
+            }
             _ => 0,
         }
     }
@@ -70,6 +122,8 @@ impl<'a> Inspector<'a> {
             State::Body(left) => State::Body(left - count),
             State::Chunk(left) if left <= count => State::ChunkEnd,
             State::Chunk(left) => State::Chunk(left - count),
+            State::Payload(left) if left <= count => State::Frame,
+            State::Payload(left) => State::Payload(left - count),
             other => other,
         };
     }
@@ -85,41 +139,68 @@ impl<'a> Inspector<'a> {
             rest = &rest[used..];
         }
         if rest.len() > MAX_HEAD_BYTES {
-            return Err(Violation::Unclear("a request head or a TLS hello of over 128 KiB"));
+            return Err(TOO_LONG);
         }
-        self.held = rest.to_vec();
+        self.held = if rest.len() == held.len() { held } else { rest.to_vec() };
         Ok(out)
     }
 
     /// Returns how many bytes were dealt with, or `None` if more must come first.
     fn advance(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> Result<Option<usize>, Violation> {
-        let line = memchr::memchr(b'\n', bytes).map(|end| &bytes[..=end]);
         let (used, state) = match self.state {
-            State::Opaque | State::Body(_) | State::Chunk(_) => {
-                let used = self.unchecked().min(bytes.len() as u64);
-                self.skip(used);
-                (used as usize, self.state)
+            State::Opaque => (bytes.len(), State::Opaque),
+            State::Body(left) | State::Chunk(left) | State::Payload(left) => {
+                let used = left.min(bytes.len() as u64) as usize;
+                if self.body_sniffer.as_mut().is_some_and(|sniffer| sniffer.finds_request(&bytes[..used])) {
+                    return Err(Violation::Unclear(
+                        "an HTTP request in a body that the server might not read",
+                    ));
+                }
+                self.skip(used as u64);
+                (used, self.state)
             }
             // Servers pass over white space before a request.
-            State::Start if bytes[0].is_ascii_whitespace() => {
-                (bytes.len() - bytes.trim_ascii_start().len(), State::Start)
+            State::Start if is_space(bytes[0]) => {
+                (bytes.iter().take_while(|byte| is_space(**byte)).count(), State::Start)
             }
             State::Start => match tls::recognise(bytes) {
                 None => return Ok(None),
-                Some(is_tls) => (0, if is_tls { State::Hello } else { State::FirstLine }),
+                Some(is_tls) => (0, if is_tls { State::Hello } else { State::Lines }),
             },
-            State::FirstLine => return self.first_line(bytes, line, out),
+            State::Lines => return self.sniff(bytes, out),
+            State::Frame => match self
+                .http2
+                .get_or_insert_with(|| http2::Reader::new().into())
+                .read(bytes)
+                .map_err(Violation::Unclear)?
+            {
+                None => return Ok(None),
+                Some(Frames::Other(used, 0)) => (used, State::Frame),
+                Some(Frames::Other(used, payload)) => (used, State::Payload(payload)),
+                Some(Frames::Headers(used, sites)) => {
+                    sites.iter().try_for_each(|site| self.check(site, Some(self.destination.port)))?;
+                    (used, State::Frame)
+                }
+            },
             State::Hello => match tls::read_hello(bytes) {
                 Hello::Incomplete => return Ok(None),
                 Hello::Malformed => return Err(Violation::Unclear("a malformed TLS hello")),
                 Hello::Names(names) => (
                     names.iter().try_for_each(|name| self.check_server_name(name)).map(|()| 0)?,
-                    State::Opaque,
+                    // To a server that speaks no TLS, it may be the start of a method.
+                    State::Lines,
                 ),
             },
+            State::Head if self.form == Form::AsSent && bytes.starts_with(http2::PREFACE) => {
+                self.body_sniffer = None;
+                (http2::PREFACE.len(), State::Frame)
+            }
+            State::Head if http2::PREFACE.starts_with(bytes) => return Ok(None),
             State::Head => return self.head(bytes, out),
             State::ChunkSize | State::ChunkEnd | State::Trailer => {
-                let Some(line) = line else { return Ok(None) };
+                let Some(line) = memchr::memchr(b'\n', bytes).map(|end| &bytes[..=end]) else {
+                    return Ok(None);
+                };
                 (line.len(), self.after_chunk_line(line).ok_or(Violation::Unclear("a malformed HTTP chunk"))?)
             }
         };
@@ -134,36 +215,45 @@ impl<'a> Inspector<'a> {
         self.sent -= already;
     }
 
-    /// An unfinished line goes out at once: other protocols may wait for an answer to it, and no HTTP
-    /// server acts before the line has ended.
-    fn first_line(
-        &mut self,
-        bytes: &[u8],
-        line: Option<&[u8]>,
-        out: &mut Vec<u8>,
-    ) -> Result<Option<usize>, Violation> {
-        let is_token = |byte: &&u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte);
-        let method = bytes.iter().take(MAX_METHOD_BYTES).take_while(is_token).count();
-        let could_be_request =
-            method > 0 && bytes.get(method).is_none_or(|next| b" \t\x0b\x0c\r".contains(next));
-        self.state = match line {
-            _ if !could_be_request => State::Opaque,
-            // On other ports, a line this long is more likely data than a request.
-            None if bytes.len() > MAX_HEAD_BYTES && self.destination.port != 80 => State::Opaque,
-            None => {
-                out.extend_from_slice(&bytes[self.sent..]);
-                self.sent = bytes.len();
+    /// An unfinished line goes out at once, up to the point where it looks like a request: other protocols
+    /// may wait for an answer to it.
+    fn sniff(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> Result<Option<usize>, Violation> {
+        let lines = &mut self.lines;
+        let is_settled = match lines.is_past_first || lines.sniffer.is_binary() {
+            true => lines.bytes > MAX_HEAD_BYTES || self.other_protocol.load(Ordering::Relaxed),
+            false => lines.bytes > MAX_FIRST_LINE_BYTES,
+        };
+        if is_settled {
+            self.state = State::Opaque;
+            return Ok(Some(0));
+        }
+        let fresh = &bytes[self.sent..];
+        let line = lines.sniffer.scan(fresh);
+        let used = match line {
+            Line::Request if lines.is_overlong => return Err(TOO_LONG),
+            Line::Request => {
+                self.state = State::Head;
+                return Ok(Some(0));
+            }
+            Line::Unfinished if bytes.len() <= MAX_HEAD_BYTES => {
+                out.extend_from_slice(fresh);
+                (lines.bytes, self.sent) = (lines.bytes + fresh.len(), bytes.len());
                 return Ok(None);
             }
-            // Its site is named in compressed headers. That is usual for gRPC, but not for the web.
-            Some(HTTP2_PREFACE) if self.destination.port == 80 => {
-                return Err(Violation::Unclear("HTTP/2 without TLS"));
+            Line::Unfinished => fresh.len(),
+            Line::Other(used) => used,
+            // It names no site, but some servers read headers after it all the same.
+            Line::SimpleRequest(used) => {
+                self.state = State::Head;
+                used
             }
-            Some(HTTP2_PREFACE) => State::Opaque,
-            Some(line) if looks_like_request(line) => State::Head,
-            Some(_) => State::Opaque,
         };
-        Ok(Some(0))
+        lines.bytes += used;
+        lines.is_overlong = line == Line::Unfinished;
+        lines.is_past_first |= !lines.is_overlong;
+        let used = self.sent + used;
+        self.release(&bytes[..used], out);
+        Ok(Some(used))
     }
 
     fn head(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> Result<Option<usize>, Violation> {
@@ -185,8 +275,9 @@ impl<'a> Inspector<'a> {
         let may_switch = head.upgrades && !matches!(self.form, Form::Absolute { .. });
         self.next = if may_switch { State::Start } else { State::Head };
         if may_switch {
-            self.form = Form::AsSent;
+            (self.form, self.lines) = (Form::AsSent, Lines::default());
         }
+        self.body_sniffer = (!head.expects_body()).then(Sniffer::default);
         self.state = match head.body {
             Body::Length(0) => self.next,
             Body::Length(length) => State::Body(length),
@@ -199,7 +290,10 @@ impl<'a> Inspector<'a> {
         let text = line.strip_suffix(b"\r\n").filter(|text| !text.contains(&b'\r'))?;
         match (self.state, httparse::parse_chunk_size(line)) {
             (State::ChunkEnd, _) => text.is_empty().then_some(State::ChunkSize),
-            (State::Trailer, _) => Some(if text.is_empty() { self.next } else { State::Trailer }),
+            (State::Trailer, _) if text.is_empty() => Some(self.next),
+            // A server that knows no chunks, or no trailers, would read these lines as requests.
+            _ if Sniffer::default().finds_request(line) => None,
+            (State::Trailer, _) => is_harmless_trailer(line).then_some(State::Trailer),
             (_, Ok(httparse::Status::Complete((_, size)))) if text.first()?.is_ascii_hexdigit() => {
                 Some(if size == 0 { State::Trailer } else { State::Chunk(size) })
             }
@@ -218,15 +312,6 @@ impl<'a> Inspector<'a> {
     fn check(&self, site: &Host, port: Option<u16>) -> Result<(), Violation> {
         (self.allows)(site, port).then_some(()).ok_or_else(|| Violation::Site(site.clone()))
     }
-}
-
-/// Lenient on purpose: whatever a server might take for a request must go to the strict parser.
-fn looks_like_request(line: &[u8]) -> bool {
-    let line = line.to_ascii_uppercase();
-    let mut words =
-        line.split(|byte| byte.is_ascii_whitespace() || *byte == 0x0b).filter(|word| !word.is_empty());
-    let (method, target) = (words.next(), words.next().unwrap_or_default());
-    words.any(|word| word.starts_with(b"HTTP/")) || method == Some(b"GET") && target.starts_with(b"HTTP")
 }
 
 #[cfg(test)]
@@ -284,7 +369,7 @@ mod tests {
         }
 
         #[test]
-        fn other_protocols_pass_without_waiting(stream in "[ -G\\r\\n\\x00]{0,60}", piece in 1usize..20) {
+        fn other_protocols_pass_without_waiting(stream in "[ -F\\r\\n\\x00]{0,60}", piece in 1usize..20) {
             prop_assert_eq!(inspect(Form::AsSent, stream.as_bytes(), piece), (stream.into_bytes(), None));
         }
     }
@@ -305,6 +390,91 @@ mod tests {
                 matches!(inspect(Form::AsSent, stream.as_bytes(), 999), (out, Some(_)) if out.is_empty()),
                 "{stream}"
             );
+        }
+    }
+
+    #[test]
+    fn no_spelling_lets_another_sites_name_out() {
+        let (host, good) = ("Host: evil.test\r\n\r\n", "Host: good.test\r\n");
+        let (length, chunked) =
+            (EVIL.len(), format!("POST / HTTP/1.1\r\n{good}Transfer-Encoding: chunked\r\n\r\n"));
+        let mut streams = vec![
+            format!("GET /\r\n{host}"),
+            format!("POST /\r\n{host}"),
+            format!("GET /a b c HTTP/1.1\r\n{host}"),
+            format!("GET /a b HTTP/1.1 c\r\n{host}"),
+            format!("GET / HTTP/1.1\r{host}"),
+            format!("GET /\r{host}"),
+            format!("GET\x1c/\x1fhttp/1.0\r\n{host}"),
+            "GET http://evil.test/ HTTP/1.1".into(),
+            "GET other://evil.test/".into(),
+            format!("PROXY TCP4 10.0.0.1 10.0.0.2 1 2\r\n{EVIL}"),
+            format!("GET / HTTP/1.1\r\n{good}Upgrade: a\r\n\r\n\0\n{EVIL}"),
+            format!("GET / HTTP/1.1\r\n{good}Content-Length: {length}\r\n\r\n{EVIL}"),
+            format!("CONNECT good.test:80 HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{EVIL}"),
+            format!("POST / HTTP/1.1\r\n{good}A: b\nContent-Length: {length}\r\n\r\n{EVIL}"),
+            format!(
+                "POST / HTTP/1.1\r\n{good}Transfer_Encoding: chunked\r\nContent-Length: {length}\r\n\r\n{EVIL}"
+            ),
+            format!("{chunked}0\r\n{host}"),
+            format!("{chunked}0\r\nA: b\r\n{EVIL}"),
+            format!("{chunked}ACE ;/ HTTP/1.1\r\n{host}"),
+        ];
+        let prefixes =
+            ["A".repeat(65), "\0".into(), "\u{feff}".into(), "\x0b ".into(), "(é)".into(), "\r\n \n".into()];
+        streams.extend(prefixes.map(|prefix| prefix + EVIL));
+        for (stream, piece) in streams.iter().flat_map(|stream| [1, 7, 999].map(|piece| (stream, piece))) {
+            let (out, violation) = inspect(Form::AsSent, stream.as_bytes(), piece);
+            assert!(!String::from_utf8_lossy(&out).contains("evil"), "{stream:?} in pieces of {piece}");
+            assert!(violation.is_some() || !stream.ends_with('\n'), "{stream:?} in pieces of {piece}");
+        }
+        let after_hello = [tls::sample_hello("good.test", 999), EVIL.into()].concat();
+        assert!(inspect(Form::AsSent, &after_hello, 7).1.is_some());
+        for stream in ["A".repeat(1 << 20) + EVIL, format!("GET /{} HTTP/1.1\r\n{host}", "a".repeat(1 << 20))]
+        {
+            assert_eq!(inspect(Form::AsSent, stream.as_bytes(), 60_000).1, Some(TOO_LONG));
+        }
+    }
+
+    #[test]
+    fn protocols_that_resemble_http_pass() {
+        for stream in [
+            "SSH-2.0-OpenSSH_9.6 Ubuntu\r\n\0\0\x01",
+            "get /page\r\nset http://a.test/ 0 0 1\r\nx\r\n",
+            "CONNECT\nhost:broker\n\n\0",
+            "OPTIONS rtsp://camera.test/ RTSP/1.0\r\nCSeq: 1\r\n\r\n",
+            "10.0.0.1 - - [today] \"GET / HTTP/1.1\" 200 5\n",
+            "GET /\r\n",
+            "GET /_search HTTP/1.1\r\nHost: good.test\r\nContent-Length: 3\r\n\r\n{}\n",
+        ] {
+            for piece in [1, 999] {
+                assert_eq!(
+                    inspect(Form::AsSent, stream.as_bytes(), piece),
+                    (stream.into(), None),
+                    "{stream:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn every_request_of_http2_is_checked() {
+        let upgrade = "GET / HTTP/1.1\r\nHost: good.test\r\nUpgrade: h2c\r\n\r\n";
+        let bad_fields = [
+            (":authority", "evil.test"),
+            ("host", "evil.test"),
+            (":path", "http://evil.test/"),
+            ("a", "\nHost: evil.test"),
+        ];
+        for (start, field) in
+            ["", upgrade, GOOD].into_iter().flat_map(|it| bad_fields.map(|field| (it, field)))
+        {
+            let mut encoder = loona_hpack::Encoder::new();
+            let mut request = |field| http2::sample_request(&mut encoder, &[(":method", "GET"), field]);
+            let site = (":authority", "good.test:80");
+            let good = [start.as_bytes(), http2::PREFACE, &request(site), &request(site)].concat();
+            let (out, violation) = inspect(Form::AsSent, &[&good[..], &request(field)].concat(), 1);
+            assert!(out == good && violation.is_some(), "{start:?} {field:?}");
         }
     }
 

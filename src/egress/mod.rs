@@ -4,18 +4,23 @@
 //! socket that was made in the sandbox's network namespace. Elsewhere the guest listens as a proxy,
 //! and carries them over its stream. From there on, both take the same path.
 
+mod connections;
 mod dial;
 mod dns;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod gatekeeper;
 mod http;
+mod http2;
 mod inspect;
 #[cfg(feature = "serve")]
 mod inward;
+mod local;
 mod proxy;
 mod publish;
 mod relay;
+mod sniff;
+mod socket_table;
 mod stream;
 mod tls;
 mod upstream;
@@ -23,7 +28,7 @@ mod upstream;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -40,14 +45,14 @@ use crate::link::Link;
 use crate::policy::NetworkMode;
 use crate::policy::network::{Destination, Host, Network};
 use crate::sync::lock;
+use connections::{Connection, Connections};
 use gatekeeper::Gatekeeper;
 use proxy::{Dialect, Opening};
+use socket_table::{Ports, TableSource};
 use stream::End;
 
 /// Where the guest listens as a proxy.
 const PROXY_PORT: u16 = 61080;
-/// For each listener. Beyond it, connections wait to be accepted.
-const MAX_CONNECTIONS: usize = 2048;
 /// How long what a finished sandbox has sent may take to go out.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -204,14 +209,27 @@ impl Gateway {
         stream::forgo_pacing(&listener);
         let (listener, keeper) = (Arc::new(TcpListener::from_std(listener.into())?), self.keeper.clone());
         self.listen(
-            move || accept(listener.clone()),
-            move |socket, sent| {
+            TableSource::Sandbox(self.link.clone()),
+            move || {
+                let listener = listener.clone();
+                async move {
+                    loop {
+                        let (socket, client) = accept(listener.clone()).await;
+                        if let Ok(wanted) = rustix::net::sockopt::ip_original_dst(&socket) {
+                            return Some((
+                                (socket, wanted),
+                                Ports { local: client.port(), remote: wanted.port() },
+                            ));
+                        }
+                    }
+                }
+            },
+            move |(socket, wanted), connection, sent| {
                 let keeper = keeper.clone();
                 async move {
-                    let Ok(wanted) = rustix::net::sockopt::ip_original_dst(&socket) else { return };
                     let destination = Destination { host: keeper.host_at(*wanted.ip()), port: wanted.port() };
                     let opening = Opening { destination, dialect: Dialect::Transparent, unread: Vec::new() };
-                    keeper.serve(socket.into(), opening, sent).await;
+                    keeper.serve(socket.into(), opening, &connection, sent).await;
                 }
             },
         );
@@ -226,47 +244,49 @@ impl Gateway {
                 let channel = link.open(Request::Accept { port });
                 async move {
                     let mut channel = channel.ok()?;
-                    (channel.next().await.ok()? == ToHost::Connected).then(|| End::from(channel))
+                    let ToHost::Connected { client_port } = channel.next().await.ok()? else { return None };
+                    Some((End::from(channel), Ports { local: client_port, remote: port }))
                 }
             };
-            self.listen(accept, move |mut client, sent| {
-                let keeper = keeper.clone();
-                async move {
-                    let destination = Destination { host: Host::Loopback, port };
-                    let opening = match port {
-                        PROXY_PORT => proxy::read_opening(&mut client).await,
-                        _ => Some(Opening { destination, dialect: Dialect::Transparent, unread: Vec::new() }),
-                    };
-                    if let Some(opening) = opening {
-                        keeper.serve(client, opening, sent).await;
+            self.listen(
+                TableSource::Sandbox(self.link.clone()),
+                accept,
+                move |mut client, connection, sent| {
+                    let keeper = keeper.clone();
+                    async move {
+                        let destination = Destination { host: Host::Loopback, port };
+                        let opening = match port {
+                            PROXY_PORT => proxy::read_opening(&mut client).await,
+                            _ => Some(Opening {
+                                destination,
+                                dialect: Dialect::Transparent,
+                                unread: Vec::new(),
+                            }),
+                        };
+                        if let Some(opening) = opening {
+                            keeper.serve(client, opening, &connection, sent).await;
+                        }
                     }
-                }
-            });
+                },
+            );
         }
     }
 
     /// Serves each accepted connection in a task of its own, until `accept` yields none.
     fn listen<C, A, S>(
         &self,
-        accept: impl Fn() -> A + Send + 'static,
-        serve: impl Fn(C, watch::Receiver<()>) -> S + Send + 'static,
+        clients: TableSource,
+        accept: impl Fn() -> A + Send + Sync + 'static,
+        serve: impl Fn(C, Arc<Connection>, watch::Receiver<()>) -> S + Send + Sync + 'static,
     ) where
-        A: Future<Output = Option<C>> + Send,
+        A: Future<Output = Option<(C, Ports)>> + Send + 'static,
         S: Future<Output = ()> + Send + 'static,
-        C: Send,
+        C: Send + 'static,
     {
-        let sending = self.sending.clone();
-        lock(&self.tasks).spawn(async move {
-            let mut connections = JoinSet::new();
-            while let Some(client) = accept().await {
-                connections.spawn(serve(client, sending.subscribe()));
-                while connections.try_join_next().is_some() {}
-                if connections.len() >= MAX_CONNECTIONS {
-                    connections.join_next().await;
-                }
-            }
-            connections.join_all().await;
-        });
+        let (connections, sending) =
+            (Connections::new(clients, self.keeper.notices.clone()), self.sending.clone());
+        let serve = move |client, connection| serve(client, connection, sending.subscribe());
+        lock(&self.tasks).spawn(connections.serve(accept, serve));
     }
 
     /// Whether connections may be under way that [`Self::drain`] would wait for.
@@ -292,10 +312,10 @@ impl Gateway {
     }
 }
 
-async fn accept(listener: Arc<TcpListener>) -> Option<tokio::net::TcpStream> {
+async fn accept(listener: Arc<TcpListener>) -> (tokio::net::TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
-            Ok((socket, _)) => return Some(socket),
+            Ok(accepted) => return accepted,
             // Out of descriptors, most likely. The connection waits in the queue until one is free.
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }

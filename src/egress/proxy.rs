@@ -1,11 +1,13 @@
 //! The opening of a connection to the gateway as an HTTP or SOCKS5 proxy.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::http::{Head, MAX_HEAD_BYTES};
 use super::stream::End;
 use crate::policy::network::{Destination, Host};
 
+const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 const SOCKS: u8 = 5;
 const NO_AUTHENTICATION: u8 = 0;
 
@@ -48,8 +50,12 @@ impl Dialect {
     }
 }
 
-/// `None` for a client that leaves, or that asks for something other than a connection.
+/// `None` for a client that leaves, stalls, or asks for something other than a connection.
 pub(super) async fn read_opening(client: &mut End) -> Option<Opening> {
+    tokio::time::timeout(OPENING_TIMEOUT, negotiate(client)).await.ok()?
+}
+
+async fn negotiate(client: &mut End) -> Option<Opening> {
     let (mut unread, mut greeted) = (Vec::new(), false);
     loop {
         match next_step(&unread, greeted) {

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use tokio::net::TcpSocket;
 
-use super::{Gateway, MAX_CONNECTIONS, accept, relay, stream};
+use super::connections::MAX_CONNECTIONS;
+use super::socket_table::{Ports, TableSource};
+use super::{Gateway, accept, relay, stream};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Request;
 use crate::policy::network::Publication;
@@ -44,12 +46,19 @@ impl Gateway {
         })?;
         let link = self.link.clone();
         self.listen(
-            move || accept(listener.clone()),
-            move |socket, sent| {
+            TableSource::Host,
+            move || {
+                let accepted = accept(listener.clone());
+                async move {
+                    let (socket, client) = accepted.await;
+                    Some((socket, Ports { local: client.port(), remote: bound }))
+                }
+            },
+            move |socket, connection, sent| {
                 let channel = link.open(Request::Connect { port });
                 async move {
                     if let Ok(channel) = channel {
-                        relay::relay(channel.into(), socket.into(), Vec::new(), None, sent, drop).await;
+                        relay::inbound([channel.into(), socket.into()], &connection, sent).await;
                     }
                 }
             },

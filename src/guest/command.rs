@@ -43,8 +43,12 @@ pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
             _ => return Err(io::ErrorKind::InvalidInput.into()),
         });
     }
-    if let Some((master, _)) = terminal {
-        task.attach_terminal(master, spawn.stdin == Attach::Terminal)?;
+    match terminal {
+        Some((master, _)) if spawn.stdout == Attach::Terminal => {
+            task.attach_terminal(master, Stream::Stdout, spawn.stdin == Attach::Terminal)?;
+        }
+        Some((master, device)) => task.attach_side_terminal(master, device)?,
+        None => {}
     }
     if defaults.one_command {
         let started = launch(spawn, standard, defaults);

@@ -18,6 +18,7 @@ mod oom;
 mod proof;
 mod reserve;
 mod server;
+mod side_terminal;
 mod sockets;
 #[allow(unsafe_code)]
 mod sys;

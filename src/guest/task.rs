@@ -9,9 +9,12 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use super::side_terminal::SideTerminal;
 use super::sys::{self, POLLIN, POLLOUT};
 use super::tree::{self, Process, Pruning, Tree};
-use super::wire::{self, Blob, CHUNK, CONTROL, MAX_GUEST_FRAME, Outcome, Stream, ToGuest, ToHost, WINDOW};
+use super::wire::{
+    self, Blob, CHUNK, CONTROL, MAX_GUEST_FRAME, MIN_FRAME_COST, Outcome, Stream, ToGuest, ToHost, WINDOW,
+};
 
 /// How much output may come between a command's end and the report of it. A pipe holds no more, so
 /// anything beyond this is from a background process, which must not delay the report for ever.
@@ -75,6 +78,8 @@ pub struct Task {
     /// Output that the host has not yet given credit for.
     unacknowledged: u32,
     terminal: Option<File>,
+    /// Present until the host has been told that the command wants its keys.
+    side_terminal: Option<SideTerminal>,
     kill_at: Option<Instant>,
     /// Present until a connection has been accepted from it.
     listener: Option<TcpListener>,
@@ -137,8 +142,13 @@ impl Task {
         Ok(writer.into())
     }
 
-    pub fn attach_terminal(&mut self, master: File, takes_input: bool) -> io::Result<()> {
-        self.outputs.push((Stream::Stdout, nonblocking(master.try_clone()?)?));
+    pub fn attach_side_terminal(&mut self, master: File, device: OwnedFd) -> io::Result<()> {
+        self.side_terminal = Some(SideTerminal::new(&master, device)?);
+        self.attach_terminal(master, Stream::Terminal, true)
+    }
+
+    pub fn attach_terminal(&mut self, master: File, stream: Stream, takes_input: bool) -> io::Result<()> {
+        self.outputs.push((stream, nonblocking(master.try_clone()?)?));
         if takes_input {
             self.input = Some(master.try_clone()?);
             self.input_is_terminal = true;
@@ -308,6 +318,8 @@ impl Task {
         let outputs = self.outputs.iter().map(|(_, file)| file).filter(|_| self.may_send());
         let readable = self.reports.iter().chain(outputs).map(File::as_raw_fd);
         let readable = readable.chain(self.listener.iter().map(TcpListener::as_raw_fd));
+        let side_terminal = self.side_terminal.iter().filter(|_| self.may_send());
+        let readable = readable.chain(side_terminal.map(SideTerminal::descriptor));
         input.map(|file| (file.as_raw_fd(), POLLOUT)).chain(readable.map(|fd| (fd, POLLIN)))
     }
 
@@ -326,11 +338,10 @@ impl Task {
 
     fn pump_connection(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> bool {
         if let Some(listener) = &self.listener {
-            let Ok(accepted) = listener.accept().and_then(|(socket, _)| Self::for_socket(socket)) else {
-                return true;
-            };
+            let Ok((socket, client)) = listener.accept() else { return true };
+            let Ok(accepted) = Self::for_socket(socket) else { return true };
             *self = accepted;
-            send(&ToHost::Connected);
+            send(&ToHost::Connected { client_port: client.port() });
         }
         self.write_input(send);
         self.read_outputs(buffer, send);
@@ -429,12 +440,19 @@ impl Task {
     /// Returns how many bytes were sent, and whether every output was seen empty.
     fn read_outputs(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> (usize, bool) {
         let (mut moved, mut emptied) = (0, true);
+        let mut watch_terminal = |send: &mut dyn FnMut(&ToHost)| {
+            if self.side_terminal.take_if(|terminal| terminal.reads_keys()).is_some() {
+                send(&ToHost::WantsKeys);
+            }
+        };
+        watch_terminal(send);
         self.outputs.retain_mut(|(stream, file)| {
             while self.unacknowledged < WINDOW {
                 let room = CHUNK.min((WINDOW - self.unacknowledged) as usize);
                 match file.read(&mut buffer[..room]) {
                     Ok(length @ 1..) => {
-                        self.unacknowledged += length as u32;
+                        self.unacknowledged += MIN_FRAME_COST.max(length as u32);
+                        watch_terminal(send);
                         moved += length;
                         send(&ToHost::Data { stream: *stream, bytes: Blob(buffer[..length].to_vec()) });
                     }

@@ -1,5 +1,6 @@
 //! What the HTTP front doors share: listening, who may connect, and shutting down.
 
+mod connection;
 mod guard;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -7,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::error::{Error, Result};
 use crate::host::random_hex;
@@ -194,17 +195,19 @@ impl Listener {
         let health = axum::routing::get(async || "ok\n");
         let routes = if self.guard.has_sites { routes } else { routes.route(guard::HEALTH_PATH, health) };
         let routes = routes.layer(axum::middleware::from_fn_with_state(Arc::new(self.guard), guard::check));
-        let socket = self.socket.tap_io(|stream| _ = stream.set_nodelay(true));
-        let shutdown = CancellationToken::new();
-        let serving = axum::serve(socket, routes).with_graceful_shutdown(shutdown.clone().cancelled_owned());
-        let wind_down = async {
-            closed.await;
-            shutdown.cancel();
-            tokio::time::sleep(patience).await;
+        let (mut socket, shutdown, connections) = (self.socket, CancellationToken::new(), TaskTracker::new());
+        let accept = async {
+            loop {
+                // axum's way to accept waits out errors, such as a lack of descriptors.
+                let (stream, _) = axum::serve::Listener::accept(&mut socket).await;
+                connections.spawn(connection::serve(stream, routes.clone(), shutdown.clone()));
+            }
         };
-        tokio::select! {
-            outcome = serving.into_future() => outcome.map_err(|error| Error::io("serve HTTP", error)),
-            () = wind_down => Ok(()),
-        }
+        tokio::select! { () = closed => {}, () = accept => {} }
+        drop(socket);
+        shutdown.cancel();
+        connections.close();
+        let _ = tokio::time::timeout(patience, connections.wait()).await;
+        Ok(())
     }
 }

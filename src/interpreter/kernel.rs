@@ -156,7 +156,7 @@ impl Kernel {
             }
             match self.process.next().await? {
                 Event::Output(stream, bytes) => {
-                    let incoming = &mut self.incoming[stream as usize];
+                    let incoming = &mut self.incoming[usize::from(stream != Stream::Stdout)];
                     for item in incoming.splitter.push(&bytes) {
                         // No character goes on across a reply.
                         let text = match &item {
@@ -195,7 +195,9 @@ impl Kernel {
     pub async fn idle(&mut self, mut awaited: impl FnMut(&[Vec<u8>]) -> bool) -> Result<Option<Exit>> {
         loop {
             match self.next().await? {
-                Heard::Text(stream, text) => self.incoming[stream as usize].backlog.push(text.as_bytes()),
+                Heard::Text(stream, text) => {
+                    self.incoming[usize::from(stream != Stream::Stdout)].backlog.push(text.as_bytes())
+                }
                 Heard::Reply(fields) if awaited(&fields) => return Ok(None),
                 Heard::Reply(_) => {}
                 Heard::Exited(exit) => return Ok(Some(exit)),

@@ -8,7 +8,7 @@ use tokio::sync::{Semaphore, mpsc};
 use super::Link;
 use super::time_limit::TimeLimit;
 use crate::error::{ErrorCode, Result};
-use crate::guest::wire::{Blob, CHUNK, ToGuest, ToHost, WINDOW};
+use crate::guest::wire::{Blob, CHUNK, MIN_FRAME_COST, ToGuest, ToHost, WINDOW};
 
 /// Dropping it kills whatever serves it.
 pub(crate) struct Channel {
@@ -57,7 +57,7 @@ impl Channel {
         }
         let message = self.events.recv().await.ok_or_else(|| self.sender.link.not_running())?;
         if let ToHost::Data { bytes, .. } = &message {
-            self.consumed += bytes.0.len() as u32;
+            self.consumed += MIN_FRAME_COST.max(bytes.0.len() as u32);
         }
         Ok(message)
     }

@@ -17,7 +17,7 @@ use tokio::sync::{Notify, Semaphore, mpsc};
 
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{
-    self, CHUNK, CONTROL, MAX_GUEST_FRAME, MAX_HOST_FRAME, Request, ToGuest, ToHost, WINDOW,
+    self, CHUNK, CONTROL, MAX_GUEST_FRAME, MAX_HOST_FRAME, MIN_FRAME_COST, Request, ToGuest, ToHost, WINDOW,
 };
 use crate::sync::lock;
 pub(crate) use channel::{Channel, Sender, WriteError};
@@ -253,8 +253,9 @@ impl Link {
                 return Some(());
             }
             ToHost::Data { bytes, .. } => {
-                slot.unacknowledged += u32::try_from(bytes.0.len()).ok().filter(|length| *length > 0)?;
-                (slot.unacknowledged <= WINDOW).then_some(())?;
+                let length = u32::try_from(bytes.0.len()).ok().filter(|length| *length > 0)?;
+                (slot.unacknowledged + length <= WINDOW).then_some(())?;
+                slot.unacknowledged += length.max(MIN_FRAME_COST);
             }
             _ if slot.seen.contains(&std::mem::discriminant(&message)) => return None,
             _ => slot.seen.push(std::mem::discriminant(&message)),
@@ -345,7 +346,10 @@ mod tests {
         let started = ToHost::Started { pid: 2, cwd: "/".into() };
         let full_window = vec![data(CHUNK); WINDOW as usize / CHUNK];
         assert!(ending(full_window.clone()).await.contains("process ended"));
-        for lie in [[full_window, vec![data(1)]].concat(), vec![data(0)], vec![started.clone(), started]] {
+        let crumbs = vec![data(1); (WINDOW / MIN_FRAME_COST) as usize + 1];
+        for lie in
+            [[full_window, vec![data(1)]].concat(), crumbs, vec![data(0)], vec![started.clone(), started]]
+        {
             assert!(ending(lie).await.contains("broke the protocol"));
         }
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::Router;
-use axum::body::Body;
+use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::Response;
@@ -116,12 +116,48 @@ async fn streamable_request(State(shared): State<Arc<Shared>>, request: Request)
     if let Some(id) = session_of(response.headers()).filter(|_| session.is_none()) {
         shared.admit(id).await;
     }
-    let Some(in_use) = in_use.filter(|_| response.status() == StatusCode::OK) else { return response };
-    response.map(|body| {
-        Body::from_stream(body.into_data_stream().inspect(move |_| {
-            let _lives_as_long_as_the_stream = &in_use;
-        }))
-    })
+    let Some((in_use, session)) = in_use.zip(session).filter(|_| response.status() == StatusCode::OK) else {
+        return response;
+    };
+    let events = |body: Body| Events {
+        body: body.into_data_stream(),
+        request: None,
+        session,
+        shared,
+        _in_use: in_use,
+    };
+    response.map(|body| Body::from_stream(stream::unfold(events(body), Events::next)))
+}
+
+/// A response within a session. rmcp keeps its messages for a minute, in case the client comes back with
+/// `Last-Event-ID`. That is needed only if the stream was cut, so they are freed when it has run to its end.
+struct Events {
+    body: BodyDataStream,
+    /// rmcp's number for the request, once its response has gone out.
+    request: Option<u64>,
+    session: String,
+    shared: Arc<Shared>,
+    _in_use: Arc<()>,
+}
+
+impl Events {
+    async fn next(mut self) -> Option<(Result<Bytes, axum::Error>, Self)> {
+        if let Some(event) = self.body.next().await {
+            self.request = self.request.or_else(|| answered_request(event.as_ref().ok()?));
+            return Some((event, self));
+        }
+        let session = self.shared.manager.sessions.read().await.get(self.session.as_str()).cloned()?;
+        let _ = session.close_request_wise_channel(self.request?).await;
+        None
+    }
+}
+
+/// `None` unless the event is a response: a stream also ends when the client resumes it on another
+/// connection. An event's id is `INDEX/REQUEST`.
+fn answered_request(event: &[u8]) -> Option<u64> {
+    event.strip_prefix(br#"data: {"jsonrpc":"2.0","id":"#)?;
+    let id = event.rsplit(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"id:"))?;
+    str::from_utf8(id).ok()?.split_once('/')?.1.parse().ok()
 }
 
 async fn open_events(State(shared): State<Arc<Shared>>) -> Response {
@@ -137,7 +173,9 @@ async fn open_events(State(shared): State<Arc<Shared>>) -> Response {
 
 async fn post_message(State(shared): State<Arc<Shared>>, request: Request) -> Response {
     let deliver = |inbox: Inbox, body: Vec<u8>| async move {
-        inbox.deliver(Ok(framing::parse(&body)?)).await;
+        let message = framing::parse(&body)?;
+        drop(body);
+        inbox.deliver(Ok(message)).await;
         Ok(())
     };
     shared.sse.post(request, deliver).await

@@ -10,14 +10,15 @@ use rmcp::model::{ClientJsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::transport::Transport;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::Server;
-use crate::rpc::batch::Batches;
+use crate::rpc::batch::{self, Batches, MAX_BATCH};
 use crate::rpc::framing::{INVALID_REQUEST, error_reply};
 
-/// A client that does not read its replies is made to wait once this many are queued.
 const QUEUE: usize = 16;
+/// While replies of this many bytes wait for a client to read them, no more of its messages are taken.
+const MAX_UNSENT_BYTES: usize = 16 << 20;
 
 /// Takes a client's messages. Dropping every clone ends the session.
 #[derive(Clone)]
@@ -35,13 +36,14 @@ struct Outbox {
 struct Session {
     messages: mpsc::Receiver<ClientJsonRpcMessage>,
     outbox: Outbox,
+    unsent_bytes: watch::Sender<usize>,
 }
 
 /// Returns the way in, the messages for the client, and the session's own work.
 pub(super) fn session(server: Server) -> (Inbox, mpsc::Receiver<String>, impl Future<Output = ()>) {
     let ((messages, incoming), (lines, outgoing)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
     let outbox = Outbox { lines, batches: Batches::default() };
-    let session = Session { messages: incoming, outbox: outbox.clone() };
+    let session = Session { messages: incoming, outbox: outbox.clone(), unsent_bytes: watch::Sender::new(0) };
     let work = async move {
         // An error here means that the client left before it had introduced itself.
         if let Ok(running) = rmcp::serve_server(server, session).await {
@@ -59,6 +61,9 @@ impl Inbox {
     /// Takes a message, or the reply to one that could not be read.
     pub async fn deliver(&self, message: Result<Value, Value>) {
         match message {
+            Ok(Value::Array(batch)) if batch.len() > MAX_BATCH => {
+                _ = self.outbox.send(batch::wrong_length()).await
+            }
             Ok(Value::Array(batch)) if !batch.is_empty() => {
                 self.outbox.batches.expect(batch.iter().filter_map(request_id).collect());
                 for message in batch {
@@ -78,7 +83,10 @@ impl Inbox {
         match ClientJsonRpcMessage::deserialize(&message) {
             // This server sends no requests, so nothing waits for an answer.
             Ok(ClientJsonRpcMessage::Response(_) | ClientJsonRpcMessage::Error(_)) => {}
-            Ok(message) => _ = self.messages.send(message).await,
+            Ok(parsed) => {
+                drop(message);
+                let _ = self.messages.send(parsed).await;
+            }
             Err(_) if message["method"].is_string() && message.get("id").is_none() => {}
             Err(_) => {
                 let advice = "not a JSON-RPC request: it needs \"jsonrpc\": \"2.0\", a string or integer `id`, a \
@@ -109,11 +117,21 @@ impl Transport<RoleServer> for Session {
         &mut self,
         message: ServerJsonRpcMessage,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
-        let outbox = self.outbox.clone();
-        async move { outbox.send(serde_json::to_value(message)?).await }
+        // As text, a message that has to wait takes a fraction of the memory.
+        let text = serde_json::to_value(message).map(|message| (message["id"].clone(), message.to_string()));
+        let length = text.as_ref().map_or(0, |(_, text)| text.len());
+        let (outbox, unsent_bytes) = (self.outbox.clone(), self.unsent_bytes.clone());
+        unsent_bytes.send_modify(|bytes| *bytes += length);
+        async move {
+            let (id, text) = text?;
+            let sent = outbox.settle(&id, Some(text)).await;
+            unsent_bytes.send_modify(|bytes| *bytes -= length);
+            sent
+        }
     }
 
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        let _ = self.unsent_bytes.subscribe().wait_for(|bytes| *bytes < MAX_UNSENT_BYTES).await;
         self.messages.recv().await
     }
 

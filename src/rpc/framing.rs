@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 
+use crate::json_limit::{TOO_MANY_VALUES, has_too_many_values, nests_deeper};
+
 pub(crate) const MAX_MESSAGE_BYTES: usize = 64 << 20;
+pub(crate) const MAX_DEPTH: usize = 128;
 pub(crate) const PARSE_ERROR: i32 = -32700;
 pub(crate) const INVALID_REQUEST: i32 = -32600;
 pub(crate) const TOO_DEEP: &str = "the message nests deeper than the limit of 128 levels";
@@ -23,6 +26,10 @@ pub(crate) fn too_long(id: Value) -> Value {
 
 /// A message, or the reply to it.
 pub(crate) fn parse(bytes: &[u8]) -> Result<Value, Value> {
+    if has_too_many_values(bytes) {
+        let limit = if nests_deeper(bytes, MAX_DEPTH) { TOO_DEEP } else { TOO_MANY_VALUES };
+        return Err(error_reply(outline(bytes).id, INVALID_REQUEST, limit));
+    }
     serde_json::from_slice(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes)).map_err(|error| {
         // Skipping over JSON has no depth limit, and lets lone surrogates pass.
         let mut finder = IdFinder::default();
@@ -42,7 +49,6 @@ pub(crate) struct Outline {
     pub has_method: bool,
 }
 
-#[cfg(feature = "wrap")]
 pub(crate) fn outline(bytes: &[u8]) -> Outline {
     let mut finder = IdFinder::default();
     finder.feed(bytes);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use super::log::{CAPACITY, Log};
+use super::log::Log;
 use super::process::{BRIEF_GRACE, Event, Exit, KILL_PATIENCE, Killed, OUTPUT_LIMIT, Process};
 use super::{Inner, Sandbox, TAIL_BYTES};
 
@@ -21,9 +21,8 @@ use crate::sync::lock;
 const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a process may leave its input unread before a sender is told so.
 const INPUT_PATIENCE: Duration = Duration::from_secs(1);
-/// Of the jobs that are over, the newest are remembered, and the newest of those keep their output.
+/// Of the jobs that are over, the newest are remembered.
 const ENDED_JOBS: usize = 256;
-const ENDED_OUTPUT: usize = 2 * CAPACITY + (1 << 20);
 const COMMAND_CHARACTERS: usize = 1000;
 /// Without these, a Python server's output would sit in its buffer, git would wait in an editor, and npm's
 /// look for a newer self would be reported as a denied connection.
@@ -86,30 +85,11 @@ impl Table {
 
     fn trim(&self) {
         let jobs = &mut lock(&self.0).1;
-        let (mut memory, mut forgotten) = (0, Vec::new());
-        for (rank, (number, job)) in jobs.iter().rev().filter(|(_, job)| job.state().closed).enumerate() {
-            let size = job.state().memory();
-            memory += size;
-            // A call that is still reading the job holds a reference, and must find its output.
-            if Arc::strong_count(job) > 1 {
-                continue;
-            }
-            if rank >= ENDED_JOBS {
-                forgotten.push(*number);
-            } else if memory > ENDED_OUTPUT && size > 0 {
-                job.state.send_modify(|state| {
-                    [&mut state.stdout, &mut state.stderr].into_iter().for_each(Log::discard)
-                });
-                memory -= size;
-            }
-        }
+        let ended = jobs.iter().rev().filter(|(_, job)| job.state().closed);
+        // A call that is still reading a job holds a reference, and may yet name it to its caller.
+        let unused = ended.skip(ENDED_JOBS).filter(|(_, job)| Arc::strong_count(job) == 1);
+        let forgotten: Vec<u64> = unused.map(|(number, _)| *number).collect();
         forgotten.iter().for_each(|number| _ = jobs.remove(number));
-    }
-}
-
-impl State {
-    fn memory(&self) -> usize {
-        self.stdout.memory() + self.stderr.memory()
     }
 }
 
@@ -293,7 +273,7 @@ impl Job {
         self.state.send_modify(|state| {
             match stream {
                 Stream::Stdout => state.stdout.push(bytes),
-                Stream::Stderr => state.stderr.push(bytes),
+                Stream::Stderr | Stream::Terminal => state.stderr.push(bytes),
             }
             flooded =
                 limited && state.doomed.is_none() && state.stdout.end() + state.stderr.end() > OUTPUT_LIMIT;

@@ -133,7 +133,7 @@ impl Exchange {
 
     pub fn log_unsent(&self, notification: &Message) {
         if notification.method() == Some(LOG_MESSAGE) {
-            self.launcher.log.quote(notification.raw(&["params"]).unwrap_or_default().as_bytes());
+            self.launcher.log.quote(notification.raw(&["params"]).unwrap_or_default().as_bytes(), drop);
         }
     }
 

@@ -12,6 +12,7 @@ use super::launcher::Launcher;
 use super::message::{INVALID_PARAMS, Id};
 use super::{Message, json as raw};
 use crate::error::ErrorCode;
+use crate::json_limit::{TOO_MANY_VALUES, has_too_many_values};
 
 pub(super) const STATELESS_REVISION: &str = "2026-07-28";
 pub(super) const HANDSHAKE_REVISIONS: &[&str] = &["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
@@ -20,6 +21,7 @@ pub(super) const VERSION: &[&str] = &["params", "_meta", "io.modelcontextprotoco
 pub(super) const CAPABILITIES: &[&str] = &["params", "_meta", "io.modelcontextprotocol/clientCapabilities"];
 pub(super) const CLIENT_INFO: &[&str] = &["params", "_meta", "io.modelcontextprotocol/clientInfo"];
 pub(super) const LOG_LEVEL: &[&str] = &["params", "_meta", "io.modelcontextprotocol/logLevel"];
+pub(super) const FILTER: &[&str] = &["params", "notifications"];
 pub(super) const LISTEN: &str = "subscriptions/listen";
 pub(super) const SUBSCRIPTION_KEY: &str = "io.modelcontextprotocol/subscriptionId";
 
@@ -35,6 +37,12 @@ pub(super) fn is_stateless(message: &Message) -> bool {
 
 /// The refusal of a request that lacks what 2026-07-28 has every request carry.
 pub(super) fn check_envelope(request: &Message, id: &Id) -> Result<(), Message> {
+    // Of all that is relayed, only these are parsed into trees.
+    let parsed =
+        [CAPABILITIES, CLIENT_INFO].into_iter().chain((request.method() == Some(LISTEN)).then_some(FILTER));
+    if parsed.filter_map(|path| request.raw(path)).any(|json| has_too_many_values(json.as_bytes())) {
+        return Err(Message::error(id, INVALID_PARAMS, TOO_MANY_VALUES));
+    }
     let missing = match (request.string(VERSION), request.raw(CAPABILITIES)) {
         (Some(_), Some(capabilities)) if capabilities.starts_with('{') => return Ok(()),
         (Some(_), _) => CAPABILITIES[2],

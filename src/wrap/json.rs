@@ -148,25 +148,6 @@ impl Ambiguity {
     }
 }
 
-pub(super) fn nests_deeper(json: &str, limit: usize) -> bool {
-    if memchr::memchr2_iter(b'[', b'{', json.as_bytes()).nth(limit).is_none() {
-        return false;
-    }
-    let (mut depth, mut in_string, mut escaped) = (0usize, false, false);
-    json.bytes().any(|byte| {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' => escaped = true,
-            b'"' => in_string = !in_string,
-            _ if in_string => {}
-            b'[' | b'{' => depth += 1,
-            b']' | b'}' => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        depth > limit
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -198,11 +179,5 @@ mod tests {
             assert!(is_ambiguous(json, &["id", "params"]), "{json}");
         }
         assert!(!is_ambiguous(r#"{"id":1,"params":{"id":2},"x":1,"x":2}"#, &["id", "params"]));
-    }
-
-    #[test]
-    fn brackets_in_strings_do_not_nest() {
-        assert!(!nests_deeper(r#"[["[[\"[["],[]]"#, 2));
-        assert!(nests_deeper(r#"["\\",[[]]]"#, 2));
     }
 }

@@ -48,17 +48,19 @@ impl Log {
         }
     }
 
-    /// Logs the server's own words. The brackets keep it from passing them off as ours.
-    pub fn quote(&self, bytes: &[u8]) -> Vec<String> {
-        let lines = bytes.trim_ascii_end().chunks(MAX_LINE_BYTES).map(plain);
-        lines.inspect(|line| (self.sink)(&format!("[{}] {line}", self.name))).collect()
+    /// Logs the server's own words, and shows `each` every line. The brackets keep it from passing them off as ours.
+    pub fn quote(&self, bytes: &[u8], mut each: impl FnMut(String)) {
+        for line in bytes.trim_ascii_end().chunks(MAX_LINE_BYTES).map(plain) {
+            (self.sink)(&format!("[{}] {line}", self.name));
+            each(line);
+        }
     }
 
     /// Logs a stream to its end, and shows `each` every line.
     pub async fn follow(&self, stream: impl AsyncRead + Unpin, mut each: impl FnMut(String)) {
         let (mut stream, mut line) = (BufReader::new(stream), Vec::new());
         while let Ok(1..) = (&mut stream).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line).await {
-            self.quote(&std::mem::take(&mut line)).into_iter().for_each(&mut each);
+            self.quote(&std::mem::take(&mut line), &mut each);
         }
     }
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::json;
-use crate::rpc::framing::{BYTE_ORDER_MARK, INVALID_REQUEST, PARSE_ERROR, TOO_DEEP, error_reply};
+use crate::json_limit::nests_deeper;
+use crate::rpc::batch::{self, MAX_BATCH};
+use crate::rpc::framing::{BYTE_ORDER_MARK, INVALID_REQUEST, MAX_DEPTH, PARSE_ERROR, TOO_DEEP, error_reply};
 
 pub(super) const METHOD_NOT_FOUND: i32 = -32601;
 pub(super) const INVALID_PARAMS: i32 = -32602;
@@ -19,8 +21,6 @@ pub(super) const OFFERED_TOKEN: &[&str] = &["params", "_meta", "progressToken"];
 pub(super) const REPORTED_TOKEN: &[&str] = &["params", "progressToken"];
 pub(super) const CANCELLED_ID: &[&str] = &["params", "requestId"];
 
-const MAX_DEPTH: usize = 128;
-const MAX_BATCH: usize = 1024;
 const ENVELOPE: &[&str] = &["id", "method", "params", "result", "error"];
 
 /// A request's id or a progress token, as JSON. `1` and `"1"` differ.
@@ -41,6 +41,12 @@ impl Id {
 
     pub fn number(&self) -> Option<u64> {
         self.0.parse().ok()
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
 }
 
@@ -79,7 +85,7 @@ impl Frame {
         json::items(text, |item| items.extend((items.len() <= MAX_BATCH).then_some(item)))
             .map_err(not_json)?;
         if items.is_empty() || items.len() > MAX_BATCH {
-            return Err(error_reply(Value::Null, INVALID_REQUEST, "a batch holds from 1 to 1024 messages"));
+            return Err(batch::wrong_length());
         }
         let messages = items.into_iter().map(Message::parse);
         Ok(Self { messages: messages.collect::<Result<_, _>>()?, is_batch: true })
@@ -117,7 +123,7 @@ impl Message {
         } else if !is_valid {
             "not a JSON-RPC message: it needs a `method`, a `result` or an `error`, and an `id` must be a \
              string or a number"
-        } else if json::nests_deeper(text, MAX_DEPTH) {
+        } else if nests_deeper(text.as_bytes(), MAX_DEPTH) {
             TOO_DEEP
         } else {
             // In valid JSON these can only be spacing, but a reader of lines would start a new message.

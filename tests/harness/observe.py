@@ -61,6 +61,11 @@ def peak_memory(pid):
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM:"))
 
 
+def resident_memory(pid):
+    """What a process has resident now, in bytes."""
+    return int(status_fields(Path(f"/proc/{pid}/status").read_text())["VmRSS"].split()[0]) * 1024
+
+
 def snapshot(directory):
     """Each path under `directory`, with what would show that it was changed."""
     found = {}

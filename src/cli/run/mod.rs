@@ -1,5 +1,6 @@
 //! `tideyard run`
 
+mod echo;
 mod signals;
 mod stdio;
 mod terminal;

@@ -6,21 +6,23 @@
 
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::{FileType, SeekFrom};
+use rustix::fs::{FileType, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::stdio::{stderr, stdin, stdout};
 
+use super::echo::Echo;
 use super::terminal::{self, RawMode};
 use crate::error::{Error, Result};
 use crate::guest::wire::{Attach, CHUNK, Spawn, Stream, Terminal, ToGuest};
 use crate::link::Sender;
 use crate::sandbox::TAIL_BYTES;
+use crate::sync::lock;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -48,7 +50,8 @@ fn inspect(fd: BorrowedFd<'_>) -> io::Result<(Kind, (u64, u64))> {
 pub(super) struct Wiring {
     attached: [Attach; 3],
     lent: [Option<OwnedFd>; 3],
-    input_is_terminal: bool,
+    /// Our terminal, opened for writing, if the command has one as stdin and not as stdout.
+    screen: Option<Arc<OwnedFd>>,
     feeder: Option<FileFeeder>,
 }
 
@@ -56,16 +59,14 @@ impl Wiring {
     pub fn inspect(may_lend: bool) -> io::Result<Self> {
         let ((input, _), (output, output_id), (errors, errors_id)) =
             (inspect(stdin())?, inspect(stdout())?, inspect(stderr())?);
-        let mut wiring = Self {
-            attached: [Attach::Channel; 3],
-            lent: Default::default(),
-            input_is_terminal: input == Kind::Terminal,
-            feeder: None,
-        };
+        let mut wiring =
+            Self { attached: [Attach::Channel; 3], lent: Default::default(), screen: None, feeder: None };
         match input {
             Kind::Null => wiring.attached[0] = Attach::Null,
-            // In a pipeline, the terminal's mode is for whatever shows the output to set.
-            Kind::Terminal if output == Kind::Terminal => wiring.attached[0] = Attach::Terminal,
+            Kind::Terminal => {
+                wiring.attached[0] = Attach::Terminal;
+                wiring.screen = (output != Kind::Terminal).then(open_screen).transpose()?.map(Arc::new);
+            }
             Kind::Pipe if may_lend => wiring.lend(0, stdin())?,
             Kind::File if may_lend => {
                 let feeder = FileFeeder::start()?;
@@ -77,7 +78,8 @@ impl Wiring {
         match output {
             Kind::Null => wiring.attached[1] = Attach::Null,
             Kind::Terminal => wiring.attached[1] = Attach::Terminal,
-            Kind::Pipe if may_lend => wiring.lend(1, stdout())?,
+            // A prompt for a password must pass through us, so that echo is off before it shows.
+            Kind::Pipe if may_lend && wiring.screen.is_none() => wiring.lend(1, stdout())?,
             _ => {}
         }
         // Sharing one descriptor keeps the two in order. Otherwise stderr is relayed, even to a pipe,
@@ -101,25 +103,51 @@ impl Wiring {
 
     pub fn attach(&self, spawn: Spawn) -> Spawn {
         let [stdin, stdout, stderr] = self.attached;
-        let terminal = (stdout == Attach::Terminal)
-            .then(|| Terminal { size: terminal::size(), raw_output: stdin != Attach::Terminal });
+        let terminal = [stdin, stdout]
+            .contains(&Attach::Terminal)
+            .then(|| Terminal { size: terminal::size(), raw_output: stdin != stdout });
         Spawn { stdin, stdout, stderr, terminal, ..spawn }
     }
 
     pub fn connect(self, command: &Sender) -> (Relay, RawMode) {
-        let raw_mode = RawMode::new(self.attached[0] == Attach::Terminal);
+        // In a pipeline, the terminal's mode is for whatever shows the output to set, until the command asks.
+        let raw_mode = match self.screen {
+            Some(_) => RawMode::new(stdin(), false),
+            None => RawMode::new(stdout(), self.attached[0] == Attach::Terminal),
+        };
+        let side = self.screen.map(|screen| SideTerminal { screen, echo: Arc::default() });
         if matches!(self.attached[0], Attach::Channel | Attach::Terminal) {
             let (command, runtime) = (command.clone(), tokio::runtime::Handle::current());
-            thread::spawn(move || relay_input(stdin(), &command, &runtime, self.input_is_terminal));
+            let (is_terminal, echo) =
+                (self.attached[0] == Attach::Terminal, side.as_ref().map(|it| it.echo.clone()));
+            thread::spawn(move || relay_input(stdin(), &command, &runtime, is_terminal, echo.as_deref()));
         }
         let errors = match self.attached {
             [.., Attach::Channel] => Some(Stream::Stderr),
             [_, Attach::Channel | Attach::Terminal, Attach::Stdout] => Some(Stream::Stdout),
             _ => None,
         };
-        let relay =
-            Relay { command: command.clone(), errors, tail: Vec::new(), failure: None, feeder: self.feeder };
+        let relay = Relay {
+            command: command.clone(),
+            errors,
+            tail: Vec::new(),
+            failure: None,
+            feeder: self.feeder,
+            side,
+        };
         (relay, raw_mode)
+    }
+}
+
+fn open_screen() -> io::Result<OwnedFd> {
+    match rustix::fs::fcntl_getfl(stdin())? & OFlags::RWMODE {
+        OFlags::RDWR => stdin().try_clone_to_owned(),
+        _ => {
+            let flags = OFlags::WRONLY | OFlags::NOCTTY | OFlags::CLOEXEC;
+            let open = |path| rustix::fs::open(path, flags, Mode::empty());
+            // After `su`, the device itself is another user's.
+            Ok(open("/proc/self/fd/0").or_else(|_| open("/dev/tty"))?)
+        }
     }
 }
 
@@ -128,7 +156,14 @@ fn wait_for(fd: BorrowedFd<'_>, events: PollFlags) {
     let _ = rustix::event::poll(&mut [PollFd::new(&fd, events)], None);
 }
 
-fn relay_input(input: BorrowedFd<'_>, command: &Sender, runtime: &tokio::runtime::Handle, is_terminal: bool) {
+/// `echo` is given if our terminal may be editing lines for the command's.
+fn relay_input(
+    input: BorrowedFd<'_>,
+    command: &Sender,
+    runtime: &tokio::runtime::Handle,
+    is_terminal: bool,
+    echo: Option<&Mutex<Echo>>,
+) {
     let mut buffer = vec![0; CHUNK];
     loop {
         wait_for(input, PollFlags::IN);
@@ -136,12 +171,30 @@ fn relay_input(input: BorrowedFd<'_>, command: &Sender, runtime: &tokio::runtime
             thread::sleep(Duration::from_millis(100));
             continue;
         }
-        match rustix::io::read(input, &mut buffer) {
-            Err(Errno::INTR | Errno::AGAIN) => {}
-            Ok(length @ 1..) if runtime.block_on(command.write(&buffer[..length], None)).is_ok() => {}
-            _ => return command.send(&ToGuest::EndOfInput),
+        let read = rustix::io::read(input, &mut buffer);
+        // A terminal that has hung up does neither.
+        let (edits, echoes) = echo.map_or((false, false), |_| terminal::edits_and_echoes(input));
+        let bytes = match read {
+            Err(Errno::INTR | Errno::AGAIN) => continue,
+            Ok(length) if length > 0 || edits => &buffer[..length],
+            _ => break,
+        };
+        echo.filter(|_| echoes).inspect(|echo| lock(echo).expect(bytes));
+        if runtime.block_on(command.write(bytes, None)).is_err() {
+            break;
+        }
+        // Only Ctrl-D hands over a line without its end, and the command's terminal must get it too.
+        if edits && !bytes.ends_with(b"\n") {
+            command.send(&ToGuest::EndOfInput);
         }
     }
+    command.send(&ToGuest::EndOfInput);
+}
+
+/// The command has a terminal as stdin, and its stdout is redirected.
+struct SideTerminal {
+    screen: Arc<OwnedFd>,
+    echo: Arc<Mutex<Echo>>,
 }
 
 pub(super) struct Relay {
@@ -150,16 +203,20 @@ pub(super) struct Relay {
     errors: Option<Stream>,
     tail: Vec<u8>,
     failure: Option<Errno>,
+    side: Option<SideTerminal>,
     feeder: Option<FileFeeder>,
 }
 
 impl Relay {
-    /// Starts relaying the keyboard, for a pager or a prompt whose stdin is something else.
+    /// Hands every key to the command, unseen, for a pager or a prompt.
     pub fn pass_keys(&self, raw_mode: &RawMode) {
+        if self.side.is_some() {
+            return raw_mode.want();
+        }
         let Ok(keyboard) = std::fs::File::open("/dev/tty") else { return };
         raw_mode.want();
         let (command, runtime) = (self.command.clone(), tokio::runtime::Handle::current());
-        thread::spawn(move || relay_input(keyboard.as_fd(), &command, &runtime, true));
+        thread::spawn(move || relay_input(keyboard.as_fd(), &command, &runtime, true, None));
     }
 
     pub async fn write(&mut self, stream: Stream, bytes: Vec<u8>) {
@@ -167,9 +224,14 @@ impl Relay {
             self.tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
             self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         }
-        let fd = if stream == Stream::Stdout { stdout() } else { stderr() };
+        let (screen, bytes) = match self.side.as_ref().filter(|_| stream == Stream::Terminal) {
+            Some(side) => (Some(side.screen.clone()), lock(&side.echo).remove_from(bytes)),
+            None => (None, bytes),
+        };
+        let standard = if stream == Stream::Stdout { stdout() } else { stderr() };
+        let write = move || write_all(screen.as_ref().map_or(standard, AsFd::as_fd), &bytes);
         // On another thread, so that signals and the time limit still work while the reader is slow.
-        if let Ok(Err(errno)) = tokio::task::spawn_blocking(move || write_all(fd, &bytes)).await {
+        if let Ok(Err(errno)) = tokio::task::spawn_blocking(write).await {
             self.command.send(&ToGuest::CloseOutput { stream });
             self.failure =
                 self.failure.or(Some(errno).filter(|errno| ![Errno::PIPE, Errno::CONNRESET].contains(errno)));

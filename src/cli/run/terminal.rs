@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::os::fd::BorrowedFd;
 
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, OutputModes, Termios};
+use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, Termios};
 
 use crate::guest::wire::TerminalSize;
 
@@ -22,8 +22,15 @@ pub(super) fn in_foreground(terminal: BorrowedFd<'_>) -> bool {
     termios::tcgetpgrp(terminal).map_or(true, |group| group == rustix::process::getpgrp())
 }
 
+/// Whether the terminal hands over whole lines, and whether it shows them as they are typed.
+pub(super) fn edits_and_echoes(terminal: BorrowedFd<'_>) -> (bool, bool) {
+    let modes = termios::tcgetattr(terminal).map_or(LocalModes::empty(), |settings| settings.local_modes);
+    (modes.contains(LocalModes::ICANON), modes.contains(LocalModes::ECHO))
+}
+
 /// While it is in force, every key goes to the command's terminal as it is, Ctrl-C included.
 pub(super) struct RawMode {
+    terminal: BorrowedFd<'static>,
     wanted: Cell<bool>,
     /// The command's terminal was opened without translating newlines, so ours must go on doing that.
     translates: bool,
@@ -31,8 +38,8 @@ pub(super) struct RawMode {
 }
 
 impl RawMode {
-    pub fn new(wanted: bool) -> Self {
-        let mode = Self { wanted: wanted.into(), translates: !wanted, former: RefCell::default() };
+    pub fn new(terminal: BorrowedFd<'static>, wanted: bool) -> Self {
+        let mode = Self { terminal, wanted: wanted.into(), translates: !wanted, former: RefCell::default() };
         mode.enter();
         mode
     }
@@ -48,20 +55,20 @@ impl RawMode {
 
     pub fn enter(&self) {
         if self.is_wanted()
-            && in_foreground(stdout())
-            && let Ok(mut settings) = termios::tcgetattr(stdout())
+            && in_foreground(self.terminal)
+            && let Ok(mut settings) = termios::tcgetattr(self.terminal)
         {
             self.former.borrow_mut().get_or_insert_with(|| settings.clone());
             settings.make_raw();
             settings.output_modes.set(OutputModes::OPOST, self.translates);
             // If the terminal has gone, so has the need.
-            let _ = termios::tcsetattr(stdout(), OptionalActions::Now, &settings);
+            let _ = termios::tcsetattr(self.terminal, OptionalActions::Now, &settings);
         }
     }
 
     pub fn leave(&self) {
         if let Some(former) = self.former.take() {
-            let _ = termios::tcsetattr(stdout(), OptionalActions::Now, &former);
+            let _ = termios::tcsetattr(self.terminal, OptionalActions::Now, &former);
         }
     }
 }

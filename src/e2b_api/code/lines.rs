@@ -1,12 +1,15 @@
 //! A cell's events as the lines of JSON that the SDKs read.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Serialize;
 use serde_json::json;
-use serde_json::value::to_raw_value;
+use serde_json::ser::Formatter;
+use serde_json::value::RawValue;
 
 use crate::guest::wire::Stream;
 use crate::interpreter::{Event, Exception, Rich};
@@ -34,18 +37,34 @@ const FIELDS: [(&str, &str, Form); 12] = [
     ("e2b/chart", "chart", Form::Json),
 ];
 
-fn line(value: &impl Serialize) -> String {
-    let mut line = String::new();
-    for character in serde_json::to_string(value).unwrap_or_default().chars() {
-        match character {
-            // Only between values can these stand as they are.
-            '\n' | '\r' => {}
-            // The Python SDK splits lines at these too.
-            '\u{85}' | '\u{2028}' | '\u{2029}' => line += &format!("\\u{:04x}", u32::from(character)),
-            _ => line.push(character),
+/// Writes JSON in which no reader of lines finds a line's end.
+struct OneLine;
+
+impl Formatter for OneLine {
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, writer: &mut W, text: &str) -> io::Result<()> {
+        let mut written = 0;
+        // The Python SDK splits lines at the last three too.
+        for (at, end) in text.match_indices(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']) {
+            writer.write_all(&text.as_bytes()[written..at])?;
+            written = at + end.len();
+            // Only between values can the first two stand as they are.
+            for character in end.chars().filter(|it| !it.is_ascii()) {
+                write!(writer, "\\u{:04x}", u32::from(character))?;
+            }
         }
+        writer.write_all(&text.as_bytes()[written..])
     }
-    line + "\n"
+
+    fn write_raw_fragment<W: ?Sized + Write>(&mut self, writer: &mut W, json: &str) -> io::Result<()> {
+        self.write_string_fragment(writer, json)
+    }
+}
+
+fn line(value: &impl Serialize) -> String {
+    let mut line = Vec::new();
+    let _ = value.serialize(&mut serde_json::Serializer::with_formatter(&mut line, OneLine));
+    line.push(b'\n');
+    String::from_utf8(line).unwrap_or_default()
 }
 
 pub fn bare(kind: &str) -> String {
@@ -72,25 +91,34 @@ pub fn of(event: Event) -> String {
     })
 }
 
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Field<'a> {
+    Flag(bool),
+    Text(Cow<'a, str>),
+    Json(&'a RawValue),
+    Others(BTreeMap<&'a str, Field<'a>>),
+}
+
 /// JSON from the cell is checked and passed on as it is, since a tree of it could be many times its size.
 fn result(rich: Rich) -> String {
     let (mut fields, mut extra) = (BTreeMap::new(), BTreeMap::new());
-    for (kind, bytes) in rich.forms {
-        let field = FIELDS.iter().find(|(known, ..)| *known == kind);
+    for (kind, bytes) in &rich.forms {
+        let field = FIELDS.iter().find(|(known, ..)| known == kind);
         let guessed = if kind.ends_with("+json") { Form::Json } else { Form::Text };
-        let text = || to_raw_value(&String::from_utf8_lossy(&bytes));
+        let text = || Field::Text(String::from_utf8_lossy(bytes));
         let value = match field.map_or(guessed, |(.., form)| *form) {
             Form::Text => text(),
-            Form::Binary => to_raw_value(&STANDARD.encode(&bytes)),
-            Form::Json => serde_json::from_slice(&bytes).or_else(|_| text()),
+            Form::Binary => Field::Text(STANDARD.encode(bytes).into()),
+            Form::Json => serde_json::from_slice(bytes).map_or_else(|_| text(), Field::Json),
         };
         match field {
-            Some((_, name, _)) => fields.insert(*name, value.ok()),
-            None => extra.insert(kind, value.ok()),
+            Some((_, name, _)) => fields.insert(*name, value),
+            None => extra.insert(kind.as_str(), value),
         };
     }
-    fields.insert("type", to_raw_value("result").ok());
-    fields.insert("is_main_result", to_raw_value(&rich.is_main).ok());
-    fields.extend((!extra.is_empty()).then(|| ("extra", to_raw_value(&extra).ok())));
+    fields.insert("type", Field::Text("result".into()));
+    fields.insert("is_main_result", Field::Flag(rich.is_main));
+    fields.extend((!extra.is_empty()).then_some(("extra", Field::Others(extra))));
     line(&fields)
 }

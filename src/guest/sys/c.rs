@@ -6,6 +6,7 @@ use super::{PollFd, SignalSet};
 
 unsafe extern "C" {
     pub safe fn _exit(code: c_int) -> !;
+    pub safe fn epoll_create1(flags: c_int) -> c_int;
     pub safe fn getgid() -> u32;
     pub safe fn getpagesize() -> c_int;
     pub safe fn getuid() -> u32;
@@ -31,6 +32,8 @@ unsafe extern "C" {
     pub fn close(fd: c_int) -> c_int;
     pub fn connect(fd: c_int, address: *const u8, length: u32) -> c_int;
     pub fn dup2(from: c_int, to: c_int) -> c_int;
+    pub fn epoll_ctl(epoll: c_int, operation: c_int, fd: c_int, event: *const [u32; 4]) -> c_int;
+    pub fn epoll_wait(epoll: c_int, events: *mut [u32; 4], count: c_int, timeout: c_int) -> c_int;
     pub fn execve(path: *const c_char, argv: *const *const c_char, env: *const *const c_char) -> c_int;
     pub fn faccessat(directory: c_int, path: *const c_char, mode: c_int, flags: c_int) -> c_int;
     pub fn fcntl(fd: c_int, command: c_int, ...) -> c_int;

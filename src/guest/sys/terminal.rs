@@ -64,6 +64,37 @@ pub fn reads_keys(master: &File) -> bool {
     result == 0 && settings.local & ICANON_AND_ECHO != ICANON_AND_ECHO
 }
 
+/// Readable each time that the kernel wakes those who wait to write to a file, even one that stays writable.
+pub struct Wakeups {
+    epoll: OwnedFd,
+    _file: OwnedFd,
+}
+
+impl Wakeups {
+    pub fn of(file: OwnedFd) -> io::Result<Self> {
+        const EPOLL_CTL_ADD: c_int = 1;
+        const EPOLLOUT_AND_EPOLLET: u32 = 4 | 1 << 31;
+        // SAFETY: the descriptor is new.
+        let epoll = unsafe { OwnedFd::from_raw_fd(check(c::epoll_create1(O_CLOEXEC))?) };
+        // SAFETY: an `epoll_event` starts with its flags, and is no larger than this.
+        check(unsafe {
+            c::epoll_ctl(epoll.as_raw_fd(), EPOLL_CTL_ADD, file.as_raw_fd(), &[EPOLLOUT_AND_EPOLLET, 0, 0, 0])
+        })?;
+        Ok(Self { epoll, _file: file })
+    }
+
+    pub fn clear(&self) {
+        // SAFETY: there is room for the one event.
+        unsafe { c::epoll_wait(self.epoll.as_raw_fd(), &mut [0; 4], 1, 0) };
+    }
+}
+
+impl AsRawFd for Wakeups {
+    fn as_raw_fd(&self) -> RawFd {
+        self.epoll.as_raw_fd()
+    }
+}
+
 pub fn resize_terminal(master: &File, size: TerminalSize) {
     const TIOCSWINSZ: c_ulong = 0x5414;
     let size = [size.rows, size.columns, 0, 0];

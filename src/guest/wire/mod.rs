@@ -30,6 +30,8 @@ pub use reserve::*;
 pub const CONTROL: u32 = 0;
 /// Bytes of data that may be sent on a channel before the other side gives credit.
 pub const WINDOW: u32 = 256 * 1024;
+/// A frame of output counts as no less against the window, since it takes that much of the host's memory.
+pub const MIN_FRAME_COST: u32 = 128;
 /// The most data in one frame.
 pub const CHUNK: usize = 64 * 1024;
 /// The longest frame from a guest.
@@ -84,12 +86,13 @@ wire! {
         /// Every process of the channel is gone, and all their output was sent.
         7 => Closed,
         /// An `Accept` has got its connection.
-        8 => Connected,
+        8 => Connected { client_port: u16 },
         /// The command is being killed, because the sandbox is over its memory limit and it holds the most.
         9 => OverMemory,
         /// The sandbox is at its limit of processes, and this command holds the most.
         10 => OutOfProcesses,
-        /// The command reads keys from a terminal that is not its stdin. Input now goes there.
+        /// The command has turned off echo or line editing on a terminal that is not both its stdin and its
+        /// stdout. Input now goes there.
         11 => WantsKeys,
         /// The kernel has killed a process for memory while the command ran.
         12 => KernelKilled,
@@ -216,7 +219,7 @@ wire! {
         0 => Null,
         /// A pipe that the channel carries.
         1 => Channel,
-        /// The terminal, whose output the channel carries as stdout.
+        /// The terminal, whose output the channel carries: as stdout, if that is attached to it.
         2 => Terminal,
         /// The guest's own descriptor of the same number, which the host lent it at launch.
         3 => Lent,
@@ -247,6 +250,8 @@ wire! {
     enum Stream {
         0 => Stdout,
         1 => Stderr,
+        /// What is written to a terminal that is not stdout.
+        2 => Terminal,
     }
 }
 

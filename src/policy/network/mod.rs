@@ -60,6 +60,7 @@ impl Pattern {
 /// The addresses that an allowed host may be dialled at. A later one includes more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reach {
+    /// The gateway leaves out those that are the host's own.
     Public,
     /// The operator named this host, which may be a company's own.
     PublicOrPrivate,

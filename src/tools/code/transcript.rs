@@ -26,16 +26,37 @@ pub(super) struct Transcript {
     outcome: Option<Result<Ending>>,
 }
 
+/// All that can be large is in a [`Log`], and so counts against the budget for output.
 #[derive(Default)]
 struct Unread {
     stdout: Log,
     stderr: Log,
-    result: Option<String>,
-    error: Option<Exception>,
-    images: Vec<Image>,
+    result: Option<Log>,
+    error: Option<Failure>,
+    /// Each with its media type.
+    images: Vec<(&'static str, Log)>,
     images_left_out: u64,
     state_lost: bool,
     hints: Vec<String>,
+}
+
+struct Failure {
+    name: String,
+    value: Log,
+    traceback: Log,
+}
+
+impl From<Exception> for Failure {
+    fn from(Exception { name, value, traceback }: Exception) -> Self {
+        let [value, traceback] = [value, traceback].map(|text| Log::of(text.as_bytes()));
+        Self { name: format!("{name:.NAME_CHARACTERS$}"), value, traceback }
+    }
+}
+
+/// As much of a log as one reply can show.
+fn text_of(log: &Log) -> String {
+    let [clip] = Log::share([log]);
+    clip.text
 }
 
 impl Transcript {
@@ -56,9 +77,9 @@ impl Transcript {
         match event {
             Event::Started { .. } => self.started = Some(Instant::now()),
             Event::Output(Stream::Stdout, text) => self.unread.stdout.push(text.as_bytes()),
-            Event::Output(Stream::Stderr, text) => self.unread.stderr.push(text.as_bytes()),
+            Event::Output(_, text) => self.unread.stderr.push(text.as_bytes()),
             Event::Rich(rich) => self.unread.show(rich),
-            Event::Error(error) => self.unread.error = Some(error),
+            Event::Error(error) => self.unread.error = Some(error.into()),
             Event::Ended(_) => {}
         }
     }
@@ -73,8 +94,8 @@ impl Transcript {
     pub fn inherit(&mut self, earlier: Self) {
         self.unread = earlier.unread;
         let Unread { stdout, stderr, result, error, hints, .. } = &mut self.unread;
-        result.take().inspect(|text| stdout.push(format!("{text}\n").as_bytes()));
-        error.take().inspect(|error| stderr.push(error.traceback.as_bytes()));
+        result.take().inspect(|result| stdout.push(format!("{}\n", text_of(result)).as_bytes()));
+        error.take().inspect(|error| stderr.push(text_of(&error.traceback).as_bytes()));
         hints.push(match earlier.outcome {
             Some(Err(error)) => format!("the cell before this one failed: {error}"),
             _ => "the cell before this one ended meanwhile, and the rest of its output comes first".into(),
@@ -85,7 +106,7 @@ impl Transcript {
     pub fn hints(&self, sandbox: &Sandbox) -> Vec<String> {
         let Unread { stderr, error, .. } = &self.unread;
         let mut output = stderr.tail(TAIL_BYTES);
-        output.extend(error.iter().flat_map(|it| it.value.bytes().take(TAIL_BYTES)));
+        output.extend(error.iter().flat_map(|it| text_of(&it.value).into_bytes()).take(TAIL_BYTES));
         let mut hints = sandbox.hints(&output);
         let pip_failed = String::from_utf8_lossy(&output).contains("No matching distribution found");
         let is_missing = error.as_ref().is_some_and(|it| it.name == "ModuleNotFoundError");
@@ -98,15 +119,10 @@ impl Transcript {
     pub fn report(&mut self, context: &str, lasts: bool, install_step: Option<String>) -> Result<Ran> {
         let ending = self.outcome.clone().transpose()?;
         let mut unread = std::mem::take(&mut self.unread);
-        let log = |text: &str| {
-            let mut log = Log::default();
-            log.push(text.as_bytes());
-            log
-        };
-        let error = unread.error.as_ref();
-        let texts = [unread.result.as_ref(), error.map(|it| &it.value), error.map(|it| &it.traceback)];
-        let [result, value, traceback] = texts.map(|text| log(text.map_or("", |it| it)));
-        let clips = Log::share([&unread.stdout, &unread.stderr, &result, &value, &traceback]);
+        let (error, empty) = (unread.error.as_ref(), Log::default());
+        let logs = [unread.result.as_ref(), error.map(|it| &it.value), error.map(|it| &it.traceback)];
+        let [result, value, traceback] = logs.map(|log| log.unwrap_or(&empty));
+        let clips = Log::share([&unread.stdout, &unread.stderr, result, value, traceback]);
         let omitted_bytes = clips.iter().map(|it| it.omitted).sum();
         let [stdout, stderr, result, value, traceback] = clips.map(|it| it.text);
         if unread.images_left_out > 0 {
@@ -116,16 +132,21 @@ impl Transcript {
                 unread.images_left_out
             ));
         }
+        let kept = |(media_type, log): &(&str, Log)| {
+            Some(Image { media_type: (*media_type).into(), bytes: log.whole()? })
+        };
+        let images: Vec<_> = unread.images.iter().filter_map(kept).collect();
+        if let dropped @ 1.. = unread.images.len() - images.len() {
+            unread.hints.push(format!(
+                "{dropped} pictures were dropped to make room for newer output; show them again"
+            ));
+        }
         let running_for = || self.started.map(|it| it.elapsed()).unwrap_or_default();
         Ok(Ran {
             stdout,
             stderr,
             result: unread.result.map(|_| result),
-            error: error.map(|it| Exception {
-                name: format!("{:.NAME_CHARACTERS$}", it.name),
-                value,
-                traceback,
-            }),
+            error: error.map(|it| Exception { name: it.name.clone(), value, traceback }),
             running: ending.is_none(),
             execution_time: ending.map_or_else(running_for, |it| it.elapsed).as_secs_f64(),
             killed: ending.and_then(|it| it.killed).map(Word),
@@ -134,7 +155,7 @@ impl Transcript {
             omitted_bytes,
             context: ending.is_none().then(|| context.into()),
             preparing: install_step.filter(|_| ending.is_none()),
-            images: unread.images,
+            images,
             hints: unread.hints,
         })
     }
@@ -142,22 +163,22 @@ impl Transcript {
 
 impl Unread {
     fn show(&mut self, Rich { is_main, mut forms }: Rich) {
-        let text = String::from_utf8_lossy(&forms.remove("text/plain").unwrap_or_default()).into_owned();
-        let picture = forms
-            .into_values()
-            .find_map(|bytes| Some(Image { media_type: picture_type(&bytes)?.into(), bytes }));
+        let text = forms.remove("text/plain").unwrap_or_default();
+        let picture = forms.into_values().find_map(|bytes| Some((picture_type(&bytes)?, bytes)));
         match (is_main, &picture) {
-            (true, _) => self.result = Some(text),
-            (false, None) if !text.is_empty() => self.stdout.push(format!("{text}\n").as_bytes()),
+            (true, _) => self.result = Some(Log::of(&text)),
+            (false, None) if !text.is_empty() => {
+                [&text[..], b"\n"].into_iter().for_each(|it| self.stdout.push(it))
+            }
             (false, _) => {}
         }
-        let Some(picture) = picture else { return };
-        let total: usize = self.images.iter().chain([&picture]).map(|it| it.bytes.len()).sum();
+        let Some((media_type, bytes)) = picture else { return };
+        let total = self.images.iter().map(|(_, log)| log.end() as usize).sum::<usize>() + bytes.len();
         if self.images.len() < MAX_IMAGES
             && total <= MAX_BYTES_OF_IMAGES
-            && picture.bytes.len() as u64 <= MAX_IMAGE_BYTES
+            && bytes.len() as u64 <= MAX_IMAGE_BYTES
         {
-            self.images.push(picture);
+            self.images.push((media_type, Log::of(&bytes)));
         } else {
             self.images_left_out += 1;
         }

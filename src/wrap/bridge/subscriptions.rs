@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 use super::Bridge;
 use crate::sync::lock;
 use crate::wrap::exchange::{Caller, Exchange, NOTIFIED_SUBSCRIPTION};
+use crate::wrap::handshake::FILTER;
 use crate::wrap::message::INVALID_PARAMS;
 use crate::wrap::{Message, queue};
 
@@ -72,7 +73,7 @@ impl Subscriptions {
 impl Bridge {
     /// Returns a response only when the server is gone.
     pub(super) async fn listen(&self, request: &Message, caller: &Caller, client: &queue::Sender) -> Message {
-        let Some(Value::Object(wanted)) = request.get(&["params", "notifications"]) else {
+        let Some(Value::Object(wanted)) = request.get(FILTER) else {
             return Message::error(&caller.id, INVALID_PARAMS, "`params.notifications` must be an object");
         };
         let is_granted =

@@ -96,7 +96,7 @@ impl Relay<'_> {
         let first = first.filter(|frame| frame.messages.iter().all(|it| it.response_id().is_some()));
         let logged = if first.is_some() { noise } else { line };
         let start = &logged[..logged.len().min(TAIL_BYTES)];
-        self.launcher.log.quote(start).iter().for_each(|line| self.note_stderr(line));
+        self.launcher.log.quote(start, |line| self.note_stderr(&line));
         if logged.len() > start.len() {
             self.launcher.log.say(format!("that line on stdout had {} bytes", logged.len()));
         }

@@ -1,22 +1,30 @@
 //! A process's output: kept within bounds, and handed out as text without splitting a character.
 
-use std::collections::VecDeque;
+mod budget;
+mod buffer;
 
-/// How much of its newest output a process keeps.
-pub(crate) const CAPACITY: usize = 8 << 20;
+use std::sync::Mutex;
+
+use crate::sync::lock;
+use budget::{Budget, Key};
+use buffer::Buffer;
+
+/// How much of its newest output a process keeps, while the budget allows.
+const CAPACITY: usize = 8 << 20;
 /// The most characters of output in one reply.
 pub(crate) const REPLY_CHARACTERS: usize = 60_000;
 const MAX_CHARACTER_BYTES: usize = 4;
 /// Room for the line that marks a gap.
 const MARKER_CHARACTERS: usize = 200;
 
+/// Holds the bytes of every log, since any write may take room from any other log.
+static BUDGET: Mutex<Budget> = Mutex::new(Budget::new());
+
 #[derive(Default)]
 pub(crate) struct Log {
-    newest: VecDeque<u8>,
-    /// The offset of the first byte in `newest`.
-    start: u64,
-    /// The very first bytes, saved before they are dropped from `newest`.
-    head: Vec<u8>,
+    /// Absent until something has been written.
+    key: Option<Key>,
+    end: u64,
     /// No more is expected, so a character that is cut short will stay so.
     pub complete: bool,
 }
@@ -38,42 +46,44 @@ pub(crate) struct Clip {
     pub next_offset: u64,
 }
 
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.key.into_iter().for_each(|key| lock(&BUDGET).remove(key));
+    }
+}
+
 impl Log {
-    pub fn end(&self) -> u64 {
-        self.start + self.newest.len() as u64
+    /// One that holds these bytes, and to which no more will come.
+    pub fn of(bytes: &[u8]) -> Self {
+        let mut log = Self { key: None, end: 0, complete: true };
+        log.push(bytes);
+        log
     }
 
-    pub fn memory(&self) -> usize {
-        self.newest.capacity() + self.head.capacity()
+    pub fn end(&self) -> u64 {
+        self.end
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
-        for bytes in bytes.chunks(CAPACITY / 2) {
-            let excess = (self.newest.len() + bytes.len()).saturating_sub(CAPACITY);
-            if excess > 0 && self.start == 0 {
-                self.head = self.bytes(0, REPLY_CHARACTERS * MAX_CHARACTER_BYTES);
-            }
-            self.newest.drain(..excess);
-            self.start += excess as u64;
-            self.newest
-                .reserve_exact((self.newest.len() + bytes.len()).next_power_of_two() - self.newest.len());
-            self.newest.extend(bytes);
+        for bytes in bytes.chunks(1 << 20) {
+            self.key = Some(lock(&BUDGET).append(self.key, bytes));
         }
+        self.end += bytes.len() as u64;
     }
 
-    /// Frees the memory. Readers are told that the output was dropped.
-    pub fn discard(&mut self) {
-        *self = Self { start: self.end(), complete: self.complete, ..Self::default() };
+    fn read<T>(&self, read: impl FnOnce(&Buffer) -> T) -> T {
+        let budget = lock(&BUDGET);
+        read(self.key.and_then(|key| budget.get(key)).unwrap_or(&Buffer::default()))
     }
 
-    pub fn bytes(&self, from: u64, limit: usize) -> Vec<u8> {
-        let skip = (from.saturating_sub(self.start) as usize).min(self.newest.len());
-        self.newest.range(skip..).take(limit).copied().collect()
+    /// All of it, unless some has been dropped.
+    pub fn whole(&self) -> Option<Vec<u8>> {
+        self.read(|buffer| (buffer.start() == 0).then(|| buffer.bytes(0, usize::MAX)))
     }
 
     /// Its newest bytes, up to `limit`.
     pub fn tail(&self, limit: usize) -> Vec<u8> {
-        self.bytes(self.end().saturating_sub(limit as u64), limit)
+        self.read(|buffer| buffer.bytes(self.end.saturating_sub(limit as u64), limit))
     }
 
     /// The end of it, for a progress report.
@@ -97,27 +107,30 @@ impl Log {
     }
 
     pub fn page(&self, since: u64) -> Page {
-        let mut from = since.max(self.start);
-        if from > since {
-            from += leading_fragment(&self.bytes(from, MAX_CHARACTER_BYTES)) as u64;
-        }
-        let bytes = self.bytes(from, (REPLY_CHARACTERS + 1) * MAX_CHARACTER_BYTES);
-        let (text, used) = decode(&bytes, REPLY_CHARACTERS, self.complete);
+        let span = (REPLY_CHARACTERS + 2) * MAX_CHARACTER_BYTES;
+        let (from, bytes) = self.read(|buffer| (since.max(buffer.start()), buffer.bytes(since, span)));
+        let skipped = if from > since { leading_fragment(&bytes) } else { 0 };
+        let (text, used) = decode(&bytes[skipped..], REPLY_CHARACTERS, self.complete);
+        let from = from + skipped as u64;
         Page { text, next_offset: from + used as u64, dropped: from - since }
     }
 
     /// `note` says how to get at the bytes from an offset on.
     pub fn clip(&self, limit: usize, note: impl Fn(u64) -> String) -> Clip {
+        self.read(|buffer| self.clip_buffer(buffer, limit, note))
+    }
+
+    fn clip_buffer(&self, buffer: &Buffer, limit: usize, note: impl Fn(u64) -> String) -> Clip {
         let span = (limit + 1) * MAX_CHARACTER_BYTES;
-        let first = if self.start == 0 { self.bytes(0, span) } else { self.head.clone() };
+        let first = buffer.head(span);
         let (text, used) = decode(&first, limit, self.complete);
-        if self.start == 0 && text.chars().count() < limit || used as u64 == self.end() {
+        if buffer.start() == 0 && text.chars().count() < limit || used as u64 == self.end() {
             return Clip { text, omitted: 0, next_offset: used as u64 };
         }
         let half = limit.saturating_sub(MARKER_CHARACTERS) / 2;
         let (head, head_end) = decode(&first, half, false);
-        let from = self.end().saturating_sub(span as u64).max(self.start).max(head_end as u64);
-        let last = self.bytes(from, span);
+        let from = buffer.end().saturating_sub(span as u64).max(buffer.start()).max(head_end as u64);
+        let last = buffer.bytes(from, span);
         let mut skipped = leading_fragment(&last);
         let surplus =
             decode(&last[skipped..], usize::MAX, self.complete).0.chars().count().saturating_sub(half);
@@ -165,7 +178,7 @@ mod tests {
     fn the_head_outlives_the_ring_and_the_loss_is_counted() {
         let mut log = Log::default();
         log.push("€".repeat(CAPACITY / 2).as_bytes());
-        assert!(log.memory() < CAPACITY + (1 << 20));
+        assert!(log.read(Buffer::size) < CAPACITY + (1 << 20));
 
         let clip = log.clip(REPLY_CHARACTERS, |_| String::new());
         let shown = clip.text.matches('€').count();
