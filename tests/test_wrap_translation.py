@@ -190,6 +190,47 @@ def test_questions_that_could_be_anyones_reach_no_client(host):
     assert all("several calls asked at once" in value_of(it)["message"] for it in calls)
 
 
+@pytest.mark.parametrize("method", ["elicitation/create", "roots/list"])
+def test_question_of_a_cancelled_call_reaches_no_other_client(host, method):
+    web = WrapServer(host)
+    leaver, other = web.client(STATELESS), web.client(STATELESS)
+    late = f"until(lambda: len(seen('tools/call')) == 2), TOOLS.append(ask({method!r}))"
+    call = begin(leaver, f"notify('started'), {late}, time.sleep(99)", meta=ASKS)
+    heard(leaver, "started")
+    leaver.hang_up(call)
+    wait = "until(lambda: seen('notifications/cancelled') and len(TOOLS) == 5) or TOOLS[4]"
+    assert "call again" in value_of(begin(other, wait, "read_note", meta=ASKS))["message"]
+
+    own = "ask('elicitation/create')"
+    question = begin(other, own, meta=ASKS).result()
+    assert value_of(again(other, own, question, lambda _: {"mine": 1})) == {"mine": 1}
+
+
+def test_second_question_of_a_waiting_call_reaches_no_other_client(host):
+    web = WrapServer(host)
+    asker, other = web.client(STATELESS), web.client(STATELESS)
+    second = (
+        "until(lambda: len(seen('tools/call')) == 2) or TOOLS.append(ask('elicitation/create'))"
+    )
+    code = f"threading.Thread(target=lambda: {second}).start() or ask('elicitation/create')"
+    first = begin(asker, code, meta=ASKS).result()
+    wait = "until(lambda: len(TOOLS) == 5) or TOOLS[4]"
+    assert "call again" in value_of(begin(other, wait, "read_note", meta=ASKS))["message"]
+    assert value_of(again(asker, code, first, lambda _: {"mine": 1})) == {"mine": 1}
+
+
+def test_question_that_its_call_gave_up_on_is_not_left_to_another(host):
+    web = WrapServer(host)
+    slow, asker = web.client(STATELESS), web.client(STATELESS)
+    wait = "[notify('started'), until(lambda: len(TOOLS) == 5), TOOLS[4]][2]"
+    other = begin(slow, wait, "read_note", meta=ASKS)
+    heard(slow, "started")
+    ask = "threading.Thread(target=lambda: TOOLS.append(ask('elicitation/create'))).start()"
+    code = f"{ask}, until(lambda: waiting), time.sleep(.3), 1 / 0"
+    assert begin(asker, code, meta=ASKS).result()["isError"]
+    assert "call again" in value_of(other)["message"]
+
+
 def test_question_waits_until_its_owner_is_clear(host):
     web = WrapServer(host)
     slow, asker = web.client(STATELESS), web.client(STATELESS)

@@ -1,11 +1,11 @@
 //! The children that serve clients of 2026-07-28: one for all if the server speaks that revision, and
-//! otherwise one for each set of capabilities, since a handshake fixes those.
+//! otherwise one for each set of capabilities, since a handshake fixes those. There are more
+//! while calls must be kept apart, so that each question reaches its own client.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use super::activity::Activity;
-use super::bridge::Bridge;
+use super::bridge::{Askers, Bridge};
 use super::child::{Child, Life};
 use super::exchange::{Caller, Exchange};
 use super::failure::Failure;
@@ -15,21 +15,21 @@ use super::message::{CANCELLED, METHOD_NOT_FOUND};
 use super::{Message, queue};
 use crate::sync::lock;
 
-/// The key of the child that serves all.
-const ANY: &str = "";
 const STUCK: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub(super) struct Pool {
     launcher: Arc<Launcher>,
-    /// Whether more than one client uses it.
-    is_shared: bool,
-    lanes: Mutex<HashMap<String, Arc<Lane>>>,
+    /// Present if more than one client uses it.
+    askers: Option<Askers>,
+    /// The oldest first.
+    lanes: Mutex<Vec<Arc<Lane>>>,
     starting: tokio::sync::Mutex<()>,
 }
 
 /// One child. It ends when this is dropped.
 pub(super) struct Lane {
     pub activity: Activity,
+    key: String,
     exchange: Arc<Exchange>,
     bridge: Option<Arc<Bridge>>,
 }
@@ -49,14 +49,25 @@ fn key_of(request: &Message) -> String {
 
 impl Pool {
     pub fn new(launcher: Arc<Launcher>, is_shared: bool) -> Self {
-        Self { launcher, is_shared, lanes: Mutex::default(), starting: Default::default() }
+        Self {
+            launcher,
+            askers: is_shared.then(Askers::default),
+            lanes: Mutex::default(),
+            starting: Default::default(),
+        }
     }
 
     /// The lane for a request, if that has been started.
     pub fn find(&self, request: &Message) -> Option<Arc<Lane>> {
         let mut lanes = lock(&self.lanes);
-        lanes.retain(|_, lane| !lane.life().has_ended());
-        lanes.get(ANY).or_else(|| lanes.get(&key_of(request))).cloned()
+        lanes.retain(|lane| !lane.life().has_ended() && !lane.is_spent());
+        let has_parked = |lane: &&Arc<Lane>| lane.bridge.as_ref().is_none_or(|it| it.has_parked(request));
+        let admitting = || {
+            let key = key_of(request);
+            lanes.iter().find(|lane| lane.key == key && lane.bridge.iter().all(|it| it.admits(request)))
+        };
+        // A child that needs no bridge serves all.
+        lanes.iter().find(has_parked).or_else(admitting).cloned()
     }
 
     /// `make_room` is awaited if a child has to be started.
@@ -79,13 +90,18 @@ impl Pool {
     pub async fn adopt(&self, child: Child, greeting: Option<Message>, request: &Message) -> Arc<Lane> {
         let Child { input, mut output, life, .. } = child;
         let exchange = Exchange::new(self.launcher.clone(), input, life);
-        let key = if greeting.is_some() { key_of(request) } else { ANY.into() };
+        let key = key_of(request);
         let bridge =
-            greeting.map(|greeting| Bridge::new(exchange.clone(), greeting, request, self.is_shared));
-        let lane =
-            Arc::new(Lane { activity: Activity::new(), exchange: exchange.clone(), bridge: bridge.clone() });
+            greeting.map(|greeting| Bridge::new(exchange.clone(), greeting, request, self.askers.clone()));
+        let lane = Arc::new(Lane {
+            activity: Activity::new(),
+            key,
+            exchange: exchange.clone(),
+            bridge: bridge.clone(),
+        });
         tokio::spawn(async move {
             while let Some(message) = output.recv().await {
+                bridge.iter().for_each(|bridge| bridge.observe(&message));
                 match (exchange.route(message), &bridge) {
                     (Some(message), Some(bridge)) => bridge.receive(message),
                     (Some(message), None) => unclaimed(&exchange, &message),
@@ -96,17 +112,17 @@ impl Pool {
         if let Some(bridge) = &lane.bridge {
             bridge.settle().await;
         }
-        lock(&self.lanes).insert(key, lane.clone());
+        lock(&self.lanes).push(lane.clone());
         lane
     }
 
     /// Passes on a client's notification, which names no capabilities.
     pub fn notify(&self, notification: &Message) {
-        lock(&self.lanes).values().for_each(|lane| lane.exchange.reply(notification.clone()));
+        lock(&self.lanes).iter().for_each(|lane| lane.exchange.reply(notification.clone()));
     }
 
     pub fn lanes(&self) -> Vec<Arc<Lane>> {
-        lock(&self.lanes).values().cloned().collect()
+        lock(&self.lanes).clone()
     }
 
     /// For when a client has given up on a call. If that call has left the child unable to answer anything,
@@ -123,7 +139,7 @@ impl Pool {
     }
 
     pub fn remove(&self, lane: &Arc<Lane>) {
-        lock(&self.lanes).retain(|_, it| !Arc::ptr_eq(it, lane));
+        lock(&self.lanes).retain(|it| !Arc::ptr_eq(it, lane));
     }
 }
 
@@ -142,9 +158,14 @@ impl Lane {
         &self.exchange.life
     }
 
-    /// Sends all that belongs to a request to `client`. Dropping the future cancels the request.
-    pub async fn serve(&self, request: Message, client: &queue::Sender) {
-        let Some(caller) = request.request_id().map(|id| Caller::of(&request, id)) else { return };
+    fn is_spent(&self) -> bool {
+        self.activity.idle_for().is_some() && self.bridge.as_ref().is_some_and(|bridge| bridge.is_spent())
+    }
+
+    /// Sends all that belongs to a request to `client`. Dropping the future cancels the request. Returns
+    /// false if it must go to another child, which happens only where clients share the pool.
+    pub async fn serve(&self, request: Message, client: &queue::Sender) -> bool {
+        let Some(caller) = request.request_id().map(|id| Caller::of(&request, id)) else { return true };
         let _busy = self.activity.begin();
         if let Some(bridge) = &self.bridge {
             return bridge.serve(request, &caller, client).await;
@@ -158,7 +179,7 @@ impl Lane {
                 client.send(message).await;
             }
             if is_last {
-                return;
+                return true;
             }
         }
     }

@@ -277,7 +277,7 @@ impl<'a> Session<'a> {
 
     fn translate(&mut self, lane: Arc<Lane>, id: &Id, request: Message) {
         let (out, listens) = (self.client.out.clone(), request.method() == Some(LISTEN));
-        let call = tokio::spawn(async move { lane.serve(request, &out).await });
+        let call = tokio::spawn(async move { _ = lane.serve(request, &out).await });
         self.calls.retain(|_, (call, _)| !call.is_finished());
         self.calls.insert(id.clone(), (AbortOnDropHandle::new(call), listens));
     }

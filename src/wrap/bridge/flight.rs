@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::desk::{Desk, Occupant, TURN};
+use super::desk::{Desk, Occupant, Status, TURN};
 use super::{Bridge, without_envelope};
 use crate::host::random_hex;
 use crate::sync::lock;
@@ -29,6 +29,7 @@ struct Flight {
     desk: Arc<Desk>,
     subject: String,
     has_started: bool,
+    has_ended: bool,
     /// What the client has been asked, each under its key.
     questions: Vec<(String, Message)>,
     asked: usize,
@@ -49,9 +50,11 @@ impl Flight {
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        let unseen: Vec<_> =
-            std::iter::from_fn(|| self.call.try_next()).filter(Message::is_request).collect();
-        self.desk.leave(&self.call, self.questions.drain(..).map(|(_, question)| question).chain(unseen));
+        let unseen: Vec<_> = std::iter::from_fn(|| self.call.try_next()).collect();
+        let has_ended = self.has_ended || unseen.iter().any(|message| message.method().is_none());
+        let given = self.questions.drain(..).map(|(_, question)| question);
+        let unanswered = given.chain(unseen.into_iter().filter(Message::is_request));
+        self.desk.leave(&self.call, self.has_started && !has_ended, unanswered);
     }
 }
 
@@ -60,21 +63,46 @@ fn subject_of(request: &Message) -> String {
     format!("{} {:.1024}", request.method().unwrap_or_default(), name.unwrap_or_default())
 }
 
+fn continues(request: &Message) -> bool {
+    request.raw(STATE).is_some_and(|state| state != "null")
+}
+
 impl Bridge {
-    /// Sends the call's notifications to `client`, and returns the response for it.
-    pub(super) async fn fly(&self, request: Message, caller: &Caller, client: &queue::Sender) -> Message {
+    /// Whether this child can serve a request.
+    pub(in crate::wrap) fn admits(&self, request: &Message) -> bool {
+        self.desk.admits(&subject_of(request))
+    }
+
+    /// Whether the request continues a call that waits here.
+    pub(in crate::wrap) fn has_parked(&self, request: &Message) -> bool {
+        let parked = lock(&self.parked);
+        !parked.is_empty() && request.string(STATE).is_some_and(|state| parked.contains_key(&state))
+    }
+
+    /// Sends the call's notifications to `client`, and returns the response for it. `None` if by its turn the
+    /// call must go to another child.
+    pub(super) async fn fly(
+        &self,
+        request: Message,
+        caller: &Caller,
+        client: &queue::Sender,
+    ) -> Option<Message> {
         let (subject, log_level) = (subject_of(&request), request.string(LOG_LEVEL));
         let can_ask = request.method().is_some_and(|method| CAN_ASK.contains(&method));
         if log_level.is_some() {
             self.enable_logging().await;
         }
-        let mut turn = if can_ask { self.desk.take_turn().await } else { None };
+        let mut turn = if can_ask { self.desk.take_turn(&subject).await } else { None };
+        if !continues(&request) && !self.desk.admits(&subject) {
+            return None;
+        }
         let Some(mut flight) = self.board(&request, &subject) else {
             let reason = "this `requestState` is unknown, or has expired; make the call again without it";
-            return Message::error(&caller.id, INVALID_PARAMS, reason);
+            return Some(Message::error(&caller.id, INVALID_PARAMS, reason));
         };
         let inbox = flight.call.inbox.clone();
-        self.desk.seat(&flight.call, Occupant { subject, can_ask, log_level, is_parked: false, inbox });
+        self.desk
+            .seat(&flight.call, Occupant { subject, can_ask, log_level, status: Status::Running, inbox });
         flight.questions.retain(|(key, question)| {
             let answer = request.raw(&[ANSWERS, &[key]].concat()).filter(|answer| answer.starts_with('{'));
             question
@@ -88,7 +116,7 @@ impl Bridge {
         loop {
             let message = match flight.call.try_next() {
                 Some(message) => message,
-                None if !flight.questions.is_empty() => return self.park(flight, &caller.id),
+                None if !flight.questions.is_empty() => return Some(self.park(flight, &caller.id)),
                 None => {
                     if let Some(request) = request.take().filter(|_| !flight.has_started) {
                         flight.has_started = true;
@@ -106,7 +134,8 @@ impl Bridge {
             if message.is_request() {
                 flight.add(message);
             } else if message.method().is_none() {
-                return message.with_id(&caller.id);
+                flight.has_ended = true;
+                return Some(message.with_id(&caller.id));
             } else if let Some(notification) = caller.address(message) {
                 // A client that does not read must not keep the others from their turns.
                 match turn {
@@ -119,9 +148,17 @@ impl Bridge {
 
     /// A new flight, or the one that the request continues.
     fn board(&self, request: &Message, subject: &str) -> Option<Flight> {
-        if request.raw(STATE).is_none_or(|state| state == "null") {
+        if !continues(request) {
             let (call, desk, subject) = (self.exchange.call(), self.desk.clone(), subject.into());
-            return Some(Flight { call, desk, subject, has_started: false, questions: Vec::new(), asked: 0 });
+            return Some(Flight {
+                call,
+                desk,
+                subject,
+                has_started: false,
+                has_ended: false,
+                questions: Vec::new(),
+                asked: 0,
+            });
         }
         let (state, mut parked) = (request.string(STATE)?, lock(&self.parked));
         parked.get(&state).filter(|it| it.flight.subject == subject)?;

@@ -15,6 +15,7 @@ use super::handshake::{CAPABILITIES, CLIENT_INFO, LISTEN, LOG_LEVEL, STATELESS_R
 use super::message::{CANCELLED, INVALID_PARAMS, Id, LOG_MESSAGE, METHOD_NOT_FOUND};
 use super::{Message, queue};
 use crate::sync::lock;
+pub(super) use desk::Askers;
 use desk::Desk;
 use subscriptions::Subscriptions;
 
@@ -49,14 +50,18 @@ pub(super) struct Bridge {
 }
 
 impl Bridge {
-    /// `request` is the one for which the child was started.
-    pub fn new(exchange: Arc<Exchange>, greeting: Message, request: &Message, is_shared: bool) -> Arc<Self> {
+    /// `request` is the one for which the child was started. `askers` is given if clients share the child.
+    pub fn new(
+        exchange: Arc<Exchange>,
+        greeting: Message,
+        request: &Message,
+        askers: Option<Askers>,
+    ) -> Arc<Self> {
         let has = |capability: &str| request.raw(&[CAPABILITIES, &[capability]].concat()).is_some();
         let answerable: Vec<_> =
             QUESTIONS.iter().filter(|(_, it)| has(it)).map(|(method, _)| *method).collect();
-        let takes_turns = answerable.iter().any(|method| *method != desk::ROOTS);
         Arc::new(Self {
-            desk: Arc::new(Desk::new(exchange.clone(), is_shared, takes_turns)),
+            desk: Arc::new(Desk::new(exchange.clone(), askers, &answerable)),
             subscriptions: Subscriptions::new(exchange.clone()),
             exchange,
             greeting,
@@ -77,6 +82,17 @@ impl Bridge {
 
     pub fn abandon(&self) {
         drop(std::mem::take(&mut *lock(&self.parked)));
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.desk.is_spent()
+    }
+
+    /// Sees each message of the server's, before it is routed.
+    pub fn observe(&self, message: &Message) {
+        if message.method().is_none() {
+            self.desk.take_response(message);
+        }
     }
 
     fn offers(&self, capability: &[&str]) -> bool {
@@ -101,7 +117,8 @@ impl Bridge {
         }
     }
 
-    pub async fn serve(&self, request: Message, caller: &Caller, client: &queue::Sender) {
+    /// Returns false if the request must go to another child.
+    pub async fn serve(&self, request: Message, caller: &Caller, client: &queue::Sender) -> bool {
         let (id, method) = (&caller.id, request.method().unwrap_or_default().to_owned());
         let version = request.string(VERSION).unwrap_or_default();
         let response = match method.as_str() {
@@ -118,9 +135,13 @@ impl Bridge {
             }
             "server/discover" => self.discovery(id),
             LISTEN => self.listen(&request, caller, client).await,
-            _ => self.fly(request, caller, client).await,
+            _ => match self.fly(request, caller, client).await {
+                Some(response) => response,
+                None => return false,
+            },
         };
         client.send(self.finish(response, &method)).await;
+        true
     }
 
     fn discovery(&self, id: &Id) -> Message {

@@ -194,6 +194,26 @@ impl Endpoint {
         start.await.unwrap_or_else(|error| Err(ErrorCode::Internal.because(error).into()))
     }
 
+    /// Serves a request until it is answered, or its client hangs up.
+    async fn relay(self: Arc<Self>, mut lane: Arc<Lane>, request: Message, client: queue::Sender) {
+        loop {
+            tokio::select! {
+                biased;
+                was_served = lane.serve(request.clone(), &client) => if was_served { return },
+                () = client.closed() => break,
+            }
+            lane = match self.lane_for(&request).await {
+                Ok(other) => other,
+                Err(failure) => {
+                    return request.request_id().iter().for_each(|id| _ = client.push(failure.reply(id)));
+                }
+            };
+        }
+        if request.method() != Some(handshake::LISTEN) {
+            self.pool.replace_if_stuck(&lane).await;
+        }
+    }
+
     async fn stateless(self: Arc<Self>, headers: &HeaderMap, request: Message) -> Response {
         let Some(id) = request.request_id().cloned() else {
             // A client cancels by hanging up. Nothing says whose id a notification means.
@@ -216,17 +236,7 @@ impl Endpoint {
             Err(failure) => return failed(&failure, &id),
         };
         let ((client, mut messages), lists_tools) = (queue::new(), request.method() == Some("tools/list"));
-        let (this, listens) = (self.clone(), request.method() == Some(handshake::LISTEN));
-        tokio::spawn(async move {
-            tokio::select! {
-                biased;
-                () = lane.serve(request, &client) => return,
-                () = client.closed() => {}
-            }
-            if !listens {
-                this.pool.replace_if_stuck(&lane).await;
-            }
-        });
+        tokio::spawn(self.clone().relay(lane, request, client));
         let takes_events = headers::takes_events(headers);
         loop {
             match tokio::time::timeout(QUIET_RESPONSE, messages.recv()).await {
