@@ -67,6 +67,9 @@ wire! {
         13 => Expire { grace_ms: u32 },
         /// How much memory the cgroup that holds Tideyard has left. It is about the whole sandbox.
         14 => CgroupMemory { level: Level },
+        /// This process is an interpreter's parked copy, which gives way when memory runs short. `memory` is
+        /// the sandbox's limit, whoever enforces it.
+        15 => Parked { pid: i32, memory: Option<u64> },
     }
 }
 
