@@ -6,7 +6,7 @@ import pytest
 from e2b import InvalidArgumentException
 from e2b_code_interpreter import Sandbox
 
-from harness.client import DEFAULT_REVISION
+from harness.client import CLIENT_INFO, DEFAULT_REVISION
 from harness.code import cell
 from harness.e2b import E2bServer
 from harness.observe import PATIENCE, Sleeper, peak_memory, resident_memory
@@ -84,6 +84,26 @@ def test_message_of_as_many_values_as_are_allowed_is_served_cheaply(server):
         call = server.begin("run_command", {"command": "echo ran"}, meta={"a.test/many": values})
         assert call.data()["output"] == "ran\n"
     assert growth() < 40
+
+
+def test_requests_wait_while_earlier_replies_are_unread(host):
+    host.write("big", "x" * MIB)
+    hello = {"protocolVersion": DEFAULT_REVISION, "capabilities": {}, "clientInfo": CLIENT_INFO}
+    requests = [
+        ("initialize", hello),
+        *[("resources/read", {"uri": "tideyard://workspace/big"})] * 60,
+        ("tools/call", {"name": "write_file", "arguments": {"path": "late", "content": ""}}),
+    ]
+    process = host.spawn(host.mcp_argv())
+    for id, (method, params) in enumerate(requests):
+        message = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+        process.stdin.write(json.dumps(message).encode() + b"\n")
+    process.stdin.flush()
+    replies = [process.stdout.readline() for _ in range(10)]
+    assert not host.path("late").exists()
+    replies += [process.stdout.readline() for _ in requests[10:]]
+    assert all("result" in json.loads(reply) for reply in replies)
+    assert host.path("late").exists()
 
 
 def test_batch_has_a_limit(server):

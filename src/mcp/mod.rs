@@ -1,5 +1,6 @@
 //! The MCP server: the tool set, translated for rmcp.
 
+mod backpressure;
 mod catalogue;
 #[cfg(feature = "http")]
 pub(crate) mod http;

@@ -6,19 +6,18 @@
 use std::io;
 
 use rmcp::RoleServer;
-use rmcp::model::{ClientJsonRpcMessage, ServerJsonRpcMessage};
+use rmcp::model::{ClientJsonRpcMessage, RequestId, ServerJsonRpcMessage};
 use rmcp::transport::Transport;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 
 use super::Server;
+use super::backpressure::Backpressure;
 use crate::rpc::batch::{self, Batches, MAX_BATCH};
 use crate::rpc::framing::{INVALID_REQUEST, error_reply};
 
 const QUEUE: usize = 16;
-/// While replies of this many bytes wait for a client to read them, no more of its messages are taken.
-const MAX_UNSENT_BYTES: usize = 16 << 20;
 
 /// Takes a client's messages. Dropping every clone ends the session.
 #[derive(Clone)]
@@ -36,14 +35,15 @@ struct Outbox {
 struct Session {
     messages: mpsc::Receiver<ClientJsonRpcMessage>,
     outbox: Outbox,
-    unsent_bytes: watch::Sender<usize>,
+    backpressure: Backpressure,
 }
 
 /// Returns the way in, the messages for the client, and the session's own work.
 pub(super) fn session(server: Server) -> (Inbox, mpsc::Receiver<String>, impl Future<Output = ()>) {
     let ((messages, incoming), (lines, outgoing)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
     let outbox = Outbox { lines, batches: Batches::default() };
-    let session = Session { messages: incoming, outbox: outbox.clone(), unsent_bytes: watch::Sender::new(0) };
+    let session =
+        Session { messages: incoming, outbox: outbox.clone(), backpressure: Backpressure::default() };
     let work = async move {
         // An error here means that the client left before it had introduced itself.
         if let Ok(running) = rmcp::serve_server(server, session).await {
@@ -118,21 +118,20 @@ impl Transport<RoleServer> for Session {
         message: ServerJsonRpcMessage,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         // As text, a message that has to wait takes a fraction of the memory.
-        let text = serde_json::to_value(message).map(|message| (message["id"].clone(), message.to_string()));
-        let length = text.as_ref().map_or(0, |(_, text)| text.len());
-        let (outbox, unsent_bytes) = (self.outbox.clone(), self.unsent_bytes.clone());
-        unsent_bytes.send_modify(|bytes| *bytes += length);
+        let prepared = serde_json::to_value(message).map(|message| {
+            let (id, text) = (message["id"].clone(), message.to_string());
+            (self.backpressure.sending(text.len(), RequestId::deserialize(&id).ok()), id, text)
+        });
+        let outbox = self.outbox.clone();
         async move {
-            let (id, text) = text?;
-            let sent = outbox.settle(&id, Some(text)).await;
-            unsent_bytes.send_modify(|bytes| *bytes -= length);
-            sent
+            let (_unsent, id, text) = prepared?;
+            outbox.settle(&id, Some(text)).await
         }
     }
 
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
-        let _ = self.unsent_bytes.subscribe().wait_for(|bytes| *bytes < MAX_UNSENT_BYTES).await;
-        self.messages.recv().await
+        self.backpressure.room().await;
+        self.messages.recv().await.inspect(|message| self.backpressure.received(message))
     }
 
     async fn close(&mut self) -> io::Result<()> {
