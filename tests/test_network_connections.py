@@ -2,10 +2,12 @@
 
 import os
 import resource
+import shlex
 import socket
 
 import pytest
 
+from harness.client import warnings_of
 from harness.host import python
 from harness.lab import allow
 from harness.observe import PATIENCE, wait_until
@@ -58,6 +60,30 @@ print(honest.makefile().read())
     honest.sendall(b"answer")
     honest.close()
     assert client.communicate(timeout=PATIENCE)[0] == b"answer\n"
+
+
+@pytest.mark.requires("native")
+def test_closed_connections_to_a_server_that_accepts_none_give_way(host, lab, gateway):
+    full = lab.socket()
+    full.bind(("127.0.0.1", 7000))
+    full.listen(0)
+    lab.serve(lambda connection: connection.sendall(b"hello"), "127.0.0.1", 7001)
+    source = f"""
+import socket
+for _ in range({FLOOD}):
+    socket.create_connection(("127.0.0.1", 7000)).close()
+print(socket.create_connection(("127.0.0.1", 7001)).recv(9).decode())
+"""
+    server = host.mcp(*gateway, *allow("localhost:7000", "localhost:7001"))
+    result = server.run(shlex.join(python(source)))
+    assert result["output"] == "hello\n"
+    warnings = [warnings_of(result)]
+
+    def cut_is_reported():
+        warnings.append(warnings_of(server.run("true")))
+        return "closed ones were cut" in "".join(warnings)
+
+    wait_until(cut_is_reported, "the warning")
 
 
 def test_closed_connections_to_a_published_port_give_way(host, lab):

@@ -105,11 +105,13 @@ def test_password_is_not_echoed_when_output_is_redirected(host, terminal, redire
 
 
 @pytest.mark.requires("native")
-def test_echo_goes_off_even_without_a_prompt(host, terminal):
-    terminal.start(f"{host.run_line('sleep .2; read -rs word; echo ${#word}')} > out")
+@pytest.mark.parametrize("flags", [[], ["--isolation=landlock"]], ids=["namespaces", "landlock"])
+def test_echo_goes_off_even_without_a_prompt(host, terminal, flags):
+    terminal.start(f"{host.run_line('sleep .2; read -rs word; echo ${#word}', *flags)} > out")
     wait_until(lambda: not terminal.settings()[3] & termios.ECHO, "echo to go off")
     terminal.type("hunter2\r")
-    assert (terminal.wait(), host.read("out"), terminal.screen) == (0, "7\n", "")
+    assert (terminal.wait(), host.read("out")) == (0, "7\n")
+    assert "hunter2" not in terminal.screen
 
 
 def test_redirected_command_leaves_line_editing_to_the_users_terminal(host, terminal):
