@@ -212,6 +212,11 @@ class TestMemory:
         result = host.inside(python("held = b'x' * (1 << 30)"), *flags)
         assert (result.code, "memory_limit" in result.err) == (KILLED, True), result.err
 
+    def test_files_within_a_sandboxs_own_limit_count_too(self, host, memory):
+        result = host.mcp("--memory=2G").run(script(MEMORY_FILLERS["files in shm"]))
+        assert_killed(result, "memory_limit", "out of memory")
+        assert memory.kernel_kills() == 0
+
     def test_large_context_outlives_a_smaller_runaway(self, host, memory):
         server = host.mcp()
         value(server, "held = b'x' * (170 << 20)")

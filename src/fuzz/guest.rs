@@ -69,7 +69,7 @@ fn command() -> Request {
     Request::Spawn { spawn: Spawn::new(Program::script("true")) }
 }
 
-fn messages() -> [ToHost; 8] {
+fn messages() -> [ToHost; 10] {
     [
         ToHost::Refused { reason: "no".into() },
         ToHost::Started { pid: 2, cwd: "/w".into() },
@@ -77,6 +77,8 @@ fn messages() -> [ToHost; 8] {
         ToHost::Credit { bytes: 4 },
         ToHost::InputClosed,
         ToHost::OverMemory,
+        ToHost::TimedOut,
+        ToHost::Exhausted { shortage: wire::Shortage::Space { path: "/w".into() } },
         ToHost::Finished { outcome: Outcome::Failed { stage: Stage::Execute, errno: 2 } },
         ToHost::Closed,
     ]

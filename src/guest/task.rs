@@ -203,8 +203,11 @@ impl Task {
         self.helper
     }
 
-    /// Tells the host of a limit, once.
+    /// Tells the host of a limit, once. A command that is called exhausted keeps nothing in the background.
     pub fn tell(&mut self, limit: ToHost, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) {
+        if matches!(limit, ToHost::Exhausted { .. }) {
+            self.kill();
+        }
         // Its start comes first.
         self.read_reports(buffer, send);
         if let Some(told) = self.told.as_mut().filter(|told| !told.contains(&discriminant(&limit))) {

@@ -40,8 +40,9 @@ pub(super) fn resources(policy: &Policy, layout: &Layout, can: Capabilities) -> 
     // A shortage is named after the first path on its file system.
     resources.writable.sort_by_key(|path| *path != layout.workspace);
     resources.writable.extend(policy.allow_root.then(|| "/".into()));
-    // Under `--memory` they are a part of that limit, and a write to a full one just fails.
-    if !can.in_place && policy.limits.memory.is_none() {
+    // Their sizes are then a part of `--memory`.
+    resources.temporary_may_fill = policy.limits.memory.is_some();
+    if !can.in_place {
         resources.temporary = ["/tmp", "/dev/shm"].map(PathBuf::from).into();
     }
     resources

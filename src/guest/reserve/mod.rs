@@ -20,7 +20,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::oom::KernelKills;
 use super::sys;
 use super::tree::{Process, Tree};
-use super::wire::{FileOperation, LONGEST_PAUSE, Level, Outcome, Resources, Shortage, ToHost};
+use super::wire::{FileOperation, LONGEST_PAUSE, Level, Outcome, Resources, Shortage, ToHost, sample_time};
 use account::{Account, attribute};
 use pool::{INODE_BYTES, Pool, Record, Resource, Volume, memory_level};
 use quota::Quota;
@@ -97,8 +97,9 @@ impl Watch {
     fn add_volume(&mut self, path: &Path, is_private: bool) {
         let is_new = |volume: &Volume| self.volumes.iter().all(|known| known.device != volume.device);
         let Some(volume) = Volume::open(path, is_private).filter(is_new) else { return };
+        let has_reserve = self.resources.keeps_reserve && !(is_private && self.resources.temporary_may_fill);
         let resources = [Resource::Space, Resource::Inodes].map(|of| of(self.volumes.len()));
-        self.pools.extend(resources.into_iter().filter(|_| self.resources.keeps_reserve).map(Pool::new));
+        self.pools.extend(resources.into_iter().filter(|_| has_reserve).map(Pool::new));
         self.volumes.push(volume);
         self.accounts.values_mut().for_each(|account| account.extend(self.volumes.len(), self.pools.len()));
     }
@@ -169,7 +170,9 @@ impl Watch {
     }
 
     pub fn forget(&mut self, channel: u32) {
-        self.accounts.remove(&channel);
+        if self.accounts.remove(&channel).is_some() {
+            self.quota.iter_mut().for_each(Quota::expect_writes);
+        }
         if self.accounts.is_empty() {
             self.kernel_kills = KernelKills::default();
         }
@@ -178,14 +181,12 @@ impl Watch {
     /// What a file operation may write: all but the reserve, or half of what is left if that is more.
     pub fn allowance(&mut self) -> Allowance {
         self.sample();
+        self.quota.iter_mut().for_each(Quota::expect_writes);
         let mut limits = Vec::new();
-        for Volume { device, space, is_private, .. } in &self.volumes {
+        for (index, Volume { device, space, is_private, .. }) in self.volumes.iter().enumerate() {
+            let has_reserve = space.size > 0 && self.pools.iter().any(|pool| pool.volume() == Some(index));
             let room = space.left.saturating_sub(space.reserve()).max(space.left / 2);
-            limits.extend((self.resources.keeps_reserve && space.size > 0).then_some((
-                *device,
-                room,
-                sys::ENOSPC,
-            )));
+            limits.extend(has_reserve.then_some((*device, room, sys::ENOSPC)));
             let quota = self.quota.as_ref().filter(|it| it.has_baseline() && !is_private);
             limits.extend(quota.map(|it| (*device, it.room(), sys::EDQUOT)));
         }
@@ -233,7 +234,7 @@ impl Watch {
             }
         }
         // Inspections may take a third of a core.
-        self.next_check = Instant::now() + pause.max(2 * started.elapsed()).min(LONGEST_PAUSE);
+        self.next_check = sample_time(pause.max(2 * started.elapsed()));
         verdicts
     }
 
@@ -283,9 +284,7 @@ impl Watch {
             }
         }
         let backoff = self.woken_at.elapsed() / 100;
-        let quota =
-            self.quota.as_ref().map(|it| if it.is_stale() { it.pause() } else { it.pause().max(backoff) });
-        let mut pause = quota.unwrap_or(LONGEST_PAUSE);
+        let mut pause = self.quota.as_ref().map_or(LONGEST_PAUSE, |quota| quota.pause().max(backoff));
         for (index, pool) in self.pools.iter_mut().enumerate() {
             pool.level = match pool.resource {
                 Resource::Memory => memory_level(),
@@ -382,7 +381,9 @@ impl Watch {
 
     /// What is lost while no command runs is another program's, and costs no scan.
     fn scan_unless_idle(&mut self) {
-        if self.shared_volumes().any(|index| self.accounts.values().any(|it| it.suspicion(index).is_some())) {
+        let has_run = |index| self.accounts.values().any(|account| account.suspicion(index).is_some());
+        if self.shared_volumes().any(has_run) || self.quota.as_mut().is_some_and(|it| !it.dismiss_loss()) {
+            self.woken_at = Instant::now();
             return self.begin_scan();
         }
         self.shared_volumes().for_each(|index| self.attribute(index, Some(Tally::default())));

@@ -18,6 +18,8 @@ pub struct Quota {
     has_changed: bool,
     /// The last scan had a command killed. What that wrote meanwhile must not be put down to another.
     is_settling: bool,
+    /// A command has gone, or an upload has begun, since the last scan began.
+    has_had_work: bool,
 }
 
 impl Quota {
@@ -30,6 +32,7 @@ impl Quota {
             unscanned: 0,
             has_changed: false,
             is_settling: false,
+            has_had_work: false,
         }
     }
 
@@ -70,7 +73,21 @@ impl Quota {
         Duration::from_millis((self.room().max(self.limit / 16) / FILL_RATE).max(1))
     }
 
+    pub fn expect_writes(&mut self) {
+        self.has_had_work = true;
+    }
+
+    /// No command that is still here has run since the last scan. Returns false if one is needed all the same.
+    pub fn dismiss_loss(&mut self) -> bool {
+        let is_others = !self.has_had_work && !self.is_settling;
+        if is_others {
+            (self.unscanned, self.has_changed) = (0, false);
+        }
+        is_others
+    }
+
     pub fn begin_scan(&mut self) {
+        self.has_had_work = false;
         (self.scanning, self.has_changed) = (std::mem::take(&mut self.unscanned), false);
     }
 

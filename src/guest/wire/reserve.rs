@@ -1,6 +1,7 @@
 //! The host's reserve of memory and disk: how large it is, and how often it must be looked at.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use super::codec::{Wire, wire};
@@ -10,6 +11,15 @@ pub const FILL_RATE: u64 = 4 << 20;
 /// The longest time between two samples while commands run.
 pub const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const LARGEST_RESERVE: u64 = 2 << 30;
+
+/// When to sample next. Samples that are in no hurry fall on the same ticks, and so share a wake-up.
+pub fn sample_time(pause: Duration) -> Instant {
+    static FIRST_TICK: LazyLock<Instant> = LazyLock::new(Instant::now);
+    if pause < LONGEST_PAUSE {
+        return Instant::now() + pause;
+    }
+    *FIRST_TICK + LONGEST_PAUSE * (FIRST_TICK.elapsed().div_duration_f64(LONGEST_PAUSE) as u32 + 1)
+}
 
 wire! {
     /// What the guest watches. Paths are as commands see them.
@@ -23,6 +33,8 @@ wire! {
         read_only: Vec<PathBuf>,
         /// The sandbox's own file systems in memory.
         temporary: Vec<PathBuf>,
+        /// They have no reserve of their own, and a write to a full one just fails.
+        temporary_may_fill: bool,
         /// `--disk`, in bytes.
         disk_limit: Option<u64>,
     }
