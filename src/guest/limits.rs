@@ -3,6 +3,8 @@
 //! Mostly the kernel refuses forks past the limit, and this only finds out whom to tell. What neither
 //! that nor a cgroup enforces, this does.
 
+pub mod parked;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::time::{Duration, Instant};
@@ -90,7 +92,8 @@ impl Supervisor {
         // There cannot be more threads than there were, plus the pids handed out since.
         let at_most =
             newest.and_then(|newest| newest.checked_sub(self.counted.0)).map(|new| new + self.counted.1);
-        if self.memory.is_none() && at_most.is_some_and(|count| count + room <= limit) {
+        let memory = self.memory.or(parked::copies().early_limit());
+        if memory.is_none() && at_most.is_some_and(|count| count + room <= limit) {
             return Excess::default();
         }
         let may_be_overrun = self.counted.1 + threads.saturating_sub(when_counted) > limit;
@@ -116,7 +119,7 @@ impl Supervisor {
         {
             tree::kill(&trees[&reaper]);
         }
-        let Some(limit) = self.memory else { return excess };
+        let Some(limit) = memory else { return excess };
         // Without namespaces, those directories are the host's.
         let files: u64 =
             IN_MEMORY.iter().filter(|_| !super::is_warded()).map(|path| sys::used_bytes(path)).sum();
@@ -124,14 +127,16 @@ impl Supervisor {
         // Resident sizes are cheap to get, but count shared pages and mapped files many times over.
         let mut used = files + sum(&totals(&|it| it.resident_pages * sys::page_bytes()));
         if used > limit {
-            let shares: BTreeMap<i32, Share> =
-                trees.values().flatten().map(|it| (it.pid, share_of(it.pid))).collect();
+            let processes: Vec<Process> = trees.values().flatten().copied().collect();
+            let share = |pid| if parked::copies().is_leaving(pid) { Share::default() } else { share_of(pid) };
+            let shares: BTreeMap<i32, Share> = processes.iter().map(|it| (it.pid, share(it.pid))).collect();
             let (private, shared) =
                 shares.values().fold((0, 0), |sum, it| (sum.0 + it.private, sum.1 + it.shared));
             // Shared memory is often a file in /dev/shm, and must not be counted twice.
             used = private + shared.max(files);
             let largest = totals(&|it| shares[&it.pid].private + shares[&it.pid].shared).into_iter().max();
-            excess.memory = largest.filter(|_| used > limit).map(|(_, reaper)| reaper);
+            let is_over = used > limit && !parked::copies().give_way(&processes, used - limit);
+            excess.memory = largest.filter(|_| is_over && self.memory.is_some()).map(|(_, reaper)| reaper);
         }
         // Watching may take a tenth of a core, and no more.
         let pause = Duration::from_millis(limit.saturating_sub(used) / FILL_RATE).max(started.elapsed() * 9);
@@ -148,6 +153,7 @@ fn load() -> Option<(u64, u64)> {
 }
 
 /// A process's part of the memory that the kernel cannot simply drop, in bytes.
+#[derive(Default)]
 struct Share {
     private: u64,
     shared: u64,

@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use super::limits::parked;
 use super::side_terminal::SideTerminal;
 use super::sys::{self, POLLIN, POLLOUT};
 use super::tree::{self, Process, Pruning, Tree};
@@ -283,6 +284,7 @@ impl Task {
             ToGuest::SignalMember { pid, signal, group } if self.members().iter().any(|it| it.pid == pid) => {
                 sys::kill(if group { -pid } else { pid }, signal)
             }
+            ToGuest::Parked { pid, memory } => parked::copies().add(pid, memory),
             ToGuest::Prune { spared } => self.pruning = Some(Pruning::new(spared)),
             ToGuest::Resize { size } => {
                 self.terminal.iter().for_each(|master| sys::resize_terminal(master, size))

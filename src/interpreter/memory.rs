@@ -17,7 +17,7 @@ const MAX_UNDO_COPIES: usize = 2;
 type Outcome = Result<Option<Vec<String>>, Failure>;
 
 pub(super) enum Errand {
-    Park { tag: String, is_undo: bool, reply: oneshot::Sender<Outcome> },
+    Park { tag: String, is_undo: bool, memory: Option<u64>, reply: oneshot::Sender<Outcome> },
     Revive { sandbox: Sandbox, tag: Option<String>, reply: oneshot::Sender<Outcome> },
     Trim { unwanted: Option<String> },
 }
@@ -64,8 +64,9 @@ impl Context {
     }
 
     /// Keeps a copy of its interpreter under this tag. [`Self::trim`] must follow.
-    pub async fn park(&self, tag: &str, is_undo: bool) -> Outcome {
-        self.ask(|reply| Errand::Park { tag: tag.into(), is_undo, reply }).await
+    pub async fn park(&self, sandbox: &Sandbox, tag: &str, is_undo: bool) -> Outcome {
+        let memory = sandbox.policy().limits.memory;
+        self.ask(|reply| Errand::Park { tag: tag.into(), is_undo, memory, reply }).await
     }
 
     /// Ends its interpreter, and with a tag has that copy's fork take its place. The copy stays.
@@ -83,7 +84,9 @@ impl Worker {
     pub(super) async fn attend(&mut self, errand: Errand) {
         match errand {
             Errand::Park { reply, .. } | Errand::Revive { reply, .. } if reply.is_closed() => {}
-            Errand::Park { tag, is_undo, reply } => _ = reply.send(self.park(tag, is_undo).await),
+            Errand::Park { tag, is_undo, memory, reply } => {
+                _ = reply.send(self.park(tag, is_undo, memory).await)
+            }
             Errand::Revive { sandbox, tag: Some(tag), reply } => {
                 _ = reply.send(self.revive(&sandbox, &tag).await)
             }
@@ -102,9 +105,9 @@ impl Worker {
         }
     }
 
-    async fn park(&mut self, tag: String, is_undo: bool) -> Outcome {
+    async fn park(&mut self, tag: String, is_undo: bool, memory: Option<u64>) -> Outcome {
         let Some(kernel) = &mut self.kernel else { return Ok(None) };
-        let parked = kernel.park(&tag).await;
+        let parked = kernel.park(&tag, memory).await;
         if kernel.serving == Serving::None {
             self.retire(true);
             // It has died, so a restore has no variables to save, and must not wait for them.
@@ -123,10 +126,11 @@ impl Worker {
             format!("only its last {MAX_COPIES} checkpoints, and those of the last {MAX_UNDO_COPIES} restores, keep them")
         })?;
         let holds_it = |kernel: &Kernel| kernel.parked.iter().find(|it| it.tag == tag).cloned();
-        let killed = "its parked copy was killed, as happens when a context goes over --memory";
+        let killed = "its parked copy was killed, as the oldest are when memory runs short";
         let parked = self.kernel.iter().chain(&self.lot.ended).find_map(holds_it).ok_or(killed)?;
-        // Before the present variables are given up for it.
-        if sandbox.read_part(format!("/proc/{}/stat", parked.pid).as_ref(), 0, 1).await.is_err() {
+        // Before the present variables are given up for it. One that has given way may be another program by now.
+        let command = sandbox.read_part(format!("/proc/{}/cmdline", parked.pid).as_ref(), 0, 8192).await;
+        if !command.is_ok_and(|(words, _)| memchr::memmem::find(&words, b"'<tideyard>'").is_some()) {
             return Err(killed.into());
         }
         let had_variables = self.kernel.is_some();

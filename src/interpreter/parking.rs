@@ -84,11 +84,12 @@ impl Kernel {
         }
     }
 
-    /// Between cells.
-    pub async fn park(&mut self, tag: &str) -> Result<Parked, Failure> {
+    /// Between cells. `memory` is the sandbox's limit.
+    pub async fn park(&mut self, tag: &str, memory: Option<u64>) -> Result<Parked, Failure> {
         let request = protocol::request(&[("park", SOURCE.into()), ("tag", tag.into())]);
         let reply = self.exchange(&request, "parked", tag).await?;
         let [pid, threads, connections] = [0, 1, 2].map(|at| number(reply.get(at)).unwrap_or_default());
+        self.sender().send(&ToGuest::Parked { pid, memory });
         let losses = [(threads, "thread"), (connections, "socket or pipe end")].into_iter();
         let losses =
             losses.filter(|(count, _)| *count > 0).map(|(count, noun)| counted(count, noun)).collect();

@@ -17,6 +17,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::limits::parked;
 use super::oom::KernelKills;
 use super::sys;
 use super::tree::{Process, Tree};
@@ -220,6 +221,11 @@ impl Watch {
             let mut trees = self.inspect(reapers);
             let over_quota = finished.and_then(|scan| self.end_scan(&scan));
             for (channel, shortage) in over_quota.into_iter().chain(self.judge()) {
+                let all = || Vec::from_iter(trees.values().flatten().copied());
+                let gives_way = |command: &Vec<_>| parked::copies().give_way_to(command, &all());
+                if shortage == Shortage::Memory && trees.get(&channel).is_some_and(gives_way) {
+                    continue;
+                }
                 if let Some(account) = self.accounts.get_mut(&channel).filter(|it| !it.is_killed) {
                     account.is_killed = true;
                     verdicts.push(Verdict {

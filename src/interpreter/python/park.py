@@ -2,7 +2,7 @@
 
 The copy is a fork that sleeps. Each SIGUSR1 has it fork again, and that fork goes on serving cells
 where this one left off. The parked copy reports its exit, since the guest follows only the first
-interpreter's.
+interpreter's. SIGUSR2 has it give up its memory.
 """
 
 from __future__ import annotations
@@ -20,6 +20,17 @@ if TYPE_CHECKING:
     from typing import Any
 
 REOPENING_DROPS = os.O_CREAT | os.O_EXCL | os.O_TRUNC
+# What is left of a copy that gives way while its fork serves. It frames a reply as link.py does.
+REPORT_EXIT = """
+import os, sys
+child, *descriptors = map(int, sys.argv[1:])
+fields = [b"exited", b"%d" % child, b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]
+body = b"".join(len(it).to_bytes(4, "little") + it for it in fields)
+header = bytes.fromhex(os.environ["MARKER"]) + b"\\3" + len(body).to_bytes(2, "little")
+for descriptor in descriptors:
+    os.set_blocking(descriptor, True)
+    os.write(descriptor, header + body)
+"""
 
 
 def put_null(descriptor: int) -> None:
@@ -138,12 +149,14 @@ class Copy:
     def sleep(self) -> None:
         children: set[int] = set()
         while True:
-            number = _signal.sigwait([_signal.SIGUSR1, _signal.SIGCHLD])
+            number = _signal.sigwait([_signal.SIGUSR1, _signal.SIGUSR2, _signal.SIGCHLD])
             for child in list(children):
                 ended, status = os.waitpid(child, os.WNOHANG)
                 if ended:
                     children.remove(child)
                     self.tell("exited", str(child), str(os.waitstatus_to_exitcode(status)))
+            if number == _signal.SIGUSR2:
+                self.give_way(children)
             if number == _signal.SIGUSR1:
                 try:
                     child = os.fork()
@@ -153,6 +166,21 @@ class Copy:
                 if not child:
                     return
                 children.add(child)
+
+    def give_way(self, children: set[int]) -> None:
+        """At most one fork serves. If this fails, the copy stays, and its memory counts again."""
+        if not children:
+            os._exit(0)
+        descriptors = (self.link.stderr, self.link.stdout)
+        arguments = map(str, (max(children), *descriptors))
+        try:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, True)
+            command = [sys.executable, "-ISc", REPORT_EXIT, *arguments]
+            os.execve(sys.executable, command, {**os.environ, "MARKER": self.link.marker.hex()})
+        except OSError:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
 
     def revive(self) -> None:
         os.setsid()

@@ -52,7 +52,7 @@ impl Sandbox {
         };
         for context in &parking.contexts {
             let (name, Contexts { names, warnings }) = (&context.id, &mut parking.parked);
-            match context.park(&tag, is_undo).await {
+            match context.park(self, &tag, is_undo).await {
                 Ok(None) => {}
                 Ok(Some(losses)) => {
                     names.push(name.clone());
