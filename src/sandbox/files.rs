@@ -160,7 +160,9 @@ impl Sandbox {
         Ok((output, self.size_or_error(verb, &path, &outcome)?))
     }
 
+    /// Fails too if the workspace has been replaced, since no path into it then means what it says.
     pub(super) fn checked_path(&self, path: &Path) -> Result<PathBuf> {
+        self.require_workspace()?;
         match path.as_os_str().as_encoded_bytes() {
             [] => Err(Error::invalid("the path is empty; `.` is the workspace")),
             bytes if bytes.contains(&0) => Err(Error::invalid("a path cannot hold NUL")),

@@ -48,6 +48,19 @@ impl Sleeper {
 }
 
 #[tokio::test]
+async fn no_file_is_written_once_the_workspace_has_been_replaced() {
+    let top = tempfile::tempdir().unwrap();
+    let (project, old) = (top.path().join("project"), top.path().join("old"));
+    std::fs::create_dir(&project).unwrap();
+    let policy = Policy::builder().workspace(&project).fresh_home(true).build().unwrap();
+    let sandbox = Sandbox::launch(&policy).await.unwrap();
+    sandbox.write_file("first", "x").await.unwrap();
+    std::fs::rename(&project, &old).and_then(|()| std::fs::create_dir(&project)).unwrap();
+    assert_eq!(sandbox.write_file("second", "x").await.unwrap_err().code(), ErrorCode::SandboxNotRunning);
+    assert!(old.join("first").exists() && !old.join("second").exists());
+}
+
+#[tokio::test]
 async fn run_returns_both_streams_and_the_code() {
     let command =
         Command::shell("cat; echo $1 $WORD $PWD >&2; exit 3").arg("a b").env("WORD", "w").cwd("/tmp");
