@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::sys;
 use super::tree::{self, Process, Standstill, Tree};
-use super::wire::{FILL_RATE, LONGEST_PAUSE};
+use super::wire::{FILL_RATE, LONGEST_PAUSE, sample_time};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 /// More new threads than this between two looks may be the start of a fork bomb.
@@ -78,7 +78,6 @@ impl Supervisor {
     /// `room` is how many more processes must fit.
     pub fn check(&mut self, reapers: &[i32], room: u64) -> Excess {
         let started = Instant::now();
-        self.next_check = started + LONGEST_PAUSE;
         let (load, limit) = (load(), self.process_limit);
         let (threads, newest) = (load.map_or(0, |it| it.0), load.map(|it| it.1));
         let (when_counted, when_seen) = self.machine_threads;
@@ -87,8 +86,9 @@ impl Supervisor {
             let is_surging = threads.saturating_sub(when_seen) > SURGE;
             self.unshared_pause =
                 if is_surging { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * self.unshared_pause) };
-            self.next_check = started + self.unshared_pause;
         }
+        let longest = if super::is_warded() { self.unshared_pause } else { LONGEST_PAUSE };
+        self.next_check = sample_time(longest);
         // There cannot be more threads than there were, plus the pids handed out since.
         let at_most =
             newest.and_then(|newest| newest.checked_sub(self.counted.0)).map(|new| new + self.counted.1);
@@ -140,7 +140,7 @@ impl Supervisor {
         }
         // Watching may take a tenth of a core, and no more.
         let pause = Duration::from_millis(limit.saturating_sub(used) / FILL_RATE).max(started.elapsed() * 9);
-        self.next_check = Instant::now() + pause.clamp(SHORTEST_PAUSE, self.next_check - started);
+        self.next_check = sample_time(pause.min(longest).max(SHORTEST_PAUSE));
         excess
     }
 }

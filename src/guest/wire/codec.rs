@@ -144,6 +144,7 @@ macro_rules! wire {
     }) => {
         $(#[$meta])*
         #[derive(Clone, Debug, PartialEq, Eq)]
+        #[allow(clippy::large_enum_variant, reason = "a message is encoded or handled at once")]
         pub enum $name { $($(#[$doc])* $variant $({ $($field: $type),* })?,)* }
 
         impl Wire for $name {
