@@ -49,8 +49,6 @@ fn shorten_start_up() -> Result<(), Box<dyn Error>> {
     if env::var("CARGO_CFG_TARGET_ENV")? == "gnu" && !is_static {
         // The unwinder is linked in, as it is in the guest, so one library fewer is loaded.
         println!("cargo::rustc-link-arg-bins=-Wl,--whole-archive,-lgcc_eh,--no-whole-archive");
-        // At a fixed address, the tables of the back ends that a run never uses need no relocating.
-        println!("cargo::rustc-link-arg-bins=-no-pie");
     }
     Ok(())
 }

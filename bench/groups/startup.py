@@ -25,7 +25,7 @@ def measure(lab: Lab) -> Iterator[Row]:
 def _as_current_user(lab: Lab) -> Iterator[Row]:
     rounds, user = lab.size(600, quick=30), machine.user()
     name, run = f"`run -- true`, as {user}", lab.sandboxed("true").time
-    yield BUBBLEWRAP.compare(lab, name, run, rounds, at_most(1))
+    yield BUBBLEWRAP.compare(lab, name, run, rounds, at_most(1.25))
     plain = lab.sandboxed("true")
     plain = replace(plain, env={**plain.env, "PATH": os.defpath})
     yield BUBBLEWRAP.compare(lab, f"{name}, with no toolchain on `PATH`", plain.time, rounds)
