@@ -26,6 +26,8 @@ pub struct Warning {
 pub enum WarningKind {
     /// The sandbox has left something that the host would run or obey, such as a git hook.
     Planted,
+    /// A write in a git directory was refused, or a commit or a setting is not what the user would expect.
+    Git,
     /// A protection that sandboxes usually have is missing here.
     Isolation,
     /// A connection was denied, or has failed.
@@ -86,6 +88,7 @@ impl Notices {
         warnings.extend(overflow.into_iter().map(|(kind, count)| {
             let about = match kind {
                 WarningKind::Planted => " of what the host would run",
+                WarningKind::Git => " of git",
                 WarningKind::Isolation => " of missing protections",
                 WarningKind::Network => "; --audit-log records every denial",
                 WarningKind::Limit => " of limits",

@@ -30,7 +30,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use crate::error::Result;
+use crate::guest::wire::notify::Notify;
 use crate::guest::wire::{Account, Claim};
+use crate::host::git::{Endpoint, Opener};
 use crate::link::{Reader, Writer};
 use crate::policy::Policy;
 use crate::progress::Progress;
@@ -77,6 +79,12 @@ pub(crate) trait Backend: Send + Sync {
     /// know what takes so long.
     fn prepare(&self, _: &Policy, _: Progress) -> Option<BoxFuture<'static, Result<()>>> {
         None
+    }
+
+    /// Whether its guests can take seccomp notifications, read their callers' memory, and be handed the host's
+    /// descriptors, as the git broker needs.
+    fn has_room_for_broker<'a>(&'a self, _: &'a Policy) -> BoxFuture<'a, bool> {
+        Box::pin(async { false })
     }
 
     fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>>;
@@ -144,6 +152,7 @@ pub(crate) struct Duties {
     pub watches_memory: bool,
     pub process_slack: u32,
     pub filter: Vec<u8>,
+    pub notify: Option<Notify>,
     pub forgoes_privileges: bool,
     pub account: Option<Account>,
 }
@@ -162,6 +171,16 @@ pub(crate) trait Instance: Send + Sync {
     /// warning for each that cannot be.
     fn renew(&self) -> Result<Vec<String>> {
         Ok(Vec::new())
+    }
+
+    /// Whether [`Self::renew`] can do more than warn.
+    fn renews_guards(&self) -> bool {
+        false
+    }
+
+    /// The host's end of the socket that [`Spec::brokered`] has asked for.
+    fn take_broker_socket(&mut self) -> Option<(Endpoint, Opener)> {
+        None
     }
 
     /// Shows a host directory that will not change at the second path, a new name in [`SHARED`].

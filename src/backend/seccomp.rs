@@ -7,9 +7,12 @@
 //! The kernel compiles the filter at every launch, in a time that grows with its length. `seccompiler`
 //! makes five times as many instructions of these rules, and lets x32 calls past them.
 
+pub(super) mod notify;
 pub(super) mod unshared;
 
 use libc::{EAFNOSUPPORT, ENOSYS, EPERM, c_int, c_long};
+
+use crate::guest::wire::warden::Subject;
 
 /// Numbers that the libc crate does not have on every architecture.
 const SYS_FCHMODAT2: c_long = 452;
@@ -29,18 +32,14 @@ const FORBIDDEN: &[&[c_long]] = &[
     &[libc::SYS_syslog],
 ];
 
-/// Calls whose arguments a filter cannot read. They look absent, so programs use the older ones.
-const OPAQUE: &[c_long] = &[libc::SYS_clone3, libc::SYS_openat2, libc::SYS_io_uring_setup];
+/// Calls whose arguments a filter cannot read. They look absent, so programs use the older ones. Some have no
+/// older way than `openat2`, which is therefore left to [`notify`].
+const OPAQUE: &[c_long] = &[libc::SYS_clone3, libc::SYS_io_uring_setup];
 
-/// Calls that give a file its mode: the mode's position, and that of the open flags if there are any.
-const MODE_SETTERS: &[(c_long, u8, Option<u8>)] = &[
-    (libc::SYS_fchmod, 1, None),
-    (libc::SYS_fchmodat, 2, None),
-    (SYS_FCHMODAT2, 2, None),
+/// Calls that make a file: the mode's position, and that of the open flags if there are any.
+const MAKERS: &[(c_long, u8, Option<u8>)] = &[
     (libc::SYS_mknodat, 2, None),
     (libc::SYS_openat, 3, Some(2)),
-    #[cfg(target_arch = "x86_64")]
-    (libc::SYS_chmod, 1, None),
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_creat, 1, None),
     #[cfg(target_arch = "x86_64")]
@@ -49,14 +48,20 @@ const MODE_SETTERS: &[(c_long, u8, Option<u8>)] = &[
     (libc::SYS_open, 2, Some(1)),
 ];
 
+/// Calls that change a mode: how they name the file, and the mode's position.
+const CHMODS: &[(c_long, Subject, u8)] = &[
+    (libc::SYS_fchmod, Subject::Descriptor, 1),
+    (libc::SYS_fchmodat, Subject::Relative { flags_at: None }, 2),
+    (SYS_FCHMODAT2, Subject::Relative { flags_at: Some(3) }, 2),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_chmod, Subject::Path, 1),
+];
+
 /// What only some sandboxes are denied.
 #[derive(Clone, Copy)]
 pub(super) struct Extras {
     /// For all but those with root, whose package managers set it.
-    pub no_setuid: bool,
-    /// For root's files. Others keep the bit, since shared project directories carry it, and tools copy
-    /// a directory's mode.
-    pub no_setgid: bool,
+    pub no_set_id: bool,
     /// Where the affinity is what limits the CPUs.
     pub no_affinity: bool,
 }
@@ -85,16 +90,17 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
     let mut filter = [load(4), native_only, load(0), if_any_bit(X32, refuse(ENOSYS))].concat();
 
     // A set-id program left in the workspace would give its owner's rights to any user of the host.
-    let set_id = ((u32::from(extras.no_setuid) * libc::S_ISUID)
-        | (u32::from(extras.no_setgid) * libc::S_ISGID)) as c_int;
-    for (call, mode, flags) in MODE_SETTERS {
-        let mut test = [argument(*mode), if_any_bit(set_id, refuse(EPERM))].concat();
+    // Directories may have the setgid bit, so a `chmod` with that one is left to [`notify`] too.
+    let made = MAKERS.iter().map(|&(call, mode, flags)| (call, mode, flags, libc::S_ISUID | libc::S_ISGID));
+    let changed = CHMODS.iter().map(|&(call, _, mode)| (call, mode, None, libc::S_ISUID));
+    for (call, mode, flags, bits) in made.chain(changed).filter(|_| extras.no_set_id) {
+        let mut test = [argument(mode), if_any_bit(bits as c_int, refuse(EPERM))].concat();
         if let Some(flags) = flags {
             // The mode counts, and is initialised, only when a file is made.
-            test = [argument(*flags), if_any_bit(libc::O_CREAT | libc::O_TMPFILE & !libc::O_DIRECTORY, test)]
+            test = [argument(flags), if_any_bit(libc::O_CREAT | libc::O_TMPFILE & !libc::O_DIRECTORY, test)]
                 .concat();
         }
-        filter.extend(if_any_of([*call], unless_allowed(test)));
+        filter.extend(if_any_of([call], unless_allowed(test)));
     }
     // These type into a terminal.
     let injects =
@@ -180,6 +186,6 @@ mod tests {
 
     #[test]
     fn every_jump_fits_its_byte() {
-        assert!(compile(Extras { no_setuid: true, no_setgid: true, no_affinity: true }).len() < 256);
+        assert!(compile(Extras { no_set_id: true, no_affinity: true }).len() < 256);
     }
 }

@@ -12,6 +12,8 @@ pub(crate) struct Spec {
     /// Links of the host's that lead to some of the mounts.
     pub links: Vec<Link>,
     pub home: PathBuf,
+    /// Present if the guest is to have a git broker: whether that makes the writes in each directory.
+    pub brokered: Option<Vec<(PathBuf, bool)>>,
     /// The guest's stdin, stdout and stderr, for one command to use.
     pub lent: [Option<OwnedFd>; 3],
 }
@@ -58,6 +60,10 @@ pub(crate) enum Guard {
     /// Cannot be renamed, replaced or removed, and so neither can the way to what lies below.
     Pin,
     ReadOnly,
+    /// Read-only too, but the git broker makes some writes there.
+    Brokered,
+    /// An exception in a directory that is read-only.
+    Writable,
     HideFile,
     HideDirectory,
 }

@@ -15,7 +15,7 @@ use super::scan::Snapshot;
 use super::store::{History, Objects, Record};
 use super::tree::{self, Entry, Node};
 use super::workspace::Workspace;
-use crate::host::git::is_inert_config;
+use crate::host::git::runs_nothing;
 use crate::policy::GitMode;
 
 /// In a git directory.
@@ -137,15 +137,7 @@ fn is_inert(path: &Path, text: &[u8]) -> bool {
     if path.parent().and_then(Path::file_name).is_some_and(|it| is_among(it, CONTROL_DIRECTORIES)) {
         return false;
     }
-    let is_exec = |line: &[u8]| {
-        matches!(line.split(u8::is_ascii_whitespace).find(|it| !it.is_empty()), Some(b"exec" | b"x"))
-    };
     match path.file_name().and_then(OsStr::to_str).unwrap_or_default() {
-        "config" | "config.worktree" => is_inert_config(text),
-        "git-rebase-todo" | "todo" => !text.split(|byte| *byte == b'\n').any(is_exec),
-        // A strategy is a part of a program's name.
-        "strategy" => text.trim_ascii().iter().all(u8::is_ascii_alphanumeric),
-        "opts" => memchr::memmem::find(&text.to_ascii_lowercase(), b"strategy").is_none(),
         "commondir" => {
             text.trim_ascii_end() == b"../.." && path.iter().nth_back(2).is_some_and(|it| it == "worktrees")
         }
@@ -156,7 +148,7 @@ fn is_inert(path: &Path, text: &[u8]) -> bool {
             inner.get(1).is_some_and(|it| is_among(it.as_os_str(), NESTED))
                 && inner.iter().all(|it| matches!(it, Component::Normal(_)))
         }),
-        _ => false,
+        _ => runs_nothing(path, text),
     }
 }
 

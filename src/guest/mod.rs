@@ -5,7 +5,8 @@
 //! and no dependencies.
 //!
 //! The guest is one thread around one `poll` loop. Whatever may block, a command or a file
-//! operation, happens in a fork, so nothing that a sandbox does can stall the link.
+//! operation, happens in a fork, so nothing that a sandbox does can stall the link. A second thread
+//! does nothing but answer seccomp notifications.
 
 #![cfg_attr(tideyard_guest, no_main)]
 #![cfg_attr(not(tideyard_guest), allow(dead_code))]
@@ -14,6 +15,7 @@ mod away;
 mod command;
 mod files;
 mod limits;
+mod notify;
 mod oom;
 mod proof;
 mod reserve;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use super::away::{mirror, root};
@@ -19,7 +20,7 @@ use super::tree::{self, Tree};
 use super::wire::{
     self, CHUNK, CONTROL, MAX_HOST_FRAME, Outcome, Request, Resources, Setup, Stage, ToGuest, ToHost,
 };
-use super::{IS_LEAN, proof, sockets};
+use super::{IS_LEAN, notify, proof, sockets};
 
 /// How often orphans are killed again while some remain.
 const SWEEP_INTERVAL_MS: i32 = 5;
@@ -47,6 +48,8 @@ struct Server {
     /// Channels on which something may have changed.
     stirred: BTreeSet<u32>,
     shutting_down: bool,
+    /// A native guest's, until the set-up.
+    broker_socket: Option<UnixStream>,
     /// Commands may become root.
     has_root: bool,
     is_stopped: bool,
@@ -54,6 +57,7 @@ struct Server {
 
 /// Serves the host until it closes the stream or dies, and then kills whatever is left.
 pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
+    let broker_socket = IS_LEAN.then(sys::take_broker_socket).transpose()?;
     let oom_score = OomScore::open();
     sys::hide()?;
     if super::is_warded() {
@@ -78,6 +82,7 @@ pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
         listeners: BTreeMap::new(),
         stirred: BTreeSet::new(),
         shutting_down: false,
+        broker_socket,
         has_root: false,
         is_stopped: false,
     };
@@ -308,6 +313,9 @@ impl Server {
                 .and_then(|()| sys::hide())
                 .map_err(|error| format!("cannot set up sudo: {error}"))?;
         }
+        // After all else that confines, which its thread must inherit.
+        let (socket, has_root) = (self.broker_socket.take(), self.has_root);
+        let has_thread = setup.notify.map_or(Ok(false), |notify| notify::start(notify, socket, has_root))?;
         if super::is_warded() {
             setup
                 .env
@@ -324,7 +332,7 @@ impl Server {
             self.listeners.insert(port, listener);
         }
         let process_limit =
-            u64::from(setup.max_processes) + u64::from(wire::own_processes(setup.one_command));
+            u64::from(setup.max_processes) + u64::from(wire::own_processes(setup.one_command, has_thread));
         self.supervisor = Supervisor::new(setup.max_processes, process_limit, setup.memory);
         self.watch = Watch::new(setup.resources);
         self.defaults = Some(Defaults {

@@ -39,13 +39,10 @@ impl Tree {
         Self { children }
     }
 
-    /// Of a process with one thread and all below it. On another's machine, there are others than ours.
+    /// Of a process and all below it. On another's machine, there are others than ours.
     pub fn threads_from(&self, pid: i32) -> u64 {
-        1 + Self { children: self.children.clone() }
-            .take_descendants(pid)
-            .iter()
-            .map(|process| process.threads)
-            .sum::<u64>()
+        let below = Self { children: self.children.clone() }.take_descendants(pid);
+        find(pid).map_or(1, |own| own.threads) + below.iter().map(|process| process.threads).sum::<u64>()
     }
 
     pub fn children(&self, pid: i32) -> &[Process] {

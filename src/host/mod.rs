@@ -1,6 +1,7 @@
 //! What Tideyard reads and keeps on the host: its store, the user's toolchains and git repository.
 
 pub(crate) mod cgroup_memory;
+pub(crate) mod clients;
 pub(crate) mod confined;
 pub(crate) mod git;
 pub(crate) mod ignored;

@@ -47,6 +47,11 @@ impl Store {
         self.lease(self.checkpoints_of(owner))
     }
 
+    /// Where what a sandbox has planted in a workspace is kept.
+    pub fn quarantine(&self, owner: &Path) -> Result<Lease> {
+        self.lease(Path::new("quarantine").join(labelled(owner, &blake3::hash(owner.as_os_str().as_bytes()))))
+    }
+
     pub fn volume(&self, name: &str) -> Result<Lease> {
         self.lease(Path::new("volumes").join(name))
     }

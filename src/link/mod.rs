@@ -46,6 +46,8 @@ struct Shared {
 #[derive(Default)]
 struct State {
     slots: HashMap<u32, Slot>,
+    /// What to call when a channel's processes are gone, which can be after the host has closed it.
+    on_closed: HashMap<u32, Box<dyn FnOnce() + Send>>,
     last_channel: u32,
     unsent: Vec<u8>,
     /// How often the writer has taken `unsent`.
@@ -121,10 +123,29 @@ impl Link {
     }
 
     pub fn open(&self, request: Request) -> Result<Channel> {
+        self.open_in(&mut self.state(), request)
+    }
+
+    /// `on_closed` is called once the request has no processes, or never if the link ends first. It must not block.
+    pub fn open_until_closed(
+        &self,
+        request: Request,
+        on_closed: Box<dyn FnOnce() + Send>,
+    ) -> Result<Channel> {
         let mut state = self.state();
+        let (opened, id) = (self.open_in(&mut state, request), state.last_channel);
+        if opened.is_ok() {
+            _ = state.on_closed.insert(id, on_closed)
+        } else {
+            on_closed()
+        }
+        opened
+    }
+
+    fn open_in(&self, state: &mut State, request: Request) -> Result<Channel> {
         let id = match state.last_channel.checked_add(1) {
             Some(id) if state.ended.is_none() => id,
-            _ => return Err(not_running(&state)),
+            _ => return Err(not_running(state)),
         };
         let mut frame = Vec::new();
         wire::put_frame(id, &ToGuest::Open { request }, &mut frame);
@@ -136,7 +157,7 @@ impl Link {
         state.last_channel = id;
         state.unsent.append(&mut frame);
         self.0.wake_writer.notify_one();
-        Ok(self.register(&mut state, id))
+        Ok(self.register(state, id))
     }
 
     fn register(&self, state: &mut State, id: u32) -> Channel {
@@ -241,6 +262,11 @@ impl Link {
     fn deliver(&self, id: u32, message: ToHost) -> Option<()> {
         let mut state = self.state();
         let batch = state.batches;
+        if message == ToHost::Closed
+            && let Some(on_closed) = state.on_closed.remove(&id)
+        {
+            on_closed();
+        }
         // The host may have closed the channel while this was under way.
         let Some(slot) = state.slots.get_mut(&id) else { return Some(()) };
         match &message {

@@ -36,6 +36,7 @@ impl Sandbox {
             return self.close_or_warn().await;
         }
         self.0.link.end(CLOSED);
+        self.git_guard().iter().for_each(|it| it.finish());
         *lock(&self.0.storage) = None;
         std::mem::forget(self.clone());
     }
@@ -61,6 +62,12 @@ impl Sandbox {
         answer == Ok(Some(ToHost::Closed))
     }
 
+    pub(super) async fn finish_git_guard(&self) {
+        if let Some(guard) = self.git_guard().cloned() {
+            let _ = tokio::task::spawn_blocking(move || guard.finish()).await;
+        }
+    }
+
     /// `reason` completes "the sandbox is not running: ...".
     pub(crate) async fn end(&self, reason: &str) {
         if tokio::time::timeout(LAST_COPY_PATIENCE, self.copy_back()).await.is_err() {
@@ -72,6 +79,7 @@ impl Sandbox {
         self.0.gateway.stop();
         self.0.link.end(reason);
         self.0.instance.terminate().await;
+        self.finish_git_guard().await;
         self.0.jobs.clear();
         // Whoever else is ending it waits here too, so that none returns before the directories are gone.
         let storage = self.0.storage.clone();

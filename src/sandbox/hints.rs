@@ -7,6 +7,7 @@ use std::path::Path;
 
 use super::Sandbox;
 use crate::audit::WarningKind;
+use crate::host::clients::SETTINGS_FILES;
 use crate::host::git::{Repository, WorkTree};
 use crate::policy::paths::normalize;
 use crate::policy::units::show_size;
@@ -74,8 +75,15 @@ impl Sandbox {
                 .filter_map(|path| Some(path.strip_prefix(self.workspace()).ok()?.to_str()?.to_owned()));
             line.contains(".git") || names.any(|name| line.contains(&name))
         };
-        if CONFIG_FAILURES.iter().any(|words| output.contains(words)) || refusals().any(names_protected) {
-            hints.push(self.protection());
+        // The broker says itself what it has refused, and why.
+        let has_broker =
+            self.git_guard().is_some_and(|it| it.has_broker()) && self.policy().git == GitMode::Protect;
+        if let Some(line) =
+            refusals().find(|line| names_protected(line) || client_settings_in(line).is_some())
+        {
+            hints.extend((!(has_broker && line.contains(".git/"))).then(|| self.protection(line)));
+        } else if !has_broker && CONFIG_FAILURES.iter().any(|words| output.contains(words)) {
+            hints.push(self.protection(""));
         } else if output.contains(READ_ONLY) {
             hints.push(self.write_limit());
         }
@@ -89,8 +97,7 @@ impl Sandbox {
     pub(crate) fn hints_without_output(&self, command: &str) -> Vec<String> {
         let mentions =
             |word: &str| command.split(|it: char| it.is_whitespace() || it == '/').any(|it| it == word);
-        let writes_config = || ["remote", "config", "branch", "submodule"].into_iter().any(mentions);
-        let guarded = || (self.policy().git != GitMode::Write && writes_config()).then(|| self.protection());
+        let guarded = || (self.policy().git == GitMode::ReadOnly).then(|| self.protection(""));
         let missing = || self.missing_repository().or_else(|| self.missing_objects());
         mentions("git").then(|| missing().or_else(guarded)).flatten().into_iter().collect()
     }
@@ -116,7 +123,7 @@ impl Sandbox {
         if path == self.workspace() {
             "the workspace itself cannot be removed; remove what is in it".into()
         } else if self.protected_paths().any(|it| path.starts_with(&it) || it.starts_with(&path)) {
-            self.protection()
+            self.protection(&path.to_string_lossy())
         } else {
             self.write_limit()
         }
@@ -152,15 +159,24 @@ _ if self.0.mirror.is_some() => Some("the workspace is a copy without .git, so u
         })
     }
 
-    fn protection(&self) -> String {
+    /// `refusal` is the text that names the path.
+    fn protection(&self, refusal: &str) -> String {
+        if let Some(file) =
+            client_settings_in(refusal).filter(|_| self.policy().mode != SandboxMode::ReadOnly)
+        {
+            return format!(
+                "{file} is read-only, since an editor or an agent on the host starts the programs that it names; \
+                 change it on the host, or start Tideyard with --writable-root {file}"
+            );
+        }
         match (self.policy().mode, self.policy().git) {
             (SandboxMode::ReadOnly, _) => self.write_limit(),
             (_, GitMode::ReadOnly) => {
                 "the git repository is read-only; --git protect allows commits, and --git write everything".into()
             }
-            (_, GitMode::Protect) => "a protected path was hit: git's config and hooks, and Tideyard's own files, are \
-                                      read-only because the host runs what they say. Commits work; to change the config \
-                                      or a hook, do it on the host, or start Tideyard with --git write"
+            (_, GitMode::Protect) => "a protected path was hit: git's hooks, the settings that make it run a program, and \
+                                      Tideyard's own files are read-only, because the host runs what they say. Everyday \
+                                      git works; make this change on the host, or start Tideyard with --git write"
                 .into(),
             (_, GitMode::Write) => "a protected path was hit: Tideyard's own files cannot be changed from inside".into(),
         }
@@ -190,4 +206,8 @@ _ if self.0.mirror.is_some() => Some("the workspace is a copy without .git, so u
             ),
         }
     }
+}
+
+fn client_settings_in(text: &str) -> Option<&'static str> {
+    SETTINGS_FILES.iter().copied().filter(|name| text.contains(name)).max_by_key(|name| name.len())
 }

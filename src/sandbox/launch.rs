@@ -2,8 +2,9 @@
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use super::git_guard::{Audience, Finisher, GitGuard};
 use super::place::Place;
 use super::{GUEST_PATIENCE, Inner, Sandbox, jobs, lifetime, mirror, reserve};
 use crate::audit::{Notices, WarningKind};
@@ -39,7 +40,7 @@ impl Sandbox {
     }
 
     /// Tells the guest its variables and its duties.
-    fn occupy(place: Place) -> Result<Self> {
+    fn occupy(mut place: Place) -> Result<Self> {
         let Place { id, policy, capabilities, audit, layout, control, duties, interception, .. } = place;
         let (link, notices) = (place.link.take(), Notices::default());
         place.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
@@ -54,6 +55,13 @@ impl Sandbox {
         };
         let gateway = Gateway::start(&policy.network, interception, &link, &audit, &notices)
             .inspect_err(|_| link.end("it could not start"))?;
+        let git_guard = place.git.map(|plan| {
+            let (notices, audit, workspace) = (notices.clone(), audit.clone(), layout.host_workspace.clone());
+            let audience = Audience { notices, audit, workspace, tells_operator: !place.one_command };
+            GitGuard::start(plan, place.instance.take_broker_socket(), audience)
+        });
+        let (git_guard, orders) =
+            git_guard.transpose().inspect_err(|_| link.end("it could not start"))?.unzip();
         let setup = Setup {
             // An image's proxy settings must not beat the gateway's, though the operator's may.
             env: layout
@@ -85,6 +93,7 @@ impl Sandbox {
             host_sockets: duties.host_sockets,
             process_slack: duties.process_slack,
             filter: Blob(duties.filter),
+            notify: duties.notify,
             account: duties.account,
         };
         control.sender().send(&ToGuest::Setup { setup });
@@ -108,7 +117,7 @@ impl Sandbox {
                 .map(|it| mirror::Mirror::new(&it.real)),
             shared: Default::default(),
             writing: Default::default(),
-            git_watch: place.git_watch.map(Mutex::new),
+            git_guard: git_guard.map(Finisher),
             notices,
             audit,
             gateway,
@@ -116,6 +125,7 @@ impl Sandbox {
             storage: Arc::new(Some(place.storage).into()),
         }));
         sandbox.start_timer();
+        orders.into_iter().for_each(|it| it.follow(Arc::downgrade(&sandbox.0), sandbox.0.link.clone()));
         sandbox.0.gateway.accept_from_guest();
         policy.publish.iter().try_for_each(|it| sandbox.0.gateway.publish(*it).map(drop))?;
         Ok(sandbox)

@@ -6,6 +6,7 @@ pub(crate) mod command;
 mod ending;
 pub(crate) mod files;
 pub(crate) mod fleet;
+mod git_guard;
 mod hints;
 pub(crate) mod jobs;
 mod launch;
@@ -38,7 +39,6 @@ use crate::backend::{self, Capabilities, Instance, Isolation};
 use crate::egress::Gateway;
 use crate::error::{Error, Result};
 use crate::guest::wire::Request;
-use crate::host::git::Watch;
 use crate::link::{Channel, Link};
 use crate::policy::network::Publication;
 use crate::policy::{IsolationLevel, Policy};
@@ -75,12 +75,12 @@ struct Inner {
     shared: tokio::sync::Mutex<BTreeSet<PathBuf>>,
     /// Makes edits of one file, which read and then write it, happen one after the other.
     writing: tokio::sync::Mutex<()>,
-    git_watch: Option<Mutex<Watch>>,
     notices: Notices,
     audit: Audit,
     gateway: Gateway,
     // In this order: the processes must be gone before their directories are removed.
     instance: Box<dyn Instance>,
+    git_guard: Option<git_guard::Finisher>,
     storage: Arc<Mutex<Option<Storage>>>,
 }
 
@@ -167,17 +167,28 @@ impl Sandbox {
 
     /// Guards again the files that the host has replaced.
     fn renew_guards(&self) -> Result<()> {
-        self.0
-            .instance
-            .renew()
-            .map(|warnings| warnings.iter().for_each(|it| self.0.notices.add(WarningKind::Isolation, it)))
+        let warnings = self.0.instance.renew()?;
+        warnings.iter().for_each(|it| self.0.notices.add(WarningKind::Isolation, it));
+        self.git_guard()
+            .filter(|_| self.0.instance.renews_guards())
+            .iter()
+            .for_each(|it| it.watch.restore_guards());
+        Ok(())
+    }
+
+    fn git_guard(&self) -> Option<&git_guard::GitGuard> {
+        self.0.git_guard.as_ref().map(|it| &it.0)
     }
 
     fn open(&self, request: Request) -> Result<Channel> {
-        if self.is_running() {
-            self.renew_guards()?;
+        self.require_running()?;
+        self.renew_guards()?;
+        // Where the workspace is a copy, it is the copying back that writes on the host.
+        let guard = self.git_guard().filter(|_| self.0.capabilities.mounts_host && request.may_write());
+        match guard.map(git_guard::GitGuard::enter).transpose()? {
+            Some(release) => self.0.link.open_until_closed(request, Box::new(release)),
+            None => self.0.link.open(request),
         }
-        self.0.link.open(request)
     }
 
     /// Does for a command that takes requests what each new command gets: files that the host has

@@ -4,11 +4,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::ID_BYTES;
-use super::layout::{Layout, Storage};
+use super::layout::{GitPlan, Layout, Storage};
 use crate::audit::Audit;
 use crate::backend::{Backend, Capabilities, Duties, Instance, Interception, Launch, Launched};
 use crate::error::{ErrorCode, Result};
-use crate::host::git::Watch;
 use crate::link::{Channel, Link};
 use crate::policy::Policy;
 use crate::progress::Progress;
@@ -20,7 +19,7 @@ pub(super) struct Place {
     pub one_command: bool,
     pub audit: Audit,
     pub layout: Layout,
-    pub git_watch: Option<Watch>,
+    pub git: Option<GitPlan>,
     pub link: Idle,
     pub control: Channel,
     pub duties: Duties,
@@ -67,8 +66,10 @@ impl Place {
         let (policy, capabilities) = (Arc::new(policy.for_backend(backend)?), backend.capabilities());
         let (built, mut laid_out) = tokio::sync::oneshot::channel();
         let (one_command, for_layout) = (lent.is_some(), policy.clone());
+        let writes_host = policy.workspace.is_some() || !policy.writable_roots.is_empty();
+        let has_broker = writes_host && backend.has_room_for_broker(&policy).await;
         let spec = Box::new(move |image| {
-            let parts = Layout::build(&for_layout, image, capabilities)?;
+            let parts = Layout::build(&for_layout, image, capabilities, has_broker)?;
             let spec = parts.0.spec(lent.unwrap_or_default());
             built
                 .send(parts)
@@ -78,7 +79,7 @@ impl Place {
         let launch = Launch { policy: policy.clone(), spec, id: id.clone(), one_command, progress };
         let Launched { reader, writer, duties, instance, interception, notices } =
             backend.launch(launch).await?;
-        let (layout, storage, git_watch) =
+        let (layout, storage, git) =
             laid_out.try_recv().map_err(|error| ErrorCode::Internal.because(error))?;
         let (link, control) = Link::start(reader, writer);
         Ok(Self {
@@ -88,7 +89,7 @@ impl Place {
             one_command,
             audit,
             layout,
-            git_watch,
+            git,
             link: Idle { link, is_taken: false },
             control,
             duties,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::backend::{Access, Guard, Mount, Source};
+use crate::host::git::{Reach, Right};
 use crate::policy::paths::{self, Resolved, is_system_path};
 
 /// The path, if it lies in `from`, as it is once that has been moved.
@@ -26,6 +27,10 @@ impl View {
 
     pub fn mount(&mut self, target: &Path, source: Source) {
         self.mounts.insert(target.to_owned(), source);
+    }
+
+    pub fn unmount(&mut self, target: &Path) {
+        self.mounts.remove(target);
     }
 
     pub fn grant(&mut self, root: &Resolved, access: Access) {
@@ -53,10 +58,11 @@ impl View {
 
     /// The writable grant through which the host's file can be changed.
     pub fn writable_root(&self, real: &Path) -> Option<PathBuf> {
-        let guarded = |path: &Path| self.guards.get(path).is_some_and(|guard| *guard != Guard::Pin);
+        let guard = |path: &Path| self.guards.get(path).filter(|guard| **guard != Guard::Pin);
         match self.enclosing(real)? {
             (root, Source::Host { access: Access::Write, .. }) => {
-                (!real.ancestors().take_while(|it| it.starts_with(root)).any(guarded)).then(|| root.clone())
+                let innermost = real.ancestors().take_while(|it| it.starts_with(root)).find_map(guard);
+                innermost.is_none_or(|guard| *guard == Guard::Writable).then(|| root.clone())
             }
             _ => None,
         }
@@ -85,7 +91,7 @@ impl View {
     /// A mount point cannot be renamed, but the directory above it can, unless that is one too.
     pub fn guard(&mut self, real: &Path, guard: Guard) {
         let Some(root) = self.writable_root(real) else { return };
-        if real == root && guard == Guard::Pin {
+        if guard == Guard::Pin && (real == root || self.guards.contains_key(real)) {
             return;
         }
         for ancestor in real.ancestors().skip(1).take_while(|it| it.starts_with(&root) && *it != root) {
@@ -94,8 +100,72 @@ impl View {
         self.guards.insert(real.to_owned(), guard);
     }
 
-    pub fn drop_guards(&mut self) {
-        self.guards.clear();
+    /// Makes a git directory read-only, but for its objects, which are too many to go through the broker.
+    /// Returns what in it the broker must leave alone, since it had a guard or a mount of its own.
+    pub fn broker(&mut self, directory: &Path) -> Vec<PathBuf> {
+        let (objects, info) = (directory.join("objects"), directory.join("objects/info"));
+        let is_plain = |path: &Path| path.symlink_metadata().is_ok_and(|it| it.is_dir());
+        let opens_objects =
+            is_plain(&objects) && self.writable_root(&objects) == self.writable_root(directory);
+        let is_inside = |path: &&PathBuf| path.starts_with(directory) && *path != directory;
+        let guarded = self.guards.iter().filter(|it| *it.1 != Guard::Pin || it.0.is_symlink()).map(|it| it.0);
+        let closed = guarded.chain(self.mounts.keys()).filter(is_inside).cloned().collect();
+        // An engine would mount a pinned directory writable.
+        let mounts = &self.mounts;
+        self.guards.retain(|path, guard| {
+            let has_own_mount =
+                || path.ancestors().take_while(|it| *it != directory).any(|it| mounts.contains_key(it));
+            !(is_inside(&path) && matches!(guard, Guard::Pin | Guard::ReadOnly))
+                || path.starts_with(&objects)
+                || has_own_mount()
+        });
+        self.guard(directory, Guard::Brokered);
+        if opens_objects {
+            self.guards.insert(objects, Guard::Writable);
+            // It holds the list of alternates.
+            if is_plain(&info) {
+                self.guard(&info, Guard::Brokered);
+            }
+        }
+        closed
+    }
+
+    /// Whether the broker makes the writes in each directory, by its path inside. The innermost counts.
+    pub fn brokered(&self, workspace: &Path, inside: &Path) -> Vec<(PathBuf, bool)> {
+        let mounts = self.mounts(workspace, inside);
+        let is_brokered = |it: &Mount| matches!(it.source, Source::Guard { guard: Guard::Brokered, .. });
+        let tops: Vec<_> = mounts.iter().filter(|it| is_brokered(it)).map(|it| &it.target).collect();
+        let is_writable = |it: &Mount| {
+            matches!(
+                it.source,
+                Source::Guard { guard: Guard::Writable, .. } | Source::Host { access: Access::Write, .. }
+            )
+        };
+        let is_exception = |it: &Mount| {
+            is_writable(it)
+                && !tops.contains(&&it.target)
+                && tops.iter().any(|top| it.target.starts_with(top))
+        };
+        mounts
+            .iter()
+            .filter(|it| is_brokered(it) || is_exception(it))
+            .map(|it| (it.target.clone(), is_brokered(it)))
+            .collect()
+    }
+
+    pub fn reach(&self) -> Reach {
+        let granted = self.mounts.iter().filter_map(|(target, source)| match source {
+            Source::Host { path, .. } if path != target => None,
+            Source::Host { access: Access::Write, .. } => Some((target.clone(), Right::Write)),
+            Source::Host { .. } => Some((target.clone(), Right::Read)),
+            _ => None,
+        });
+        let guarded = self.guards.iter().filter_map(|(path, guard)| match guard {
+            Guard::Pin => None,
+            Guard::Writable => Some((path.clone(), Right::Write)),
+            _ => Some((path.clone(), Right::Guarded)),
+        });
+        Reach(granted.chain(guarded).collect())
     }
 
     /// A grant deep in the private home or /tmp needs directories above it. They are made read-only,
@@ -147,7 +217,8 @@ impl View {
     pub fn closed_below(&self, root: &Path, write: bool) -> impl Iterator<Item = &Path> {
         let guarded = self.guards.iter().filter(move |(path, guard)| match guard {
             Guard::HideFile | Guard::HideDirectory => true,
-            Guard::ReadOnly => write,
+            Guard::ReadOnly | Guard::Brokered => write,
+            Guard::Writable => false,
             Guard::Pin => write && path.is_symlink(),
         });
         let is_read_only =
@@ -171,7 +242,9 @@ impl View {
 
     /// The paths that are read-only although they lie in a writable grant.
     pub fn protected(&self) -> impl Iterator<Item = &Path> {
-        self.guards.iter().filter(|(_, guard)| **guard == Guard::ReadOnly).map(|(path, _)| path.as_path())
+        let protected =
+            self.guards.iter().filter(|(_, guard)| matches!(guard, Guard::ReadOnly | Guard::Brokered));
+        protected.map(|(path, _)| path.as_path())
     }
 }
 

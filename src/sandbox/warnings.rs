@@ -2,19 +2,16 @@
 
 use super::Sandbox;
 use crate::audit::{Warning, WarningKind};
-use crate::sync::lock;
 
 impl Sandbox {
     /// What the user should know of what has happened since the last call, such as a host that was
     /// denied, or a file planted for the host's git.
     pub async fn take_warnings(&self) -> Vec<Warning> {
         self.copy_back().await;
-        if self.0.git_watch.as_ref().is_none_or(|watch| watch.try_lock().is_ok_and(|it| it.is_current())) {
-            return self.pending_warnings();
+        if let Some(watch) = self.git_guard().map(|it| it.watch.clone()).filter(|it| !it.is_current()) {
+            // The sandbox decides how much there is to read, so keep that off the runtime's thread.
+            tokio::task::spawn_blocking(move || watch.check()).await.unwrap_or_default();
         }
-        // The sandbox decides how much there is to read, so keep that off the runtime's thread.
-        let this = self.clone();
-        tokio::task::spawn_blocking(move || this.check_repository()).await.unwrap_or_default();
         self.pending_warnings()
     }
 
@@ -24,14 +21,8 @@ impl Sandbox {
 
     /// The same, for a caller that may block.
     pub(crate) fn check_now(&self) -> Vec<String> {
-        self.check_repository();
+        self.git_guard().iter().for_each(|it| it.watch.check());
         Warning::texts(self.pending_warnings())
-    }
-
-    fn check_repository(&self) {
-        if let Some(mut watch) = self.0.git_watch.as_ref().map(lock).filter(|watch| !watch.is_current()) {
-            watch.check().iter().for_each(|warning| self.0.notices.add(WarningKind::Planted, warning));
-        }
     }
 
     fn pending_warnings(&self) -> Vec<Warning> {

@@ -83,7 +83,9 @@ pub(super) fn instructions(policy: &Policy, can: &Capabilities) -> String {
     }
     if policy.workspace.is_some() && policy.mode == SandboxMode::WorkspaceWrite && !in_place {
         text += match policy.git {
-            GitMode::Protect => " Git commits work, but git's config and hooks are read-only.",
+            GitMode::Protect => {
+                " Everyday git works, but hooks, and settings that make git run a program, cannot be added."
+            }
             GitMode::ReadOnly => " The git repository is read-only.",
             GitMode::Write => "",
         };

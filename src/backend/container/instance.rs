@@ -1,5 +1,6 @@
 //! A container of ours, and its end.
 
+use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -16,6 +17,7 @@ use crate::backend::replaced::Replaceable;
 use crate::backend::{BoxFuture, Enforcement, Instance, Source, finish_on_own_thread};
 use crate::error::{Error, Result};
 use crate::guest::wire::JANITOR;
+use crate::host::git::{Endpoint, Opener, open_directory};
 
 /// Its value is the sandbox's id.
 pub(super) const LABEL: &str = "tideyard.sandbox";
@@ -102,6 +104,7 @@ pub(super) struct Running {
     pub stage: Stage,
     pub enforced: Enforced,
     pub replaceable: Replaceable,
+    pub broker_socket: Option<UnixListener>,
 }
 
 impl Instance for Running {
@@ -114,12 +117,16 @@ impl Instance for Running {
         self.replaceable.each_replaced(|mount| {
             let effect = match mount.source {
                 Source::Tracked { .. } => "this sandbox still sees the old one",
-                _ => "it is no longer protected in this sandbox, where a change to what git runs is now reported, not refused",
+                _ => "it is no longer protected in this sandbox, where a change to what the host runs is now undone, not refused",
             };
             warnings.push(format!("the host has replaced {}, and a running container cannot mount it anew: {effect}", mount.target.display()));
             Ok(())
         })?;
         Ok(warnings)
+    }
+
+    fn take_broker_socket(&mut self) -> Option<(Endpoint, Opener)> {
+        Some((Endpoint::Listening(self.broker_socket.take()?), Box::new(open_directory)))
     }
 
     fn share<'a>(&'a self, directory: &'a Path, target: &'a Path) -> BoxFuture<'a, Result<()>> {

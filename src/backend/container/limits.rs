@@ -30,10 +30,11 @@ pub(super) struct Enforced {
 /// Such a kernel's threads and memory are in the container's cgroup too, and it would not survive
 /// reaching a limit. So there the cgroup is a backstop, and the guest enforces the limits.
 fn has_own_kernel(policy: &Policy) -> bool {
-    policy
-        .runtime
-        .as_deref()
-        .is_some_and(|name| !["runc", "crun", "youki", "nvidia"].iter().any(|plain| name.ends_with(plain)))
+    policy.runtime.as_deref().is_some_and(|name| !shares_kernel(name))
+}
+
+pub(super) fn shares_kernel(runtime: &str) -> bool {
+    ["runc", "runc.v2", "crun", "youki", "nvidia"].iter().any(|plain| runtime.ends_with(plain))
 }
 
 pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
@@ -47,7 +48,7 @@ pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
         memory_swap: memory,
         nano_cpus: limits.cpus.filter(|cpus| *cpus < cores).map(|cpus| (cpus * 1e9) as i64),
         pids_limit: Some(
-            i64::from(limits.processes) + i64::from(own_processes(one_command)) + more_processes,
+            i64::from(limits.processes) + i64::from(own_processes(one_command, true)) + more_processes,
         ),
         ..HostConfig::default()
     }

@@ -88,6 +88,8 @@ impl Kind {
         let ids = settings::ids(&engine, &policy, &spec);
         let replaceable = Replaceable::among(&spec.mounts);
         let stage = Stage::set(&spec, &program, ids, policy.allow_root)?;
+        let broker_socket = spec.brokered.as_ref().map(|_| stage.listen_for_broker()).transpose();
+        let broker_socket = broker_socket.map_err(|error| Error::io("listen for the git broker", error))?;
         let wanted = settings::container(&policy, &image, stage.binds(self)?, ids, &id, resources.clone());
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, policy.allow_root);
@@ -114,7 +116,7 @@ impl Kind {
             duties: settings::duties(&policy, &spec, &program, ids, &enforced),
             interception: Interception::default(),
             notices: stage.notices.clone(),
-            instance: Box::new(Running { container, stage, enforced, replaceable }),
+            instance: Box::new(Running { container, stage, enforced, replaceable, broker_socket }),
         })
     }
 }
@@ -144,6 +146,23 @@ impl Backend for Kind {
             let engine = Engine::connect(kind, &policy).await?;
             image::obtain(&engine, &policy, &progress).await.map(drop)
         }))
+    }
+
+    /// The container must run on our own kernel, and not on gVisor's or in Docker Desktop's machine.
+    fn has_room_for_broker<'a>(&'a self, policy: &'a Policy) -> BoxFuture<'a, bool> {
+        // Podman takes longer than a launch to say the same.
+        let docker_agrees = async || {
+            let info = Engine::connect(*self, policy).await.ok()?.api.info().await.ok()?;
+            let is_our_kernel =
+                info.kernel_version?.as_bytes() == rustix::system::uname().release().to_bytes();
+            Some(is_our_kernel && (policy.runtime.is_some() || limits::shares_kernel(&info.default_runtime?)))
+        };
+        Box::pin(async move {
+            super::native::has_room_for_broker()
+                && policy.runtime.as_deref().is_none_or(limits::shares_kernel)
+                && Program::for_policy(policy).is_ok_and(|guest| guest.is_for_our_architecture())
+                && (*self == Self::Podman || docker_agrees().await == Some(true))
+        })
     }
 
     fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {

@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, lchown};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use bollard::models::{Mount as Bind, MountType};
@@ -18,6 +19,7 @@ use crate::guest::wire::{GUEST_PATH, OWNED_LIST};
 use crate::host::store::{Scratch, Store};
 
 const OWN: &str = "/.tideyard";
+pub(super) const BROKER_SOCKET: &str = "/.tideyard/git-broker";
 
 /// One sandbox's scratch directory, and the binds for its container.
 pub(super) struct Stage {
@@ -99,6 +101,15 @@ impl Stage {
         Ok(())
     }
 
+    /// The socket at [`BROKER_SOCKET`]. Only the container can reach it, since the scratch directory is private.
+    pub fn listen_for_broker(&self) -> io::Result<UnixListener> {
+        // The whole path may be too long for a socket's address.
+        let (path, directory) = (self.own(BROKER_SOCKET), fs::File::open(self.own(OWN))?);
+        let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+        let listener = UnixListener::bind(short.join(path.file_name().unwrap_or_default()))?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o666)).map(|()| listener)
+    }
+
     /// A guest that this machine can run.
     pub fn hosts_guest(&self) -> PathBuf {
         self.scratch.path.join("guest")
@@ -122,11 +133,11 @@ impl Stage {
             // An engine would follow the link, and mount what it leads to.
             Source::Guard { path, .. } if path.is_symlink() => {
                 let link = target.display();
-                self.notices.push(format!("{link} is a link, which a container cannot hold in place; a change to what git runs is reported, not refused"));
+                self.notices.push(format!("{link} is a link, which a container cannot hold in place; a change to what git runs is undone, not refused"));
                 return Ok(());
             }
-            Source::Guard { path, guard: Guard::Pin } => (path, true, false),
-            Source::Guard { path, guard: Guard::ReadOnly } => (path, false, false),
+            Source::Guard { path, guard: Guard::Pin | Guard::Writable } => (path, true, false),
+            Source::Guard { path, guard: Guard::ReadOnly | Guard::Brokered } => (path, false, false),
             Source::Guard { guard: Guard::HideFile, .. } => {
                 make_file(&new, b"", 0).map(|()| (&new, false, false))?
             }

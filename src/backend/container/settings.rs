@@ -8,9 +8,11 @@ use super::engine::Engine;
 use super::image::Image;
 use super::instance::LABEL;
 use super::limits::Enforced;
+use super::mounts::BROKER_SOCKET;
 use crate::backend::guest_program::Program;
 use crate::backend::tmpfs::TmpfsSize;
 use crate::backend::{Access, Duties, Mount, RESERVED_ID, Source, Spec, account_entries, seccomp};
+use crate::guest::wire::notify::BrokerSetup;
 use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
 use crate::policy::Policy;
 
@@ -111,24 +113,28 @@ pub(super) fn duties(
         Claim::NoNewPrivileges,
         Claim::LoopbackOnly,
     ];
-    let mut filter = Vec::new();
+    let (mut filter, mut notify) = (Vec::new(), None);
+    let broker = spec
+        .brokered
+        .clone()
+        .map(|directories| BrokerSetup { address: Some(BROKER_SOCKET.into()), directories });
+    let mut sockets = Vec::from_iter(broker.as_ref().and_then(|it| it.address.clone()));
     if guest.is_for_our_architecture() {
-        let no_setuid = !policy.allow_root;
-        filter = seccomp::encode(&seccomp::compile(seccomp::Extras {
-            no_setuid,
-            no_setgid: no_setuid && gid == 0,
-            no_affinity: false,
-        }));
+        let no_set_id = !policy.allow_root;
+        filter = seccomp::encode(&seccomp::compile(seccomp::Extras { no_set_id, no_affinity: false }));
+        notify = seccomp::notify::compile(no_set_id, broker);
         claims.push(Claim::SyscallFilter);
     }
     let is_writable_file =
         |it: &&Mount| matches!(it.source, Source::Host { is_directory: false, access: Access::Write, .. });
     let entries = account_entries(uid, gid, &spec.home).map(|(path, line)| (path.into(), line));
+    sockets.extend(spec.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()));
     Duties {
         claims,
         filter,
+        notify,
         forgoes_privileges: true,
-        host_sockets: Some(spec.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()).collect()),
+        host_sockets: Some(sockets),
         watches_memory: !enforced.memory,
         process_slack: enforced.process_slack(),
         account: policy.allow_root.then(|| Account { uid, gid, entries: entries.into() }),

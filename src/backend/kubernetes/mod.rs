@@ -113,7 +113,7 @@ fn duties(policy: &Policy, guest: &Program) -> Duties {
     let mut duties = remote::duties(policy);
     duties.claims.push(Claim::Capabilities { at_most: 0 });
     if guest.is_for_our_architecture() {
-        let extras = seccomp::Extras { no_setuid: true, no_setgid: false, no_affinity: false };
+        let extras = seccomp::Extras { no_set_id: true, no_affinity: false };
         duties.filter = seccomp::encode(&seccomp::compile(extras));
         duties.claims.push(Claim::SyscallFilter);
     }

@@ -105,7 +105,7 @@ impl<'a> Executor<'a> {
             Step::Seccomp(filter) => sys::load_filter(filter),
             Step::Execute => {
                 let next = || self.supplied();
-                let descriptors = [next()?, next()?, next()?, next()?];
+                let descriptors = [next()?, next()?, next()?, next()?, next()?];
                 let program = next()?;
                 // Their numbers may be among those that the guest gets.
                 (self.root, self.parent) = (None, None);

@@ -1,23 +1,25 @@
 //! A running native sandbox.
 
 use std::os::fd::{AsFd, OwnedFd};
-
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::cgroup::Cgroup;
 use super::identity::Identity;
-use super::step::Step;
+use super::step::{Ownership, Step};
 use super::{launch, plan};
 use crate::backend::replaced::Replaceable;
 use crate::backend::{BoxFuture, Enforcement, Instance};
 use crate::error::Result;
+use crate::host::git::{Endpoint, Opener, open_directory};
 
 pub(super) struct Running {
     pub pidfd: Arc<OwnedFd>,
     pub identity: Identity,
     pub renewals: Replaceable,
+    pub broker_socket: Option<UnixStream>,
     /// With the kills for memory that were reported.
     pub cgroup: Option<(Cgroup, AtomicU64)>,
 }
@@ -61,6 +63,20 @@ impl Instance for Running {
             }
         })?;
         Ok(Vec::new())
+    }
+
+    fn renews_guards(&self) -> bool {
+        true
+    }
+
+    fn take_broker_socket(&mut self) -> Option<(Endpoint, Opener)> {
+        let identity = self.identity;
+        let open = move |directory: &Path| match identity.leaves_root {
+            true => launch::clone_tree(&plan::c_path(directory), Ownership::Owner, plan::WRITABLE, &identity)
+                .map_err(|error| std::io::Error::other(crate::Error::from(error))),
+            false => open_directory(directory),
+        };
+        Some((Endpoint::Connected(self.broker_socket.take()?), Box::new(open)))
     }
 
     fn share<'a>(&'a self, directory: &'a Path, target: &'a Path) -> BoxFuture<'a, Result<()>> {

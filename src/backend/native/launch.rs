@@ -108,7 +108,7 @@ pub(super) fn kill_and_collect(pidfd: BorrowedFd<'_>) {
         rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::PidFd(pidfd), WaitIdOptions::EXITED));
 }
 
-fn clone_tree(
+pub(super) fn clone_tree(
     source: &CStr,
     ownership: Ownership,
     flags: u64,

@@ -14,6 +14,7 @@ mod instance;
 mod landlock;
 mod launch;
 mod limits;
+mod listener;
 mod netlink;
 mod plan;
 mod redirect;
@@ -31,22 +32,26 @@ use std::os::unix::net::UnixStream;
 use rustix::fs::Mode;
 
 use super::replaced::Replaceable;
+use super::seccomp::notify;
 use super::{
     Backend, BoxFuture, Capabilities, Duties, Interception, Isolation, Launch, Launched, Source, Spec,
 };
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Claim;
-use crate::policy::IsolationLevel;
+use crate::guest::wire::notify::BrokerSetup;
+use crate::policy::{IsolationLevel, Policy};
 pub(crate) use bare::Bare;
 use failure::SetupError;
 use identity::Identity;
 use instance::Running;
+#[cfg(feature = "containers")]
+pub(super) use listener::has_room_for_broker;
 pub(crate) use report::{apparmor_profile, host_findings};
 use step::Step;
 pub(crate) use sys::{prepare_process, release_memory};
 use system::System;
 
-type Started = (Running, UnixStream, Interception);
+type Started = (Running, UnixStream, Interception, Option<BrokerSetup>);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Native {
@@ -84,40 +89,57 @@ impl Native {
         let mut first = plan::opening();
         (self.sabotage)(&mut first);
 
-        let (pidfd, sockets, (link, renewals, identity)) = launch::run(&first, plan::CLONED, |child| {
-            child.run_beside_us(own_cores);
-            let identity = Identity::choose(policy.workspace.as_ref().map(|it| it.real.as_path()));
-            identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
-            cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
-            let (planner, mut second) = plan::Planner::begin(&policy, identity, &System::inspect(&identity));
-            (self.sabotage)(&mut second);
-            child.go_on(second, &identity)?;
+        let (pidfd, sockets, (link, renewals, identity, broker)) =
+            launch::run(&first, plan::CLONED, |child| {
+                child.run_beside_us(own_cores);
+                let identity = Identity::choose(policy.workspace.as_ref().map(|it| it.real.as_path()));
+                identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
+                cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
+                let (planner, mut second) =
+                    plan::Planner::begin(&policy, identity, &System::inspect(&identity));
+                (self.sabotage)(&mut second);
+                child.go_on(second, &identity)?;
 
-            let spec = spec(None)?;
-            if identity.leaves_root {
-                hand_over(&spec, &identity)?;
-            }
-            let renewals = Replaceable::among(&spec.mounts);
-            let mut rest =
-                planner.finish(&spec, landlock_abi, cores, &|path| path.symlink_metadata().is_ok());
-            (self.sabotage)(&mut rest);
-            child.go_on(rest, &identity)?;
+                let spec = spec(None)?;
+                if identity.leaves_root {
+                    hand_over(&spec, &identity)?;
+                }
+                let renewals = Replaceable::among(&spec.mounts);
+                let mut rest =
+                    planner.finish(&spec, landlock_abi, cores, &|path| path.symlink_metadata().is_ok());
+                (self.sabotage)(&mut rest);
+                child.go_on(rest, &identity)?;
 
-            let (ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
-            let null =
-                File::options().read(true).write(true).open("/dev/null").map_err(SetupError::Descriptors)?;
-            let standard = spec.lent.iter().map(|lent| lent.as_ref().map_or(null.as_fd(), OwnedFd::as_fd));
-            standard.chain([theirs.as_fd()]).try_for_each(|fd| child.supply(fd))?;
-            child.supply(image::guest().map_err(SetupError::GuestImage)?)?;
-            Ok((ours, renewals, identity))
-        })?;
+                let (ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
+                let null = File::options()
+                    .read(true)
+                    .write(true)
+                    .open("/dev/null")
+                    .map_err(SetupError::Descriptors)?;
+                let standard =
+                    spec.lent.iter().map(|lent| lent.as_ref().map_or(null.as_fd(), OwnedFd::as_fd));
+                let pair = spec.brokered.as_ref().map(|_| UnixStream::pair()).transpose();
+                let (broker, to_broker) = pair.map_err(SetupError::Descriptors)?.unzip();
+                let to_broker = to_broker.as_ref().map_or(null.as_fd(), UnixStream::as_fd);
+                standard.chain([theirs.as_fd(), to_broker]).try_for_each(|fd| child.supply(fd))?;
+                child.supply(image::guest().map_err(SetupError::GuestImage)?)?;
+                Ok((ours, renewals, identity, broker.zip(spec.brokered.clone())))
+            })?;
+        let (broker_socket, directories) = broker.unzip();
         let mut sockets = sockets.into_iter();
         let interception =
             Interception { queries: sockets.next(), connections: sockets.next(), ..Interception::default() };
         Ok((
-            Running { pidfd: pidfd.into(), identity, renewals, cgroup: cgroup.map(|it| (it, 0.into())) },
+            Running {
+                pidfd: pidfd.into(),
+                identity,
+                renewals,
+                broker_socket,
+                cgroup: cgroup.map(|it| (it, 0.into())),
+            },
             link,
             interception,
+            directories.map(|directories| BrokerSetup { address: None, directories }),
         ))
     }
 }
@@ -147,12 +169,16 @@ impl Backend for Native {
         }
     }
 
+    fn has_room_for_broker<'a>(&'a self, _: &'a Policy) -> BoxFuture<'a, bool> {
+        Box::pin(async { listener::has_room_for_broker() })
+    }
+
     fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
         let this = *self;
         Box::pin(async move {
             let abi = this.landlock_abi()?;
             let watches_memory = launch.policy.limits.memory.is_some() && !limits::in_cgroup().0;
-            let (running, stream, interception) = match launch.one_command {
+            let (running, stream, interception, broker) = match launch.one_command {
                 true => this.start(launch, abi)?,
                 false => tokio::task::spawn_blocking(move || this.start(launch, abi))
                     .await
@@ -171,7 +197,12 @@ impl Backend for Native {
             Ok(Launched {
                 reader: Box::new(reader),
                 writer: Box::new(writer),
-                duties: Duties { claims, watches_memory, ..Duties::default() },
+                duties: Duties {
+                    claims,
+                    watches_memory,
+                    notify: notify::compile(true, broker),
+                    ..Duties::default()
+                },
                 instance: Box::new(running),
                 interception,
                 notices: abi.and_then(report::rename_gap).into_iter().collect(),

@@ -32,7 +32,7 @@ const UNREADABLE_FILE: &str = "/.tideyard/hidden";
 const EMPTY_FILE: &str = "/.tideyard/empty";
 const EMPTY_DIRECTORY: &str = "/.tideyard/nothing";
 
-const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
+pub(super) const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
 /// Read-only stops `chmod` on a device, not writing to it.
 const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
@@ -136,16 +136,12 @@ impl Planner {
             .filter(|(path, _)| exists(Path::new(path)))
             .map(|(path, text)| (*path, Item::File(text)));
         self.place_all(files, &spec.mounts, &spec.links, exists);
-        let Self { identity, mut steps, mut rules, sealed, .. } = self;
+        let Self { mut steps, mut rules, sealed, .. } = self;
         steps.extend(sealed.into_iter().chain([c"/".into()]).map(Step::Seal));
         steps.push(Step::PivotRoot);
         rules.extend([(c"/".into(), Rights::List), (c"/dev".into(), Rights::WriteDevices)]);
         steps.extend(landlock_abi.map(|abi| Step::Landlock { abi, rules }));
-        let filter = seccomp::compile(seccomp::Extras {
-            no_setuid: true,
-            no_setgid: identity.leaves_root,
-            no_affinity: cores.is_limit,
-        });
+        let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity: cores.is_limit });
         steps.extend([Step::BindToCores(cores.set.into()), Step::Seccomp(filter), Step::Execute]);
         steps
     }
@@ -281,7 +277,10 @@ pub(super) fn renewable(
         Source::Tracked { path } if exists(path) => (on_host(path, Ownership::Owner, supplied), READ_ONLY),
         Source::Tracked { .. } => (inside(Path::new(EMPTY_FILE)), READ_ONLY),
         Source::Guard { guard: Guard::Pin, .. } => (inside(target), WRITABLE),
-        Source::Guard { guard: Guard::ReadOnly, .. } => (inside(target), READ_ONLY),
+        Source::Guard { guard: Guard::ReadOnly | Guard::Brokered, .. } => (inside(target), READ_ONLY),
+        Source::Guard { guard: Guard::Writable, path } => {
+            (on_host(path, Ownership::Owner, supplied), WRITABLE)
+        }
         Source::Guard { guard: Guard::HideFile, .. } => (inside(Path::new(UNREADABLE_FILE)), READ_ONLY),
         Source::Guard { guard: Guard::HideDirectory, .. } => (inside(Path::new(EMPTY_DIRECTORY)), READ_ONLY),
         _ => return None,

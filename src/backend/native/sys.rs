@@ -14,8 +14,8 @@ use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 
 const STACK_BYTES: usize = 256 << 10;
-/// The guest's stdin, stdout, stderr and link.
-pub(super) const GUEST_DESCRIPTORS: usize = 4;
+/// The guest's stdin, stdout, stderr, link and socket to the git broker.
+pub(super) const GUEST_DESCRIPTORS: usize = 5;
 
 /// # Safety
 ///
@@ -155,7 +155,7 @@ impl Child {
     }
 }
 
-/// In a child: executes `program` with `descriptors` as 0, 1, 2 and 3, and no variables.
+/// In a child: executes `program` with `descriptors` from 0 up, and no variables.
 pub(super) fn execute(
     program: OwnedFd,
     name: &CStr,
@@ -249,6 +249,20 @@ pub(super) fn load_filter(filter: &[crate::backend::seccomp::Instruction]) -> Re
     // SAFETY: the instructions have the kernel's layout, and it copies them without writing.
     unsafe { syscall(libc::SYS_seccomp, [libc::SECCOMP_SET_MODE_FILTER as usize, 0, address(&program)]) }
         .map(drop)
+}
+
+/// Loads a filter that allows everything into the calling thread, to see whether it can have a listener.
+pub(super) fn try_listener() -> Result<OwnedFd> {
+    let mut allow =
+        libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
+    let program = libc::sock_fprog { len: 1, filter: &raw mut allow };
+    let arguments = [
+        libc::SECCOMP_SET_MODE_FILTER as usize,
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as usize,
+        address(&program),
+    ];
+    // SAFETY: the instruction outlives the call, and the descriptor that comes back is new.
+    unsafe { syscall(libc::SYS_seccomp, arguments).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
 }
 
 /// Empties the bounding set. The other sets are emptied by executing a program under a non-zero uid.

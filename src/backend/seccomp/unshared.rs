@@ -48,6 +48,7 @@ fn referred(covered: Covered) -> Vec<(c_long, Call)> {
     let relative = |flags_at| Subject::Relative { flags_at };
     let mut calls = vec![
         (libc::SYS_kill, Call::Signal),
+        (libc::SYS_openat2, Call::Openat2),
         (libc::SYS_setpriority, Call::Priority { one_process: 0 }),
         (libc::SYS_ioprio_set, Call::Priority { one_process: 1 }),
         (libc::SYS_fchmod, file(Subject::Descriptor, Change::Mode, 1)),

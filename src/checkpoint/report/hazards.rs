@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{Access, Change, Node};
-use crate::host::git::{Repository, UserConfig, Watch};
+use crate::host::git::{Survey, UserConfig, WorkTree};
 use crate::policy::paths::{self, Untrusted};
 
 /// Wherever they are in the workspace, with all that is below them.
@@ -31,11 +31,12 @@ pub(crate) struct Hazards(BTreeSet<PathBuf>);
 impl Hazards {
     pub fn of(access: &Access) -> Self {
         let (root, untrusted) = (&access.root, Untrusted(vec![access.root.clone()]));
-        let Some(home) = paths::home().filter(|_| !access.is_scratch) else { return Self::default() };
-        let directory = Repository::locate(root, &untrusted).directory(root);
-        let (_, loaded) = Watch::start(root, UserConfig::read(&home, directory.as_deref()), untrusted);
+        if access.is_scratch {
+            return Self::default();
+        }
+        let loaded = Survey::of([root.as_path()], &UserConfig::read(&WorkTree::at(root)), &untrusted);
         let spellings =
-            loaded.iter().flat_map(|it| [Some(paths::normalize(it)), it.canonicalize().ok()]).flatten();
+            loaded.paths().flat_map(|it| [Some(paths::normalize(it)), it.canonicalize().ok()]).flatten();
         let inside = spellings.filter_map(|path| Some(path.strip_prefix(root).ok()?.to_owned()));
         Self(inside.filter(|path| path.parent().is_some()).collect())
     }

@@ -48,6 +48,10 @@ pub fn start(operation: FileOperation, allowance: Allowance) -> io::Result<Task>
     let input = File::from(task.pipe_input()?);
     let output = File::from(task.pipe_output(Stream::Stdout)?);
     task.fork(vec![input.as_raw_fd(), output.as_raw_fd()], |mut reporter| {
+        if operation.written_path().is_some_and(|path| path.iter().any(|name| name == ".git")) {
+            // The git broker makes such writes, and for that our arguments must be readable.
+            let _ = sys::set_dumpable(true);
+        }
         reporter.finish(match perform(operation, &allowance, input, output) {
             Ok(size) => Outcome::Done { size },
             Err(Failure::Io(error)) => Outcome::failed(Stage::FileOperation, &error),

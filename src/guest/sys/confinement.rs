@@ -91,12 +91,13 @@ pub fn landlock_enforce(ruleset: &OwnedFd) -> io::Result<()> {
 
 /// Keeps commands, which share our uid, from tracing us or opening our descriptors. Forks inherit it.
 pub fn hide() -> io::Result<()> {
-    const PR_SET_DUMPABLE: c_int = 4;
     const PR_SET_NAME: c_int = 15;
-    // SAFETY: the name is a C string that outlives the call; the other argument is a number.
-    check(unsafe {
-        c::prctl(PR_SET_NAME, c"tideyard-guest".as_ptr());
-        c::prctl(PR_SET_DUMPABLE, 0 as c_ulong)
-    })
-    .map(drop)
+    // SAFETY: the name is a C string that outlives the call.
+    unsafe { c::prctl(PR_SET_NAME, c"tideyard-guest".as_ptr()) };
+    set_dumpable(false)
+}
+
+pub fn set_dumpable(is_dumpable: bool) -> io::Result<()> {
+    const PR_SET_DUMPABLE: c_int = 4;
+    control(PR_SET_DUMPABLE, is_dumpable.into(), 0).map(drop)
 }

@@ -18,7 +18,8 @@ const RLIMIT_NOFILE: c_int = 7;
 ///
 /// `body` may use no other descriptor. The parent's copy of it is dropped.
 pub fn fork(mut keep: Vec<RawFd>, body: impl FnOnce()) -> io::Result<i32> {
-    // SAFETY: the guest has one thread, so no lock is held across the fork.
+    // SAFETY: the guest's other threads take no lock but the allocator's, which the C library holds across
+    // the fork.
     let pid = check(unsafe { c::fork() })?;
     if pid > 0 {
         return Ok(pid);

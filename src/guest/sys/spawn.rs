@@ -33,7 +33,7 @@ struct Attempt<'a> {
 
 impl Execution<'_> {
     /// Returns its pid, once it has been executed. Like [`super::fork`], it is for the guest and its helpers,
-    /// which have one thread and, since [`super::child_events`], no signal handler.
+    /// which have, since [`super::child_events`], no signal handler.
     pub fn start(&self) -> io::Result<u32> {
         const CLONE_VM: c_int = 0x100;
         const CLONE_VFORK: c_int = 0x4000;
@@ -50,7 +50,7 @@ impl Execution<'_> {
             Attempt { execution: self, argv: list(self.argv), env: list(self.env), failure: None };
         let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
         let (top, flags) = (stack.as_mut_ptr_range().end.cast(), CLONE_VM | CLONE_VFORK | SIGCHLD);
-        // SAFETY: our one thread stands still until the child has executed or ended. The child only makes
+        // SAFETY: this thread stands still until the child has executed or ended. The child only makes
         // system calls, and there is no signal handler that could run in it.
         let pid = check(unsafe { c::clone(enter, top, flags, (&raw mut attempt).cast()) })?;
         let Some(failure) = attempt.failure else { return Ok(pid as u32) };

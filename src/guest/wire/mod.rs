@@ -11,6 +11,7 @@ mod files;
 mod framing;
 mod invocation;
 pub mod listing;
+pub mod notify;
 mod reserve;
 pub mod session;
 pub mod warden;
@@ -124,6 +125,7 @@ wire! {
         process_slack: u32,
         /// A seccomp filter for the guest to load, or nothing.
         filter: Blob,
+        notify: Option<notify::Notify>,
         /// The guest sets no-new-privileges itself, so that the image's `sudo` does not work.
         forgoes_privileges: bool,
         /// Closes the host's Unix sockets but for these, where the kernel can.
@@ -296,7 +298,32 @@ impl Outcome {
     }
 }
 
-/// The guest, and a reaper if there is one, count towards a limit of the kernel's too.
-pub fn own_processes(one_command: bool) -> u32 {
-    if one_command { 1 } else { 2 }
+impl Request {
+    /// Whether it can change files.
+    pub fn may_write(&self) -> bool {
+        match self {
+            Self::Spawn { .. } => true,
+            Self::File { operation } => operation.written_path().is_some(),
+            _ => false,
+        }
+    }
+}
+
+impl FileOperation {
+    pub fn written_path(&self) -> Option<&PathBuf> {
+        match self {
+            Self::Write { path }
+            | Self::MakeDirectory { path, .. }
+            | Self::Remove { path, .. }
+            | Self::Unpack { path }
+            | Self::Save { path, .. }
+            | Self::Move { to: path, .. } => Some(path),
+            _ => None,
+        }
+    }
+}
+
+/// The guest, its thread for notifications and a reaper count towards a limit of the kernel's too.
+pub fn own_processes(one_command: bool, has_thread: bool) -> u32 {
+    1 + u32::from(!one_command) + u32::from(has_thread)
 }

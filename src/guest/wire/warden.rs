@@ -45,6 +45,7 @@ wire! {
         3 => TerminalPeer,
         /// `at` is the first of the arguments that describe the change.
         4 => File { subject: Subject, change: Change, at: u8 },
+        5 => Openat2,
     }
 }
 

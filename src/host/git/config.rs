@@ -1,71 +1,89 @@
-//! Reads git's config files.
+//! Reads and edits one of git's config files.
+//!
+//! The parser is our own and follows git's to the byte: were a library to read some spelling otherwise,
+//! a sandbox could hide a setting in it. A test compares the two.
 
-use std::env;
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gix_config::file::{Metadata, includes, init};
-use gix_config::path::interpolate;
+use crate::host::read_bounded;
+use crate::policy::paths;
 
-use crate::host::{directory_from, read_bounded};
-use crate::policy::paths::{self, Untrusted};
-
-const MAX_CONFIG_BYTES: u64 = 4 << 20;
+pub(super) const MAX_BYTES: u64 = 4 << 20;
 /// Of all keys together. Each repeats its section's name, so they can be far longer than their file.
 const MAX_KEY_BYTES: usize = 16 << 20;
 
-/// The user's settings that decide what a commit looks like.
-const CARRIED_KEYS: &[&str] = &[
-    "user.name",
-    "user.email",
-    "author.name",
-    "author.email",
-    "committer.name",
-    "committer.email",
-    "init.defaultbranch",
-    "core.autocrlf",
-    "core.eol",
-    "pull.rebase",
-];
-
 /// One setting. The section and the name in its key are in lower case.
+#[derive(Clone, Debug)]
 pub(super) struct Setting {
     pub key: String,
     pub value: Vec<u8>,
+    /// Where it stands in its file, from its name to the end of its line.
+    pub span: Range<usize>,
+}
+
+impl Setting {
+    pub fn section(&self) -> &str {
+        self.key.split('.').next().unwrap_or_default()
+    }
+
+    pub fn subsection(&self) -> Option<&str> {
+        Some(self.key.split_once('.')?.1.rsplit_once('.')?.0)
+    }
+
+    pub fn name(&self) -> &str {
+        self.key.rsplit('.').next().unwrap_or_default()
+    }
+
+    pub fn path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.value))
+    }
+}
+
+impl PartialEq for Setting {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.key, &self.value) == (&other.key, &other.value)
+    }
 }
 
 /// The settings of one file, without those that it includes.
 #[derive(Default)]
 pub(super) struct File {
     pub settings: Vec<Setting>,
-    /// The file exists, but not all that it says is known.
-    pub unreadable: bool,
 }
 
 impl File {
+    /// A file that is missing, or that git would refuse, has no settings.
     pub fn read(path: &Path) -> Self {
-        match parse(path) {
-            Some(parsed) => Self::from_parsed(&parsed),
-            None => Self { settings: Vec::new(), unreadable: path.exists() },
-        }
+        read_bounded(path, MAX_BYTES).and_then(|text| Self::parse(&text)).unwrap_or_default()
     }
 
-    fn from_parsed(parsed: &gix_config::File) -> Self {
-        let (mut settings, mut key_bytes) = (Vec::new(), 0);
-        for section in parsed.sections() {
-            let mut prefix = section.header().name().to_string().to_lowercase();
-            prefix.extend(section.header().subsection_name().map(|name| format!(".{name}")));
-            for (name, value) in section.body() {
-                let key = format!("{prefix}.{}", name.to_lowercase());
-                key_bytes += key.len();
-                if key_bytes > MAX_KEY_BYTES {
-                    return Self { settings, unreadable: true };
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        // Git would end a key or a value there.
+        if text.contains(&0) {
+            return None;
+        }
+        let mut parser = Parser { text, at: if text.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 } };
+        let (mut settings, mut prefix, mut key_bytes) = (Vec::new(), String::new(), 0);
+        while parser.at < text.len() {
+            let start = parser.at;
+            match parser.next() {
+                byte if is_space(byte) => {}
+                b'#' | b';' => while parser.next() != b'\n' {},
+                b'[' => prefix = parser.section()? + ".",
+                first if first.is_ascii_alphabetic() => {
+                    let (name, value) = parser.setting(first)?;
+                    let key = format!("{prefix}{name}");
+                    key_bytes += key.len();
+                    (key_bytes <= MAX_KEY_BYTES).then_some(())?;
+                    settings.push(Setting { key, value, span: start..parser.at });
                 }
-                settings.push(Setting { key, value: value.into() });
+                _ => return None,
             }
         }
-        Self { settings, unreadable: false }
+        Some(Self { settings })
     }
 
     pub fn values(&self, key: &str) -> impl Iterator<Item = &OsStr> {
@@ -75,172 +93,227 @@ impl File {
     /// Every file that it may include, whatever the condition.
     pub fn includes(&self) -> impl Iterator<Item = PathBuf> {
         let is_include =
-            |key: &str| key == "include.path" || (key.starts_with("includeif.") && key.ends_with(".path"));
-        let includes = self.settings.iter().filter(move |it| is_include(&it.key));
-        includes.map(|it| paths::expand_home(Path::new(OsStr::from_bytes(&it.value))))
+            |it: &&Setting| matches!((it.section(), it.name()), ("include" | "includeif", "path"));
+        self.settings.iter().filter(is_include).map(|it| paths::expand_home(it.path()))
     }
 }
 
-/// Whether a config file with these contents is known to make git run nothing.
-pub(crate) fn is_inert_config(text: &[u8]) -> bool {
-    let options = init::Options { lossy: true, ..Default::default() };
-    let parsed = gix_config::File::from_bytes_no_includes(text, Metadata::api(), options);
-    parsed
-        .map(|it| File::from_parsed(&it))
-        .is_ok_and(|it| !it.unreadable && it.settings.iter().all(Setting::is_inert))
+struct Parser<'a> {
+    text: &'a [u8],
+    at: usize,
 }
 
-fn parse(path: &Path) -> Option<gix_config::File> {
-    let metadata = Metadata::from(gix_config::Source::User).at(path);
-    let options = init::Options { lossy: true, ..Default::default() };
-    gix_config::File::from_bytes_no_includes(&read_bounded(path, MAX_CONFIG_BYTES)?, metadata, options).ok()
+fn is_space(byte: u8) -> bool {
+    b" \t\r\n".contains(&byte)
 }
 
-/// The user's own git settings, as they apply to one repository.
-#[derive(Default)]
-pub(crate) struct UserConfig {
-    merged: File,
-    /// The files that they came from.
-    pub(super) sources: Vec<PathBuf>,
-    default_ignore_file: PathBuf,
+fn is_in_name(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'-'
 }
 
-impl UserConfig {
-    pub fn read(home: &Path, git_directory: Option<&Path>) -> Self {
-        let directory = directory_from("XDG_CONFIG_HOME", home, ".config").join("git");
-        let mut sources = match env::var_os("GIT_CONFIG_GLOBAL") {
-            Some(path) => vec![path.into()],
-            None => vec![directory.join("config"), home.join(".gitconfig")],
+impl Parser<'_> {
+    /// Both CRLF and the end of the text count as a newline.
+    fn next(&mut self) -> u8 {
+        let (byte, length) = match self.text[self.at..] {
+            [] => (b'\n', 0),
+            [b'\r', b'\n', ..] => (b'\n', 2),
+            [byte, ..] => (byte, 1),
         };
-        let follow = includes::Options::follow(
-            interpolate::Context { home_dir: Some(home), ..Default::default() },
-            includes::conditional::Context { git_dir: git_directory, branch_name: None },
-        );
-        let options = init::Options {
-            includes: includes::Options { err_on_missing_config_path: false, ..follow },
-            lossy: true,
-            ignore_io_errors: true,
-        };
-        let mut merged = File::default();
-        for mut parsed in sources.clone().iter().filter_map(|path| parse(path)) {
-            // A broken include leaves the settings that were read up to it.
-            let _ = parsed.resolve_includes_with_observer(options, |path| sources.push(path.to_owned()));
-            merged.settings.extend(File::from_parsed(&parsed).settings);
-        }
-        Self { merged, sources, default_ignore_file: directory.join("ignore") }
+        self.at += length;
+        byte
     }
 
-    pub(super) fn hooks_path(&self) -> Option<&OsStr> {
-        self.merged.values("core.hookspath").last()
+    fn next_in_line(&mut self) -> Option<u8> {
+        Some(self.next()).filter(|byte| *byte != b'\n')
     }
 
-    /// Files for the sandbox's home, so that commits are the user's and leave out what theirs would.
-    /// The user's own config stays outside: it may hold tokens.
-    pub fn seeds(&self, untrusted: &Untrusted, partial_view: bool) -> Vec<(PathBuf, Vec<u8>)> {
-        let mut config = b"# Written by Tideyard at each start. Put changes in ~/.gitconfig.\n".to_vec();
-        for key in CARRIED_KEYS {
-            let variable = env::var_os(format!("GIT_{}", key.replace('.', "_").to_uppercase()));
-            if let Some(value) = variable.as_deref().or(self.merged.values(key).last()) {
-                put_setting(key, value.as_bytes(), &mut config);
+    fn section(&mut self) -> Option<String> {
+        let mut name = Vec::new();
+        loop {
+            match self.next_in_line()? {
+                b']' if !name.is_empty() => break,
+                byte if is_space(byte) => break self.subsection(&mut name)?,
+                byte if is_in_name(byte) || byte == b'.' => name.push(byte.to_ascii_lowercase()),
+                _ => return None,
             }
         }
-        put_setting("gc.worktreePruneExpire", b"never", &mut config);
-        if partial_view {
-            // Housekeeping that cannot see the other worktrees would take their objects for garbage.
-            put_setting("gc.auto", b"0", &mut config);
-            put_setting("maintenance.auto", b"false", &mut config);
-        }
-        let named =
-            self.merged.values("core.excludesfile").last().map(|path| paths::expand_home(Path::new(path)));
-        let from_user =
-            self.sources.iter().all(|source| !untrusted.contains(&paths::resolve_partly(source).0.real));
-        let ignore =
-            untrusted.trusted(named.filter(|_| from_user).as_ref().unwrap_or(&self.default_ignore_file));
-        let ignore = ignore.and_then(|file| read_bounded(&file.real, MAX_CONFIG_BYTES));
-        let mut seeds = vec![(".config/git/config".into(), config)];
-        seeds.extend(ignore.map(|patterns| (".config/git/ignore".into(), patterns)));
-        seeds
+        Some(String::from_utf8_lossy(&name).into())
     }
-}
 
-fn put_setting(key: &str, value: &[u8], config: &mut Vec<u8>) {
-    config.extend(format!("[{} = \"", key.replacen('.', "]\n\t", 1)).bytes());
-    for byte in value {
+    fn subsection(&mut self, name: &mut Vec<u8>) -> Option<()> {
+        std::iter::from_fn(|| self.next_in_line()).find(|byte| !is_space(*byte)).filter(|it| *it == b'"')?;
+        name.push(b'.');
+        loop {
+            match self.next_in_line()? {
+                b'"' => return (self.next() == b']').then_some(()),
+                b'\\' => name.push(self.next_in_line()?),
+                byte => name.push(byte),
+            }
+        }
+    }
+
+    fn setting(&mut self, mut byte: u8) -> Option<(String, Vec<u8>)> {
+        let mut name = String::new();
+        while is_in_name(byte) {
+            name.push(byte.to_ascii_lowercase().into());
+            byte = self.next();
+        }
+        while byte == b' ' || byte == b'\t' {
+            byte = self.next();
+        }
         match byte {
-            b'"' | b'\\' => config.extend([b'\\', *byte]),
-            b'\n' => config.extend(b"\\n"),
-            _ => config.push(*byte),
+            b'\n' => Some((name, Vec::new())),
+            b'=' => Some((name, self.value()?)),
+            _ => None,
         }
     }
-    config.extend(b"\"\n");
+
+    fn value(&mut self) -> Option<Vec<u8>> {
+        let (mut value, mut spaces, mut is_quoted) = (Vec::new(), Vec::new(), false);
+        while let Some(byte) = self.next_in_line() {
+            match byte {
+                _ if is_space(byte) && !is_quoted => spaces.extend((!value.is_empty()).then_some(byte)),
+                b'#' | b';' if !is_quoted => {
+                    while self.next() != b'\n' {}
+                    break;
+                }
+                _ => {
+                    value.append(&mut spaces);
+                    match (byte, (byte == b'\\').then(|| self.next())) {
+                        (b'"', _) => is_quoted = !is_quoted,
+                        (_, Some(b'\n')) => {}
+                        (_, Some(b't')) => value.push(b'\t'),
+                        (_, Some(b'b')) => value.push(8),
+                        (_, Some(b'n')) => value.push(b'\n'),
+                        (_, Some(byte @ (b'\\' | b'"'))) | (byte, None) => value.push(byte),
+                        (_, Some(_)) => return None,
+                    }
+                }
+            }
+        }
+        (!is_quoted).then_some(value)
+    }
 }
 
-impl Setting {
-    /// Whether the setting is known not to make git run a program or load another file. Git has far
-    /// too many that do for a list of those to be safe.
-    pub fn is_inert(&self) -> bool {
-        let section = self.key.split('.').next().unwrap_or_default();
-        let name = self.key.rsplit('.').next().unwrap_or_default();
-        let among = |names: &str| names.split(' ').any(|known| known == name);
-        match section {
-            "user" | "author" | "committer" | "extensions" | "color" | "advice" | "index" | "pack"
-            | "rerere" => true,
-            "core" => among(
-                "repositoryformatversion filemode bare logallrefupdates ignorecase precomposeunicode symlinks \
-                 autocrlf safecrlf eol quotepath sparsecheckout sparsecheckoutcone untrackedcache worktree",
-            ),
-            "remote" | "submodule" if among("url pushurl") => {
-                !self.value.windows(2).any(|pair| pair == b"::")
-            }
-            "remote" => among("fetch push tagopt prune promisor partialclonefilter pushdefault gh-resolved"),
-            "submodule" => among("active branch"),
-            "branch" => among("remote pushremote merge rebase description vscode-merge-base"),
-            "init" => among("defaultbranch"),
-            "commit" | "tag" => among("gpgsign"),
-            "pull" | "push" | "fetch" => among("rebase ff default autosetupremote prune"),
-            "gc" | "maintenance" => among("auto"),
-            "lfs" => among("repositoryformatversion"),
-            _ => false,
+/// Appends a setting with a section header of its own.
+pub(super) fn put_setting(key: &str, value: &[u8], text: &mut Vec<u8>) {
+    let (path, name) = key.rsplit_once('.').unwrap_or(("", key));
+    text.extend(text.last().filter(|last| **last != b'\n').map(|_| b'\n'));
+    text.push(b'[');
+    match path.split_once('.') {
+        Some((section, subsection)) => {
+            text.extend(section.bytes().chain(*b" "));
+            put_quoted(subsection.as_bytes(), text);
+        }
+        None => text.extend(path.bytes()),
+    }
+    text.extend(b"]\n\t");
+    put_line(name, value, text);
+}
+
+fn put_line(name: &str, value: &[u8], text: &mut Vec<u8>) {
+    text.extend(name.bytes().chain(*b" = "));
+    put_quoted(value, text);
+    text.push(b'\n');
+}
+
+fn put_quoted(bytes: &[u8], text: &mut Vec<u8>) {
+    text.push(b'"');
+    for byte in bytes {
+        match byte {
+            b'"' | b'\\' => text.extend([b'\\', *byte]),
+            b'\n' => text.extend(b"\\n"),
+            _ => text.push(*byte),
         }
     }
+    text.push(b'"');
+}
+
+/// The text with some of its settings given another value, or with `None` left out. They come in its order.
+pub(super) fn edit<'a>(
+    text: &[u8],
+    changes: impl IntoIterator<Item = (&'a Setting, Option<&'a [u8]>)>,
+) -> Vec<u8> {
+    let (mut edited, mut done) = (Vec::new(), 0);
+    for (setting, value) in changes {
+        edited.extend(&text[done..setting.span.start]);
+        if let Some(value) = value {
+            put_line(setting.name(), value, &mut edited);
+        } else {
+            while edited.pop_if(|byte| b" \t".contains(byte)).is_some() {}
+            edited.extend(edited.last().filter(|last| **last != b'\n').map(|_| b'\n'));
+        }
+        done = setting.span.end;
+    }
+    [&edited, &text[done..]].concat()
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
-    fn read(text: &[u8]) -> File {
+    fn listed(text: &[u8]) -> Option<Vec<(String, Vec<u8>)>> {
+        Some(File::parse(text)?.settings.into_iter().map(|it| (it.key, it.value)).collect())
+    }
+
+    fn listed_by_git(text: &[u8]) -> Option<Vec<(String, Vec<u8>)>> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
-        File::read(file.path())
+        let mut git = std::process::Command::new("git");
+        let output = git.args(["config", "--list", "-z", "--file"]).arg(file.path()).output().unwrap();
+        let entries = String::from_utf8(output.stdout).unwrap();
+        let entries = entries.split_terminator('\0').map(|it| it.split_once('\n').unwrap_or((it, "")));
+        output.status.success().then(|| entries.map(|(key, value)| (key.into(), value.into())).collect())
+    }
+
+    /// Before 2.45, git made spaces of the tabs in a value.
+    fn spaced(settings: Option<Vec<(String, Vec<u8>)>>) -> Option<Vec<(String, Vec<u8>)>> {
+        let space = |value: Vec<u8>| value.iter().map(|it| if is_space(*it) { b' ' } else { *it }).collect();
+        Some(settings?.into_iter().map(|(key, value)| (key, space(value))).collect())
+    }
+
+    proptest! {
+        #[test]
+        fn any_text_is_read_as_git_reads_it(
+            pieces in prop::collection::vec(
+                prop::sample::select(&[
+                    "[A]", "[a.B]", "[a \"B\\\"\"]", "[a  \"\"]", "\nKey", "\nk-1 = ", "\nk=v", "\nk=v", "v", "\n",
+                    "\r\n", "\r", " ", "\t", "\"", "\"#\"", "\\\n", "\\\r\n", "\\n", "\\", "#", ";", "[", "]", "é",
+                ][..]),
+                0..10,
+            )
+        ) {
+            let text = format!("[s]\nk={}", pieces.concat());
+            prop_assert_eq!(spaced(listed(text.as_bytes())), spaced(listed_by_git(text.as_bytes())));
+        }
     }
 
     #[test]
-    fn settings_that_run_programs_are_told_from_those_that_do_not() {
-        let config = read(
-            b"[Core]\nbare = false\nFSMonitor = x\n[remote \"a.b\"]\nurl = /r\npushurl = ext::sh\n[filter.x]\nclean = y\n",
-        );
-        let active: Vec<_> = config.settings.iter().filter(|it| !it.is_inert()).map(|it| &it.key).collect();
-        assert_eq!(active, ["core.fsmonitor", "remote.a.b.pushurl", "filter.x.clean"]);
-    }
-
-    #[test]
-    fn a_repeated_key_gives_each_value_once() {
-        let config = read(b"[a]\nb = 1\nc\nB = \"2\" \\\n3\n");
-        assert!(config.values("a.b").eq(["1", "2 3"]));
-        assert!(config.values("a.c").eq([""]));
+    fn a_nul_cannot_hide_the_end_of_a_key() {
+        assert!(File::parse(b"[core \"fsmonitor\0\"]\nname = x\n").is_none());
     }
 
     #[test]
     fn a_long_section_name_does_not_multiply_without_bound() {
-        let config = read(format!("[a \"{}\"]\n{}", "x".repeat(1 << 16), "b = 1\n".repeat(1000)).as_bytes());
-        assert!(config.unreadable && config.settings.len() << 16 <= MAX_KEY_BYTES);
+        let text = format!("[a \"{}\"]\n{}", "x".repeat(1 << 16), "b = 1\n".repeat(1000));
+        assert!(File::parse(text.as_bytes()).is_none());
     }
 
     #[test]
-    fn a_name_with_quotes_survives_being_carried_over() {
-        let (mut text, name) = (Vec::new(), "A \"B\" \\ ;#\né");
-        put_setting("user.name", name.as_bytes(), &mut text);
-        assert_eq!(read(&text).values("user.name").last(), Some(OsStr::new(name)));
+    fn a_setting_with_quotes_survives_being_written() {
+        let (mut text, value) = (b"# no newline".to_vec(), "A \"B\" \\ ;#\né");
+        put_setting("filter.a\".b.clean", value.as_bytes(), &mut text);
+        assert_eq!(listed_by_git(&text), Some(vec![("filter.a\".b.clean".into(), value.into())]));
+    }
+
+    #[test]
+    fn an_edit_leaves_the_rest_as_it_was() {
+        let text = b"# mine\n[a] b = 1\n\tc = 2 \\\n3\n\td = 4\n\te = 5 ; kept\n";
+        let settings = File::parse(text).unwrap().settings;
+        let edited =
+            edit(text, [(&settings[0], None), (&settings[1], None), (&settings[2], Some(&b"x"[..]))]);
+        assert_eq!(edited, b"# mine\n[a]\n\td = \"x\"\n\te = 5 ; kept\n");
     }
 }

@@ -1,12 +1,22 @@
-//! The workspace's git repository, as far as a sandbox could turn it against the host.
+//! Git repositories, as far as a sandbox could turn them against the host.
 //!
-//! The host's own git is never run here: it would obey whatever a sandbox had planted.
+//! A git directory that exists at the launch is read-only in the sandbox, and the [`Broker`] makes the writes
+//! that run nothing. Everything else is left to the [`Watch`]. The host's own git is never run here: it would
+//! obey whatever a sandbox had planted.
 
+mod broker;
 mod config;
+mod entry;
+mod formats;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod hazard;
 mod index;
+mod reach;
+mod report;
+mod settings;
 mod survey;
+mod user;
 mod watch;
 mod work_tree;
 
@@ -16,9 +26,15 @@ use std::path::{Path, PathBuf};
 
 use super::read_bounded;
 use crate::policy::paths::{self, Untrusted};
-pub(crate) use config::{UserConfig, is_inert_config};
+pub(crate) use broker::{Broker, Brokered, Endpoint, Opener, Rules, Writes, is_for_worktrees};
+pub(crate) use entry::open_directory;
+pub(crate) use hazard::runs_nothing;
 pub(crate) use index::{Tracked, take_varint};
-pub(crate) use watch::Watch;
+pub(crate) use reach::{Reach, Right};
+pub(crate) use report::{Report, Reporter};
+pub(crate) use survey::{Survey, looks_bare};
+pub(crate) use user::UserConfig;
+pub(crate) use watch::{Scope, Watch};
 pub(crate) use work_tree::WorkTree;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

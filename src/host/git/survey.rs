@@ -1,218 +1,319 @@
-//! Lists everything in a workspace that the host's git would load or run.
+//! Finds everything in a work tree that the host's git would load or run.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::config::{self, UserConfig};
+use super::formats::STATE_FILES;
+use super::hazard::{Kind, QUARANTINED};
 use super::index::Index;
-use super::{git_directory, read_pointer};
-use crate::host::{children, read_bounded};
+use super::user::UserConfig;
+use super::{config, git_directory, read_pointer};
+use crate::host::children;
 use crate::policy::paths::{self, Untrusted};
 
 /// A sandbox can make any number of repositories, includes and hooks. Past this many paths the survey
 /// stops, and says so.
 const MAX_PATHS: usize = 20_000;
 const TOO_MANY: &str = "more repositories, includes and hooks than can be checked";
-const MAX_HOOK_BYTES: u64 = 64 << 20;
 
-/// A file, and what in it the host's git would act on.
-pub(super) type Hazard = (PathBuf, String);
+pub(super) const HOOKS: &str = "applypatch-msg commit-msg fsmonitor-watchman p4-changelist p4-post-changelist \
+    p4-pre-submit p4-prepare-changelist post-applypatch post-checkout post-commit post-index-change post-merge \
+    post-receive post-rewrite post-update pre-applypatch pre-auto-gc pre-commit pre-merge-commit pre-push \
+    pre-rebase pre-receive prepare-commit-msg proc-receive push-to-checkout reference-transaction \
+    sendemail-validate update";
 
+/// What must be protected.
 #[derive(Default)]
-pub(super) struct Survey {
-    /// What to make read-only, where it exists.
-    pub sensitive: BTreeSet<PathBuf>,
-    /// Every path that the result depends on.
-    pub consulted: BTreeSet<PathBuf>,
-    /// With a digest of the contents that matter.
-    pub hazards: BTreeMap<Hazard, blake3::Hash>,
+pub(crate) struct Survey {
+    /// The git directories, without links.
+    pub repositories: BTreeSet<PathBuf>,
+    /// Their config files, which everyday commands write.
+    pub configs: BTreeSet<PathBuf>,
+    /// Their hooks, and the pointers between them.
+    pub standard: BTreeSet<PathBuf>,
+    /// What the user's settings and links name, wherever it lies, and the entries of unseen worktrees.
+    pub named: BTreeSet<PathBuf>,
+}
+
+impl Survey {
+    pub fn of<'a>(
+        tops: impl IntoIterator<Item = &'a Path>,
+        user: &UserConfig,
+        untrusted: &Untrusted,
+    ) -> Self {
+        let mut surveyor = Surveyor::new(user, untrusted, None);
+        tops.into_iter().for_each(|top| surveyor.top(top));
+        surveyor.survey.named.extend(user.sources.iter().cloned());
+        surveyor.survey
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.configs.iter().chain(&self.standard).chain(&self.named)
+    }
+}
+
+/// Whether git may take a directory for a repository of its own, where that has no valid `.git`.
+pub(crate) fn looks_bare(directory: &Path) -> bool {
+    let has = |name| directory.join(name).symlink_metadata().is_ok();
+    has("HEAD") && (has("objects") || has("commondir"))
+}
+
+/// Is shown each file before the survey goes by it, so that it can undo a planted setting first.
+pub(super) trait Inspector {
+    /// The survey's result depends on this path, or with `lists` on the names in it.
+    fn consult(&mut self, path: &Path, lists: bool);
+
+    /// Whether a sandbox can write in this directory.
+    fn covers(&self, directory: &Path) -> bool;
+
+    fn inspect(&mut self, path: &Path, kind: Kind);
+
+    /// `git status` enters this work tree too.
+    fn add_nested(&mut self, top: PathBuf);
 }
 
 pub(super) struct Surveyor<'a> {
     user: &'a UserConfig,
-    writable: &'a Untrusted,
+    untrusted: &'a Untrusted,
+    inspector: Option<&'a mut dyn Inspector>,
     survey: Survey,
+    paths: usize,
     visited: BTreeSet<(PathBuf, Option<PathBuf>)>,
     /// Git directories, each with its work tree where that is known.
     pending: Vec<(PathBuf, Option<PathBuf>)>,
 }
 
 impl<'a> Surveyor<'a> {
-    pub fn survey(workspace: &Path, user: &'a UserConfig, writable: &'a Untrusted) -> Survey {
-        let mut this =
-            Self { user, writable, survey: Survey::default(), visited: BTreeSet::new(), pending: Vec::new() };
-        this.survey.sensitive.extend(user.sources.iter().cloned());
-        if !workspace.join(".git").symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
-            this.survey.sensitive.insert(workspace.join(".git"));
+    pub fn new(
+        user: &'a UserConfig,
+        untrusted: &'a Untrusted,
+        inspector: Option<&'a mut dyn Inspector>,
+    ) -> Self {
+        let (survey, visited, pending) = Default::default();
+        Self { user, untrusted, inspector, survey, paths: 0, visited, pending }
+    }
+
+    pub fn top(&mut self, top: &Path) {
+        if !top.join(".git").symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+            self.survey.standard.insert(top.join(".git"));
         }
-        this.work_tree(workspace);
-        // Git takes a directory with a HEAD for a bare repository, where `.git` is absent or broken.
-        if this.consult(workspace.join("HEAD")).symlink_metadata().is_ok() {
-            this.pending.push((workspace.to_owned(), None));
+        self.work_tree(top);
+        ["HEAD", "objects", "commondir"].iter().for_each(|name| self.consult(&top.join(name), false));
+        if looks_bare(top) {
+            self.pending.push((top.to_owned(), None));
         }
-        while let Some(next) = this.pending.pop().filter(|_| !this.is_full()) {
-            if this.visited.insert(next.clone()) {
-                this.repository(&next.0, next.1.as_deref());
+        while let Some(next) = self.pending.pop().filter(|_| !self.is_full()) {
+            if self.visited.insert(next.clone()) {
+                self.repository(&next.0, next.1.as_deref());
             }
         }
-        if this.is_full() {
-            this.hazard(workspace, TOO_MANY, b"");
+        if self.is_full() {
+            self.inspect(top, Kind::Doubt(TOO_MANY));
         }
-        this.survey
     }
 
     fn is_full(&self) -> bool {
-        self.survey.consulted.len() > MAX_PATHS
+        self.paths > MAX_PATHS
     }
 
-    fn consult(&mut self, path: PathBuf) -> PathBuf {
-        self.survey.consulted.insert(path.clone());
-        path
+    fn consult(&mut self, path: &Path, lists: bool) {
+        self.paths += 1;
+        self.inspector.iter_mut().for_each(|it| it.consult(path, lists));
     }
 
-    fn guard(&mut self, path: PathBuf) -> PathBuf {
-        self.survey.sensitive.insert(path.clone());
-        self.consult(path)
+    fn inspect(&mut self, path: &Path, kind: Kind) {
+        self.consult(path, false);
+        self.inspector.iter_mut().for_each(|it| it.inspect(path, kind));
     }
 
-    /// Files out of a sandbox's reach are not its doing, and what they say is not for it to learn.
-    fn hazard(&mut self, file: &Path, what: &str, contents: &[u8]) {
-        if self.writable.contains(&paths::resolve_partly(file).0.real) {
-            self.note(file, what, contents);
+    fn list(&mut self, directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+        self.consult(directory, true);
+        children(directory)
+    }
+
+    fn is_covered(&self, directory: &Path) -> bool {
+        self.inspector.as_ref().is_some_and(|it| it.covers(directory))
+    }
+
+    fn work_tree(&mut self, top: &Path) {
+        let dot_git = top.join(".git");
+        self.consult(&dot_git, false);
+        self.pointer(&dot_git, &read_pointer(&dot_git, "gitdir: ").unwrap_or(dot_git.clone()));
+        let Some(directory) = git_directory(top) else { return };
+        if !self.untrusted.contains(&directory) {
+            self.inspect(&dot_git, Kind::Doubt("a pointer to another repository"));
         }
+        self.pending.push((directory, Some(top.to_owned())));
     }
 
-    fn note(&mut self, file: &Path, what: &str, contents: &[u8]) {
-        let digest = self.survey.hazards.entry((file.to_owned(), what.to_owned())).or_insert([0; 32].into());
-        *digest = blake3::keyed_hash(digest.as_bytes(), contents);
-    }
-
-    fn work_tree(&mut self, root: &Path) {
-        let dot_git = self.consult(root.join(".git"));
-        let Some(directory) = git_directory(root) else { return };
-        if !self.writable.contains(&directory) && self.writable.contains(root) {
-            self.note(&dot_git, "a pointer to another repository", directory.as_os_str().as_bytes());
+    /// A way through /proc leads elsewhere for git than it does for us.
+    fn pointer(&mut self, file: &Path, target: &Path) {
+        self.consult(target, false);
+        if paths::resolve_partly(target).0.links.iter().any(|link| link.path.starts_with("/proc")) {
+            self.inspect(file, Kind::Pointer);
         }
-        self.pending.push((directory, Some(root.to_owned())));
     }
 
     fn repository(&mut self, directory: &Path, work_tree: Option<&Path>) {
-        self.consult(directory.to_owned());
-        let pointer = self.guard(directory.join("commondir"));
-        let common = read_pointer(&pointer, "").map(|path| path.canonicalize().unwrap_or(path));
-        let usual = directory.parent().filter(|it| it.ends_with("worktrees")).and_then(Path::parent);
-        if let Some(common) = common.as_deref().filter(|it| Some(*it) != usual) {
-            self.note(&pointer, "a pointer to another config", common.as_os_str().as_bytes());
-        }
-        let common = common.as_deref().unwrap_or(directory);
-        self.guard(directory.join("gitdir"));
-
-        let configs = self.configs(vec![common.join("config"), directory.join("config.worktree")]);
+        let common = &self.common_directory(directory);
+        self.survey.repositories.extend([directory.to_owned(), common.clone()]);
+        let own = [common.join("config"), directory.join("config.worktree")];
+        self.survey.configs.extend(own.clone());
+        let configs = self.configs(own.into());
         let values = |key| configs.iter().flat_map(move |file| file.values(key));
-        let named: Vec<OsString> =
-            self.user.hooks_path().into_iter().chain(values("core.hookspath")).map(Into::into).collect();
-        self.hooks(common.join("hooks"));
-        for path in named {
-            self.hooks(work_tree.unwrap_or(directory).join(paths::expand_home(Path::new(&path))));
-        }
-        if let Some(root) = work_tree {
-            let hash_bytes = if values("extensions.objectformat").any(|it| it == "sha256") { 32 } else { 20 };
-            let moved: Vec<PathBuf> = values("core.worktree").map(|path| directory.join(path)).collect();
-            for other in moved.iter().filter(|it| it.canonicalize().ok().as_deref() != Some(root)) {
-                self.hazard(
-                    &common.join("config"),
-                    "the setting core.worktree",
-                    other.as_os_str().as_bytes(),
-                );
+
+        self.survey.standard.insert(common.join("hooks"));
+        self.hooks(&common.join("hooks"), true);
+        let moved = values("core.worktree").map(|path| directory.join(path));
+        let trees: BTreeSet<PathBuf> =
+            moved.filter_map(|it| paths::real(&it).ok()).chain(work_tree.map(Into::into)).collect();
+        for path in self.user.values("core.hookspath").chain(values("core.hookspath")) {
+            let path = paths::expand_home(Path::new(path));
+            for base in trees.iter().map(PathBuf::as_path).chain(trees.is_empty().then_some(directory)) {
+                self.named_hooks(base.join(&path).components().collect());
             }
-            self.nested_work_trees(directory, root, hash_bytes);
         }
-        if self.writable.contains(directory) {
-            let entries = children(&self.consult(directory.join("worktrees"))).take(MAX_PATHS);
-            for entry in entries {
-                // Git inside takes a worktree that it cannot see for abandoned, and would prune its entry.
-                if !read_pointer(&entry.join("gitdir"), "")
-                    .is_some_and(|it| self.writable.contains(&paths::normalize(&it)))
-                {
-                    self.survey.sensitive.insert(entry.clone());
-                }
-                self.pending.push((entry, None));
-            }
+        let hash_bytes = if values("extensions.objectformat").any(|it| it == "sha256") { 32 } else { 20 };
+        trees.iter().for_each(|top| self.nested_work_trees(directory, top, hash_bytes));
+        if self.is_covered(directory) {
+            STATE_FILES
+                .iter()
+                .for_each(|(name, format)| self.inspect(&directory.join(name), Kind::State(*format)));
+        }
+        self.links(vec![directory.to_owned(), common.join("logs")]);
+        if self.untrusted.contains(directory) {
+            self.worktrees(directory);
             self.modules(directory.join("modules"));
         }
+    }
+
+    fn common_directory(&mut self, directory: &Path) -> PathBuf {
+        let pointer = directory.join("commondir");
+        self.survey.standard.extend([pointer.clone(), directory.join("gitdir")]);
+        self.consult(&pointer, false);
+        let read = || read_pointer(&pointer, "").map(|path| paths::real(&path).unwrap_or(path));
+        let usual = directory.parent().filter(|it| it.ends_with("worktrees")).and_then(Path::parent);
+        if read().is_some_and(|common| Some(&*common) != usual) {
+            self.pointer(&pointer, &read_pointer(&pointer, "").unwrap_or_default());
+            // In a whole repository, it could only be there to replace the config.
+            let is_whole = directory.join("objects").exists();
+            self.inspect(
+                &pointer,
+                if is_whole { Kind::Pointer } else { Kind::Doubt("a pointer to another config") },
+            );
+        }
+        read().unwrap_or(directory.to_owned())
     }
 
     fn configs(&mut self, mut pending: Vec<PathBuf>) -> Vec<config::File> {
         let (mut files, mut seen) = (Vec::new(), BTreeSet::new());
         while let Some(path) = pending.pop().filter(|_| !self.is_full()) {
-            let path = self.guard(path);
-            if !paths::real(&path).is_ok_and(|real| seen.insert(real)) {
-                continue;
-            }
-            let file = config::File::read(&path);
-            if file.unreadable {
-                self.hazard(&path, "settings that could not be checked", b"");
-            }
-            for setting in file.settings.iter().filter(|it| !it.is_inert()).take(MAX_PATHS) {
-                self.hazard(&path, &format!("the setting {:.80}", setting.key), &setting.value);
-            }
+            self.inspect(&path, Kind::Config);
             if path.is_symlink() {
-                self.link(&path);
+                self.survey.named.insert(path.clone());
             }
-            pending.extend(file.includes().map(|include| path.with_file_name("").join(include)));
-            files.push(file);
+            if paths::real(&path).is_ok_and(|real| seen.insert(real)) {
+                let file = config::File::read(&path);
+                let includes: Vec<_> = file.includes().map(|it| path.with_file_name("").join(it)).collect();
+                self.survey.named.extend(includes.iter().take(MAX_PATHS).cloned());
+                pending.extend(includes);
+                files.push(file);
+            }
         }
         files
     }
 
-    /// A link of the sandbox's making can lead to a file of the host's that does harm in this place.
-    fn link(&mut self, path: &Path) {
-        if let Ok(target) = path.read_link()
-            && let Some(Ok(parent)) = path.parent().map(Path::canonicalize)
-            && self.writable.contains(&parent)
-        {
-            self.note(path, "a link", target.as_os_str().as_bytes());
-        }
-    }
-
-    fn hooks(&mut self, directory: PathBuf) {
-        let directory: PathBuf = directory.components().collect();
-        // Husky's generated hooks run the scripts of the same name one level up.
-        if directory.ends_with(".husky/_") {
-            self.hooks(directory.with_file_name(""));
-        }
-        if self.survey.consulted.contains(&directory) {
+    fn named_hooks(&mut self, directory: PathBuf) {
+        if self.is_full() {
             return;
         }
-        self.link(&directory);
-        let hooks = children(&self.guard(directory));
-        for hook in hooks.filter(|hook| hook.extension().is_none_or(|it| it != "sample")).take(MAX_PATHS) {
+        // Husky's generated hooks run the scripts of the same name one level up.
+        let scripts = directory.parent().filter(|_| directory.ends_with(".husky/_") && directory.is_dir());
+        for directory in scripts.into_iter().chain([&*directory]) {
+            self.survey.named.insert(directory.to_owned());
+            self.hooks(directory, false);
+        }
+    }
+
+    /// In a git directory's own, a hook may run its neighbours. Elsewhere they can be the project's files.
+    fn hooks(&mut self, directory: &Path, is_own: bool) {
+        self.inspect(directory, Kind::Link);
+        if directory.is_symlink() {
+            self.survey.named.insert(directory.to_owned());
+        }
+        let is_hook = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+            HOOKS.split_whitespace().any(|it| it == name)
+                || (is_own && !name.ends_with(".sample") && !name.contains(QUARANTINED))
+        };
+        // Git needs no right to list them.
+        let unlisted =
+            directory.read_dir().is_err_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied);
+        let probed = HOOKS.split_whitespace().filter(|_| unlisted).map(|name| directory.join(name));
+        for hook in self.list(directory).filter(is_hook).take(MAX_PATHS).chain(probed) {
+            self.inspect(&hook, Kind::Hook);
             if hook.is_symlink() {
-                self.link(&hook);
-                self.survey.sensitive.insert(hook.clone());
-            }
-            if !self.consult(hook.clone()).is_dir() {
-                self.hazard(&hook, "a hook", &read_bounded(&hook, MAX_HOOK_BYTES).unwrap_or_default());
+                self.survey.named.insert(hook);
             }
         }
     }
 
-    fn nested_work_trees(&mut self, directory: &Path, root: &Path, hash_bytes: usize) {
-        let is_index = |path: &PathBuf| {
-            path.file_name()
-                .is_some_and(|name| name == "index" || name.as_bytes().starts_with(b"sharedindex."))
-        };
-        children(directory).filter(is_index).take(MAX_PATHS).for_each(|path| _ = self.consult(path));
-        let Some(nested) = Index::read(directory, hash_bytes).and_then(|index| index.gitlinks()) else {
-            return self.hazard(&directory.join("index"), "an index that could not be checked", b"");
-        };
-        for name in nested {
-            self.consult(root.join(&name).join(".git"));
-            if let Some(root) = root.join(name).canonicalize().ok().filter(|it| self.writable.contains(it)) {
-                self.work_tree(&root);
+    /// The host's git writes through a link, and what it writes, such as a branch's name in a log, a sandbox
+    /// can choose. That makes a line of a shell script.
+    fn links(&mut self, mut pending: Vec<PathBuf>) {
+        const WRITTEN: [&str; 5] = ["logs", "info", "rebase-merge", "rebase-apply", "sequencer"];
+        let top = pending.first().cloned().unwrap_or_default();
+        pending.retain(|it| self.is_covered(it) && (*it == top || !it.starts_with(&top)));
+        while let Some(directory) = pending.pop().filter(|_| !self.is_full()) {
+            self.consult(&directory, true);
+            for entry in directory.read_dir().into_iter().flatten().flatten() {
+                let (Ok(kind), path) = (entry.file_type(), entry.path()) else { continue };
+                let is_written = directory != top || WRITTEN.iter().any(|it| path.ends_with(it));
+                // A bare look-alike may be a project's directory, with links of its own.
+                let is_gits = || {
+                    is_written
+                        || top.ends_with(".git")
+                        || super::broker::is_state(&entry.file_name().to_string_lossy())
+                };
+                if kind.is_symlink() && is_gits() {
+                    self.inspect(&path, Kind::Link);
+                } else if kind.is_dir() && is_written {
+                    pending.push(path);
+                }
             }
+        }
+    }
+
+    fn nested_work_trees(&mut self, directory: &Path, top: &Path, hash_bytes: usize) {
+        let index = directory.join("index");
+        self.consult(&index, false);
+        if self.inspector.is_some() {
+            let is_shared = |it: &PathBuf| it.file_stem().is_some_and(|stem| stem == "sharedindex");
+            children(directory).filter(is_shared).take(MAX_PATHS).for_each(|it| self.consult(&it, false));
+        }
+        let Some(nested) = Index::read(directory, hash_bytes).and_then(|index| index.gitlinks()) else {
+            return self.inspect(&index, Kind::Doubt("an index that could not be checked"));
+        };
+        for name in nested.iter().take(MAX_PATHS) {
+            self.consult(&top.join(name).join(".git"), false);
+            let Some(top) = paths::real(&top.join(name)).ok().filter(|it| self.untrusted.contains(it)) else {
+                continue;
+            };
+            match &mut self.inspector {
+                Some(inspector) => inspector.add_nested(top),
+                None => self.work_tree(&top),
+            }
+        }
+    }
+
+    fn worktrees(&mut self, directory: &Path) {
+        for entry in self.list(&directory.join("worktrees")).take(MAX_PATHS) {
+            // Git inside takes a worktree that it cannot see for abandoned, and would prune its entry.
+            let tree = read_pointer(&entry.join("gitdir"), "").map(|it| paths::normalize(&it));
+            if !tree.is_some_and(|it| self.untrusted.contains(&it) || !it.exists()) {
+                self.survey.named.insert(entry.clone());
+            }
+            self.pending.push((entry, None));
         }
     }
 
@@ -220,10 +321,11 @@ impl<'a> Surveyor<'a> {
     fn modules(&mut self, top: PathBuf) {
         let mut pending = vec![top];
         while let Some(directory) = pending.pop().filter(|_| !self.is_full()) {
-            if self.consult(directory.clone()).join("HEAD").exists() {
+            self.consult(&directory.join("HEAD"), false);
+            if directory.join("HEAD").exists() {
                 self.pending.push((directory, None));
             } else if !directory.is_symlink() {
-                pending.extend(children(&directory).take(MAX_PATHS));
+                pending.extend(self.list(&directory).take(MAX_PATHS));
             }
         }
     }
@@ -232,6 +334,25 @@ impl<'a> Surveyor<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[derive(Default)]
+    struct Doubts(Vec<&'static str>);
+
+    impl Inspector for Doubts {
+        fn consult(&mut self, _: &Path, _: bool) {}
+
+        fn covers(&self, _: &Path) -> bool {
+            true
+        }
+
+        fn inspect(&mut self, _: &Path, kind: Kind) {
+            if let Kind::Doubt(what) = kind {
+                self.0.push(what);
+            }
+        }
+
+        fn add_nested(&mut self, _: PathBuf) {}
+    }
 
     #[test]
     fn a_survey_that_stops_in_its_last_repository_says_so() {
@@ -242,8 +363,9 @@ mod tests {
             let lines: String =
                 (0..hook_directories).map(|it| format!("hooksPath = /missing/{it}\n")).collect();
             std::fs::write(root.join(".git/config"), format!("[core]\n{lines}")).unwrap();
-            let survey = Surveyor::survey(&root, &UserConfig::default(), &Untrusted(vec![root.clone()]));
-            survey.hazards.contains_key(&(root.clone(), TOO_MANY.into()))
+            let (mut doubts, untrusted) = (Doubts::default(), Untrusted(vec![root.clone()]));
+            Surveyor::new(&UserConfig::default(), &untrusted, Some(&mut doubts)).top(&root);
+            doubts.0.contains(&TOO_MANY)
         };
         assert!(!is_cut(1) && is_cut(MAX_PATHS));
     }

@@ -2,12 +2,13 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use gix_ignore::glob::wildmatch;
 use gix_ignore::glob::wildmatch::Mode;
 
+use super::config::Setting;
 use super::index::{Index, Tracked};
 use super::{config, git_directory, read_pointer};
 use crate::host::{directory_from, read_bounded};
@@ -20,6 +21,7 @@ const MAX_ALTERNATE_DEPTH: usize = 5;
 const MAX_CONFIG_FILES: usize = 100;
 const MAX_ALTERNATES: usize = 100;
 
+#[derive(Default)]
 pub(crate) struct WorkTree {
     top: PathBuf,
     /// The directory with `HEAD` and the index, and the one with what all work trees share.
@@ -65,58 +67,72 @@ impl WorkTree {
         Index::read(directory, if is_long { 32 } else { 20 })?.tracked()
     }
 
-    pub fn ignore_settings(&self) -> IgnoreSettings {
-        let user = paths::home().map(|home| (directory_from("XDG_CONFIG_HOME", &home, ".config"), home));
+    /// The system's and the user's settings, and the files that they come from, or would.
+    pub(super) fn user_settings(&self) -> (Vec<Setting>, Vec<PathBuf>) {
         let mut files = Vec::new();
         if !env::var_os("GIT_CONFIG_NOSYSTEM").is_some_and(|it| !it.is_empty() && is_true(&it)) {
             files.push(env::var_os("GIT_CONFIG_SYSTEM").map_or("/etc/gitconfig".into(), PathBuf::from));
         }
-        match (env::var_os("GIT_CONFIG_GLOBAL"), &user) {
-            (Some(file), _) => files.push(file.into()),
-            (None, Some((config, home))) => {
-                files.extend([config.join("git/config"), home.join(".gitconfig")])
+        match env::var_os("GIT_CONFIG_GLOBAL") {
+            Some(file) => files.push(file.into()),
+            None => {
+                files.extend(user_config_directory().map(|it| it.join("config")));
+                files.extend(paths::home().map(|home| home.join(".gitconfig")));
             }
-            (None, None) => {}
         }
+        let (mut settings, mut sources) = Default::default();
+        files.iter().for_each(|file| self.read_config(file, 0, &mut settings, &mut sources));
+        (settings, sources)
+    }
+
+    /// The repository's.
+    pub(super) fn own_settings(&self) -> Vec<Setting> {
+        let (mut settings, mut sources) = Default::default();
         if let Some((directory, common)) = &self.directories {
-            files.extend([common.join("config"), directory.join("config.worktree")]);
+            for file in [common.join("config"), directory.join("config.worktree")] {
+                self.read_config(&file, 0, &mut settings, &mut sources);
+            }
         }
-        let mut named = user.map(|(config, _)| config.join("git/ignore"));
-        let (mut ignores_case, mut budget) = (false, MAX_CONFIG_FILES);
-        let mut take = |key: &str, value: &OsStr| match key {
-            "core.excludesfile" => named = Some(self.top.join(paths::expand_home(value.as_ref()))),
-            "core.ignorecase" => ignores_case = is_true(value),
-            _ => {}
-        };
-        files.iter().for_each(|file| self.read_config(file, 0, &mut budget, &mut take));
-        variable_settings().for_each(|(key, value)| take(&key, &value));
+        settings
+    }
+
+    pub fn ignore_settings(&self) -> IgnoreSettings {
+        let settings = self.user_settings().0.into_iter().chain(self.own_settings());
+        let settings = settings.map(|it| (it.key, OsString::from_vec(it.value)));
+        let (mut named, mut ignores_case) = (user_config_directory().map(|it| it.join("ignore")), false);
+        for (key, value) in settings.chain(variable_settings()) {
+            match key.as_str() {
+                "core.excludesfile" => named = Some(self.top.join(paths::expand_home(value.as_ref()))),
+                "core.ignorecase" => ignores_case = is_true(&value),
+                _ => {}
+            }
+        }
         let files = self.common().map(|it| it.join("info/exclude")).into_iter().chain(named).collect();
         IgnoreSettings { files, ignores_case }
     }
 
-    /// Gives `each` the settings of a file, and of what it includes, in git's order. A sandbox may have
-    /// written the file, so every include is read with the same bounds.
+    /// Adds the settings of a file, and of what it includes, in git's order. A sandbox may have written the
+    /// file, so every include is read with the same bounds.
     fn read_config(
         &self,
         path: &Path,
         depth: usize,
-        budget: &mut usize,
-        each: &mut impl FnMut(&str, &OsStr),
+        settings: &mut Vec<Setting>,
+        sources: &mut Vec<PathBuf>,
     ) {
-        if depth > MAX_INCLUDE_DEPTH || *budget == 0 {
+        if depth > MAX_INCLUDE_DEPTH || sources.len() >= MAX_CONFIG_FILES {
             return;
         }
-        *budget -= 1;
+        sources.push(path.into());
         for setting in config::File::read(path).settings {
-            let value = OsStr::from_bytes(&setting.value);
             let condition = setting.key.strip_prefix("includeif.").and_then(|it| it.strip_suffix(".path"));
             if setting.key == "include.path"
-                || condition.is_some_and(|it| *budget > 0 && self.meets(it, path))
+                || condition.is_some_and(|it| sources.len() < MAX_CONFIG_FILES && self.meets(it, path))
             {
-                let included = path.with_file_name("").join(paths::expand_home(value.as_ref()));
-                self.read_config(&included, depth + 1, budget, each);
+                let included = path.with_file_name("").join(paths::expand_home(setting.path()));
+                self.read_config(&included, depth + 1, settings, sources);
             }
-            each(&setting.key, value);
+            settings.push(setting);
         }
     }
 
@@ -180,8 +196,12 @@ impl WorkTree {
     }
 }
 
+pub(super) fn user_config_directory() -> Option<PathBuf> {
+    Some(directory_from("XDG_CONFIG_HOME", &paths::home()?, ".config").join("git"))
+}
+
 /// A key without a value is true.
-fn is_true(value: &OsStr) -> bool {
+pub(super) fn is_true(value: &OsStr) -> bool {
     !["false", "no", "off", "0"].iter().any(|word| value.eq_ignore_ascii_case(word))
 }
 

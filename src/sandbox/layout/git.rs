@@ -1,58 +1,81 @@
-//! What a sandbox sees of the git repository, and what of that it cannot change.
+//! What a sandbox sees of git repositories and of the user's git settings, and what of that it cannot change.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::Layout;
-use crate::backend::{Access, Guard, Source};
-use crate::host::git::{Repository, UserConfig, Watch};
-use crate::policy::{GitMode, Policy, SandboxMode, paths};
+use crate::backend::{Access, Capabilities, Guard, Source};
+use crate::host::children;
+use crate::host::clients::SETTINGS_FILES;
+use crate::host::git::{self, Brokered, Repository, Right, Rules, Scope, Survey, UserConfig, WorkTree};
+use crate::policy::paths::{self, Untrusted};
+use crate::policy::{GitMode, Policy, SandboxMode};
 
-/// Of a main repository, what a linked worktree needs to commit.
+/// Of a main repository, what a linked worktree needs to commit where there is no broker.
 const WORKTREE_WRITES: &[&str] = &["objects", "refs", "logs", "reftable", "lfs"];
 const WORKTREE_READS: &[&str] = &["hooks", "info"];
 
+/// What the host's side of a running sandbox needs in order to guard its repositories.
+pub(in crate::sandbox) struct GitPlan {
+    pub scope: Scope,
+    /// Present if there is a broker.
+    pub rules: Option<Rules>,
+}
+
+/// What was found before the rest of the layout is made.
+pub(super) struct Repositories {
+    user: UserConfig,
+    untrusted: Untrusted,
+    /// The workspace and the writable roots. Empty if the sandbox can write no work tree.
+    tops: Vec<PathBuf>,
+    survey: Survey,
+    has_broker: bool,
+}
+
+impl Repositories {
+    /// The programs that the user's filters start.
+    pub fn programs(&self, policy: &Policy) -> Vec<PathBuf> {
+        policy.workspace.iter().flat_map(|_| self.user.programs(&self.untrusted)).collect()
+    }
+}
+
+fn is_repository(top: &Path) -> bool {
+    top.join(".git").symlink_metadata().is_ok() || git::looks_bare(top)
+}
+
 impl Layout {
-    pub(super) fn add_git(&mut self, policy: &Policy, host_home: &Path) -> Option<Watch> {
+    /// Shows the parts of the workspace's repository that lie outside it.
+    pub(super) fn add_repository(&mut self, policy: &Policy, has_broker: bool) -> Repositories {
         let mut untrusted = policy.untrusted();
         if policy.workspace.is_some() {
             self.repository = Repository::locate(&self.host_workspace, &untrusted);
         }
-        let directory = self.repository.directory(&self.host_workspace);
-        let user = UserConfig::read(host_home, directory.as_deref());
-        self.seeds.extend(user.seeds(&untrusted, matches!(self.repository, Repository::Worktree { .. })));
-        policy.workspace.as_ref()?;
-
+        let tree =
+            self.repository.directory(&self.host_workspace).map(|_| WorkTree::at(&self.host_workspace));
+        let user = UserConfig::read(&tree.unwrap_or_default());
         let commits = policy.mode == SandboxMode::WorkspaceWrite && policy.git != GitMode::ReadOnly;
+        let is_whole = policy.git == GitMode::Write || (commits && has_broker);
         untrusted.0.extend(
-            self.add_outer_repository(if commits { Access::Write } else { Access::ReadAsOwner }, policy.git),
+            self.add_outer_parts(if commits { Access::Write } else { Access::ReadAsOwner }, is_whole),
         );
-        if policy.mode == SandboxMode::ReadOnly && policy.writable_roots.is_empty() {
-            return None;
-        }
-        let (watch, sensitive) = Watch::start(&self.host_workspace, user, untrusted);
-        if policy.git == GitMode::ReadOnly {
-            directory.iter().for_each(|directory| self.view.protect(directory));
-        }
-        if policy.git != GitMode::Write {
-            directory.iter().for_each(|directory| self.view.guard(directory, Guard::Pin));
-            self.git_paths = sensitive
-                .iter()
-                .flat_map(|path| [paths::normalize(path), paths::resolve_partly(path).0.real])
-                .collect();
-            // Hooks kept at the top of the workspace can only be watched.
-            let is_top =
-                |path: &Path| paths::real(path).is_ok_and(|real| self.host_workspace.starts_with(real));
-            sensitive.iter().filter(|path| !is_top(path)).for_each(|path| self.view.protect(path));
-        }
-        Some(watch)
+
+        let roots = policy.workspace.iter().chain(&policy.writable_roots).filter(|it| it.is_directory);
+        let mut tops: Vec<PathBuf> = roots.map(|root| root.real.clone()).collect();
+        let is_exposed = match policy.workspace {
+            Some(_) => policy.mode == SandboxMode::WorkspaceWrite || !policy.writable_roots.is_empty(),
+            None => tops.iter().any(|top| is_repository(top)),
+        };
+        tops.retain(|_| is_exposed);
+        let survey = Survey::of(tops.iter().map(PathBuf::as_path), &user, &untrusted);
+        Repositories { user, untrusted, tops, survey, has_broker }
     }
 
-    /// Shows the parts of a repository that lie outside the workspace, and returns the writable ones.
-    fn add_outer_repository(&mut self, access: Access, mode: GitMode) -> Vec<PathBuf> {
+    /// Returns the writable ones. With `is_whole`, a linked worktree gets all of the main git directory.
+    fn add_outer_parts(&mut self, access: Access, is_whole: bool) -> Vec<PathBuf> {
         let mut parts = Vec::new();
         match self.repository.clone() {
             Repository::Submodule { directory } => parts.push((directory, access)),
-            Repository::Worktree { common, .. } if mode == GitMode::Write => parts.push((common, access)),
+            Repository::Worktree { common, .. } if is_whole => parts.push((common, access)),
             Repository::Worktree { entry, common } => {
                 if !self.view.shows(&common) {
                     // Git takes its locks next to these files. Without a packed-refs that it cannot
@@ -79,4 +102,146 @@ impl Layout {
         }
         parts.into_iter().filter(|(_, access)| *access == Access::Write).map(|(path, _)| path).collect()
     }
+
+    /// The workspace must have its place inside by now.
+    pub(super) fn add_git_settings(&mut self, policy: &Policy, found: &Repositories, can: Capabilities) {
+        let has_repository = policy.workspace.is_some() && can.mounts_host;
+        let hooks = if has_repository { found.user.hooks(&found.untrusted) } else { Default::default() };
+        for hook in hooks.shown.iter().filter(|it| !self.view.shows(&it.real)).collect::<Vec<_>>() {
+            self.view.grant(hook, Access::Read);
+            self.links.extend(hook.links.iter().cloned());
+        }
+        let directory = hooks.directory.map(|path| self.inside(&path));
+        let is_partial = matches!(self.repository, Repository::Worktree { .. });
+        self.seeds.extend(found.user.seeds(&found.untrusted, directory.as_deref(), is_partial));
+    }
+
+    /// Comes last, since a git directory's guard takes the place of those in it.
+    pub(super) fn guard_repositories(
+        &mut self,
+        policy: &Policy,
+        Repositories { user, untrusted, tops, survey, has_broker }: Repositories,
+        can: Capabilities,
+    ) -> Option<GitPlan> {
+        tops.first()?;
+        let directory = self.repository.directory(&self.host_workspace);
+        let client_settings = self.guard_client_settings(policy);
+        let mut rules = Rules::default();
+        if policy.git != GitMode::Write {
+            let spellings = |path: &PathBuf| [paths::normalize(path), paths::resolve_partly(path).0.real];
+            // A root's repository is guarded in every sandbox that has it.
+            let is_in_root = |path: &PathBuf| {
+                tops[1..].iter().any(|top| {
+                    path.starts_with(top.join(".git")) || (git::looks_bare(top) && path.starts_with(top))
+                })
+            };
+            let own = survey.standard.iter().filter(|it| !is_in_root(it)).chain(&survey.named);
+            self.git_paths = own.filter(|_| policy.workspace.is_some()).flat_map(spellings).collect();
+        }
+        // Without mounts, all of this is only watched.
+        if policy.git != GitMode::Write && !can.in_place {
+            if policy.git == GitMode::ReadOnly {
+                directory.iter().for_each(|directory| self.view.protect(directory));
+            }
+            // Hooks kept at the top of a work tree can only be watched.
+            let is_top =
+                |path: &Path| paths::real(path).is_ok_and(|real| tops.iter().any(|it| it.starts_with(&real)));
+            survey.named.iter().filter(|path| !is_top(path)).for_each(|path| self.view.protect(path));
+            if has_broker {
+                rules = self.broker_repositories(policy, &survey);
+            }
+            survey.repositories.iter().for_each(|directory| self.view.guard(directory, Guard::Pin));
+            // With neither a broker nor a copy, git must be able to write its config, and that is watched.
+            let configs = survey.configs.iter().filter(|_| !can.mounts_host);
+            survey.standard.iter().chain(configs).for_each(|path| self.view.protect(path));
+        }
+        let mut reach = self.view.reach();
+        if !can.mounts_host {
+            // A copy brings nothing back there.
+            reach.0.extend(survey.repositories.iter().map(|it| (it.clone(), Right::Read)));
+        }
+        let is_tree = |top: &&PathBuf| **top == self.host_workspace || is_repository(top);
+        let scope = Scope {
+            trees: tops.iter().filter(is_tree).cloned().collect(),
+            brokered: rules.repositories.iter().map(|it| it.directory.clone()).collect(),
+            undoes_git: policy.git != GitMode::Write,
+            signed_log: directory.filter(|_| user.signs_commits()).map(|it| it.join("logs/HEAD")),
+            guards: reach.guards(),
+            reach: reach.clone(),
+            untrusted: untrusted.clone(),
+            tops,
+            user,
+            client_settings,
+        };
+        let workspace = (self.workspace.clone(), self.host_workspace.clone());
+        let rules = has_broker.then_some(Rules { reach, untrusted, workspace, ..rules });
+        self.brokered = rules.as_ref().map(|_| self.view.brokered(&self.host_workspace, &self.workspace));
+        Some(GitPlan { scope, rules })
+    }
+
+    fn broker_repositories(&mut self, policy: &Policy, survey: &Survey) -> Rules {
+        let mut rules = Rules::default();
+        rules.closed.extend(survey.named.iter().filter_map(|path| paths::resolve_new(path).ok()));
+        // One that holds a whole git directory is a directory of hooks at the top of a work tree.
+        rules
+            .closed
+            .retain(|path| !survey.repositories.iter().any(|it| it.starts_with(path)) || is_entry(path));
+        for directory in &survey.repositories {
+            if self.view.writable_root(directory).is_none() || !git::looks_bare(directory) {
+                continue;
+            }
+            let worktree = match &self.repository {
+                Repository::Worktree { entry, common } if common == directory => Some(entry.clone()),
+                _ => None,
+            };
+            if let Some(entry) = &worktree
+                && !policy.roots().any(|root| directory.starts_with(&root.real))
+            {
+                self.hide_main_work_tree(directory, entry, &survey.named);
+            }
+            rules.closed.extend(self.view.broker(directory));
+            rules.repositories.push(Brokered { directory: directory.clone(), worktree });
+        }
+        rules
+    }
+
+    /// From a linked worktree: the other worktrees' entries, the submodules, and what other tools keep there.
+    fn hide_main_work_tree(&mut self, common: &Path, entry: &Path, needed: &BTreeSet<PathBuf>) {
+        let is_needed = |path: &Path| needed.iter().any(|it| paths::normalize(it).starts_with(path));
+        let others = children(common).filter(|it| !git::is_for_worktrees(it) && !is_needed(it));
+        for path in others.chain(children(&common.join("worktrees")).filter(|it| it != entry)) {
+            // What a link leads to is not there anyway.
+            if !path.is_symlink() {
+                self.view.hide(&path);
+            }
+        }
+    }
+
+    /// Returns those that the operator has not opened, whether they exist or not.
+    fn guard_client_settings(&mut self, policy: &Policy) -> Vec<PathBuf> {
+        let Some(top) = policy.workspace.as_ref().map(|it| &it.real) else { return Vec::new() };
+        let mut guarded = Vec::new();
+        for file in SETTINGS_FILES.iter().map(|name| top.join(name)) {
+            let is_opened =
+                |root: &&paths::Resolved| !top.starts_with(&root.real) && file.starts_with(&root.real);
+            match policy.writable_roots.iter().find(is_opened) {
+                // A mount of its own could not be replaced, which is how editors save.
+                Some(root) if root.real == file && policy.mode == SandboxMode::WorkspaceWrite => {
+                    self.view.unmount(&file)
+                }
+                Some(_) => {}
+                None => {
+                    if file.is_file() && !self.in_place {
+                        self.view.protect(&file);
+                    }
+                    guarded.push(file);
+                }
+            }
+        }
+        guarded
+    }
+}
+
+fn is_entry(path: &Path) -> bool {
+    path.parent().is_some_and(|it| it.ends_with("worktrees"))
 }

@@ -19,12 +19,13 @@ use super::view::{View, moved};
 use crate::backend::{Access, Capabilities, IMAGE_HOME, IMAGE_WORKSPACE, Source, Spec, USER, Variables};
 use crate::error::{Error, Result};
 use crate::guest::wire::SUDO_DIRECTORY;
-use crate::host::git::{Repository, Watch};
+use crate::host::git::Repository;
 use crate::host::store::Store;
 use crate::policy::paths::{self, Link};
 use crate::policy::{Policy, SandboxMode};
 use digest::grants_digest;
 use environment::inherited;
+pub(super) use git::GitPlan;
 use granted_directories::GrantedDirectories;
 pub(super) use storage::Storage;
 use storage::make_directory;
@@ -44,6 +45,8 @@ pub(super) struct Layout {
     pub repository: Repository,
     /// What the host's git would load or run, and the policy protects.
     pub git_paths: Vec<PathBuf>,
+    /// Present if there is a git broker: whether it makes the writes in each directory, as commands see that.
+    brokered: Option<Vec<(PathBuf, bool)>>,
     pub view: View,
     pub granted: GrantedDirectories,
     /// The default config file, if it is missing and the sandbox could make it.
@@ -58,15 +61,18 @@ impl Layout {
         policy: &Policy,
         image: Option<Variables>,
         capabilities: Capabilities,
-    ) -> Result<(Self, Storage, Option<Watch>)> {
-        paths::remembering(|| Self::inspect(policy, image, capabilities))
+        has_broker: bool,
+    ) -> Result<(Self, Storage, Option<GitPlan>)> {
+        paths::remembering(|| Self::inspect(policy, image, capabilities, has_broker))
     }
 
     fn inspect(
         policy: &Policy,
         image: Option<Variables>,
-        Capabilities { mounts_host, in_place, .. }: Capabilities,
-    ) -> Result<(Self, Storage, Option<Watch>)> {
+        capabilities: Capabilities,
+        has_broker: bool,
+    ) -> Result<(Self, Storage, Option<GitPlan>)> {
+        let Capabilities { mounts_host, in_place, .. } = capabilities;
         let (store, shows_host) = (Store::locate()?, image.is_none());
         let named_home = paths::home().unwrap_or_default();
         let real_home = paths::resolve(&named_home).ok();
@@ -84,6 +90,7 @@ impl Layout {
             toolchains: BTreeMap::new(),
             repository: Repository::None,
             git_paths: Vec::new(),
+            brokered: None,
             view: View::new(shows_host),
             granted: GrantedDirectories::of(policy),
             unclaimed_config: None,
@@ -95,13 +102,9 @@ impl Layout {
         if mounts_host {
             this.add_private_directories(policy, &store, &mut storage)?;
         }
-        let watch = this.add_git(policy, &host_home);
-        if in_place {
-            // Git's files are then only watched.
-            this.view.drop_guards();
-        }
+        let repositories = this.add_repository(policy, has_broker);
         if shows_host {
-            this.add_toolchains(policy, &host_home);
+            this.add_toolchains(policy, &host_home, &repositories.programs(policy));
         } else {
             this.add_certificates(policy, &host_home);
             this.move_workspace(policy, mounts_host)?;
@@ -114,7 +117,9 @@ impl Layout {
         if mounts_host && !in_place {
             this.add_chosen_directories(policy, &store, &mut storage)?;
         }
+        this.add_git_settings(policy, &repositories, capabilities);
         this.protect_own_files(policy, &store)?;
+        let git = this.guard_repositories(policy, repositories, capabilities);
         this.env.extend(
             [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
                 .map(|(name, value)| (OsString::from(name), value.to_owned())),
@@ -124,7 +129,7 @@ impl Layout {
             this.pass_on_proxy();
         }
         this.add_python(policy);
-        Ok((this, storage, watch))
+        Ok((this, storage, git))
     }
 
     pub fn spec(&self, lent: [Option<OwnedFd>; 3]) -> Spec {
@@ -132,6 +137,7 @@ impl Layout {
             mounts: self.view.mounts(&self.host_workspace, &self.workspace),
             links: self.links.iter().cloned().collect(),
             home: self.home.clone(),
+            brokered: self.brokered.clone(),
             lent,
         }
     }

@@ -50,10 +50,12 @@ impl Layout {
         }
     }
 
-    pub(super) fn add_toolchains(&mut self, policy: &Policy, host_home: &Path) {
+    /// `filters` are the programs that the user's git settings start.
+    pub(super) fn add_toolchains(&mut self, policy: &Policy, host_home: &Path, filters: &[PathBuf]) {
         let mut exposure = self.find(policy, host_home, |finder| {
             if policy.toolchains {
                 finder.add_toolchains();
+                filters.iter().for_each(|program| finder.add_program(program));
             }
             policy.programs.iter().for_each(|program| finder.add_program(program));
         });

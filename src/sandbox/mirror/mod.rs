@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Sandbox;
 use super::files::collect;
+use super::git_guard::GitGuard;
 use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::listing::{self, MirrorStep, Stamp};
@@ -215,15 +216,20 @@ impl Sandbox {
                 self.0.notices.add(WarningKind::Files, "the workspace is read-only (--sandbox-mode), so changes to the sandbox's copy of it are not copied back");
             }
         } else if !(changed.is_empty() && removed.is_empty()) {
-            self.with_ledger(state, true, move |ledger, host| {
-                removed.iter().for_each(|path| ledger.take_removal(host, path))
-            })
-            .await?;
-            // The rules first, since they say which of the rest stay where they are.
-            let (rules, rest) = changed.into_iter().partition(|(path, _)| path.ends_with(".gitignore"));
-            for batch in [rules, rest] {
-                self.fetch(state, batch).await?;
-            }
+            let release = self.git_guard().map(GitGuard::enter).transpose()?;
+            let copied = async {
+                self.with_ledger(state, true, move |ledger, host| {
+                    removed.iter().for_each(|path| ledger.take_removal(host, path))
+                })
+                .await?;
+                // The rules first, since they say which of the rest stay where they are.
+                let (rules, rest) = changed.into_iter().partition(|(path, _)| path.ends_with(".gitignore"));
+                self.fetch(state, rules).await?;
+                self.fetch(state, rest).await
+            };
+            let copied = copied.await;
+            release.into_iter().for_each(|release| release());
+            copied?;
         }
         state.inside = files;
         Ok(())

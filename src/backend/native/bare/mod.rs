@@ -148,8 +148,7 @@ fn bind_to_cores(pid: Pid, cores: limits::Cores) -> Result<()> {
 }
 
 fn orders(policy: &Policy, grants: Grants, abi: u32, no_affinity: bool) -> Orders {
-    let no_setgid = rustix::process::geteuid().is_root();
-    let filter = seccomp::compile(seccomp::Extras { no_setuid: true, no_setgid, no_affinity });
+    let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity });
     let (referring_filter, calls) = unshared::compile(unshared::Covered {
         truncation: abi >= ABI_WITH_TRUNCATION,
         signals: abi >= ABI_WITH_SCOPES,

@@ -62,8 +62,8 @@ fn may_change_repository(policy: &Policy) -> bool {
 pub(super) fn unguarded_git(policy: &Policy) -> Option<String> {
     let has_repository = policy.workspace.iter().any(|it| it.real.join(".git").symlink_metadata().is_ok());
     (has_repository && may_change_repository(policy)).then(|| {
-        "under --isolation landlock, git's config and hooks are writable, and a change to them is only \
-         reported; --git write accepts that"
+        "under --isolation landlock, git's config and hooks are writable, and a program that is planted there \
+         is removed a moment later, not refused; --git write leaves it"
             .into()
     })
 }
@@ -71,7 +71,10 @@ pub(super) fn unguarded_git(policy: &Policy) -> Option<String> {
 /// All that is weaker here than with namespaces, each under a name for `doctor`.
 pub(super) fn gaps(abi: u32) -> Vec<(&'static str, &'static str)> {
     let mut gaps = vec![
-        ("git", "git's config and hooks are writable; a change to them is reported, not prevented"),
+        (
+            "git",
+            "git's config and hooks are writable; a program that is planted there is removed a moment later",
+        ),
         (
             "metadata",
             "the names, sizes, times and attributes of files outside can be learnt, but not their contents",

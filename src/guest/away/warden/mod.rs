@@ -11,12 +11,15 @@ mod sys;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
+use super::super::notify::caller::path_of;
+use super::super::notify::{self, openat2};
 use super::super::oom::OomScore;
 use super::super::server;
 use super::super::tree::{self, Tree};
@@ -78,11 +81,11 @@ fn ward(link: &File) -> Result<(), String> {
             confined.map_err(cannot("start a thread"))?.join().unwrap_or(Err("the warden failed".into()))
         })
     };
-    let (guest, referrals, mut gate) = oom_score.for_command(start)?;
+    let (referee, mut gate) = oom_score.for_command(start)?;
+    let guest = referee.guest;
     for mut cgroup in cgroups {
         cgroup.write_all(guest.to_string().as_bytes()).map_err(cannot("join the sandbox's cgroup"))?;
     }
-    let referee = Referee { guest, referrals, calls: orders.calls, writable: orders.writable };
     thread::Builder::new().spawn(move || referee.serve()).map_err(cannot("start a thread"))?;
     gate.write_all(&[0]).map_err(cannot("start the guest"))?;
 
@@ -125,7 +128,7 @@ fn restrict(orders: &Orders, more: Option<(PathBuf, u64)>) -> Result<(), String>
     for (path, rights) in orders.rules.iter().chain(&more) {
         let allowed = sys::open_place(path, false).and_then(|place| {
             // Another sandbox may have put a link on the way since the policy was checked.
-            if files::path_of(&place)? != *path || place.metadata()?.is_symlink() {
+            if path_of(&place)? != *path || place.metadata()?.is_symlink() {
                 return Err(io::Error::from_raw_os_error(sys::ELOOP));
             }
             sys::landlock_allow(&ruleset, &place, *rights)
@@ -144,19 +147,21 @@ fn make_link(path: &Path, target: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(target, path)
 }
 
-/// Confines the calling thread, and forks it. Returns the guest's pid, where its calls arrive, and
-/// a pipe on which it waits for a byte.
-fn start_guest(orders: &Orders) -> Result<(i32, OwnedFd, io::PipeWriter), String> {
+/// Confines the calling thread, and forks it. Returns what answers the guest's calls, and a pipe on which
+/// the guest waits for a byte.
+fn start_guest(orders: &Orders) -> Result<(Referee, io::PipeWriter), String> {
     restrict(orders, None)?;
     sys::load_filter(&orders.filter.0).map_err(cannot("load the seccomp filter"))?;
-    let referrals = sys::load_referring_filter(&orders.referring_filter.0).map_err(|error| {
-        match error.raw_os_error() {
+    let (opener, opens) = mpsc::channel();
+    let open_all = move || opens.into_iter().for_each(|(listener, call)| openat2::answer(&listener, call));
+    notify::spawn(open_all).map_err(cannot("start a thread"))?;
+    let listener =
+        sys::Listener::load(&orders.referring_filter.0).map_err(|error| match error.raw_os_error() {
             Some(sys::EBUSY) => "another program already answers this process's seccomp notifications".into(),
             _ => cannot("load the seccomp filter")(error),
-        }
-    })?;
+        })?;
     let (mut waiting, gate) = io::pipe().map_err(cannot("make a pipe"))?;
-    // The only other thread is waiting for this one, and holds no lock.
+    // The other threads hold no lock but the allocator's, which the C library takes around a fork.
     let guest = sys::fork(vec![waiting.as_raw_fd()], move || {
         if waiting.read_exact(&mut [0]).is_err() {
             return;
@@ -167,7 +172,11 @@ fn start_guest(orders: &Orders) -> Result<(i32, OwnedFd, io::PipeWriter), String
         sys::new_session();
         let _ = server::serve(sys::standard_link());
     });
-    Ok((guest.map_err(cannot("start the guest"))?, referrals, gate))
+    let (guest, listener) = (guest.map_err(cannot("start the guest"))?, listener.into());
+    Ok((
+        Referee { guest, listener, opener, calls: orders.calls.clone(), writable: orders.writable.clone() },
+        gate,
+    ))
 }
 
 /// Every orphan becomes our child, so having none left shows that the sandbox is empty.

@@ -5,44 +5,40 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
+use super::super::super::notify::caller::Caller;
 use super::super::super::tree::{self, Tree};
 use super::super::super::wire::warden::Call;
 use super::files;
-use super::sys::{self, Referral, Verdict};
+use super::sys::{self, Listener, Notification, Verdict, refusal};
 
 pub struct Referee {
     pub guest: i32,
-    pub referrals: OwnedFd,
+    pub listener: Arc<Listener>,
+    /// To the thread that makes `openat2`, which has the guest's Landlock rules and not ours.
+    pub opener: Sender<(Arc<Listener>, Notification)>,
     pub calls: Vec<(u32, Call)>,
     pub writable: Vec<PathBuf>,
 }
 
-pub fn refusal<T>(errno: i32) -> io::Result<T> {
-    Err(io::Error::from_raw_os_error(errno))
-}
-
 impl Referee {
     pub fn serve(&self) {
-        loop {
-            match sys::next_referral(&self.referrals) {
-                Ok(Some(referral)) => sys::answer(&self.referrals, &referral, self.judge(&referral)),
-                Ok(None) => return,
-                // The caller was killed or interrupted meanwhile.
-                Err(_) => {}
+        while let Some(referral) = self.listener.next() {
+            match self.calls.iter().find(|(number, _)| *number == referral.call) {
+                Some((_, Call::Openat2)) => _ = self.opener.send((self.listener.clone(), referral)),
+                Some((_, call)) => self.listener.answer(&referral, self.judge(&referral, *call)),
+                None => self.listener.answer(&referral, refusal(sys::ENOSYS)),
             }
         }
     }
 
-    fn judge(&self, referral: &Referral) -> io::Result<Verdict> {
+    fn judge(&self, referral: &Notification, call: Call) -> io::Result<Verdict> {
         let number = |at: u8| referral.argument(at) as i32;
-        let Some((_, call)) = self.calls.iter().find(|(call, _)| *call == referral.call) else {
-            return refusal(sys::ENOSYS);
-        };
-        match *call {
+        match call {
             Call::Process { at } => self.check_process(referral, number(at)),
             Call::Signal if number(0) < 0 => self.check_group(number(0).wrapping_neg()),
             Call::Signal => self.check_process(referral, number(0)),
@@ -50,17 +46,17 @@ impl Referee {
                 self.check_process(referral, number(1))
             }
             Call::Priority { .. } => refusal(sys::EPERM),
+            Call::Openat2 => refusal(sys::ENOSYS),
             Call::TerminalPeer => open_peer(referral),
             Call::File { subject, change, at } => {
-                let request = files::Request::read(referral, subject, change, at)?;
-                // Otherwise the pid may have gone to another process, and all that was read is that one's.
-                sys::check_pending(&self.referrals, referral)?;
+                let request = files::Request::read(Caller(referral), subject, change, at)?;
+                self.listener.check_pending(referral)?;
                 request.perform(&self.writable).map(|()| Verdict::Done)
             }
         }
     }
 
-    fn check_process(&self, referral: &Referral, pid: i32) -> io::Result<Verdict> {
+    fn check_process(&self, referral: &Notification, pid: i32) -> io::Result<Verdict> {
         if pid == 0 || pid == referral.thread {
             return Ok(Verdict::Proceed);
         }
@@ -106,7 +102,7 @@ fn is_below_us(pid: i32) -> Option<bool> {
 }
 
 /// A rule for /dev/pts would open all of the user's terminals. One whose master a process holds is its own.
-fn open_peer(referral: &Referral) -> io::Result<Verdict> {
+fn open_peer(referral: &Notification) -> io::Result<Verdict> {
     let number = || {
         let info =
             fs::read_to_string(format!("/proc/{}/fdinfo/{}", referral.thread, referral.argument(0) as i32))?;

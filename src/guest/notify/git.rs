@@ -1,0 +1,198 @@
+//! Passes writes in a read-only git directory on to the host's broker.
+//!
+//! Nothing here confines. A call that is let go on meets the read-only mount, and the broker takes no
+//! request on trust. So a caller gains nothing by making us misread its arguments.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::super::sys::{self, AT_FDCWD, Listener, Verdict, refusal};
+use super::super::wire::notify::{BrokerRequest, FileCall, WRITING_INTERVAL_MS};
+use super::super::wire::warden::Subject;
+use super::super::wire::{self, CONTROL};
+use super::caller::{Caller, as_path};
+
+pub struct BrokerClient {
+    socket: UnixStream,
+    /// Innermost first.
+    directories: Vec<(PathBuf, bool)>,
+    last_told: Option<Instant>,
+    shown: BTreeSet<PathBuf>,
+}
+
+/// A call's arguments, from left to right.
+struct Arguments<'a> {
+    caller: Caller<'a>,
+    next: u8,
+}
+
+impl Arguments<'_> {
+    fn number(&mut self) -> u64 {
+        self.next += 1;
+        self.caller.argument(self.next - 1)
+    }
+
+    /// Absolute, but not resolved.
+    fn path(&mut self, is_at: bool) -> io::Result<PathBuf> {
+        let directory = if is_at { self.number() as i32 } else { AT_FDCWD };
+        let name = self.caller.string(self.number())?;
+        match as_path(&name) {
+            name if name.is_absolute() => Ok(name.into()),
+            name => Ok(fs::read_link(self.caller.link_to(directory))?.join(name)),
+        }
+    }
+}
+
+impl BrokerClient {
+    pub fn new(socket: UnixStream, mut directories: Vec<(PathBuf, bool)>) -> Self {
+        directories.sort_by(|a, b| b.cmp(a));
+        Self { socket, directories, last_told: None, shown: BTreeSet::new() }
+    }
+
+    /// Tells the host that the sandbox writes files. The first time, it starts its watch before it answers.
+    pub fn announce_write(&mut self) -> io::Result<()> {
+        match self.last_told {
+            Some(told) if told.elapsed() < Duration::from_millis(WRITING_INTERVAL_MS) => return Ok(()),
+            Some(_) => self.send(&BrokerRequest::Writing)?,
+            None => _ = self.ask(&BrokerRequest::Writing)?,
+        }
+        self.last_told = Some(Instant::now());
+        Ok(())
+    }
+
+    /// The outer error says that the caller's arguments could not be read.
+    pub fn forward(
+        &mut self,
+        listener: &Listener,
+        caller: Caller<'_>,
+        call: FileCall,
+    ) -> io::Result<io::Result<Verdict>> {
+        let Some(request) = self.translate(Arguments { caller, next: 0 }, call)? else {
+            return Ok(Ok(Verdict::Proceed));
+        };
+        listener.check_pending(caller.0)?;
+        Ok(self.ask(&request).map(|file| match (file, request) {
+            (Some(file), BrokerRequest::Open { flags, .. }) => {
+                Verdict::Descriptor { file, flags: flags & sys::O_CLOEXEC }
+            }
+            _ => Verdict::Done,
+        }))
+    }
+
+    /// `None` if the call is not for the broker.
+    fn translate(
+        &mut self,
+        mut arguments: Arguments<'_>,
+        call: FileCall,
+    ) -> io::Result<Option<BrokerRequest>> {
+        const CREAT_FLAGS: i32 = 0o1101;
+        const AT_REMOVEDIR: u64 = 0x200;
+        let mut first = |is_at| arguments.path(is_at).map(|path| self.brokered(path));
+        Ok(match call {
+            FileCall::Open { is_at } => self.made(arguments.path(is_at)?).and_then(|path| {
+                let (flags, mode) = (arguments.number() as i32, arguments.number() as u32);
+                let is_named = flags & sys::O_PATH == 0 && flags & sys::O_TMPFILE != sys::O_TMPFILE;
+                is_named.then_some(BrokerRequest::Open { path, flags, mode })
+            }),
+            FileCall::Creat => first(false)?.map(|path| BrokerRequest::Open {
+                path,
+                flags: CREAT_FLAGS,
+                mode: arguments.number() as u32,
+            }),
+            FileCall::Mkdir { is_at } => self
+                .made(arguments.path(is_at)?)
+                .map(|path| BrokerRequest::Mkdir { path, mode: arguments.number() as u32 }),
+            FileCall::Unlink { is_at } => first(is_at)?.map(|path| BrokerRequest::Remove {
+                path,
+                is_directory: is_at && arguments.number() & AT_REMOVEDIR != 0,
+            }),
+            FileCall::Rmdir => first(false)?.map(|path| BrokerRequest::Remove { path, is_directory: true }),
+            FileCall::Rename { is_at, has_flags } => {
+                first(is_at)?.zip(self.made(arguments.path(is_at)?)).map(|(from, to)| {
+                    let flags = if has_flags { arguments.number() as u32 } else { 0 };
+                    BrokerRequest::Rename { from, to, flags }
+                })
+            }
+            FileCall::Chmod { subject: Subject::Descriptor, .. } => None,
+            FileCall::Chmod { subject, .. } => first(subject != Subject::Path)?
+                .map(|path| BrokerRequest::Chmod { path, mode: arguments.number() as u32 }),
+            FileCall::Access { is_at } => first(is_at)?.map(|path| BrokerRequest::MayWrite { path }),
+            FileCall::Utimensat => {
+                let Some(path) = first(true)? else { return Ok(None) };
+                let address = arguments.number();
+                let bytes = arguments.caller.fill(address, vec![0; if address == 0 { 0 } else { 32 }])?;
+                let times = bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
+                Some(BrokerRequest::SetTimes { path, times })
+            }
+            FileCall::Symlink { is_at } => {
+                let (caller, target) = (arguments.caller, arguments.number());
+                let Some(path) = self.made(arguments.path(is_at)?) else { return Ok(None) };
+                Some(BrokerRequest::Symlink { path, target: as_path(&caller.string(target)?).into() })
+            }
+            FileCall::Openat2 | FileCall::Other => None,
+        })
+    }
+
+    /// Like [`Self::brokered`], for a name that the call makes. The host cannot watch every directory of a
+    /// large tree, so it is shown each other repository before that is first written.
+    fn made(&mut self, path: PathBuf) -> Option<PathBuf> {
+        const MAX_SHOWN: usize = 1024;
+        let mark =
+            path.ancestors().find(|it| it.ends_with(".git")).or(path.ends_with("HEAD").then_some(&path));
+        let site = mark.and_then(Path::parent).map(Path::to_owned);
+        let brokered = self.brokered(path);
+        if let Some(path) = site.filter(|site| brokered.is_none() && self.shown.insert(site.clone())) {
+            let _ = self.ask(&BrokerRequest::Repository { path });
+        }
+        if self.shown.len() > MAX_SHOWN {
+            self.shown.clear();
+        }
+        brokered
+    }
+
+    /// The path without links, if it lies where the broker makes the writes.
+    fn brokered(&self, path: PathBuf) -> Option<PathBuf> {
+        // Every write of the sandbox comes by here, and most are settled by their spelling.
+        match self.innermost(&normalize(&path)) {
+            Some(true) => {}
+            None if path.iter().any(|name| name.as_bytes().ends_with(b".git")) => {}
+            _ => return None,
+        }
+        let real = match path.parent().zip(path.file_name()) {
+            Some((parent, name)) => parent.canonicalize().ok()?.join(name),
+            None => path.canonicalize().ok()?,
+        };
+        self.innermost(&real)?.then_some(real)
+    }
+
+    fn innermost(&self, path: &Path) -> Option<bool> {
+        self.directories.iter().find(|(directory, _)| path.starts_with(directory)).map(|it| it.1)
+    }
+
+    fn send(&self, request: &BrokerRequest) -> io::Result<()> {
+        let mut frame = Vec::new();
+        wire::put_frame(CONTROL, request, &mut frame);
+        (&self.socket).write_all(&frame)
+    }
+
+    fn ask(&self, request: &BrokerRequest) -> io::Result<Option<fs::File>> {
+        self.send(request)?;
+        match sys::receive_answer(&self.socket)? {
+            (0, file) => Ok(file),
+            (errno, _) => refusal(errno),
+        }
+    }
+}
+
+fn normalize(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::with_capacity(path.as_os_str().len());
+    for part in path.components() {
+        if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
+    }
+    plain
+}

@@ -1,0 +1,137 @@
+//! Answers the system calls that a seccomp filter cannot judge by their numbers alone.
+//!
+//! One thread of the guest does that. It is confined as every command is, but for the filter that notifies
+//! it, which only the main thread and its forks have. It makes `openat2` and the `chmod` of a setgid
+//! directory itself, and passes writes in a git directory on to the host's broker.
+
+pub mod caller;
+mod git;
+pub mod openat2;
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use super::sys::{self, Listener, Notification, Verdict, refusal};
+use super::wire::notify::{FileCall, Notify};
+use caller::{Caller, handle};
+use git::BrokerClient;
+
+const SETGID: u32 = 0o2000;
+
+struct Handler {
+    listener: Arc<Listener>,
+    calls: Vec<(u32, FileCall)>,
+    broker: Option<BrokerClient>,
+    /// Commands may become other users, and may set any mode.
+    has_root: bool,
+    guest: i32,
+}
+
+/// Loads the filter into the calling thread. Returns whether another thread now answers for it.
+///
+/// `inherited` is the broker's socket, unless the set-up has its address.
+pub fn start(notify: Notify, inherited: Option<UnixStream>, has_root: bool) -> Result<bool, String> {
+    let Notify { filter, calls, fallback, broker } = notify;
+    let needs_listener = broker.is_some();
+    let no_broker = |error: io::Error| format!("cannot reach the git broker: {error}");
+    let broker = broker.map(|setup| {
+        let inherited = || inherited.ok_or(io::ErrorKind::NotFound.into());
+        let socket = setup.address.map_or_else(inherited, UnixStream::connect)?;
+        Ok(BrokerClient::new(socket, setup.directories))
+    });
+    let broker = broker.transpose().map_err(no_broker)?;
+    let (hand_over, handed) = mpsc::sync_channel(1);
+    let guest = std::process::id() as i32;
+    let serve = move || {
+        if let Ok(listener) = handed.recv() {
+            Handler { listener: Arc::new(listener), calls, broker, has_root, guest }.serve();
+        }
+    };
+    spawn(serve).map_err(|error| format!("cannot start a thread: {error}"))?;
+    match Listener::load(&filter.0) {
+        Ok(listener) => Ok(hand_over.send(listener).is_ok()),
+        Err(error) if needs_listener => Err(format!("the git broker needs a seccomp listener: {error}")),
+        Err(_) => match sys::load_filter(&fallback.0) {
+            Ok(()) => Ok(false),
+            Err(error) => Err(format!("cannot load the seccomp filter: {error}")),
+        },
+    }
+}
+
+pub fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new().stack_size(128 << 10).spawn(work).map(drop)
+}
+
+/// A setgid program in the workspace would give its group's rights to any user of the host. On a directory,
+/// the bit only passes the group on to new files, which shared projects rely on.
+pub fn set_mode(file: &fs::File, mode: u32) -> io::Result<()> {
+    if mode & SETGID != 0 && !file.metadata()?.is_dir() {
+        return refusal(sys::EPERM);
+    }
+    fs::set_permissions(handle(file), Permissions::from_mode(mode))
+}
+
+impl Handler {
+    fn serve(mut self) {
+        while let Some(notification) = self.listener.next() {
+            let call = self.calls.iter().find(|(number, _)| *number == notification.call).map(|it| it.1);
+            let verdict = match call.map(|call| self.announce(&notification, call).map(|()| call)) {
+                None => refusal(sys::ENOSYS),
+                Some(Err(error)) => Err(error),
+                Some(Ok(FileCall::Openat2)) => {
+                    openat2::answer(&self.listener, notification);
+                    continue;
+                }
+                Some(Ok(call)) => self.judge(Caller(&notification), call),
+            };
+            self.listener.answer(&notification, verdict);
+        }
+    }
+
+    /// Nothing is written unless the host, which watches for what was planted, knows of it.
+    fn announce(&mut self, notification: &Notification, call: FileCall) -> io::Result<()> {
+        let may_write = notification.thread != self.guest && !matches!(call, FileCall::Access { .. });
+        self.broker.as_mut().filter(|_| may_write).map_or(Ok(()), BrokerClient::announce_write)
+    }
+
+    fn judge(&mut self, caller: Caller<'_>, call: FileCall) -> io::Result<Verdict> {
+        match (self.forward(caller, call)?, call) {
+            (Verdict::Proceed, FileCall::Chmod { subject, mode_at })
+                if caller.argument(mode_at) as u32 & SETGID != 0 && !self.has_root =>
+            {
+                let file = caller.locate(subject)?;
+                self.listener.check_pending(caller.0)?;
+                set_mode(&file, caller.argument(mode_at) as u32).map(|()| Verdict::Done)
+            }
+            (verdict, _) => Ok(verdict),
+        }
+    }
+
+    fn forward(&mut self, caller: Caller<'_>, call: FileCall) -> io::Result<Verdict> {
+        let Some(broker) = self.broker.as_mut().filter(|_| caller.0.thread != self.guest) else {
+            return Ok(Verdict::Proceed);
+        };
+        let mut attempt = || broker.forward(&self.listener, caller, call);
+        let outcome = attempt().or_else(|error| match error.kind() {
+            io::ErrorKind::PermissionDenied if self.has_root => as_user_of(caller, attempt),
+            _ => Err(error),
+        });
+        outcome.unwrap_or(Ok(Verdict::Proceed))
+    }
+}
+
+/// For a command under `sudo`, whose memory only its own user may read.
+fn as_user_of<T: Send>(caller: Caller<'_>, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    let owner = caller.process().metadata()?;
+    thread::scope(|scope| {
+        let worker = thread::Builder::new().spawn_scoped(scope, || {
+            sys::set_file_system_ids(owner.uid(), owner.gid());
+            work()
+        });
+        worker?.join().unwrap_or(refusal(sys::EACCES))
+    })
+}

@@ -1,0 +1,175 @@
+//! The user's own git settings, and those of them that apply inside.
+//!
+//! What decides the contents of a commit is carried over. The rest stays outside, since it may hold tokens.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::config::{self, put_setting};
+use super::survey::HOOKS;
+use super::work_tree::{WorkTree, is_true, user_config_directory};
+use crate::host::read_bounded;
+use crate::policy::paths::{self, Resolved, Untrusted};
+
+const IDENTITY: [&str; 6] =
+    ["user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email"];
+const CARRIED: &str = "user.useconfigonly init.defaultbranch core.autocrlf core.eol core.safecrlf core.commentchar \
+    core.whitespace apply.whitespace commit.cleanup i18n.commitencoding merge.ff merge.log merge.renormalize \
+    pull.ff pull.rebase rebase.autosquash";
+/// These name programs, which then run in the sandbox.
+const CARRIED_SECTIONS: [&str; 3] = ["filter", "hook", "trailer"];
+/// Each key that names a file of patterns, and that file's usual name.
+const PATTERN_FILES: [(&str, &str); 2] =
+    [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
+
+/// The system's and the user's settings, as they apply to one work tree.
+#[derive(Default)]
+pub(crate) struct UserConfig {
+    merged: config::File,
+    /// The files that they come from, or would.
+    pub(super) sources: Vec<PathBuf>,
+    /// The repository's own filters.
+    local_filters: Vec<config::Setting>,
+}
+
+/// What a sandbox needs of the host for the user's hooks to run.
+#[derive(Default)]
+pub(crate) struct Hooks {
+    /// The value for `core.hooksPath`, with the host's paths.
+    pub directory: Option<PathBuf>,
+    pub shown: Vec<Resolved>,
+}
+
+impl UserConfig {
+    pub fn read(tree: &WorkTree) -> Self {
+        let (settings, sources) = tree.user_settings();
+        let mut local_filters = tree.own_settings();
+        local_filters.retain(|it| it.section() == "filter");
+        Self { merged: config::File { settings }, sources, local_filters }
+    }
+
+    pub(super) fn values(&self, key: &str) -> impl Iterator<Item = &OsStr> {
+        self.merged.values(key).last().into_iter()
+    }
+
+    fn path(&self, key: &str) -> Option<PathBuf> {
+        self.values(key).next().map(|path| paths::expand_home(Path::new(path)))
+    }
+
+    /// A config that a sandbox could have written must not decide what a sandbox sees.
+    fn is_trusted(&self, untrusted: &Untrusted) -> bool {
+        self.sources.iter().all(|source| !untrusted.contains(&paths::resolve_partly(source).0.real))
+    }
+
+    pub fn signs_commits(&self) -> bool {
+        self.values("commit.gpgsign").any(is_true)
+    }
+
+    pub fn hooks(&self, untrusted: &Untrusted) -> Hooks {
+        let Some(named) = self.path("core.hookspath") else { return Hooks::default() };
+        let Some(directory) =
+            untrusted.trusted(&named).filter(|it| it.is_directory && self.is_trusted(untrusted))
+        else {
+            return Hooks { directory: Some(named), shown: Vec::new() };
+        };
+        let hooks = HOOKS.split_whitespace().filter_map(|name| untrusted.trusted(&directory.real.join(name)));
+        let mut shown: Vec<Resolved> = hooks.filter(|hook| !hook.is_directory).collect();
+        // Hooks call their neighbours, but a directory such as the home holds more than that.
+        let is_for_hooks =
+            directory.real.file_name().is_some_and(|it| it.to_string_lossy().to_lowercase().contains("hook"));
+        if is_for_hooks {
+            shown.retain(|hook| !hook.real.starts_with(&directory.real));
+            shown.push(directory.clone());
+        }
+        Hooks { directory: Some(directory.real), shown }
+    }
+
+    /// The programs and scripts that the carried settings start. Their other arguments may be keys.
+    pub fn programs(&self, untrusted: &Untrusted) -> Vec<PathBuf> {
+        const SCRIPTS: [&str; 5] = [".sh", ".py", ".js", ".pl", ".rb"];
+        let path = env::var_os("PATH").unwrap_or_default();
+        let mut programs = Vec::new();
+        let starts_one = |it: &&config::Setting| {
+            is_program_setting(it)
+                && matches!(it.name(), "clean" | "smudge" | "process" | "driver" | "command" | "cmd")
+        };
+        for setting in self.merged.settings.iter().filter(starts_one) {
+            let command = String::from_utf8_lossy(&setting.value).replace("$HOME/", "~/");
+            let mut words = command.split_whitespace().map(|word| word.trim_matches(['"', '\'']));
+            let (first, second) =
+                (words.next(), words.next().filter(|it| SCRIPTS.iter().any(|end| it.ends_with(end))));
+            for word in first.into_iter().chain(second).map(|word| paths::expand_home(Path::new(word))) {
+                let mut candidates = env::split_paths(&path).map(|directory| directory.join(&word));
+                programs.extend(candidates.find(|it| it.is_file()).filter(|it| !programs.contains(it)));
+            }
+        }
+        programs.retain(|_| self.is_trusted(untrusted));
+        programs
+    }
+
+    /// Files for the sandbox's home, so that its commits are what the user's would be. `hooks` is the
+    /// directory of hooks as the sandbox sees it.
+    pub fn seeds(
+        &self,
+        untrusted: &Untrusted,
+        hooks: Option<&Path>,
+        partial_view: bool,
+    ) -> Vec<(PathBuf, Vec<u8>)> {
+        let mut config = b"# Written by Tideyard at each start. Put changes in ~/.gitconfig.\n".to_vec();
+        for key in IDENTITY.into_iter().chain(CARRIED.split_whitespace()) {
+            let variable = env::var_os(format!("GIT_{}", key.replace('.', "_").to_uppercase()));
+            let value = variable.as_deref().filter(|_| IDENTITY.contains(&key)).or(self.values(key).next());
+            value.iter().for_each(|value| put_setting(key, value.as_bytes(), &mut config));
+        }
+        let programs = self.merged.settings.iter().filter(|it| is_program_setting(it));
+        programs.for_each(|it| put_setting(&it.key, &it.value, &mut config));
+        self.require_filters(&mut config);
+        hooks.iter().for_each(|path| put_setting("core.hooksPath", path.as_os_str().as_bytes(), &mut config));
+        // A granted repository may seem another user's, and whatever it runs, it runs in the sandbox.
+        put_setting("safe.directory", b"*", &mut config);
+        put_setting("gc.worktreePruneExpire", b"never", &mut config);
+        if partial_view {
+            // Housekeeping that cannot see the other worktrees would take their objects for garbage.
+            put_setting("gc.auto", b"0", &mut config);
+            put_setting("maintenance.auto", b"false", &mut config);
+        }
+        let mut seeds = Vec::new();
+        for (key, name) in PATTERN_FILES {
+            let named = self.path(key).filter(|_| self.is_trusted(untrusted));
+            let file = named.or_else(|| Some(user_config_directory()?.join(name)));
+            let file = file.and_then(|file| untrusted.trusted(&file));
+            match file.and_then(|file| read_bounded(&file.real, config::MAX_BYTES)) {
+                Some(patterns) => seeds.push((Path::new(".config/git").join(name), patterns)),
+                // The home may still have a copy of one that the user has removed.
+                None => put_setting(key, b"/dev/null", &mut config),
+            }
+        }
+        seeds.push((".config/git/config".into(), config));
+        seeds
+    }
+
+    /// Where a filter's program is missing, git would otherwise commit the file as it is.
+    fn require_filters(&self, config: &mut Vec<u8>) {
+        let mut filters = BTreeMap::<&str, Vec<&str>>::new();
+        let settings = self.merged.settings.iter().chain(&self.local_filters);
+        for setting in settings.filter(|it| it.section() == "filter" && !it.value.is_empty()) {
+            filters.entry(setting.subsection().unwrap_or_default()).or_default().push(setting.name());
+        }
+        for (filter, names) in
+            filters.iter().filter(|it| it.1.contains(&"clean") || it.1.contains(&"process"))
+        {
+            put_setting(&format!("filter.{filter}.required"), b"true", config);
+            if !names.contains(&"smudge") && !names.contains(&"process") {
+                put_setting(&format!("filter.{filter}.smudge"), b"cat", config);
+            }
+        }
+    }
+}
+
+fn is_program_setting(setting: &config::Setting) -> bool {
+    CARRIED_SECTIONS.contains(&setting.section())
+        || (setting.section() == "merge" && setting.subsection().is_some())
+}

@@ -1,0 +1,176 @@
+//! Surveys the sites that may have changed.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::super::hazard::Kind;
+use super::super::report::{Report, Reporter};
+use super::super::survey::{Inspector, Surveyor};
+use super::Scope;
+use super::events::Events;
+use super::judge::{Arrival, Blame, Judge};
+use super::signing::Commits;
+use crate::policy::paths;
+
+pub(super) struct Patrol {
+    scope: Arc<Scope>,
+    report: Reporter,
+    pub events: Events,
+    pub judge: Judge,
+    /// Those that have been surveyed.
+    sites: BTreeSet<PathBuf>,
+    pending: BTreeMap<PathBuf, Arrival>,
+    /// Present until the user has been told that commits are not signed.
+    commits: Option<Commits>,
+}
+
+impl Patrol {
+    pub fn new(
+        scope: &Arc<Scope>,
+        report: &Reporter,
+        queue: Option<OwnedFd>,
+        known: HashSet<blake3::Hash>,
+    ) -> Self {
+        Self {
+            events: Events::new(scope.trees.clone(), queue),
+            judge: Judge::new(scope.clone(), report.clone(), known),
+            sites: BTreeSet::new(),
+            pending: scope.tops.iter().map(|top| (top.clone(), Arrival::Found)).collect(),
+            commits: scope.signed_log.clone().map(Commits::new),
+            scope: scope.clone(),
+            report: report.clone(),
+        }
+    }
+
+    fn add(&mut self, site: &Path, arrival: Arrival) {
+        let arrival = if self.sites.contains(site) { Arrival::Seen } else { arrival };
+        let known = self.pending.entry(site.into()).or_insert(arrival);
+        *known = arrival.max(*known);
+    }
+
+    /// Returns false for a site that has been surveyed before.
+    pub fn add_unknown(&mut self, site: &Path) -> bool {
+        let is_new = !self.sites.contains(site);
+        is_new.then(|| self.add(site, Arrival::Found)).is_some()
+    }
+
+    fn add_all(&mut self) {
+        self.pending.extend(self.sites.iter().map(|site| (site.clone(), Arrival::Seen)));
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.pending.is_empty() || self.events.has_new_directories()
+    }
+
+    /// Surveys every known site that has changed. For some `time`, new ones are looked for in the new
+    /// directories, and in as many `old` ones as that says. Returns whether any was surveyed.
+    pub fn go(&mut self, blame: impl Fn() -> Blame, time: Duration, mut old: usize) -> bool {
+        let (deadline, mut changed) = (Instant::now() + time, BTreeSet::new());
+        if !self.events.drain(|site| _ = changed.insert(site.to_owned())) {
+            self.add_all();
+            self.events.restart_walk();
+        }
+        changed.iter().for_each(|site| self.add(site, Arrival::Seen));
+        if self.events.has_gaps {
+            self.add_all();
+        }
+        let mut has_surveyed = false;
+        loop {
+            let is_late = Instant::now() >= deadline;
+            let is_due = |site: &PathBuf, arrival: &mut Arrival| {
+                !is_late || *arrival != Arrival::Found || self.scope.tops.contains(site)
+            };
+            let next = self.pending.extract_if(.., is_due).next();
+            match next {
+                Some((site, arrival)) => {
+                    self.survey(&site, arrival, blame());
+                    has_surveyed = true;
+                }
+                None if !is_late
+                    && (self.events.has_new_directories() || (old > 0 && self.events.is_walking())) =>
+                {
+                    old = old.saturating_sub(1);
+                    self.events.walk().iter().for_each(|site| self.add(site, Arrival::Found));
+                }
+                None => return has_surveyed,
+            }
+        }
+    }
+
+    fn survey(&mut self, site: &Path, arrival: Arrival, blame: Blame) {
+        let (scope, lost) = (self.scope.clone(), self.judge.find_lost_guards());
+        if !lost.is_empty() {
+            // Each site must see the user's new files now, and only once.
+            for site in self.sites.clone() {
+                self.visit(&scope, &site, Arrival::Seen, blame, &lost);
+            }
+            (self.report)(Report::GuardLost);
+        }
+        self.visit(&scope, site, arrival, blame, &lost);
+        let has_mark = [".git", "HEAD"].iter().any(|name| site.join(name).symlink_metadata().is_ok());
+        match has_mark || scope.tops.iter().any(|top| top == site) {
+            true => self.sites.insert(site.into()),
+            false => self.sites.remove(site),
+        };
+        let is_sandboxes = matches!(blame, Blame::Sandbox { .. });
+        if self.commits.take_if(|commits| commits.has_new() && is_sandboxes).is_some() {
+            (self.report)(Report::Unsigned);
+        }
+    }
+
+    fn visit(&mut self, scope: &Scope, site: &Path, arrival: Arrival, blame: Blame, users: &[PathBuf]) {
+        let mut visit = Visit { patrol: self, site, arrival, blame, users, subscribed: BTreeSet::new() };
+        paths::remembering(|| {
+            Surveyor::new(&scope.user, &scope.untrusted, Some(&mut visit)).top(site);
+            if site != scope.owner() {
+                return;
+            }
+            let clients = scope.client_settings.iter().map(|path| (path, Kind::ClientSettings));
+            for (path, kind) in clients.chain(scope.user.sources.iter().map(|path| (path, Kind::Config))) {
+                visit.consult(path, false);
+                visit.inspect(path, kind);
+            }
+            scope.signed_log.iter().for_each(|log| visit.consult(log, false));
+        });
+    }
+}
+
+/// One survey of one site.
+struct Visit<'a> {
+    patrol: &'a mut Patrol,
+    site: &'a Path,
+    arrival: Arrival,
+    blame: Blame,
+    /// What the host has just replaced.
+    users: &'a [PathBuf],
+    subscribed: BTreeSet<PathBuf>,
+}
+
+impl Inspector for Visit<'_> {
+    fn consult(&mut self, path: &Path, lists: bool) {
+        let Patrol { events, scope, .. } = self.patrol;
+        events.subscribe(self.site, (path, lists), &scope.untrusted, &mut self.subscribed);
+    }
+
+    fn covers(&self, directory: &Path) -> bool {
+        paths::real(directory).is_ok_and(|real| self.patrol.judge.covers(&real, self.blame))
+    }
+
+    fn inspect(&mut self, path: &Path, kind: Kind) {
+        let is_users = |real: &Path| self.users.iter().any(|it| real.starts_with(it));
+        let blame = |real: &Path| if is_users(real) { Blame::User } else { self.blame };
+        self.patrol.judge.inspect(path, kind, self.arrival, blame);
+    }
+
+    fn add_nested(&mut self, top: PathBuf) {
+        let is_known = self.patrol.sites.contains(&top) || top == self.site;
+        if !is_known && top.join(".git").symlink_metadata().is_ok() {
+            // In a site that is new to us, it may have been in the index all along.
+            self.patrol
+                .add(&top, if self.arrival == Arrival::Seen { Arrival::Indexed } else { self.arrival });
+        }
+    }
+}
