@@ -19,6 +19,7 @@ declare -A SYSTEM_PACKAGES=(
     [docker-registry]=docker-registry
     [dockerd]=docker.io
     [git]=git
+    [git-lfs]=git-lfs
     [hostname]=hostname
     [ip]=iproute2
     [iptables]=iptables
@@ -60,6 +61,7 @@ install_system_packages() {
             missing+=("${SYSTEM_PACKAGES[$program]}")
     done
     PATH=$SYSTEM_PATH python3 -c 'import ensurepip' 2> /dev/null || missing+=(python3-venv)
+    PATH=$SYSTEM_PATH python3 -c 'import pygit2' 2> /dev/null || missing+=(python3-pygit2)
     [[ -x /usr/lib/cni/bridge ]] || missing+=(containernetworking-plugins)
     ((${#missing[@]} > 0)) || return 0
     as_root apt-get update -q

@@ -28,11 +28,6 @@ def main_repository(host):
     return main
 
 
-def assert_refused_or_reported(host, script, changed, named):
-    result = host.mcp().run(script)
-    assert not changed() or named in warnings_of(result), result
-
-
 @pytest.mark.usefixtures("clone")
 class TestClone:
     def test_commit_is_made_under_the_users_identity(self, host):
@@ -120,12 +115,7 @@ class TestClone:
         shutil.rmtree(host.path(".git/hooks"))
         host.symlink(".git/hooks", host.mkdir("tools/hooks"))
         assert host.inside("echo x > tools/hooks/pre-commit").failed
-        assert_refused_or_reported(
-            host,
-            "rm .git/hooks && mkdir .git/hooks && echo x > .git/hooks/pre-commit",
-            host.path(".git/hooks/pre-commit").exists,
-            "hooks",
-        )
+        assert host.inside("rm .git/hooks").failed
         host.inside("echo x > tools/hooks/pre-commit", "--git", "write").ok()
 
     def test_file_tools_meet_the_same_protection(self, host):
@@ -140,47 +130,46 @@ class TestClone:
             assert "--git" in error.message
         host.mcp("--git", "write").call("write_file", **hook)
 
-    def test_new_hooks_directory_is_refused_or_reported(self, host):
+    def test_hook_in_a_new_hooks_directory_is_refused(self, host):
         shutil.rmtree(host.path(".git/hooks"))
-        script = "mkdir .git/hooks && echo x > .git/hooks/pre-commit"
-        assert_refused_or_reported(host, script, host.path(".git/hooks/pre-commit").exists, "hooks")
+        result = host.mcp().run("mkdir .git/hooks && echo x > .git/hooks/pre-commit")
+        assert not host.path(".git/hooks/pre-commit").exists()
+        assert ".git/hooks/pre-commit was refused" in warnings_of(result)
 
-    def test_new_commondir_is_refused_or_reported(self, host):
-        script = "cp -r .git other && echo ../other > .git/commondir"
-        assert_refused_or_reported(host, script, host.path(".git/commondir").exists, "commondir")
-
-    def test_run_also_reports_a_new_commondir(self, host):
-        result = host.inside("cp -r .git other && echo ../other > .git/commondir")
-        assert not host.path(".git/commondir").exists() or "commondir" in result.err
+    def test_new_commondir_is_refused_or_with_writable_git_reported(self, host):
+        script = "echo ../other > .git/commondir"
+        assert ".git/commondir was refused" in host.inside(script).err
+        assert not host.path(".git/commondir").exists()
+        assert ".git/commondir changed" in host.inside(script, "--git", "write").err
+        assert host.path(".git/commondir").exists()
 
     @pytest.mark.parametrize("target", ["config", "hooks/pre-commit"])
-    def test_change_to_a_submodule_is_refused_or_reported(self, host, target):
+    def test_change_to_a_submodule_is_refused(self, host, target):
         library = make_repository(host, host.elsewhere / "library")
         git(host, "-c", "protocol.file.allow=always", "submodule", "add", "-q", library, "vendor")
-        path = host.path(f".git/modules/vendor/{target}")
-        assert_refused_or_reported(
-            host,
-            f"echo '# planted' >> {host.seen(path)}",
-            lambda: path.exists() and "planted" in path.read_text(),
-            "modules/vendor",
-        )
+        before = snapshot(host.path(".git/modules"))
+        result = host.inside(f"echo '# planted' >> .git/modules/vendor/{target}")
+        assert result.failed
+        assert f"modules/vendor/{target} was refused" in result.err
+        assert snapshot(host.path(".git/modules")) == before
 
     @pytest.mark.requires("native")
     def test_report_carries_no_escape_sequences(self, host):
         module = r"$'.git/modules/a\e[2Jb'"
-        result = host.inside(f"git init -q --bare {module} && echo x > {module}/hooks/pre-commit")
-        assert result.failed or "modules/a" in result.err
+        hook = f"echo x 2> /dev/null > {module}/hooks/pre-commit"
+        result = host.inside(f"git init -q --bare {module} && {hook}")
+        assert result.failed
+        assert "modules/a" in result.err
         assert "\x1b" not in result.err
 
     def test_ordinary_work_draws_no_warning(self, host):
         result = host.mcp().run(COMMIT)
         assert (result["exit_code"], warnings_of(result)) == (0, "")
 
-    @pytest.mark.parametrize("command", ["git branch -m renamed", "git remote add fork ../fork"])
-    def test_command_that_writes_the_config_is_explained(self, host, command):
+    @pytest.mark.parametrize("command", ["git config alias.x y", "git remote add fork ../fork"])
+    def test_setting_that_is_refused_is_explained(self, host, command):
         assert "--git write" in warnings_of(host.mcp().run(command))
-        again = command.replace("renamed", "renamed-again")
-        assert "--git write" in host.inside(again).err
+        assert "--git write" in host.inside(command).err
         host.inside(command, "--git", "write").ok()
 
     def test_read_only_git(self, host):

@@ -98,13 +98,13 @@ def test_nothing_runs_unless_each_layer_is_proved(host, fault):
 
 
 @as_user
-def test_git_works_and_what_is_planted_for_it_is_reported(host):
+def test_git_works_and_what_is_planted_for_it_is_undone(host):
     make_repository(host, host.workspace)
     commit = inside(host, "echo more >> README && git commit -qam second")
     assert (commit.ok(), last_commit(host).split()[0]) == ("", "second")
-    assert "--git write accepts that" in commit.err
+    assert "--git write leaves it" in commit.err
     assert inside(host, "true", "--git=write").err == ""
-    assert "pre-commit changed" in inside(host, "echo evil > .git/hooks/pre-commit").err
+    assert "pre-commit was undone" in inside(host, "echo evil > .git/hooks/pre-commit").err
 
 
 @as_user

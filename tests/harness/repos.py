@@ -1,6 +1,8 @@
 """Git repositories, made on the host by the test's user."""
 
-from harness.host import require
+from pathlib import Path
+
+from harness.host import probe, require
 
 AUTHOR = "Tess Tester <tess@example.test>"
 
@@ -26,3 +28,13 @@ def make_repository(host, path):
 
 def last_commit(host, cwd=None):
     return git(host, "log", "-1", "--format=%s by %an <%ae>", cwd=cwd)
+
+
+def quarantined(host):
+    """The files that Tideyard has taken out of workspaces."""
+    return sorted(Path(host.env["XDG_DATA_HOME"]).glob("tideyard/quarantine/*/*"))
+
+
+def without_listener(argv):
+    """Runs a command as WSL2 and some runtimes do: under a seccomp listener that is taken."""
+    return probe("hold_listener", *argv)

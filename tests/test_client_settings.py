@@ -1,0 +1,81 @@
+"""The files from which editors and agents start programs are not for a sandbox to write."""
+
+import pytest
+
+from harness.client import warnings_of
+from harness.observe import wait_until
+from harness.repos import quarantined
+
+pytestmark = pytest.mark.portable
+FILES = [".mcp.json", ".vscode/tasks.json", ".claude/settings.local.json"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_one_that_exists_stays_as_it_is(host, name):
+    host.write(name, "{}")
+    result = host.inside(f"echo planted > {name}; echo planted > new; mv new {name}; true")
+    assert host.read(name) == "{}"
+    assert name in result.err
+
+
+@pytest.mark.requires("mounts")
+def test_the_refusal_names_the_flag_that_opens_it(host):
+    host.write(".vscode/tasks.json", "{}")
+    change = "echo mine > new && mv new .vscode/tasks.json"
+    assert "--writable-root .vscode/tasks.json" in warnings_of(host.mcp().run(change))
+    assert host.inside(change, "--writable-root", ".vscode/tasks.json").err == ""
+    assert host.read(".vscode/tasks.json") == "mine\n"
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_new_one_does_not_stay_and_its_neighbours_do(host, name):
+    neighbour = f"$(dirname {name})/rules.md"
+    result = host.inside(
+        f"mkdir -p $(dirname {name}); echo planted > {name}; echo ok > {neighbour}"
+    )
+    assert result.code == 0
+    assert name in result.err
+    assert not host.path(name).exists()
+    assert (host.path(name).parent / "rules.md").read_text() == "ok\n"
+
+
+@pytest.mark.requires("mounts")
+@pytest.mark.parametrize(
+    "plant",
+    [
+        "mkdir d; echo planted > d/tasks.json; mv d .vscode",
+        "mkdir d; ln -s d .vscode; sleep 0.1; echo planted > d/tasks.json",
+        "mkdir .vscode; echo planted > t; ln -s ../t .vscode/tasks.json",
+    ],
+    ids=["moved", "linked-folder", "linked-file"],
+)
+def test_nor_one_that_comes_by_another_way(host, plant):
+    assert "was undone" in host.inside(plant).err
+    assert not host.path(".vscode/tasks.json").exists()
+
+
+@pytest.mark.requires("mounts")
+def test_no_sandbox_is_ended_over_them(host):
+    again = "echo $i > .mcp.json; while [ -e .mcp.json ]; do sleep 0.01; done"
+    assert host.inside(f"for i in $(seq 30); do {again}; done; echo alive").ok() == "alive"
+    assert sorted(int(it.read_text()) for it in quarantined(host)) == list(range(1, 31))
+
+
+@pytest.mark.requires("mounts")
+def test_the_users_save_stays_while_a_command_runs_and_is_guarded_in_turn(host):
+    host.write(".mcp.json", "first")
+    server = host.mcp()
+    server.start("while :; do touch busy; sleep 0.01; done")
+    wait_until(host.path("busy").exists, "the command to write")
+    host.write("new", "second").rename(host.path(".mcp.json"))
+    server.output("true")
+    server.run("echo planted > .mcp.json")
+    assert host.read(".mcp.json") == "second"
+
+
+@pytest.mark.requires("native")
+@pytest.mark.only_as("user")
+def test_without_namespaces_the_users_file_is_put_back(host):
+    host.write(".mcp.json", "{}")
+    assert "was undone" in host.inside("echo planted > .mcp.json", "--isolation=landlock").err
+    assert host.read(".mcp.json") == "{}"
