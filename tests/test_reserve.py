@@ -97,6 +97,22 @@ class TestDisk:
         assert (result.code, "disk_limit" in result.err) == (KILLED, True), result.err
         disk.assert_usable()
 
+    @once
+    @pytest.mark.parametrize("redirect", ["yes > log", "sh -c 'yes >&2' 2> log"])
+    def test_output_that_the_users_shell_redirects_counts(self, host, disk, redirect):
+        result = host.outside(f"cd {host.workspace}; {host.binary} run -- {redirect}")
+        said = result.err.encode() + (disk.path / "log").read_bytes()[-400:]
+        assert (result.code, b"disk_limit" in said) == (KILLED, True), result.err
+        disk.assert_usable()
+
+    @pytest.mark.only_on("e2b")
+    def test_copying_back_leaves_the_reserve(self, host):
+        disk = SmallDisk(host, host.workspace, mebibytes=16)
+        disk.fill(leaving=4 * MIB)
+        result = host.mcp().run("head -c 3900K /dev/zero > large; echo kept > small")
+        assert "large was not copied back" in warnings_of(result)
+        assert sorted(path.name for path in disk.path.iterdir()) == ["filler", "small"]
+
     def test_writer_at_full_speed_is_named(self, host, disk):
         assert_killed(host.mcp().run("yes > log"), "disk_limit", "nearly full")
 

@@ -5,6 +5,7 @@ pub(crate) mod clients;
 pub(crate) mod confined;
 pub(crate) mod git;
 pub(crate) mod ignored;
+pub(crate) mod reserve;
 pub(crate) mod store;
 pub(crate) mod toolchains;
 

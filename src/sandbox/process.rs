@@ -329,6 +329,15 @@ impl Process {
         }
     }
 
+    /// Kills it for what the host has written to `file` on its behalf.
+    pub fn kill_for_space(&mut self, file: PathBuf) {
+        let shortage = Shortage::Space { path: file };
+        if self.shortage.replace(shortage.reason()).is_none() {
+            self.warn(|policy| shortage.kill_words(policy));
+            self.sender().stop(Duration::ZERO);
+        }
+    }
+
     /// Set if its whole tree was killed for the host's reserve, or for `--disk`.
     pub fn shortage(&self) -> Option<Killed> {
         self.shortage

@@ -193,6 +193,7 @@ impl Sandbox {
                 .map(|it| (it.dev(), it.ino()))
                 .collect(),
             acting_for: rustix::process::geteuid().is_root().then_some(owner),
+            ..Confined::default()
         })
     }
 }

@@ -220,7 +220,10 @@ impl Ended {
 async fn follow(process: &mut Process, relay: &mut Relay, terminal: &terminal::RawMode) -> Result<Exit> {
     loop {
         match process.next().await? {
-            Event::Output(stream, bytes) => relay.write(stream, bytes).await,
+            Event::Output(stream, bytes) => match relay.overfull_file(stream, bytes.len()) {
+                Some(file) => process.kill_for_space(file),
+                None => relay.write(stream, bytes).await,
+            },
             Event::WantsKeys => relay.pass_keys(terminal),
             Event::Exited(exit) => return Ok(exit),
             Event::Closed => return Ok(Exit::KILLED),

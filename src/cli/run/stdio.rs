@@ -5,7 +5,8 @@
 //! in the host's network, and a terminal read after we have left. Those are relayed.
 
 use std::io::{self, PipeReader, PipeWriter, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -20,6 +21,7 @@ use super::echo::Echo;
 use super::terminal::{self, RawMode};
 use crate::error::{Error, Result};
 use crate::guest::wire::{Attach, CHUNK, Spawn, Stream, Terminal, ToGuest};
+use crate::host::reserve::DiskMeter;
 use crate::link::Sender;
 use crate::sandbox::TAIL_BYTES;
 use crate::sync::lock;
@@ -53,14 +55,21 @@ pub(super) struct Wiring {
     /// Our terminal, opened for writing, if the command has one as stdin and not as stdout.
     screen: Option<Arc<OwnedFd>>,
     feeder: Option<FileFeeder>,
+    /// Whether our stdout and stderr are files.
+    to_files: [bool; 2],
 }
 
 impl Wiring {
     pub fn inspect(may_lend: bool) -> io::Result<Self> {
         let ((input, _), (output, output_id), (errors, errors_id)) =
             (inspect(stdin())?, inspect(stdout())?, inspect(stderr())?);
-        let mut wiring =
-            Self { attached: [Attach::Channel; 3], lent: Default::default(), screen: None, feeder: None };
+        let mut wiring = Self {
+            attached: [Attach::Channel; 3],
+            lent: Default::default(),
+            screen: None,
+            feeder: None,
+            to_files: [output == Kind::File, errors == Kind::File],
+        };
         match input {
             Kind::Null => wiring.attached[0] = Attach::Null,
             Kind::Terminal => {
@@ -134,6 +143,8 @@ impl Wiring {
             failure: None,
             feeder: self.feeder,
             side,
+            to_files: self.to_files,
+            meter: DiskMeter::default(),
         };
         (relay, raw_mode)
     }
@@ -205,6 +216,8 @@ pub(super) struct Relay {
     failure: Option<Errno>,
     side: Option<SideTerminal>,
     feeder: Option<FileFeeder>,
+    to_files: [bool; 2],
+    meter: DiskMeter,
 }
 
 impl Relay {
@@ -217,6 +230,17 @@ impl Relay {
         raw_mode.want();
         let (command, runtime) = (self.command.clone(), tokio::runtime::Handle::current());
         thread::spawn(move || relay_input(keyboard.as_fd(), &command, &runtime, true, None));
+    }
+
+    /// The file that a stream leads to, if `length` more bytes would go into the host's reserve of its disk.
+    pub fn overfull_file(&self, stream: Stream, length: usize) -> Option<PathBuf> {
+        let (fd, is_file) = match stream {
+            Stream::Stdout => (stdout(), self.to_files[0]),
+            Stream::Stderr => (stderr(), self.to_files[1]),
+            Stream::Terminal => return None,
+        };
+        let name = || std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())).unwrap_or_default();
+        (is_file && !self.meter.admits(fd, length)).then(name)
     }
 
     pub async fn write(&mut self, stream: Stream, bytes: Vec<u8>) {

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, Uid};
 use rustix::io::Errno;
 
+use super::reserve::{DiskMeter, Metered};
 pub(crate) use copy::Copied;
 
 pub(crate) const READ: u32 = 4;
@@ -32,6 +33,7 @@ pub(crate) struct Confined {
     pub closed: Vec<(u64, u64)>,
     /// Set when we are root and the sandbox is not. Whose files it has, if anyone's.
     pub acting_for: Option<Option<(u32, u32)>>,
+    pub meter: DiskMeter,
 }
 
 pub(crate) enum Found {
@@ -103,12 +105,12 @@ impl Confined {
         &self,
         path: &Path,
         mode: u32,
-        fill: impl FnOnce(&mut File) -> io::Result<u64>,
+        fill: impl FnOnce(&mut Metered<'_>) -> io::Result<u64>,
     ) -> io::Result<u64> {
         let mut size = 0;
         self.replace(path, |directory, staged, old| {
             write_new(directory, staged, mode & 0o775, |file| {
-                size = fill(file)?;
+                size = fill(&mut self.meter.watch(file))?;
                 // Who may read and write an existing file is not for the sandbox to change.
                 let kept = old.map(|old| old & 0o666 | mode & (old & 0o444) >> 2);
                 Ok(kept.map_or(Ok(()), |kept| rustix::fs::fchmod(file, Mode::from_raw_mode(kept)))?)
