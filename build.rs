@@ -29,9 +29,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("Tideyard runs on Linux only; on macOS or Windows, build it in a Linux VM or WSL2".into());
     }
     shorten_start_up()?;
-    if env::var("PROFILE")? == "release" {
-        gather_hot_functions()?;
-    }
     // Every native launch copies the guest, so that one leaves out what only the other back ends use.
     let builds = [start("lean", &["--cfg=tideyard_lean", "-Cforce-unwind-tables=no"])?, start("whole", &[])?];
     let statuses = builds.map(|mut rustc| rustc.wait());
@@ -49,32 +46,6 @@ fn shorten_start_up() -> Result<(), Box<dyn Error>> {
     if env::var("CARGO_CFG_TARGET_ENV")? == "gnu" && !is_static {
         // The unwinder is linked in, as it is in the guest, so one library fewer is loaded.
         println!("cargo::rustc-link-arg-bins=-Wl,--whole-archive,-lgcc_eh,--no-whole-archive");
-    }
-    Ok(())
-}
-
-/// Has the linker put the functions that the usual commands run side by side. The kernel maps code 64 KiB
-/// at a time, so when they lie scattered, most of the program is faulted in and counts as resident.
-fn gather_hot_functions() -> Result<(), Box<dyn Error>> {
-    const LIST: &str = "src/hot_functions.txt";
-    println!("cargo::rerun-if-changed={LIST}");
-    let mut script = String::from("SECTIONS { .text.hot : {\n");
-    for group in std::fs::read_to_string(LIST)?.split("\n\n").skip(1) {
-        let names = group.lines().filter(|line| !line.starts_with('#'));
-        let sections: String = names.map(|name| format!(".text.{name} .text.unlikely.{name}\n")).collect();
-        script += &format!("*({sections})\n");
-    }
-    let directory = PathBuf::from(env::var("OUT_DIR")?);
-    std::fs::write(directory.join("hot.ld"), script + "} } INSERT BEFORE .text;\n")?;
-    let argument = format!("-T{}", directory.join("hot.ld").display());
-
-    // mold and gold take no such script. The program works the same without it.
-    std::fs::write(directory.join("trial.rs"), "fn main() {}")?;
-    let mut trial = rustc()?;
-    trial.args(env::var("CARGO_ENCODED_RUSTFLAGS")?.split('\x1f').filter(|flag| !flag.is_empty()));
-    trial.arg(format!("-Clink-arg={argument}")).arg(directory.join("trial.rs"));
-    if trial.arg("--out-dir").arg(&directory).output()?.status.success() {
-        println!("cargo::rustc-link-arg-bins={argument}");
     }
     Ok(())
 }

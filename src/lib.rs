@@ -63,37 +63,28 @@ mod choice;
 // For the binary alone, and no part of the API.
 #[doc(hidden)]
 pub mod cli;
-#[cfg(feature = "serve")]
-mod e2b_api;
 #[cfg(any(feature = "serve", feature = "e2b"))]
 mod e2b_wire;
-mod egress;
 mod error;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzz;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzz;
+mod gateway;
 mod guest;
 mod host;
-#[cfg(feature = "http")]
-mod http;
-mod interpreter;
 #[cfg(any(feature = "mcp", feature = "e2b"))]
 mod json_limit;
 mod link;
-#[cfg(feature = "mcp")]
-mod mcp;
-mod packages;
 mod policy;
 mod progress;
-#[cfg(feature = "mcp")]
-mod rpc;
 mod sandbox;
+#[cfg(feature = "mcp")]
+mod server;
+mod session;
 mod sync;
 mod tools;
-#[cfg(feature = "wrap")]
-pub mod wrap;
 
 pub use audit::{Warning, WarningKind};
 pub use backend::Isolation;
@@ -103,6 +94,8 @@ pub use sandbox::Sandbox;
 pub use sandbox::child::{Child, ChildInput, ChildOutput, ExitStatus, Output};
 pub use sandbox::command::Command;
 pub use sandbox::process::Killed;
+#[cfg(feature = "wrap")]
+pub use server::wrap;
 pub use tools::{Image, SideEffect, Tool, ToolGroup, ToolOutput, ToolSet, ToolSetBuilder};
 
 /// Shows the name alone: these types hold handles, and variables that may be secrets.

@@ -16,7 +16,7 @@ use crate::policy::{self, Policy};
 pub(crate) fn select(policy: &Policy) -> Result<Box<dyn Backend>> {
     let backend: Box<dyn Backend> = match policy.backend {
         policy::Backend::Native if policy.isolation == policy::IsolationLevel::Landlock => {
-            Box::new(native::Bare::for_policy(policy)?)
+            Box::new(native::LandlockOnly::for_policy(policy)?)
         }
         policy::Backend::Native => Box::new(native::Native::new(policy.isolation)),
         #[cfg(feature = "containers")]

@@ -137,7 +137,7 @@ pub(crate) struct Interception {
 pub(crate) struct Launched {
     pub reader: Reader,
     pub writer: Writer,
-    pub duties: Duties,
+    pub guest_config: GuestConfig,
     pub instance: Box<dyn Instance>,
     pub interception: Interception,
     /// What this host cannot give the sandbox, in words.
@@ -146,7 +146,7 @@ pub(crate) struct Launched {
 
 /// What the back end leaves to the guest. [`crate::guest::wire::Setup`] explains each.
 #[derive(Default)]
-pub(crate) struct Duties {
+pub(crate) struct GuestConfig {
     pub claims: Vec<Claim>,
     pub host_sockets: Option<Vec<PathBuf>>,
     pub watches_memory: bool,

@@ -12,7 +12,7 @@ pub(super) mod unshared;
 
 use libc::{EAFNOSUPPORT, ENOSYS, EPERM, c_int, c_long};
 
-use crate::guest::wire::warden::Subject;
+use crate::guest::wire::supervisor::Subject;
 
 /// Numbers that the libc crate does not have on every architecture.
 const SYS_FCHMODAT2: c_long = 452;

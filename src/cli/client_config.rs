@@ -38,7 +38,10 @@ pub(super) fn variables(backend: Backend, passed_on: &[OsString]) -> Result<Map<
 }
 
 #[cfg(feature = "http")]
-pub(super) fn over_http(address: std::net::SocketAddr, options: &crate::http::Options) -> Result<Value> {
+pub(super) fn over_http(
+    address: std::net::SocketAddr,
+    options: &crate::server::http::Options,
+) -> Result<Value> {
     use serde_json::json;
 
     let Some(token) = options.given_token(address)?.filter(|_| address.port() != 0) else {

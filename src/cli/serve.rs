@@ -8,11 +8,11 @@ use std::time::Duration;
 use clap::builder::Resettable;
 
 use super::{load_policy, say, stop_signal};
-use crate::e2b_api::{self, Server};
 use crate::error::{Error, Result};
 use crate::host::random_hex;
-use crate::http::{Listener, Options};
 use crate::policy::{Policy, SandboxMode, Settings};
+use crate::server::e2b::{self, Server};
+use crate::server::http::{Listener, Options};
 
 const DEFAULT_PORT: u16 = 49980;
 const DEFAULT_MEMORY: u64 = 2 << 30;
@@ -65,7 +65,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
         stop.await;
         server.close().await;
     };
-    listener.serve(e2b_api::routes(server.clone()), closed, LAST_CONNECTIONS).await.map(|()| 0)
+    listener.serve(e2b::routes(server.clone()), closed, LAST_CONNECTIONS).await.map(|()| 0)
 }
 
 /// In the config file these are for the other commands. As flags, they were meant for this one.

@@ -29,11 +29,11 @@ pub fn targets() -> Vec<Target> {
         rpc::TARGETS,
         crate::checkpoint::fuzz::TARGETS,
         crate::checkpoint::reftable_fuzz::TARGETS,
-        crate::egress::fuzz::TARGETS,
-        crate::interpreter::fuzz::TARGETS,
+        crate::gateway::fuzz::TARGETS,
+        crate::session::interpreter::fuzz::TARGETS,
         crate::host::git::fuzz::TARGETS,
         #[cfg(feature = "wrap")]
-        crate::wrap::fuzz::TARGETS,
+        crate::server::wrap::fuzz::TARGETS,
     ]
     .concat()
 }

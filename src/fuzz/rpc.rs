@@ -12,7 +12,7 @@ pub(super) const TARGETS: &[Target] = &[
 #[cfg(feature = "mcp")]
 mod lines {
     use super::super::{block_on, in_pieces, streams};
-    use crate::rpc::framing;
+    use crate::server::rpc::framing;
 
     /// Every line that is not blank comes out, and is a message or gets an error with a usable id.
     pub fn run(input: &[u8]) {

@@ -58,7 +58,7 @@ impl Supervisor {
 
     /// Call it before a command starts.
     pub fn expect_forks(&mut self) {
-        if super::is_warded() {
+        if super::is_supervised() {
             (self.unshared_pause, self.next_check) = (SHORTEST_PAUSE / 2, Instant::now());
         }
     }
@@ -82,12 +82,12 @@ impl Supervisor {
         let (threads, newest) = (load.map_or(0, |it| it.0), load.map(|it| it.1));
         let (when_counted, when_seen) = self.machine_threads;
         self.machine_threads = (when_counted.min(threads), threads);
-        if super::is_warded() {
+        if super::is_supervised() {
             let is_surging = threads.saturating_sub(when_seen) > SURGE;
             self.unshared_pause =
                 if is_surging { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * self.unshared_pause) };
         }
-        let longest = if super::is_warded() { self.unshared_pause } else { LONGEST_PAUSE };
+        let longest = if super::is_supervised() { self.unshared_pause } else { LONGEST_PAUSE };
         self.next_check = sample_time(longest);
         // There cannot be more threads than there were, plus the pids handed out since.
         let at_most =
@@ -115,14 +115,14 @@ impl Supervisor {
         }
         // Without namespaces, nothing else keeps it from growing until its reaper is gone.
         if let Some((reaper, _)) =
-            excess.processes.filter(|_| excess.is_past_process_limit && super::is_warded())
+            excess.processes.filter(|_| excess.is_past_process_limit && super::is_supervised())
         {
             tree::kill(&trees[&reaper]);
         }
         let Some(limit) = memory else { return excess };
         // Without namespaces, those directories are the host's.
         let files: u64 =
-            IN_MEMORY.iter().filter(|_| !super::is_warded()).map(|path| sys::used_bytes(path)).sum();
+            IN_MEMORY.iter().filter(|_| !super::is_supervised()).map(|path| sys::used_bytes(path)).sum();
         let sum = |totals: &[(u64, i32)]| totals.iter().map(|(bytes, _)| bytes).sum::<u64>();
         // Resident sizes are cheap to get, but count shared pages and mapped files many times over.
         let mut used = files + sum(&totals(&|it| it.resident_pages * sys::page_bytes()));

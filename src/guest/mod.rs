@@ -38,9 +38,9 @@ extern "C" fn main(count: i32, words: *const *const std::ffi::c_char) -> i32 {
 /// Whether this is the native back end's build, in which nothing of `away` is reachable.
 const IS_LEAN: bool = cfg!(tideyard_lean);
 
-/// Whether the guest has no namespaces, and a warden above it.
-fn is_warded() -> bool {
-    !IS_LEAN && away::warden::is_above()
+/// Whether the guest has no namespaces, and a supervisor above it.
+fn is_supervised() -> bool {
+    !IS_LEAN && away::supervisor::is_above()
 }
 
 fn run(arguments: &[std::ffi::OsString]) -> i32 {

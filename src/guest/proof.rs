@@ -8,11 +8,11 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Duration;
 
-use super::away::warden;
+use super::away::supervisor;
 use super::command::Defaults;
 use super::task::Task;
 use super::wire::{Claim, Outcome, Stream};
-use super::{is_warded, sys};
+use super::{is_supervised, sys};
 
 /// Returns the first claim that does not hold, in words.
 pub fn check(claims: &[Claim]) -> Result<(), String> {
@@ -26,13 +26,14 @@ pub fn check(claims: &[Claim]) -> Result<(), String> {
             Claim::SyscallFilter => (sys::keyring_is_filtered(), "the seccomp filter is not in force"),
             Claim::LoopbackOnly => (only_loopback_has_routes(), "the host's network is visible"),
             Claim::Landlocked { tripwire } => (is_refused(File::open(tripwire)), "Landlock is not in force"),
-            Claim::NoSockets { family } => {
-                (is_warded() && !warden::may_make_socket(*family), "the seccomp filter lets sockets be made")
-            }
-            // Any user may touch this file, so only the warden can refuse.
-            Claim::Warded => (
-                is_warded() && is_refused(warden::touch(Path::new("/dev/null"))),
-                "the seccomp filter does not refer calls to the warden",
+            Claim::NoSockets { family } => (
+                is_supervised() && !supervisor::may_make_socket(*family),
+                "the seccomp filter lets sockets be made",
+            ),
+            // Any user may touch this file, so only the supervisor can refuse.
+            Claim::Supervised => (
+                is_supervised() && is_refused(supervisor::touch(Path::new("/dev/null"))),
+                "the seccomp filter does not refer calls to the supervisor",
             ),
         };
         if !holds {

@@ -60,8 +60,8 @@ pub fn serve(link: io::Result<[File; 2]>) -> io::Result<()> {
     let broker_socket = IS_LEAN.then(sys::take_broker_socket).transpose()?;
     let oom_score = OomScore::open();
     sys::hide()?;
-    if super::is_warded() {
-        super::away::warden::reveal()?;
+    if super::is_supervised() {
+        super::away::supervisor::reveal()?;
     }
     sys::adopt_orphans()?;
     let [input, output] = link?;
@@ -316,7 +316,7 @@ impl Server {
         // After all else that confines, which its thread must inherit.
         let (socket, has_root) = (self.broker_socket.take(), self.has_root);
         let has_thread = setup.notify.map_or(Ok(false), |notify| notify::start(notify, socket, has_root))?;
-        if super::is_warded() {
+        if super::is_supervised() {
             setup
                 .env
                 .iter()

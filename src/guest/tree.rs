@@ -86,10 +86,11 @@ pub fn kill(processes: &[Process]) {
 pub struct Standstill(());
 
 impl Standstill {
-    /// Only under a warden, which no signal of ours can reach. Then none reaches anything else outside.
-    /// Before Landlock had scopes, the warden refuses this call and nothing is stopped.
+    /// Only under a supervisor, which no signal of ours can reach. Then none reaches anything else outside.
+    /// Before Landlock had scopes, the supervisor refuses this call and nothing is stopped.
     pub fn begin() -> Option<Self> {
-        let is_confined = super::is_warded() && !sys::may_signal(std::os::unix::process::parent_id() as i32);
+        let is_confined =
+            super::is_supervised() && !sys::may_signal(std::os::unix::process::parent_id() as i32);
         is_confined.then(|| sys::kill(-1, sys::SIGSTOP)).map(Self)
     }
 }

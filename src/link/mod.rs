@@ -28,7 +28,7 @@ const MAX_BACKLOG: usize = 256 << 20;
 
 /// How long a guest may be silent on a request that has no time limit of its own. Removing a large tree
 /// says nothing until it is done.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub(crate) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
@@ -52,7 +52,7 @@ struct State {
     unsent: Vec<u8>,
     /// How often the writer has taken `unsent`.
     batches: u64,
-    /// In place of [`PATIENCE`].
+    /// In place of [`TIMEOUT`].
     patience: Option<Duration>,
     /// Why the link is down.
     ended: Option<String>,
@@ -198,7 +198,7 @@ impl Link {
     /// How long to wait for a channel's next message, and how much of its input has been taken.
     fn progress(&self, id: u32) -> (Duration, u64) {
         let state = self.state();
-        (state.patience.unwrap_or(PATIENCE), state.slots.get(&id).map_or(0, |slot| slot.taken))
+        (state.patience.unwrap_or(TIMEOUT), state.slots.get(&id).map_or(0, |slot| slot.taken))
     }
 
     #[cfg(test)]

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::Sandbox;
 use super::command::Command;
-use super::process::{BRIEF_GRACE, Event, Exit, KILL_PATIENCE, Killed, OUTPUT_LIMIT, Process};
+use super::process::{BRIEF_GRACE, Event, Exit, KILL_TIMEOUT, Killed, OUTPUT_LIMIT, Process};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{CHUNK, Stream, ToGuest};
 use crate::link::{Link, Sender};
@@ -114,7 +114,7 @@ impl Sandbox {
             // A process may be stuck in the kernel, or the guest may not report its end.
             let give_up = async {
                 drop(state.subscribe().wait_for(|state| state.doomed.is_some()).await);
-                tokio::time::sleep(BRIEF_GRACE + KILL_PATIENCE).await;
+                tokio::time::sleep(BRIEF_GRACE + KILL_TIMEOUT).await;
                 state.send_modify(|state| {
                     let code = Exit::KILLED.code().into();
                     state.ending.get_or_insert(Ok(ExitStatus { code, killed: state.doomed }));

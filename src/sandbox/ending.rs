@@ -9,8 +9,8 @@ use crate::guest::wire::{ToGuest, ToHost};
 use crate::sync::lock;
 
 const CLOSED: &str = "it was closed";
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
-const LAST_COPY_PATIENCE: Duration = Duration::from_secs(600);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
+const LAST_COPY_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Sandbox {
     /// Kills every process in the sandbox, and removes what it does not keep. Where the workspace is a copy,
@@ -55,7 +55,7 @@ impl Sandbox {
         }
         self.0.jobs.doom_all();
         self.0.control.lock().await.sender().send(&ToGuest::Shutdown);
-        let answer = tokio::time::timeout(SHUTDOWN_PATIENCE, self.next_control_message()).await;
+        let answer = tokio::time::timeout(SHUTDOWN_TIMEOUT, self.next_control_message()).await;
         if self.0.gateway.carries_traffic() {
             self.0.gateway.drain().await;
         }
@@ -70,7 +70,7 @@ impl Sandbox {
 
     /// `reason` completes "the sandbox is not running: ...".
     pub(crate) async fn end(&self, reason: &str) {
-        if tokio::time::timeout(LAST_COPY_PATIENCE, self.copy_back()).await.is_err() {
+        if tokio::time::timeout(LAST_COPY_TIMEOUT, self.copy_back()).await.is_err() {
             self.note_copy_back(Err(ErrorCode::Io.because("the sandbox took too long to send them")));
         }
         if self.0.gateway.carries_traffic() {

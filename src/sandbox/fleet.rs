@@ -13,7 +13,7 @@ use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 
 use super::Sandbox;
-use super::preparation::Patience;
+use super::preparation::Wait;
 use crate::audit::Warning;
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
@@ -107,14 +107,14 @@ impl Fleet {
     }
 
     pub async fn launch(&self, request: Request, lifetime: Option<Duration>) -> Result<Sandbox> {
-        self.launch_within(request, lifetime, &Patience::default()).await
+        self.launch_within(request, lifetime, &Wait::default()).await
     }
 
     pub async fn launch_within(
         &self,
         request: Request,
         lifetime: Option<Duration>,
-        patience: &Patience,
+        patience: &Wait,
     ) -> Result<Sandbox> {
         if self.shares_roots() {
             self.default_sandbox().await?;
@@ -174,7 +174,7 @@ impl Fleet {
         request: &Request,
         policy: &Policy,
         backend: &dyn Backend,
-        patience: &Patience,
+        patience: &Wait,
     ) -> Result<(Sandbox, Share)> {
         let wanted = request.for_place(&self.policy, backend.installs_packages());
         let (spare, is_new) = match self.pool.take(&wanted) {
@@ -224,7 +224,7 @@ impl Fleet {
             let spare = self.pool.take(&self.usual);
             self.keep_warm();
             if let Some(Spare { pending, .. }) = &spare
-                && pending.preparation.clone().finish(&Patience::default()).await.is_ok()
+                && pending.preparation.clone().finish(&Wait::default()).await.is_ok()
                 && let Some(Ok(sandbox)) = Sandbox::in_spare(pending, &policy).await
             {
                 return Ok(sandbox);

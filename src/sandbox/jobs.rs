@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::log::Log;
-use super::process::{BRIEF_GRACE, Event, Exit, KILL_PATIENCE, Killed, OUTPUT_LIMIT, Process};
+use super::process::{BRIEF_GRACE, Event, Exit, KILL_TIMEOUT, Killed, OUTPUT_LIMIT, Process};
 use super::{Inner, Sandbox, TAIL_BYTES};
 
 use crate::error::{Error, ErrorCode, Result};
@@ -20,7 +20,7 @@ use crate::sync::lock;
 
 const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a process may leave its input unread before a sender is told so.
-const INPUT_PATIENCE: Duration = Duration::from_secs(1);
+const INPUT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Of the jobs that are over, the newest are remembered.
 const ENDED_JOBS: usize = 256;
 const COMMAND_CHARACTERS: usize = 1000;
@@ -158,7 +158,7 @@ impl Job {
     pub async fn finished(&self) {
         self.until(|state| state.ending.is_some()).await;
         let survivors_gone = self.until(|state| state.doomed.is_none() || state.closed);
-        let _ = tokio::time::timeout(STOP_GRACE + KILL_PATIENCE, survivors_gone).await;
+        let _ = tokio::time::timeout(STOP_GRACE + KILL_TIMEOUT, survivors_gone).await;
     }
 
     fn doom(&self, reason: Killed) {
@@ -176,7 +176,7 @@ impl Job {
             return Ok(false);
         }
         self.kill(Killed::Stopped, STOP_GRACE);
-        match tokio::time::timeout(STOP_GRACE + KILL_PATIENCE, self.until(|state| state.closed)).await {
+        match tokio::time::timeout(STOP_GRACE + KILL_TIMEOUT, self.until(|state| state.closed)).await {
             Ok(()) => Ok(true),
             Err(_) => {
                 Err(ErrorCode::Io.because(format!("{} was sent KILL, but is stuck in the kernel", self.id)))
@@ -212,11 +212,11 @@ impl Job {
             return Err(gone("has exited").advise("read_output has what it wrote"));
         }
         let mut open =
-            tokio::time::timeout(INPUT_PATIENCE, self.input_open.lock()).await.map_err(|_| blocked(0))?;
+            tokio::time::timeout(INPUT_TIMEOUT, self.input_open.lock()).await.map_err(|_| blocked(0))?;
         if !*open {
             return Err(closed());
         }
-        self.sender.write(bytes, Some(INPUT_PATIENCE)).await.map_err(|error| match error {
+        self.sender.write(bytes, Some(INPUT_TIMEOUT)).await.map_err(|error| match error {
             WriteError::Closed => closed(),
             WriteError::Stalled { accepted } => blocked(accepted),
         })?;
@@ -244,7 +244,7 @@ impl Job {
                         break None;
                     }
                     self.sender.expire(BRIEF_GRACE);
-                    deadline = Some(Instant::now() + STOP_GRACE + KILL_PATIENCE);
+                    deadline = Some(Instant::now() + STOP_GRACE + KILL_TIMEOUT);
                     continue;
                 }
             };

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use super::git_guard::{Audience, Finisher, GitGuard};
 use super::place::Place;
-use super::{GUEST_PATIENCE, Inner, Sandbox, jobs, lifetime, mirror, reserve};
+use super::{GUEST_TIMEOUT, Inner, Sandbox, jobs, lifetime, mirror, reserve};
 use crate::audit::{Notices, WarningKind};
 use crate::backend::{self, Backend, Interception};
-use crate::egress::Gateway;
 use crate::error::{ErrorCode, Result};
+use crate::gateway::Gateway;
 use crate::guest::wire::{Blob, Setup, ToGuest, ToHost};
 use crate::policy::Policy;
 
@@ -39,9 +39,10 @@ impl Sandbox {
         Self::occupy(Place::make(backend, policy, lent, None).await?)
     }
 
-    /// Tells the guest its variables and its duties.
+    /// Tells the guest its variables and its guest_config.
     fn occupy(mut place: Place) -> Result<Self> {
-        let Place { id, policy, capabilities, audit, layout, control, duties, interception, .. } = place;
+        let Place { id, policy, capabilities, audit, layout, control, guest_config, interception, .. } =
+            place;
         let (link, notices) = (place.link.take(), Notices::default());
         place.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
         let audit = match place.instance.secrets() {
@@ -85,16 +86,16 @@ impl Sandbox {
             max_processes: policy.limits.processes,
             memory_is_limited: policy.limits.memory.is_some(),
             one_command: place.one_command,
-            memory: policy.limits.memory.filter(|_| duties.watches_memory),
+            memory: policy.limits.memory.filter(|_| guest_config.watches_memory),
             resources: reserve::resources(&policy, &layout, capabilities),
             descriptor_limit: crate::host::descriptor_limit(),
-            claims: duties.claims,
-            forgoes_privileges: duties.forgoes_privileges,
-            host_sockets: duties.host_sockets,
-            process_slack: duties.process_slack,
-            filter: Blob(duties.filter),
-            notify: duties.notify,
-            account: duties.account,
+            claims: guest_config.claims,
+            forgoes_privileges: guest_config.forgoes_privileges,
+            host_sockets: guest_config.host_sockets,
+            process_slack: guest_config.process_slack,
+            filter: Blob(guest_config.filter),
+            notify: guest_config.notify,
+            account: guest_config.account,
         };
         control.sender().send(&ToGuest::Setup { setup });
         let sandbox = Self(Arc::new(Inner {
@@ -145,7 +146,7 @@ impl Sandbox {
     }
 
     pub(super) async fn next_control_message(&self) -> Option<ToHost> {
-        tokio::time::timeout(GUEST_PATIENCE, async { self.0.control.lock().await.next().await })
+        tokio::time::timeout(GUEST_TIMEOUT, async { self.0.control.lock().await.next().await })
             .await
             .ok()?
             .ok()

@@ -36,8 +36,8 @@ use std::time::Duration;
 
 use crate::audit::{Audit, Notices, WarningKind};
 use crate::backend::{self, Capabilities, Instance, Isolation};
-use crate::egress::Gateway;
 use crate::error::{Error, Result};
+use crate::gateway::Gateway;
 use crate::guest::wire::Request;
 use crate::link::{Channel, Link};
 use crate::policy::network::Publication;
@@ -48,7 +48,7 @@ use layout::{Layout, Storage};
 
 const ID_BYTES: usize = 34;
 /// How long a guest may take over something that needs no work, before it counts as broken.
-const GUEST_PATIENCE: Duration = Duration::from_secs(30);
+const GUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A running sandbox. Clones refer to the same one, which ends when the last is dropped.
 #[derive(Clone)]

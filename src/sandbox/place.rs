@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::ID_BYTES;
 use super::layout::{GitPlan, Layout, Storage};
 use crate::audit::Audit;
-use crate::backend::{Backend, Capabilities, Duties, Instance, Interception, Launch, Launched};
+use crate::backend::{Backend, Capabilities, GuestConfig, Instance, Interception, Launch, Launched};
 use crate::error::{ErrorCode, Result};
 use crate::link::{Channel, Link};
 use crate::policy::Policy;
@@ -22,7 +22,7 @@ pub(super) struct Place {
     pub git: Option<GitPlan>,
     pub link: Idle,
     pub control: Channel,
-    pub duties: Duties,
+    pub guest_config: GuestConfig,
     pub interception: Interception,
     pub notices: Vec<String>,
     // In this order: the processes must be gone before their directories are removed.
@@ -77,7 +77,7 @@ impl Place {
                 .map_err(|_| ErrorCode::SandboxNotRunning.because("the launch was cancelled"))
         });
         let launch = Launch { policy: policy.clone(), spec, id: id.clone(), one_command, progress };
-        let Launched { reader, writer, duties, instance, interception, notices } =
+        let Launched { reader, writer, guest_config, instance, interception, notices } =
             backend.launch(launch).await?;
         let (layout, storage, git) =
             laid_out.try_recv().map_err(|error| ErrorCode::Internal.because(error))?;
@@ -92,7 +92,7 @@ impl Place {
             git,
             link: Idle { link, is_taken: false },
             control,
-            duties,
+            guest_config,
             interception,
             notices,
             instance,

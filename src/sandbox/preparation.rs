@@ -15,7 +15,7 @@ use crate::sync::lock;
 
 /// By default, a caller waits to the end and hears nothing.
 #[derive(Default)]
-pub(crate) struct Patience {
+pub(crate) struct Wait {
     pub limit: Option<Duration>,
     pub progress: Option<Progress>,
 }
@@ -51,7 +51,7 @@ impl Preparations {
         Ok(Some(preparation))
     }
 
-    pub async fn finish(&self, policy: &Policy, patience: &Patience) -> Result<()> {
+    pub async fn finish(&self, policy: &Policy, patience: &Wait) -> Result<()> {
         match self.join(policy)? {
             Some(preparation) => preparation.finish(patience).await,
             None => Ok(()),
@@ -84,7 +84,7 @@ impl Preparation {
         (this, tokio::spawn(conclude(work(progress), state)))
     }
 
-    pub async fn finish(mut self, patience: &Patience) -> Result<()> {
+    pub async fn finish(mut self, patience: &Wait) -> Result<()> {
         let follow = async {
             loop {
                 let (line, outcome) = {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::reserve::CgroupReports;
-use super::{GUEST_PATIENCE, Inner, Sandbox};
+use super::{GUEST_TIMEOUT, Inner, Sandbox};
 use crate::audit::WarningKind;
 use crate::choice::choices;
 use crate::error::{Error, ErrorCode, Result, describe};
@@ -24,7 +24,7 @@ use crate::policy::paths::normalize;
 pub(crate) const BRIEF_GRACE: Duration = Duration::from_millis(500);
 
 /// How long after a kill we wait for processes that are stuck in the kernel.
-pub(super) const KILL_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A foreground command is killed past this much output.
 pub(crate) const OUTPUT_LIMIT: u64 = 256 << 20;
 
@@ -183,7 +183,7 @@ impl Sandbox {
         let mut channel = self.open(Request::Spawn { spawn })?;
         let unanswered = || ErrorCode::Io.because("the sandbox did not report the command's start");
         let (pid, cwd, early_exit) =
-            match tokio::time::timeout(GUEST_PATIENCE, channel.next()).await.map_err(|_| unanswered())?? {
+            match tokio::time::timeout(GUEST_TIMEOUT, channel.next()).await.map_err(|_| unanswered())?? {
                 ToHost::Started { pid, cwd } => (pid, cwd, None),
                 ToHost::Finished { outcome: Outcome::Failed { stage, errno } } => {
                     let error =

@@ -13,8 +13,8 @@ use tokio::sync::watch;
 use super::Sandbox;
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::Spawn;
-use crate::interpreter::Contexts;
-use crate::packages::{self, InstallStatus, Order, Python, Set, check_requested, name_of, python3};
+use crate::session::interpreter::Contexts;
+use crate::session::packages::{self, InstallStatus, Order, Python, Set, check_requested, name_of, python3};
 use crate::sync::lock;
 
 type Outcome = Option<Result<Arc<Base>>>;

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use super::files::collect;
-use super::{GUEST_PATIENCE, Sandbox};
+use super::{GUEST_TIMEOUT, Sandbox};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Outcome, Request};
 use crate::host::random_hex;
@@ -34,7 +34,7 @@ impl Sandbox {
             env::vars_os().map(|(name, _)| name).filter(|name| !self.0.layout.env.contains_key(name));
         let mut channel =
             self.open(Request::Probe { file: canary.0.clone(), variables: withheld.collect(), port })?;
-        let finding = match tokio::time::timeout(GUEST_PATIENCE, collect(&mut channel, 1024)).await {
+        let finding = match tokio::time::timeout(GUEST_TIMEOUT, collect(&mut channel, 1024)).await {
             Ok(Ok((breaches, Outcome::Done { .. }))) if breaches.is_empty() => return Ok(()),
             Ok(Ok((breaches, Outcome::Done { .. }))) => {
                 format!(
@@ -84,7 +84,9 @@ mod tests {
         }
 
         fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
-            Box::pin(async { Ok(Launched { duties: Default::default(), ..self.0.launch(launch).await? }) })
+            Box::pin(async {
+                Ok(Launched { guest_config: Default::default(), ..self.0.launch(launch).await? })
+            })
         }
     }
 

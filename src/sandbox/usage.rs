@@ -5,7 +5,7 @@
 use std::path::Path;
 
 use super::files::access::Operation;
-use super::{GUEST_PATIENCE, Sandbox};
+use super::{GUEST_TIMEOUT, Sandbox};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{FileOperation, ToGuest, Usage};
 
@@ -13,7 +13,7 @@ use crate::guest::wire::{FileOperation, ToGuest, Usage};
 pub(crate) struct Frozen(Operation);
 
 async fn patiently<T>(answer: impl Future<Output = Result<T>>) -> Result<T> {
-    let answer = tokio::time::timeout(GUEST_PATIENCE, answer).await;
+    let answer = tokio::time::timeout(GUEST_TIMEOUT, answer).await;
     answer.map_err(|_| ErrorCode::Io.because("the sandbox did not answer"))?
 }
 

@@ -7,7 +7,7 @@ use crate::error::{ErrorCode, Result};
 use crate::progress::Progress;
 use crate::sandbox::Sandbox;
 use crate::sandbox::fleet::Fleet;
-use crate::sandbox::preparation::Patience;
+use crate::sandbox::preparation::Wait;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -26,8 +26,8 @@ pub(super) struct Call {
 }
 
 impl Context {
-    pub fn patience(&self) -> Patience {
-        Patience { limit: self.yield_after, progress: self.progress.clone() }
+    pub fn patience(&self) -> Wait {
+        Wait { limit: self.yield_after, progress: self.progress.clone() }
     }
 
     /// Waits for the default sandbox's image. The time that this takes is taken off the call's own.

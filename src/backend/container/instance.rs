@@ -16,13 +16,13 @@ use super::mounts::Stage;
 use crate::backend::replaced::Replaceable;
 use crate::backend::{BoxFuture, Enforcement, Instance, Source, finish_on_own_thread};
 use crate::error::{Error, Result};
-use crate::guest::wire::JANITOR;
+use crate::guest::wire::CLEAN_UP;
 use crate::host::git::{Endpoint, Opener, open_directory};
 
 /// Its value is the sandbox's id.
 pub(super) const LABEL: &str = "tideyard.sandbox";
 
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(20);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Dropping it removes the container, if that was ever made.
 pub(super) struct Container {
@@ -50,7 +50,7 @@ async fn remove(engine: &Engine, name: &str) {
         }
     };
     // Failing that, the end of its input ends it.
-    let _ = tokio::time::timeout(REMOVAL_PATIENCE, insist).await;
+    let _ = tokio::time::timeout(REMOVAL_TIMEOUT, insist).await;
 }
 
 impl Drop for Container {
@@ -67,12 +67,12 @@ impl Drop for Container {
 }
 
 /// Removes the container if we are killed, until it is dropped.
-pub(super) struct Janitor(Child);
+pub(super) struct Cleanup(Child);
 
-impl Janitor {
-    pub fn hire(container: &Container, program: &Path) -> Result<Self> {
+impl Cleanup {
+    pub fn start(container: &Container, program: &Path) -> Result<Self> {
         let mut command = Command::new(program);
-        command.args([JANITOR, &container.engine.url, &container.name]).env_clear().process_group(0);
+        command.args([CLEAN_UP, &container.engine.url, &container.name]).env_clear().process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         loop {
             match command.spawn() {
@@ -91,7 +91,7 @@ impl Janitor {
     }
 }
 
-impl Drop for Janitor {
+impl Drop for Cleanup {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -144,7 +144,7 @@ impl Instance for Running {
             if *ends_by_itself {
                 let mut exit =
                     engine.api.wait_container(name, Some(WaitContainerOptionsBuilder::new().build()));
-                let _ = tokio::time::timeout(REMOVAL_PATIENCE, exit.next()).await;
+                let _ = tokio::time::timeout(REMOVAL_TIMEOUT, exit.next()).await;
             }
             remove(engine, name).await;
             is_removed.store(true, Ordering::Relaxed);

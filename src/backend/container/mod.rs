@@ -34,7 +34,7 @@ use crate::link::{Reader, Writer};
 use crate::policy::Policy;
 use crate::progress::{self, Progress};
 use engine::Engine;
-use instance::{Container, Janitor, Running};
+use instance::{Cleanup, Container, Running};
 use mounts::Stage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +94,7 @@ impl Kind {
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, policy.allow_root);
         let (engine, name) = (&container.engine, &container.name);
-        let _janitor = Janitor::hire(&container, &stage.hosts_guest())?;
+        let _cleanup = Cleanup::start(&container, &stage.hosts_guest())?;
 
         let options = CreateContainerOptionsBuilder::new().name(name).build();
         let created = engine.api.create_container(Some(options), wanted);
@@ -113,7 +113,7 @@ impl Kind {
         Ok(Launched {
             reader,
             writer,
-            duties: settings::duties(&policy, &spec, &program, ids, &enforced),
+            guest_config: settings::guest_config(&policy, &spec, &program, ids, &enforced),
             interception: Interception::default(),
             notices: stage.notices.clone(),
             instance: Box::new(Running { container, stage, enforced, replaceable, broker_socket }),

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use crate::error::{Error, ErrorCode, Result};
 use crate::host::random_hex;
 
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Ends the service when its own stdin ends, which it does however we end. Rootless Podman forks, so
 /// a parent-death signal would miss it; the whole process group is told. The pause lets it close the
@@ -77,7 +77,7 @@ impl Service {
         let service = Self { socket: directory.join("api"), runtime: runtime.map(String::from), keeper };
         let started = Instant::now();
         while !service.answers() {
-            if directory.join("failed").exists() || started.elapsed() > START_PATIENCE {
+            if directory.join("failed").exists() || started.elapsed() > START_TIMEOUT {
                 let mut said = String::new();
                 let _ = log.rewind().and_then(|()| log.take(4096).read_to_string(&mut said));
                 let said = said.lines().last().unwrap_or("it said nothing");

@@ -11,7 +11,7 @@ use super::limits::Enforced;
 use super::mounts::BROKER_SOCKET;
 use crate::backend::guest_program::Program;
 use crate::backend::tmpfs::TmpfsSize;
-use crate::backend::{Access, Duties, Mount, RESERVED_ID, Source, Spec, account_entries, seccomp};
+use crate::backend::{Access, GuestConfig, Mount, RESERVED_ID, Source, Spec, account_entries, seccomp};
 use crate::guest::wire::notify::BrokerSetup;
 use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
 use crate::policy::Policy;
@@ -99,13 +99,13 @@ pub(super) fn container(
     }
 }
 
-pub(super) fn duties(
+pub(super) fn guest_config(
     policy: &Policy,
     spec: &Spec,
     guest: &Program,
     (uid, gid): (u32, u32),
     enforced: &Enforced,
-) -> Duties {
+) -> GuestConfig {
     let capabilities = ROOTS_CAPABILITIES.iter().filter(|_| policy.allow_root).map(|(_, number)| 1 << number);
     let mut claims = vec![
         Claim::OwnProcessNamespace,
@@ -129,7 +129,7 @@ pub(super) fn duties(
         |it: &&Mount| matches!(it.source, Source::Host { is_directory: false, access: Access::Write, .. });
     let entries = account_entries(uid, gid, &spec.home).map(|(path, line)| (path.into(), line));
     sockets.extend(spec.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()));
-    Duties {
+    GuestConfig {
         claims,
         filter,
         notify,

@@ -64,7 +64,7 @@ impl E2b {
         Ok(Launched {
             reader,
             writer,
-            duties: remote::duties(&policy),
+            guest_config: remote::guest_config(&policy),
             instance: Box::new(instance),
             interception: Interception { is_bypassed: is_open, ..Interception::default() },
             notices,

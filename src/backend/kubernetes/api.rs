@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorCode, Result};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a server that has answered before may be away or busy, as it is for a restart.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The path of an API group, and a resource's name in it.
 #[derive(Clone, Copy)]
@@ -50,7 +50,7 @@ impl Api {
                 .because(format!("cannot use the credentials for Kubernetes: {cause}"))
                 .advise("`kubectl get pods` must work with the same settings")
         })?;
-        Ok(Self { client, config, patience: PATIENCE, has_answered: Arc::default() })
+        Ok(Self { client, config, patience: TIMEOUT, has_answered: Arc::default() })
     }
 
     /// The same, for those who try again by themselves.

@@ -25,7 +25,7 @@ use crate::sync::lock;
 const DEFAULT_TERM: Duration = Duration::from_secs(90);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an exit may wait for an API server that does not answer.
-const LAST_PATIENCE: Duration = Duration::from_secs(3);
+const LAST_TIMEOUT: Duration = Duration::from_secs(3);
 
 static LEASES: Mutex<Vec<Weak<Lease>>> = Mutex::new(Vec::new());
 
@@ -159,7 +159,7 @@ impl Job {
     async fn end(&self, api: &Api) {
         let api = api.hasty();
         let deleted = async { api.delete(JOBS, &self.name).await.and(self.clear(&api).await) };
-        if !matches!(timeout(LAST_PATIENCE, deleted).await, Ok(Ok(()))) {
+        if !matches!(timeout(LAST_TIMEOUT, deleted).await, Ok(Ok(()))) {
             let (name, seconds) = (&self.name, self.term.as_secs());
             crate::progress::announce(format!(
                 "warning: cannot delete the Job {name}; the cluster deletes it and its pods within {seconds} s"

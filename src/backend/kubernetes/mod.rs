@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use super::guest_program::Program;
 use super::{
-    Backend, BoxFuture, Capabilities, Duties, Finding, Interception, Isolation, Launch, Launched, Status,
-    remote, seccomp,
+    Backend, BoxFuture, Capabilities, Finding, GuestConfig, Interception, Isolation, Launch, Launched,
+    Status, remote, seccomp,
 };
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::Claim;
@@ -29,7 +29,7 @@ use lease::Lease;
 use manifest::Plan;
 use pod::Pod;
 
-const DOCTORS_PATIENCE: Duration = Duration::from_secs(5);
+const DOCTOR_TIMEOUT: Duration = Duration::from_secs(5);
 /// Where pods share a user, the kernel's limit counts the processes of all of them on the node.
 const SHARED_SLACK: u32 = 16_384;
 
@@ -102,25 +102,25 @@ async fn start(Launch { policy, spec, id, progress, .. }: Launch) -> Result<Laun
     Ok(Launched {
         reader,
         writer,
-        duties: duties(&policy, &program),
+        guest_config: guest_config(&policy, &program),
         interception: Interception { is_open: gap.is_some(), ..Interception::default() },
         notices: notice.into_iter().collect(),
         instance: Box::new(pod),
     })
 }
 
-fn duties(policy: &Policy, guest: &Program) -> Duties {
-    let mut duties = remote::duties(policy);
-    duties.claims.push(Claim::Capabilities { at_most: 0 });
+fn guest_config(policy: &Policy, guest: &Program) -> GuestConfig {
+    let mut guest_config = remote::guest_config(policy);
+    guest_config.claims.push(Claim::Capabilities { at_most: 0 });
     if guest.is_for_our_architecture() {
         let extras = seccomp::Extras { no_set_id: true, no_affinity: false };
-        duties.filter = seccomp::encode(&seccomp::compile(extras));
-        duties.claims.push(Claim::SyscallFilter);
+        guest_config.filter = seccomp::encode(&seccomp::compile(extras));
+        guest_config.claims.push(Claim::SyscallFilter);
     }
     if manifest::shares_user(policy) {
-        duties.process_slack = SHARED_SLACK;
+        guest_config.process_slack = SHARED_SLACK;
     }
-    duties
+    guest_config
 }
 
 /// Makes nothing, so whether the network is closed shows only at a launch.
@@ -139,6 +139,6 @@ pub(super) async fn finding() -> Finding {
     let silence = || {
         ErrorCode::BackendUnavailable.because("the API server does not answer").advise("check the kubeconfig")
     };
-    let answer = tokio::time::timeout(DOCTORS_PATIENCE, answer).await.unwrap_or_else(|_| Err(silence()));
+    let answer = tokio::time::timeout(DOCTOR_TIMEOUT, answer).await.unwrap_or_else(|_| Err(silence()));
     answer.unwrap_or_else(|error| Finding::from_error("kubernetes", Status::Absent, &error))
 }

@@ -12,7 +12,7 @@ use super::lease::{Job, Lease};
 use crate::backend::{BoxFuture, Enforcement, Instance};
 use crate::error::Result;
 
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(10);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Dropping it deletes the pod, if that was ever made.
 pub(super) struct Pod {
@@ -45,8 +45,8 @@ impl Instance for Pod {
             if lease.is_none() {
                 return;
             }
-            match timeout(REMOVAL_PATIENCE, self.job.api.hasty().delete(PODS, &self.name)).await {
-                Ok(Ok(())) => _ = timeout(REMOVAL_PATIENCE, self.guest.detached()).await,
+            match timeout(REMOVAL_TIMEOUT, self.job.api.hasty().delete(PODS, &self.name)).await {
+                Ok(Ok(())) => _ = timeout(REMOVAL_TIMEOUT, self.guest.detached()).await,
                 _ => self.job.discard(&self.name),
             }
             if let Some(lease) = lease.take() {

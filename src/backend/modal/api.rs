@@ -20,7 +20,7 @@ const CLIENT_TYPE: &str = "1";
 /// Far less than a token lasts. Its own `exp` would have to be read on our clock, which may be wrong.
 const TOKEN_AGE: Duration = Duration::from_secs(60);
 /// No round of the servers begins after this. Behind a firewall that drops packets, each takes long.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(25);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(25);
 
 #[derive(Clone)]
 pub(super) struct Api {
@@ -44,7 +44,7 @@ impl Api {
                 }
             }
             let causes = causes.join(", or at ");
-            if started.elapsed() > CONNECT_PATIENCE || tries.pause(Status::unavailable("")).await.is_err() {
+            if started.elapsed() > CONNECT_TIMEOUT || tries.pause(Status::unavailable("")).await.is_err() {
                 let remedy = match causes.contains("invalid peer certificate") {
                     true => {
                         "if a proxy inspects TLS here, name its CA's PEM file in MODAL_EXTRA_CA_CERT_FILE"

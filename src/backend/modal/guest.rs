@@ -31,9 +31,9 @@ const SOCKET: &str = "tideyard-guest";
 /// Whom commands run as. Modal starts everything as root, and few images have an account of this number.
 const USER_ID: u32 = 1789;
 /// As long as the SDK waits for a sandbox that has its place, but does not answer yet.
-const START_PATIENCE: Duration = Duration::from_secs(310);
+const START_TIMEOUT: Duration = Duration::from_secs(310);
 /// A first start of a large image is slow.
-const DELIVERY_PATIENCE: Duration = Duration::from_secs(600);
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(600);
 
 fn script(text: &str, arguments: &[&str]) -> Vec<String> {
     ["/bin/sh", "-c", text, "sh"].iter().chain(arguments).map(|word| (*word).into()).collect()
@@ -61,7 +61,7 @@ impl Guest {
         let directories = directories.into_iter().chain(policy.mounts.keys().map(AsRef::as_ref));
         command.extend(directories.map(|path| path.to_string_lossy().into()));
         let delivery = async {
-            let deadline = Instant::now() + START_PATIENCE;
+            let deadline = Instant::now() + START_TIMEOUT;
             let router = Router::connect(machine.clone(), task, deadline).await?;
             let exec = router.start(command, deadline).await?;
             let sent = send(&exec, program).await;
@@ -74,7 +74,7 @@ impl Guest {
                 _ => sent.map(|()| Err("it said nothing".into())),
             }
         };
-        let outcome: Result<_, Status> = tokio::time::timeout(DELIVERY_PATIENCE, delivery)
+        let outcome: Result<_, Status> = tokio::time::timeout(DELIVERY_TIMEOUT, delivery)
             .await
             .unwrap_or(Ok(Err("it took too long".into())));
         let failure = match outcome {

@@ -16,7 +16,7 @@ use super::retry::is_passing;
 use crate::error::{ErrorCode, Result};
 
 /// As long as the SDK waits for a machine.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(21 * 60);
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(21 * 60);
 const QUEUE_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
@@ -67,11 +67,11 @@ impl Machine {
                 // The service holds the call while the sandbox is queued.
                 Err(status) if status.code() == Code::DeadlineExceeded => {}
                 // A place in the queue is worth more than a few tries.
-                Err(status) if is_passing(&status) && started.elapsed() < QUEUE_PATIENCE => {}
+                Err(status) if is_passing(&status) && started.elapsed() < QUEUE_TIMEOUT => {}
                 Err(status) => return Err(self.api.failed("start the sandbox", &status)),
             }
             if task.id.is_empty() {
-                if started.elapsed() > QUEUE_PATIENCE {
+                if started.elapsed() > QUEUE_TIMEOUT {
                     return Err(ErrorCode::LimitReached
                         .because("Modal has had no machine free for 21 minutes")
                         .advise("ask for less or for another `gpu_type`, or try again later"));

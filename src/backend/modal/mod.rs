@@ -35,7 +35,7 @@ use guest::Guest;
 use machine::Machine;
 use messages::Sandbox;
 
-const END_PATIENCE: Duration = Duration::from_secs(30);
+const END_TIMEOUT: Duration = Duration::from_secs(30);
 /// The variables that every image has. Any other may have come from a stored secret.
 const PLAIN_VARIABLES: [&str; 5] = ["HOME", "LANG", "PATH", "PYTHON_VERSION", "TERM"];
 /// What the shell that has started the guest says of itself.
@@ -77,7 +77,7 @@ impl Modal {
         Ok(Launched {
             reader,
             writer,
-            duties: remote::duties(&policy),
+            guest_config: remote::guest_config(&policy),
             instance: Box::new(running),
             interception: Interception {
                 is_bypassed: egress != Egress::Nothing,
@@ -168,9 +168,9 @@ impl Running {
             let machine = machine.await?;
             machine.terminate().await.map(|()| machine)
         };
-        let cause = match timeout(END_PATIENCE, end).await {
+        let cause = match timeout(END_TIMEOUT, end).await {
             Ok(Ok(machine)) if self.awaits_end => {
-                return drop(timeout(END_PATIENCE, machine.wait(END_PATIENCE)).await);
+                return drop(timeout(END_TIMEOUT, machine.wait(END_TIMEOUT)).await);
             }
             Ok(Ok(_)) => return,
             Ok(Err(error)) => error.to_string(),

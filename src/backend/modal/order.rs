@@ -18,7 +18,7 @@ use crate::guest::wire::session::ABANDONED_SECONDS;
 use crate::progress::announce;
 
 /// Short, since it holds up the thread, which may be a server's only one.
-const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(10);
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn place(api: Api, app_id: String, definition: Sandbox) -> Result<(Machine, Task)> {
     let has_gpus = definition.resources.as_ref().is_some_and(|it| it.gpu_config.is_some());
@@ -82,7 +82,7 @@ impl Drop for Order {
             return;
         }
         finish_on_own_thread(async || {
-            let cause = match timeout(WITHDRAWAL_PATIENCE, self.withdraw()).await {
+            let cause = match timeout(WITHDRAWAL_TIMEOUT, self.withdraw()).await {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) => error.to_string(),
                 Err(_) => "Modal does not answer".into(),

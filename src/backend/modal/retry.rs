@@ -12,7 +12,7 @@ use super::messages::{RPCRetryPolicy, RPCStatus};
 const RETRIES: u32 = 7;
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 /// How long a call may go on being told to wait.
-const THROTTLE_PATIENCE: Duration = Duration::from_secs(120);
+const THROTTLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The course of one call.
 pub(super) struct Tries {
@@ -38,9 +38,9 @@ impl Tries {
         // A server that does not answer at all takes long enough the first two times.
         let is_hopeless = self.failed > 0
             && status.code() == Code::DeadlineExceeded
-            && self.started.elapsed() > THROTTLE_PATIENCE;
+            && self.started.elapsed() > THROTTLE_TIMEOUT;
         match asked_pause(&status) {
-            Some(pause) if self.started.elapsed().saturating_add(pause) < THROTTLE_PATIENCE => {
+            Some(pause) if self.started.elapsed().saturating_add(pause) < THROTTLE_TIMEOUT => {
                 self.throttled += 1;
                 sleep(pause).await;
             }

@@ -13,8 +13,8 @@ pub(super) enum SetupError {
     NoLandlock(io::Error),
     #[error("Landlock, on which this level rests, is not available ({})", describe(.0))]
     OnlyLandlock(io::Error),
-    #[error("cannot start the sandbox's warden: {}", describe(.0))]
-    Warden(io::Error),
+    #[error("cannot start the sandbox's supervisor: {}", describe(.0))]
+    Supervisor(io::Error),
     #[error("cannot hold the guest program in memory: {}", describe(.0))]
     GuestImage(io::Error),
     #[error("cannot make the sandbox's descriptors: {}", describe(.0))]
@@ -44,7 +44,7 @@ impl SetupError {
         match self {
             Self::NoLandlock(error)
             | Self::OnlyLandlock(error)
-            | Self::Warden(error)
+            | Self::Supervisor(error)
             | Self::GuestImage(error)
             | Self::Descriptors(error)
             | Self::Namespaces(error)
@@ -85,7 +85,7 @@ impl SetupError {
                 "load the kernel modules nf_tables, nft_chain_nat and nft_redir, or use --network-mode proxy"
                     .into(),
             ),
-            (Self::GuestImage(_) | Self::Warden(_), ..) | (_, Some(Step::Execute), libc::EACCES)
+            (Self::GuestImage(_) | Self::Supervisor(_), ..) | (_, Some(Step::Execute), libc::EACCES)
                 if setting("vm/memfd_noexec") == "2" =>
             {
                 isolation("programs in memory are forbidden here; set the sysctl vm.memfd_noexec to 1")

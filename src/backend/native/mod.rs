@@ -3,7 +3,6 @@
 //! A spec becomes a plan, which is a list of typed steps. A cloned child runs the steps and executes
 //! the guest as PID 1.
 
-mod bare;
 mod cgroup;
 mod control;
 mod executor;
@@ -12,6 +11,7 @@ mod identity;
 mod image;
 mod instance;
 mod landlock;
+mod landlock_only;
 mod launch;
 mod limits;
 mod listener;
@@ -34,16 +34,16 @@ use rustix::fs::Mode;
 use super::replaced::Replaceable;
 use super::seccomp::notify;
 use super::{
-    Backend, BoxFuture, Capabilities, Duties, Interception, Isolation, Launch, Launched, Source, Spec,
+    Backend, BoxFuture, Capabilities, GuestConfig, Interception, Isolation, Launch, Launched, Source, Spec,
 };
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::Claim;
 use crate::guest::wire::notify::BrokerSetup;
 use crate::policy::{IsolationLevel, Policy};
-pub(crate) use bare::Bare;
 use failure::SetupError;
 use identity::Identity;
 use instance::Running;
+pub(crate) use landlock_only::LandlockOnly;
 #[cfg(feature = "containers")]
 pub(super) use listener::has_room_for_broker;
 pub(crate) use report::{apparmor_profile, host_findings};
@@ -197,11 +197,11 @@ impl Backend for Native {
             Ok(Launched {
                 reader: Box::new(reader),
                 writer: Box::new(writer),
-                duties: Duties {
+                guest_config: GuestConfig {
                     claims,
                     watches_memory,
                     notify: notify::compile(true, broker),
-                    ..Duties::default()
+                    ..GuestConfig::default()
                 },
                 instance: Box::new(running),
                 interception,

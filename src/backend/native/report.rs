@@ -5,7 +5,7 @@ use std::path::Path;
 use super::identity::Identity;
 use super::landlock::{ABI_WITH_RENAME, ABI_WITH_SOCKETS};
 use super::limits::{self, DELEGATION_REMEDY};
-use super::{bare, sys};
+use super::{landlock_only, sys};
 use crate::backend::Finding;
 use crate::policy::IsolationLevel;
 
@@ -18,13 +18,13 @@ pub(super) fn rename_gap(abi: u32) -> Option<String> {
 }
 
 pub(crate) fn host_findings(level: IsolationLevel) -> Vec<Finding> {
-    let (identity, is_bare) = (Identity::choose(None), level == IsolationLevel::Landlock);
+    let (identity, is_landlock_only) = (Identity::choose(None), level == IsolationLevel::Landlock);
     let mut findings = vec![
         Finding::ok("kernel", format!("Linux {}", rustix::system::uname().release().to_string_lossy())),
         Finding::ok(
             "user",
             match identity.leaves_root {
-                true if is_bare => "commands run as uid 0, without capabilities".into(),
+                true if is_landlock_only => "commands run as uid 0, without capabilities".into(),
                 true => format!(
                     "started by root, so commands run as uid {} or as the workspace's owner",
                     identity.on_host.uid
@@ -33,8 +33,10 @@ pub(crate) fn host_findings(level: IsolationLevel) -> Vec<Finding> {
             },
         ),
     ];
-    let (enforcement, (memory, cpu)) =
-        (if is_bare { bare::enforcement() } else { limits::enforcement() }, limits::in_cgroup());
+    let (enforcement, (memory, cpu)) = (
+        if is_landlock_only { landlock_only::enforcement() } else { limits::enforcement() },
+        limits::in_cgroup(),
+    );
     let without_cgroup = |name, in_cgroup, how: &str, gap| match in_cgroup {
         true => Finding::ok(name, format!("enforced by {how}")),
         false => Finding::warn(
@@ -54,8 +56,8 @@ pub(crate) fn host_findings(level: IsolationLevel) -> Vec<Finding> {
         Some(gap) => Finding::warn("landlock", format!("ABI {abi}"), gap),
         None => Finding::ok("landlock", format!("ABI {abi}")),
     });
-    if is_bare {
-        return findings.into_iter().chain(bare::findings(abi)).collect();
+    if is_landlock_only {
+        return findings.into_iter().chain(landlock_only::findings(abi)).collect();
     }
     findings.push(match abi {
         ABI_WITH_SOCKETS.. => {

@@ -9,7 +9,7 @@ mod resume;
 use std::net::IpAddr;
 use std::path::Path;
 
-use super::{Duties, IMAGE_HOME, IMAGE_WORKSPACE};
+use super::{GuestConfig, IMAGE_HOME, IMAGE_WORKSPACE};
 use crate::guest::wire::Claim;
 use crate::policy::{NetworkMode, Policy};
 pub(super) use resume::{Attach, connect};
@@ -22,13 +22,13 @@ pub(super) fn directories(policy: &Policy) -> [&Path; 2] {
 }
 
 /// For a machine of the provider's, on which other processes run too.
-pub(super) fn duties(policy: &Policy) -> Duties {
-    Duties {
+pub(super) fn guest_config(policy: &Policy) -> GuestConfig {
+    GuestConfig {
         forgoes_privileges: !policy.allow_root,
         claims: (!policy.allow_root).then_some(Claim::NoNewPrivileges).into_iter().collect(),
         watches_memory: true,
         process_slack: 256,
-        ..Duties::default()
+        ..GuestConfig::default()
     }
 }
 

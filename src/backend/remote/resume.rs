@@ -21,7 +21,7 @@ const HEARTBEAT: Duration = Duration::from_secs(HEARTBEAT_SECONDS);
 /// A connection that is silent for this long counts as broken.
 const SILENCE: Duration = Duration::from_secs(HEARTBEAT_SECONDS * 5 / 2);
 /// How long calls may wait for a new one. The guest waits longer.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_GREETING_BYTES: u32 = 1 << 20;
 
 pub(in crate::backend) trait Attach: Send + Sync + 'static {
@@ -101,7 +101,7 @@ impl Stream {
 
     /// Returns why the sandbox cannot be reached any more.
     async fn keep_attached(&self, provider: &impl Attach, token: &str) -> String {
-        let (mut pause, patience) = (Duration::ZERO, PATIENCE.min(provider.endurance()).max(SILENCE));
+        let (mut pause, patience) = (Duration::ZERO, TIMEOUT.min(provider.endurance()).max(SILENCE));
         loop {
             let attempted = Instant::now();
             let cause = match timeout(SILENCE, provider.attach()).await {

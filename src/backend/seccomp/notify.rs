@@ -7,7 +7,7 @@ use libc::{ENOSYS, EPERM, c_int, c_long};
 use super::{Block, CHMODS, allow, argument, encode, if_any_bit, if_any_of, load, refuse, verdict};
 use crate::guest::wire::Blob;
 use crate::guest::wire::notify::{BrokerSetup, FileCall, Notify};
-use crate::guest::wire::warden::Subject;
+use crate::guest::wire::supervisor::Subject;
 
 const SETGID: c_int = libc::S_ISGID as c_int;
 

@@ -1,5 +1,5 @@
 //! The second filter of a sandbox that has no namespaces: what those would have kept apart is refused
-//! here, or referred to the warden.
+//! here, or referred to the supervisor.
 
 use libc::{EACCES, EAFNOSUPPORT, ENETUNREACH, ENOSYS, EPERM, c_long};
 
@@ -7,7 +7,7 @@ use super::{
     Block, Instruction, SYS_FCHMODAT2, allow, argument, if_any_bit, if_any_of, jump, load, refuse, statement,
     verdict,
 };
-use crate::guest::wire::warden::{Call, Change, Subject};
+use crate::guest::wire::supervisor::{Call, Change, Subject};
 
 /// Newer calls than this may be further ways to change a file, as `file_setattr` is.
 const LAST_KNOWN: u32 = 462;
@@ -42,7 +42,7 @@ pub(in crate::backend) struct Covered {
     pub has_network: bool,
 }
 
-/// The calls that always go to the warden.
+/// The calls that always go to the supervisor.
 fn referred(covered: Covered) -> Vec<(c_long, Call)> {
     let file = |subject, change, at| Call::File { subject, change, at };
     let relative = |flags_at| Subject::Relative { flags_at };
@@ -91,7 +91,7 @@ const ON_A_PROCESS: [c_long; 11] = [
     libc::SYS_process_vm_writev,
 ];
 
-/// The filter, and what the warden must know of each call that it refers. The usual filter, which is
+/// The filter, and what the supervisor must know of each call that it refers. The usual filter, which is
 /// loaded too, refuses other architectures' calls.
 pub(in crate::backend) fn compile(covered: Covered) -> (Vec<Instruction>, Vec<(u32, Call)>) {
     let refer = || vec![verdict(libc::SECCOMP_RET_USER_NOTIF)];
@@ -105,7 +105,7 @@ pub(in crate::backend) fn compile(covered: Covered) -> (Vec<Instruction>, Vec<(u
     filter
         .extend(if_any_of([libc::SYS_ptrace], unless_allowed(&[argument(0), if_any_of(attaches, refer())])));
 
-    // Should the warden be killed, a listener of the sandbox's own could answer in its place.
+    // Should the supervisor be killed, a listener of the sandbox's own could answer in its place.
     let listens = [argument(1), if_any_bit(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32, refuse(EPERM))];
     filter.extend(if_any_of([libc::SYS_seccomp], unless_allowed(&listens)));
 

@@ -17,7 +17,7 @@ const MAX_FILE_BYTES: u64 = 128 << 20;
 const MAX_MISFITS: usize = 20;
 const CONTEXT_LINES: usize = 3;
 /// After this long, a longer patch does.
-const DIFF_PATIENCE: Duration = Duration::from_secs(2);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
 const LINK: u32 = 0o120000;
 const BASE_85: &[u8; 85] =
     b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
@@ -194,7 +194,7 @@ fn quoted(path: &Path) -> String {
 
 fn hunks(before: &[u8], after: &[u8]) -> Vec<u8> {
     let [old, new] = [before, after].map(|it| it.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
-    let deadline = Some(Instant::now() + DIFF_PATIENCE);
+    let deadline = Some(Instant::now() + DIFF_TIMEOUT);
     let steps = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
     let mut out = Vec::new();
     for group in similar::group_diff_ops(steps, CONTEXT_LINES) {

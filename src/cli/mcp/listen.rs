@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::cli::say;
 use crate::error::Result;
-use crate::http::{Listener, Options};
+use crate::server::http::{Listener, Options};
 use crate::tools::ToolSet;
 
 /// How long the calls that a shutdown has cut short get to say so.
@@ -27,7 +27,7 @@ pub(super) async fn serve(
     say(format!("listening on http://{}", listener.address));
 
     let shutdown = CancellationToken::new();
-    let routes = crate::mcp::http::routes(tools.clone(), options.path_prefix(), shutdown.clone());
+    let routes = crate::server::mcp::http::routes(tools.clone(), options.path_prefix(), shutdown.clone());
     let closed = async {
         stop.await;
         super::close(&tools).await;

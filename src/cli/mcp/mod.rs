@@ -33,7 +33,7 @@ pub(super) struct Args {
 
     #[cfg(feature = "http")]
     #[command(flatten)]
-    http: crate::http::Options,
+    http: crate::server::http::Options,
 
     #[command(flatten)]
     settings: Settings,
@@ -64,7 +64,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     }
     start(&tools).await?;
     let outcome = tokio::select! {
-        outcome = crate::mcp::stdio::serve(tools.clone()) => outcome,
+        outcome = crate::server::mcp::stdio::serve(tools.clone()) => outcome,
         () = stop => Ok(()),
     };
     close(&tools).await;

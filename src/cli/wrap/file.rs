@@ -12,7 +12,7 @@ use super::entry::{Entry, Kind};
 use crate::cli::say;
 use crate::error::{Error, Result, suggestion};
 use crate::policy::read_text;
-use crate::wrap::Server;
+use crate::server::wrap::Server;
 
 /// Where the list is: for Claude Desktop, Cursor and mcp-use; in VS Code's mcp.json; in its settings.
 const PLACES: &[&str] = &["/mcpServers", "/servers", "/mcp/servers"];

@@ -11,9 +11,9 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::Args;
 use crate::cli::say;
 use crate::error::{Error, ErrorCode, Result};
-use crate::http::Listener;
-use crate::wrap::launcher::Launcher;
-use crate::wrap::{Server, http};
+use crate::server::http::Listener;
+use crate::server::wrap::launcher::Launcher;
+use crate::server::wrap::{Server, http};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const LAST_CONNECTIONS: Duration = Duration::from_secs(1);

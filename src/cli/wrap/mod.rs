@@ -14,10 +14,10 @@ use std::time::Duration;
 use super::{load_policy, misuse, stop_signal};
 use crate::error::{Error, Result};
 use crate::policy::{Settings, check_variable, paths, units};
-use crate::rpc::stdio::{stdin, stdout};
-use crate::wrap::Server;
-use crate::wrap::launcher::Launcher;
-use crate::wrap::session::{Source, serve_streams};
+use crate::server::rpc::stdio::{stdin, stdout};
+use crate::server::wrap::Server;
+use crate::server::wrap::launcher::Launcher;
+use crate::server::wrap::session::{Source, serve_streams};
 use environment::Variables;
 use file::File;
 
@@ -43,7 +43,7 @@ pub(super) struct Args {
     own: ServerFlags,
 
     #[command(flatten)]
-    http: crate::http::Options,
+    http: crate::server::http::Options,
 
     #[command(flatten)]
     settings: Settings,

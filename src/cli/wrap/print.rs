@@ -182,11 +182,11 @@ fn given_flags() -> Result<Vec<Flag>> {
 }
 
 /// Only the user knows whether a server should have a path, and whether it may write there.
-fn suggest_roots(server: &crate::wrap::Server) {
+fn suggest_roots(server: &crate::server::wrap::Server) {
     let name = server.label();
     server.caution().iter().for_each(|caution| say(format!("warning: {name}: {caution}")));
     for path in server.ungranted_arguments() {
-        say(format!("{name}: {} (before the `--` in its `args`)", crate::wrap::hints::advice(&path)));
+        say(format!("{name}: {} (before the `--` in its `args`)", crate::server::wrap::hints::advice(&path)));
     }
 }
 

@@ -198,7 +198,7 @@ fn remove(path: &Path, recursive: bool) -> io::Result<()> {
     // A mount point cannot be removed, so find that out before deleting all that lies around it.
     let real = fs::canonicalize(&path)?;
     let holds_mount_point = mounts::read()?.iter().any(|mount| mount.path.starts_with(&real));
-    if holds_mount_point || (super::is_warded() && is_grant(&real)?) {
+    if holds_mount_point || (super::is_supervised() && is_grant(&real)?) {
         return Err(io::Error::from_raw_os_error(sys::EBUSY));
     }
     fs::remove_dir_all(path)

@@ -12,7 +12,7 @@ use super::sys;
 /// The unit of the times in /proc, on both of our architectures.
 const TICK_MS: u64 = 10;
 /// How long all processes together get to stop. One that waits for a disk stops when that has answered.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// All that descend from the guest, but for this one. Parents come before their children.
 fn others() -> Vec<i32> {
@@ -46,7 +46,7 @@ pub fn measure() -> Usage {
 pub fn freeze(mut input: File, mut output: File) -> io::Result<()> {
     let runs =
         |pid| fields(pid, "stat").first().is_some_and(|state| !matches!(&**state, "T" | "t" | "Z" | "X"));
-    let (mut stopped, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+    let (mut stopped, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
     loop {
         let known = stopped.len();
         for pid in others() {
@@ -55,7 +55,7 @@ pub fn freeze(mut input: File, mut output: File) -> io::Result<()> {
             }
             sys::kill(pid, sys::SIGSTOP);
             stopped.push(pid);
-            let given_up = deadline.min(Instant::now() + PATIENCE / 20);
+            let given_up = deadline.min(Instant::now() + TIMEOUT / 20);
             while runs(pid) && Instant::now() < given_up {
                 std::thread::sleep(Duration::from_micros(100));
             }

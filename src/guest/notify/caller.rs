@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::super::sys::{self, AT_FDCWD, Notification, refusal};
-use super::super::wire::warden::Subject;
+use super::super::wire::supervisor::Subject;
 
 const MAX_PATH: usize = 4096;
 /// No page is smaller.

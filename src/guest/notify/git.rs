@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use super::super::sys::{self, AT_FDCWD, Listener, Verdict, refusal};
 use super::super::wire::notify::{BrokerRequest, FileCall, WRITING_INTERVAL_MS};
-use super::super::wire::warden::Subject;
+use super::super::wire::supervisor::Subject;
 use super::super::wire::{self, CONTROL};
 use super::caller::{Caller, as_path};
 

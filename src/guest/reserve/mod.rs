@@ -346,7 +346,7 @@ impl Watch {
         let trees: BTreeMap<_, _> =
             reapers.iter().map(|(channel, pid)| (*channel, all.take_descendants(*pid))).collect();
         // Without namespaces the table is the host's, and the filter refuses System V's calls.
-        let segments = if super::is_warded() { 0 } else { usage::shared_segments() };
+        let segments = if super::is_supervised() { 0 } else { usage::shared_segments() };
         let mut busiest = None;
         for (channel, account) in &mut self.accounts {
             let before = account.usage.work;

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 
-use super::super::is_warded;
+use super::super::is_supervised;
 use super::super::wire::{Terminal, TerminalSize};
 use super::{O_CLOEXEC, O_NOCTTY, c, check};
 
@@ -46,7 +46,7 @@ pub fn open_terminal(terminal: Terminal) -> io::Result<(File, OwnedFd)> {
         check(c::ioctl(fd, TCSETS, &raw const settings))?;
     }
     resize_terminal(&master, terminal.size);
-    if !is_warded() {
+    if !is_supervised() {
         return Ok((master, open(&format!("/dev/pts/{number}"))?.into()));
     }
     // SAFETY: the argument is a number, and the descriptor that comes back is new.

@@ -18,7 +18,7 @@ pub const AS_USER: &str = "--as";
 /// With this, and addresses that each have a port after them, it prints one of [`reach`] for each.
 pub const REACH: &str = "--reach";
 /// With this, an engine's address and a container's name, it removes that container once its stdin ends.
-pub const JANITOR: &str = "--janitor";
+pub const CLEAN_UP: &str = "--clean-up";
 /// Where a container has the guest, which under the name `sudo` is that.
 pub const GUEST_PATH: &str = "/.tideyard/guest";
 /// Where it then puts a link of that name.

@@ -14,7 +14,7 @@ pub mod listing;
 pub mod notify;
 mod reserve;
 pub mod session;
-pub mod warden;
+pub mod supervisor;
 
 use std::ffi::OsString;
 use std::io;
@@ -170,8 +170,8 @@ wire! {
         /// The file is visible and world-readable, so only Landlock can refuse to open it.
         5 => Landlocked { tripwire: PathBuf },
         6 => NoSockets { family: u8 },
-        /// A warden is above the guest, and answers for the calls that Landlock does not govern.
-        7 => Warded,
+        /// A supervisor is above the guest, and answers for the calls that Landlock does not govern.
+        7 => Supervised,
     }
 }
 

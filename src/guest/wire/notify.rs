@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::codec::{Blob, Wire, wire};
-use super::warden::Subject;
+use super::supervisor::Subject;
 
 /// A native guest's end of the broker's socket.
 pub const BROKER_FD: i32 = 4;

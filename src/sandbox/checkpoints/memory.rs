@@ -3,8 +3,8 @@
 use super::Scope;
 use crate::checkpoint::{Memory, Record};
 use crate::error::{ErrorCode, Result};
-use crate::interpreter::Context;
 use crate::sandbox::Sandbox;
+use crate::session::interpreter::Context;
 
 /// Those that were parked, or brought back.
 #[derive(Default)]

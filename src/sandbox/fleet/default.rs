@@ -9,7 +9,7 @@ use crate::checkpoint::History;
 use crate::error::{ErrorCode, Result};
 use crate::host::store::Store;
 use crate::sandbox::Sandbox;
-use crate::sandbox::preparation::{Patience, Preparation};
+use crate::sandbox::preparation::{Preparation, Wait};
 use crate::sync::lock;
 
 impl Sandbox {
@@ -49,7 +49,7 @@ impl Fleet {
     }
 
     /// Fails with [`ErrorCode::Preparing`] if the default sandbox cannot be started in time.
-    pub async fn await_default(&self, patience: &Patience) -> Result<()> {
+    pub async fn await_default(&self, patience: &Wait) -> Result<()> {
         if self.default.initialized() {
             return Ok(());
         }
@@ -76,7 +76,7 @@ impl Fleet {
         if self.pool.is_closed() {
             return Err(shut_down());
         }
-        self.await_default(&Patience::default()).await?;
+        self.await_default(&Wait::default()).await?;
         let place = lock(&self.default_place).as_ref().and_then(Pending::take);
         let sandbox = match place {
             Some(place) => Sandbox::launch_in(place).await?,

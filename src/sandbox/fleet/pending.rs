@@ -8,7 +8,7 @@ use crate::backend;
 use crate::error::{Error, Result};
 use crate::policy::Policy;
 use crate::sandbox::place::Place;
-use crate::sandbox::preparation::{Patience, Preparation, Preparations};
+use crate::sandbox::preparation::{Preparation, Preparations, Wait};
 use crate::sync::lock;
 
 /// Dropping it ends the work, and the place.
@@ -25,7 +25,7 @@ impl Pending {
         let (policy, made) = (policy.clone(), place.clone());
         let (preparation, work) = Preparation::start("the sandbox", |progress| async move {
             if let Some(image) = image {
-                image.finish(&Patience::default()).await?;
+                image.finish(&Wait::default()).await?;
             }
             let place = Place::make(&*backend, &policy, None, Some(progress)).await?;
             *lock(&made) = Some(place);

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::packages::{Python, name_of};
 use crate::policy::Policy;
 use crate::sandbox::Sandbox;
+use crate::session::packages::{Python, name_of};
 
 /// Those that a model most needs to know of. They are named after the operator's own.
 const WELL_KNOWN: &str = "numpy pandas polars pyarrow duckdb scipy matplotlib seaborn plotly pillow scikit-learn \
@@ -15,8 +15,8 @@ const NAMED: usize = 25;
 /// Where there are no more than this, all are named.
 const ALL_NAMED: usize = 10;
 /// How long a list of the tools waits for an install, and for a Python that is slow to start.
-const INSTALL_PATIENCE: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(10);
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn of_tool(policy: &Policy, yields: bool, is_stateless: bool) -> String {
     let state = match is_stateless {
@@ -59,7 +59,7 @@ pub(in crate::tools) async fn environment(sandbox: Result<Option<Sandbox>>) -> S
     };
     let installing = async {
         sandbox.python().progress.under_way().await;
-        tokio::time::sleep(INSTALL_PATIENCE).await;
+        tokio::time::sleep(INSTALL_TIMEOUT).await;
     };
     tokio::select! {
         python = survey => match python {
@@ -71,7 +71,7 @@ pub(in crate::tools) async fn environment(sandbox: Result<Option<Sandbox>>) -> S
             names.dedup();
             format!(" Still being installed, which the first call waits for: {:.500}.", names.join(", "))
         }
-        () = tokio::time::sleep(PATIENCE) => String::new(),
+        () = tokio::time::sleep(TIMEOUT) => String::new(),
     }
 }
 

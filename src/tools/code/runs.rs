@@ -10,12 +10,12 @@ use tokio::time::Instant;
 
 use super::transcript::{Ran, Transcript};
 use crate::error::{ErrorCode, Result};
-use crate::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
-use crate::packages::InstallStatus;
 use crate::policy::Policy;
 use crate::policy::paths::normalize;
 use crate::sandbox::Sandbox;
 use crate::sandbox::process::Killed;
+use crate::session::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
+use crate::session::packages::InstallStatus;
 use crate::sync::lock;
 
 /// Of the runs that have ended with no call there to hear it, the newest are kept.

@@ -1,0 +1,185 @@
+//! `--isolation landlock`: a sandbox without namespaces, for hosts that forbid them.
+//!
+//! Nothing can be mounted, so every file keeps its path on the host, and a spec becomes Landlock rules.
+//! A supervisor (`guest/away/supervisor/`) applies them, starts the guest, and stays above it.
+
+mod instance;
+mod promises;
+mod rules;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use rustix::process::Pid;
+
+use super::failure::SetupError;
+use super::landlock::{self, ABI_WITH_SCOPES, ABI_WITH_SOCKETS, ABI_WITH_TRUNCATION, Rights};
+use super::{Native, cgroup, image, limits, report};
+use crate::backend::seccomp::{self, unshared};
+use crate::backend::{
+    Backend, BoxFuture, Capabilities, GuestConfig, Interception, Launch, Launched, guest_program,
+};
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::supervisor::{Orders, SUPERVISOR};
+use crate::guest::wire::{self, Blob, CONTROL, Claim};
+use crate::policy::{IsolationLevel, Policy};
+use instance::Supervised;
+pub(super) use instance::enforcement;
+pub(super) use promises::findings;
+use rules::Grants;
+
+pub(crate) struct LandlockOnly;
+
+impl LandlockOnly {
+    /// Refuses each setting that takes namespaces.
+    pub fn for_policy(policy: &Policy) -> Result<Self> {
+        promises::check(policy).map(|()| Self)
+    }
+}
+
+impl Backend for LandlockOnly {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            level: "landlock",
+            mechanisms: "Landlock and seccomp alone",
+            lends_descriptors: false,
+            in_place: true,
+            has_volumes: false,
+            ..Native::new(IsolationLevel::Namespaces).capabilities()
+        }
+    }
+
+    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
+        Box::pin(async move {
+            let policy = launch.policy.clone();
+            promises::check(&policy)?;
+            let abi = match super::sys::landlock_abi() {
+                Ok(abi @ 1..) => abi,
+                other => {
+                    Err(SetupError::OnlyLandlock(other.err().unwrap_or(rustix::io::Errno::NOSYS).into()))?
+                }
+            };
+            let (supervised, stream) = tokio::task::spawn_blocking(move || start(launch, abi))
+                .await
+                .map_err(|error| ErrorCode::Internal.because(error))??;
+            let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
+            let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();
+            Ok(Launched {
+                reader: Box::new(reader),
+                writer: Box::new(writer),
+                guest_config: guest_config(&policy, abi),
+                instance: Box::new(supervised),
+                interception: Interception { is_absent: true, ..Interception::default() },
+                notices: report::rename_gap(abi)
+                    .into_iter()
+                    .chain(promises::unguarded_git(&policy))
+                    .collect(),
+            })
+        })
+    }
+}
+
+fn guest_config(policy: &Policy, abi: u32) -> GuestConfig {
+    let mut claims = vec![
+        Claim::Capabilities { at_most: 0 },
+        Claim::NoNewPrivileges,
+        // No rule can name the root directory.
+        Claim::Landlocked { tripwire: "/".into() },
+        Claim::SyscallFilter,
+        Claim::Supervised,
+    ];
+    let mut closed = if policy.network.is_on() { Vec::new() } else { vec![libc::AF_INET, libc::AF_INET6] };
+    closed.extend((abi < ABI_WITH_SOCKETS).then_some(libc::AF_UNIX));
+    claims.extend(closed.into_iter().map(|family| Claim::NoSockets { family: family as u8 }));
+    GuestConfig {
+        claims,
+        watches_memory: policy.limits.memory.is_some() && !limits::in_cgroup().0,
+        process_slack: process_slack(),
+        ..GuestConfig::default()
+    }
+}
+
+/// The kernel's limit counts all of the user's threads, so it is only a backstop to the guest's count.
+fn process_slack() -> u32 {
+    const ROOM_TO_GROW: u32 = 8192;
+    let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let threads = load.split([' ', '/']).nth(4).and_then(|count| count.parse::<u32>().ok());
+    threads.unwrap_or_default().saturating_add(ROOM_TO_GROW)
+}
+
+fn start(Launch { policy, spec, one_command, .. }: Launch, abi: u32) -> Result<(Supervised, UnixStream)> {
+    if !one_command {
+        // A later sandbox may have limits, and the cgroup can be claimed only while we are alone in it.
+        cgroup::delegation();
+    }
+    let own_cores =
+        rustix::thread::sched_getaffinity(None).map_err(|errno| Error::io("read the CPU affinity", errno))?;
+    let cores = limits::cores(&policy.limits, own_cores)?;
+    let mut cgroups = Vec::from_iter(cgroup::Cgroup::create(&policy.limits).map_err(SetupError::Cgroup)?);
+    if rustix::process::getuid().is_root() {
+        // RLIMIT_NPROC does not bind root. This is above the limit, so that the guest still sees whom to kill.
+        let limit = u64::from(policy.limits.processes);
+        cgroup::Cgroup::cap_processes(&mut cgroups, limit + limit / 8 + 64);
+    }
+    let orders = Orders {
+        cgroups: cgroups.iter().map(cgroup::Cgroup::members).collect(),
+        ..orders(&policy, Grants::of(&spec(None)?, &policy, abi)?, abi, cores.is_limit)
+    };
+
+    let (mut ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
+    let lifeline = ours.try_clone().map_err(SetupError::Descriptors)?;
+    let supervised = Supervised::new(spawn_supervisor(theirs.into())?, lifeline, cgroups, abi);
+    // The supervisor starts nothing before it has its orders, so all that follows it inherits this.
+    bind_to_cores(supervised.pid(), cores)?;
+    let mut frame = Vec::new();
+    wire::put_frame(CONTROL, &orders, &mut frame);
+    ours.write_all(&frame).map_err(SetupError::Supervisor)?;
+    Ok((supervised, ours))
+}
+
+fn bind_to_cores(pid: Pid, cores: limits::Cores) -> Result<()> {
+    let bind = || rustix::thread::sched_setaffinity(Some(pid), &cores.set);
+    cores.is_limit.then(bind).transpose().map(drop).map_err(|errno| Error::io("set the CPU affinity", errno))
+}
+
+fn orders(policy: &Policy, grants: Grants, abi: u32, no_affinity: bool) -> Orders {
+    let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity });
+    let (referring_filter, calls) = unshared::compile(unshared::Covered {
+        truncation: abi >= ABI_WITH_TRUNCATION,
+        signals: abi >= ABI_WITH_SCOPES,
+        unix_sockets: abi >= ABI_WITH_SOCKETS,
+        has_network: policy.network.is_on(),
+    });
+    Orders {
+        handled: landlock::handled_rights(abi),
+        scopes: landlock::scopes(abi),
+        rules: grants.rules.into_iter().map(|(path, rights)| (path, rights.bits(abi))).collect(),
+        terminal_rights: Rights::WriteDevices.bits(abi),
+        writable: grants.writable,
+        links: grants.links,
+        cgroups: Vec::new(),
+        filter: Blob(seccomp::encode(&filter)),
+        referring_filter: Blob(seccomp::encode(&referring_filter)),
+        calls,
+    }
+}
+
+fn spawn_supervisor(link: OwnedFd) -> Result<std::process::Child, SetupError> {
+    static PROGRAM: OnceLock<File> = OnceLock::new();
+    let program = image::hold(&PROGRAM, guest_program::EMBEDDED).map_err(SetupError::GuestImage)?;
+    Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
+        .arg0("sandbox-supervisor")
+        .arg(SUPERVISOR)
+        .env_clear()
+        .current_dir("/")
+        .stdin(link.try_clone().map_err(SetupError::Descriptors)?)
+        .stdout(link)
+        .stderr(Stdio::null())
+        .spawn()
+        .map_err(SetupError::Supervisor)
+}

@@ -1,0 +1,315 @@
+//! The commands that run in a sandbox. Each outlives the call that started it, and has any number of readers.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::body::Bytes;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::hosted::Hosted;
+use super::reply::Outlet;
+use super::rpc::Answer;
+use super::user::User;
+use super::warnings::{self, Listener};
+use crate::e2b_wire::connect::{self, Code, Failure};
+use crate::e2b_wire::process::{self as wire, End, Info, Input, Output, Selector, Size, Start, Update};
+use crate::error::{ErrorCode, Result};
+use crate::guest::wire::{Attach, Program, Spawn, Stream, Terminal, TerminalSize, ToGuest};
+use crate::link::Sender;
+use crate::sandbox::TAIL_BYTES;
+use crate::sandbox::process::{Event, Exit, Process};
+use crate::sync::lock;
+
+/// How long after a command's end its readers still get what it left behind writes, as in `a > >(tee log)`.
+const LINGER: Duration = Duration::from_millis(100);
+/// How long a kill waits to see the end. That comes after the output, which a reader may be holding up.
+const KILL_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Table(Mutex<Vec<Arc<Command>>>);
+
+pub struct Command {
+    pub info: Info,
+    has_terminal: bool,
+    sender: Sender,
+    /// Whether it takes input. Held while some is written, which keeps that in order.
+    input_is_open: tokio::sync::Mutex<bool>,
+    /// Each takes frames, and is told whether one is the last.
+    readers: Mutex<Vec<mpsc::Sender<(Bytes, bool)>>>,
+    ended: CancellationToken,
+}
+
+pub struct Reader {
+    pid: u32,
+    sender: Sender,
+    frames: mpsc::Receiver<(Bytes, bool)>,
+}
+
+impl Table {
+    pub fn list(&self) -> Vec<Info> {
+        lock(&self.0).iter().map(|command| command.info.clone()).collect()
+    }
+
+    pub fn find(&self, selector: Option<&Selector>) -> Answer<Arc<Command>> {
+        let selector =
+            selector.ok_or_else(|| Code::InvalidArgument.because("`process` needs a pid or a tag"))?;
+        let is_it = |command: &&Arc<Command>| match selector {
+            Selector::Pid(pid) => command.info.pid == *pid,
+            Selector::Tag(tag) => command.info.tag.as_ref() == Some(tag),
+        };
+        lock(&self.0).iter().find(is_it).cloned().ok_or_else(|| {
+            Code::NotFound.because(match selector {
+                Selector::Pid(pid) => format!("process with pid {pid} not found"),
+                Selector::Tag(tag) => format!("process with tag {tag:.100} not found"),
+            })
+        })
+    }
+}
+
+fn terminal_size(size: &Size) -> TerminalSize {
+    TerminalSize { rows: size.rows, columns: size.cols }
+}
+
+fn spawn_for(start: &Start, user: User) -> Spawn {
+    let config = &start.process;
+    let argv = [&config.cmd].into_iter().chain(&config.args).map(Into::into).collect();
+    let mut spawn = Spawn { as_root: user.is_root(), ..Spawn::new(Program::Argv { argv }) };
+    spawn.cwd = user.resolve(config.cwd.as_deref().unwrap_or_default());
+    if user.is_root() {
+        let own = [("HOME", user.home()), ("USER", "root"), ("LOGNAME", "root")];
+        spawn.env.extend(own.map(|(name, value)| (name.into(), value.into())));
+    }
+    spawn.env.extend(config.envs.iter().map(|(name, value)| (name.into(), value.into())));
+    if let Some(pty) = &start.pty {
+        spawn.terminal = Some(Terminal { size: terminal_size(&pty.size), raw_output: false });
+        [spawn.stdin, spawn.stdout, spawn.stderr] = [Attach::Terminal; 3];
+    } else if start.stdin != Some(false) {
+        spawn.stdin = Attach::Channel;
+    }
+    spawn
+}
+
+/// Starts a command, which is killed with all that it started if it runs for longer than `timeout`.
+pub async fn start(
+    hosted: Arc<Hosted>,
+    start: Start,
+    user: User,
+    timeout: Option<Duration>,
+) -> Answer<Reader> {
+    let (spawn, warnings) = (spawn_for(&start, user), hosted.warnings.listen());
+    let (cwd, input_is_open) = (spawn.cwd.clone(), spawn.stdin != Attach::Null);
+    let process = hosted.sandbox.start(spawn).await.map_err(|failure| match failure.error.code() {
+        _ if failure.program_failed => Code::InvalidArgument.because(failure.error),
+        ErrorCode::NotFound | ErrorCode::OutsideWorkspace => Code::InvalidArgument
+            .because(format!("cwd '{}' does not exist, or cannot be entered", cwd.display())),
+        _ => failure.error.into(),
+    })?;
+    let command = Arc::new(Command {
+        has_terminal: start.pty.is_some(),
+        info: Info { config: start.process, pid: process.pid, tag: start.tag },
+        sender: process.sender(),
+        input_is_open: input_is_open.into(),
+        readers: Mutex::default(),
+        ended: CancellationToken::new(),
+    });
+    lock(&hosted.commands.0).push(command.clone());
+    let reader = command.read();
+    tokio::spawn(async move {
+        let enforce_timeout = async {
+            if let Some(timeout) = timeout {
+                tokio::select! {
+                    () = hosted.runs_for(timeout) => command.sender.expire(Duration::ZERO),
+                    () = command.ended.cancelled() => {}
+                }
+            }
+        };
+        let relay = async {
+            let _ = command.relay(&hosted, process, warnings).await;
+            command.retire(&hosted.commands);
+            lock(&command.readers).clear();
+        };
+        tokio::join!(enforce_timeout, relay);
+    });
+    Ok(reader)
+}
+
+fn end_of(exit: Exit) -> End {
+    match exit {
+        Exit::Code(code) => {
+            let status = format!("exit status {code}");
+            End { exit_code: code.into(), exited: true, error: (code != 0).then(|| status.clone()), status }
+        }
+        Exit::Signal(signal) => {
+            let status = match i32::from(signal) {
+                libc::SIGKILL => "signal: killed".into(),
+                libc::SIGTERM => "signal: terminated".into(),
+                libc::SIGINT => "signal: interrupt".into(),
+                libc::SIGSEGV => "signal: segmentation fault".into(),
+                other => format!("signal: {other}"),
+            };
+            End { exit_code: -1, exited: false, error: Some(status.clone()), status }
+        }
+    }
+}
+
+pub fn update(event: wire::Event) -> Update {
+    Update { event: Some(event) }
+}
+
+impl Command {
+    /// Gets the output from now on. What no reader is there for is dropped, as on E2B.
+    pub fn read(&self) -> Reader {
+        let (sender, frames) = mpsc::channel(2);
+        let mut readers = lock(&self.readers);
+        readers.retain(|reader| !reader.is_closed());
+        readers.push(sender);
+        Reader { pid: self.info.pid, sender: self.sender.clone(), frames }
+    }
+
+    fn retire(self: &Arc<Self>, table: &Table) {
+        lock(&table.0).retain(|other| !Arc::ptr_eq(other, self));
+        self.ended.cancel();
+    }
+
+    /// Returns when all of its processes have ended.
+    async fn relay(
+        self: &Arc<Self>,
+        hosted: &Hosted,
+        mut process: Process,
+        mut warnings: Listener,
+    ) -> Result<()> {
+        let mut tail = Vec::new();
+        let exit = loop {
+            tokio::select! {
+                event = process.next() => match event? {
+                    Event::Output(stream, bytes) => {
+                        if stream == Stream::Stderr {
+                            tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+                            tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+                        }
+                        self.output(stream, bytes).await;
+                    }
+                    Event::Exited(exit) if hosted.is_alive() => break exit,
+                    Event::Exited(_) | Event::Closed => return Ok(()),
+                    Event::WantsKeys => {}
+                },
+                lines = warnings.next() => self.warn(lines).await,
+            }
+        };
+        self.retire(&hosted.commands);
+        let until = tokio::time::Instant::now() + LINGER;
+        while tokio::time::Instant::now() < until
+            && let Ok(Ok(Event::Output(stream, bytes))) = tokio::time::timeout_at(until, process.next()).await
+        {
+            self.output(stream, bytes).await;
+        }
+        let hints = (exit != Exit::Code(0)).then(|| warnings::hints(&hosted.sandbox, &{ tail })).flatten();
+        for lines in hints.into_iter().chain({ warnings }.rest()) {
+            self.warn(lines).await;
+        }
+        self.tell(wire::Event::End(end_of(exit))).await;
+        lock(&self.readers).clear();
+        // Letting go of it would kill what it left in the background.
+        while !matches!(process.next().await?, Event::Closed) {}
+        Ok(())
+    }
+
+    async fn warn(&self, lines: String) {
+        self.output(
+            Stream::Stderr,
+            if self.has_terminal { lines.replace('\n', "\r\n") } else { lines }.into(),
+        )
+        .await;
+    }
+
+    async fn output(&self, stream: Stream, bytes: Vec<u8>) {
+        let kind = match stream {
+            _ if self.has_terminal => Output::Pty,
+            Stream::Stdout => Output::Stdout,
+            Stream::Stderr | Stream::Terminal => Output::Stderr,
+        };
+        self.tell(wire::Event::Data(kind(wire::Bytes(bytes)))).await;
+    }
+
+    /// Waits for the slowest reader, so the command does too.
+    async fn tell(&self, event: wire::Event) {
+        let readers = Vec::from_iter(lock(&self.readers).iter().filter(|it| !it.is_closed()).cloned());
+        if !readers.is_empty() {
+            let is_last = matches!(event, wire::Event::End(_));
+            let frame = Bytes::from(connect::message(&update(event)));
+            for reader in readers {
+                let _ = reader.send((frame.clone(), is_last)).await;
+            }
+        }
+    }
+
+    pub async fn write(&self, input: Input) -> Answer<()> {
+        let bytes = match (input, self.has_terminal) {
+            (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => bytes.0,
+            (_, true) => {
+                return Err(Code::FailedPrecondition.because("it has a terminal; send the input to the pty"));
+            }
+            (_, false) => {
+                return Err(Code::FailedPrecondition.because("it has no terminal; send the input to stdin"));
+            }
+        };
+        let is_open = self.input_is_open.lock().await;
+        if !*is_open {
+            return Err(Code::FailedPrecondition
+                .because("its stdin is not enabled or closed; start it with stdin on"));
+        }
+        let written = self.sender.write(&bytes, None).await;
+        written.map_err(|_| Code::FailedPrecondition.because("it has ended, or has closed its stdin"))
+    }
+
+    pub async fn close_input(&self) -> Answer<()> {
+        if self.has_terminal {
+            return Err(Code::FailedPrecondition.because("it has a terminal; send Ctrl+D (0x04) to the pty"));
+        }
+        *self.input_is_open.lock().await = false;
+        self.sender.send(&ToGuest::EndOfInput);
+        Ok(())
+    }
+
+    pub fn resize(&self, size: &Size) -> Answer<()> {
+        if !self.has_terminal {
+            return Err(Code::FailedPrecondition.because("it has no terminal to resize"));
+        }
+        self.sender.send(&ToGuest::Resize { size: terminal_size(size) });
+        Ok(())
+    }
+
+    /// Signals its whole group, since the command itself is often only the shell.
+    pub async fn signal(&self, signal: i32) {
+        self.sender.send(&ToGuest::Signal { signal, group: true });
+        if signal == libc::SIGKILL {
+            let _ = tokio::time::timeout(KILL_TIMEOUT, self.ended.cancelled()).await;
+        }
+    }
+}
+
+impl Reader {
+    /// Fails when the time that the command was started with is up, unless it has ended by then.
+    pub fn deadline<F: Future<Output = Failure>>(
+        &self,
+        of_call: F,
+    ) -> impl Future<Output = Failure> + use<F> {
+        let sender = self.sender.clone();
+        async move {
+            let failure = of_call.await;
+            if sender.has_ended_in_time().await { std::future::pending().await } else { failure }
+        }
+    }
+
+    pub async fn copy_to(mut self, outlet: Outlet) -> Answer<()> {
+        outlet.send(connect::message(&update(wire::Event::Start { pid: self.pid }))).await;
+        while let Some((frame, is_last)) = self.frames.recv().await {
+            outlet.send(frame).await;
+            if is_last {
+                return Ok(());
+            }
+        }
+        Err(Code::Unavailable.because("the connection to the sandbox ended before the command did"))
+    }
+}

@@ -1,0 +1,229 @@
+//! Turns a request for a sandbox into one, within the operator's ceiling.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use tokio::sync::OnceCell;
+
+use super::Server;
+use super::hosted::Hosted;
+use super::reply::{Refusal, Reply};
+use super::user::HOME;
+use crate::Sandbox;
+use crate::e2b_wire::control::{Network, NewSandbox};
+use crate::error::{ErrorCode, suggestion};
+use crate::policy::network::Narrowing;
+use crate::policy::{Policy, Request};
+use crate::sync::lock;
+
+/// E2B's own template ids, each with ours that it stands for unless the config file has one of that name.
+const BUILT_IN: [(&str, Option<&str>); 2] = [("base", None), ("code-interpreter-v1", Some("data-science"))];
+/// How long a creation waits for packages, before the timeout starts. The SDKs give up after 60 s.
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(45);
+/// Turns figures into data, in the code interpreter's template.
+const CHARTS: &str = "e2b-charts==1.1.0";
+const ALL_TRAFFIC: &str = "0.0.0.0/0";
+
+/// By idempotency key: the request that made a sandbox, and that sandbox, for as long as it lives.
+#[derive(Default)]
+pub struct Creations(Mutex<HashMap<String, Arc<Creation>>>);
+
+type Creation = OnceCell<(NewSandbox, Arc<Hosted>)>;
+
+pub fn plain_request() -> Request {
+    Request { workdir: Some(HOME.into()), home: Some(HOME.into()), ..Request::default() }
+}
+
+impl Server {
+    /// A request that repeats an earlier one's `key` gets the same sandbox.
+    pub(super) async fn create(
+        self: &Arc<Self>,
+        asked: NewSandbox,
+        default_timeout: u32,
+        key: Option<&str>,
+    ) -> Reply<Arc<Hosted>> {
+        let Some(key) = key else { return self.launch(asked, default_timeout, None).await };
+        let cell = lock(&self.creations.0).entry(key.into()).or_default().clone();
+        let launch = async || {
+            let hosted = self.launch(asked.clone(), default_timeout, Some(key.into())).await?;
+            Reply::Ok((asked.clone(), hosted))
+        };
+        match cell.get_or_try_init(launch).await {
+            Ok((first, hosted)) if *first == asked => Ok(hosted.clone()),
+            Ok(_) => {
+                Err(Refusal::new(StatusCode::CONFLICT, "that Idempotency-Key came with another request")
+                    .with("error_code", "idempotency_request_mismatch"))
+            }
+            Err(refusal) => {
+                // Unless another request with the key is waiting for its turn.
+                lock(&self.creations.0).retain(|it, cell| it != key || Arc::strong_count(cell) > 2);
+                Err(refusal)
+            }
+        }
+    }
+
+    async fn launch(
+        self: &Arc<Self>,
+        mut asked: NewSandbox,
+        default_timeout: u32,
+        key: Option<String>,
+    ) -> Reply<Arc<Hosted>> {
+        refuse_unsupported(&asked)?;
+        let ceiling = self.fleet.policy();
+        let network = asked.network.clone().unwrap_or_default();
+        let narrowing = narrowing(&network, asked.allow_internet_access, ceiling)?;
+        let template = template(&asked.template_id, ceiling)?;
+        let wants_charts =
+            template.as_deref() == BUILT_IN[1].1 && asked.template_id.starts_with(BUILT_IN[1].0);
+        let mounts = asked.volume_mounts.iter().flatten();
+        let request = Request {
+            template,
+            memory: asked.memory_mb.map(|mebibytes| u64::from(mebibytes) << 20),
+            cpus: asked.cpu_count.map(f64::from),
+            env: std::mem::take(&mut asked.env_vars),
+            volumes: mounts.map(|it| (it.path.clone(), it.name.clone())).collect(),
+            ..plain_request()
+        };
+        // The fleet holds this against the operator's --lifetime. From then on, the timeout is ours to keep.
+        let lifetime = asked.timeout.map(|it| Duration::from_secs(it.max(1).into()));
+        let sandbox = self.fleet.launch(request, lifetime).await.map_err(|error| match error.code() {
+            ErrorCode::LimitReached if self.all().len() >= ceiling.max_sandboxes as usize => Refusal::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                format!(
+                    "{} sandboxes are running or paused, which is the operator's --max-sandboxes; kill one",
+                    ceiling.max_sandboxes
+                ),
+            ),
+            ErrorCode::SandboxNotRunning => Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            _ => error.into(),
+        })?;
+        let timeout = asked.timeout.unwrap_or(default_timeout);
+        sandbox.keep();
+        let installed = match narrow(&sandbox, narrowing) {
+            Ok(()) => self.await_packages(&sandbox, wants_charts).await,
+            refused => refused,
+        };
+        let hosted = match installed.and_then(|()| Hosted::new(sandbox.clone(), asked, timeout)) {
+            Ok(hosted) => Arc::new(hosted),
+            Err(error) => {
+                self.fleet.terminate(sandbox.id()).await?;
+                return Err(match error.code() {
+                    ErrorCode::InstallFailed => error.advise("the template `base` adds no packages").into(),
+                    _ => error.into(),
+                });
+            }
+        };
+        lock(&self.hosted).insert(sandbox.id().into(), hosted.clone());
+        let (server, living) = (self.clone(), hosted.clone());
+        tokio::spawn(async move {
+            living.live().await;
+            lock(&server.hosted).remove(sandbox.id());
+            key.iter().for_each(|key| _ = lock(&server.creations.0).remove(key));
+        });
+        Ok(hosted)
+    }
+
+    /// What takes too long goes on in the background, and commands wait for it.
+    async fn await_packages(self: &Arc<Self>, sandbox: &Sandbox, wants_charts: bool) -> crate::Result<()> {
+        let (server, sandbox) = (self.clone(), sandbox.clone());
+        let install = tokio::spawn(async move {
+            sandbox.installed(false).await?;
+            if wants_charts
+                && !server.lacks_charts.load(Ordering::Relaxed)
+                && let Err(error) = sandbox.add_own_packages(&[CHARTS.into()], &Default::default()).await
+                && sandbox.is_running()
+                && !server.lacks_charts.swap(true, Ordering::Relaxed)
+            {
+                crate::progress::announce(format!(
+                    "warning: until a restart, results have no `chart`: {error}"
+                ));
+            }
+            Ok(())
+        });
+        tokio::time::timeout(INSTALL_TIMEOUT, install).await.ok().and_then(Result::ok).unwrap_or(Ok(()))
+    }
+}
+
+fn template(id: &str, ceiling: &Policy) -> Reply<Option<String>> {
+    // A tag picks one of a template's builds, and ours have one.
+    let name = id.strip_suffix(":latest").or(id.strip_suffix(":default")).unwrap_or(id);
+    if ceiling.templates().any(|known| known == name) {
+        return Ok(Some(name.into()));
+    }
+    if let Some((_, ours)) = BUILT_IN.iter().find(|(known, _)| *known == name) {
+        return Ok(ours.map(str::to_owned));
+    }
+    if id.is_empty() {
+        return Err(Refusal::invalid("`templateID` is required; `base` is the plain one"));
+    }
+    let known = Vec::from_iter(BUILT_IN.iter().map(|(name, _)| *name).chain(ceiling.templates()));
+    let id = String::from_iter(id.chars().take(100));
+    let message = format!(
+        "template '{id}' not found (there are: {}); [templates.NAME] in the config file makes one{}",
+        known.join(", "),
+        suggestion(&id, known.iter().copied())
+    );
+    Err(Refusal::new(StatusCode::NOT_FOUND, message))
+}
+
+fn refuse_unsupported(asked: &NewSandbox) -> Reply<()> {
+    if asked.mcp.is_some() {
+        // In the words that the SDKs have for this.
+        let refusal = Refusal::unsupported("`mcp`, whose job `tideyard wrap` does");
+        return Err(Refusal::new(
+            refusal.status,
+            format!("Failed to start MCP gateway: {}", refusal.message),
+        ));
+    }
+    if asked.iam.as_ref().and_then(|iam| iam.get("tokens")?.as_object()).is_some_and(|it| !it.is_empty()) {
+        return Err(Refusal::unsupported("workload identity (`iam`)"));
+    }
+    refuse_reboot(asked.auto_pause_memory)
+}
+
+pub fn refuse_reboot(keeps_memory: Option<bool>) -> Reply<()> {
+    match keeps_memory {
+        Some(false) => {
+            Err(Refusal::unsupported("filesystem-only pauses and reboots, as a pause keeps the memory"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn narrow(sandbox: &Sandbox, narrowing: Narrowing) -> crate::Result<()> {
+    if sandbox.bypasses_gateway() && narrowing.denies_any() {
+        return Err(ErrorCode::Unsupported
+            .because("this back end lets traffic out by itself, so a sandbox's own network rules cannot be enforced")
+            .advise("with --network-mode proxy they can"));
+    }
+    if sandbox.has_open_network() && narrowing.denies_any() {
+        return Err(ErrorCode::Unsupported
+            .because("this sandbox's network is open, so its own network rules cannot be enforced")
+            .advise("they take a cluster that enforces NetworkPolicies"));
+    }
+    sandbox.gateway().narrow(narrowing);
+    Ok(())
+}
+
+/// To allow the internet is to allow what the operator does, since older SDKs always ask for it.
+pub fn narrowing(network: &Network, internet: Option<bool>, ceiling: &Policy) -> Reply<Narrowing> {
+    let unsupported = [
+        (network.rules.as_ref().is_some_and(|it| !it.is_empty()), "rules"),
+        (network.egress_proxy.is_some(), "egressProxy"),
+        (network.dns_servers.as_ref().is_some_and(|it| !it.is_empty()), "dnsServers"),
+        (network.https_ports.as_ref().is_some_and(|it| !it.is_empty()), "httpsPorts"),
+        (network.expose_localhost_ports == Some(false), "exposeLocalhostPorts"),
+    ];
+    if let Some((_, name)) = unsupported.iter().find(|(is_set, _)| *is_set) {
+        return Err(Refusal::unsupported(format!("the network setting `{name}`")));
+    }
+    if network.mask_request_host.as_ref().is_some_and(|it| !it.bytes().all(|byte| byte.is_ascii_graphic())) {
+        return Err(Refusal::invalid("`maskRequestHost` must be a host, such as localhost:${PORT}"));
+    }
+    let mut denied = network.deny_out.clone().unwrap_or_default();
+    denied.extend((internet == Some(false)).then(|| ALL_TRAFFIC.into()));
+    Ok(Narrowing::new(network.allow_out.as_deref().unwrap_or_default(), &denied, &ceiling.network)?)
+}

@@ -1,0 +1,75 @@
+//! Passes HTTP, and what it is upgraded to, on to a server in a sandbox.
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::header::{CONNECTION, HOST, UPGRADE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
+use hyper_util::rt::TokioIo;
+
+use super::hosted::Hosted;
+use super::reply::{Refusal, Reply};
+use crate::e2b_wire::{PORT_NOT_OPEN, header};
+use crate::server::http::text;
+use crate::sync::lock;
+
+/// Those that were meant for us, and that the sandbox must not learn.
+const OURS: [&str; 4] =
+    [header::ACCESS_TOKEN, header::TRAFFIC_TOKEN, header::SANDBOX_ID, header::SANDBOX_PORT];
+
+/// Removes what is about one connection, and not about the message.
+fn strip(headers: &mut HeaderMap, keeps_upgrade: bool) {
+    headers.remove("keep-alive");
+    if !keeps_upgrade {
+        headers.remove(CONNECTION);
+        headers.remove(UPGRADE);
+    }
+}
+
+pub async fn forward(
+    hosted: &Hosted,
+    port: u16,
+    key: crate::server::http::Token,
+    mut request: Request,
+) -> Reply {
+    let id = hosted.sandbox.id();
+    let closed = |_| match hosted.is_alive() {
+        true => Refusal::new(StatusCode::BAD_GATEWAY, PORT_NOT_OPEN).with("sandboxId", id).with("port", port),
+        false => Refusal::gone(id, ""),
+    };
+    let stream = TokioIo::new(hosted.sandbox.gateway().connect(port)?);
+    let mut builder = hyper::client::conn::http1::Builder::new();
+    let (mut sender, connection) =
+        builder.title_case_headers(true).handshake(stream).await.map_err(closed)?;
+    tokio::spawn(connection.with_upgrades());
+
+    let client = request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(&mut request));
+    let headers = request.headers_mut();
+    strip(headers, client.is_some());
+    OURS.iter().for_each(|name| _ = headers.remove(*name));
+    // The server in there may have a key of its own under that name.
+    if key.is(text(headers, header::API_KEY)) {
+        headers.remove(header::API_KEY);
+    }
+    let mask = lock(&hosted.asked).network.as_ref().and_then(|it| it.mask_request_host.clone());
+    let mask = mask.filter(|it| !it.is_empty()).map(|it| it.replace("${PORT}", &port.to_string()));
+    if let Some(real) =
+        mask.and_then(|it| HeaderValue::try_from(it).ok()).and_then(|it| headers.insert(HOST, it))
+    {
+        headers.insert("x-forwarded-host", real);
+    }
+
+    let mut response = sender.send_request(request).await.map_err(closed)?;
+    let client = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+    strip(response.headers_mut(), client.is_some());
+    *response.version_mut() = Version::HTTP_11;
+    if let Some(client) = client {
+        let server = hyper::upgrade::on(&mut response);
+        tokio::spawn(async move {
+            if let Ok((client, server)) = tokio::try_join!(client, server) {
+                let _ =
+                    tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
+            }
+        });
+    }
+    Ok(response.map(Body::new))
+}

@@ -1,0 +1,224 @@
+//! npm packages: downloaded with no code of theirs running, and then built with no network.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Request;
+use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::{Program, Spawn};
+use crate::host::toolchains::npm::Registry;
+use crate::policy::Policy;
+use crate::server::wrap::log::Log;
+use crate::session::packages::generation::{self, Renewal};
+use crate::session::packages::{Cached, Errand, InstallStatus, cached, without_credentials};
+
+/// Changes whenever the same request comes to make something else.
+const FORMAT: u32 = 1;
+const MAX_LOCK_BYTES: u64 = 32 << 20;
+const QUIET: &[&str] =
+    &["--prefix=set", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"];
+
+/// npm builds a package from git even when it is told to ignore scripts, so it may start nothing.
+const GUARD: &str = r#"require("child_process").ChildProcess.prototype.spawn = () => {
+  throw new Error("only packages from a registry can be installed, since others run code while they are fetched");
+};
+"#;
+
+/// An installed `node_modules`.
+pub(in crate::server::wrap) struct Modules {
+    /// The directory that holds it.
+    pub cached: Cached,
+    /// In its `.bin`, unless the command has named another.
+    pub program: String,
+}
+
+/// As much of npm's `package-lock.json` as we need.
+#[derive(Deserialize)]
+struct Lock {
+    packages: BTreeMap<String, Locked>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Locked {
+    dependencies: BTreeMap<String, serde::de::IgnoredAny>,
+    bin: BTreeMap<String, String>,
+    has_install_script: bool,
+}
+
+impl Modules {
+    /// `npx` is the host's, if the sandbox will have the host's programs.
+    pub async fn fetch(
+        request: &Request,
+        policy: &Policy,
+        npx: Option<&Path>,
+        refresh: bool,
+        log: &Log,
+    ) -> Result<Self> {
+        if let Some(local) =
+            request.packages.iter().find(|it| it.starts_with(['.', '/', '~']) || it.starts_with("file:"))
+        {
+            return Err(Error::invalid(format!("{local} is not in a registry, so it is not fetched"))
+                .advise("install its dependencies, and start its script with `node`"));
+        }
+        let mut registry = Registry::read(&policy.untrusted(), npx);
+        request.registry.iter().for_each(|url| registry.add("registry", url.clone(), &policy.untrusted()));
+        let (words, progress) = (without_credentials(&request.packages.join(", ")), InstallStatus::default());
+        // Packages hold binaries for one system, and what they build is for one Node.
+        let system = format!("{:?} {:?}", policy.backend, policy.image.base);
+        let key = (FORMAT, &words, without_credentials(&registry.sources()), system);
+        let renewal = refresh.then(|| Renewal::begin(&key)).transpose()?;
+        let job = Job { policy, npx, words: &words, progress: &progress };
+        let download = |target| job.download(&request.packages, &registry, target);
+        let mut cached = cached("npm", &(&key, generation::of(&key)), &progress, download).await?;
+
+        let lock = read_lock(&cached.path)?;
+        let program = request.program.clone().map_or_else(|| lock.program(&words), Ok)?;
+        let scripted = lock.scripted(&cached.path);
+        if !scripted.is_empty() && !request.skips_scripts {
+            let node = npx.and_then(|it| it.with_file_name("node").canonicalize().ok());
+            let key = (
+                cached.path.file_name(),
+                node.as_ref().map(|it| (it, it.metadata().map(|it| it.len()).ok())),
+            );
+            let build = |target| job.build(&cached.path, &scripted, target, log);
+            cached = crate::session::packages::cached("npm-built", &key, &progress, build).await?;
+        }
+        renewal.map_or(Ok(()), Renewal::commit).map(|()| Self { cached, program })
+    }
+}
+
+struct Job<'a> {
+    policy: &'a Policy,
+    npx: Option<&'a Path>,
+    words: &'a str,
+    progress: &'a InstallStatus,
+}
+
+impl Job<'_> {
+    async fn launch(&self, mut policy: Policy) -> Result<Errand> {
+        // The server's own PATH, or a full path, may be all that leads to its Node.
+        if let Some(npx) = self.npx {
+            let own = std::env::var_os("PATH").unwrap_or_default();
+            let path = npx.parent().map(PathBuf::from).into_iter().chain(std::env::split_paths(&own));
+            policy.env.extend(std::env::join_paths(path).ok().map(|path| ("PATH".into(), path)));
+            policy.programs = vec![npx.with_file_name("npm"), npx.with_file_name("node")];
+        }
+        let errand = Errand::launch(&policy).await?;
+        let workspace = errand.0.workspace().join("npm-cache");
+        errand.0.write_file("~/.npmrc", format!("cache={}\n", workspace.display())).await.map(|_| errand)
+    }
+
+    async fn npm(&self, errand: &Errand, arguments: &[&str], env: &[(&str, &str)]) -> Result<()> {
+        let argv = ["npm"].iter().chain(QUIET).chain(arguments).map(Into::into).collect();
+        let env = env.iter().map(|(name, value)| (name.into(), value.into())).collect();
+        match errand.run(self.words, Spawn { env, ..Spawn::new(Program::Argv { argv }) }, self.progress).await {
+            Err(error) if error.code() == ErrorCode::NotFound => Err(ErrorCode::InstallFailed
+                .because(format!("cannot install {}: the sandbox has no npm", self.words))
+                .advise("put Node on PATH, or in a container name an image that has it, such as --image node:22-slim")),
+            Err(error) if error.to_string().contains("code E404") => {
+                let said = error.to_string();
+                let url = said.split(' ').find(|word| word.contains("://")).unwrap_or("a package");
+                Err(ErrorCode::InstallFailed
+                    .because(format!("cannot install {}: the registry answers 404 for {url}", self.words))
+                    .advise("check the name, and the registry and token in ~/.npmrc"))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn download(&self, packages: &[String], registry: &Registry, target: PathBuf) -> Result<()> {
+        self.progress.report(&format!("downloading {}", self.words));
+        let errand = self.launch(self.policy.for_download()).await?;
+        let sandbox = &errand.0;
+        sandbox.audit().record("install", || json!({"packages": self.words, "registry": "npm"}))?;
+        for (name, contents) in &registry.files {
+            sandbox.write_file(name, contents).await?;
+        }
+        // In a file, so that no credential is in a command line.
+        sandbox.write_file("npmrc", registry.npmrc()).await?;
+        sandbox.write_file("guard.cjs", GUARD).await?;
+        sandbox.write_file("set/package.json", r#"{"private": true}"#).await?;
+        let options = [
+            "--globalconfig=npmrc",
+            "--ignore-scripts",
+            "--omit-lockfile-registry-resolved",
+            "--lockfile-version=3",
+        ];
+        let arguments: Vec<_> =
+            options.into_iter().chain(["install", "--"]).chain(packages.iter().map(String::as_str)).collect();
+        let guard = format!("--require={:?}", sandbox.workspace().join("guard.cjs"));
+        let installed =
+            self.npm(&errand, &arguments, &[("NODE_OPTIONS", &guard), ("NODE_NO_WARNINGS", "1")]).await;
+        installed.map_err(|error| registry.caveats.iter().fold(error, Error::advise))?;
+        errand.deliver("set", &target).await
+    }
+
+    async fn build(
+        &self,
+        downloaded: &Path,
+        scripted: &BTreeSet<&str>,
+        target: PathBuf,
+        log: &Log,
+    ) -> Result<()> {
+        let errand = self.launch(self.policy.for_offline_work()).await?;
+        errand.0.push(downloaded, "set").await?;
+        // node-gyp would download the headers that come with Node anyway.
+        let prefix = self
+            .npx
+            .and_then(|it| Some(it.with_file_name("node").canonicalize().ok()?.ancestors().nth(2)?.into()));
+        let headers = prefix.unwrap_or(PathBuf::from("/usr/local"));
+        for name in scripted {
+            self.progress.report(&format!("running the install scripts of {name}, with no network"));
+            let env = [("npm_config_nodedir", &*headers.to_string_lossy())];
+            // Many of them only fetch an extra, which the server may do without.
+            if let Err(error) =
+                self.npm(&errand, &["--offline", "--no-ignore-scripts", "rebuild", "--", name], &env).await
+            {
+                log.warn_once(&format!(
+                    "the install script of {name} failed, so the server may lack what it makes: {error}"
+                ));
+            }
+        }
+        errand.deliver("set", &target).await
+    }
+}
+
+fn read_lock(set: &Path) -> Result<Lock> {
+    let path = set.join("package-lock.json");
+    let read = |file: std::fs::File| Ok(serde_json::from_reader(BufReader::new(file.take(MAX_LOCK_BYTES)))?);
+    let lock = std::fs::File::open(&path).and_then(read);
+    lock.map_err(|error| {
+        Error::io(format!("read {}", path.display()), error).advise("--refresh fetches it again")
+    })
+}
+
+impl Lock {
+    /// The program that npx would pick: the only one, or the one that has the package's name.
+    fn program(&self, words: &str) -> Result<String> {
+        let name =
+            self.packages.get("").and_then(|root| root.dependencies.keys().next()).map_or("", String::as_str);
+        let programs = self.packages.get(&format!("node_modules/{name}")).map(|it| &it.bin);
+        let (names, files): (Vec<_>, BTreeSet<_>) =
+            programs.into_iter().flatten().map(|(name, file)| (name.as_str(), file)).unzip();
+        match names.iter().find(|it| files.len() == 1 || name.rsplit('/').next() == Some(it)) {
+            Some(program) => Ok((*program).into()),
+            None if names.is_empty() => {
+                Err(Error::invalid(format!("{words} has no program to run; check the package's name")))
+            }
+            None => Err(Error::invalid(format!("{words} has several programs ({:.500})", names.join(", ")))
+                .advise(format!("pick one with `npx -p {words} PROGRAM`"))),
+        }
+    }
+
+    /// The installed packages that have install scripts.
+    fn scripted(&self, set: &Path) -> BTreeSet<&str> {
+        let scripted =
+            self.packages.iter().filter(|(path, it)| it.has_install_script && set.join(path).is_dir());
+        scripted.filter_map(|(path, _)| Some(path.rsplit_once("node_modules/")?.1)).collect()
+    }
+}

@@ -1,0 +1,237 @@
+//! One running interpreter.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::parking::{Parked, Serving};
+use super::protocol::{Item, Splitter, new_marker};
+use crate::error::Result;
+use crate::guest::wire::{Attach, Spawn, Stream};
+use crate::link::Sender;
+use crate::sandbox::Sandbox;
+use crate::sandbox::log::{Log, decode};
+use crate::sandbox::process::{Event, Exit, Killed, Process};
+use crate::session::packages;
+
+/// The files of `python/`, with a NUL between them.
+const SOURCE: &str = concat!(
+    include_str!("python/link.py"),
+    "\0",
+    include_str!("python/display.py"),
+    "\0",
+    include_str!("python/imports.py"),
+    "\0",
+    include_str!("python/magics.py"),
+    "\0",
+    include_str!("python/kernel.py"),
+);
+const START_TIMEOUT: Duration = Duration::from_secs(40);
+/// Of what is written while no cell runs, this much of each stream waits for the next one.
+const BACKLOG_CHARACTERS: usize = 20_000;
+
+pub(super) enum Heard {
+    Text(Stream, String),
+    Reply(Vec<Vec<u8>>),
+    Exited(Exit),
+}
+
+struct Incoming {
+    splitter: Splitter,
+    /// The start of a character whose rest has not come.
+    fragment: Vec<u8>,
+    backlog: Log,
+}
+
+impl Incoming {
+    fn text(&mut self, bytes: &[u8], complete: bool) -> Option<String> {
+        self.fragment.extend(bytes);
+        let (text, used) = decode(&self.fragment, usize::MAX, complete);
+        self.fragment.drain(..used);
+        Some(text).filter(|text| !text.is_empty())
+    }
+}
+
+/// Dropping it kills the interpreter, its parked copies, and all that its cells started.
+pub(super) struct Kernel {
+    process: Process,
+    pub marker: Vec<u8>,
+    pub serving: Serving,
+    pub parked: Vec<Parked>,
+    /// A revived interpreter's exit has been told on one stream.
+    is_exiting: bool,
+    /// The kill for memory that the process remembers was an earlier interpreter's.
+    was_over_memory: bool,
+    incoming: [Incoming; 2],
+    heard: VecDeque<Heard>,
+    /// The caller's package set that it has been told of.
+    pub packages: Option<PathBuf>,
+}
+
+impl Kernel {
+    /// Returns once it takes cells, and interrupts.
+    pub async fn start(sandbox: &Sandbox, cwd: &Path) -> Result<Self> {
+        // The source comes on stdin, which keeps it out of `ps`.
+        let bootstrap = format!(
+            "import sys\n\
+             if sys.version_info < (3, 9): sys.exit('this is Python ' + sys.version.split()[0])\n\
+             sys.path[:] = filter(None, sys.path)\n\
+             del sys\n\
+             [exec(compile(file, '<tideyard>', 'exec'), scope) for scope in [{{'__name__': 'tideyard'}}] \
+              for file in __import__('sys').stdin.buffer.read({}).split(b'\\0')]",
+            SOURCE.len()
+        );
+        let program = packages::python3(["-u", "-c", &bootstrap]);
+        let mut spawn = Spawn {
+            cwd: cwd.into(),
+            stdin: Attach::Channel,
+            env: sandbox.unattended(),
+            ..Spawn::new(program)
+        };
+        sandbox.prepare(&mut spawn, true).await?;
+        let (process, marker) = (packages::start_python(sandbox, spawn).await?, new_marker()?);
+        let incoming = [(); 2].map(|()| Incoming {
+            splitter: Splitter::new(marker.clone()),
+            fragment: Vec::new(),
+            backlog: Log::default(),
+        });
+        let mut kernel = Self {
+            process,
+            marker: marker.clone(),
+            serving: Serving::First,
+            parked: Vec::new(),
+            is_exiting: false,
+            was_over_memory: false,
+            incoming,
+            heard: VecDeque::new(),
+            packages: None,
+        };
+        let greeting = async {
+            // If it reads none of this, its exit says why.
+            let _ = kernel.sender().write(&[SOURCE.as_bytes(), &marker].concat(), None).await;
+            kernel.idle(|reply| reply == [b"ready"]).await
+        };
+        let cause = match tokio::time::timeout(START_TIMEOUT, greeting).await {
+            Ok(Ok(None)) => return Ok(kernel),
+            Ok(Ok(Some(Exit::Code(packages::NO_PYTHON)))) if kernel.said().is_empty() => {
+                return Err(packages::no_python(sandbox));
+            }
+            Ok(Ok(Some(_))) if kernel.over_memory() => "it went over the memory limit (--memory)".into(),
+            Ok(Ok(Some(exit))) => format!("{}. {}", ending_words(exit), kernel.said()),
+            Ok(Err(error)) => return Err(error),
+            Err(_) => format!("it did not answer in {} s", START_TIMEOUT.as_secs()),
+        };
+        Err(packages::broken_python(&cause))
+    }
+
+    /// The end of what it has written to stderr outside a cell.
+    fn said(&self) -> String {
+        String::from_utf8_lossy(&self.incoming[Stream::Stderr as usize].backlog.tail(600)).into()
+    }
+
+    pub fn sender(&self) -> Sender {
+        self.process.sender()
+    }
+
+    pub fn shortage(&self) -> Option<Killed> {
+        self.process.shortage()
+    }
+
+    pub fn over_memory(&self) -> bool {
+        self.process.over_memory() && !self.was_over_memory
+    }
+
+    /// Makes a revived interpreter the one that is heard, and forgets what earlier ones have said.
+    pub fn follow(&mut self, serving: Serving) {
+        (self.serving, self.packages, self.is_exiting) = (serving, None, false);
+        self.was_over_memory = self.process.over_memory();
+        self.incoming.iter_mut().for_each(|it| it.backlog = Log::default());
+    }
+
+    /// Fails if the sandbox has ended. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Heard> {
+        loop {
+            if let Some(heard) = self.heard.pop_front() {
+                return Ok(heard);
+            }
+            match self.process.next().await? {
+                Event::Output(stream, bytes) => {
+                    let incoming = &mut self.incoming[usize::from(stream != Stream::Stdout)];
+                    for item in incoming.splitter.push(&bytes) {
+                        // No character goes on across a reply.
+                        let text = match &item {
+                            Item::Output(bytes) => incoming.text(bytes, false),
+                            Item::Reply(_) => incoming.text(&[], true),
+                        };
+                        self.heard.extend(text.map(|text| Heard::Text(stream, text)));
+                        let Item::Reply(fields) = item else { continue };
+                        match self.serving.exit_in(&fields) {
+                            Some(_) if !std::mem::replace(&mut self.is_exiting, true) => {}
+                            Some(exit) => self.heard.push_back(Heard::Exited(exit)),
+                            None => self.heard.push_back(Heard::Reply(fields)),
+                        }
+                    }
+                }
+                Event::Exited(exit) if self.serving == Serving::First => self.end(exit),
+                Event::Closed => {
+                    self.parked.clear();
+                    self.end(Exit::KILLED);
+                }
+                Event::Exited(_) | Event::WantsKeys => {}
+            }
+        }
+    }
+
+    fn end(&mut self, exit: Exit) {
+        for (stream, incoming) in [Stream::Stdout, Stream::Stderr].into_iter().zip(&mut self.incoming) {
+            let rest = incoming.splitter.finish();
+            self.heard.extend(incoming.text(&rest, true).map(|text| Heard::Text(stream, text)));
+        }
+        self.heard.push_back(Heard::Exited(exit));
+    }
+
+    /// Keeps what threads and child processes write, until a reply is the `awaited` one or the
+    /// interpreter exits. Safe to cancel.
+    pub async fn idle(&mut self, mut awaited: impl FnMut(&[Vec<u8>]) -> bool) -> Result<Option<Exit>> {
+        loop {
+            match self.next().await? {
+                Heard::Text(stream, text) => {
+                    self.incoming[usize::from(stream != Stream::Stdout)].backlog.push(text.as_bytes())
+                }
+                Heard::Reply(fields) if awaited(&fields) => return Ok(None),
+                Heard::Reply(_) => {}
+                Heard::Exited(exit) => return Ok(Some(exit)),
+            }
+        }
+    }
+
+    /// Drops what was heard of an interpreter that is gone.
+    pub fn forget(&mut self) {
+        self.heard.clear();
+    }
+
+    /// Makes what [`Self::idle`] has kept the next thing to be heard.
+    pub fn replay(&mut self) {
+        for (stream, incoming) in [Stream::Stdout, Stream::Stderr].into_iter().zip(&mut self.incoming) {
+            let log = std::mem::take(&mut incoming.backlog);
+            if log.end() > 0 {
+                let text = log.clip(BACKLOG_CHARACTERS, |_| " between cells".into()).text;
+                self.heard.push_front(Heard::Text(stream, text));
+            }
+        }
+    }
+}
+
+pub(super) fn ending_words(exit: Exit) -> String {
+    let name = |signal| match i32::from(signal) {
+        libc::SIGSEGV => " (segmentation fault)",
+        libc::SIGABRT => " (abort)",
+        libc::SIGBUS => " (bus error)",
+        libc::SIGKILL => " (kill)",
+        _ => "",
+    };
+    match exit {
+        Exit::Code(code) => format!("the interpreter exited with code {code}"),
+        Exit::Signal(signal) => format!("the interpreter was ended by signal {signal}{}", name(signal)),
+    }
+}
