@@ -13,18 +13,19 @@ pub(crate) const TOO_MANY_VALUES: &str = "the message has more JSON values and k
 
 pub(crate) fn has_too_many_values(json: &[u8]) -> bool {
     let limit = BASE_VALUES + json.len() / BYTES_PER_VALUE;
-    let (mut rest, mut count) = (json, 0);
-    while count <= limit
-        && let Some(byte) = rest.split_off_first()
-    {
-        match byte {
-            b'"' => rest = after_string(rest),
-            // Every value and key but the outermost follows one of these.
-            b'[' | b'{' | b',' | b':' => count += 1,
-            _ => {}
+    // Every value and key but the outermost follows one of these.
+    outside_strings(json).filter(|byte| matches!(byte, b'[' | b'{' | b',' | b':')).nth(limit).is_some()
+}
+
+/// The bytes of `json`, without the contents of its strings.
+fn outside_strings(mut json: &[u8]) -> impl Iterator<Item = u8> {
+    std::iter::from_fn(move || {
+        let byte = *json.split_off_first()?;
+        if byte == b'"' {
+            json = after_string(json);
         }
-    }
-    count > limit
+        Some(byte)
+    })
 }
 
 fn after_string(mut rest: &[u8]) -> &[u8] {
@@ -42,13 +43,9 @@ pub(crate) fn nests_deeper(json: &[u8], limit: usize) -> bool {
     if memchr::memchr2_iter(b'[', b'{', json).nth(limit).is_none() {
         return false;
     }
-    let (mut depth, mut in_string, mut escaped) = (0usize, false, false);
-    json.iter().any(|byte| {
+    let mut depth = 0usize;
+    outside_strings(json).any(|byte| {
         match byte {
-            _ if escaped => escaped = false,
-            b'\\' => escaped = true,
-            b'"' => in_string = !in_string,
-            _ if in_string => {}
             b'[' | b'{' => depth += 1,
             b']' | b'}' => depth = depth.saturating_sub(1),
             _ => {}

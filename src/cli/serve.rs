@@ -16,8 +16,8 @@ use crate::server::http::{Listener, Options};
 
 const DEFAULT_PORT: u16 = 49980;
 const DEFAULT_MEMORY: u64 = 2 << 30;
-/// How long the calls that a shutdown has cut short get to say so.
-const LAST_CONNECTIONS: Duration = Duration::from_secs(1);
+/// How long open requests get to be answered at shutdown.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(mut_args(always_listening))]
@@ -65,7 +65,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
         stop.await;
         server.close().await;
     };
-    listener.serve(e2b::routes(server.clone()), closed, LAST_CONNECTIONS).await.map(|()| 0)
+    listener.serve(e2b::routes(server.clone()), closed, SHUTDOWN_TIMEOUT).await.map(|()| 0)
 }
 
 /// In the config file these are for the other commands. As flags, they were meant for this one.

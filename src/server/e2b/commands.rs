@@ -7,9 +7,9 @@ use axum::body::Bytes;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::hosted::Hosted;
-use super::reply::Outlet;
-use super::rpc::Answer;
+use super::instance::Instance;
+use super::reply::BodySender;
+use super::rpc::RpcResult;
 use super::user::User;
 use super::warnings::{self, Listener};
 use crate::e2b_wire::connect::{self, Code, Failure};
@@ -21,7 +21,7 @@ use crate::sandbox::TAIL_BYTES;
 use crate::sandbox::process::{Event, Exit, Process};
 use crate::sync::lock;
 
-/// How long after a command's end its readers still get what it left behind writes, as in `a > >(tee log)`.
+/// How long after a command's exit the output of its children is still relayed, as in `a > >(tee log)`.
 const LINGER: Duration = Duration::from_millis(100);
 /// How long a kill waits to see the end. That comes after the output, which a reader may be holding up.
 const KILL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -51,7 +51,7 @@ impl Table {
         lock(&self.0).iter().map(|command| command.info.clone()).collect()
     }
 
-    pub fn find(&self, selector: Option<&Selector>) -> Answer<Arc<Command>> {
+    pub fn find(&self, selector: Option<&Selector>) -> RpcResult<Arc<Command>> {
         let selector =
             selector.ok_or_else(|| Code::InvalidArgument.because("`process` needs a pid or a tag"))?;
         let is_it = |command: &&Arc<Command>| match selector {
@@ -92,14 +92,14 @@ fn spawn_for(start: &Start, user: User) -> Spawn {
 
 /// Starts a command, which is killed with all that it started if it runs for longer than `timeout`.
 pub async fn start(
-    hosted: Arc<Hosted>,
+    instance: Arc<Instance>,
     start: Start,
     user: User,
     timeout: Option<Duration>,
-) -> Answer<Reader> {
-    let (spawn, warnings) = (spawn_for(&start, user), hosted.warnings.listen());
+) -> RpcResult<Reader> {
+    let (spawn, warnings) = (spawn_for(&start, user), instance.warnings.listen());
     let (cwd, input_is_open) = (spawn.cwd.clone(), spawn.stdin != Attach::Null);
-    let process = hosted.sandbox.start(spawn).await.map_err(|failure| match failure.error.code() {
+    let process = instance.sandbox.start(spawn).await.map_err(|failure| match failure.error.code() {
         _ if failure.program_failed => Code::InvalidArgument.because(failure.error),
         ErrorCode::NotFound | ErrorCode::OutsideWorkspace => Code::InvalidArgument
             .because(format!("cwd '{}' does not exist, or cannot be entered", cwd.display())),
@@ -113,20 +113,20 @@ pub async fn start(
         readers: Mutex::default(),
         ended: CancellationToken::new(),
     });
-    lock(&hosted.commands.0).push(command.clone());
+    lock(&instance.commands.0).push(command.clone());
     let reader = command.read();
     tokio::spawn(async move {
         let enforce_timeout = async {
             if let Some(timeout) = timeout {
                 tokio::select! {
-                    () = hosted.runs_for(timeout) => command.sender.expire(Duration::ZERO),
+                    () = instance.runs_for(timeout) => command.sender.expire(Duration::ZERO),
                     () = command.ended.cancelled() => {}
                 }
             }
         };
         let relay = async {
-            let _ = command.relay(&hosted, process, warnings).await;
-            command.retire(&hosted.commands);
+            let _ = command.relay(&instance, process, warnings).await;
+            command.unregister(&instance.commands);
             lock(&command.readers).clear();
         };
         tokio::join!(enforce_timeout, relay);
@@ -158,7 +158,7 @@ pub fn update(event: wire::Event) -> Update {
 }
 
 impl Command {
-    /// Gets the output from now on. What no reader is there for is dropped, as on E2B.
+    /// Gets the output from now on. Output that has no reader is dropped, as on E2B.
     pub fn read(&self) -> Reader {
         let (sender, frames) = mpsc::channel(2);
         let mut readers = lock(&self.readers);
@@ -167,7 +167,7 @@ impl Command {
         Reader { pid: self.info.pid, sender: self.sender.clone(), frames }
     }
 
-    fn retire(self: &Arc<Self>, table: &Table) {
+    fn unregister(self: &Arc<Self>, table: &Table) {
         lock(&table.0).retain(|other| !Arc::ptr_eq(other, self));
         self.ended.cancel();
     }
@@ -175,7 +175,7 @@ impl Command {
     /// Returns when all of its processes have ended.
     async fn relay(
         self: &Arc<Self>,
-        hosted: &Hosted,
+        instance: &Instance,
         mut process: Process,
         mut warnings: Listener,
     ) -> Result<()> {
@@ -190,27 +190,27 @@ impl Command {
                         }
                         self.output(stream, bytes).await;
                     }
-                    Event::Exited(exit) if hosted.is_alive() => break exit,
+                    Event::Exited(exit) if instance.is_alive() => break exit,
                     Event::Exited(_) | Event::Closed => return Ok(()),
                     Event::WantsKeys => {}
                 },
                 lines = warnings.next() => self.warn(lines).await,
             }
         };
-        self.retire(&hosted.commands);
+        self.unregister(&instance.commands);
         let until = tokio::time::Instant::now() + LINGER;
         while tokio::time::Instant::now() < until
             && let Ok(Ok(Event::Output(stream, bytes))) = tokio::time::timeout_at(until, process.next()).await
         {
             self.output(stream, bytes).await;
         }
-        let hints = (exit != Exit::Code(0)).then(|| warnings::hints(&hosted.sandbox, &{ tail })).flatten();
+        let hints = (exit != Exit::Code(0)).then(|| warnings::hints(&instance.sandbox, &{ tail })).flatten();
         for lines in hints.into_iter().chain({ warnings }.rest()) {
             self.warn(lines).await;
         }
-        self.tell(wire::Event::End(end_of(exit))).await;
+        self.broadcast(wire::Event::End(end_of(exit))).await;
         lock(&self.readers).clear();
-        // Letting go of it would kill what it left in the background.
+        // Dropping `process` would kill what it left in the background.
         while !matches!(process.next().await?, Event::Closed) {}
         Ok(())
     }
@@ -229,11 +229,11 @@ impl Command {
             Stream::Stdout => Output::Stdout,
             Stream::Stderr | Stream::Terminal => Output::Stderr,
         };
-        self.tell(wire::Event::Data(kind(wire::Bytes(bytes)))).await;
+        self.broadcast(wire::Event::Data(kind(wire::Bytes(bytes)))).await;
     }
 
     /// Waits for the slowest reader, so the command does too.
-    async fn tell(&self, event: wire::Event) {
+    async fn broadcast(&self, event: wire::Event) {
         let readers = Vec::from_iter(lock(&self.readers).iter().filter(|it| !it.is_closed()).cloned());
         if !readers.is_empty() {
             let is_last = matches!(event, wire::Event::End(_));
@@ -244,7 +244,7 @@ impl Command {
         }
     }
 
-    pub async fn write(&self, input: Input) -> Answer<()> {
+    pub async fn write(&self, input: Input) -> RpcResult<()> {
         let bytes = match (input, self.has_terminal) {
             (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => bytes.0,
             (_, true) => {
@@ -263,7 +263,7 @@ impl Command {
         written.map_err(|_| Code::FailedPrecondition.because("it has ended, or has closed its stdin"))
     }
 
-    pub async fn close_input(&self) -> Answer<()> {
+    pub async fn close_input(&self) -> RpcResult<()> {
         if self.has_terminal {
             return Err(Code::FailedPrecondition.because("it has a terminal; send Ctrl+D (0x04) to the pty"));
         }
@@ -272,7 +272,7 @@ impl Command {
         Ok(())
     }
 
-    pub fn resize(&self, size: &Size) -> Answer<()> {
+    pub fn resize(&self, size: &Size) -> RpcResult<()> {
         if !self.has_terminal {
             return Err(Code::FailedPrecondition.because("it has no terminal to resize"));
         }
@@ -302,10 +302,10 @@ impl Reader {
         }
     }
 
-    pub async fn copy_to(mut self, outlet: Outlet) -> Answer<()> {
-        outlet.send(connect::message(&update(wire::Event::Start { pid: self.pid }))).await;
+    pub async fn copy_to(mut self, sink: BodySender) -> RpcResult<()> {
+        sink.send(connect::message(&update(wire::Event::Start { pid: self.pid }))).await;
         while let Some((frame, is_last)) = self.frames.recv().await {
-            outlet.send(frame).await;
+            sink.send(frame).await;
             if is_last {
                 return Ok(());
             }

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use tokio::sync::OnceCell;
 
 use super::Server;
-use super::hosted::Hosted;
+use super::instance::Instance;
 use super::reply::{Refusal, Reply};
 use super::user::HOME;
 use crate::Sandbox;
@@ -19,7 +19,7 @@ use crate::policy::network::Narrowing;
 use crate::policy::{Policy, Request};
 use crate::sync::lock;
 
-/// E2B's own template ids, each with ours that it stands for unless the config file has one of that name.
+/// E2B's template ids, each with the Tideyard template that it maps to. The config file's take precedence.
 const BUILT_IN: [(&str, Option<&str>); 2] = [("base", None), ("code-interpreter-v1", Some("data-science"))];
 /// How long a creation waits for packages, before the timeout starts. The SDKs give up after 60 s.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(45);
@@ -31,7 +31,7 @@ const ALL_TRAFFIC: &str = "0.0.0.0/0";
 #[derive(Default)]
 pub struct Creations(Mutex<HashMap<String, Arc<Creation>>>);
 
-type Creation = OnceCell<(NewSandbox, Arc<Hosted>)>;
+type Creation = OnceCell<(NewSandbox, Arc<Instance>)>;
 
 pub fn plain_request() -> Request {
     Request { workdir: Some(HOME.into()), home: Some(HOME.into()), ..Request::default() }
@@ -41,18 +41,18 @@ impl Server {
     /// A request that repeats an earlier one's `key` gets the same sandbox.
     pub(super) async fn create(
         self: &Arc<Self>,
-        asked: NewSandbox,
+        requested: NewSandbox,
         default_timeout: u32,
         key: Option<&str>,
-    ) -> Reply<Arc<Hosted>> {
-        let Some(key) = key else { return self.launch(asked, default_timeout, None).await };
+    ) -> Reply<Arc<Instance>> {
+        let Some(key) = key else { return self.launch(requested, default_timeout, None).await };
         let cell = lock(&self.creations.0).entry(key.into()).or_default().clone();
         let launch = async || {
-            let hosted = self.launch(asked.clone(), default_timeout, Some(key.into())).await?;
-            Reply::Ok((asked.clone(), hosted))
+            let instance = self.launch(requested.clone(), default_timeout, Some(key.into())).await?;
+            Reply::Ok((requested.clone(), instance))
         };
         match cell.get_or_try_init(launch).await {
-            Ok((first, hosted)) if *first == asked => Ok(hosted.clone()),
+            Ok((first, instance)) if *first == requested => Ok(instance.clone()),
             Ok(_) => {
                 Err(Refusal::new(StatusCode::CONFLICT, "that Idempotency-Key came with another request")
                     .with("error_code", "idempotency_request_mismatch"))
@@ -67,28 +67,28 @@ impl Server {
 
     async fn launch(
         self: &Arc<Self>,
-        mut asked: NewSandbox,
+        mut requested: NewSandbox,
         default_timeout: u32,
         key: Option<String>,
-    ) -> Reply<Arc<Hosted>> {
-        refuse_unsupported(&asked)?;
+    ) -> Reply<Arc<Instance>> {
+        refuse_unsupported(&requested)?;
         let ceiling = self.fleet.policy();
-        let network = asked.network.clone().unwrap_or_default();
-        let narrowing = narrowing(&network, asked.allow_internet_access, ceiling)?;
-        let template = template(&asked.template_id, ceiling)?;
+        let network = requested.network.clone().unwrap_or_default();
+        let narrowing = narrowing(&network, requested.allow_internet_access, ceiling)?;
+        let template = template(&requested.template_id, ceiling)?;
         let wants_charts =
-            template.as_deref() == BUILT_IN[1].1 && asked.template_id.starts_with(BUILT_IN[1].0);
-        let mounts = asked.volume_mounts.iter().flatten();
+            template.as_deref() == BUILT_IN[1].1 && requested.template_id.starts_with(BUILT_IN[1].0);
+        let mounts = requested.volume_mounts.iter().flatten();
         let request = Request {
             template,
-            memory: asked.memory_mb.map(|mebibytes| u64::from(mebibytes) << 20),
-            cpus: asked.cpu_count.map(f64::from),
-            env: std::mem::take(&mut asked.env_vars),
+            memory: requested.memory_mb.map(|mebibytes| u64::from(mebibytes) << 20),
+            cpus: requested.cpu_count.map(f64::from),
+            env: std::mem::take(&mut requested.env_vars),
             volumes: mounts.map(|it| (it.path.clone(), it.name.clone())).collect(),
             ..plain_request()
         };
-        // The fleet holds this against the operator's --lifetime. From then on, the timeout is ours to keep.
-        let lifetime = asked.timeout.map(|it| Duration::from_secs(it.max(1).into()));
+        // The fleet checks this against the operator's --lifetime. After that, `Instance` enforces the timeout.
+        let lifetime = requested.timeout.map(|it| Duration::from_secs(it.max(1).into()));
         let sandbox = self.fleet.launch(request, lifetime).await.map_err(|error| match error.code() {
             ErrorCode::LimitReached if self.all().len() >= ceiling.max_sandboxes as usize => Refusal::new(
                 StatusCode::TOO_MANY_REQUESTS,
@@ -100,14 +100,14 @@ impl Server {
             ErrorCode::SandboxNotRunning => Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => error.into(),
         })?;
-        let timeout = asked.timeout.unwrap_or(default_timeout);
+        let timeout = requested.timeout.unwrap_or(default_timeout);
         sandbox.keep();
         let installed = match narrow(&sandbox, narrowing) {
             Ok(()) => self.await_packages(&sandbox, wants_charts).await,
             refused => refused,
         };
-        let hosted = match installed.and_then(|()| Hosted::new(sandbox.clone(), asked, timeout)) {
-            Ok(hosted) => Arc::new(hosted),
+        let instance = match installed.and_then(|()| Instance::new(sandbox.clone(), requested, timeout)) {
+            Ok(instance) => Arc::new(instance),
             Err(error) => {
                 self.fleet.terminate(sandbox.id()).await?;
                 return Err(match error.code() {
@@ -116,14 +116,14 @@ impl Server {
                 });
             }
         };
-        lock(&self.hosted).insert(sandbox.id().into(), hosted.clone());
-        let (server, living) = (self.clone(), hosted.clone());
+        lock(&self.instances).insert(sandbox.id().into(), instance.clone());
+        let (server, supervised) = (self.clone(), instance.clone());
         tokio::spawn(async move {
-            living.live().await;
-            lock(&server.hosted).remove(sandbox.id());
+            supervised.supervise().await;
+            lock(&server.instances).remove(sandbox.id());
             key.iter().for_each(|key| _ = lock(&server.creations.0).remove(key));
         });
-        Ok(hosted)
+        Ok(instance)
     }
 
     /// What takes too long goes on in the background, and commands wait for it.
@@ -169,8 +169,8 @@ fn template(id: &str, ceiling: &Policy) -> Reply<Option<String>> {
     Err(Refusal::new(StatusCode::NOT_FOUND, message))
 }
 
-fn refuse_unsupported(asked: &NewSandbox) -> Reply<()> {
-    if asked.mcp.is_some() {
+fn refuse_unsupported(requested: &NewSandbox) -> Reply<()> {
+    if requested.mcp.is_some() {
         // In the words that the SDKs have for this.
         let refusal = Refusal::unsupported("`mcp`, whose job `tideyard wrap` does");
         return Err(Refusal::new(
@@ -178,10 +178,11 @@ fn refuse_unsupported(asked: &NewSandbox) -> Reply<()> {
             format!("Failed to start MCP gateway: {}", refusal.message),
         ));
     }
-    if asked.iam.as_ref().and_then(|iam| iam.get("tokens")?.as_object()).is_some_and(|it| !it.is_empty()) {
+    if requested.iam.as_ref().and_then(|iam| iam.get("tokens")?.as_object()).is_some_and(|it| !it.is_empty())
+    {
         return Err(Refusal::unsupported("workload identity (`iam`)"));
     }
-    refuse_reboot(asked.auto_pause_memory)
+    refuse_reboot(requested.auto_pause_memory)
 }
 
 pub fn refuse_reboot(keeps_memory: Option<bool>) -> Reply<()> {
@@ -208,7 +209,7 @@ pub fn narrow(sandbox: &Sandbox, narrowing: Narrowing) -> crate::Result<()> {
     Ok(())
 }
 
-/// To allow the internet is to allow what the operator does, since older SDKs always ask for it.
+/// Internet access means what the operator allows, and is never refused, since some SDKs always ask for it.
 pub fn narrowing(network: &Network, internet: Option<bool>, ceiling: &Policy) -> Reply<Narrowing> {
     let unsupported = [
         (network.rules.as_ref().is_some_and(|it| !it.is_empty()), "rules"),

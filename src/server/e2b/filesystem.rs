@@ -1,15 +1,17 @@
-//! The agent's `filesystem.Filesystem` service.
+//! envd's `filesystem.Filesystem` service.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use axum::routing::MethodRouter;
 use jiff::Timestamp;
 
-use super::hosted::Hosted;
+use super::instance::Instance;
 use super::reply::MAX_JSON_BYTES;
-use super::rpc::{Answer, Call, unary, unknown};
+use super::rpc::{self, Call, RpcResult, unary, unknown};
 use super::user::User;
 use super::watch;
 use crate::e2b_wire::Empty;
@@ -19,52 +21,96 @@ use crate::error::ErrorCode;
 use crate::guest::wire::Status;
 use crate::sandbox::files::access::Files;
 
-pub async fn serve(hosted: Arc<Hosted>, method: &str, call: Call) -> Answer {
-    let user = User::of_call(&call.headers)?;
-    let files = hosted.sandbox.files(user.is_root())?;
-    let path = match method {
-        "Stat" => user.resolve(&call.whole::<AtPath>().await?.path),
-        "MakeDir" => {
-            let path = user.resolve(&call.whole::<AtPath>().await?.path);
-            match files.describe(&path).await.map(entry) {
-                Ok(found) if found.r#type == Some(FileType::Directory) => {
-                    return Err(Code::AlreadyExists.because(format!("the directory {} exists", found.path)));
-                }
-                Ok(found) => {
-                    return Err(
-                        Code::InvalidArgument.because(format!("{} exists, and is no directory", found.path))
-                    );
-                }
-                Err(_) => files.make_directory(&path).await.map(|()| path)?,
+pub fn routes() -> Router {
+    Router::new()
+        .route("/Stat", method(stat))
+        .route("/MakeDir", method(make_directory))
+        .route("/Move", method(rename))
+        .route("/Remove", method(remove))
+        .route("/ListDir", method(list))
+        .route("/WatchDir", method(watch_directory))
+        .route("/CreateWatcher", method(create_watcher))
+        .route("/GetWatcherEvents", method(poll_watcher))
+        .route("/RemoveWatcher", method(remove_watcher))
+        .route("/{*method}", method(unknown))
+}
+
+/// A sandbox's files, as the user that a call names.
+struct Filesystem {
+    instance: Arc<Instance>,
+    user: User,
+    files: Files,
+}
+
+fn method<F: Future<Output = RpcResult> + Send + 'static>(handle: fn(Filesystem, Call) -> F) -> MethodRouter {
+    rpc::method(move |instance, call| async move {
+        let user = User::of_call(&call.headers)?;
+        let files = instance.sandbox.files(user.is_root())?;
+        handle(Filesystem { instance, user, files }, call).await
+    })
+}
+
+async fn read_path(user: User, call: Call) -> RpcResult<PathBuf> {
+    Ok(user.resolve(&call.message::<AtPath>().await?.path))
+}
+
+async fn describe(files: &Files, path: &Path) -> RpcResult {
+    unary(OneEntry { entry: entry(files.describe(path).await?) })
+}
+
+async fn stat(fs: Filesystem, call: Call) -> RpcResult {
+    describe(&fs.files, &read_path(fs.user, call).await?).await
+}
+
+async fn make_directory(fs: Filesystem, call: Call) -> RpcResult {
+    let path = read_path(fs.user, call).await?;
+    if let Ok(found) = fs.files.describe(&path).await.map(entry) {
+        return Err(match found.r#type {
+            Some(FileType::Directory) => {
+                Code::AlreadyExists.because(format!("the directory {} exists", found.path))
             }
-        }
-        "Move" => {
-            let Move { source, destination } = call.whole().await?;
-            let destination = user.resolve(&destination);
-            files.relocate(&user.resolve(&source), &destination).await.map(|()| destination)?
-        }
-        "Remove" => {
-            return match files.remove(&user.resolve(&call.whole::<AtPath>().await?.path)).await {
-                Err(error) if error.code() != ErrorCode::NotFound => Err(error.into()),
-                _ => unary(Empty {}),
-            };
-        }
-        "ListDir" => {
-            let AtPath { path, depth } = call.whole().await?;
-            return list(&files, &user.resolve(&path), depth).await;
-        }
-        "WatchDir" => return watch::stream(&files, user, call).await,
-        "CreateWatcher" => return unary(hosted.watchers.create(&files, user, call.whole().await?).await?),
-        "GetWatcherEvents" => return unary(hosted.watchers.poll(&call.whole::<Watcher>().await?).await?),
-        "RemoveWatcher" => return hosted.watchers.remove(&call.whole().await?).and(unary(Empty {})),
-        _ => return Err(unknown(method)),
-    };
-    unary(OneEntry { entry: entry(files.describe(&path).await?) })
+            _ => Code::InvalidArgument.because(format!("{} exists, and is no directory", found.path)),
+        });
+    }
+    fs.files.make_directory(&path).await?;
+    describe(&fs.files, &path).await
+}
+
+async fn rename(fs: Filesystem, call: Call) -> RpcResult {
+    let Move { source, destination } = call.message().await?;
+    let destination = fs.user.resolve(&destination);
+    fs.files.relocate(&fs.user.resolve(&source), &destination).await?;
+    describe(&fs.files, &destination).await
+}
+
+async fn remove(fs: Filesystem, call: Call) -> RpcResult {
+    match fs.files.remove(&read_path(fs.user, call).await?).await {
+        Err(error) if error.code() != ErrorCode::NotFound => Err(error.into()),
+        _ => unary(Empty {}),
+    }
+}
+
+async fn watch_directory(fs: Filesystem, call: Call) -> RpcResult {
+    watch::stream(&fs.files, fs.user, call).await
+}
+
+async fn create_watcher(fs: Filesystem, call: Call) -> RpcResult {
+    unary(fs.instance.watchers.create(&fs.files, fs.user, call.message().await?).await?)
+}
+
+async fn poll_watcher(fs: Filesystem, call: Call) -> RpcResult {
+    unary(fs.instance.watchers.poll(&call.message::<Watcher>().await?).await?)
+}
+
+async fn remove_watcher(fs: Filesystem, call: Call) -> RpcResult {
+    fs.instance.watchers.remove(&call.message().await?).and(unary(Empty {}))
 }
 
 /// The sandbox decides how many entries there are, so they are kept only as the bytes of the answer.
-async fn list(files: &Files, path: &Path, depth: u32) -> Answer {
-    let (mut records, mut body) = (files.walk(path, depth)?, br#"{"entries":["#.to_vec());
+async fn list(fs: Filesystem, call: Call) -> RpcResult {
+    let AtPath { path, depth } = call.message().await?;
+    let (mut records, mut body) =
+        (fs.files.walk(&fs.user.resolve(&path), depth)?, br#"{"entries":["#.to_vec());
     while let Some(status) = records.next().await? {
         body.extend((body.last() == Some(&b'}')).then_some(b','));
         let _ = serde_json::to_writer(&mut body, &entry(status));

@@ -8,16 +8,16 @@ use axum::response::{AppendHeaders, IntoResponse};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 
-use super::hosted::Hosted;
+use super::instance::Instance;
 use super::reply::{Refusal, Reply, read_query};
 use crate::e2b_wire::header;
 use crate::sync::lock;
 
 const PAGE: usize = 100;
 
-/// A sandbox's place in the order. A page's token is its last one's, so it outlives that sandbox.
-fn place(hosted: &Hosted) -> String {
-    format!("{:020}{}", hosted.started.as_nanosecond(), hosted.sandbox.id())
+/// A page's token is the key of its last sandbox, so it stays valid after that sandbox has ended.
+fn sort_key(instance: &Instance) -> String {
+    format!("{:020}{}", instance.started.as_nanosecond(), instance.sandbox.id())
 }
 
 /// The filter is a query within the query, whose names and values were encoded once more.
@@ -31,9 +31,9 @@ fn metadata(filter: &str) -> Reply<Vec<(String, String)>> {
     filter.split('&').filter(|it| !it.is_empty()).map(pair).collect()
 }
 
-/// The older route has no pages, and leaves out what is paused.
-pub fn list(mut all: Vec<Arc<Hosted>>, uri: &Uri, is_current: bool) -> Reply {
-    let (mut limit, mut states) = if is_current { (PAGE, Vec::new()) } else { (usize::MAX, vec!["running"]) };
+/// The route without a version has no pages, and leaves out paused sandboxes.
+pub fn list(mut all: Vec<Arc<Instance>>, uri: &Uri, is_v2: bool) -> Reply {
+    let (mut limit, mut states) = if is_v2 { (PAGE, Vec::new()) } else { (usize::MAX, vec!["running"]) };
     let (query, mut oldest_first, mut token) = (read_query::<Vec<(String, String)>>(uri)?, false, None);
     for (name, value) in &query {
         let invalid = |expected| Refusal::invalid(format!("`{name}` must be {expected}"));
@@ -41,10 +41,10 @@ pub fn list(mut all: Vec<Arc<Hosted>>, uri: &Uri, is_current: bool) -> Reply {
             "metadata" => {
                 let wanted = metadata(value)?;
                 all.retain(|it| {
-                    wanted.iter().all(|(name, value)| lock(&it.asked).metadata.get(name) == Some(value))
+                    wanted.iter().all(|(name, value)| lock(&it.requested).metadata.get(name) == Some(value))
                 });
             }
-            "template" => all.retain(|it| lock(&it.asked).template_id == *value),
+            "template" => all.retain(|it| lock(&it.requested).template_id == *value),
             "startedAfter" => {
                 let time: Timestamp =
                     value.parse().map_err(|_| invalid("a time such as 2030-01-31T12:00:00Z"))?;
@@ -64,13 +64,13 @@ pub fn list(mut all: Vec<Arc<Hosted>>, uri: &Uri, is_current: bool) -> Reply {
     }
     all.retain(|it| states.is_empty() || states.contains(&it.state()));
     all.retain(|it| {
-        token.is_none_or(|token| if oldest_first { place(it) > *token } else { place(it) < *token })
+        token.is_none_or(|token| if oldest_first { sort_key(it) > *token } else { sort_key(it) < *token })
     });
-    all.sort_by_cached_key(|it| place(it));
+    all.sort_by_cached_key(|it| sort_key(it));
     if !oldest_first {
         all.reverse();
     }
-    let next = (all.len() > limit).then(|| (header::NEXT_TOKEN, place(&all[limit - 1])));
+    let next = (all.len() > limit).then(|| (header::NEXT_TOKEN, sort_key(&all[limit - 1])));
     let page = Vec::from_iter(all.iter().take(limit).map(|it| it.detail(None)));
     Ok((AppendHeaders(next), Json(page)).into_response())
 }

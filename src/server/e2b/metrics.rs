@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::hosted::Hosted;
+use super::instance::Instance;
 use crate::e2b_wire::control::Metric;
 use crate::guest::wire::Usage;
 use crate::sync::lock;
@@ -27,27 +27,27 @@ struct Sample {
 
 impl History {
     /// Never returns.
-    pub async fn record<T>(&self, hosted: &Hosted) -> T {
+    pub async fn record<T>(&self, instance: &Instance) -> T {
         loop {
-            hosted.runs_for(INTERVAL).await;
-            self.refresh(hosted).await;
+            instance.runs_for(INTERVAL).await;
+            self.refresh(instance).await;
         }
     }
 
     /// Takes a sample, unless there is one of this second. One that cannot be taken leaves a gap.
-    pub async fn refresh(&self, hosted: &Hosted) {
+    pub async fn refresh(&self, instance: &Instance) {
         let is_current = |samples: &VecDeque<Sample>| {
             samples.back().is_some_and(|it| it.time.as_second() == Timestamp::now().as_second())
         };
-        if hosted.is_paused() || is_current(&lock(&self.0)) {
+        if instance.is_paused() || is_current(&lock(&self.0)) {
             return;
         }
-        let Ok(usage) = hosted.sandbox.usage().await else { return };
+        let Ok(usage) = instance.sandbox.usage().await else { return };
         let (mut samples, time) = (lock(&self.0), Timestamp::now());
         if is_current(&samples) {
             return;
         }
-        let (since, cpu_ms) = samples.back().map_or((hosted.started, 0), |it| (it.time, it.usage.cpu_ms));
+        let (since, cpu_ms) = samples.back().map_or((instance.started, 0), |it| (it.time, it.usage.cpu_ms));
         let busy =
             usage.cpu_ms.saturating_sub(cpu_ms) as f64 / time.duration_since(since).as_millis().max(1) as f64;
         if samples.len() == KEPT {
@@ -62,8 +62,8 @@ impl History {
     }
 
     /// The bounds are in Unix seconds.
-    pub fn between(&self, hosted: &Hosted, start: Option<i64>, end: Option<i64>) -> Vec<Metric> {
-        let (range, cpu_count) = (start.unwrap_or(i64::MIN)..=end.unwrap_or(i64::MAX), hosted.cpu_count());
+    pub fn between(&self, instance: &Instance, start: Option<i64>, end: Option<i64>) -> Vec<Metric> {
+        let (range, cpu_count) = (start.unwrap_or(i64::MIN)..=end.unwrap_or(i64::MAX), instance.cpu_count());
         let samples = lock(&self.0);
         let metric = |&Sample { time, usage, busy }| Metric {
             timestamp: format!("{time:.0}"),
@@ -71,7 +71,7 @@ impl History {
             cpu_count,
             cpu_used_pct: ((busy / f64::from(cpu_count)).min(1.0) * 10_000.0).round() / 100.0,
             mem_used: usage.memory,
-            mem_total: hosted.memory(),
+            mem_total: instance.memory(),
             mem_cache: usage.cached,
             disk_used: usage.disk_used,
             disk_total: usage.disk_size,

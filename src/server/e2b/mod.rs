@@ -1,16 +1,17 @@
 //! The E2B API, for its unmodified SDKs.
 //!
 //! One port serves what E2B spreads over many names. A request that names a sandbox and a port, by its
-//! host name or by two headers, goes to that sandbox: to its agent (commands and files), to its code
-//! interpreter, or to a server in it. Any other is for the control plane, and needs the API key.
+//! host name or by two headers, goes to that sandbox: to envd (commands and files), to its code
+//! interpreter, or to a server in it. Any other is for the control API, and needs the API key.
 
 mod code;
 mod commands;
 mod control;
 mod create;
 mod drain;
+mod envd;
 mod filesystem;
-mod hosted;
+mod instance;
 mod listing;
 mod metrics;
 mod process;
@@ -29,15 +30,19 @@ use std::sync::{Arc, Mutex};
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::middleware::{from_fn_with_state, map_request};
+use axum::response::IntoResponse;
+use axum::routing::any;
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
 
-use crate::e2b_wire::{self as wire, ENVD_PORT, INTERPRETER_PORT, header};
+use crate::e2b_wire::{ENVD_PORT, INTERPRETER_PORT, header};
 use crate::error::Result;
 use crate::policy::Policy;
 use crate::sandbox::fleet::Fleet;
-use crate::server::http::{HEALTH_PATH, Site, Token, text};
+use crate::server::http::{HEALTH_PATH, PortHost, Token, text};
 use crate::sync::lock;
-use hosted::Hosted;
+use instance::Instance;
 use reply::{Refusal, Reply};
 
 pub(crate) struct Server {
@@ -45,9 +50,9 @@ pub(crate) struct Server {
     key: Token,
     /// What follows `PORT-ID.` in the name of a sandbox's port.
     domain: String,
-    hosted: Mutex<HashMap<String, Arc<Hosted>>>,
+    instances: Mutex<HashMap<String, Arc<Instance>>>,
     creations: create::Creations,
-    /// Their package could not be installed, and sandboxes do without it.
+    /// The charts package could not be installed, so later sandboxes do not try.
     lacks_charts: AtomicBool,
 }
 
@@ -57,7 +62,7 @@ impl Server {
             fleet: Fleet::new(policy, create::plain_request()),
             key,
             domain,
-            hosted: Mutex::default(),
+            instances: Mutex::default(),
             creations: Default::default(),
             lacks_charts: false.into(),
         }
@@ -74,84 +79,95 @@ impl Server {
     }
 
     pub async fn close(&self) {
-        self.all().iter().for_each(|hosted| hosted.doom());
+        self.all().iter().for_each(|instance| instance.mark_ending());
         self.fleet.close().await;
     }
 
     /// A sandbox that has not ended. It may be paused.
-    fn find(&self, id: &str) -> Option<Arc<Hosted>> {
-        lock(&self.hosted).get(id).filter(|hosted| hosted.is_alive()).cloned()
+    fn find(&self, id: &str) -> Option<Arc<Instance>> {
+        lock(&self.instances).get(id).filter(|instance| instance.is_alive()).cloned()
     }
 
-    fn all(&self) -> Vec<Arc<Hosted>> {
-        lock(&self.hosted).values().filter(|hosted| hosted.is_alive()).cloned().collect()
+    fn all(&self) -> Vec<Arc<Instance>> {
+        lock(&self.instances).values().filter(|instance| instance.is_alive()).cloned().collect()
     }
+}
+
+/// A router for each of the services that share the port.
+#[derive(Clone)]
+struct Services {
+    server: Arc<Server>,
+    api: Router,
+    envd: Router,
+    interpreter: Router,
 }
 
 pub(crate) fn routes(server: Arc<Server>) -> Router {
-    let answer = async |State(server), request: Request| {
-        route(server, request.map(drain::on_drop)).await.into_response()
-    };
-    // Files have no limit, and all else is read with one.
-    Router::new().fallback(answer).layer(DefaultBodyLimit::disable()).with_state(server)
+    let control = merge_slashes(control::routes().with_state(server.clone()));
+    // A signed URL names no sandbox, so its signature is tried against each.
+    let signed_url =
+        async |State::<Arc<Server>>(server), request| transfer::serve(&server.all(), request).await;
+    let api = Router::new()
+        .route(HEALTH_PATH, any("ok\n"))
+        .route(transfer::PATH, any(signed_url))
+        .fallback_service(control.layer(from_fn_with_state(server.clone(), control::authorize)))
+        .with_state(server.clone());
+    let services = Services { server, api, envd: envd::routes(), interpreter: merge_slashes(code::routes()) };
+    // Files have no size limit, and `read_json` has its own.
+    Router::new().fallback(dispatch).layer(DefaultBodyLimit::disable()).with_state(services)
 }
 
-async fn route(server: Arc<Server>, request: Request) -> Reply {
-    let Some(Site(port, id)) = site_of(&request)? else {
-        return match request.uri().path() {
-            HEALTH_PATH => Ok("ok\n".into_response()),
-            // A signed URL names no sandbox. Its signature tells.
-            transfer::PATH => transfer::serve(&server.all(), request).await,
-            _ if server.key.admits(text(request.headers(), header::API_KEY)) => {
-                control::serve(server, request).await
-            }
-            _ => Err(Refusal::new(
-                StatusCode::UNAUTHORIZED,
-                "send X-API-Key (the SDKs' E2B_API_KEY), with TIDEYARD_TOKEN or the key in the server's first lines",
-            )),
-        };
+/// Picks the service by the sandbox and the port that the request names.
+async fn dispatch(State(services): State<Services>, request: Request) -> Reply {
+    let mut request = request.map(drain::on_drop);
+    let Some(PortHost(port, id)) = addressed_port(&request)? else {
+        return call(services.api, request).await;
     };
-    let hosted = server.find(&id).ok_or_else(|| Refusal::gone(&id, ""))?;
-    let (headers, path) = (request.headers(), request.uri().path());
-    let has_access = Token::new(Some(&hosted.access_token)).admits(text(headers, header::ACCESS_TOKEN));
-    let has_traffic = Token::new(Some(&hosted.traffic_token)).admits(text(headers, header::TRAFFIC_TOKEN));
-    match port {
-        ENVD_PORT if path == transfer::PATH => return transfer::serve(&[hosted], request).await,
-        ENVD_PORT if !has_access => {
-            return Err(Refusal::new(StatusCode::UNAUTHORIZED, "send this sandbox's X-Access-Token"));
+    let instance = services.server.find(&id).ok_or_else(|| Refusal::gone(&id, ""))?;
+    if port == ENVD_PORT {
+        request.extensions_mut().insert(instance);
+        return call(services.envd, request).await;
+    }
+    let headers = request.headers();
+    let needs_no_traffic_token =
+        if port == INTERPRETER_PORT { instance.has_access_token(headers) } else { instance.is_public() };
+    if !needs_no_traffic_token && !instance.has_traffic_token(headers) {
+        return Err(Refusal::new(StatusCode::FORBIDDEN, "send this sandbox's E2B-Traffic-Access-Token"));
+    }
+    instance.wake().await?;
+    if port == INTERPRETER_PORT {
+        request.extensions_mut().insert(instance);
+        return call(services.interpreter, request).await;
+    }
+    proxy::forward(&instance, port, services.server.key, request).await
+}
+
+async fn call(routes: Router, request: Request) -> Reply {
+    let response = TowerToHyperService::new(routes).call(request);
+    Ok(response.await.into_response())
+}
+
+/// Ignores repeated and trailing slashes, such as a base URL that ends in one leads to.
+fn merge_slashes(routes: Router) -> Router {
+    Router::new().fallback_service(routes).layer(map_request(async |mut request: Request| {
+        let segments = Vec::from_iter(request.uri().path().split('/').filter(|it| !it.is_empty()));
+        let query = request.uri().query().unwrap_or_default();
+        if let Ok(uri) = format!("/{}?{query}", segments.join("/")).parse() {
+            *request.uri_mut() = uri;
         }
-        ENVD_PORT => {}
-        INTERPRETER_PORT if has_access => {}
-        _ if has_traffic || (port != INTERPRETER_PORT && hosted.is_public()) => {}
-        _ => return Err(Refusal::new(StatusCode::FORBIDDEN, "send this sandbox's E2B-Traffic-Access-Token")),
-    }
-    hosted.wake().await?;
-    match port {
-        ENVD_PORT => agent(hosted, request).await,
-        INTERPRETER_PORT => Ok(code::serve(hosted, request).await),
-        _ => proxy::forward(&hosted, port, server.key, request).await,
-    }
+        request
+    }))
 }
 
 /// The host name counts first, so that a page from one sandbox cannot address anything else.
-fn site_of(request: &Request) -> Reply<Option<Site>> {
-    if let Some(site) = request.extensions().get::<Site>() {
-        return Ok(Some(site.clone()));
+fn addressed_port(request: &Request) -> Reply<Option<PortHost>> {
+    if let Some(port_host) = request.extensions().get::<PortHost>() {
+        return Ok(Some(port_host.clone()));
     }
     let Some(id) = text(request.headers(), header::SANDBOX_ID) else { return Ok(None) };
     let port = text(request.headers(), header::SANDBOX_PORT).map_or(Ok(ENVD_PORT), str::parse);
-    Ok(Some(Site(port.map_err(|_| Refusal::invalid("E2b-Sandbox-Port must be a port number"))?, id.into())))
-}
-
-async fn agent(hosted: Arc<Hosted>, request: Request) -> Reply<Response> {
-    let path = request.uri().path().to_owned();
-    if let Some(method) = path.strip_prefix(wire::process::SERVICE) {
-        Ok(rpc::serve(request, async |call| process::serve(hosted, method, call).await).await)
-    } else if let Some(method) = path.strip_prefix(wire::filesystem::SERVICE) {
-        Ok(rpc::serve(request, async |call| filesystem::serve(hosted, method, call).await).await)
-    } else if path == "/health" {
-        Ok(StatusCode::NO_CONTENT.into_response())
-    } else {
-        Err(Refusal::unsupported(format!("the agent's route {path:.100}")))
-    }
+    Ok(Some(PortHost(
+        port.map_err(|_| Refusal::invalid("E2b-Sandbox-Port must be a port number"))?,
+        id.into(),
+    )))
 }

@@ -6,17 +6,17 @@ use axum::http::header::{CONNECTION, HOST, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 
-use super::hosted::Hosted;
+use super::instance::Instance;
 use super::reply::{Refusal, Reply};
 use crate::e2b_wire::{PORT_NOT_OPEN, header};
 use crate::server::http::text;
 use crate::sync::lock;
 
-/// Those that were meant for us, and that the sandbox must not learn.
-const OURS: [&str; 4] =
+/// Headers that are meant for this server, and that the sandbox must not see.
+const PRIVATE_HEADERS: [&str; 4] =
     [header::ACCESS_TOKEN, header::TRAFFIC_TOKEN, header::SANDBOX_ID, header::SANDBOX_PORT];
 
-/// Removes what is about one connection, and not about the message.
+/// Removes the hop-by-hop headers.
 fn strip(headers: &mut HeaderMap, keeps_upgrade: bool) {
     headers.remove("keep-alive");
     if !keeps_upgrade {
@@ -26,17 +26,17 @@ fn strip(headers: &mut HeaderMap, keeps_upgrade: bool) {
 }
 
 pub async fn forward(
-    hosted: &Hosted,
+    instance: &Instance,
     port: u16,
     key: crate::server::http::Token,
     mut request: Request,
 ) -> Reply {
-    let id = hosted.sandbox.id();
-    let closed = |_| match hosted.is_alive() {
+    let id = instance.sandbox.id();
+    let closed = |_| match instance.is_alive() {
         true => Refusal::new(StatusCode::BAD_GATEWAY, PORT_NOT_OPEN).with("sandboxId", id).with("port", port),
         false => Refusal::gone(id, ""),
     };
-    let stream = TokioIo::new(hosted.sandbox.gateway().connect(port)?);
+    let stream = TokioIo::new(instance.sandbox.gateway().connect(port)?);
     let mut builder = hyper::client::conn::http1::Builder::new();
     let (mut sender, connection) =
         builder.title_case_headers(true).handshake(stream).await.map_err(closed)?;
@@ -45,12 +45,12 @@ pub async fn forward(
     let client = request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(&mut request));
     let headers = request.headers_mut();
     strip(headers, client.is_some());
-    OURS.iter().for_each(|name| _ = headers.remove(*name));
+    PRIVATE_HEADERS.iter().for_each(|name| _ = headers.remove(*name));
     // The server in there may have a key of its own under that name.
     if key.is(text(headers, header::API_KEY)) {
         headers.remove(header::API_KEY);
     }
-    let mask = lock(&hosted.asked).network.as_ref().and_then(|it| it.mask_request_host.clone());
+    let mask = lock(&instance.requested).network.as_ref().and_then(|it| it.mask_request_host.clone());
     let mask = mask.filter(|it| !it.is_empty()).map(|it| it.replace("${PORT}", &port.to_string()));
     if let Some(real) =
         mask.and_then(|it| HeaderValue::try_from(it).ok()).and_then(|it| headers.insert(HOST, it))

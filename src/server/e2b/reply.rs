@@ -114,11 +114,11 @@ pub fn read_query<T: DeserializeOwned>(uri: &Uri) -> Reply<T> {
     Query::try_from_uri(uri).map(|Query(query)| query).map_err(|error| Refusal::invalid(error.body_text()))
 }
 
-/// Where a body's pieces go. Sending waits for the client.
+/// The writing end of a streamed body. Sending waits for the client.
 #[derive(Clone)]
-pub struct Outlet(mpsc::Sender<io::Result<Bytes>>);
+pub struct BodySender(mpsc::Sender<io::Result<Bytes>>);
 
-impl Outlet {
+impl BodySender {
     pub async fn send(&self, piece: impl Into<Bytes>) {
         // If the client has gone, the sender is about to be dropped.
         let _ = self.0.send(Ok(piece.into())).await;
@@ -136,17 +136,17 @@ impl Outlet {
 
 /// `produce` is dropped if the client goes away. If it fails, the connection is cut, so that a part does
 /// not pass for the whole.
-pub fn produced<F>(produce: impl FnOnce(Outlet) -> F) -> Body
+pub fn streamed_body<F>(produce: impl FnOnce(BodySender) -> F) -> Body
 where
     F: Future<Output = crate::Result<()>> + Send + 'static,
 {
     let (sender, mut receiver) = mpsc::channel(2);
-    let work = produce(Outlet(sender.clone()));
+    let work = produce(BodySender(sender.clone()));
     tokio::spawn(async move {
         tokio::select! {
             () = sender.closed() => {}
             outcome = work => if let Err(error) = outcome {
-                // What was sent before gets its turn to go out.
+                // Lets the pieces that are queued reach the client first.
                 let _ = sender.reserve_many(2).await;
                 tokio::task::yield_now().await;
                 let _ = sender.send(Err(io::Error::other(error))).await;

@@ -1,29 +1,34 @@
-//! Calls to a sandbox's agent, in the Connect protocol.
+//! Calls to envd, in the Connect protocol.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::body::{Body, BodyDataStream};
 use axum::extract::Request;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, any};
+use axum::{Extension, Json};
 use futures_util::StreamExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use super::reply::{MAX_JSON_BYTES, Outlet, Refusal, produced, read_json};
+use super::instance::Instance;
+use super::reply::{BodySender, MAX_JSON_BYTES, Refusal, read_json, streamed_body};
 use crate::e2b_wire::connect::{self, Code, Decoder, Failure, Frame, STREAM_TYPE};
 use crate::e2b_wire::header;
 use crate::error::{Error, ErrorCode};
 use crate::server::http::text;
 
-pub type Answer<T = Response> = Result<T, Failure>;
+pub type RpcResult<T = Response> = Result<T, Failure>;
 
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
 
 pub struct Call {
+    /// Without the name of its service.
+    pub method: String,
     pub headers: HeaderMap,
     pub timeout: Option<Duration>,
     began: Instant,
@@ -50,7 +55,17 @@ impl From<Error> for Failure {
     }
 }
 
-pub async fn serve<F: Future<Output = Answer>>(request: Request, handle: impl FnOnce(Call) -> F) -> Response {
+/// The route for one method of a service.
+pub fn method<F>(handle: impl Fn(Arc<Instance>, Call) -> F + Copy + Send + Sync + 'static) -> MethodRouter
+where
+    F: Future<Output = RpcResult> + Send + 'static,
+{
+    any(move |Extension(instance): Extension<Arc<Instance>>, request: Request| {
+        serve(request, move |call| handle(instance, call))
+    })
+}
+
+async fn serve<F: Future<Output = RpcResult>>(request: Request, handle: impl FnOnce(Call) -> F) -> Response {
     let (parts, body) = request.into_parts();
     let kind = text(&parts.headers, CONTENT_TYPE).and_then(|it| it.split(';').next()).unwrap_or_default();
     let is_stream = kind == STREAM_TYPE;
@@ -63,7 +78,9 @@ pub async fn serve<F: Future<Output = Answer>>(request: Request, handle: impl Fn
             // The protocol allows ten digits.
             let timeout = timeout.filter(|ms| (1..10_000_000_000).contains(ms)).map(Duration::from_millis);
             let (body, decoder) = (body.into_data_stream(), Decoder::new(MAX_JSON_BYTES));
-            handle(Call { headers: parts.headers, timeout, began: Instant::now(), body, decoder }).await
+            let method = parts.uri.path().trim_start_matches('/').into();
+            handle(Call { method, headers: parts.headers, timeout, began: Instant::now(), body, decoder })
+                .await
         }
         Err(_) => Err(Code::InvalidArgument.because("Connect-Timeout-Ms must be a whole number")),
     };
@@ -77,22 +94,22 @@ pub fn framed(frames: impl Into<Body>) -> Response {
     ([(CONTENT_TYPE, STREAM_TYPE)], frames.into()).into_response()
 }
 
-pub fn unary(message: impl Serialize) -> Answer {
+pub fn unary(message: impl Serialize) -> RpcResult {
     Ok(Json(message).into_response())
 }
 
-pub fn unknown(method: &str) -> Failure {
-    Code::Unimplemented.because(Refusal::unsupported(format!("the method {method:.100}")).message)
+pub async fn unknown<T>(_: T, call: Call) -> RpcResult {
+    Err(Code::Unimplemented.because(Refusal::unsupported(format!("the method {:.100}", call.method)).message))
 }
 
 impl Call {
     /// The request of a unary call.
-    pub async fn whole<T: DeserializeOwned>(self) -> Answer<T> {
+    pub async fn message<T: DeserializeOwned>(self) -> RpcResult<T> {
         Ok(read_json(Body::from_stream(self.body)).await?)
     }
 
     /// The next message of a streamed request.
-    pub async fn next<T: DeserializeOwned>(&mut self) -> Answer<Option<T>> {
+    pub async fn next<T: DeserializeOwned>(&mut self) -> RpcResult<Option<T>> {
         loop {
             if let Some(Frame::Message(message)) = self.decoder.next()? {
                 return Ok(Some(message));
@@ -106,7 +123,7 @@ impl Call {
     }
 
     /// The request of a call whose response is a stream.
-    pub async fn only<T: DeserializeOwned>(&mut self) -> Answer<T> {
+    pub async fn single_message<T: DeserializeOwned>(&mut self) -> RpcResult<T> {
         match (self.next().await?, self.next::<T>().await?) {
             (Some(message), None) => Ok(message),
             _ => Err(Code::InvalidArgument.because("this method takes exactly one message")),
@@ -126,9 +143,9 @@ impl Call {
     }
 
     /// Answers with the frames that `produce` sends, and with `keepalive` as often as the caller asked.
-    pub fn stream<F>(self, keepalive: &impl Serialize, produce: impl FnOnce(Outlet) -> F) -> Answer
+    pub fn stream<F>(self, keepalive: &impl Serialize, produce: impl FnOnce(BodySender) -> F) -> RpcResult
     where
-        F: Future<Output = Answer<()>> + Send + 'static,
+        F: Future<Output = RpcResult<()>> + Send + 'static,
     {
         let deadline = self.deadline();
         self.stream_until(deadline, keepalive, produce)
@@ -139,25 +156,25 @@ impl Call {
         self,
         deadline: impl Future<Output = Failure> + Send + 'static,
         keepalive: &impl Serialize,
-        produce: impl FnOnce(Outlet) -> F,
-    ) -> Answer
+        produce: impl FnOnce(BodySender) -> F,
+    ) -> RpcResult
     where
-        F: Future<Output = Answer<()>> + Send + 'static,
+        F: Future<Output = RpcResult<()>> + Send + 'static,
     {
         let seconds = text(&self.headers, header::KEEPALIVE).and_then(|it| it.parse::<u16>().ok());
         let pause =
             seconds.filter(|it| *it > 0).map_or(DEFAULT_KEEPALIVE, |it| Duration::from_secs(it.into()));
         let keepalive = connect::message(keepalive);
-        Ok(framed(produced(|outlet| {
-            let work = produce(outlet.clone());
+        Ok(framed(streamed_body(|sink| {
+            let work = produce(sink.clone());
             async move {
                 let failure = tokio::select! {
                     biased;
                     failure = deadline => Some(failure),
                     outcome = work => outcome.err(),
-                    never = outlet.repeat(keepalive, pause) => never,
+                    never = sink.repeat(keepalive, pause) => never,
                 };
-                outlet.send(connect::end(failure)).await;
+                sink.send(connect::end(failure)).await;
                 Ok(())
             }
         })))

@@ -1,4 +1,4 @@
-//! The agent's `/files`: downloads and uploads of any size, by token or by signed URL.
+//! envd's `/files`: downloads and uploads of any size, by token or by signed URL.
 
 use std::io;
 use std::path::Path;
@@ -18,8 +18,8 @@ use sha2::{Digest, Sha256};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::filesystem::name_of;
-use super::hosted::Hosted;
-use super::reply::{Refusal, Reply, produced, read_query};
+use super::instance::Instance;
+use super::reply::{Refusal, Reply, read_query, streamed_body};
 use super::user::User;
 use crate::e2b_wire::filesystem::Written;
 use crate::e2b_wire::header;
@@ -41,17 +41,17 @@ struct Query {
 }
 
 /// Acts on that one of the `candidates` which the request has a token or a signature for.
-pub async fn serve(candidates: &[Arc<Hosted>], request: Request) -> Reply {
+pub async fn serve(candidates: &[Arc<Instance>], request: Request) -> Reply {
     let query: Query = read_query(request.uri())?;
     let operation = match *request.method() {
         Method::GET | Method::HEAD => "read",
         Method::POST => "write",
         _ => return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "files take GET and POST")),
     };
-    let hosted = authorize(candidates, request.headers(), &query, operation)?;
-    hosted.wake().await?;
+    let instance = authorize(candidates, request.headers(), &query, operation)?;
+    instance.wake().await?;
     let user = User::named(&query.username).map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, why))?;
-    let files = hosted.sandbox.files(user.is_root())?;
+    let files = instance.sandbox.files(user.is_root())?;
     match operation {
         "read" => download(&files, &user.resolve(&query.path)).await,
         _ => upload(&files, user, &query.path, request).await,
@@ -59,21 +59,22 @@ pub async fn serve(candidates: &[Arc<Hosted>], request: Request) -> Reply {
 }
 
 fn authorize<'a>(
-    candidates: &'a [Arc<Hosted>],
+    candidates: &'a [Arc<Instance>],
     headers: &HeaderMap,
     query: &Query,
     operation: &str,
-) -> Reply<&'a Arc<Hosted>> {
+) -> Reply<&'a Arc<Instance>> {
     let refusal = |message| Refusal::new(StatusCode::UNAUTHORIZED, message);
-    if let Some(token) = text(headers, header::ACCESS_TOKEN) {
-        let found = candidates.iter().find(|it| Token::new(Some(&it.access_token)).admits(Some(token)));
+    if text(headers, header::ACCESS_TOKEN).is_some() {
+        let found = candidates.iter().find(|it| it.has_access_token(headers));
         return found.ok_or_else(|| refusal("that is not this sandbox's X-Access-Token"));
     }
     let given = query.signature.as_deref().ok_or_else(|| refusal("missing signature query parameter"))?;
     let (Query { path, username, .. }, expiry) = (query, query.signature_expiration);
-    let signed = |hosted: &&Arc<Hosted>| {
+    let signed = |instance: &&Arc<Instance>| {
         let expiry = expiry.map(|it| format!(":{it}")).unwrap_or_default();
-        let digest = Sha256::digest(format!("{path}:{operation}:{username}:{}{expiry}", hosted.access_token));
+        let digest =
+            Sha256::digest(format!("{path}:{operation}:{username}:{}{expiry}", instance.access_token));
         let expected = format!("v1_{}", base64::engine::general_purpose::STANDARD_NO_PAD.encode(digest));
         Token::new(Some(&expected)).admits(Some(given))
     };
@@ -95,10 +96,10 @@ async fn download(files: &Files, path: &Path) -> Reply {
             Some(bytes) => start.extend(bytes),
         }
         if start.len() > CHUNK {
-            break produced(async move |outlet| {
-                outlet.send(start).await;
+            break streamed_body(async move |sink| {
+                sink.send(start).await;
                 while let Some(bytes) = reading.next().await? {
-                    outlet.send(bytes).await;
+                    sink.send(bytes).await;
                 }
                 Ok(())
             });

@@ -29,7 +29,7 @@ impl User {
         }
     }
 
-    /// A call names it in the form of a login without a password.
+    /// A call names its user in Basic authentication, without a password.
     pub fn of_call(headers: &HeaderMap) -> Result<Self, Failure> {
         let encoded =
             text(headers, AUTHORIZATION).and_then(|it| it.strip_prefix("Basic ")).unwrap_or_default();

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::filesystem::entry;
-use super::rpc::{Answer, Call};
+use super::rpc::{Call, RpcResult};
 use super::user::User;
 use crate::e2b_wire::Empty;
 use crate::e2b_wire::connect::{self, Code, Failure};
@@ -20,14 +20,14 @@ use crate::sync::lock;
 const MAX_WAITING_BYTES: usize = 4 << 20;
 const MAX_WATCHERS: usize = 64;
 
-type Poll = oneshot::Sender<Answer<Events>>;
+type Poll = oneshot::Sender<RpcResult<Events>>;
 
 /// The watchers that are polled.
 #[derive(Default)]
 pub struct Table(Mutex<HashMap<String, mpsc::Sender<Poll>>>);
 
 /// `None` where the watch has caught up.
-async fn next(changes: &mut Records<Change>) -> Answer<Option<(Event, usize)>> {
+async fn next(changes: &mut Records<Change>) -> RpcResult<Option<(Event, usize)>> {
     let change = changes.first().await?;
     let mut encoded = Vec::new();
     change.put(&mut encoded);
@@ -51,24 +51,24 @@ async fn next(changes: &mut Records<Change>) -> Answer<Option<(Event, usize)>> {
     }
 }
 
-async fn begin(files: &Files, user: User, watch: &Watch) -> Answer<Records<Change>> {
+async fn begin(files: &Files, user: User, watch: &Watch) -> RpcResult<Records<Change>> {
     Ok(files.watch(&user.resolve(&watch.path), watch.recursive, watch.include_entry).await?)
 }
 
-pub async fn stream(files: &Files, user: User, mut call: Call) -> Answer {
-    let mut changes = begin(files, user, &call.only().await?).await?;
-    call.stream(&WatchUpdate::Keepalive(Empty {}), async move |outlet| {
-        outlet.send(connect::message(&WatchUpdate::Start(Empty {}))).await;
+pub async fn stream(files: &Files, user: User, mut call: Call) -> RpcResult {
+    let mut changes = begin(files, user, &call.single_message().await?).await?;
+    call.stream(&WatchUpdate::Keepalive(Empty {}), async move |sink| {
+        sink.send(connect::message(&WatchUpdate::Start(Empty {}))).await;
         loop {
             if let Some((event, _)) = next(&mut changes).await? {
-                outlet.send(connect::message(&WatchUpdate::Filesystem(event.into()))).await;
+                sink.send(connect::message(&WatchUpdate::Filesystem(event.into()))).await;
             }
         }
     })
 }
 
 impl Table {
-    pub async fn create(&self, files: &Files, user: User, watch: Watch) -> Answer<Watcher> {
+    pub async fn create(&self, files: &Files, user: User, watch: Watch) -> RpcResult<Watcher> {
         if lock(&self.0).len() >= MAX_WATCHERS {
             return Err(
                 Code::ResourceExhausted.because(format!("{MAX_WATCHERS} watchers are open; stop one"))
@@ -82,7 +82,7 @@ impl Table {
     }
 
     /// The answer has every change that was made before the call.
-    pub async fn poll(&self, watcher: &Watcher) -> Answer<Events> {
+    pub async fn poll(&self, watcher: &Watcher) -> RpcResult<Events> {
         let polls = lock(&self.0).get(&watcher.watcher_id).cloned().ok_or_else(|| not_found(watcher))?;
         let (poll, answer) = oneshot::channel();
         let _ = polls.send(poll).await;
@@ -90,7 +90,7 @@ impl Table {
         answer.await.map_err(|_| not_found(watcher))?
     }
 
-    pub fn remove(&self, watcher: &Watcher) -> Answer<()> {
+    pub fn remove(&self, watcher: &Watcher) -> RpcResult<()> {
         lock(&self.0).remove(&watcher.watcher_id).map(drop).ok_or_else(|| not_found(watcher))
     }
 }

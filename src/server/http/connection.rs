@@ -3,7 +3,6 @@
 //! hyper has one timeout for both the wait for a request and the reading of its headers. A client may keep
 //! a connection for minutes between calls, so the timer here gives each its own.
 
-use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -13,9 +12,9 @@ use hyper::rt::{Sleep, Timer};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
+use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 
 /// From the connection's start, or from the first byte of a later request.
@@ -27,10 +26,12 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 pub(super) async fn serve(socket: TcpStream, routes: Router, shutdown: CancellationToken) {
     let _ = socket.set_nodelay(true);
     let (reads, has_read) = watch::channel(false);
+    let (reader, writer) = socket.into_split();
+    let socket = tokio::io::join(InspectReader::new(reader, move |_| _ = reads.send_replace(true)), writer);
     let connection = http1::Builder::new()
         .timer(HeaderTimer(has_read))
         .header_read_timeout(IDLE_TIMEOUT)
-        .serve_connection(TokioIo::new(Watched { socket, reads }), TowerToHyperService::new(routes))
+        .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes))
         .with_upgrades();
     let mut connection = pin!(connection);
     // A failure is the client's, and concerns nobody else.
@@ -68,55 +69,5 @@ impl Future for Deadline {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
         self.0.as_mut().poll(context)
-    }
-}
-
-/// A socket that announces each read.
-struct Watched {
-    socket: TcpStream,
-    reads: watch::Sender<bool>,
-}
-
-impl AsyncRead for Watched {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let poll = Pin::new(&mut self.socket).poll_read(context, buffer);
-        if poll.is_ready() {
-            self.reads.send_replace(true);
-        }
-        poll
-    }
-}
-
-impl AsyncWrite for Watched {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(context, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(context, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.socket.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

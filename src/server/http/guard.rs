@@ -37,12 +37,12 @@ impl Token {
 
 /// On a request to a name such as `3000-NAME.localhost`: the port, and the name after it.
 #[derive(Clone)]
-pub(crate) struct Site(pub u16, pub String);
+pub(crate) struct PortHost(pub u16, pub String);
 
 pub(super) struct Guard {
     pub token: Token,
-    /// Subdomains are sites, each of which decides about its own visitors.
-    pub has_sites: bool,
+    /// Whether a [`PortHost`] is admitted. Its requests skip the `Origin` and token checks here.
+    pub has_port_hosts: bool,
     pub on_loopback: bool,
     pub public: Option<Origin>,
     pub cors: Vec<Origin>,
@@ -59,19 +59,19 @@ impl Guard {
         Host::parse_authority(authority).is_ok_and(|(host, _)| match &host {
             _ if self.public.as_ref().is_some_and(|public| public.host == host) => true,
             Host::Loopback => true,
-            // Only a name can be pointed somewhere else.
+            // DNS rebinding needs a name.
             Host::Address(address) => !self.on_loopback || address.is_loopback(),
             Host::Name(name) => {
-                self.has_sites
+                self.has_port_hosts
                     && self.public.iter().any(|it| matches!(&it.host, Host::Name(own) if name.is_below(own)))
             }
         })
     }
 
-    fn site(&self, authority: &str) -> Option<Site> {
-        let (label, rest) = authority.split_once('.').filter(|_| self.has_sites)?;
+    fn port_host(&self, authority: &str) -> Option<PortHost> {
+        let (label, rest) = authority.split_once('.').filter(|_| self.has_port_hosts)?;
         let (port, name) = label.split_once('-').filter(|_| self.admits_host(rest))?;
-        Some(Site(port.parse().ok()?, name.to_ascii_lowercase()))
+        Some(PortHost(port.parse().ok()?, name.to_ascii_lowercase()))
     }
 
     fn admits_origin(&self, origin: &Origin, authority: &str) -> bool {
@@ -99,8 +99,8 @@ pub(super) async fn check(State(guard): State<Arc<Guard>>, mut request: Request,
             "this server does not answer to that Host; --base-url gives it a public name\n",
         );
     };
-    if let Some(site) = guard.site(authority) {
-        request.extensions_mut().insert(site);
+    if let Some(port_host) = guard.port_host(authority) {
+        request.extensions_mut().insert(port_host);
         return next.run(request).await;
     }
     let origin = headers.get(header::ORIGIN).cloned();
@@ -126,7 +126,7 @@ pub(super) async fn check(State(guard): State<Arc<Guard>>, mut request: Request,
     response
 }
 
-/// A browser asks first, and sends no token with that question.
+/// A CORS preflight request carries no token.
 fn preflight(request: &HeaderMap) -> Response {
     let mut headers = HeaderMap::new();
     headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, PUT, DELETE"));

@@ -1,4 +1,4 @@
-//! What the HTTP front doors share: listening, who may connect, and shutting down.
+//! What the HTTP servers share: listening, who may connect, and shutting down.
 
 mod connection;
 mod guard;
@@ -20,7 +20,7 @@ pub(crate) use guard::Token;
 #[cfg(any(feature = "serve", feature = "wrap"))]
 pub(crate) use guard::text;
 #[cfg(feature = "serve")]
-pub(crate) use guard::{HEALTH_PATH, Site};
+pub(crate) use guard::{HEALTH_PATH, PortHost};
 
 const TOKEN_VARIABLE: &str = "TIDEYARD_TOKEN";
 
@@ -129,7 +129,7 @@ impl Options {
         self.base_url.as_ref().map_or_else(|| format!("http://{address}"), |base| base.whole.clone())
     }
 
-    /// The name and port under which its sites are.
+    /// The domain, with its port, whose subdomains name the sandboxes' ports.
     #[cfg(feature = "serve")]
     pub fn domain(&self, address: SocketAddr) -> String {
         let public = self.base_url.as_ref().and_then(|base| base.whole.split('/').nth(2));
@@ -169,7 +169,7 @@ impl Listener {
         let socket = TcpListener::bind(address).await.map_err(failed)?;
         let guard = Guard {
             token: Token::new(given.flatten().or(made_token.clone()).as_deref()),
-            has_sites: false,
+            has_port_hosts: false,
             on_loopback: address.ip().is_loopback(),
             public: options.base_url.as_ref().map(|base| base.origin.clone()),
             cors: options.cors.clone(),
@@ -177,23 +177,24 @@ impl Listener {
         Ok(Self { address: socket.local_addr().map_err(failed)?, socket, guard, made_token })
     }
 
-    /// Leaves the token for the routes to check, and lets them have sites under the server's name.
+    /// Leaves the token for the routes to check, and admits host names of the form `PORT-NAME.DOMAIN`.
     #[cfg(feature = "serve")]
     pub fn delegate(&mut self) -> Token {
-        self.guard.has_sites = true;
+        self.guard.has_port_hosts = true;
         std::mem::replace(&mut self.guard.token, Token::new(None))
     }
 
-    /// Serves until `closed`, and then gives the open requests `patience` to be answered.
+    /// Serves until `closed`, and then gives the open requests `grace_period` to be answered.
     pub async fn serve(
         self,
         routes: Router,
         closed: impl Future<Output = ()>,
-        patience: Duration,
+        grace_period: Duration,
     ) -> Result<()> {
-        // A site may have that path too.
+        // A server in a sandbox may have that path too.
         let health = axum::routing::get(async || "ok\n");
-        let routes = if self.guard.has_sites { routes } else { routes.route(guard::HEALTH_PATH, health) };
+        let routes =
+            if self.guard.has_port_hosts { routes } else { routes.route(guard::HEALTH_PATH, health) };
         let routes = routes.layer(axum::middleware::from_fn_with_state(Arc::new(self.guard), guard::check));
         let (mut socket, shutdown, connections) = (self.socket, CancellationToken::new(), TaskTracker::new());
         let accept = async {
@@ -207,7 +208,7 @@ impl Listener {
         drop(socket);
         shutdown.cancel();
         connections.close();
-        let _ = tokio::time::timeout(patience, connections.wait()).await;
+        let _ = tokio::time::timeout(grace_period, connections.wait()).await;
         Ok(())
     }
 }

@@ -24,7 +24,7 @@ use crate::sync::lock;
 use crate::tools::ToolSet;
 
 /// People leave a conversation for hours, and few clients recover from a session that is gone.
-const IDLE_SESSION: Duration = Duration::from_secs(24 * 3600);
+const SESSION_IDLE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 /// Many clients never end their sessions. Past this many, the one that has been idle longest is ended.
 const MAX_IDLE_SESSIONS: usize = 1000;
 
@@ -48,7 +48,7 @@ pub(crate) fn routes(tools: Arc<ToolSet>, path_prefix: &str, shutdown: Cancellat
         .with_cancellation_token(shutdown.clone())
         .with_max_request_body_bytes(MAX_MESSAGE_BYTES);
     let mut manager = LocalSessionManager::default();
-    manager.session_config.keep_alive = Some(IDLE_SESSION);
+    manager.session_config.keep_alive = Some(SESSION_IDLE_TIMEOUT);
     let (manager, for_session) = (Arc::new(manager), server.clone());
     let streamable = StreamableHttpService::new(move || Ok(for_session.clone()), manager.clone(), config);
     Router::new()

@@ -12,7 +12,7 @@ use crate::server::rpc::stdio::{stdin, stdout};
 use crate::tools::ToolSet;
 
 /// How long calls may go on after the input has ended, for a client that sends all and then reads.
-const LAST_REPLIES: Duration = Duration::from_secs(1);
+const LAST_REPLIES_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Serves one client until it closes either stream.
 pub(crate) async fn serve(tools: Arc<ToolSet>) -> Result<()> {
@@ -24,7 +24,7 @@ pub(crate) async fn serve(tools: Arc<ToolSet>) -> Result<()> {
             inbox.deliver(line.and_then(|line| framing::parse(&line))).await;
         }
         drop(inbox);
-        tokio::time::sleep(LAST_REPLIES).await;
+        tokio::time::sleep(LAST_REPLIES_TIMEOUT).await;
         Ok(())
     };
     let write = framing::write_lines(replies, stdout());

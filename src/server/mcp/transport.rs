@@ -38,14 +38,14 @@ struct Session {
     backpressure: Backpressure,
 }
 
-/// Returns the way in, the messages for the client, and the session's own work.
+/// Returns the inbox, the messages for the client, and the future that runs the session.
 pub(super) fn session(server: Server) -> (Inbox, mpsc::Receiver<String>, impl Future<Output = ()>) {
     let ((messages, incoming), (lines, outgoing)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
     let outbox = Outbox { lines, batches: Batches::default() };
     let session =
         Session { messages: incoming, outbox: outbox.clone(), backpressure: Backpressure::default() };
     let work = async move {
-        // An error here means that the client left before it had introduced itself.
+        // An error here means that the client left before the handshake.
         if let Ok(running) = rmcp::serve_server(server, session).await {
             let _ = running.waiting().await;
         }

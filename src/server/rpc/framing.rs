@@ -32,14 +32,11 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Value, Value> {
     }
     serde_json::from_slice(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes)).map_err(|error| {
         // Skipping over JSON has no depth limit, and lets lone surrogates pass.
-        let mut finder = IdFinder::default();
-        if serde_json::from_slice::<IgnoredAny>(bytes).is_ok() {
-            finder.feed(bytes);
-        }
+        let id = serde_json::from_slice::<IgnoredAny>(bytes).map_or(Value::Null, |_| outline(bytes).id);
         if error.to_string().starts_with("recursion limit") {
-            return error_reply(finder.id(), INVALID_REQUEST, TOO_DEEP);
+            return error_reply(id, INVALID_REQUEST, TOO_DEEP);
         }
-        error_reply(finder.id(), PARSE_ERROR, &format!("the message is not valid JSON: {error}"))
+        error_reply(id, PARSE_ERROR, &format!("the message is not valid JSON: {error}"))
     })
 }
 
@@ -52,7 +49,7 @@ pub(crate) struct Outline {
 pub(crate) fn outline(bytes: &[u8]) -> Outline {
     let mut finder = IdFinder::default();
     finder.feed(bytes);
-    Outline { has_method: finder.has_method, id: finder.id() }
+    finder.outline()
 }
 
 /// The next line that is not blank, or `None` at the end of the stream.
@@ -75,9 +72,7 @@ pub(crate) async fn read_line(
         input.consume(used);
         match overflow {
             _ if newline.is_none() && !ended => {}
-            Some(finder) => {
-                return Ok(Some(Err(Outline { has_method: finder.has_method, id: finder.id() })));
-            }
+            Some(finder) => return Ok(Some(Err(finder.outline()))),
             None if !line.trim_ascii().is_empty() => return Ok(Some(Ok(line))),
             None if ended => return Ok(None),
             None => line.clear(),
@@ -157,8 +152,9 @@ impl IdFinder {
         }
     }
 
-    fn id(self) -> Value {
-        self.id.filter(|id| id.is_string() || id.is_number()).unwrap_or_default()
+    fn outline(self) -> Outline {
+        let id = self.id.filter(|id| id.is_string() || id.is_number()).unwrap_or_default();
+        Outline { id, has_method: self.has_method }
     }
 }
 

@@ -57,7 +57,7 @@ pub(crate) fn event_stream(messages: impl Stream<Item = String> + Send + 'static
     respond(messages.map(event))
 }
 
-/// The sessions of the SSE transport. Each has a way in, which is dropped when the client's stream goes.
+/// The sessions of the SSE transport. Each has an inbox, which is dropped when the client's stream closes.
 pub(crate) struct SseSessions<Inbox>(Arc<Mutex<HashMap<String, Inbox>>>);
 
 struct Registration<Inbox>(SseSessions<Inbox>, String);

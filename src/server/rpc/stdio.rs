@@ -1,16 +1,18 @@
 //! This process's stdin and stdout, for messages.
 //!
-//! Tokio's own hand every operation to another thread, which would double the time of a call. Pipes
-//! and sockets, which is what clients give us, can be polled directly.
+//! Tokio's `stdin` and `stdout` use another thread for every operation, which would double the time of a call.
+//! Pipes and sockets, which is what clients give us, can be polled directly.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::FileType;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 
-use crate::link::{Reader, Writer};
+type Reader = Box<dyn AsyncRead + Send + Unpin>;
+type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
 pub(crate) fn stdin() -> Reader {
     let fd = io::stdin();

@@ -1,4 +1,4 @@
-//! Why a server is not there, for the log and for each client that asks.
+//! Why a server is not running, for the log and for each client that asks.
 
 use serde_json::json;
 
@@ -14,12 +14,12 @@ pub(crate) struct Failure {
     /// The last lines that it wrote there.
     pub stderr: String,
     /// Whether a request has been answered with it.
-    pub was_told: bool,
+    pub was_reported: bool,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, exit_code: None, stderr: String::new(), was_told: false }
+        Self { error, exit_code: None, stderr: String::new(), was_reported: false }
     }
 }
 

@@ -51,33 +51,33 @@ pub(super) fn check_envelope(request: &Message, id: &Id) -> Result<(), Message> 
     Err(Message::error(id, INVALID_PARAMS, &format!("`params._meta` must have `{missing}`")))
 }
 
-/// Whether this answers a request that [`introduce`] has stopped waiting for.
-pub(super) fn is_leftover(message: &Message) -> bool {
+/// Whether this answers a request that [`negotiate`] has stopped waiting for.
+pub(super) fn is_late_response(message: &Message) -> bool {
     message.response_id().and_then(Id::number).is_some_and(|id| [DISCOVER_ID, INITIALIZE_ID].contains(&id))
 }
 
 /// Finds out which kind of server a child is. One that needs the handshake is given it, on behalf of
 /// the sender of `request`, and its response to that is returned.
-pub(super) async fn introduce(
+pub(super) async fn negotiate(
     launcher: &Arc<Launcher>,
     mut child: Child,
     request: &Message,
 ) -> Result<(Child, Option<Message>), Failure> {
     let mut is_probing = !launcher.needs_handshake.load(Ordering::Relaxed);
     child.input.push(if is_probing { discover(request) } else { initialize(request) });
-    let patience = tokio::time::sleep(DISCOVER_TIMEOUT.min(launcher.ready_timeout / 3));
-    let (mut patience, mut may_restart) = (std::pin::pin!(patience), is_probing);
+    let timer = tokio::time::sleep(DISCOVER_TIMEOUT.min(launcher.ready_timeout / 3));
+    let (mut timer, mut may_restart) = (std::pin::pin!(timer), is_probing);
     loop {
         let message = tokio::select! {
             message = child.output.recv() => message,
-            () = &mut patience, if is_probing => {
+            () = &mut timer, if is_probing => {
                 is_probing = false;
                 child.input.push(initialize(request));
                 continue;
             }
         };
         let Some(message) = message else {
-            let failure = child.life.excuse().await;
+            let failure = child.exit.failure().await;
             // Others exit when anything but `initialize` comes first.
             if !std::mem::take(&mut may_restart) || failure.exit_code.is_none() {
                 return Err(failure);
@@ -100,7 +100,7 @@ pub(super) async fn introduce(
                     .push(Message::new(json!({"jsonrpc": "2.0", "method": "notifications/initialized"})));
                 return Ok((child, Some(message)));
             }
-            // With its input closed, this is our own word that it has died, and its end follows.
+            // With its input closed, this error is the relay's report that it has died, and its exit follows.
             Some(INITIALIZE_ID) if !child.input.is_closed() => {
                 let reason = message.string(&["error", "message"]).unwrap_or_default();
                 let words = format!("the server refused `initialize`: {reason:.1000}");

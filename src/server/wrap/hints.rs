@@ -1,5 +1,5 @@
 //! Names the flag for a path or a host that a server lacks. The kernel tells the server only that a
-//! file is missing, so its words are searched for files that the host has.
+//! file is missing, so its output is searched for paths that the host has.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use crate::sandbox::{Sandbox, TAIL_BYTES};
 
 const MAX_PATHS: usize = 3;
 const READ_ONLY: &str = "Read-only file system";
-const SIGNS: &[&str] = &[
+const ERROR_PATTERNS: &[&str] = &[
     "enoent",
     "eacces",
     "erofs",
@@ -25,10 +25,10 @@ const SIGNS: &[&str] = &[
 ];
 
 /// For a line of stderr, or an error that the server has answered with.
-pub(super) fn for_complaint(sandbox: &Sandbox, text: &str) -> Vec<String> {
+pub(super) fn for_error(sandbox: &Sandbox, text: &str) -> Vec<String> {
     let text = &text[..text.floor_char_boundary(TAIL_BYTES)];
     let folded = text.to_ascii_lowercase();
-    if SIGNS.iter().any(|sign| folded.contains(sign)) { for_output(sandbox, text) } else { Vec::new() }
+    if ERROR_PATTERNS.iter().any(|it| folded.contains(it)) { for_output(sandbox, text) } else { Vec::new() }
 }
 
 pub(super) fn for_output(sandbox: &Sandbox, text: &str) -> Vec<String> {
@@ -64,7 +64,7 @@ pub(super) fn unseen(sandbox: &Sandbox, path: &Path) -> Option<PathBuf> {
     (!is_own && can_be_granted(&real) && !sandbox.shows(&real)).then_some(real)
 }
 
-/// Or a part of it.
+/// Whether a flag could grant this path, or a part of it.
 pub(super) fn can_be_granted(real: &Path) -> bool {
     !["/proc", "/dev", "/sys"].iter().any(|tree| real.starts_with(tree))
 }

@@ -32,7 +32,7 @@ pub(crate) struct Launcher {
     stopping: watch::Sender<bool>,
 }
 
-/// One child's place in the count.
+/// Counts one child against the limit, until it is dropped.
 pub(super) struct Slot(pub Arc<Launcher>);
 
 impl Drop for Slot {
@@ -114,7 +114,7 @@ impl Launcher {
             self.log.say(format!("port {port} is published at {url}"));
         }
         match async { sandbox.spawn(self.program.command_in(&sandbox, &self.log).await?).await }.await {
-            Ok(process) => Ok(Child::attend(slot, sandbox, process)),
+            Ok(process) => Ok(Child::supervise(slot, sandbox, process)),
             Err(error) => {
                 sandbox.close_or_warn().await;
                 Err(self.program.explain(error))
@@ -122,8 +122,8 @@ impl Launcher {
         }
     }
 
-    /// Takes how a child has ended.
-    pub(super) fn note(&self, failure: Option<Failure>) {
+    /// Keeps the failure of the child that ended last, if it had one.
+    pub(super) fn record_exit(&self, failure: Option<Failure>) {
         *lock(&self.last_failure) = failure;
     }
 

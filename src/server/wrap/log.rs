@@ -88,7 +88,7 @@ pub(super) struct Tail {
 
 impl Tail {
     pub fn add(&mut self, line: &str) {
-        // It would count for nothing, so any number could pile up.
+        // An empty line adds no bytes, so any number of them could pile up.
         if line.is_empty() {
             return;
         }

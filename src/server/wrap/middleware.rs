@@ -58,21 +58,21 @@ pub trait Middleware: Send + Sync + 'static {
 
 /// [`Middleware`] in a form that can be kept in a list.
 pub(super) trait Layer: Send + Sync {
-    fn judge<'a>(&'a self, message: &'a mut Message, way: Way<'a>) -> BoxFuture<'a, Verdict>;
+    fn judge<'a>(&'a self, message: &'a mut Message, direction: Direction<'a>) -> BoxFuture<'a, Verdict>;
     fn tell(&self, message: &Message, reason: &str);
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Way<'a> {
+pub(super) enum Direction<'a> {
     ToServer,
     ToClient { request: Option<&'a Message> },
 }
 
 impl<T: Middleware> Layer for T {
-    fn judge<'a>(&'a self, message: &'a mut Message, way: Way<'a>) -> BoxFuture<'a, Verdict> {
-        match way {
-            Way::ToServer => Box::pin(self.to_server(message)),
-            Way::ToClient { request } => Box::pin(self.to_client(message, request)),
+    fn judge<'a>(&'a self, message: &'a mut Message, direction: Direction<'a>) -> BoxFuture<'a, Verdict> {
+        match direction {
+            Direction::ToServer => Box::pin(self.to_server(message)),
+            Direction::ToClient { request } => Box::pin(self.to_client(message, request)),
         }
     }
 
@@ -86,10 +86,10 @@ impl<T: Middleware> Layer for T {
 pub(super) struct Chain(pub Vec<Arc<dyn Layer>>);
 
 impl Chain {
-    pub async fn judge(&self, message: &mut Message, way: Way<'_>) -> Verdict {
+    pub async fn judge(&self, message: &mut Message, direction: Direction<'_>) -> Verdict {
         for step in 0..self.0.len() {
-            let index = if matches!(way, Way::ToServer) { step } else { self.0.len() - 1 - step };
-            if let Verdict::Refuse(reason) = self.0[index].judge(message, way).await {
+            let index = if matches!(direction, Direction::ToServer) { step } else { self.0.len() - 1 - step };
+            if let Verdict::Refuse(reason) = self.0[index].judge(message, direction).await {
                 self.0.iter().for_each(|layer| layer.tell(message, &reason));
                 return Verdict::Refuse(reason);
             }

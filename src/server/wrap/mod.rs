@@ -21,7 +21,6 @@ mod arguments;
 mod bridge;
 mod child;
 mod copy;
-mod exchange;
 pub(crate) mod failure;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -33,6 +32,7 @@ pub(crate) mod launcher;
 mod log;
 mod message;
 mod middleware;
+mod multiplexer;
 mod package;
 mod pool;
 mod program;

@@ -69,7 +69,7 @@ impl Program {
         })
     }
 
-    /// Of a failure to start it.
+    /// Adds advice to a failure to start the program.
     pub fn explain(&self, error: Error) -> Error {
         match &self.command.spawn.program {
             Words::Argv { argv } if self.is_packaged && error.code() == ErrorCode::NotFound => {

@@ -44,7 +44,7 @@ impl Recorder {
     }
 }
 
-/// Nothing says which of a stranger's arguments are secrets, so only their names and sizes are kept.
+/// Nothing says which of a third-party tool's arguments are secrets, so only their names and sizes are kept.
 fn summary(arguments: &str) -> Value {
     let mut kept = Map::new();
     let _ = raw::members(arguments, |name, value| {

@@ -11,20 +11,21 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::child::{Child, LAST_REPLIES, Life};
+use super::child::{Child, ExitWatch, LAST_REPLIES_TIMEOUT};
 use super::failure::Failure;
 use super::handshake::{self, LISTEN};
 use super::launcher::Launcher;
 use super::message::{Frame, Id};
-use super::pool::{Lane, Pool};
+use super::pool::{Pool, PooledChild};
 use super::{Message, queue};
 use crate::error::{Error, Result};
 use crate::server::rpc::batch::Batches;
 use crate::server::rpc::framing;
 
-/// How long a failure that no request has met waits for one, so that the client learns the cause.
-const LAST_REQUEST: Duration = Duration::from_secs(2);
-const REQUESTS_UNDER_WAY: Duration = Duration::from_millis(50);
+/// After a failure, how long to wait for a request that can be answered with the cause.
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+/// The same once the client has been told, for requests that it had already sent.
+const NEXT_REQUEST_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// What the client has sent, or the reply to it if it could not be read.
 pub(super) type Input = Result<Frame, Value>;
@@ -86,10 +87,10 @@ pub(super) async fn serve(
 ) -> Result<(), Failure> {
     let ((out, mut outgoing), batches) = (queue::new(), Batches::default());
     let client = Client { out, lines: &lines, batches: &batches };
-    let attend = async {
+    let run = async {
         match source.launcher {
             Ok(launcher) => Session::new(launcher, source.spare, client).run(frames).await,
-            Err(failure) => client.excuse(failure, frames).await,
+            Err(failure) => client.refuse_all(failure, frames).await,
         }
     };
     let write = async {
@@ -105,7 +106,7 @@ pub(super) async fn serve(
     };
     tokio::select! {
         biased;
-        (outcome, ()) = async { tokio::join!(attend, write) } => outcome,
+        (outcome, ()) = async { tokio::join!(run, write) } => outcome,
         () = lines.closed() => Ok(()),
     }
 }
@@ -133,14 +134,20 @@ impl Client<'_> {
     }
 
     fn refuse(&self, message: &Message, failure: &mut Failure) {
-        failure.was_told |= message.request_id().is_some_and(|id| self.out.push(failure.reply(id)));
+        failure.was_reported |= message.request_id().is_some_and(|id| self.out.push(failure.reply(id)));
     }
 
-    async fn excuse(self, mut failure: Failure, mut frames: mpsc::Receiver<Input>) -> Result<(), Failure> {
-        let patience = |failure: &Failure| if failure.was_told { REQUESTS_UNDER_WAY } else { LAST_REQUEST };
-        let end = tokio::time::Instant::now() + LAST_REQUEST;
+    async fn refuse_all(
+        self,
+        mut failure: Failure,
+        mut frames: mpsc::Receiver<Input>,
+    ) -> Result<(), Failure> {
+        let wait = |failure: &Failure| {
+            if failure.was_reported { NEXT_REQUEST_TIMEOUT } else { FIRST_REQUEST_TIMEOUT }
+        };
+        let end = tokio::time::Instant::now() + FIRST_REQUEST_TIMEOUT;
         while tokio::time::Instant::now() < end
-            && let Ok(Some(input)) = timeout(patience(&failure), frames.recv()).await
+            && let Ok(Some(input)) = timeout(wait(&failure), frames.recv()).await
         {
             self.open(input).await.iter().for_each(|message| self.refuse(message, &mut failure));
         }
@@ -153,7 +160,7 @@ struct Session<'a> {
     client: Client<'a>,
     spare: Option<Child>,
     /// The child that speaks the client's own revision.
-    direct: Option<(queue::Sender, Life)>,
+    direct: Option<(queue::Sender, ExitWatch)>,
     pool: Pool,
     /// The translated requests, and whether each is a subscription.
     calls: HashMap<Id, (AbortOnDropHandle<()>, bool)>,
@@ -169,20 +176,22 @@ impl<'a> Session<'a> {
     async fn run(mut self, mut frames: mpsc::Receiver<Input>) -> Result<(), Failure> {
         let outcome = self.relay(&mut frames).await;
         let Self { client, spare, direct, pool, calls, mut endings, .. } = self;
-        // Had the spare failed by now, that is no less a failure for the client's having left.
-        let spare = spare.map(|child| (child.life, child.output));
+        // A failure of the spare child is reported even though the client has left.
+        let spare = spare.map(|child| (child.exit, child.output));
         drop(direct);
         let calls: Vec<_> = calls.into_values().filter(|(_, listens)| !listens || outcome.is_err()).collect();
-        let _ = timeout(LAST_REPLIES, futures_util::future::join_all(calls.into_iter().map(|it| it.0))).await;
+        let _ =
+            timeout(LAST_REPLIES_TIMEOUT, futures_util::future::join_all(calls.into_iter().map(|it| it.0)))
+                .await;
         drop(pool);
         if let Err(failure) = outcome {
-            return client.excuse(failure, frames).await;
+            return client.refuse_all(failure, frames).await;
         }
         while let Some(ending) = endings.join_next().await {
             ending.unwrap_or(Ok(()))?;
         }
         match spare {
-            Some((life, _output)) => life.ended().await,
+            Some((exit, _output)) => exit.ended().await,
             None => Ok(()),
         }
     }
@@ -191,7 +200,7 @@ impl<'a> Session<'a> {
         loop {
             let spare_ended = async {
                 match &self.spare {
-                    Some(child) => child.life.ended().await,
+                    Some(child) => child.exit.ended().await,
                     None => std::future::pending().await,
                 }
             };
@@ -232,12 +241,12 @@ impl<'a> Session<'a> {
                     self.client.out.send(refusal).await;
                     return Ok(());
                 }
-                if let Some(lane) = self.lane_for(message).await? {
-                    self.translate(lane, id, message.clone());
+                if let Some(pooled) = self.child_for(message).await? {
+                    self.translate(pooled, id, message.clone());
                     return Ok(());
                 }
             }
-            None if !self.pool.lanes().is_empty() => {
+            None if !self.pool.children().is_empty() => {
                 self.pool.notify(message);
                 return Ok(());
             }
@@ -247,7 +256,7 @@ impl<'a> Session<'a> {
             }
         }
         match &self.direct {
-            Some((input, life)) if !input.send(message.clone()).await => Err(life.excuse().await),
+            Some((input, exit)) if !input.send(message.clone()).await => Err(exit.failure().await),
             _ => Ok(()),
         }
     }
@@ -260,38 +269,38 @@ impl<'a> Session<'a> {
     }
 
     /// `None` if the server turns out to need no translation.
-    async fn lane_for(&mut self, request: &Message) -> Result<Option<Arc<Lane>>, Failure> {
-        if let Some(lane) = self.pool.find(request) {
-            return Ok(Some(lane));
+    async fn child_for(&mut self, request: &Message) -> Result<Option<Arc<PooledChild>>, Failure> {
+        if let Some(pooled) = self.pool.find(request) {
+            return Ok(Some(pooled));
         }
         let child = self.next_child().await?;
-        let (child, greeting) = handshake::introduce(&self.launcher, child, request).await?;
-        if greeting.is_none() {
+        let (child, init_response) = handshake::negotiate(&self.launcher, child, request).await?;
+        if init_response.is_none() {
             self.attach(child);
             return Ok(None);
         }
-        let life = child.life.clone();
-        self.endings.spawn(async move { life.ended().await });
-        Ok(Some(self.pool.adopt(child, greeting, request).await))
+        let exit = child.exit.clone();
+        self.endings.spawn(async move { exit.ended().await });
+        Ok(Some(self.pool.adopt(child, init_response, request).await))
     }
 
-    fn translate(&mut self, lane: Arc<Lane>, id: &Id, request: Message) {
+    fn translate(&mut self, pooled: Arc<PooledChild>, id: &Id, request: Message) {
         let (out, listens) = (self.client.out.clone(), request.method() == Some(LISTEN));
-        let call = tokio::spawn(async move { _ = lane.serve(request, &out).await });
+        let call = tokio::spawn(async move { _ = pooled.serve(request, &out).await });
         self.calls.retain(|_, (call, _)| !call.is_finished());
         self.calls.insert(id.clone(), (AbortOnDropHandle::new(call), listens));
     }
 
     fn attach(&mut self, child: Child) {
-        let (Child { input, mut output, life, .. }, out) = (child, self.client.out.clone());
-        self.direct = Some((input, life.clone()));
+        let (Child { input, mut output, exit, .. }, out) = (child, self.client.out.clone());
+        self.direct = Some((input, exit.clone()));
         self.endings.spawn(async move {
             while let Some(message) = output.recv().await {
-                if !handshake::is_leftover(&message) {
+                if !handshake::is_late_response(&message) {
                     out.send(message).await;
                 }
             }
-            life.ended().await
+            exit.ended().await
         });
     }
 }

@@ -27,15 +27,15 @@ type Events = mpsc::Sender<Result<Event>>;
 #[derive(Clone)]
 pub struct Context {
     cwd: PathBuf,
-    current: Arc<Mutex<Arc<Life>>>,
+    current: Arc<Mutex<Arc<Generation>>>,
 }
 
 /// A context between two restarts.
 #[derive(Default)]
-struct Life {
-    /// Cells take turns at it.
+struct Generation {
+    /// Locked while a cell runs.
     shell: tokio::sync::Mutex<Option<Shell>>,
-    over: CancellationToken,
+    restarted: CancellationToken,
 }
 
 struct Shell {
@@ -64,7 +64,7 @@ impl Context {
 
     /// Kills its shell, even in the middle of a cell.
     pub fn restart(&self) {
-        std::mem::take(&mut *lock(&self.current)).over.cancel();
+        std::mem::take(&mut *lock(&self.current)).restarted.cancel();
     }
 
     pub fn execute(
@@ -78,10 +78,10 @@ impl Context {
             || serde_json::json!({"language": "bash", "code": code, "env": Vec::from_iter(env.keys())});
         sandbox.audit().record("cell", fields)?;
         let (events, received) = mpsc::channel(2);
-        let (life, sandbox, cwd) = (lock(&self.current).clone(), sandbox.clone(), self.cwd.clone());
+        let (generation, sandbox, cwd) = (lock(&self.current).clone(), sandbox.clone(), self.cwd.clone());
         tokio::spawn(async move {
             let run = async {
-                let mut turn = life.shell.lock().await;
+                let mut turn = generation.shell.lock().await;
                 if !events.is_closed() {
                     let shell = match turn.take() {
                         Some(shell) => shell,
@@ -91,7 +91,7 @@ impl Context {
                 }
                 Ok(Event::Ended(Ending::default()))
             };
-            if let Some(last) = life.over.run_until_cancelled(run).await {
+            if let Some(last) = generation.restarted.run_until_cancelled(run).await {
                 let _ = events.send(last).await;
             }
         });
@@ -130,7 +130,7 @@ impl Shell {
         self.count += 1;
         let _ = events.send(Ok(Event::Started { count: self.count })).await;
         let sender = self.process.sender();
-        let attend = async {
+        let interrupt = async {
             // If the shell has ended, its events say so.
             let _ = sender.write(request, None).await;
             events.closed().await;
@@ -142,7 +142,7 @@ impl Shell {
         };
         let outcome = tokio::select! {
             outcome = self.relay(events) => outcome?,
-            () = attend => return Ok(None),
+            () = interrupt => return Ok(None),
         };
         let failure = match outcome {
             Ok(0) => return Ok(Some(self)),

@@ -67,7 +67,7 @@ fn line(value: &impl Serialize) -> String {
     String::from_utf8(line).unwrap_or_default()
 }
 
-pub fn bare(kind: &str) -> String {
+pub fn marker(kind: &str) -> String {
     line(&json!({"type": kind}))
 }
 

@@ -8,16 +8,18 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::Json;
-use axum::extract::Request;
+use axum::body::Body;
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use axum::routing::{delete, get, post};
+use axum::{Extension, Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::hosted::Hosted;
-use super::reply::{Outlet, Refusal, Reply, produced, read_json};
+use super::instance::Instance;
+use super::reply::{BodySender, Refusal, Reply, read_json, streamed_body};
 use super::user::{HOME, User};
 use crate::Sandbox;
 use crate::error::{ErrorCode, Result};
@@ -135,70 +137,93 @@ impl Table {
     }
 }
 
-/// Here E2B's errors are plain text.
-pub async fn serve(hosted: Arc<Hosted>, request: Request) -> Response {
-    route(hosted, request).await.unwrap_or_else(|refusal| (refusal.status, refusal.message).into_response())
+/// Each request has its sandbox as an extension.
+pub fn routes() -> Router {
+    let unknown = async || (StatusCode::NOT_FOUND, "the code interpreter has no such route");
+    Router::new()
+        .route("/health", get(Json("OK")))
+        .route("/execute", post(execute))
+        .route("/contexts", get(list_contexts).post(create_context))
+        .route("/contexts/{id}", delete(remove_context))
+        .route("/contexts/{id}/restart", post(restart_context))
+        .method_not_allowed_fallback(unknown)
+        .fallback(unknown)
 }
 
-async fn route(hosted: Arc<Hosted>, request: Request) -> Reply {
-    let (parts, body) = request.into_parts();
-    let (table, sandbox) = (&hosted.contexts, &hosted.sandbox);
-    let segments = Vec::from_iter(parts.uri.path().split('/').filter(|it| !it.is_empty()));
-    let answer = match (parts.method.as_str(), &segments[..]) {
-        ("POST", ["execute"]) => return execute(hosted, read_json(body).await?),
-        ("GET", ["health"]) => "OK".into(),
-        ("POST", ["contexts"]) => table.create(sandbox, read_json(body).await?).await?.describe(),
-        ("GET", ["contexts"]) => {
-            table.default_for(sandbox, Language::Python)?;
-            lock(&table.0).iter().map(Context::describe).collect()
-        }
-        ("POST", ["contexts", id, "restart"]) => {
-            match table.find(id)?.engine {
-                Engine::Python(context) => context.restart(),
-                Engine::Bash(context) => context.restart(),
-            }
-            Value::Null
-        }
-        ("DELETE", ["contexts", id]) => {
-            match table.find(id)?.engine {
-                Engine::Python(context) => _ = sandbox.remove_context(&context.id),
-                Engine::Bash(context) => context.restart(),
-            }
-            lock(&table.0).retain(|it| it.id != *id);
-            Value::Null
-        }
-        _ => return Err(Refusal::new(StatusCode::NOT_FOUND, "the code interpreter has no such route")),
-    };
-    Ok(Json(answer).into_response())
+/// Unlike E2B's other services, the code interpreter sends its errors as plain text.
+struct TextError(Refusal);
+
+impl<E: Into<Refusal>> From<E> for TextError {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
 }
 
-fn execute(hosted: Arc<Hosted>, request: Execute) -> Reply {
+impl IntoResponse for TextError {
+    fn into_response(self) -> Response {
+        (self.0.status, self.0.message).into_response()
+    }
+}
+
+type TextReply<T = Json<Value>> = Result<T, TextError>;
+
+async fn list_contexts(instance: Extension<Arc<Instance>>) -> TextReply {
+    instance.contexts.default_for(&instance.sandbox, Language::Python)?;
+    Ok(Json(lock(&instance.contexts.0).iter().map(Context::describe).collect()))
+}
+
+async fn create_context(instance: Extension<Arc<Instance>>, body: Body) -> TextReply {
+    Ok(Json(instance.contexts.create(&instance.sandbox, read_json(body).await?).await?.describe()))
+}
+
+async fn restart_context(instance: Extension<Arc<Instance>>, Path(id): Path<String>) -> TextReply {
+    match instance.contexts.find(&id)?.engine {
+        Engine::Python(context) => context.restart(),
+        Engine::Bash(context) => context.restart(),
+    }
+    Ok(Json(Value::Null))
+}
+
+async fn remove_context(instance: Extension<Arc<Instance>>, Path(id): Path<String>) -> TextReply {
+    match instance.contexts.find(&id)?.engine {
+        Engine::Python(context) => _ = instance.sandbox.remove_context(&context.id),
+        Engine::Bash(context) => context.restart(),
+    }
+    lock(&instance.contexts.0).retain(|it| it.id != id);
+    Ok(Json(Value::Null))
+}
+
+async fn execute(Extension(instance): Extension<Arc<Instance>>, body: Body) -> TextReply<Response> {
+    Ok(run_cell(instance, read_json(body).await?)?)
+}
+
+fn run_cell(instance: Arc<Instance>, request: Execute) -> Reply {
     let context = match (request.context_id.as_deref(), request.language.as_deref()) {
         (Some(_), Some(_)) => return Err(Refusal::invalid("give context_id or language, not both")),
-        (Some(id), None) => hosted.contexts.find(id)?,
-        (None, language) => hosted.contexts.default_for(&hosted.sandbox, Language::named(language)?)?,
+        (Some(id), None) => instance.contexts.find(id)?,
+        (None, language) => instance.contexts.default_for(&instance.sandbox, Language::named(language)?)?,
     };
     let env = request.env_vars.unwrap_or_default();
     let running = match &context.engine {
         Engine::Python(context) => {
             let env = env.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
             let cell = Cell { env, all_forms: true, ..Cell::new(Source::Code(request.code)) };
-            Running::Python(hosted.sandbox.execute(Some(context), cell)?)
+            Running::Python(instance.sandbox.execute(Some(context), cell)?)
         }
-        Engine::Bash(context) => Running::Bash(context.execute(&hosted.sandbox, &request.code, &env)?),
+        Engine::Bash(context) => Running::Bash(context.execute(&instance.sandbox, &request.code, &env)?),
     };
-    let body = produced(async move |outlet| {
+    let body = streamed_body(async move |sink| {
         tokio::select! {
-            outcome = report(&hosted, running, &outlet) => outcome,
-            never = outlet.repeat(lines::bare("keepalive"), KEEPALIVE) => never,
+            outcome = report(&instance, running, &sink) => outcome,
+            never = sink.repeat(lines::marker("keepalive"), KEEPALIVE) => never,
         }
     });
     Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
 }
 
 /// The timeout is the client's: it hangs up, and dropping `running` interrupts the cell.
-async fn report(hosted: &Hosted, mut running: Running, outlet: &Outlet) -> Result<()> {
-    let mut warnings = hosted.warnings.listen();
+async fn report(instance: &Instance, mut running: Running, sink: &BodySender) -> Result<()> {
+    let mut warnings = instance.warnings.listen();
     loop {
         let next = async {
             match &mut running {
@@ -211,20 +236,20 @@ async fn report(hosted: &Hosted, mut running: Running, outlet: &Outlet) -> Resul
             lines = warnings.next() => Ok(Event::Output(Stream::Stderr, lines)),
         };
         match event {
-            // The SDKs take a cut connection for that.
-            _ if !hosted.is_alive() => {
+            // The SDKs read a cut connection as the end of the sandbox.
+            _ if !instance.is_alive() => {
                 return Err(ErrorCode::SandboxNotRunning.because("the sandbox has ended"));
             }
             Ok(Event::Ended(_)) => break,
-            Ok(event) => outlet.send(lines::of(event)).await,
+            Ok(event) => sink.send(lines::of(event)).await,
             Err(error) => {
-                break outlet.send(lines::of(lines::error("SandboxError", error.to_string()))).await;
+                break sink.send(lines::of(lines::error("SandboxError", error.to_string()))).await;
             }
         }
     }
     if let Some(lines) = warnings.rest() {
-        outlet.send(lines::of(Event::Output(Stream::Stderr, lines))).await;
+        sink.send(lines::of(Event::Output(Stream::Stderr, lines))).await;
     }
-    outlet.send(lines::bare("end_of_execution")).await;
+    sink.send(lines::marker("end_of_execution")).await;
     Ok(())
 }

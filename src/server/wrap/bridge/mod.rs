@@ -1,7 +1,7 @@
-//! The one translation: a client of 2026-07-28 with a server that knows only the handshake.
+//! Translates between a client of MCP 2026-07-28 and a server of an earlier revision, which needs a handshake.
 
-mod desk;
-mod flight;
+mod call_router;
+mod pending_call;
 mod subscriptions;
 
 use std::collections::HashMap;
@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::exchange::{Caller, Exchange};
 use super::handshake::{CAPABILITIES, CLIENT_INFO, LISTEN, LOG_LEVEL, STATELESS_REVISION, VERSION};
 use super::message::{CANCELLED, INVALID_PARAMS, Id, LOG_MESSAGE, METHOD_NOT_FOUND};
+use super::multiplexer::{Caller, Multiplexer};
 use super::{Message, queue};
 use crate::sync::lock;
-pub(super) use desk::Askers;
-use desk::Desk;
+use call_router::CallRouter;
+pub(super) use call_router::KnownAskers;
 use subscriptions::Subscriptions;
 
 const RESOURCE_NOT_FOUND: i32 = -32002;
@@ -31,20 +31,23 @@ const CACHEABLE: &[&str] = &[
     "resources/templates/list",
     "resources/read",
 ];
-/// What a server may ask a client, and the capability that it takes.
-const QUESTIONS: &[(&str, &str)] =
-    &[("sampling/createMessage", "sampling"), ("elicitation/create", "elicitation"), (desk::ROOTS, "roots")];
-const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The requests that a server may send to a client ("questions"), and the capability that each needs.
+const QUESTIONS: &[(&str, &str)] = &[
+    ("sampling/createMessage", "sampling"),
+    ("elicitation/create", "elicitation"),
+    (call_router::ROOTS, "roots"),
+];
+const SETUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Bridge {
-    exchange: Arc<Exchange>,
+    mux: Arc<Multiplexer>,
     /// The server's response to `initialize`.
-    greeting: Message,
+    init_response: Message,
     /// The questions that these clients can answer.
     answerable: Vec<&'static str>,
-    desk: Arc<Desk>,
+    router: Arc<CallRouter>,
     /// The calls that wait for a client's answers, by their `requestState`.
-    parked: Arc<Mutex<HashMap<String, flight::Parked>>>,
+    parked: Arc<Mutex<HashMap<String, pending_call::Parked>>>,
     subscriptions: Subscriptions,
     logging: tokio::sync::OnceCell<()>,
 }
@@ -52,19 +55,19 @@ pub(super) struct Bridge {
 impl Bridge {
     /// `request` is the one for which the child was started. `askers` is given if clients share the child.
     pub fn new(
-        exchange: Arc<Exchange>,
-        greeting: Message,
+        mux: Arc<Multiplexer>,
+        init_response: Message,
         request: &Message,
-        askers: Option<Askers>,
+        askers: Option<KnownAskers>,
     ) -> Arc<Self> {
         let has = |capability: &str| request.raw(&[CAPABILITIES, &[capability]].concat()).is_some();
         let answerable: Vec<_> =
             QUESTIONS.iter().filter(|(_, it)| has(it)).map(|(method, _)| *method).collect();
         Arc::new(Self {
-            desk: Arc::new(Desk::new(exchange.clone(), askers, &answerable)),
-            subscriptions: Subscriptions::new(exchange.clone()),
-            exchange,
-            greeting,
+            router: Arc::new(CallRouter::new(mux.clone(), askers, &answerable)),
+            subscriptions: Subscriptions::new(mux.clone()),
+            mux,
+            init_response,
             answerable,
             parked: Arc::default(),
             logging: Default::default(),
@@ -72,46 +75,43 @@ impl Bridge {
     }
 
     /// Servers ask for roots right after the handshake. That must arrive before the first call goes out.
-    pub async fn settle(&self) {
-        if self.answerable.contains(&desk::ROOTS) {
-            let _ = tokio::time::timeout(SETTLE_TIMEOUT, self.exchange.ask(Message::call("ping", json!({}))))
-                .await;
+    pub async fn await_roots_request(&self) {
+        if self.answerable.contains(&call_router::ROOTS) {
+            let _ = tokio::time::timeout(SETUP_TIMEOUT, self.mux.ask(Message::call("ping", json!({})))).await;
         }
     }
 
-    pub fn abandon(&self) {
+    pub fn cancel_parked(&self) {
         drop(std::mem::take(&mut *lock(&self.parked)));
     }
 
-    pub fn is_spent(&self) -> bool {
-        self.desk.is_spent()
+    pub fn is_retired(&self) -> bool {
+        self.router.is_retired()
     }
 
     /// Sees each message of the server's, before it is routed.
     pub fn observe(&self, message: &Message) {
         if message.method().is_none() {
-            self.desk.take_response(message);
+            self.router.take_response(message);
         }
     }
 
     fn offers(&self, capability: &[&str]) -> bool {
-        self.greeting.raw(&[&["result", "capabilities"], capability].concat()).is_some_and(|it| it != "false")
+        self.init_response
+            .raw(&[&["result", "capabilities"], capability].concat())
+            .is_some_and(|it| it != "false")
     }
 
     /// Takes a message of the server's that names no call.
     pub fn receive(&self, message: Message) {
         match (message.method().unwrap_or_default(), message.request_id()) {
-            ("ping", Some(id)) => self.exchange.reply(Message::result(id, "{}")),
-            (method, Some(_)) if self.answerable.contains(&method) => self.desk.take_question(message),
+            ("ping", Some(id)) => self.mux.reply(Message::result(id, "{}")),
+            (method, Some(_)) if self.answerable.contains(&method) => self.router.take_question(message),
             (_, Some(id)) => {
-                self.exchange.reply(Message::error(
-                    id,
-                    METHOD_NOT_FOUND,
-                    "the client does not take this request",
-                ));
+                self.mux.reply(Message::error(id, METHOD_NOT_FOUND, "the client does not take this request"));
             }
-            (CANCELLED, None) => message.cancels().iter().for_each(|id| self.desk.withdraw(id)),
-            (LOG_MESSAGE, None) => self.desk.take_log(message),
+            (CANCELLED, None) => message.cancels().iter().for_each(|id| self.router.withdraw(id)),
+            (LOG_MESSAGE, None) => self.router.take_log(message),
             (_, None) => self.subscriptions.publish(message),
         }
     }
@@ -134,7 +134,7 @@ impl Bridge {
             }
             "server/discover" => self.discovery(id),
             LISTEN => self.listen(&request, caller, client).await,
-            _ => match self.fly(request, caller, client).await {
+            _ => match self.forward(request, caller, client).await {
                 Some(response) => response,
                 None => return false,
             },
@@ -144,7 +144,7 @@ impl Bridge {
     }
 
     fn discovery(&self, id: &Id) -> Message {
-        let mut response = self.greeting.clone().with_id(id);
+        let mut response = self.init_response.clone().with_id(id);
         response.set(&["result", "supportedVersions"], json!([STATELESS_REVISION]));
         // The tasks of 2025-11-25 are not those of the later extension.
         for path in [&["protocolVersion"][..], &["serverInfo"], &["capabilities", "tasks"]] {
@@ -169,11 +169,11 @@ impl Bridge {
         };
         fill(&["result", "resultType"], r#""complete""#);
         if is_final && CACHEABLE.contains(&method) {
-            // The server has made no promise.
+            // The server gave no caching hints.
             fill(&["result", "ttlMs"], "0");
             fill(&["result", "cacheScope"], r#""private""#);
         }
-        if let Some(info) = self.greeting.raw(&["result", "serverInfo"]) {
+        if let Some(info) = self.init_response.raw(&["result", "serverInfo"]) {
             fill(&["result", "_meta", "io.modelcontextprotocol/serverInfo"], info);
         }
         response
@@ -184,7 +184,7 @@ impl Bridge {
         let enable = async || {
             if self.offers(&["logging"]) {
                 let request = Message::call("logging/setLevel", json!({"level": "debug"}));
-                let _ = tokio::time::timeout(SETTLE_TIMEOUT, self.exchange.ask(request)).await;
+                let _ = tokio::time::timeout(SETUP_TIMEOUT, self.mux.ask(request)).await;
             }
         };
         self.logging.get_or_init(enable).await;
@@ -193,7 +193,7 @@ impl Bridge {
 
 /// The request as a client of 2025 would have sent it.
 fn without_envelope(mut request: Message) -> Message {
-    for path in [VERSION, CAPABILITIES, CLIENT_INFO, LOG_LEVEL, flight::STATE, flight::ANSWERS] {
+    for path in [VERSION, CAPABILITIES, CLIENT_INFO, LOG_LEVEL, pending_call::STATE, pending_call::ANSWERS] {
         request.remove(path);
     }
     if request.raw(&["params", "_meta"]) == Some("{}") {

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use serde_json::{Map, Value, json};
 
 use super::Bridge;
-use crate::server::wrap::exchange::{Caller, Exchange, NOTIFIED_SUBSCRIPTION};
 use crate::server::wrap::handshake::FILTER;
 use crate::server::wrap::message::INVALID_PARAMS;
+use crate::server::wrap::multiplexer::{Caller, Multiplexer, NOTIFIED_SUBSCRIPTION};
 use crate::server::wrap::{Message, queue};
 use crate::sync::lock;
 
@@ -22,7 +22,7 @@ const RESOURCES: &str = "resourceSubscriptions";
 const UPDATED: &str = "notifications/resources/updated";
 
 pub(super) struct Subscriptions {
-    exchange: Arc<Exchange>,
+    mux: Arc<Multiplexer>,
     listeners: Mutex<HashMap<u64, Listener>>,
 }
 
@@ -40,21 +40,21 @@ impl Drop for Registration<'_> {
         let mut listeners = lock(&self.0.listeners);
         for uri in listeners.remove(&self.1).into_iter().flat_map(|listener| listener.uris) {
             if !listeners.values().any(|other| other.uris.contains(&uri)) {
-                self.0.exchange.ask_and_forget(Message::call("resources/unsubscribe", json!({"uri": uri})));
+                self.0.mux.ask_and_forget(Message::call("resources/unsubscribe", json!({"uri": uri})));
             }
         }
     }
 }
 
 impl Subscriptions {
-    pub fn new(exchange: Arc<Exchange>) -> Self {
-        Self { exchange, listeners: Mutex::default() }
+    pub fn new(mux: Arc<Multiplexer>) -> Self {
+        Self { mux, listeners: Mutex::default() }
     }
 
     pub fn publish(&self, notification: Message) {
         let method = notification.method().unwrap_or_default();
         if method != UPDATED && !method.ends_with("/list_changed") {
-            return self.exchange.pass_to_sole_call(notification);
+            return self.mux.pass_to_sole_call(notification);
         }
         let uri = notification.string(&["params", "uri"]).filter(|_| method == UPDATED);
         // An update may be of a part of what was subscribed to.
@@ -64,7 +64,7 @@ impl Subscriptions {
         };
         for listener in lock(&self.listeners).values() {
             if listener.methods.iter().any(|it| it == method) || listener.uris.iter().any(covers) {
-                self.exchange.notify(&listener.inbox, notification.clone());
+                self.mux.notify(&listener.inbox, notification.clone());
             }
         }
     }
@@ -89,14 +89,14 @@ impl Bridge {
         let uris: BTreeSet<String> =
             uris.into_iter().flatten().filter_map(Value::as_str).map(String::from).collect();
 
-        let mut stream = self.exchange.call();
+        let mut stream = self.mux.call();
         let listener =
             Listener { methods: methods.collect(), uris: uris.clone(), inbox: stream.inbox.clone() };
         lock(&self.subscriptions.listeners).insert(stream.number, listener);
         let _registration = Registration(&self.subscriptions, stream.number);
         let mut accepted = Vec::new();
         for uri in uris {
-            let response = self.exchange.ask(Message::call("resources/subscribe", json!({"uri": uri}))).await;
+            let response = self.mux.ask(Message::call("resources/subscribe", json!({"uri": uri}))).await;
             accepted.extend(response.raw(&["result"]).map(|_| uri));
         }
         if !accepted.is_empty() {
@@ -108,7 +108,7 @@ impl Bridge {
             client.send(next.with(NOTIFIED_SUBSCRIPTION, caller.id.as_json())).await;
             next = tokio::select! {
                 notification = stream.next() => notification,
-                failure = self.exchange.life.excuse() => return failure.reply(&caller.id),
+                failure = self.mux.exit.failure() => return failure.reply(&caller.id),
             };
         }
     }

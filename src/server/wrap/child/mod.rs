@@ -27,26 +27,26 @@ use crate::sync::lock;
 /// How long a server has to exit by itself once its input has ended.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
 /// And before that, to finish its work for a client that sends all and then reads.
-pub(super) const LAST_REPLIES: Duration = Duration::from_secs(10);
-/// The least time between two looks at the workspace's repository.
+pub(super) const LAST_REPLIES_TIMEOUT: Duration = Duration::from_secs(10);
+/// The least time between two checks of the workspace's repository.
 const WARNING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Dropping every clone of `input` ends the server. `output` ends after its sandbox has.
 pub(super) struct Child {
     pub input: queue::Sender,
     pub output: queue::Receiver,
-    pub life: Life,
+    pub exit: ExitWatch,
     pub sandbox_id: String,
 }
 
 #[derive(Clone)]
-pub(super) struct Life(watch::Receiver<Option<Result<(), Failure>>>);
+pub(super) struct ExitWatch(watch::Receiver<Option<Result<(), Failure>>>);
 
-impl Life {
+impl ExitWatch {
     /// Waits until the sandbox is gone. Fails if the server ended unasked, or never answered.
     pub async fn ended(&self) -> Result<(), Failure> {
-        let mut life = self.0.clone();
-        life.wait_for(Option::is_some).await.ok().and_then(|ending| ending.clone()).unwrap_or(Ok(()))
+        let mut exit = self.0.clone();
+        exit.wait_for(Option::is_some).await.ok().and_then(|ending| ending.clone()).unwrap_or(Ok(()))
     }
 
     pub fn outcome(&self) -> Option<Result<(), Failure>> {
@@ -57,8 +57,8 @@ impl Life {
         self.0.borrow().is_some()
     }
 
-    /// What to tell the sender of a request that came too late.
-    pub async fn excuse(&self) -> Failure {
+    /// Waits for the exit, and returns the error for a request that the server can no longer answer.
+    pub async fn failure(&self) -> Failure {
         self.ended().await.err().unwrap_or_else(was_stopped)
     }
 }
@@ -86,7 +86,7 @@ impl State {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Cause {
     NotNeeded,
-    Silence,
+    ReadyTimeout,
 }
 
 struct Relay<'a> {
@@ -102,9 +102,9 @@ struct Relay<'a> {
 }
 
 impl Child {
-    pub fn attend(slot: Slot, sandbox: Sandbox, process: Process) -> Self {
+    pub fn supervise(slot: Slot, sandbox: Sandbox, process: Process) -> Self {
         let ((input, mut requests), (answers, output)) = (queue::new(), queue::new());
-        let ((ending, life), sandbox_id) = (watch::channel(None), sandbox.id().to_owned());
+        let ((ending, exit), sandbox_id) = (watch::channel(None), sandbox.id().to_owned());
         tokio::spawn(async move {
             let (launcher, (refusals, to_refuse)) = (&*slot.0, queue::new());
             let mut chain = launcher.chain.clone();
@@ -124,14 +124,14 @@ impl Child {
                 answered,
             };
             let status = relay.run(process, &mut requests, to_refuse).await;
-            let outcome = relay.conclude(status, requests).await;
+            let outcome = relay.shut_down(status, requests).await;
             let output = relay.output;
-            launcher.note(outcome.clone().err());
+            launcher.record_exit(outcome.clone().err());
             drop(slot);
             ending.send_replace(Some(outcome));
             drop(output);
         });
-        Self { input, output, life: Life(life), sandbox_id }
+        Self { input, output, exit: ExitWatch(exit), sandbox_id }
     }
 }
 
@@ -151,19 +151,19 @@ impl Relay<'_> {
                 () = self.feed(stdin, requests, refusals) => Cause::NotNeeded,
                 () = self.launcher.stopped() => Cause::NotNeeded,
                 () = self.output.closed() => Cause::NotNeeded,
-                () = self.silence() => Cause::Silence,
+                () = self.ready_timeout() => Cause::ReadyTimeout,
             };
             self.state.send_modify(|state| state.cause = Some(cause));
             if cause == Cause::NotNeeded {
                 let last_replies = async {
                     self.until(|state| state.has_answered || state.is_idle()).await;
-                    let _ = timeout(LAST_REPLIES, self.until(State::is_idle)).await;
+                    let _ = timeout(LAST_REPLIES_TIMEOUT, self.until(State::is_idle)).await;
                 };
                 tokio::select! {
                     () = last_replies => {}
                     () = self.launcher.stopped() => {}
                     () = self.output.closed() => {}
-                    () = self.silence() => self.state.send_modify(|state| state.cause = Some(Cause::Silence)),
+                    () = self.ready_timeout() => self.state.send_modify(|state| state.cause = Some(Cause::ReadyTimeout)),
                 }
                 sleep(EXIT_GRACE).await;
             }
@@ -185,7 +185,7 @@ impl Relay<'_> {
     }
 
     /// Completes only if the server's first answer does not come in time.
-    async fn silence(&self) {
+    async fn ready_timeout(&self) {
         self.until(|state| state.was_asked).await;
         if timeout(self.launcher.ready_timeout, self.until(|state| state.has_answered)).await.is_ok() {
             std::future::pending().await
@@ -211,15 +211,15 @@ impl Relay<'_> {
 
     fn note_stderr(&self, line: &str) {
         lock(&self.tail).add(line);
-        self.note_complaint(line);
+        self.warn_with_hints(line);
     }
 
-    fn note_complaint(&self, text: &str) {
-        hints::for_complaint(self.sandbox, text).iter().for_each(|hint| self.launcher.log.warn_once(hint));
+    fn warn_with_hints(&self, text: &str) {
+        hints::for_error(self.sandbox, text).iter().for_each(|hint| self.launcher.log.warn_once(hint));
     }
 
     /// Ends the sandbox, and answers whoever still waits.
-    async fn conclude(
+    async fn shut_down(
         &self,
         status: Result<ExitStatus>,
         mut requests: queue::Receiver,
@@ -240,7 +240,7 @@ impl Relay<'_> {
         let failure = outcome.clone().err().unwrap_or_else(was_stopped);
         let waiting: Vec<Id> = state.pending.into_keys().chain(unread).collect();
         waiting.iter().for_each(|id| _ = self.output.push(failure.reply(id)));
-        outcome.map_err(|failure| Failure { was_told: !waiting.is_empty(), ..failure })
+        outcome.map_err(|failure| Failure { was_reported: !waiting.is_empty(), ..failure })
     }
 
     fn explain(
@@ -253,7 +253,7 @@ impl Relay<'_> {
         let exit_code = status.as_ref().ok().filter(|it| it.killed.is_none()).map(|it| it.code);
         let when = if state.has_answered { "" } else { " before it was ready" };
         let error = match status {
-            _ if cause == Some(Cause::Silence) => ErrorCode::NotRunning
+            _ if cause == Some(Cause::ReadyTimeout) => ErrorCode::NotRunning
                 .because(format!(
                     "the server did not answer within {} s",
                     self.launcher.ready_timeout.as_secs_f64()

@@ -7,7 +7,7 @@ use crate::sandbox::TAIL_BYTES;
 use crate::sandbox::child::{ChildInput, ChildOutput};
 use crate::server::rpc::framing::{self, INVALID_REQUEST, Outline, error_reply};
 use crate::server::wrap::message::{Frame, INTERNAL_ERROR, INVALID_PARAMS};
-use crate::server::wrap::middleware::Way;
+use crate::server::wrap::middleware::Direction;
 use crate::server::wrap::{Message, Verdict, queue};
 
 const MAX_PENDING: usize = 10_000;
@@ -55,7 +55,7 @@ impl Relay<'_> {
         let current = if id.is_some() { self.sandbox.catch_up().await } else { Ok(()) };
         let verdict = match current {
             Err(error) => Verdict::Refuse(error.to_string()),
-            Ok(()) => self.chain.judge(&mut message, Way::ToServer).await,
+            Ok(()) => self.chain.judge(&mut message, Direction::ToServer).await,
         };
         if let Verdict::Refuse(reason) = verdict {
             let Some(id) = id else {
@@ -134,10 +134,10 @@ impl Relay<'_> {
             self.state.send_if_modified(|state| !std::mem::replace(&mut state.has_answered, true));
             self.answered.notify_one();
             if memchr::memmem::find(message.as_str().as_bytes(), b"rror\"").is_some() {
-                self.note_complaint(message.as_str());
+                self.warn_with_hints(message.as_str());
             }
         }
-        let verdict = self.chain.judge(&mut message, Way::ToClient { request: request.as_ref() }).await;
+        let verdict = self.chain.judge(&mut message, Direction::ToClient { request: request.as_ref() }).await;
         let answered = request.as_ref().and_then(Message::request_id);
         if let Verdict::Refuse(reason) = verdict {
             if let Some(id) = message.request_id() {

@@ -21,7 +21,7 @@ use super::activity::Busy;
 use super::failure::Failure;
 use super::launcher::Launcher;
 use super::message::{Frame, Id, METHOD_NOT_FOUND};
-use super::pool::{Lane, Pool};
+use super::pool::{Pool, PooledChild};
 use super::session::{self, Input, Source};
 use super::{Message, handshake, queue};
 use crate::error::ErrorCode;
@@ -31,7 +31,7 @@ use crate::sync::lock;
 use streamable::Session;
 
 /// After this long a response becomes a stream, whose comments keep proxies from closing it.
-const QUIET_RESPONSE: Duration = Duration::from_secs(10);
+const STREAM_AFTER: Duration = Duration::from_secs(10);
 const REAPING_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Endpoint {
@@ -99,35 +99,35 @@ impl Endpoint {
         let (mut stopped, interval) = (pin!(self.launcher.stopped()), REAPING_INTERVAL.min(idle_timeout / 2));
         while tokio::time::timeout(interval, &mut stopped).await.is_err() {
             lock(&self.sessions).retain(|_, session| !session.is_abandoned(idle_timeout));
-            let lanes = self.pool.lanes();
-            let idle = lanes.iter().filter(|lane| lane.activity.idle_for() >= Some(idle_timeout));
-            idle.for_each(|lane| self.pool.remove(lane));
+            let children = self.pool.children();
+            let idle = children.iter().filter(|pooled| pooled.activity.idle_for() >= Some(idle_timeout));
+            idle.for_each(|pooled| self.pool.remove(pooled));
         }
     }
 
-    /// At the limit, the child that has been idle longest gives way.
+    /// At the limit, ends the child that has been idle longest.
     async fn make_room(&self) {
         if !self.launcher.is_full() {
             return;
         }
-        let life = {
+        let exit = {
             let mut sessions = lock(&self.sessions);
-            sessions.retain(|_, session| !session.life.has_ended());
+            sessions.retain(|_, session| !session.exit.has_ended());
             let session =
                 sessions.iter().filter_map(|(id, it)| Some((it.activity.idle_for()?, id.clone()))).max();
-            let lanes = self.pool.lanes().into_iter().filter(|lane| !lane.life().has_ended());
-            let lane =
-                lanes.filter_map(|it| Some((it.activity.idle_for()?, it))).max_by_key(|(idle, _)| *idle);
-            match (session, lane) {
-                (session, Some((idle, lane))) if session.as_ref().is_none_or(|it| it.0 < idle) => {
-                    self.pool.remove(&lane);
-                    Some(lane.life().clone())
+            let children = self.pool.children().into_iter().filter(|pooled| !pooled.exit().has_ended());
+            let pooled =
+                children.filter_map(|it| Some((it.activity.idle_for()?, it))).max_by_key(|(idle, _)| *idle);
+            match (session, pooled) {
+                (session, Some((idle, pooled))) if session.as_ref().is_none_or(|it| it.0 < idle) => {
+                    self.pool.remove(&pooled);
+                    Some(pooled.exit().clone())
                 }
-                (session, _) => session.and_then(|(_, id)| sessions.remove(&id)).map(|it| it.life.clone()),
+                (session, _) => session.and_then(|(_, id)| sessions.remove(&id)).map(|it| it.exit.clone()),
             }
         };
-        if let Some(life) = life {
-            let _ = life.ended().await;
+        if let Some(exit) = exit {
+            let _ = exit.ended().await;
         }
     }
 
@@ -171,12 +171,12 @@ impl Endpoint {
         self.make_room().await;
         let opened =
             async { Ok((crate::host::random_hex(16)?, Session::open(&self.launcher, request).await?)) };
-        let (name, (session, greeting)) = match opened.await {
+        let (name, (session, init_response)) = match opened.await {
             Ok(opened) => opened,
             Err(failure) => return failed(&failure, id),
         };
-        let header = HeaderValue::from_str(&name).ok().filter(|_| greeting.raw(&["result"]).is_some());
-        let mut response = json(StatusCode::OK, greeting.into_string());
+        let header = HeaderValue::from_str(&name).ok().filter(|_| init_response.raw(&["result"]).is_some());
+        let mut response = json(StatusCode::OK, init_response.into_string());
         if let Some(header) = header {
             response.headers_mut().insert(SESSION_HEADER, header);
             lock(&self.sessions).insert(name, Arc::new(session));
@@ -184,25 +184,25 @@ impl Endpoint {
         response
     }
 
-    async fn lane_for(self: &Arc<Self>, request: &Message) -> Result<Arc<Lane>, Failure> {
-        if let Some(lane) = self.pool.find(request) {
-            return Ok(lane);
+    async fn child_for(self: &Arc<Self>, request: &Message) -> Result<Arc<PooledChild>, Failure> {
+        if let Some(pooled) = self.pool.find(request) {
+            return Ok(pooled);
         }
         // A start goes on if its client gives up, so that the next try finds the child ready.
         let (this, request) = (self.clone(), request.clone());
-        let start = tokio::spawn(async move { this.pool.lane_for(&request, this.make_room()).await });
+        let start = tokio::spawn(async move { this.pool.child_for(&request, this.make_room()).await });
         start.await.unwrap_or_else(|error| Err(ErrorCode::Internal.because(error).into()))
     }
 
     /// Serves a request until it is answered, or its client hangs up.
-    async fn relay(self: Arc<Self>, mut lane: Arc<Lane>, request: Message, client: queue::Sender) {
+    async fn relay(self: Arc<Self>, mut pooled: Arc<PooledChild>, request: Message, client: queue::Sender) {
         loop {
             tokio::select! {
                 biased;
-                was_served = lane.serve(request.clone(), &client) => if was_served { return },
+                was_served = pooled.serve(request.clone(), &client) => if was_served { return },
                 () = client.closed() => break,
             }
-            lane = match self.lane_for(&request).await {
+            pooled = match self.child_for(&request).await {
                 Ok(other) => other,
                 Err(failure) => {
                     return request.request_id().iter().for_each(|id| _ = client.push(failure.reply(id)));
@@ -210,7 +210,7 @@ impl Endpoint {
             };
         }
         if request.method() != Some(handshake::LISTEN) {
-            self.pool.replace_if_stuck(&lane).await;
+            self.pool.replace_if_stuck(&pooled).await;
         }
     }
 
@@ -231,15 +231,15 @@ impl Endpoint {
             let refusal = Message::error(&id, METHOD_NOT_FOUND, "this revision has no `initialize`");
             return json(StatusCode::NOT_FOUND, refusal.into_string());
         }
-        let lane = match self.lane_for(&request).await {
-            Ok(lane) => lane,
+        let pooled = match self.child_for(&request).await {
+            Ok(pooled) => pooled,
             Err(failure) => return failed(&failure, &id),
         };
         let ((client, mut messages), lists_tools) = (queue::new(), request.method() == Some("tools/list"));
-        tokio::spawn(self.clone().relay(lane, request, client));
+        tokio::spawn(self.clone().relay(pooled, request, client));
         let takes_events = headers::takes_events(headers);
         loop {
-            match tokio::time::timeout(QUIET_RESPONSE, messages.recv()).await {
+            match tokio::time::timeout(STREAM_AFTER, messages.recv()).await {
                 Ok(Some(response)) if response.method().is_none() => {
                     if lists_tools {
                         self.parameters.learn(&response);

@@ -10,10 +10,10 @@ use futures_util::stream;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{QUIET_RESPONSE, refusal, streamed};
+use super::{STREAM_AFTER, refusal, streamed};
 use crate::server::rpc::http::{event_stream, json};
 use crate::server::wrap::activity::Activity;
-use crate::server::wrap::child::{Child, Life};
+use crate::server::wrap::child::{Child, ExitWatch};
 use crate::server::wrap::failure::Failure;
 use crate::server::wrap::launcher::Launcher;
 use crate::server::wrap::message::{Frame, Id, OFFERED_TOKEN, PROGRESS, REPORTED_TOKEN};
@@ -27,14 +27,14 @@ const RECONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 pub(super) struct Session {
     pub revision: String,
     pub activity: Activity,
-    pub life: Life,
+    pub exit: ExitWatch,
     input: queue::Sender,
     streams: Arc<Streams>,
     /// What belongs to no request, for the stream that GET opens.
     unrelated: Arc<tokio::sync::Mutex<queue::Receiver>>,
     has_lost_stream: Arc<AtomicBool>,
     /// Whether the client has been given an error for the child's end.
-    was_told: AtomicBool,
+    was_reported: AtomicBool,
     _pump: AbortOnDropHandle<()>,
 }
 
@@ -91,38 +91,38 @@ impl Streams {
 impl Session {
     /// Starts a child, and returns its response to `initialize` too.
     pub async fn open(launcher: &Arc<Launcher>, request: Message) -> Result<(Self, Message), Failure> {
-        let Child { input, output, life, .. } = launcher.start().await?;
+        let Child { input, output, exit, .. } = launcher.start().await?;
         let (unrelated, for_listeners) = queue::new();
         let (posts, listeners) = Default::default();
         let streams = Arc::new(Streams { launcher: launcher.clone(), posts, unrelated, listeners });
         let mut session = Self {
             revision: String::new(),
             activity: Activity::new(),
-            life,
+            exit,
             input,
             unrelated: Arc::new(for_listeners.into()),
             has_lost_stream: Arc::default(),
-            was_told: false.into(),
+            was_reported: false.into(),
             _pump: AbortOnDropHandle::new(tokio::spawn(streams.clone().pump(output))),
             streams,
         };
-        let Some(greeting) = session.send(vec![request], false).await.recv().await else {
-            return Err(session.life.excuse().await);
+        let Some(init_response) = session.send(vec![request], false).await.recv().await else {
+            return Err(session.exit.failure().await);
         };
-        session.revision = greeting.string(&["result", "protocolVersion"]).unwrap_or_default();
+        session.revision = init_response.string(&["result", "protocolVersion"]).unwrap_or_default();
         session.activity = Activity::new();
-        Ok((session, greeting))
+        Ok((session, init_response))
     }
 
     /// A session whose child has died stays until its client has learnt why.
     pub fn is_over(&self) -> bool {
-        self.life.outcome().is_some_and(|outcome| {
-            self.was_told.load(Ordering::Relaxed) || !outcome.is_err_and(|failure| !failure.was_told)
+        self.exit.outcome().is_some_and(|outcome| {
+            self.was_reported.load(Ordering::Relaxed) || !outcome.is_err_and(|failure| !failure.was_reported)
         })
     }
 
     pub fn is_abandoned(&self, idle_timeout: Duration) -> bool {
-        let has_vanished = self.has_lost_stream.load(Ordering::Relaxed) && !self.life.has_ended();
+        let has_vanished = self.has_lost_stream.load(Ordering::Relaxed) && !self.exit.has_ended();
         let limit = if has_vanished { RECONNECT_TIMEOUT.min(idle_timeout) } else { idle_timeout };
         self.is_over() || self.activity.idle_for() >= Some(limit)
     }
@@ -144,8 +144,8 @@ impl Session {
                 && let Some(id) = id
             {
                 lock(&self.streams.posts).retain(|post| post.id != id);
-                stream.push(self.life.excuse().await.reply(&id));
-                self.was_told.store(true, Ordering::Relaxed);
+                stream.push(self.exit.failure().await.reply(&id));
+                self.was_reported.store(true, Ordering::Relaxed);
             }
         }
         receiver
@@ -165,7 +165,7 @@ impl Session {
             return StatusCode::ACCEPTED.into_response();
         }
         if takes_events {
-            return match tokio::time::timeout(QUIET_RESPONSE, messages.recv()).await.ok().flatten() {
+            return match tokio::time::timeout(STREAM_AFTER, messages.recv()).await.ok().flatten() {
                 // In one piece, which saves the client a wake-up.
                 Some(only) if expected == 1 && only.method().is_none() => {
                     let body = format!("event: message\ndata: {}\n\n", only.as_str());
@@ -186,7 +186,7 @@ impl Session {
 
     /// Answers GET. A new stream takes the place of the last, which may be dead without our knowing.
     pub fn listen(&self) -> Response {
-        if self.life.has_ended() {
+        if self.exit.has_ended() {
             return refusal(StatusCode::METHOD_NOT_ALLOWED, "the server has ended; a request is told why");
         }
         self.streams.listeners.send_replace(());

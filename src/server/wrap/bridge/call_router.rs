@@ -11,28 +11,28 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::server::wrap::exchange::{Call, Exchange};
 use crate::server::wrap::message::{INTERNAL_ERROR, Id};
+use crate::server::wrap::multiplexer::{Call, Multiplexer};
 use crate::server::wrap::{Message, queue};
 use crate::sync::lock;
 
 pub(super) const ROOTS: &str = "roots/list";
 /// How long a call keeps the next one waiting.
-pub(super) const TURN: Duration = Duration::from_millis(250);
+pub(super) const TURN_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_HELD: usize = 64;
 const MAX_HELD_BYTES: usize = 64 << 20;
 const MAX_ASKERS: usize = 1024;
 /// Past this many, cancelled calls share the number [`NEVER_ANSWERED`].
-const MAX_SEATS: usize = 16_384;
+const MAX_CALLS: usize = 16_384;
 const NEVER_ANSWERED: u64 = 0;
 const AMBIGUOUS: &str = "several calls asked at once, and none says for which client; call again";
 const LEVELS: &[&str] = &["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"];
 
 /// The subjects that are known to ask questions. All children of a server share it.
 #[derive(Clone, Default)]
-pub(in crate::server::wrap) struct Askers(Arc<Mutex<HashSet<String>>>);
+pub(in crate::server::wrap) struct KnownAskers(Arc<Mutex<HashSet<String>>>);
 
-impl Askers {
+impl KnownAskers {
     fn add(&self, subject: &str) {
         let mut subjects = lock(&self.0);
         if subjects.len() < MAX_ASKERS {
@@ -45,10 +45,10 @@ impl Askers {
     }
 }
 
-pub(super) struct Desk {
-    exchange: Arc<Exchange>,
+pub(super) struct CallRouter {
+    mux: Arc<Multiplexer>,
     /// Present if clients share the child, and can be asked.
-    askers: Option<Askers>,
+    askers: Option<KnownAskers>,
     is_shared: bool,
     /// Whether every call takes turns, and not only those that are known to ask.
     takes_turns: bool,
@@ -58,11 +58,11 @@ pub(super) struct Desk {
 
 #[derive(Default)]
 struct State {
-    seats: BTreeMap<u64, Occupant>,
+    calls: BTreeMap<u64, OpenCall>,
     /// Each question without an owner, and the calls that it could belong to.
     held: Vec<(Message, BTreeSet<u64>)>,
     /// Another child takes the new calls.
-    is_retired: bool,
+    is_retiring: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,7 +74,7 @@ pub(super) enum Status {
     Cancelled,
 }
 
-pub(super) struct Occupant {
+pub(super) struct OpenCall {
     /// The method, and the tool, prompt or resource.
     pub subject: String,
     /// Whether its response may be `input_required`.
@@ -86,11 +86,11 @@ pub(super) struct Occupant {
 
 impl State {
     fn has(&self, status: Status) -> bool {
-        self.seats.values().any(|it| it.status == status)
+        self.calls.values().any(|it| it.status == status)
     }
 
-    fn occupants<'a>(&'a self, numbers: &'a BTreeSet<u64>) -> impl Iterator<Item = &'a Occupant> {
-        numbers.iter().filter_map(|number| self.seats.get(number))
+    fn calls_in<'a>(&'a self, numbers: &'a BTreeSet<u64>) -> impl Iterator<Item = &'a OpenCall> {
+        numbers.iter().filter_map(|number| self.calls.get(number))
     }
 }
 
@@ -102,12 +102,12 @@ fn rank(level: &str) -> Option<usize> {
     LEVELS.iter().position(|it| *it == level)
 }
 
-impl Desk {
+impl CallRouter {
     /// `askers` is given if clients share the child. `answerable` are the questions that they take.
-    pub fn new(exchange: Arc<Exchange>, askers: Option<Askers>, answerable: &[&str]) -> Self {
+    pub fn new(mux: Arc<Multiplexer>, askers: Option<KnownAskers>, answerable: &[&str]) -> Self {
         let is_shared = askers.is_some();
         Self {
-            exchange,
+            mux,
             askers: askers.filter(|_| !answerable.is_empty()),
             is_shared,
             takes_turns: is_shared && answerable.iter().any(|method| *method != ROOTS),
@@ -124,59 +124,59 @@ impl Desk {
         self.askers.as_ref().is_some_and(|askers| askers.contains(subject))
     }
 
-    /// Whether a new call may start here. Many servers never answer a cancelled call, so the first call
-    /// that one of those stands in the way of retires the child.
+    /// Whether a new call may start here. Many servers never answer a cancelled call, so the child is
+    /// retired as soon as such a call could be confused with a new one.
     pub fn admits(&self, subject: &str) -> bool {
         let (mut state, asks) = (lock(&self.state), self.is_known_to_ask(subject));
-        state.is_retired |= asks && state.has(Status::Cancelled);
-        !(state.is_retired || asks && state.has(Status::Parked))
+        state.is_retiring |= asks && state.has(Status::Cancelled);
+        !(state.is_retiring || asks && state.has(Status::Parked))
     }
 
-    /// Whether no client will come back to it.
-    pub fn is_spent(&self) -> bool {
+    /// Whether the child takes no new calls, and has no parked one that a client could resume.
+    pub fn is_retired(&self) -> bool {
         let state = lock(&self.state);
-        state.is_retired && !state.has(Status::Parked)
+        state.is_retiring && !state.has(Status::Parked)
     }
 
-    pub fn seat(&self, call: &Call, occupant: Occupant) {
+    pub fn register(&self, call: &Call, open_call: OpenCall) {
         let mut state = lock(&self.state);
-        state.seats.insert(call.number, occupant);
+        state.calls.insert(call.number, open_call);
         self.assign(&mut state);
     }
 
     pub fn park(&self, call: &Call) {
         let mut state = lock(&self.state);
-        state.seats.entry(call.number).and_modify(|occupant| occupant.status = Status::Parked);
+        state.calls.entry(call.number).and_modify(|open_call| open_call.status = Status::Parked);
         self.assign(&mut state);
     }
 
-    /// The server has answered a call. That clears it of the questions that wait, unless it could well have
-    /// asked one and then given up.
+    /// The server has answered a call. It is ruled out as the owner of the held questions, unless it may have
+    /// asked one and then given up, in which case that question is refused.
     pub fn take_response(&self, response: &Message) {
         let mut state = lock(&self.state);
         let number = response.response_id().and_then(Id::number).filter(|it| *it != NEVER_ANSWERED);
-        let Some((number, ended)) = number.and_then(|it| state.seats.remove_entry(&it)) else { return };
+        let Some((number, ended)) = number.and_then(|it| state.calls.remove_entry(&it)) else { return };
         for (question, mut candidates) in std::mem::take(&mut state.held) {
             let is_suspect = candidates.remove(&number)
                 && (response.raw(&["error"]).is_some()
                     || response.raw(&["result", "isError"]) == Some("true")
                     || self.is_known_to_ask(&ended.subject)
-                    || state.occupants(&candidates).any(|other| other.subject == ended.subject));
+                    || state.calls_in(&candidates).any(|other| other.subject == ended.subject));
             match is_suspect {
-                true => self.refuse_as_ambiguous(&question, state.occupants(&candidates)),
+                true => self.refuse_as_ambiguous(&question, state.calls_in(&candidates)),
                 false => state.held.push((question, candidates)),
             }
         }
         self.assign(&mut state);
     }
 
-    /// `unanswered` are the questions that the call was given in vain.
-    pub fn leave(&self, call: &Call, is_cancelled: bool, unanswered: impl Iterator<Item = Message>) {
+    /// `unanswered` are the questions that were routed to the call, and that its client never answered.
+    pub fn unregister(&self, call: &Call, is_cancelled: bool, unanswered: impl Iterator<Item = Message>) {
         let mut state = lock(&self.state);
-        let left = state.seats.remove(&call.number).filter(|_| is_cancelled && self.askers.is_some());
-        if let Some(occupant) = left {
-            let number = if state.seats.len() < MAX_SEATS { call.number } else { NEVER_ANSWERED };
-            state.seats.insert(number, Occupant { status: Status::Cancelled, ..occupant });
+        let left = state.calls.remove(&call.number).filter(|_| is_cancelled && self.askers.is_some());
+        if let Some(open_call) = left {
+            let number = if state.calls.len() < MAX_CALLS { call.number } else { NEVER_ANSWERED };
+            state.calls.insert(number, OpenCall { status: Status::Cancelled, ..open_call });
         }
         state.held.extend(unanswered.map(|question| (question, BTreeSet::new())));
         self.assign(&mut state);
@@ -188,13 +188,13 @@ impl Desk {
         if state.held.len() >= MAX_HELD || bytes > MAX_HELD_BYTES {
             return self.refuse(&question, "too many requests are waiting for a client");
         }
-        let could_own = |it: &Occupant| it.can_ask || self.is_shared && !is_roots(&question);
-        let seated = || state.seats.iter().filter(|(_, it)| could_own(it));
+        let could_own = |it: &OpenCall| it.can_ask || self.is_shared && !is_roots(&question);
+        let eligible = || state.calls.iter().filter(|(_, it)| could_own(it));
         let candidates = match self.is_shared {
-            true => seated().map(|(number, _)| *number).collect(),
+            true => eligible().map(|(number, _)| *number).collect(),
             // All calls are one client's, so any of them will do.
             false if is_roots(&question) => BTreeSet::new(),
-            false => seated()
+            false => eligible()
                 .max_by_key(|(_, it)| it.status == Status::Running)
                 .map(|it| *it.0)
                 .into_iter()
@@ -214,18 +214,18 @@ impl Desk {
         for (question, candidates) in std::mem::take(&mut state.held) {
             if candidates.len() > 1 {
                 // Calls may all be waiting for the same roots, and one that is not running will not end soon.
-                let running = state.occupants(&candidates).filter(|it| it.status == Status::Running);
+                let running = state.calls_in(&candidates).filter(|it| it.status == Status::Running);
                 match running.count() == candidates.len() && !is_roots(&question) {
                     true => contested.push((question, candidates)),
-                    false => self.refuse_as_ambiguous(&question, state.occupants(&candidates)),
+                    false => self.refuse_as_ambiguous(&question, state.calls_in(&candidates)),
                 }
                 continue;
             }
             // Roots that are asked for between calls are for the child as a whole, and wait for any call.
             let is_unowned = is_roots(&question) && candidates.is_empty();
             let owner = match is_unowned {
-                true => state.seats.values().rev().find(|it| it.can_ask && it.status == Status::Running),
-                false => candidates.first().and_then(|number| state.seats.get(number)),
+                true => state.calls.values().rev().find(|it| it.can_ask && it.status == Status::Running),
+                false => candidates.first().and_then(|number| state.calls.get(number)),
             };
             if let Some((askers, owner)) = self.askers.as_ref().zip(owner)
                 && owner.can_ask
@@ -246,12 +246,12 @@ impl Desk {
             return state.held.append(&mut contested);
         }
         for (question, candidates) in contested {
-            self.refuse_as_ambiguous(&question, state.occupants(&candidates));
+            self.refuse_as_ambiguous(&question, state.calls_in(&candidates));
         }
     }
 
     /// When the calls are made again, they are kept apart.
-    fn refuse_as_ambiguous<'a>(&self, question: &Message, owners: impl Iterator<Item = &'a Occupant>) {
+    fn refuse_as_ambiguous<'a>(&self, question: &Message, owners: impl Iterator<Item = &'a OpenCall>) {
         if let Some(askers) = &self.askers {
             owners.filter(|it| it.can_ask).for_each(|owner| askers.add(&owner.subject));
         }
@@ -261,24 +261,24 @@ impl Desk {
     fn refuse(&self, question: &Message, reason: &str) {
         let reason = format!("tideyard: {reason}");
         if let Some(id) = question.request_id() {
-            self.exchange.reply(Message::error(id, INTERNAL_ERROR, &reason));
+            self.mux.reply(Message::error(id, INTERNAL_ERROR, &reason));
         }
     }
 
     pub fn take_log(&self, message: Message) {
         let (state, level) = (lock(&self.state), message.string(&["params", "level"]));
-        let running = || state.seats.values().filter(|it| it.status == Status::Running);
-        let wants = |it: &&Occupant| {
+        let running = || state.calls.values().filter(|it| it.status == Status::Running);
+        let wants = |it: &&OpenCall| {
             it.log_level
                 .as_deref()
                 .and_then(rank)
                 .is_some_and(|least| level.as_deref().and_then(rank) >= Some(least))
         };
         match running().find(wants) {
-            Some(owner) if !self.is_shared || state.seats.len() == 1 => {
-                self.exchange.notify(&owner.inbox, message)
+            Some(owner) if !self.is_shared || state.calls.len() == 1 => {
+                self.mux.notify(&owner.inbox, message)
             }
-            _ => self.exchange.log_unsent(&message),
+            _ => self.mux.log_unsent(&message),
         }
     }
 }

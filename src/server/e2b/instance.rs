@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -14,29 +14,31 @@ use super::warnings::Warnings;
 use super::{code, commands, metrics};
 use crate::Sandbox;
 use crate::e2b_wire::control::{self, Detail, Lifecycle, NewSandbox};
+use crate::e2b_wire::header;
 use crate::host::random_hex;
 use crate::sandbox::usage::Frozen;
+use crate::server::http::{Token, text};
 use crate::sync::lock;
 
-/// The SDKs turn features on by this number. All of theirs are on from this one.
-const AGENT_VERSION: &str = "0.6.4";
+/// The SDKs enable features by envd's version. This one enables them all.
+const ENVD_VERSION: &str = "0.6.4";
 pub const DEFAULT_TIMEOUT: u32 = 300;
 
-pub struct Hosted {
+pub struct Instance {
     pub sandbox: Sandbox,
     pub access_token: String,
-    pub traffic_token: String,
+    traffic_token: String,
     /// What was asked for, with later changes to the network.
-    pub asked: Mutex<NewSandbox>,
+    pub requested: Mutex<NewSandbox>,
     pub started: Timestamp,
     pub commands: commands::Table,
     pub watchers: super::watch::Table,
     pub contexts: code::Table,
     pub metrics: metrics::History,
     pub warnings: Warnings,
-    /// Where the operator's --lifetime ends it, paused or not.
+    /// When the operator's --lifetime ends it, paused or not.
     latest_end: Option<Timestamp>,
-    is_doomed: AtomicBool,
+    is_ending: AtomicBool,
     schedule: watch::Sender<Schedule>,
     /// Held while it is being paused or resumed.
     frozen: tokio::sync::Mutex<Option<Frozen>>,
@@ -45,7 +47,7 @@ pub struct Hosted {
 #[derive(Clone, Copy)]
 struct Schedule {
     is_paused: bool,
-    /// When it times out, or when it was paused: on the clock of timers, and on that of people.
+    /// When it times out, or when it was paused: in monotonic and in wall-clock time.
     end: (Instant, Timestamp),
     /// For how many seconds it is kept once it is paused.
     retention: Option<u32>,
@@ -65,13 +67,13 @@ impl Schedule {
     }
 }
 
-impl Hosted {
-    pub fn new(sandbox: Sandbox, asked: NewSandbox, timeout: u32) -> crate::Result<Self> {
-        let retention = asked.paused_retention_seconds;
+impl Instance {
+    pub fn new(sandbox: Sandbox, requested: NewSandbox, timeout: u32) -> crate::Result<Self> {
+        let retention = requested.paused_retention_seconds;
         Ok(Self {
             access_token: random_hex(32)?,
             traffic_token: random_hex(32)?,
-            asked: asked.into(),
+            requested: requested.into(),
             started: Timestamp::now(),
             commands: Default::default(),
             watchers: Default::default(),
@@ -84,7 +86,7 @@ impl Hosted {
                 end: after(seconds(timeout)),
                 retention,
             }),
-            is_doomed: false.into(),
+            is_ending: false.into(),
             frozen: Default::default(),
             sandbox,
         })
@@ -92,12 +94,12 @@ impl Hosted {
 
     /// False as soon as it begins to end. Its processes are killed first, and that is not their failure.
     pub fn is_alive(&self) -> bool {
-        self.sandbox.is_running() && !self.sandbox.has_expired() && !self.is_doomed.load(Ordering::Relaxed)
+        self.sandbox.is_running() && !self.sandbox.has_expired() && !self.is_ending.load(Ordering::Relaxed)
     }
 
-    /// Call this before ending it.
-    pub fn doom(&self) {
-        self.is_doomed.store(true, Ordering::Relaxed);
+    /// Call this before ending it, so that `is_alive` is false by the time its processes die.
+    pub fn mark_ending(&self) {
+        self.is_ending.store(true, Ordering::Relaxed);
     }
 
     pub fn is_paused(&self) -> bool {
@@ -108,9 +110,17 @@ impl Hosted {
         if self.is_paused() { "paused" } else { "running" }
     }
 
+    pub fn has_access_token(&self, headers: &HeaderMap) -> bool {
+        Token::new(Some(&self.access_token)).admits(text(headers, header::ACCESS_TOKEN))
+    }
+
+    pub fn has_traffic_token(&self, headers: &HeaderMap) -> bool {
+        Token::new(Some(&self.traffic_token)).admits(text(headers, header::TRAFFIC_TOKEN))
+    }
+
     /// Whether its ports take traffic without a token.
     pub fn is_public(&self) -> bool {
-        lock(&self.asked).network.as_ref().and_then(|it| it.allow_public_traffic) != Some(false)
+        lock(&self.requested).network.as_ref().and_then(|it| it.allow_public_traffic) != Some(false)
     }
 
     pub fn cpu_count(&self) -> u32 {
@@ -125,12 +135,12 @@ impl Hosted {
 
     /// With its tokens, if `domain` is given.
     pub fn summary(&self, domain: Option<&str>) -> control::Sandbox {
-        let template = lock(&self.asked).template_id.clone();
+        let template = lock(&self.requested).template_id.clone();
         control::Sandbox {
             template_id: template.clone(),
             sandbox_id: self.sandbox.id().into(),
             client_id: "tideyard".into(),
-            envd_version: AGENT_VERSION.into(),
+            envd_version: ENVD_VERSION.into(),
             alias: Some(template),
             envd_access_token: domain.map(|_| self.access_token.clone()),
             traffic_access_token: domain.map(|_| self.traffic_token.clone()),
@@ -141,7 +151,8 @@ impl Hosted {
     }
 
     pub fn detail(&self, domain: Option<&str>) -> Detail {
-        let (sandbox, schedule, asked) = (self.summary(domain), *self.schedule.borrow(), lock(&self.asked));
+        let (sandbox, schedule, requested) =
+            (self.summary(domain), *self.schedule.borrow(), lock(&self.requested));
         let shown =
             |time: Timestamp| format!("{:.6}", self.latest_end.map_or(time, |latest| latest.min(time)));
         let kept_until = schedule.retention.and_then(|it| schedule.end.1.checked_add(seconds(it)).ok());
@@ -153,14 +164,14 @@ impl Hosted {
             state: self.state().into(),
             paused_retention_seconds: schedule.retention,
             expires_at: kept_until.or(self.latest_end).filter(|_| schedule.is_paused).map(shown),
-            metadata: asked.metadata.clone(),
-            allow_internet_access: asked.allow_internet_access,
-            network: asked.network.clone(),
+            metadata: requested.metadata.clone(),
+            allow_internet_access: requested.allow_internet_access,
+            network: requested.network.clone(),
             lifecycle: Some(Lifecycle {
-                auto_resume: asked.auto_resume.as_ref().is_some_and(|it| it.enabled),
-                on_timeout: if asked.auto_pause == Some(true) { "pause" } else { "kill" }.into(),
+                auto_resume: requested.auto_resume.as_ref().is_some_and(|it| it.enabled),
+                on_timeout: if requested.auto_pause == Some(true) { "pause" } else { "kill" }.into(),
             }),
-            volume_mounts: asked.volume_mounts.clone().unwrap_or_default(),
+            volume_mounts: requested.volume_mounts.clone().unwrap_or_default(),
         }
     }
 
@@ -216,8 +227,11 @@ impl Hosted {
             return Ok(());
         }
         let (resumes, timeout) = {
-            let asked = lock(&self.asked);
-            (asked.auto_resume.as_ref().is_some_and(|it| it.enabled), asked.timeout.unwrap_or_default())
+            let requested = lock(&self.requested);
+            (
+                requested.auto_resume.as_ref().is_some_and(|it| it.enabled),
+                requested.timeout.unwrap_or_default(),
+            )
         };
         if !resumes {
             return Err(Refusal::gone(self.sandbox.id(), ": it is paused, and connecting resumes it"));
@@ -241,19 +255,19 @@ impl Hosted {
         }
     }
 
-    /// Does what its timeout asks for, and returns when it has ended, for whatever reason.
-    pub async fn live(&self) {
+    /// Records metrics and enforces the timeout. Returns when the sandbox has ended, for whatever reason.
+    pub async fn supervise(&self) {
         tokio::select! {
             () = self.sandbox.ended() => {}
             never = self.metrics.record(self) => never,
-            reason = self.run_out() => {
-                self.doom();
+            reason = self.timed_out() => {
+                self.mark_ending();
                 self.sandbox.end(reason).await;
             }
         }
     }
 
-    async fn run_out(&self) -> &'static str {
+    async fn timed_out(&self) -> &'static str {
         let mut changes = self.schedule.subscribe();
         loop {
             let schedule = *changes.borrow_and_update();
@@ -267,7 +281,7 @@ impl Hosted {
             if schedule.is_paused {
                 return "it was paused for longer than it was to be kept";
             }
-            let pauses = lock(&self.asked).auto_pause == Some(true);
+            let pauses = lock(&self.requested).auto_pause == Some(true);
             if !pauses || self.pause().await.is_err() {
                 return "it reached its timeout";
             }

@@ -8,12 +8,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::desk::{Desk, Occupant, Status, TURN};
+use super::call_router::{CallRouter, OpenCall, Status, TURN_TIMEOUT};
 use super::{Bridge, without_envelope};
 use crate::host::random_hex;
-use crate::server::wrap::exchange::{Call, Caller};
 use crate::server::wrap::handshake::LOG_LEVEL;
 use crate::server::wrap::message::{INTERNAL_ERROR, INVALID_PARAMS, Id};
+use crate::server::wrap::multiplexer::{Call, Caller};
 use crate::server::wrap::{Message, json, queue};
 use crate::sync::lock;
 
@@ -24,9 +24,9 @@ const CAN_ASK: &[&str] = &["tools/call", "prompts/get", "resources/read"];
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const MAX_PARKED: usize = 256;
 
-struct Flight {
+struct PendingCall {
     call: Call,
-    desk: Arc<Desk>,
+    router: Arc<CallRouter>,
     subject: String,
     has_started: bool,
     has_ended: bool,
@@ -36,25 +36,25 @@ struct Flight {
 }
 
 pub(super) struct Parked {
-    flight: Flight,
+    pending: PendingCall,
     since: Instant,
     _expiry: AbortOnDropHandle<()>,
 }
 
-impl Flight {
+impl PendingCall {
     fn add(&mut self, question: Message) {
         self.asked += 1;
         self.questions.push((format!("input-{}", self.asked), question));
     }
 }
 
-impl Drop for Flight {
+impl Drop for PendingCall {
     fn drop(&mut self) {
         let unseen: Vec<_> = std::iter::from_fn(|| self.call.try_next()).collect();
         let has_ended = self.has_ended || unseen.iter().any(|message| message.method().is_none());
         let given = self.questions.drain(..).map(|(_, question)| question);
         let unanswered = given.chain(unseen.into_iter().filter(Message::is_request));
-        self.desk.leave(&self.call, self.has_started && !has_ended, unanswered);
+        self.router.unregister(&self.call, self.has_started && !has_ended, unanswered);
     }
 }
 
@@ -70,7 +70,7 @@ fn continues(request: &Message) -> bool {
 impl Bridge {
     /// Whether this child can serve a request.
     pub(in crate::server::wrap) fn admits(&self, request: &Message) -> bool {
-        self.desk.admits(&subject_of(request))
+        self.router.admits(&subject_of(request))
     }
 
     /// Whether the request continues a call that waits here.
@@ -81,7 +81,7 @@ impl Bridge {
 
     /// Sends the call's notifications to `client`, and returns the response for it. `None` if by its turn the
     /// call must go to another child.
-    pub(super) async fn fly(
+    pub(super) async fn forward(
         &self,
         request: Message,
         caller: &Caller,
@@ -92,39 +92,37 @@ impl Bridge {
         if log_level.is_some() {
             self.enable_logging().await;
         }
-        let mut turn = if can_ask { self.desk.take_turn(&subject).await } else { None };
-        if !continues(&request) && !self.desk.admits(&subject) {
+        let mut turn = if can_ask { self.router.take_turn(&subject).await } else { None };
+        if !continues(&request) && !self.router.admits(&subject) {
             return None;
         }
-        let Some(mut flight) = self.board(&request, &subject) else {
+        let Some(mut pending) = self.begin_or_resume(&request, &subject) else {
             let reason = "this `requestState` is unknown, or has expired; make the call again without it";
             return Some(Message::error(&caller.id, INVALID_PARAMS, reason));
         };
-        let inbox = flight.call.inbox.clone();
-        self.desk
-            .seat(&flight.call, Occupant { subject, can_ask, log_level, status: Status::Running, inbox });
-        flight.questions.retain(|(key, question)| {
+        let inbox = pending.call.inbox.clone();
+        self.router.register(
+            &pending.call,
+            OpenCall { subject, can_ask, log_level, status: Status::Running, inbox },
+        );
+        pending.questions.retain(|(key, question)| {
             let answer = request.raw(&[ANSWERS, &[key]].concat()).filter(|answer| answer.starts_with('{'));
-            question
-                .request_id()
-                .zip(answer)
-                .map(|(id, it)| self.exchange.tell(Message::result(id, it)))
-                .is_none()
+            question.request_id().zip(answer).map(|(id, it)| self.mux.tell(Message::result(id, it))).is_none()
         });
-        let (mut request, mut end_of_turn) = (Some(request), pin!(tokio::time::sleep(TURN)));
-        let gives_way = !self.desk.is_known_to_ask(&flight.subject);
+        let (mut request, mut end_of_turn) = (Some(request), pin!(tokio::time::sleep(TURN_TIMEOUT)));
+        let yields_turn = !self.router.is_known_to_ask(&pending.subject);
         loop {
-            let message = match flight.call.try_next() {
+            let message = match pending.call.try_next() {
                 Some(message) => message,
-                None if !flight.questions.is_empty() => return Some(self.park(flight, &caller.id)),
+                None if !pending.questions.is_empty() => return Some(self.park(pending, &caller.id)),
                 None => {
-                    if let Some(request) = request.take().filter(|_| !flight.has_started) {
-                        flight.has_started = true;
-                        flight.call.start(without_envelope(request)).await;
+                    if let Some(request) = request.take().filter(|_| !pending.has_started) {
+                        pending.has_started = true;
+                        pending.call.start(without_envelope(request)).await;
                     }
                     tokio::select! {
-                        message = flight.call.next() => message,
-                        () = &mut end_of_turn, if gives_way && turn.is_some() => {
+                        message = pending.call.next() => message,
+                        () = &mut end_of_turn, if yields_turn && turn.is_some() => {
                             turn = None;
                             continue;
                         }
@@ -132,27 +130,27 @@ impl Bridge {
                 }
             };
             if message.is_request() {
-                flight.add(message);
+                pending.add(message);
             } else if message.method().is_none() {
-                flight.has_ended = true;
+                pending.has_ended = true;
                 return Some(message.with_id(&caller.id));
             } else if let Some(notification) = caller.address(message) {
                 // A client that does not read must not keep the others from their turns.
                 match turn {
-                    Some(_) => self.exchange.notify(client, notification),
+                    Some(_) => self.mux.notify(client, notification),
                     None => _ = client.send(notification).await,
                 }
             }
         }
     }
 
-    /// A new flight, or the one that the request continues.
-    fn board(&self, request: &Message, subject: &str) -> Option<Flight> {
+    /// A new pending call, or the one that the request continues.
+    fn begin_or_resume(&self, request: &Message, subject: &str) -> Option<PendingCall> {
         if !continues(request) {
-            let (call, desk, subject) = (self.exchange.call(), self.desk.clone(), subject.into());
-            return Some(Flight {
+            let (call, router, subject) = (self.mux.call(), self.router.clone(), subject.into());
+            return Some(PendingCall {
                 call,
-                desk,
+                router,
                 subject,
                 has_started: false,
                 has_ended: false,
@@ -161,22 +159,22 @@ impl Bridge {
             });
         }
         let (state, mut parked) = (request.string(STATE)?, lock(&self.parked));
-        parked.get(&state).filter(|it| it.flight.subject == subject)?;
-        parked.remove(&state).map(|it| it.flight)
+        parked.get(&state).filter(|it| it.pending.subject == subject)?;
+        parked.remove(&state).map(|it| it.pending)
     }
 
-    fn park(&self, flight: Flight, id: &Id) -> Message {
+    fn park(&self, pending: PendingCall, id: &Id) -> Message {
         let state = match random_hex(16) {
             Ok(state) => state,
             Err(error) => return Message::error(id, INTERNAL_ERROR, &error.to_string()),
         };
         let mut result = format!(r#"{{"resultType":"input_required","requestState":"{state}"}}"#);
-        for (key, question) in &flight.questions {
+        for (key, question) in &pending.questions {
             for member in ["method", "params"] {
                 result = json::edit(&result, &["inputRequests", key, member], question.raw(&[member]));
             }
         }
-        self.desk.park(&flight.call);
+        self.router.park(&pending.call);
         let (parked, key) = (Arc::downgrade(&self.parked), state.clone());
         let expiry = tokio::spawn(async move {
             tokio::time::sleep(ANSWER_TIMEOUT).await;
@@ -189,8 +187,10 @@ impl Bridge {
             let oldest = parked.values().map(|it| it.since).min();
             parked.retain(|_, it| Some(it.since) != oldest);
         }
-        parked
-            .insert(state, Parked { flight, since: Instant::now(), _expiry: AbortOnDropHandle::new(expiry) });
+        parked.insert(
+            state,
+            Parked { pending, since: Instant::now(), _expiry: AbortOnDropHandle::new(expiry) },
+        );
         Message::result(id, result)
     }
 }

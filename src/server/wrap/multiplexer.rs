@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 
-use super::child::Life;
+use super::child::ExitWatch;
 use super::handshake::{LISTEN, SUBSCRIPTION_KEY};
 use super::launcher::Launcher;
 use super::message::{CANCELLED, CANCELLED_ID, Id, LOG_MESSAGE, OFFERED_TOKEN, PROGRESS, REPORTED_TOKEN};
@@ -17,9 +17,9 @@ use crate::sync::lock;
 pub(super) const NOTIFIED_SUBSCRIPTION: &[&str] = &["params", "_meta", SUBSCRIPTION_KEY];
 const ENDED_SUBSCRIPTION: &[&str] = &["result", "_meta", SUBSCRIPTION_KEY];
 
-pub(super) struct Exchange {
+pub(super) struct Multiplexer {
     pub launcher: Arc<Launcher>,
-    pub life: Life,
+    pub exit: ExitWatch,
     /// Gone once the child has been told to end.
     input: Mutex<Option<queue::Sender>>,
     /// The requests that the child has not answered, and whether each is a subscription.
@@ -33,15 +33,15 @@ pub(super) struct Call {
     /// For adding to what [`Call::next`] returns.
     pub inbox: queue::Sender,
     events: queue::Receiver,
-    exchange: Arc<Exchange>,
+    mux: Arc<Multiplexer>,
     is_refused: bool,
 }
 
-impl Exchange {
-    pub fn new(launcher: Arc<Launcher>, input: queue::Sender, life: Life) -> Arc<Self> {
+impl Multiplexer {
+    pub fn new(launcher: Arc<Launcher>, input: queue::Sender, exit: ExitWatch) -> Arc<Self> {
         Arc::new(Self {
             launcher,
-            life,
+            exit,
             input: Some(input).into(),
             calls: Mutex::default(),
             last_number: 0.into(),
@@ -50,7 +50,7 @@ impl Exchange {
 
     pub fn call(self: &Arc<Self>) -> Call {
         let (number, (inbox, events)) = (self.last_number.fetch_add(1, Ordering::Relaxed) + 1, queue::new());
-        Call { number, inbox, events, exchange: self.clone(), is_refused: false }
+        Call { number, inbox, events, mux: self.clone(), is_refused: false }
     }
 
     /// Makes a request of our own, and returns the response.
@@ -69,14 +69,14 @@ impl Exchange {
         self.tell(request.with_id(&self.call().number.into()));
     }
 
-    /// Sends something that a client has caused.
+    /// Queues a message that a client has caused, even if the queue is full.
     pub fn tell(&self, message: Message) {
         if let Some(input) = &*lock(&self.input) {
             input.push(message);
         }
     }
 
-    /// Sends something that the server has caused. One that asks without reading goes without.
+    /// Queues a reply to the server. It is dropped if the queue is full, since the server is not reading.
     pub fn reply(&self, message: Message) {
         if let Some(input) = &*lock(&self.input) {
             input.offer(message);
@@ -151,9 +151,8 @@ impl Call {
         if request.raw(OFFERED_TOKEN).is_some() {
             request.set(OFFERED_TOKEN, self.number);
         }
-        lock(&self.exchange.calls)
-            .insert(self.number, (self.inbox.clone(), request.method() == Some(LISTEN)));
-        let input = lock(&self.exchange.input).clone();
+        lock(&self.mux.calls).insert(self.number, (self.inbox.clone(), request.method() == Some(LISTEN)));
+        let input = lock(&self.mux.input).clone();
         self.is_refused = !match input {
             Some(input) => input.send(request).await,
             None => false,
@@ -167,7 +166,7 @@ impl Call {
         {
             return message;
         }
-        self.exchange.life.excuse().await.reply(&self.number.into())
+        self.mux.exit.failure().await.reply(&self.number.into())
     }
 
     pub fn try_next(&mut self) -> Option<Message> {
@@ -177,13 +176,13 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if lock(&self.exchange.calls).remove(&self.number).is_some() {
-            self.exchange.tell(Message::call(CANCELLED, json!({"requestId": self.number})));
+        if lock(&self.mux.calls).remove(&self.number).is_some() {
+            self.mux.tell(Message::call(CANCELLED, json!({"requestId": self.number})));
         }
     }
 }
 
-/// What a client knows its request by.
+/// A client's own id and progress token for its request.
 pub(super) struct Caller {
     pub id: Id,
     token: Option<Id>,
