@@ -233,6 +233,23 @@ def test_last_output_through_a_process_substitution_arrives(host):
     assert host.read("log") == "done\n"
 
 
+@pytest.mark.parametrize("name", ["KILL", "STOP"])
+def test_signal_to_its_reaper_does_not_let_a_command_outlive_the_timeout(host, name):
+    sleeper = Sleeper()
+    # The pauses put the signal after the reaper's report of the start, and before the shell's exit.
+    script = f"setsid {sleeper} & sleep 0.3; kill -{name} $PPID; sleep 0.3"
+    assert host.inside(script, "--timeout", "3").code == 137
+    sleeper.assert_gone(within=2)
+
+
+@pytest.mark.requires("mounts")
+def test_background_writer_is_dead_when_the_run_returns(host):
+    sleeper = Sleeper()
+    script = f"setsid sh -c 'trap \"\" TERM HUP; {sleeper}' & (yes >&2 &); exit 3"
+    assert host.inside(script).code == 3
+    sleeper.assert_gone(within=0)
+
+
 @pytest.mark.needs("unshare")
 @pytest.mark.only_as("user")
 def test_no_zombie_is_left_in_a_container_whose_first_process_collects_none(host):

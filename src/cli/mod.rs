@@ -70,9 +70,8 @@ pub fn main() -> u8 {
     // `run` passes on its command's exit code, so it keeps one of its own for all of its failures.
     let is_run = std::env::args_os().nth(1).is_some_and(|command| command == "run");
 
-    let plain_run = run::Args::without_flags().map(Command::Run);
-    let outcome = match plain_run.map_or_else(|| Cli::try_parse().map(|cli| cli.command), Ok) {
-        Ok(command) => execute(command),
+    let outcome = match Cli::try_parse() {
+        Ok(cli) => execute(cli.command),
         Err(error) if error.use_stderr() => {
             let _ = error.print();
             Ok(if is_run { run::REFUSED } else { BAD_USAGE })

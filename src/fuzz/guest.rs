@@ -1,4 +1,4 @@
-//! What a guest sends: its frames, the link that takes them, and the session that carries them from afar.
+//! What a guest sends: its frames, the link that takes them, and the session that carries them from another machine.
 
 use std::path::PathBuf;
 
@@ -69,7 +69,7 @@ fn command() -> Request {
     Request::Spawn { spawn: Spawn::new(Program::script("true")) }
 }
 
-fn messages() -> [ToHost; 10] {
+fn messages() -> [ToHost; 11] {
     [
         ToHost::Refused { reason: "no".into() },
         ToHost::Started { pid: 2, cwd: "/w".into() },
@@ -81,6 +81,7 @@ fn messages() -> [ToHost; 10] {
         ToHost::Exhausted { shortage: wire::Shortage::Space { path: "/w".into() } },
         ToHost::Finished { outcome: Outcome::Failed { stage: Stage::Execute, errno: 2 } },
         ToHost::Closed,
+        ToHost::Panicked { location: "a.rs:1:2".into(), message: "no".into() },
     ]
 }
 
@@ -103,6 +104,7 @@ fn link(input: &[u8]) {
         let (ours, mut theirs) = tokio::io::duplex(256);
         let (link, control) = Link::start(Box::new(ours), Box::new(tokio::io::sink()));
         let channels = [control, link.open(command()).unwrap(), link.open(command()).unwrap()];
+        theirs.write_all(&wire::GREETING).await.unwrap();
         for piece in pieces {
             let _ = theirs.write_all(piece).await;
         }

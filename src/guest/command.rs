@@ -22,7 +22,6 @@ pub struct Defaults {
     /// For the kernel, which counts our own processes too.
     pub process_limit: u64,
     pub descriptor_limit: u64,
-    pub one_command: bool,
     pub memory_is_limited: bool,
 }
 
@@ -50,12 +49,6 @@ pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
         Some((master, device)) => task.attach_side_terminal(master, device)?,
         None => {}
     }
-    if defaults.one_command {
-        let started = launch(spawn, standard, defaults);
-        sys::set_descriptor_limit(u64::MAX);
-        task.reap_here(started);
-        return Ok(task);
-    }
     let keep = standard.iter().map(AsRawFd::as_raw_fd).collect();
     task.fork(keep, |reporter| reap(spawn, standard, defaults, reporter))?;
     Ok(task)
@@ -72,7 +65,7 @@ fn take_lent(number: i32) -> io::Result<OwnedFd> {
     Ok(lent)
 }
 
-fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, mut reporter: Reporter) {
+fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, reporter: Reporter) {
     sys::block_all_signals();
     let (leader, cwd) = match launch(spawn, standard, defaults) {
         Ok(started) => started,

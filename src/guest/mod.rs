@@ -11,38 +11,57 @@
 #![cfg_attr(tideyard_guest, no_main)]
 #![cfg_attr(not(tideyard_guest), allow(dead_code))]
 
-mod away;
+mod cgroup_limits;
 mod command;
+mod container_cleanup;
 mod files;
 mod limits;
 mod notify;
 mod oom;
+mod panic;
 mod proof;
+mod reachability;
+mod relay;
 mod reserve;
+mod root;
 mod server;
 mod side_terminal;
 mod sockets;
+mod sudo;
+mod supervisor;
 #[allow(unsafe_code)]
 mod sys;
 mod task;
 mod tree;
 pub(crate) mod wire;
+mod workspace_copy;
 
-#[cfg(tideyard_guest)]
-#[unsafe(no_mangle)]
-extern "C" fn main(count: i32, words: *const *const std::ffi::c_char) -> i32 {
-    // SAFETY: the C library calls this with the program's arguments.
-    run(&unsafe { sys::arguments(count, words) })
-}
+use std::ffi::{CStr, OsString};
+use std::io::{self, Write};
 
-/// Whether this is the native back end's build, in which nothing of `away` is reachable.
-const IS_LEAN: bool = cfg!(tideyard_lean);
+use supervisor::is_supervised;
+use wire::supervisor::SUPERVISOR;
+use wire::{AS_USER, ATTACH, CLEAN_UP, ON_STDIO, REACH, SERVE};
 
-/// Whether the guest has no namespaces, and a supervisor above it.
-fn is_supervised() -> bool {
-    !IS_LEAN && away::supervisor::is_above()
-}
+/// What `ps` shows, and the native back end's `argv[0]`.
+const NAME: &CStr = c"tideyard-guest";
 
-fn run(arguments: &[std::ffi::OsString]) -> i32 {
-    if IS_LEAN { server::serve(sys::link()).is_err().into() } else { away::run(arguments) }
+/// Does the job that the arguments name, and returns the exit code.
+fn run(arguments: &[OsString]) -> i32 {
+    let words: Vec<&str> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
+    let outcome = match words[..] {
+        [name, ..] if name.rsplit('/').next() == Some("sudo") => return sudo::main(&arguments[1..]),
+        [name] if name.as_bytes() == NAME.to_bytes() => {
+            sys::take_broker_socket().and_then(|broker| server::serve(sys::link()?, Some(broker)))
+        }
+        [_, ON_STDIO] => cgroup_limits::report().and_then(|()| server::serve(sys::standard_link()?, None)),
+        [_, SUPERVISOR] => supervisor::run(),
+        [_, SERVE, name] => relay::serve(name),
+        [_, ATTACH, name] => relay::attach(name),
+        [_, AS_USER, id, _, ..] => root::run_as(id, &arguments[3], &arguments[4..]),
+        [_, REACH, ref addresses @ ..] => reachability::probe(addresses),
+        [_, CLEAN_UP, engine, container] => container_cleanup::run(engine, container),
+        _ => Err(io::Error::other("this program is for Tideyard to start")),
+    };
+    outcome.inspect_err(|error| _ = writeln!(io::stderr(), "tideyard-guest: {error}")).is_err().into()
 }

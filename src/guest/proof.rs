@@ -8,7 +8,6 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Duration;
 
-use super::away::supervisor;
 use super::command::Defaults;
 use super::task::Task;
 use super::wire::{Claim, Outcome, Stream};
@@ -26,13 +25,12 @@ pub fn check(claims: &[Claim]) -> Result<(), String> {
             Claim::SyscallFilter => (sys::keyring_is_filtered(), "the seccomp filter is not in force"),
             Claim::LoopbackOnly => (only_loopback_has_routes(), "the host's network is visible"),
             Claim::Landlocked { tripwire } => (is_refused(File::open(tripwire)), "Landlock is not in force"),
-            Claim::NoSockets { family } => (
-                is_supervised() && !supervisor::may_make_socket(*family),
-                "the seccomp filter lets sockets be made",
-            ),
+            Claim::NoSockets { family } => {
+                (is_supervised() && !sys::may_make_socket(*family), "the seccomp filter lets sockets be made")
+            }
             // Any user may touch this file, so only the supervisor can refuse.
             Claim::Supervised => (
-                is_supervised() && is_refused(supervisor::touch(Path::new("/dev/null"))),
+                is_supervised() && is_refused(sys::set_times(Path::new("/dev/null"), None)),
                 "the seccomp filter does not refer calls to the supervisor",
             ),
         };
@@ -57,7 +55,7 @@ fn only_loopback_has_routes() -> bool {
 pub fn probe(file: &Path, variables: &[OsString], port: u16, defaults: &Defaults) -> io::Result<Task> {
     let mut task = Task::default();
     let mut output = File::from(task.pipe_output(Stream::Stdout)?);
-    task.fork(vec![output.as_raw_fd()], |mut reporter| {
+    task.fork(vec![output.as_raw_fd()], |reporter| {
         let listener = (Ipv4Addr::LOCALHOST, port).into();
         let tries = [
             (File::options().append(true).open(file).is_ok(), "write a file outside"),

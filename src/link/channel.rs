@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, mpsc};
 
-use super::Link;
 use super::time_limit::TimeLimit;
+use super::{Link, describe_panic};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{Blob, CHUNK, MIN_FRAME_COST, ToGuest, ToHost, WINDOW};
 
@@ -49,15 +49,20 @@ impl Channel {
         self.sender.clone()
     }
 
-    /// The next message, or an error if the sandbox has ended. Safe to cancel.
+    /// The next message, or an error if the sandbox has ended or the request's fork has panicked. Safe to cancel.
     pub async fn next(&mut self) -> Result<ToHost> {
         // Credit goes out in batches, and only once the caller has come back for more.
         if self.consumed >= WINDOW / 4 {
             self.sender.send(&ToGuest::Credit { bytes: std::mem::take(&mut self.consumed) });
         }
         let message = self.events.recv().await.ok_or_else(|| self.sender.link.not_running())?;
-        if let ToHost::Data { bytes, .. } = &message {
-            self.consumed += MIN_FRAME_COST.max(bytes.0.len() as u32);
+        match &message {
+            ToHost::Data { bytes, .. } => self.consumed += MIN_FRAME_COST.max(bytes.0.len() as u32),
+            ToHost::Panicked { location, message } => {
+                let panic = describe_panic(location, message);
+                return Err(ErrorCode::Internal.because(format!("the sandbox's guest {panic}")));
+            }
+            _ => {}
         }
         Ok(message)
     }
@@ -66,13 +71,13 @@ impl Channel {
     /// sent anything nor taken any input.
     pub async fn answer(&mut self) -> Result<ToHost> {
         loop {
-            let (patience, taken) = self.sender.link.progress(self.sender.id);
-            match tokio::time::timeout(patience, self.next()).await {
+            let (timeout, taken) = self.sender.link.progress(self.sender.id);
+            match tokio::time::timeout(timeout, self.next()).await {
                 Ok(message) => return message,
                 Err(_) if self.sender.link.progress(self.sender.id).1 > taken => {}
                 Err(_) => {
                     return Err(ErrorCode::Io
-                        .because(format!("the sandbox did not answer for {} s", patience.as_secs()))
+                        .because(format!("the sandbox did not answer for {} s", timeout.as_secs()))
                         .advise("its file system may be stuck; try again, or start a new sandbox"));
                 }
             }
@@ -91,15 +96,15 @@ impl Sender {
         self.link.send(self.id, message);
     }
 
-    /// Sends input as fast as it is read. With `patience`, gives up once none was read for that long.
-    pub async fn write(&self, bytes: &[u8], patience: Option<Duration>) -> Result<(), WriteError> {
+    /// Sends input as fast as it is read. With a `timeout`, gives up once none was read for that long.
+    pub async fn write(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<(), WriteError> {
         let mut accepted = 0;
         while accepted < bytes.len() {
             let length = (bytes.len() - accepted).min(CHUNK).min(self.credit.available_permits().max(1));
             let permits = self.credit.acquire_many(length as u32);
-            let permits = match patience {
-                Some(patience) => {
-                    tokio::time::timeout(patience, permits).await.or(Err(WriteError::Stalled { accepted }))?
+            let permits = match timeout {
+                Some(timeout) => {
+                    tokio::time::timeout(timeout, permits).await.or(Err(WriteError::Stalled { accepted }))?
                 }
                 None => permits.await,
             };

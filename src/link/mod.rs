@@ -5,6 +5,7 @@
 //! without bound.
 
 mod channel;
+mod greeting;
 mod time_limit;
 
 use std::collections::HashMap;
@@ -21,6 +22,7 @@ use crate::guest::wire::{
 };
 use crate::sync::lock;
 pub(crate) use channel::{Channel, Sender, WriteError};
+pub(crate) use greeting::read_greeting;
 use time_limit::TimeLimit;
 
 /// Flow control keeps the backlog far below this, unless the guest has stopped reading.
@@ -28,7 +30,10 @@ const MAX_BACKLOG: usize = 256 << 20;
 
 /// How long a guest may be silent on a request that has no time limit of its own. Removing a large tree
 /// says nothing until it is done.
-const TIMEOUT: Duration = Duration::from_secs(600);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// How long the stream is still read after a write has failed, since a guest that exits may have said why.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub(crate) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
@@ -52,8 +57,8 @@ struct State {
     unsent: Vec<u8>,
     /// How often the writer has taken `unsent`.
     batches: u64,
-    /// In place of [`TIMEOUT`].
-    patience: Option<Duration>,
+    /// In place of [`SILENCE_TIMEOUT`].
+    silence_timeout: Option<Duration>,
     /// Why the link is down.
     ended: Option<String>,
 }
@@ -98,20 +103,30 @@ impl Link {
     /// Returns the link and its control channel. It lasts until [`Self::end`] or the stream's end.
     pub fn start(reader: Reader, writer: Writer) -> (Self, Channel) {
         let link = Self(Arc::default());
+        link.state().unsent = wire::GREETING.to_vec();
         let control = link.register(&mut link.state(), CONTROL);
         let driver = Driver(link.clone());
         tokio::spawn(async move {
             let Driver(driver) = &driver;
+            let write = async {
+                let result = driver.write_frames(writer).await;
+                if result.is_err() {
+                    tokio::time::sleep(DRAIN_TIMEOUT).await;
+                }
+                result
+            };
             let result = tokio::select! {
                 result = driver.read_frames(reader) => result,
-                result = driver.write_frames(writer) => result,
+                result = write => result,
             };
             driver.end(&match result {
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                     "its guest broke the protocol".into()
                 }
-                // A back end's own words.
-                Err(error) if error.kind() == io::ErrorKind::Other => error.to_string(),
+                // These carry a message for the user, from a back end or from this module.
+                Err(error) if matches!(error.kind(), io::ErrorKind::Other | io::ErrorKind::Unsupported) => {
+                    error.to_string()
+                }
                 _ => "its guest process ended".into(),
             });
         });
@@ -198,12 +213,12 @@ impl Link {
     /// How long to wait for a channel's next message, and how much of its input has been taken.
     fn progress(&self, id: u32) -> (Duration, u64) {
         let state = self.state();
-        (state.patience.unwrap_or(TIMEOUT), state.slots.get(&id).map_or(0, |slot| slot.taken))
+        (state.silence_timeout.unwrap_or(SILENCE_TIMEOUT), state.slots.get(&id).map_or(0, |slot| slot.taken))
     }
 
     #[cfg(test)]
-    pub fn set_patience(&self, patience: Duration) {
-        self.state().patience = Some(patience);
+    pub fn set_silence_timeout(&self, timeout: Duration) {
+        self.state().silence_timeout = Some(timeout);
     }
 
     fn close(&self, id: u32) {
@@ -238,12 +253,16 @@ impl Link {
 
     async fn read_frames(&self, mut reader: Reader) -> io::Result<()> {
         const IDLE_CAPACITY: usize = 1024;
+        read_greeting(&mut reader).await?;
         let mut received = Vec::with_capacity(IDLE_CAPACITY);
         while reader.read_buf(&mut received).await? > 0 {
             let (mut rest, mut bulk) = (&received[..], received.len() >= IDLE_CAPACITY);
             while let Some((id, message)) =
                 wire::take_frame(&mut rest, MAX_GUEST_FRAME).map_err(|_| io::ErrorKind::InvalidData)?
             {
+                if let (CONTROL, ToHost::Panicked { location, message }) = (id, &message) {
+                    return Err(io::Error::other(format!("its guest {}", describe_panic(location, message))));
+                }
                 bulk &= message != ToHost::Closed;
                 self.deliver(id, message).ok_or(io::ErrorKind::InvalidData)?;
             }
@@ -319,6 +338,16 @@ impl Link {
     }
 }
 
+/// Both texts are the guest's, so they are cut short, quoted and escaped.
+fn describe_panic(location: &str, message: &str) -> String {
+    let quote = |text: &str, limit: usize| match text.char_indices().nth(limit) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    };
+    let (location, message) = (quote(location, 200), quote(message, 500));
+    format!("panicked at {location}: {message}; this is a bug in Tideyard, so please report it")
+}
+
 fn not_running(state: &State) -> Error {
     let reason = state.ended.as_deref().unwrap_or("its guest closed a request early");
     ErrorCode::SandboxNotRunning.because(format!("the sandbox is not running: {reason}"))
@@ -331,14 +360,18 @@ mod tests {
 
     /// Plays a guest that answers one request with these messages, and returns how the channel ends.
     async fn ending(messages: Vec<ToHost>) -> String {
+        let mut frames = wire::GREETING.to_vec();
+        messages.iter().for_each(|message| wire::put_frame(1, message, &mut frames));
+        ending_after(&frames).await
+    }
+
+    async fn ending_after(frames: &[u8]) -> String {
         let (ours, mut theirs) = tokio::io::duplex(1 << 20);
         let (reader, writer) = tokio::io::split(ours);
         let (link, _control) = Link::start(Box::new(reader), Box::new(writer));
         let operation = FileOperation::Write { path: "x".into() };
         let _channel = link.open(Request::File { operation }).unwrap();
-        let mut frames = Vec::new();
-        messages.iter().for_each(|message| wire::put_frame(1, message, &mut frames));
-        theirs.write_all(&frames).await.unwrap();
+        theirs.write_all(frames).await.unwrap();
         theirs.shutdown().await.unwrap();
         while link.is_up() {
             tokio::task::yield_now().await;
@@ -351,6 +384,7 @@ mod tests {
         let (ours, mut theirs) = tokio::io::duplex(1024);
         let (reader, writer) = tokio::io::split(ours);
         let (link, control) = Link::start(Box::new(reader), Box::new(writer));
+        theirs.write_all(&wire::GREETING).await.unwrap();
         let mut credit = Vec::new();
         wire::put_frame(CONTROL, &ToHost::Credit { bytes: WINDOW }, &mut credit);
         let (sender, input) = (control.sender(), vec![0; 32 << 20]);
@@ -364,6 +398,30 @@ mod tests {
             written = sender.write(&input, None) => panic!("{written:?}"),
             () = lie => assert!(link.state().unsent.len() < 2 * WINDOW as usize),
         }
+    }
+
+    #[tokio::test]
+    async fn a_guest_of_another_version_is_refused_before_its_frames_are_parsed() {
+        let ours = format!("this Tideyard uses version {};", wire::VERSION);
+        let error = ending_after(b"TYRD\x63\0\0\0\xff\xff\xff\xff").await;
+        assert!(error.contains("version 99 of") && error.contains(&ours), "{error}");
+        let mut ready = Vec::new();
+        wire::put_frame(CONTROL, &ToHost::Ready, &mut ready);
+        let error = ending_after(&ready).await;
+        assert!(error.contains("without a version") && error.contains("--write-guest"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn the_report_of_a_panic_is_bounded_and_escaped() {
+        let (hostile, mut frames) = ("\u{1b}[2J\n\"é".repeat(3000), wire::GREETING.to_vec());
+        wire::put_frame(
+            CONTROL,
+            &ToHost::Panicked { location: hostile.clone(), message: hostile },
+            &mut frames,
+        );
+        let error = ending_after(&frames).await;
+        assert!(error.contains(r#"panicked at "\u{1b}[2J\n\"é"#), "{error}");
+        assert!(error.len() < 2000 && !error.contains(char::is_control), "{error}");
     }
 
     #[tokio::test]

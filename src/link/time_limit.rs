@@ -28,7 +28,7 @@ enum State {
 pub(super) struct TimeLimit(watch::Sender<State>);
 
 impl TimeLimit {
-    /// Returns whether the message was only for this.
+    /// Returns whether the message is about the time limit alone, and so is not for the channel.
     pub fn hear(&self, message: &ToHost) -> bool {
         match message {
             ToHost::TimedOut => self.advance(&[State::Asked], State::TimedOut),
@@ -58,7 +58,7 @@ impl Sender {
         matches!(*self.time_limit.0.borrow(), State::Asked | State::TimedOut)
     }
 
-    /// For a command whose time is up: waits for the guest's word on it.
+    /// For a command whose time is up: waits for the guest to say whether it had ended.
     pub async fn has_ended_in_time(&self) -> bool {
         let mut state = self.time_limit.0.subscribe();
         let answer = async { drop(state.wait_for(|it| matches!(it, State::TimedOut | State::InTime)).await) };

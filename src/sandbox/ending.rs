@@ -30,9 +30,8 @@ impl Sandbox {
 
     /// Like [`Self::close`], for a process that is about to exit. It does not wait for the kernel to take
     /// the namespaces apart, which takes as long as a short command does.
-    pub(crate) async fn leave(&self, command_ended: bool) {
-        let is_quiet = command_ended && !self.0.gateway.carries_traffic();
-        if !(self.0.instance.can_be_left() && (is_quiet || self.end_processes().await)) {
+    pub(crate) async fn leave(&self) {
+        if !(self.0.instance.can_be_left() && self.end_processes().await) {
             return self.close_or_warn().await;
         }
         self.0.link.end(CLOSED);

@@ -85,7 +85,6 @@ impl Sandbox {
                 .collect(),
             max_processes: policy.limits.processes,
             memory_is_limited: policy.limits.memory.is_some(),
-            one_command: place.one_command,
             memory: policy.limits.memory.filter(|_| guest_config.watches_memory),
             resources: reserve::resources(&policy, &layout, capabilities),
             descriptor_limit: crate::host::descriptor_limit(),

@@ -22,7 +22,7 @@ const HANG: Duration = Duration::from_secs(120);
 /// What a guest answers to a message.
 type Script = Arc<dyn Fn(&ToGuest) -> Vec<ToHost> + Send + Sync>;
 
-/// A real place, whose stream leads to a script.
+/// A real launch, whose stream leads to a script.
 struct Liar(Script, Workspace);
 
 #[derive(PartialEq)]
@@ -51,6 +51,8 @@ impl Backend for Liar {
 }
 
 async fn play(script: Script, mut stream: DuplexStream) -> std::io::Result<()> {
+    stream.write_all(&wire::GREETING).await?;
+    stream.read_exact(&mut [0; wire::GREETING.len()]).await?;
     loop {
         let mut frame = vec![0; 4 + stream.read_u32_le().await? as usize];
         let length = frame.len() as u32 - 4;
@@ -71,7 +73,7 @@ async fn launch(script: impl Fn(&ToGuest) -> Vec<ToHost> + Send + Sync + 'static
     let policy = Policy::builder().build().unwrap();
     let sandbox = Sandbox::begin(&Liar(Arc::new(script), Workspace::Mounted), &policy, None).await.unwrap();
     sandbox.proved().await.unwrap();
-    sandbox.0.link.set_patience(Duration::from_millis(100));
+    sandbox.0.link.set_silence_timeout(Duration::from_millis(100));
     sandbox
 }
 
@@ -125,7 +127,7 @@ async fn an_endless_answer_is_cut_off_at_its_limit() {
         more.then(|| data(vec![0; CHUNK])).into_iter().collect()
     })
     .await;
-    sandbox.0.link.set_patience(HANG);
+    sandbox.0.link.set_silence_timeout(HANG);
     assert!(in_time(sandbox.read_part("a".as_ref(), 0, 1 << 20)).await.is_err());
     assert!(in_time(sandbox.list("a".as_ref(), 1, 100)).await.is_err());
     assert!(sent.load(Ordering::Relaxed) < 3 << 20);

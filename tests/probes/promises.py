@@ -210,7 +210,7 @@ def survivors(run):
     marker = f"98.{os.getpid()}"
     script = f"""
         (setsid sleep {marker} &)
-        p=$PPID
+        read -r _ _ _ p _ < /proc/$PPID/stat  # The guest. Killing the reaper would end us.
         for _ in 1 2; do
             read -r _ _ _ above _ < /proc/$p/stat; kill -STOP $p; kill -KILL $p; p=$above
             [ $p != 0 ] || break

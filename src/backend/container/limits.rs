@@ -14,7 +14,7 @@ use super::engine::Engine;
 use crate::backend::Enforcement;
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{self, CgroupLimits, own_processes};
-use crate::link::Reader;
+use crate::link::{Reader, read_greeting};
 use crate::policy::Policy;
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,7 +37,7 @@ pub(super) fn shares_kernel(runtime: &str) -> bool {
     ["runc", "runc.v2", "crun", "youki", "nvidia"].iter().any(|plain| runtime.ends_with(plain))
 }
 
-pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
+pub(super) fn wanted(policy: &Policy) -> HostConfig {
     let limits = &policy.limits;
     // Docker refuses more than there are, which would be no limit anyway.
     let cores = std::thread::available_parallelism().map_or(f64::MAX, |count| count.get() as f64);
@@ -47,9 +47,7 @@ pub(super) fn wanted(policy: &Policy, one_command: bool) -> HostConfig {
         memory,
         memory_swap: memory,
         nano_cpus: limits.cpus.filter(|cpus| *cpus < cores).map(|cpus| (cpus * 1e9) as i64),
-        pids_limit: Some(
-            i64::from(limits.processes) + i64::from(own_processes(one_command, true)) + more_processes,
-        ),
+        pids_limit: Some(i64::from(limits.processes) + i64::from(own_processes(true)) + more_processes),
         ..HostConfig::default()
     }
 }
@@ -72,9 +70,10 @@ pub(super) fn check_runtime(
         .advise("unset CONTAINER_HOST, so that Tideyard can start a service with that runtime"))
 }
 
-/// Takes the guest's first frame, and nothing after it.
+/// Takes the guest's greeting and first frame, and nothing after it.
 pub(super) async fn reported(reader: &mut Reader) -> Result<CgroupLimits> {
     let read = async {
+        read_greeting(reader).await?;
         let mut frame = Vec::new();
         loop {
             match wire::take_frame(&mut &frame[..], MAX_REPORT_BYTES) {
@@ -86,6 +85,9 @@ pub(super) async fn reported(reader: &mut Reader) -> Result<CgroupLimits> {
     };
     let outcome = tokio::time::timeout(REPORT_TIMEOUT, read).await.unwrap_or_else(|late| Err(late.into()));
     outcome.map_err(|cause| {
+        if cause.kind() == io::ErrorKind::Unsupported {
+            return ErrorCode::Unsupported.because(format!("the sandbox did not start: {cause}"));
+        }
         ErrorCode::IsolationUnavailable
             .because(format!("the container's guest did not answer ({cause})"))
             .advise("nothing was run; check the engine's log, and any --guest-binary or --runtime")

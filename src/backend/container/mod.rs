@@ -75,11 +75,11 @@ impl Kind {
         }
     }
 
-    async fn start(self, Launch { policy, spec, id, one_command, .. }: Launch) -> Result<Launched> {
+    async fn start(self, Launch { policy, spec, id, .. }: Launch) -> Result<Launched> {
         let program = Program::for_policy(&policy)?;
         let engine = Engine::connect(self, &policy).await?;
         let device_requests = gpus::requests(&engine, &policy).await?;
-        let resources = HostConfig { device_requests, ..limits::wanted(&policy, one_command) };
+        let resources = HostConfig { device_requests, ..limits::wanted(&policy) };
         // Also after `prepare`: the image may have been removed since, or its tag moved.
         let image = image::obtain(&engine, &policy, &(Arc::new(progress::announce) as Progress)).await?;
         image.check_architecture(&program)?;

@@ -8,17 +8,13 @@ use std::sync::OnceLock;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 
-static LEAN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lean/program"));
-
-pub(super) fn guest() -> io::Result<BorrowedFd<'static>> {
-    static FILE: OnceLock<File> = OnceLock::new();
-    hold(&FILE, LEAN)
-}
+use crate::backend::guest_program::EMBEDDED;
 
 /// One file serves all of a process's sandboxes, so that their guests share its pages. It is sealed,
 /// so none of them can change it for the others.
-pub(super) fn hold(held: &'static OnceLock<File>, program: &[u8]) -> io::Result<BorrowedFd<'static>> {
-    if let Some(file) = held.get() {
+pub(super) fn guest() -> io::Result<BorrowedFd<'static>> {
+    static FILE: OnceLock<File> = OnceLock::new();
+    if let Some(file) = FILE.get() {
         return Ok(file.as_fd());
     }
     let create = |flags| {
@@ -30,11 +26,11 @@ pub(super) fn hold(held: &'static OnceLock<File>, program: &[u8]) -> io::Result<
         other => other?,
     });
     // The child's unmount waits for this core to leave the kernel, which one long write would put off.
-    program.chunks(64 << 10).try_for_each(|piece| file.write_all(piece))?;
+    EMBEDDED.chunks(64 << 10).try_for_each(|piece| file.write_all(piece))?;
     // Unlike the plain write seal, this one cannot fail because the kernel is still busy with a page.
     rustix::fs::fcntl_add_seals(
         &file,
         SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::FUTURE_WRITE,
     )?;
-    Ok(held.get_or_init(|| file).as_fd())
+    Ok(FILE.get_or_init(|| file).as_fd())
 }

@@ -277,20 +277,8 @@ pub(super) fn drop_capability_bounds() -> Result<()> {
     Ok(())
 }
 
-/// The first thing that the `tideyard` command does, since it skips Rust's own start-up.
+/// Keeps glibc to one malloc arena. Call it before any thread starts.
 pub(crate) fn prepare_process() {
-    // A closed standard descriptor would be taken by the next file, which a command might then be lent.
-    for fd in 0..3 {
-        // SAFETY: the path is a C string, and what is opened is never closed. It gets the lowest free number.
-        if unsafe {
-            libc::fcntl(fd, libc::F_GETFD) < 0 && libc::open(c"/dev/null".as_ptr(), libc::O_RDWR) != fd
-        } {
-            std::process::abort();
-        }
-    }
-    // A reader that has left is then an error of the write, and we can still end our sandboxes.
-    // SAFETY: no handler is installed.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     // Otherwise each short-lived thread leaves a heap of its own behind.
     #[cfg(target_env = "gnu")]
     // SAFETY: the arguments are numbers.

@@ -14,7 +14,7 @@ use crate::backend::{BoxFuture, Variables};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::session::{HEARTBEAT_SECONDS, Session, TOKEN_BYTES};
 use crate::guest::wire::{self, CHUNK};
-use crate::link::{Reader, Writer};
+use crate::link::{Reader, Writer, read_greeting};
 use crate::sync::lock;
 
 const HEARTBEAT: Duration = Duration::from_secs(HEARTBEAT_SECONDS);
@@ -22,7 +22,7 @@ const HEARTBEAT: Duration = Duration::from_secs(HEARTBEAT_SECONDS);
 const SILENCE: Duration = Duration::from_secs(HEARTBEAT_SECONDS * 5 / 2);
 /// How long calls may wait for a new one. The guest waits longer.
 const TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_GREETING_BYTES: u32 = 1 << 20;
+const MAX_VARIABLES_BYTES: u32 = 1 << 20;
 
 pub(in crate::backend) trait Attach: Send + Sync + 'static {
     /// Runs the guest with `--attach`, and returns its stdout and stdin. Neither may lose or repeat a
@@ -56,16 +56,16 @@ pub(in crate::backend) async fn connect(provider: impl Attach) -> Result<(Reader
     });
     let mut reader =
         StreamReader::new(futures_util::stream::poll_fn(move |context| pieces.poll_recv(context)));
-    let greeting = async {
+    let first_frame = async {
         let length = reader.read_u32_le().await?;
         let mut frame = length.to_le_bytes().to_vec();
-        (&mut reader).take(length.min(MAX_GREETING_BYTES).into()).read_to_end(&mut frame).await?;
-        let taken = wire::take_frame::<Vec<_>>(&mut &frame[..], MAX_GREETING_BYTES as usize).ok().flatten();
+        (&mut reader).take(length.min(MAX_VARIABLES_BYTES).into()).read_to_end(&mut frame).await?;
+        let taken = wire::take_frame::<Vec<_>>(&mut &frame[..], MAX_VARIABLES_BYTES as usize).ok().flatten();
         taken
             .map(|(_, variables)| variables.into_iter().collect())
             .ok_or_else(|| io::Error::other("its guest broke the protocol"))
     };
-    let variables = greeting.await.map_err(|reason| {
+    let variables = first_frame.await.map_err(|reason| {
         ErrorCode::BackendUnavailable.because(format!("the sandbox did not start: {reason}"))
     })?;
     Ok((Box::new(reader), Box::new(writer), variables))
@@ -114,6 +114,9 @@ impl Stream {
                     if error.kind() == io::ErrorKind::InvalidData {
                         return "its guest broke the protocol".into();
                     }
+                    if error.kind() == io::ErrorKind::Unsupported {
+                        return error.to_string();
+                    }
                     if error.to_string().contains(wire::GUEST_GONE) {
                         return "its guest process ended".into();
                     }
@@ -137,6 +140,7 @@ impl Stream {
     }
 
     async fn read(&self, mut reader: Reader) -> io::Result<std::convert::Infallible> {
+        timeout(SILENCE, read_greeting(&mut reader)).await??;
         loop {
             // Room first: what the session has taken must not be lost when this is cancelled.
             let room = self.incoming.reserve().await.or(Err(io::ErrorKind::BrokenPipe))?;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::{announce_ports, load_policy, misuse, say};
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::{Program, Spawn};
+use crate::guest::wire::{Program, Spawn, ToGuest};
 use crate::policy::{Policy, Settings, units};
 use crate::sandbox::Sandbox;
 use crate::sandbox::process::{BRIEF_GRACE, Event, Exit, Process};
@@ -23,6 +23,9 @@ const TIMED_OUT: u8 = 124;
 pub(super) const REFUSED: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
+
+/// How long what the command leaves behind gets to finish, as the `tee` of `exec > >(tee log)` must.
+const LINGER: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -36,16 +39,6 @@ pub(super) struct Args {
 
     #[command(flatten)]
     settings: Settings,
-}
-
-impl Args {
-    /// For `tideyard run -- CMD`, which leaves nothing to parse. Setting up the parser would take a
-    /// twentieth of a short run.
-    pub fn without_flags() -> Option<Self> {
-        let mut words = std::env::args_os().skip(1);
-        let is_plain = words.next()? == "run" && words.next()? == "--";
-        is_plain.then(|| Self { timeout: None, command: words.collect(), settings: Settings::default() })
-    }
 }
 
 pub(super) async fn run(args: Args) -> Result<u8> {
@@ -86,7 +79,7 @@ async fn run_on(backend: &dyn Backend, policy: &Policy, args: Args, has_started:
     let outcome = run_in(&sandbox, &args, wiring, &mut warnings, has_started).await;
     let expired = sandbox.has_expired();
     // What the command left in the background ends first, so that nothing is planted after the check.
-    sandbox.leave(matches!(outcome, Ok(Ended::Ran { timed_out: false, .. }))).await;
+    sandbox.leave().await;
     let outcome = outcome.and_then(|ended| ended.conclude(&sandbox, &args, &mut warnings));
     warnings.say(sandbox.check_now());
     if expired && !outcome.as_ref().is_ok_and(|code| *code < 128) {
@@ -217,7 +210,31 @@ impl Ended {
     }
 }
 
+/// Returns once the command's whole tree is gone, and all its output has been relayed.
 async fn follow(process: &mut Process, relay: &mut Relay, terminal: &terminal::RawMode) -> Result<Exit> {
+    let Some(exit) = relay_output(process, relay, terminal).await? else { return Ok(Exit::KILLED) };
+    let sender = process.sender();
+    let kill_the_rest = async {
+        tokio::time::sleep(LINGER).await;
+        // After a timeout, the guest kills them when their grace is over.
+        if !sender.has_timed_out() {
+            sender.send(&ToGuest::Stop { grace_ms: 0 });
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        // The exit code stands, even if the sandbox ends meanwhile.
+        _ = relay_output(process, relay, terminal) => Ok(exit),
+        never = kill_the_rest => never,
+    }
+}
+
+/// Until the command exits, or with `None` until its channel closes.
+async fn relay_output(
+    process: &mut Process,
+    relay: &mut Relay,
+    terminal: &terminal::RawMode,
+) -> Result<Option<Exit>> {
     loop {
         match process.next().await? {
             Event::Output(stream, bytes) => match relay.overfull_file(stream, bytes.len()) {
@@ -225,8 +242,8 @@ async fn follow(process: &mut Process, relay: &mut Relay, terminal: &terminal::R
                 None => relay.write(stream, bytes).await,
             },
             Event::WantsKeys => relay.pass_keys(terminal),
-            Event::Exited(exit) => return Ok(exit),
-            Event::Closed => return Ok(Exit::KILLED),
+            Event::Exited(exit) => return Ok(Some(exit)),
+            Event::Closed => return Ok(None),
         }
     }
 }

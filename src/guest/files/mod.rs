@@ -47,7 +47,7 @@ pub fn start(operation: FileOperation, allowance: Allowance) -> io::Result<Task>
     let mut task = Task::default();
     let input = File::from(task.pipe_input()?);
     let output = File::from(task.pipe_output(Stream::Stdout)?);
-    task.fork(vec![input.as_raw_fd(), output.as_raw_fd()], |mut reporter| {
+    task.fork(vec![input.as_raw_fd(), output.as_raw_fd()], |reporter| {
         if operation.written_path().is_some_and(|path| path.iter().any(|name| name == ".git")) {
             // The git broker makes such writes, and for that our arguments must be readable.
             let _ = sys::set_dumpable(true);

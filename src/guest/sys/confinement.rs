@@ -1,6 +1,6 @@
 //! Privileges, seccomp and Landlock.
 
-use std::ffi::{c_int, c_long, c_ulong};
+use std::ffi::{CStr, c_int, c_long, c_ulong};
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -12,13 +12,19 @@ use super::{ENOSYS, EPERM, O_PATH, c, check, control};
 /// The version of the calls that read and set capabilities.
 pub const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 
-/// The proof shows whether it worked.
+/// Sets no-new-privileges. `Claim::NoNewPrivileges` checks that it worked.
 pub fn forgo_privileges() {
     const PR_SET_NO_NEW_PRIVS: c_int = 38;
     let _ = control(PR_SET_NO_NEW_PRIVS, 1, 0);
 }
 
-/// The permitted ones.
+/// Under no-new-privileges, not even uid 0 gets them back by executing a program.
+pub fn drop_capabilities() -> io::Result<()> {
+    // SAFETY: version 3 of this call takes two triples: the effective, permitted and inheritable sets.
+    check(unsafe { c::capset(&mut [CAPABILITY_VERSION_3, 0], &[[0; 3]; 2]) }).map(drop)
+}
+
+/// The permitted set.
 pub fn capabilities() -> io::Result<u64> {
     const SYS_CAPGET: c_long = if cfg!(target_arch = "aarch64") { 90 } else { 125 };
     let (mut header, mut sets) = ([CAPABILITY_VERSION_3, 0], [[u32::MAX; 3]; 2]);
@@ -89,11 +95,12 @@ pub fn landlock_enforce(ruleset: &OwnedFd) -> io::Result<()> {
     check(unsafe { c::syscall(SYS_RESTRICT_SELF, ruleset.as_raw_fd(), 0) } as c_int).map(drop)
 }
 
-/// Keeps commands, which share our uid, from tracing us or opening our descriptors. Forks inherit it.
-pub fn hide() -> io::Result<()> {
+/// Names the process, and keeps commands, which share our uid, from tracing it or opening its descriptors.
+/// Forks inherit both.
+pub fn hide(name: &CStr) -> io::Result<()> {
     const PR_SET_NAME: c_int = 15;
     // SAFETY: the name is a C string that outlives the call.
-    unsafe { c::prctl(PR_SET_NAME, c"tideyard-guest".as_ptr()) };
+    unsafe { c::prctl(PR_SET_NAME, name.as_ptr()) };
     set_dumpable(false)
 }
 

@@ -4,13 +4,14 @@ use std::ffi::{c_int, c_ulong};
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use super::super::wire::LINK_FD;
 use super::{O_CLOEXEC, O_NONBLOCK, c, check};
 
 pub const POLLIN: i16 = 1;
 pub const POLLOUT: i16 = 4;
+pub const POLLRDHUP: i16 = 0x2000;
 
 #[repr(C)]
 pub struct PollFd {
@@ -28,7 +29,7 @@ pub fn link() -> io::Result<[File; 2]> {
     Ok([link.try_clone()?, link.try_clone()?])
 }
 
-/// The same, where they are stdin and stdout. Forks keep those two, so they are moved away.
+/// The same, where they are stdin and stdout. Forks keep those two, so the stream is moved to others.
 pub fn standard_link() -> io::Result<[File; 2]> {
     let link = [io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?];
     let null = null()?;
@@ -64,6 +65,12 @@ pub fn poll(fds: &mut [PollFd], timeout_ms: i32) -> io::Result<()> {
 /// Lets as many connections wait as the kernel allows.
 pub fn deepen_backlog(listener: &TcpListener) -> io::Result<()> {
     check(c::listen(listener.as_raw_fd(), c_int::MAX)).map(drop)
+}
+
+pub fn may_make_socket(family: u8) -> bool {
+    const SOCK_DGRAM: c_int = 2;
+    // SAFETY: the descriptor is new.
+    check(c::socket(family.into(), SOCK_DGRAM, 0)).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).is_ok()
 }
 
 /// Connects without waiting for the other side.

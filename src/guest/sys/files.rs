@@ -162,3 +162,15 @@ pub fn add_watch(watcher: c_int, path: &Path, mask: u32) -> io::Result<i32> {
 pub fn remove_watch(watcher: c_int, watch: i32) {
     c::inotify_rm_watch(watcher, watch);
 }
+
+/// `None` sets both times to now.
+pub fn set_times(path: &Path, times: Option<&[u8; 32]>) -> io::Result<()> {
+    let times = times.map_or(std::ptr::null(), |times| times.as_ptr());
+    // SAFETY: the C string outlives the call, and the times are null or two `timespec`s.
+    check(unsafe { c::utimensat(AT_FDCWD, c_path(path)?.as_ptr(), times, 0) }).map(drop)
+}
+
+pub fn truncate(path: &Path, length: i64) -> io::Result<()> {
+    // SAFETY: the C string outlives the call.
+    check(unsafe { c::truncate(c_path(path)?.as_ptr(), length) }).map(drop)
+}

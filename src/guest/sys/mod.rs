@@ -1,6 +1,6 @@
 //! The system calls that the standard library lacks. Constants are those of x86-64 and arm64.
 
-pub mod c;
+mod c;
 mod confinement;
 mod descriptors;
 mod files;
@@ -9,10 +9,10 @@ mod processes;
 mod signals;
 mod spawn;
 mod terminal;
+mod users;
 
-use std::ffi::{CStr, c_char, c_int, c_ulong};
+use std::ffi::{c_int, c_ulong};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 
 pub use confinement::*;
 pub use descriptors::*;
@@ -22,6 +22,7 @@ pub use processes::*;
 pub use signals::*;
 pub use spawn::*;
 pub use terminal::*;
+pub use users::*;
 
 pub const EPERM: i32 = 1;
 pub const ENOSYS: i32 = 38;
@@ -34,6 +35,7 @@ pub const EBUSY: i32 = 16;
 pub const EXDEV: i32 = 18;
 pub const ENOTDIR: i32 = 20;
 pub const EISDIR: i32 = 21;
+pub const ENOTTY: i32 = 25;
 pub const ENOSPC: i32 = 28;
 pub const ELOOP: i32 = 40;
 pub const EDQUOT: i32 = 122;
@@ -48,13 +50,16 @@ pub fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// # Safety
-///
-/// `words` must point to `count` C strings.
-pub unsafe fn arguments(count: c_int, words: *const *const c_char) -> Vec<std::ffi::OsString> {
-    // SAFETY: the caller vouches for it.
-    let word = |at| unsafe { CStr::from_ptr(*words.add(at)) };
-    (0..count as usize).map(|at| std::ffi::OsStr::from_bytes(word(at).to_bytes()).into()).collect()
+/// The guest's entry point. Rust's own would install signal handlers, which [`Execution`] must not meet, and
+/// take a lock at each thread's start, which a [`fork`] could inherit while it is held.
+#[cfg(tideyard_guest)]
+#[unsafe(no_mangle)]
+extern "C" fn main(count: c_int, words: *const *const std::ffi::c_char) -> c_int {
+    use std::os::unix::ffi::OsStrExt;
+    // SAFETY: the C library passes `count` C strings.
+    let word = |at| unsafe { std::ffi::CStr::from_ptr(*words.add(at)) };
+    let arguments = (0..count as usize).map(|at| std::ffi::OsStr::from_bytes(word(at).to_bytes()).into());
+    super::run(&arguments.collect::<Vec<_>>())
 }
 
 pub fn control(option: c_int, first: c_ulong, second: c_ulong) -> io::Result<c_int> {

@@ -31,10 +31,20 @@ pub fn fork(mut keep: Vec<RawFd>, body: impl FnOnce()) -> io::Result<i32> {
         first = fd.saturating_add(1).max(LINK_FD);
     }
     body();
-    c::_exit(0)
+    exit(0)
 }
 
-pub fn close_from(first: RawFd, end: RawFd) {
+/// Ends the process at once, with all its threads.
+pub fn exit(code: i32) -> ! {
+    c::_exit(code)
+}
+
+/// Closes all but the standard descriptors. Call it before anything is opened.
+pub fn close_inherited() {
+    close_from(3, RawFd::MAX);
+}
+
+fn close_from(first: RawFd, end: RawFd) {
     const SYS_CLOSE_RANGE: c_long = 436;
     // SAFETY: only a fork calls this, which exits without returning to the owners of these descriptors, and
     // a program that has opened none yet.

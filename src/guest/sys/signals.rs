@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::FromRawFd;
 
-use super::{O_CLOEXEC, O_NONBLOCK, c, check};
+use super::{ESRCH, O_CLOEXEC, O_NONBLOCK, c, check};
 
 pub const SIGKILL: i32 = 9;
 pub const SIGTERM: i32 = 15;
@@ -24,6 +24,10 @@ pub fn kill(pid: i32, signal: i32) {
 /// Whether this process may send signals to that one.
 pub fn may_signal(pid: i32) -> bool {
     c::kill(pid, 0) == 0
+}
+
+pub fn exists(pid: i32) -> bool {
+    check(c::kill(pid, 0)).err().and_then(|error| error.raw_os_error()) != Some(ESRCH)
 }
 
 fn block_only(mask: u64) -> SignalSet {
@@ -72,4 +76,14 @@ pub fn take_stop_signal(events: &mut File) -> bool {
         is_stopped |= signal[0] == SIGTERM as u8 && signal[12..16] == [0; 4];
     }
     is_stopped
+}
+
+/// Waits for a signal, while all are blocked. Returns it unless it only says that a child has changed,
+/// or is from the terminal, which has sent it to the child too.
+pub fn next_signal() -> Option<i32> {
+    const SI_KERNEL: i32 = 0x80;
+    let mut info = [0; 32];
+    // SAFETY: the set is as large as a `sigset_t`, and a `siginfo_t` is 128 bytes.
+    let signal = unsafe { c::sigwaitinfo(&[u64::MAX; 16], &mut info) };
+    (signal > 0 && signal != SIGCHLD && info[2] != SI_KERNEL).then_some(signal)
 }

@@ -1,7 +1,7 @@
 //! Executes a program in a new process.
 //!
 //! The standard library would ask for and reset each of 64 signals, or fork for a terminal. The guest has no
-//! handlers to reset, and this is on the way of every command.
+//! handlers to reset, and every command starts here.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};

@@ -4,24 +4,25 @@ use super::codec::{Wire, wire};
 
 /// The descriptor on which the guest finds its stream.
 pub const LINK_FD: i32 = 3;
-/// With this argument, it finds it on stdin and stdout, where it first writes a frame of [`CgroupLimits`].
+/// With this argument, it finds its stream on stdin and stdout, where it first writes the greeting and a frame of
+/// [`CgroupLimits`].
 pub const ON_STDIO: &str = "--stdio";
 /// With this and a name, it outlives the host's connections, each of which is a run with [`ATTACH`].
 pub const SERVE: &str = "--serve";
 pub const ATTACH: &str = "--attach";
-/// What the first prints once the second can be run.
+/// What [`SERVE`] prints once [`ATTACH`] can be run.
 pub const READY_LINE: &[u8] = b"ready\n";
-/// What the second says on stderr if the first has ended.
+/// What [`ATTACH`] says on stderr if [`SERVE`] has ended.
 pub const GUEST_GONE: &str = "the guest has ended";
-/// Runs a program as the user of a number, if there is one and the guest is root.
+/// With this, a uid and a command, it runs the command as that user, if the uid is not empty and it is root.
 pub const AS_USER: &str = "--as";
 /// With this, and addresses that each have a port after them, it prints one of [`reach`] for each.
 pub const REACH: &str = "--reach";
 /// With this, an engine's address and a container's name, it removes that container once its stdin ends.
 pub const CLEAN_UP: &str = "--clean-up";
-/// Where a container has the guest, which under the name `sudo` is that.
+/// The guest's path in a container. Under the name `sudo`, it acts as that program.
 pub const GUEST_PATH: &str = "/.tideyard/guest";
-/// Where it then puts a link of that name.
+/// Where it puts the link named `sudo`.
 pub const SUDO_DIRECTORY: &str = "/usr/local/bin";
 /// The user's uid and gid, and the directories whose files must be theirs even if root made them. NUL ends each.
 pub const OWNED_LIST: &str = "/.tideyard/owned";

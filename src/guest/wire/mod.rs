@@ -1,6 +1,7 @@
 //! What the host and the guest say to each other.
 //!
-//! The stream is a sequence of frames: a 32-bit length, a channel number and one message. Channel 0
+//! Each side starts with the [`GREETING`], which holds the format's version. Then comes
+//! a sequence of frames: a 32-bit length, a channel number and one message. Channel 0
 //! is about the sandbox as a whole. The host opens every other channel, each for one [`Request`], and
 //! the guest ends it with [`ToHost::Closed`]. In each direction a channel may have [`WINDOW`] bytes
 //! of data under way, so a slow reader holds up its own channel only.
@@ -15,6 +16,7 @@ pub mod notify;
 mod reserve;
 pub mod session;
 pub mod supervisor;
+mod version;
 
 use std::ffi::OsString;
 use std::io;
@@ -26,6 +28,7 @@ pub use files::*;
 pub use framing::*;
 pub use invocation::*;
 pub use reserve::*;
+pub use version::*;
 
 /// The channel that belongs to no request.
 pub const CONTROL: u32 = 0;
@@ -57,7 +60,7 @@ wire! {
         8 => CloseOutput { stream: Stream },
         /// Kills whatever serves the channel and discards its output.
         9 => Close,
-        /// Kills every process, and answers `Closed` on the control channel. Connections go on.
+        /// Kills every process, and answers `Closed` on the control channel once all are gone. Connections go on.
         10 => Shutdown,
         /// Like `Signal`, for another process of the command's tree.
         11 => SignalMember { pid: i32, signal: i32, group: bool },
@@ -108,6 +111,8 @@ wire! {
         15 => Exhausted { shortage: Shortage },
         /// The command has ended by itself, and left the host in its reserve.
         16 => RunningLow { shortage: Shortage },
+        /// The fork that served this channel has panicked, or on the control channel the guest itself.
+        17 => Panicked { location: String, message: String },
     }
 }
 
@@ -132,9 +137,6 @@ wire! {
         host_sockets: Option<Vec<PathBuf>>,
         /// Present if the guest starts as root, and commands may become that.
         account: Option<Account>,
-        /// The sandbox is for one command, and every process ends with that. The guest is then its
-        /// reaper, which saves a fork.
-        one_command: bool,
         /// The limit in bytes, if it is for the guest to enforce.
         memory: Option<u64>,
         /// By the guest or by the back end.
@@ -324,6 +326,6 @@ impl FileOperation {
 }
 
 /// The guest, its thread for notifications and a reaper count towards a limit of the kernel's too.
-pub fn own_processes(one_command: bool, has_thread: bool) -> u32 {
-    1 + u32::from(!one_command) + u32::from(has_thread)
+pub fn own_processes(has_thread: bool) -> u32 {
+    2 + u32::from(has_thread)
 }

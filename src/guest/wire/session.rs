@@ -13,7 +13,7 @@ const CAPACITY: usize = 4 << 20;
 const MAX_RECORD: usize = 256 << 10;
 /// Acknowledgements travel with data, unless this much is waiting for one.
 const BATCH: u64 = 512 << 10;
-/// What the host sends first on each connection. The first one that the guest gets is the right one.
+/// What the host sends first on each connection. The guest accepts only the first token that it gets.
 pub const TOKEN_BYTES: usize = 32;
 /// The host sends a record at least this often, and the guest answers it.
 pub const HEARTBEAT_SECONDS: u64 = 10;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::codec::{Blob, Wire, wire};
 
 /// With this argument the program is a supervisor. It finds the guest's stream on stdin and stdout, and
-/// its [`Orders`] in the first frame.
+/// its [`Orders`] in the first frame after a greeting.
 pub const SUPERVISOR: &str = "--supervisor";
 
 wire! {
@@ -25,7 +25,7 @@ wire! {
         cgroups: Vec<PathBuf>,
         /// The seccomp filter of every sandbox.
         filter: Blob,
-        /// A second one, which refers the `calls` to the supervisor.
+        /// A second one, which notifies the supervisor of the `calls`.
         referring_filter: Blob,
         calls: Vec<(u32, Call)>,
     }

@@ -1,19 +1,18 @@
 //! `--isolation landlock`: a sandbox without namespaces, for hosts that forbid them.
 //!
 //! Nothing can be mounted, so every file keeps its path on the host, and a spec becomes Landlock rules.
-//! A supervisor (`guest/away/supervisor/`) applies them, starts the guest, and stays above it.
+//! A supervisor (`guest/supervisor/`) applies them, starts the guest, and stays above it.
 
 mod instance;
 mod promises;
 mod rules;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
 
 use rustix::process::Pid;
 
@@ -21,9 +20,7 @@ use super::failure::SetupError;
 use super::landlock::{self, ABI_WITH_SCOPES, ABI_WITH_SOCKETS, ABI_WITH_TRUNCATION, Rights};
 use super::{Native, cgroup, image, limits, report};
 use crate::backend::seccomp::{self, unshared};
-use crate::backend::{
-    Backend, BoxFuture, Capabilities, GuestConfig, Interception, Launch, Launched, guest_program,
-};
+use crate::backend::{Backend, BoxFuture, Capabilities, GuestConfig, Interception, Launch, Launched};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::supervisor::{Orders, SUPERVISOR};
 use crate::guest::wire::{self, Blob, CONTROL, Claim};
@@ -136,7 +133,7 @@ fn start(Launch { policy, spec, one_command, .. }: Launch, abi: u32) -> Result<(
     let supervised = Supervised::new(spawn_supervisor(theirs.into())?, lifeline, cgroups, abi);
     // The supervisor starts nothing before it has its orders, so all that follows it inherits this.
     bind_to_cores(supervised.pid(), cores)?;
-    let mut frame = Vec::new();
+    let mut frame = wire::GREETING.to_vec();
     wire::put_frame(CONTROL, &orders, &mut frame);
     ours.write_all(&frame).map_err(SetupError::Supervisor)?;
     Ok((supervised, ours))
@@ -170,8 +167,7 @@ fn orders(policy: &Policy, grants: Grants, abi: u32, no_affinity: bool) -> Order
 }
 
 fn spawn_supervisor(link: OwnedFd) -> Result<std::process::Child, SetupError> {
-    static PROGRAM: OnceLock<File> = OnceLock::new();
-    let program = image::hold(&PROGRAM, guest_program::EMBEDDED).map_err(SetupError::GuestImage)?;
+    let program = image::guest().map_err(SetupError::GuestImage)?;
     Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
         .arg0("sandbox-supervisor")
         .arg(SUPERVISOR)

@@ -4,12 +4,12 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
-use super::super::wire::{self, CONTROL, CgroupLimits};
+use super::wire::{self, CONTROL, CgroupLimits};
 
-/// Writes them to stdout, as one frame.
+/// Writes them to stdout, as one frame after the greeting.
 pub fn report() -> io::Result<()> {
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let mut frame = Vec::new();
+    let mut frame = wire::GREETING.to_vec();
     wire::put_frame(CONTROL, &limits(Path::new("/sys/fs/cgroup"), &membership), &mut frame);
     io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
 }
@@ -36,7 +36,7 @@ fn limits(root: &Path, membership: &str) -> CgroupLimits {
     }
 }
 
-/// Ours in the hierarchy that has this v1 controller, or with `""` in that of cgroup v2.
+/// Our cgroup in the hierarchy that has this v1 controller, or with `""` in that of cgroup v2.
 fn cgroup_of<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
     membership.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -44,7 +44,7 @@ fn cgroup_of<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
     })
 }
 
-/// `max` and `-1`, which mean no limit, are none.
+/// `max` and `-1`, which mean no limit, give `None`.
 fn number(cgroup: &Path, file: &str, field: usize) -> Option<u64> {
     fs::read_to_string(cgroup.join(file)).ok()?.split_ascii_whitespace().nth(field)?.parse().ok()
 }

@@ -1,4 +1,4 @@
-//! Answers the system calls that seccomp refers to the supervisor.
+//! Answers the supervisor's seccomp notifications.
 //!
 //! A caller can change its memory and its descriptors while it waits, but not its registers. So a call
 //! is let through only if numbers alone decide it. Any other is made here, on what was checked.
@@ -10,11 +10,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use super::super::super::notify::caller::Caller;
-use super::super::super::tree::{self, Tree};
-use super::super::super::wire::supervisor::Call;
+use super::super::notify::caller::Caller;
+use super::super::sys::{self, Listener, Notification, Verdict, refusal};
+use super::super::tree::{self, Tree};
+use super::super::wire::supervisor::Call;
 use super::files;
-use super::sys::{self, Listener, Notification, Verdict, refusal};
 
 pub struct Responder {
     pub guest: i32,
@@ -27,37 +27,37 @@ pub struct Responder {
 
 impl Responder {
     pub fn serve(&self) {
-        while let Some(referral) = self.listener.next() {
-            match self.calls.iter().find(|(number, _)| *number == referral.call) {
-                Some((_, Call::Openat2)) => _ = self.opener.send((self.listener.clone(), referral)),
-                Some((_, call)) => self.listener.answer(&referral, self.judge(&referral, *call)),
-                None => self.listener.answer(&referral, refusal(sys::ENOSYS)),
+        while let Some(notification) = self.listener.next() {
+            match self.calls.iter().find(|(number, _)| *number == notification.call) {
+                Some((_, Call::Openat2)) => _ = self.opener.send((self.listener.clone(), notification)),
+                Some((_, call)) => self.listener.answer(&notification, self.judge(&notification, *call)),
+                None => self.listener.answer(&notification, refusal(sys::ENOSYS)),
             }
         }
     }
 
-    fn judge(&self, referral: &Notification, call: Call) -> io::Result<Verdict> {
-        let number = |at: u8| referral.argument(at) as i32;
+    fn judge(&self, notification: &Notification, call: Call) -> io::Result<Verdict> {
+        let number = |at: u8| notification.argument(at) as i32;
         match call {
-            Call::Process { at } => self.check_process(referral, number(at)),
+            Call::Process { at } => self.check_process(notification, number(at)),
             Call::Signal if number(0) < 0 => self.check_group(number(0).wrapping_neg()),
-            Call::Signal => self.check_process(referral, number(0)),
+            Call::Signal => self.check_process(notification, number(0)),
             Call::Priority { one_process } if number(0) as u32 == one_process => {
-                self.check_process(referral, number(1))
+                self.check_process(notification, number(1))
             }
             Call::Priority { .. } => refusal(sys::EPERM),
             Call::Openat2 => refusal(sys::ENOSYS),
-            Call::TerminalPeer => open_peer(referral),
+            Call::TerminalPeer => open_peer(notification),
             Call::File { subject, change, at } => {
-                let request = files::Request::read(Caller(referral), subject, change, at)?;
-                self.listener.check_pending(referral)?;
+                let request = files::Request::read(Caller(notification), subject, change, at)?;
+                self.listener.check_pending(notification)?;
                 request.perform(&self.writable).map(|()| Verdict::Done)
             }
         }
     }
 
-    fn check_process(&self, referral: &Notification, pid: i32) -> io::Result<Verdict> {
-        if pid == 0 || pid == referral.thread {
+    fn check_process(&self, notification: &Notification, pid: i32) -> io::Result<Verdict> {
+        if pid == 0 || pid == notification.thread {
             return Ok(Verdict::Proceed);
         }
         match is_below_us(pid) {
@@ -102,15 +102,18 @@ fn is_below_us(pid: i32) -> Option<bool> {
 }
 
 /// A rule for /dev/pts would open all of the user's terminals. One whose master a process holds is its own.
-fn open_peer(referral: &Notification) -> io::Result<Verdict> {
+fn open_peer(notification: &Notification) -> io::Result<Verdict> {
     let number = || {
-        let info =
-            fs::read_to_string(format!("/proc/{}/fdinfo/{}", referral.thread, referral.argument(0) as i32))?;
+        let info = fs::read_to_string(format!(
+            "/proc/{}/fdinfo/{}",
+            notification.thread,
+            notification.argument(0) as i32
+        ))?;
         let number =
             info.lines().find_map(|line| line.strip_prefix("tty-index:")?.trim().parse::<u32>().ok());
         number.ok_or(io::Error::from_raw_os_error(sys::ENOTTY))
     };
-    let (first, flags) = (number()?, referral.argument(2) as i32);
+    let (first, flags) = (number()?, notification.argument(2) as i32);
     let peer = File::options()
         .read(true)
         .write(true)

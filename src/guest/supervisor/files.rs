@@ -7,10 +7,10 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use super::super::super::notify::caller::{Caller, handle, path_of};
-use super::super::super::notify::set_mode;
-use super::super::super::wire::supervisor::{Change, Subject};
-use super::sys::{self, MAX_ATTRIBUTE, refusal};
+use super::super::notify::caller::{Caller, handle, path_of};
+use super::super::notify::set_mode;
+use super::super::sys::{self, MAX_ATTRIBUTE, refusal};
+use super::super::wire::supervisor::{Change, Subject};
 
 pub struct Request {
     file: File,

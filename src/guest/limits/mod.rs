@@ -18,7 +18,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const SURGE: u64 = 8;
 const IN_MEMORY: [&std::ffi::CStr; 2] = [c"/tmp", c"/dev/shm"];
 
-pub struct Supervisor {
+pub struct Limits {
     max_processes: u64,
     /// The kernel's, which counts our own processes too.
     process_limit: u64,
@@ -42,7 +42,7 @@ pub struct Excess {
     pub is_past_process_limit: bool,
 }
 
-impl Supervisor {
+impl Limits {
     pub fn new(max_processes: u32, process_limit: u64, memory: Option<u64>) -> Self {
         Self {
             max_processes: max_processes.into(),

@@ -1,4 +1,4 @@
-//! Keeps the guest's stream whole while the host's connections come and go.
+//! Keeps the guest's stream intact across the host's reconnections.
 //!
 //! `--serve` lives as long as the sandbox, with the guest proper as its child. For each connection the
 //! host runs `--attach` through its provider's exec API, which joins its stdin and stdout to that.
@@ -10,22 +10,22 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use super::super::server;
-use super::super::sys::{self, POLLIN, POLLOUT, PollFd};
-use super::super::wire::session::{ABANDONED_SECONDS, Session, TOKEN_BYTES};
-use super::super::wire::{self, CHUNK, CONTROL, READY_LINE};
+use super::server;
+use super::sys::{self, POLLIN, POLLOUT, PollFd};
+use super::wire::session::{ABANDONED_SECONDS, Session, TOKEN_BYTES};
+use super::wire::{self, CHUNK, CONTROL, READY_LINE};
 
 const ABANDONED: Duration = Duration::from_secs(ABANDONED_SECONDS);
 /// Connections that have not shown the token yet.
-const MAX_STRANGERS: usize = 8;
+const MAX_UNAUTHENTICATED: usize = 8;
 
 /// A descriptor that is written without blocking.
-struct Outlet {
+struct Endpoint {
     file: File,
     unwritten: Vec<u8>,
 }
 
-impl Outlet {
+impl Endpoint {
     fn new(fd: impl Into<OwnedFd>) -> io::Result<Self> {
         let file = File::from(fd.into());
         sys::set_nonblocking(&file).map(|()| Self { file, unwritten: Vec::new() })
@@ -59,10 +59,10 @@ impl Outlet {
 
 struct Relay {
     listener: UnixListener,
-    guest: Outlet,
-    host: Option<Outlet>,
+    guest: Endpoint,
+    host: Option<Endpoint>,
     /// Each with as much of a token as it has sent.
-    strangers: Vec<(Outlet, Vec<u8>)>,
+    unauthenticated: Vec<(Endpoint, Vec<u8>)>,
     token: Option<Vec<u8>>,
     session: Session,
     last_heard: Instant,
@@ -71,7 +71,7 @@ struct Relay {
 }
 
 pub fn serve(name: &str) -> io::Result<()> {
-    sys::hide()?;
+    sys::hide(super::NAME)?;
     let bound = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?);
     let listener = match bound {
         // The host did not hear that its first try had worked.
@@ -82,20 +82,20 @@ pub fn serve(name: &str) -> io::Result<()> {
     io::stdout().write_all(READY_LINE)?;
     drop(sys::standard_link()?);
     let (ours, theirs) = UnixStream::pair()?;
-    let theirs = Outlet::new(theirs)?.file;
+    let theirs = Endpoint::new(theirs)?.file;
     sys::fork(vec![theirs.as_raw_fd()], move || {
-        drop(server::serve(theirs.try_clone().map(|copy| [copy, theirs])))
+        drop(theirs.try_clone().and_then(|copy| server::serve([copy, theirs], None)))
     })?;
 
     let mut session = Session::default();
-    let mut greeting = Vec::new();
-    wire::put_frame(CONTROL, &std::env::vars_os().collect::<Vec<_>>(), &mut greeting);
-    session.push(&greeting);
+    let mut variables = Vec::new();
+    wire::put_frame(CONTROL, &std::env::vars_os().collect::<Vec<_>>(), &mut variables);
+    session.push(&variables);
     let mut relay = Relay {
         listener,
-        guest: Outlet::new(ours)?,
+        guest: Endpoint::new(ours)?,
         host: None,
-        strangers: Vec::new(),
+        unauthenticated: Vec::new(),
         token: None,
         session,
         last_heard: Instant::now(),
@@ -119,7 +119,7 @@ impl Relay {
             self.guest.interest(self.session.has_room()),
         ];
         interests.extend(
-            self.host.iter().chain(self.strangers.iter().map(|(it, _)| it)).map(|it| it.interest(true)),
+            self.host.iter().chain(self.unauthenticated.iter().map(|(it, _)| it)).map(|it| it.interest(true)),
         );
         interests.extend(self.signals.iter().map(|it| PollFd {
             fd: it.as_raw_fd(),
@@ -145,17 +145,17 @@ impl Relay {
     }
 
     fn admit(&mut self, buffer: &mut [u8]) {
-        if let Ok(stranger) = self.listener.accept().and_then(|(stream, _)| Outlet::new(stream)) {
-            self.strangers.truncate(MAX_STRANGERS - 1);
-            self.strangers.insert(0, (stranger, Vec::new()));
+        if let Ok(connection) = self.listener.accept().and_then(|(stream, _)| Endpoint::new(stream)) {
+            self.unauthenticated.truncate(MAX_UNAUTHENTICATED - 1);
+            self.unauthenticated.insert(0, (connection, Vec::new()));
         }
-        for (mut stranger, mut shown) in std::mem::take(&mut self.strangers) {
-            let Some(more) = stranger.read(&mut buffer[..TOKEN_BYTES - shown.len()]) else { continue };
+        for (mut connection, mut shown) in std::mem::take(&mut self.unauthenticated) {
+            let Some(more) = connection.read(&mut buffer[..TOKEN_BYTES - shown.len()]) else { continue };
             shown.extend_from_slice(more);
             if shown.len() < TOKEN_BYTES {
-                self.strangers.push((stranger, shown));
+                self.unauthenticated.push((connection, shown));
             } else if *self.token.get_or_insert_with(|| shown.clone()) == shown {
-                self.host = Some(stranger);
+                self.host = Some(connection);
                 self.session.new_connection();
             }
         }
@@ -185,7 +185,7 @@ impl Relay {
 }
 
 pub fn attach(name: &str) -> io::Result<()> {
-    sys::hide()?;
+    sys::hide(super::NAME)?;
     let (address, started) = (SocketAddr::from_abstract_name(name)?, Instant::now());
     let relay = loop {
         match UnixStream::connect_addr(&address) {
@@ -199,9 +199,11 @@ pub fn attach(name: &str) -> io::Result<()> {
     // containerd closes a program's stdin as soon as its stderr ends.
     let _stderr = io::stderr().as_fd().try_clone_to_owned();
     let [input, output] = sys::standard_link()?;
-    let mut ends = [Outlet::new(input)?, Outlet::new(output)?, Outlet::new(relay)?];
+    let mut ends = [Endpoint::new(input)?, Endpoint::new(output)?, Endpoint::new(relay)?];
+    // The session's records are versioned too, so every connection starts with the greeting.
+    ends[1].unwritten = wire::GREETING.to_vec();
     let (mut buffer, mut last_heard) = (vec![0; CHUNK], Instant::now());
-    let mut turn = |[input, output, relay]: &mut [Outlet; 3]| {
+    let mut turn = |[input, output, relay]: &mut [Endpoint; 3]| {
         let (takes_input, takes_output) = (relay.unwritten.is_empty(), output.unwritten.is_empty());
         sys::poll(
             &mut [input.interest(takes_input), output.interest(false), relay.interest(takes_output)],

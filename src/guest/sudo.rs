@@ -1,81 +1,22 @@
-//! Root inside a container, for `--allow-root`.
+//! The `sudo` of a container with `--allow-root`, which is the guest's program under that name.
 //!
-//! No program there can gain privileges, so a set-uid `sudo` would not work. The guest hands its few
-//! capabilities on to every command, and our `sudo` uses them to change the uid.
+//! It is not set-uid. It changes its uid with the ambient capabilities that [`root`] gives every command.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
-use super::super::sys::{block_all_signals, kill};
-use super::super::wire::{Account, GUEST_PATH, OWNED_LIST, Outcome, SUDO_DIRECTORY};
-use super::sys;
+use super::wire::Outcome;
+use super::{root, sys};
 
 const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/sbin:/sbin";
 
-/// Adds the account and `sudo` to the image, and becomes that user.
-pub fn settle(account: &Account) -> io::Result<()> {
-    fs::create_dir_all("/etc")?;
-    for (path, entry) in &account.entries {
-        let old = fs::read(path).unwrap_or_default();
-        // After root's, and before any other of the same number, since the first one counts.
-        let at = old.iter().position(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-        fs::write(path, [&old[..at], entry.as_bytes(), &old[at..]].concat())?;
-    }
-    let sudo = Path::new(SUDO_DIRECTORY).join("sudo");
-    fs::create_dir_all(SUDO_DIRECTORY)?;
-    let _ = fs::remove_file(&sudo);
-    symlink(GUEST_PATH, sudo)?;
-    // gVisor cannot hand capabilities on, so there commands stay root.
-    if sys::can_hand_on_capabilities() { sys::switch_user(account.uid, account.gid) } else { Ok(()) }
-}
-
-/// For a provider that starts everything as root. It returns only if it fails.
-pub fn run_as(id: &str, program: &OsStr, arguments: &[OsString]) -> io::Result<()> {
-    let mut command = Command::new(program);
-    if !id.is_empty() && sys::own_ids().0 == 0 {
-        let id = id.parse().map_err(io::Error::other)?;
-        // This drops root's other groups too.
-        command.uid(id).gid(id);
-    }
-    Err(command.args(arguments).exec())
-}
-
-/// Gives the user what root has made in their directories, which they could not remove otherwise, and
-/// leaves no program there that would run as root on the host.
-pub fn hand_back() {
-    let changed = |metadata: &fs::Metadata| (metadata.ctime(), metadata.ctime_nsec());
-    let (list, started) =
-        (fs::read(OWNED_LIST).unwrap_or_default(), fs::metadata(OWNED_LIST).ok().map(|it| changed(&it)));
-    let mut roots = list.split(|byte| *byte == 0).filter(|path| !path.is_empty());
-    let mut number = || str::from_utf8(roots.next()?).ok()?.parse().ok();
-    let Some((uid, gid)) = number().zip(number()) else { return };
-    let mut pending: Vec<PathBuf> = roots.map(|path| OsStr::from_bytes(path).into()).collect();
-    while let Some(path) = pending.pop() {
-        let Ok(metadata) = path.symlink_metadata() else { continue };
-        if Some(changed(&metadata)) >= started {
-            // Neither works on what is mounted read-only, which is not ours to change.
-            if metadata.uid() != uid {
-                let _ = lchown(&path, Some(uid), Some(gid));
-            }
-            if metadata.is_file() && metadata.mode() & 0o6000 != 0 {
-                let _ = fs::set_permissions(&path, fs::Permissions::from_mode(metadata.mode() & 0o777));
-            }
-        }
-        if metadata.is_dir() {
-            pending.extend(fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
-        }
-    }
-}
-
 /// Returns the exit code.
-pub fn sudo(arguments: &[OsString]) -> i32 {
+pub fn main(arguments: &[OsString]) -> i32 {
     let outcome = parse(arguments).and_then(|request| run(&request).map_err(|error| error.to_string()));
-    hand_back();
+    root::restore_ownership();
     outcome.unwrap_or_else(|reason| {
         let _ = io::Write::write_all(&mut io::stderr(), format!("sudo: {reason}\n").as_bytes());
         1
@@ -160,12 +101,12 @@ fn run(request: &Request) -> io::Result<i32> {
     }
     let not_run = |error: io::Error| io::Error::other(format!("{}: {}", program.display(), error.kind()));
     let mut child = command.spawn().map_err(not_run)?;
-    block_all_signals();
+    sys::block_all_signals();
     loop {
         match child.try_wait()?.map(Outcome::of) {
             Some(Outcome::Exited { code }) => return Ok(code.into()),
             Some(Outcome::Signaled { signal }) => return Ok(128 + i32::from(signal)),
-            _ => sys::next_signal().into_iter().for_each(|signal| kill(child.id() as i32, signal)),
+            _ => sys::next_signal().into_iter().for_each(|signal| sys::kill(child.id() as i32, signal)),
         }
     }
 }

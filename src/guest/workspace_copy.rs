@@ -7,16 +7,16 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::super::sys;
-use super::super::task::Task;
-use super::super::wire::archive::{self, Node};
-use super::super::wire::listing::{self, MirrorStep, Stamp};
-use super::super::wire::{Blob, CHUNK, Outcome, Stage, Stream, Wire};
+use super::sys;
+use super::task::Task;
+use super::wire::archive::{self, Node};
+use super::wire::listing::{self, MirrorStep, Stamp};
+use super::wire::{Blob, CHUNK, Outcome, Stage, Stream, Wire};
 
 pub fn start(root: PathBuf, step: MirrorStep) -> io::Result<Task> {
     let mut task = Task::default();
     let output = File::from(task.pipe_output(Stream::Stdout)?);
-    task.fork(vec![output.as_raw_fd()], |mut reporter| {
+    task.fork(vec![output.as_raw_fd()], |reporter| {
         let mut output = BufWriter::with_capacity(CHUNK, output);
         let outcome = match step {
             MirrorStep::List { skip, digests } => {

@@ -1,9 +1,9 @@
-//! The system calls for becoming root, and ceasing to be.
+//! User ids, and the capabilities that survive a change of them.
 
 use std::ffi::{c_int, c_ulong};
 use std::io;
 
-use super::super::sys::{CAPABILITY_VERSION_3, SIGCHLD, c, check, control};
+use super::{CAPABILITY_VERSION_3, c, check, control};
 
 pub fn own_ids() -> (u32, u32) {
     (c::getuid(), c::getgid())
@@ -33,14 +33,4 @@ pub fn switch_user(uid: u32, gid: u32) -> io::Result<()> {
     (0..32)
         .filter(|bit| sets[0][1] >> bit & 1 == 1)
         .try_for_each(|bit| control(PR_CAP_AMBIENT, RAISE, bit).map(drop))
-}
-
-/// Waits for a signal, while all are blocked. Returns it unless it only says that a child has changed,
-/// or is from the terminal, which has sent it to the child too.
-pub fn next_signal() -> Option<i32> {
-    const SI_KERNEL: i32 = 0x80;
-    let mut info = [0; 32];
-    // SAFETY: the set is as large as a `sigset_t`, and a `siginfo_t` is 128 bytes.
-    let signal = unsafe { c::sigwaitinfo(&[u64::MAX; 16], &mut info) };
-    (signal > 0 && signal != SIGCHLD && info[2] != SI_KERNEL).then_some(signal)
 }

@@ -1,6 +1,6 @@
 //! Removes a container whose Tideyard was killed before it could start it. This runs on the host.
 //!
-//! Once a container runs, the end of its stdin ends it. Until then nothing else would.
+//! A running container exits when its stdin closes. One that was only created would stay for ever.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -11,7 +11,7 @@ use std::time::Duration;
 const TRIES: u32 = 30;
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// Waits for the end of stdin, which is the end of Tideyard.
+/// Waits until stdin closes, which it does when Tideyard dies.
 pub fn run(engine: &str, container: &str) -> io::Result<()> {
     io::copy(&mut io::stdin(), &mut io::sink())?;
     let request = format!("DELETE /containers/{container}?force=1&v=1 HTTP/1.0\r\nHost: engine\r\n\r\n");

@@ -1,11 +1,11 @@
-//! Tries whether connections leave the sandbox, before anything runs in it.
+//! Probes whether connections can leave the sandbox, before anything runs in it.
 
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use super::super::sys;
-use super::super::wire::reach::{BLOCKED, CONNECTED, NO_ROUTE};
+use super::sys;
+use super::wire::reach::{BLOCKED, CONNECTED, NO_ROUTE};
 
 /// Several, so that a lost packet is not taken for a dropped one.
 const TRIES: u32 = 3;
@@ -13,7 +13,7 @@ const TRIES: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// `words` are addresses, each followed by a port. Prints a line for each.
-pub fn run(words: &[&str]) -> io::Result<()> {
+pub fn probe(words: &[&str]) -> io::Result<()> {
     let address = |pair: &[&str]| Some(SocketAddr::new(pair[0].parse().ok()?, pair.get(1)?.parse().ok()?));
     let mut targets: Vec<_> = words.chunks(2).map(|pair| (address(pair), Vec::new())).collect();
     for _ in 0..if targets.is_empty() { 0 } else { TRIES } {

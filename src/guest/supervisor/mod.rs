@@ -1,58 +1,67 @@
 //! Confines a guest without namespaces, and stays above it.
 //!
 //! The supervisor does what PID 1 and read-only mounts do elsewhere. It adopts every orphan, and kills all
-//! below it when the guest or the host ends. And seccomp refers to it the calls that Landlock does not
-//! govern. Nothing in the sandbox can signal or trace it.
+//! below it when the guest or the host ends. By seccomp notification, it answers the calls that Landlock
+//! does not govern. Nothing in the sandbox can signal or trace it.
 
 mod files;
 mod seccomp_notify;
-#[allow(unsafe_code)]
-mod sys;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use super::super::notify::caller::path_of;
-use super::super::notify::{self, openat2};
-use super::super::oom::OomScore;
-use super::super::server;
-use super::super::tree::{self, Tree};
-use super::super::wire::supervisor::Orders;
-use super::super::wire::{self, CONTROL, MAX_HOST_FRAME, ToHost};
+use super::notify::caller::path_of;
+use super::notify::{self, openat2};
+use super::oom::OomScore;
+use super::tree::{self, Tree};
+use super::wire::supervisor::Orders;
+use super::wire::{self, CONTROL, MAX_HOST_FRAME, ToHost};
+use super::{panic, server, sys};
 use seccomp_notify::Responder;
-pub use sys::{may_make_socket, touch};
 
-static IS_ABOVE: AtomicBool = AtomicBool::new(false);
+static IS_SUPERVISED: AtomicBool = AtomicBool::new(false);
 
 /// Whether this process is a guest that a supervisor started, or a fork of one.
-pub fn is_above() -> bool {
-    IS_ABOVE.load(Ordering::Relaxed)
+pub fn is_supervised() -> bool {
+    IS_SUPERVISED.load(Ordering::Relaxed)
 }
 
 pub fn run() -> io::Result<()> {
     sys::close_inherited();
     sys::new_session();
-    let link = sys::duplicate_input()?;
-    let outcome = ward(&link);
+    let link = Arc::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
+    // For the guest too, so that it comes first whichever of the two has something to say.
+    (&*link).write_all(&wire::GREETING)?;
+    let hook_link = link.clone();
+    panic::report_with(move |report| {
+        // If the guest is in the middle of a frame, the host sees a broken stream instead.
+        let _ = send(&hook_link, report);
+        end_all_below();
+    });
+    let outcome = supervise(&link);
     end_all_below();
     if let Err(reason) = outcome {
-        let mut frame = Vec::new();
-        wire::put_frame(CONTROL, &ToHost::Refused { reason }, &mut frame);
-        (&link).write_all(&frame)?;
-        // Were we gone before the host has read that, its next write would fail first.
-        io::copy(&mut &link, &mut io::sink())?;
+        send(&link, &ToHost::Refused { reason })?;
+        // Had we exited before the host read that, its next write would fail first.
+        io::copy(&mut &*link, &mut io::sink())?;
     }
     Ok(())
 }
 
+fn send(mut link: &File, message: &ToHost) -> io::Result<()> {
+    let mut frame = Vec::new();
+    wire::put_frame(CONTROL, message, &mut frame);
+    link.write_all(&frame)
+}
+
 /// Returns once the guest or the host has ended.
-fn ward(link: &File) -> Result<(), String> {
+fn supervise(link: &File) -> Result<(), String> {
     let orders = read_orders(link).map_err(cannot("read the supervisor's orders"))?;
     if fs::read_link("/proc/self").ok() != Some(std::process::id().to_string().into()) {
         return Err("/proc is missing, or shows another PID namespace".into());
@@ -64,7 +73,8 @@ fn ward(link: &File) -> Result<(), String> {
     let oom_score = OomScore::open();
     sys::forgo_privileges();
     sys::drop_capabilities().map_err(cannot("drop the capabilities"))?;
-    sys::hide_as_supervisor().map_err(cannot("hide the supervisor"))?;
+    // `pkill tideyard` passes over this name, so the supervisor is still there to clean up.
+    sys::hide(c"sandbox-supervisor").map_err(cannot("hide the supervisor"))?;
 
     // The guest's domain lies inside ours. So we may look into its processes and no others, and
     // they cannot look into us.
@@ -112,8 +122,13 @@ fn cannot(what: &str) -> impl Fn(io::Error) -> String {
     move |error| format!("cannot {what}: {error}")
 }
 
-/// Reads one frame and no more, since the rest is the guest's.
+/// Reads the greeting and one frame, and no more, since the rest is the guest's.
 fn read_orders(mut link: &File) -> io::Result<Orders> {
+    let mut greeting = [0; wire::GREETING.len()];
+    link.read_exact(&mut greeting)?;
+    if greeting != wire::GREETING {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
     let mut length = [0; 4];
     link.read_exact(&mut length)?;
     let mut frame = length.to_vec();
@@ -167,10 +182,10 @@ fn start_guest(orders: &Orders) -> Result<(Responder, io::PipeWriter), String> {
             return;
         }
         drop(waiting);
-        IS_ABOVE.store(true, Ordering::Relaxed);
+        IS_SUPERVISED.store(true, Ordering::Relaxed);
         // No process can join a group of another session, so a group is the sandbox's wholly or not at all.
         sys::new_session();
-        let _ = server::serve(sys::standard_link());
+        let _ = sys::standard_link().and_then(|link| server::serve(link, None));
     });
     let (guest, listener) = (guest.map_err(cannot("start the guest"))?, listener.into());
     Ok((
@@ -188,7 +203,7 @@ fn end_all_below() {
     }
 }
 
-/// Lets the supervisor read this process's arguments and descriptors. It keeps commands from tracing us.
+/// Lets the supervisor read this process's arguments and descriptors. Its filter keeps commands from tracing us.
 pub fn reveal() -> io::Result<()> {
     sys::set_dumpable(true)
 }
