@@ -28,3 +28,16 @@ def test_what_a_sandbox_names_there_is_neither_granted_nor_recommended(host, can
     result = host.mcp().run(f"git log; cat {canary.path}")
     assert canary.secret not in result["output"]
     assert "--readable-root" not in warnings_of(result)
+
+
+@pytest.mark.parametrize("removed_by", ["the sandbox", "the host"])
+def test_the_list_cannot_be_brought_in_with_a_new_directory(host, removed_by):
+    make_repository(host, ".")
+    if removed_by == "the host":
+        host.path(".git/objects/info").rmdir()
+    script = "cd .git/objects; rmdir info; mkdir new; echo /lent > new/alternates; mv -T new info"
+    assert host.inside(script).failed
+    assert not host.path(".git/objects/info/alternates").exists()
+    host.inside("git commit -q --allow-empty -m second && git gc -q && git fsck").ok()
+    host.inside(f"rm -rf .git/objects/info/* .git/objects/new; {script}", "--git=write").ok()
+    assert host.read(".git/objects/info/alternates") == "/lent\n"

@@ -105,8 +105,9 @@ impl View {
     pub fn broker(&mut self, directory: &Path) -> Vec<PathBuf> {
         let (objects, info) = (directory.join("objects"), directory.join("objects/info"));
         let is_plain = |path: &Path| path.symlink_metadata().is_ok_and(|it| it.is_dir());
-        let opens_objects =
-            is_plain(&objects) && self.writable_root(&objects) == self.writable_root(directory);
+        let opens_objects = is_plain(&objects)
+            && is_plain(&info)
+            && self.writable_root(&objects) == self.writable_root(directory);
         let is_inside = |path: &&PathBuf| path.starts_with(directory) && *path != directory;
         let guarded = self.guards.iter().filter(|it| *it.1 != Guard::Pin || it.0.is_symlink()).map(|it| it.0);
         let closed = guarded.chain(self.mounts.keys()).filter(is_inside).cloned().collect();
@@ -123,9 +124,7 @@ impl View {
         if opens_objects {
             self.guards.insert(objects, Guard::Writable);
             // It holds the list of alternates.
-            if is_plain(&info) {
-                self.guard(&info, Guard::Brokered);
-            }
+            self.guard(&info, Guard::Brokered);
         }
         closed
     }

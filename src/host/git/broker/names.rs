@@ -75,9 +75,10 @@ pub(crate) fn is_for_worktrees(path: &Path) -> bool {
             && in_repository(&[&stem.to_lowercase()], stem) != Class::Unknown
 }
 
-/// Whether git would pass over a directory that lacks it.
+/// Whether git would pass over a directory that lacks it, or it is `objects/info`: removing that on the host
+/// would detach the mount that keeps the list of alternates read-only.
 pub(super) fn is_essential(name: &Path) -> bool {
-    let essential = ["HEAD", "config", "objects", "refs", "commondir", "gitdir"];
+    let essential = ["HEAD", "config", "objects", "objects/info", "refs", "commondir", "gitdir"];
     essential.iter().any(|it| name.as_os_str().eq_ignore_ascii_case(it))
 }
 

@@ -38,7 +38,7 @@ pub(super) struct Writer {
 struct Target {
     entry: Entry,
     class: Class,
-    /// The repository would be none without it.
+    /// It may not be removed.
     is_essential: bool,
     is_in_modules: bool,
 }
