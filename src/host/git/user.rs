@@ -40,6 +40,7 @@ pub(crate) struct UserConfig {
 pub(crate) struct Hooks {
     /// The value for `core.hooksPath`, with the host's paths.
     pub directory: Option<PathBuf>,
+    /// A directory comes before the files that its links lead to.
     pub shown: Vec<Resolved>,
 }
 
@@ -82,7 +83,7 @@ impl UserConfig {
             directory.real.file_name().is_some_and(|it| it.to_string_lossy().to_lowercase().contains("hook"));
         if is_for_hooks {
             shown.retain(|hook| !hook.real.starts_with(&directory.real));
-            shown.push(directory.clone());
+            shown.insert(0, directory.clone());
         }
         Hooks { directory: Some(directory.real), shown }
     }

@@ -107,9 +107,18 @@ impl Layout {
     pub(super) fn add_git_settings(&mut self, policy: &Policy, found: &Repositories, can: Capabilities) {
         let has_repository = policy.workspace.is_some() && can.mounts_host;
         let hooks = if has_repository { found.user.hooks(&found.untrusted) } else { Default::default() };
-        for hook in hooks.shown.iter().filter(|it| !self.view.shows(&it.real)).collect::<Vec<_>>() {
-            self.view.grant(hook, Access::Read);
+        for hook in &hooks.shown {
+            if !self.view.shows(&hook.real) {
+                self.view.grant(hook, Access::Read);
+            }
             self.links.extend(hook.links.iter().cloned());
+            // An image has none of the host's links, and git would pass over the hook without a word.
+            let lost = hook.links.iter().find(|it| !self.view.shows_system && !self.view.shows(&it.path));
+            if let Some(link) = lost.filter(|it| it.path.is_file()) {
+                let source =
+                    Source::Host { path: hook.real.clone(), is_directory: false, access: Access::Read };
+                self.view.mount(&link.path, source);
+            }
         }
         let directory = hooks.directory.map(|path| self.inside(&path));
         let is_partial = matches!(self.repository, Repository::Worktree { .. });
@@ -135,7 +144,8 @@ impl Layout {
                     path.starts_with(top.join(".git")) || (git::looks_bare(top) && path.starts_with(top))
                 })
             };
-            let own = survey.standard.iter().filter(|it| !is_in_root(it)).chain(&survey.named);
+            let own =
+                survey.configs.union(&survey.standard).filter(|it| !is_in_root(it)).chain(&survey.named);
             self.git_paths = own.filter(|_| policy.workspace.is_some()).flat_map(spellings).collect();
         }
         // Without mounts, all of this is only watched.
