@@ -1,8 +1,19 @@
 # shellcheck shell=bash disable=SC2154
 # The throw-away namespaces of scripts/engine and scripts/cluster. Each sets `dir`, and sources this.
 
+NAMESPACES=(/proc/self/ns/{mnt,net,pid,uts})
+
 cgroup_mounts() {
     findmnt --raw --noheadings --types cgroup,cgroup2 --output TARGET,FSTYPE,FS-OPTIONS
+}
+
+# Refuses unless these are the namespaces that `supervise` made for `dir`. Anywhere else, the steps that
+# follow it would mount over the machine's /run, or use the machine's own containerd.
+require_own_namespaces() {
+    if [[ ! -f $dir/namespaces || $(< "$dir/namespaces") != "$(readlink "${NAMESPACES[@]}")" ]]; then
+        echo "${0##*/}: this step runs only in the rig's own namespaces; give no argument after DIR" >&2
+        exit 2
+    fi
 }
 
 # `supervise ARG...` runs the script again in the namespaces, with those and `join`, and clears up after it.
@@ -16,8 +27,9 @@ supervise() {
     trap 'find "${parents[@]}" -depth -type d -exec rmdir {} +' EXIT
     trap : HUP INT TERM
     mkdir "${parents[@]}"
-    env -i HOME="$dir/home" CGROUP="$CGROUP" \
-        unshare --mount --net --pid --uts --fork --kill-child bash "$0" "$@" join
+    [[ -d $dir ]] || mkdir --mode=755 "$dir"
+    env -i HOME="$dir/home" CGROUP="$CGROUP" unshare --mount --net --pid --uts --fork --kill-child \
+        bash -c "readlink ${NAMESPACES[*]}"' > "$0" && exec "$@"' "$dir/namespaces" bash "$0" "$@" join
 }
 
 # `join_cgroup ARG...` goes on with those and `serve`. Podman has no setting for a cgroup parent, so the

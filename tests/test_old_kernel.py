@@ -45,7 +45,9 @@ def test_every_way_out_is_closed_and_everyday_work_goes_on(outcome, level, who):
 
 def test_git_is_guarded(outcome):
     result = outcome("git")
-    assert (result["code"], result["files"]) == (0, ["HEAD", "config", "hooks", "index"]), result
+    assert (result["code"], result["config"]) == (0, ""), result
+    assert result["files"] == ["HEAD", "config", "hooks", "index", "objects", "refs"]
+    assert ".git/hooks/x was refused" in result["err"]
 
 
 @levels

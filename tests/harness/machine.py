@@ -84,7 +84,8 @@ def boot(directory, binary, script, timeout):
         *("-accel", "tcg", "-M", "microvm,rtc=on", "-m", "768", "-nodefaults", "-no-reboot"),
         *("-display", "none", "-nic", "none", "-serial", "stdio"),
         *("-kernel", UNPACKED / "vmlinuz", "-initrd", directory / "initrd", "-append"),
-        f"console=ttyS0 loglevel=1 reboot=t panic=-1 mitigations=off tsc_early_khz={kilohertz}",
+        f"console=ttyS0 loglevel=1 reboot=t panic=-1 mitigations=off tsc_early_khz={kilohertz}"
+        " tideyard.throwaway",
     ]
     libraries = [UNPACKED / "qemu" / it / "x86_64-linux-gnu" for it in ("usr/lib", "lib")]
     env = {

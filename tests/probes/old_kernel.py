@@ -135,17 +135,20 @@ def managed_cgroup():
 
 def git_guards():
     place = Place(USER)
-    place.run("sh", "-c", "mkdir -p .git/hooks && touch .git/HEAD .git/config")
-    tries = "touch .git/hooks/x || echo >> .git/config || mv .git moved || touch .git/index"
+    layout = "mkdir -p .git/hooks .git/objects .git/refs; echo ref: refs/heads/x > .git/HEAD"
+    place.run("sh", "-c", f"{layout}; touch .git/config")
+    tries = "touch .git/hooks/x || echo x >> .git/config || mv .git moved || touch .git/index"
     return place.run("tideyard", "run", "--", "sh", "-c", tries) | {
-        "files": sorted(glob.glob("**", root_dir=f"{place.workspace}/.git", recursive=True))
+        "files": sorted(glob.glob("**", root_dir=f"{place.workspace}/.git", recursive=True)),
+        "config": read(f"{place.workspace}/.git/config"),
     }
 
 
 def runaway(command):
     """With no flag. The workspace has a small disk of its own, as `/` is in memory here."""
     place = Place(USER)
-    options = f"size=96m,uid={USER},gid={USER},mode=755"
+    # The reserve of a much smaller one would not outlast the stalls of an emulator on a busy host.
+    options = f"size=384m,uid={USER},gid={USER},mode=755"
     subprocess.run(["mount", "-t", "tmpfs", "-o", options, "disk", place.workspace], check=True)
     outside = place.start("sh", "-c", "read line; head -c 1m /dev/zero > own && wc -c < own")
     kills = kernel_kills()
@@ -186,6 +189,8 @@ STEPS = {
     "landlock limits": lambda: limits(Place(USER, cgroup="delegated"), "landlock"),
 }
 
+if "tideyard.throwaway" not in read("/proc/cmdline").split():
+    sys.exit("this overwrites /etc/shadow, so it runs only in the machine of harness/machine.py")
 os.umask(0o022)
 write(f"{CGROUPS}/cgroup.subtree_control", "+memory +cpu")
 write("/etc/shadow", "root's alone")
