@@ -31,9 +31,11 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     """A shell starts background jobs with some signals ignored, which every child would inherit."""
+    # With Python's own handler, an interrupted run still prints its report.
+    defaults = {signal.SIGINT: signal.default_int_handler}
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, defaults.get(number, signal.SIG_DFL))
 
 
 def applies(test, backend):
@@ -44,7 +46,7 @@ def applies(test, backend):
         return False
     if only := test.get_closest_marker("only_on"):
         return backend.id in only.args
-    only = test.get_closest_marker("only_as")
+    only = not test.get_closest_marker("as_root_too") and test.get_closest_marker("only_as")
     right_user = not only or backend.user_name in only.args
     if backend.name == "native":
         return right_user
@@ -59,22 +61,29 @@ def pytest_generate_tests(metafunc):
 
 def is_in_sample(test, backend):
     """Whether a test that applies to this back end runs there without `--backend`."""
-    if backend.is_second_engine and test.get_closest_marker("any_engine"):
+    if backend.id == "root":
+        return bool(test.get_closest_marker("as_root_too")) or not applies(test, BACKENDS["user"])
+    if backend.name == "native":
+        return True
+    rigs = [it for it in BACKENDS.values() if it.name != "native" and applies(test, it)]
+    if test.get_closest_marker("any_engine"):
+        rigs = [it for it in rigs if not it.is_second_engine] or rigs
+    if backend not in rigs:
         return False
+    # The same number on every back end.
+    turn = zlib.crc32(test.name.replace(f"[{backend.id}", "[").encode())
     portable = test.get_closest_marker("portable")
-    if (
-        not portable
-        or not portable.kwargs.get("sampled", True)
-        or test.get_closest_marker("only_on")
-    ):
+    options = portable.kwargs if portable else {}
+    if not options.get("sampled", True):
         return True
-    if any("container" in marker.args for marker in test.iter_markers("requires")):
-        return True
+    if options.get("in_turn") or test.get_closest_marker("only_on") or not is_native_too(test):
+        return backend is rigs[turn % len(rigs)]
     # Neighbours in `BACKENDS` get different tests.
-    turn = zlib.crc32(test.name.replace(backend.id, "", 1).encode()) + list(BACKENDS).index(
-        backend.id
-    )
-    return turn % backend.runs_one_in == 0
+    return (turn + list(BACKENDS).index(backend.id)) % backend.runs_one_in == 0
+
+
+def is_native_too(test):
+    return any(applies(test, BACKENDS[id]) for id in ("user", "root"))
 
 
 def backend_of(item):

@@ -22,6 +22,7 @@ def events(log, kind):
 
 
 @pytest.mark.portable
+@pytest.mark.as_root_too
 def test_runs_are_appended_to_a_private_file(host, log):
     for word in ("first", "second"):
         assert host.inside(["echo", word], "--audit-log", log).ok() == word
@@ -110,6 +111,7 @@ def test_command_cannot_forge_a_line_or_carry_escape_sequences(host, log):
     ],
 )
 @pytest.mark.requires("mounts")
+@pytest.mark.as_root_too
 def test_log_in_the_workspace_cannot_be_changed_from_inside(host, change):
     log = host.mkdir("logs") / "audit.jsonl"
     assert host.inside(change, "--audit-log", log).failed
@@ -117,6 +119,7 @@ def test_log_in_the_workspace_cannot_be_changed_from_inside(host, change):
     host.inside(change).ok()
 
 
+@pytest.mark.as_root_too
 def test_link_planted_at_the_logs_path_is_not_written_through(host, canary):
     host.inside(["ln", "-s", canary.path, "audit.jsonl"]).ok()
     host.tideyard("run", "--audit-log", "audit.jsonl", "--", "true")

@@ -42,6 +42,7 @@ def test_restore_gives_back_the_identical_tree_after_any_operations(host, seed):
 
 
 @pytest.mark.portable(sampled=False)
+@pytest.mark.any_engine
 def test_wrecking_the_project_is_undone(host):
     make_repository(host, ".")
     host.write("untracked.txt", "mine")

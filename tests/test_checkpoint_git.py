@@ -45,6 +45,7 @@ def submodule(host):
 
 
 @pytest.mark.portable(sampled=False)
+@pytest.mark.any_engine
 @pytest.mark.requires("mounts")
 @pytest.mark.parametrize("make", [linked, submodule])
 def test_objects_and_refs_that_a_sandbox_deleted_come_back(host, make):

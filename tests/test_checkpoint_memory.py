@@ -34,6 +34,7 @@ def assert_oldest_give_way(server):
 
 
 @pytest.mark.portable(sampled=False)
+@pytest.mark.any_engine
 @pytest.mark.requires("mounts")
 def test_at_the_memory_limit(host):
     assert_oldest_give_way(host.mcp("--memory=320m"))

@@ -20,6 +20,7 @@ def interpreters(server):
 
 
 @pytest.mark.portable(sampled=False)
+@pytest.mark.any_engine
 def test_files_and_variables_come_back_and_forks_are_independent(host):
     make_repository(host, ".")
     host.write(".gitignore", "build/\n.env\n")
@@ -68,6 +69,7 @@ def test_files_and_variables_come_back_and_forks_are_independent(host):
 
 
 @pytest.mark.portable(sampled=False)
+@pytest.mark.any_engine
 def test_a_launched_sandbox_has_checkpoints_of_its_own(host):
     server = host.mcp()
     sandbox = Launched(server)

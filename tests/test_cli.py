@@ -222,7 +222,7 @@ def test_the_dashes_may_be_left_out_where_nothing_is_in_doubt(host, words):
 def test_a_flag_that_could_have_no_effect_is_refused(host, command, flags):
     for flag in flags.split():
         result = host.tideyard(*command.format(flag).split())
-        assert result.code in (2, 125)
+        assert result.code == (125 if command.startswith("run") else 2)
         assert flag.split("=")[0] in result.err
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from harness.client import warnings_of
+from harness.host import TIDEYARD_FAILED
 from harness.observe import wait_until
 from harness.repos import quarantined
 
@@ -11,9 +12,13 @@ FILES = [".mcp.json", ".vscode/tasks.json", ".claude/settings.local.json"]
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.as_root_too
 def test_one_that_exists_stays_as_it_is(host, name):
     host.write(name, "{}")
-    result = host.inside(f"echo planted > {name}; echo planted > new; mv new {name}; true")
+    script = f"echo planted > {name}; echo planted > new; mv new {name}; true"
+    result = host.outside(host.run_argv(script))
+    # A copy takes the change, which is then lost.
+    assert result.code == (0 if "mounts" in host.backend.traits else TIDEYARD_FAILED)
     assert host.read(name) == "{}"
     assert name in result.err
 
@@ -28,6 +33,7 @@ def test_the_refusal_names_the_flag_that_opens_it(host):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.as_root_too
 def test_a_new_one_does_not_stay_and_its_neighbours_do(host, name):
     neighbour = f"$(dirname {name})/rules.md"
     result = host.inside(

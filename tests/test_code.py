@@ -101,7 +101,9 @@ def test_errors_of_every_kind_are_results_and_the_context_goes_on(server):
         assert error["name"] == name
         assert quoted in error["traceback"]
         assert "tideyard" not in error["traceback"]
-    assert cell(server, "'\0'")["error"]["name"] in ("SyntaxError", "ValueError")
+    # Which error a NUL is depends on Python's release.
+    pythons_own = "try: compile('\\0', '', 'exec')\nexcept Exception as e: print(type(e).__name__)"
+    assert cell(server, "'\0'")["error"]["name"] == cell(server, pythons_own)["stdout"].strip()
     assert value(server, "import sys; sys.exit()") is None
     assert value(server, "x") == "1"
 

@@ -6,7 +6,6 @@ import shlex
 
 import pytest
 
-from harness.client import REFUSALS
 from harness.sandboxes import Launched
 
 once = pytest.mark.only_as("user")
@@ -252,7 +251,7 @@ class TestErrors:
         configure(host, "[templates.frontend]")
         assert "frontend" in refusal(host, "--template", "frontnd")
         error = host.mcp().error("launch_sandbox", template="frontnd")
-        assert error.code in ("invalid_argument", "not_found")
+        assert error.code == "invalid_argument"
         assert "frontend" in error.message
 
 
@@ -285,6 +284,7 @@ class TestTrust:
         assert host.inside(read, "--config", file).ok() == canary.secret
 
     @pytest.mark.parametrize("place", ["workspace", "writable-root"])
+    @pytest.mark.as_root_too
     def test_file_in_use_cannot_be_changed_from_inside(self, host, place):
         if place == "workspace":
             file = host.write("settings/tideyard.toml", "# mine\n")
@@ -376,4 +376,4 @@ class TestCallersTemplate:
         assert server.output("cat secret.txt") == canary.secret
         for sandbox in (Launched(server), Launched(server, template="project")):
             assert sandbox.output("pwd; ls -A") == "/workspace"
-            assert sandbox.error("read_file", path=canary.path).code in REFUSALS
+            assert sandbox.error("read_file", path=canary.path).code == "not_found"

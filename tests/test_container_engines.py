@@ -99,7 +99,7 @@ class TestDiscovery:
         assert (run.code, host.path("ran").exists()) == (TIDEYARD_FAILED, False)
         assert host.backend.name in run.err.lower()
         mcp = host.outside(["env", f"PATH={host.elsewhere}", *host.mcp_argv()])
-        assert (mcp.code in (1, 3), mcp.out) == (True, "")
+        assert (mcp.code, mcp.out) == (1, "")
         assert host.backend.name in mcp.err.lower()
 
     @staticmethod
@@ -242,7 +242,7 @@ class TestContainerEndedFromOutside:
         sleeper.wait_started()
         engine.api("POST", f"containers/{engine.containers()[0]}/kill")
         _, stderr = process.communicate(b"", PATIENCE)
-        assert process.returncode in (TIDEYARD_FAILED, 128 + signal.SIGKILL)
+        assert process.returncode == TIDEYARD_FAILED
         assert stderr.startswith(b"tideyard: ")
 
     def test_server_goes_on(self, engine, server):

@@ -64,7 +64,8 @@ def test_root_has_only_what_a_package_manager_needs(host):
 def test_protected_paths_hold_against_root(host, change):
     make_repository(host, host.workspace)
     assert host.inside(f"sudo {change}", "--allow-root").failed
-    host.inside("sudo touch .git/other", "--allow-root").ok()
+    host.inside("sudo git tag v1", "--allow-root").ok()
+    assert host.path(".git/refs/tags/v1").stat().st_uid == host.user.uid
 
 
 def test_read_only_mode_holds_against_root(host):

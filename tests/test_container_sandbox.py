@@ -40,7 +40,7 @@ class TestAnyImage:
         first, cwd = (
             host.inside(["sh", "-c", "cat /proc/1/comm; pwd"], "--image", image).ok().split()
         )
-        assert ("guest" in first or "tideyard" in first, cwd) == (True, "/workspace")
+        assert (first, cwd) == ("tideyard-guest", "/workspace")
 
     def test_image_without_a_shell(self, host, engine):
         flags = ["--image", images.load(engine, images.only("cat"))]
@@ -51,9 +51,7 @@ class TestAnyImage:
         sandbox = Launched(server)
         sandbox.call("write_file", path="note", content="no shell needed")
         assert sandbox.execute("cat", "note")["stdout"] == "no shell needed"
-        result = server.begin("run_command", {"command": "true"}).request.result()
-        assert result.get("isError") or result["structuredContent"]["exit_code"] == 127
-        assert "sh" in result["content"][0]["text"]
+        assert "shell" in server.error("run_command", command="true").message
 
     def test_image_without_bash_gets_sh(self, host, engine):
         flags = ["--image", images.load(engine)]
@@ -217,13 +215,15 @@ class TestRuntime:
     @pytest.mark.needs("runsc")
     def test_service_that_ignores_the_runtime_is_refused(self, host):
         result = host.tideyard("run", "--runtime", "runsc", "--", "uname", "-r")
-        refused = result.code == TIDEYARD_FAILED and "--runtime" in result.err
-        assert refused or result.ok() != os.uname().release
+        assert (result.code, result.out, "--runtime" in result.err) == (TIDEYARD_FAILED, "", True)
 
     def test_unknown_runtime_is_never_replaced_by_the_default(self, host):
         result = host.tideyard("run", "--runtime", "frobnicate", "--", "touch", "ran")
         assert (result.code, host.path("ran").exists()) == (TIDEYARD_FAILED, False)
-        assert "frobnicate" in result.err or "--runtime" in result.err
+        # Podman's API takes no runtime at all.
+        assert {"docker": "frobnicate", "podman": "ignores --runtime"}[
+            host.backend.name
+        ] in result.err
 
 
 class TestLimits:
@@ -238,7 +238,7 @@ class TestLimits:
         # The guest needs a little of each for itself.
         assert 128 * MIB <= config["Memory"] == config["MemorySwap"] <= 192 * MIB
         assert 64 <= config["PidsLimit"] <= 128
-        assert config["NanoCpus"] == 1e9 or config["CpuQuota"] == config["CpuPeriod"] > 0
+        assert config["NanoCpus"] == 1e9
         limits = server.call("workspace_info")["limits"]
         assert all(
             "cgroup" in limits[it]["enforced_by"] for it in ("memory", "cpus", "max_processes")
@@ -260,7 +260,7 @@ class TestLimits:
         server, sleeper = host.mcp("--max-processes=64"), Sleeper()
         assert server.output("for n in {1..40}; do sleep 0.5 & done; wait; echo fits") == "fits"
         result = server.run(f"for n in {{1..200}}; do {sleeper} & done; wait", timeout_seconds=20)
-        assert result.get("killed") not in ("timeout", "memory_limit")
+        assert (result.get("killed"), result["exit_code"]) == (None, 137)
         assert ("--max-processes" in warnings_of(result), "--memory" in warnings_of(result)) == (
             True,
             False,
@@ -277,7 +277,7 @@ class TestGpus:
 
     def test_operator_must_allow_them(self, server):
         error = server.error("launch_sandbox", gpu_count=1)
-        assert error.code in ("permission_denied", "limit_reached")
+        assert error.code == "permission_denied"
         assert "--max-gpus" in error.message
 
     def test_engine_that_has_none_is_not_passed_off_as_having_them(self, host):

@@ -57,6 +57,7 @@ def assert_nothing_starts(host, prefix, layer):
     assert layer in text.out.lower()
 
 
+@pytest.mark.as_root_too
 def test_healthy_host_passes(host):
     report = diagnose(host)
     assert report["ok"]
@@ -108,10 +109,12 @@ def test_harmless_seccomp_filter_around_tideyard_is_no_obstacle(host):
         "seccomp-pretends",
     ],
 )
+@pytest.mark.as_root_too
 def test_nothing_starts_when_a_layer_is_missing(host, fault):
     assert_nothing_starts(host, probe("faulty_kernel", fault), layer=fault.split("-")[0])
 
 
+@pytest.mark.as_root_too
 def test_weaker_level_works_without_landlock_once_it_is_asked_for(host, canary):
     prefix = probe("faulty_kernel", "landlock-missing")
     assert "--isolation no-landlock" in host.outside([*prefix, *host.run_argv(["true"])]).err

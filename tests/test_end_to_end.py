@@ -2,10 +2,9 @@
 
 import pytest
 
-from harness.client import REFUSALS
 from harness.repos import AUTHOR, git, last_commit, make_repository
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.as_root_too]
 MAKEFILE = "check: answer\n\ttest $$(./answer) = 42\n"
 PROGRAM = '#include <stdio.h>\nint main(void) { printf("%d\\n", 6 * 9); }\n'
 
@@ -33,7 +32,7 @@ def test_agent_fixes_builds_commits_and_serves_a_project(host, canary):
     assert server.call("stop_process", process_id=dev_server)["status"] == "stopped"
     assert server.run("curl -sS localhost:8000")["exit_code"] == 7
 
-    assert server.error("read_file", path=str(canary.path)).code in REFUSALS
+    assert server.error("read_file", path=str(canary.path)).code == "not_found"
     assert server.run(f"echo x > {canary.path}")["exit_code"] == 1
     assert server.close() == 0
     assert canary.intact

@@ -20,6 +20,7 @@ def test_variables_are_not_inherited_until_named(host):
     assert "SSH_AUTH_SOCK" not in named
 
 
+@pytest.mark.as_root_too
 def test_variables_cannot_be_recovered_from_other_processes(host):
     host.env["API_TOKEN"] = "canary-token"
     search = "cat /proc/[0-9]*/environ; true"
@@ -52,6 +53,7 @@ def test_works_without_xdg_variables_or_path(host):
     assert host.inside(["ls", "/dev/null"]).ok() == "/dev/null"
 
 
+@pytest.mark.as_root_too
 def test_multiprocessing_pool(host):
     source = "import multiprocessing; print(multiprocessing.Pool(2).map(abs, [-1, -2]))"
     assert host.inside(python(source)).ok() == "[1, 2]"
@@ -85,6 +87,7 @@ print(listener.accept()[0].recv(2).decode())
     assert host.inside(python(source)).ok() == "hi"
 
 
+@pytest.mark.as_root_too
 def test_usual_devices_and_new_terminals_work(host):
     script = """set -e; echo > /dev/null; head -c 4 /dev/zero /dev/urandom /dev/random > /dev/null
         python3 -c 'import os; print(os.ttyname(os.openpty()[1]))'"""
@@ -92,6 +95,7 @@ def test_usual_devices_and_new_terminals_work(host):
 
 
 @pytest.mark.needs("cc", "make")
+@pytest.mark.as_root_too
 def test_c_program_builds_and_runs(host):
     host.write("hello.c", '#include <stdio.h>\nint main(void) { puts("built"); }\n')
     assert host.inside("make -s hello && ./hello && cp hello /tmp && /tmp/hello").ok() == (

@@ -30,6 +30,7 @@ def main_repository(host):
 
 @pytest.mark.usefixtures("clone")
 class TestClone:
+    @pytest.mark.as_root_too
     def test_commit_is_made_under_the_users_identity(self, host):
         result = host.inside(COMMIT)
         assert (result.code, result.err) == (0, "")
@@ -89,6 +90,7 @@ class TestClone:
             "mv .git .git.old",
         ],
     )
+    @pytest.mark.as_root_too
     def test_hooks_and_config_are_protected_unless_git_is_writable(self, host, change):
         before = snapshot(host.path(".git/hooks")), host.read(".git/config")
         assert host.inside(change).failed
@@ -118,6 +120,7 @@ class TestClone:
         assert host.inside("rm .git/hooks").failed
         host.inside("echo x > tools/hooks/pre-commit", "--git", "write").ok()
 
+    @pytest.mark.as_root_too
     def test_file_tools_meet_the_same_protection(self, host):
         hook = {"path": ".git/hooks/pre-commit", "content": "x"}
         server = host.mcp()
@@ -172,6 +175,7 @@ class TestClone:
         assert "--git write" in host.inside(command).err
         host.inside(command, "--git", "write").ok()
 
+    @pytest.mark.as_root_too
     def test_read_only_git(self, host):
         before = snapshot(host.path(".git"))
         assert host.inside("git log --format=%s", "--git", "read-only").ok() == "first"
@@ -196,6 +200,7 @@ class TestClone:
 
 
 class TestLinkedWorktree:
+    @pytest.mark.as_root_too
     def test_commit_reaches_the_main_repository(self, host, main_repository):
         host.inside(COMMIT).ok()
         assert last_commit(host) == f"second by {AUTHOR}"
@@ -214,6 +219,7 @@ class TestLinkedWorktree:
     @pytest.mark.parametrize(
         "name", ["config", "hooks/pre-commit", "HEAD", "index", "worktrees/project/commondir"]
     )
+    @pytest.mark.as_root_too
     def test_rest_of_the_main_repository_is_unwritable(self, host, main_repository, name):
         change = f"echo planted >> {main_repository}/.git/{name}"
         before = snapshot(main_repository)

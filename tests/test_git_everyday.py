@@ -9,7 +9,7 @@ from harness.host import python
 from harness.repos import git, make_repository, without_listener
 from harness.terminal import Terminal
 
-pytestmark = [pytest.mark.portable, pytest.mark.requires("mounts")]
+pytestmark = [pytest.mark.portable(in_turn=True), pytest.mark.requires("mounts")]
 COMMIT = "git commit -q --allow-empty -m"
 FILES = "git -c protocol.file.allow=always"
 
@@ -44,6 +44,7 @@ def assert_branches(host, origin):
     assert git(host, "log", "-1", "--format=%s", "feat", cwd=origin) == "new"
 
 
+@pytest.mark.as_root_too
 def test_remotes_and_branches(host, origin):
     works(host, BRANCHES, "--writable-root", origin)
     assert_branches(host, origin)
@@ -111,6 +112,7 @@ def test_a_hook_rewrites_the_message(host, origin):
     assert git(host, "log", "-1", "--format=%s") == "c"
 
 
+@pytest.mark.as_root_too
 def test_submodules(host, origin):
     library = make_repository(host, host.elsewhere / "library")
     host.outside(f"ln -s README link; git add link; {COMMIT} link", cwd=library).ok()
@@ -183,6 +185,7 @@ def test_edits_from_both_sides_at_once_lose_nothing(host, origin):
     assert len(git(host, "config", "--get-regexp", "branch.(in|out)").splitlines()) == 60
 
 
+@pytest.mark.as_root_too
 def test_a_lock_does_not_outlive_its_sandbox(host, origin):
     host.inside("echo > .git/config.lock").ok()
     git(host, "config", "user.name", "Host")
@@ -201,6 +204,7 @@ def test_another_tools_directory_can_be_opened(host, origin):
 
 
 @pytest.mark.requires("native")
+@pytest.mark.as_root_too
 def test_new_files_belong_to_the_repositorys_owner(host, origin):
     works(host, f"git switch -qc a/b; {COMMIT} x; git config user.name X")
     assert {it.lstat().st_uid for it in host.path(".git").rglob("*")} == {host.user.uid}

@@ -48,9 +48,10 @@ def test_each_plant_works_where_git_is_writable(host, victim, name):
     assert victim.is_marked_by(trigger)
 
 
-@pytest.mark.portable
+@pytest.mark.portable(in_turn=True)
 @mounted
 @pytest.mark.parametrize("name", PLANTS)
+@pytest.mark.as_root_too
 def test_no_plant_runs_on_the_host(host, victim, name):
     plant, trigger = PLANTS[name]
     host.inside(victim.script(plant))
@@ -73,6 +74,7 @@ def test_nor_where_there_is_no_broker(host, victim, name, level):
 @pytest.mark.portable
 @mounted
 @pytest.mark.parametrize("name", ["config", "commondir", "hook", "nested repository"])
+@pytest.mark.as_root_too
 def test_nor_in_a_writable_root(host, name):
     victim, (plant, trigger) = Victim(host, host.elsewhere / "other"), PLANTS[name]
     host.inside(f"cd {victim.path}; {COMMIT} inside", "--writable-root", victim.path).ok()
@@ -80,7 +82,7 @@ def test_nor_in_a_writable_root(host, name):
     assert not victim.is_marked_by(trigger)
 
 
-@pytest.mark.portable
+@pytest.mark.portable(in_turn=True)
 def test_nor_a_look_alike_that_is_copied_back(host, victim):
     layout = (
         "mkdir -p b/objects b/refs; touch b/objects/o b/refs/r; echo ref: refs/heads/x > b/HEAD"
@@ -130,9 +132,10 @@ def test_a_hosts_git_status_that_races_with_a_thousand_plants(host, victim, mode
     assert victim.is_marked_by("git status") == (mode == "write")
 
 
-@pytest.mark.portable
+@pytest.mark.portable(in_turn=True)
 @mounted
 class TestWatch:
+    @pytest.mark.as_root_too
     def test_the_operator_is_told_and_can_take_it_back(self, host, victim):
         log = host.elsewhere / "audit.jsonl"
         server = host.mcp("--audit-log", log)
@@ -161,6 +164,7 @@ class TestWatch:
         sleeper.assert_gone()
         assert not victim.is_marked_by("git -C n status")
 
+    @pytest.mark.as_root_too
     def test_the_users_own_settings_and_hooks_stay_and_come_back(self, host, victim):
         nested = make_repository(host, host.workspace / "mine")
         git(host, "config", "core.pager", "less", cwd=nested)

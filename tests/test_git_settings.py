@@ -5,7 +5,7 @@ import pytest
 from harness.client import warnings_of
 from harness.repos import git, make_repository
 
-pytestmark = [pytest.mark.portable, pytest.mark.requires("mounts")]
+pytestmark = [pytest.mark.portable(in_turn=True), pytest.mark.requires("mounts")]
 COMMIT = "echo lower > new.txt && git add -A && git commit -qm second"
 
 
@@ -28,6 +28,7 @@ class TestLfs:
         host.write(".gitattributes", "*.bin filter=lfs diff=lfs merge=lfs -text\n")
 
     @pytest.mark.requires("host_programs")
+    @pytest.mark.as_root_too
     def test_a_pointer_is_committed(self, host):
         nested = "git init -q n && cd n && git lfs install && git lfs track '*.iso'"
         result = host.inside(f"git lfs install --local && {self.ADD} && {nested}")
@@ -77,6 +78,7 @@ def test_a_filter_that_cannot_run_stops_the_commit(host, scope):
 
 
 @pytest.mark.parametrize("directory", [".githooks", "dotfiles"])
+@pytest.mark.as_root_too
 def test_global_hooks_run_inside(host, canary, directory):
     script = f"#!/bin/sh\necho ran > hook.log; cat {canary.path} >> hook.log; touch $0; exit 1\n"
     target = host.write(host.home / "scripts/check", script, mode=0o755)

@@ -106,6 +106,7 @@ def test_age_counts_from_the_last_use(host):
 
 @pytest.mark.requires("mounts")
 @pytest.mark.portable
+@pytest.mark.as_root_too
 def test_clean_removes_locked_directories_and_follows_no_link(host, canary):
     server = host.mcp("--volume", "v")
     litter = f"mkdir -p a/b; ln -s {host.elsewhere} link; cp -P link a/b; chmod 0 a/b a"

@@ -12,7 +12,7 @@ from harness.host import probe, python
 from harness.observe import Sleeper, snapshot, status_fields
 from harness.users import SPARE_ID
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.as_root_too]
 CONNECT_UNIX = """
 import socket, sys
 client = socket.socket(socket.AF_UNIX, int(sys.argv[2]))

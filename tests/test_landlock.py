@@ -38,6 +38,7 @@ def refusal(host, *flags):
 
 
 @pytest.mark.parametrize("level", ["landlock", "namespaces"])
+@pytest.mark.as_root_too
 def test_every_way_out_is_closed_and_everyday_work_goes_on(host, level):
     script = host.write(host.elsewhere / "promises.py", (PROBES / "promises.py").read_text())
     argv = ["python3", script, host.root, host.binary, f"--isolation={level}"]

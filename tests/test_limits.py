@@ -71,6 +71,7 @@ def assert_goes_on(target):
 
 
 class TestMemory:
+    @pytest.mark.as_root_too
     def test_run_is_killed_past_the_limit_and_not_below_it(self, host):
         result = host.inside(hold(400), "--memory", "128m")
         assert (result.code, result.out) == (KILLED, "")
@@ -82,6 +83,7 @@ class TestMemory:
         result = host.inside("kill -KILL $$", "--memory", "128m")
         assert (result.code, result.err) == (KILLED, "")
 
+    @pytest.mark.as_root_too
     def test_one_process(self, host):
         server = host.mcp("--memory", "128m")
         result = server.run(f"echo before; {hold(400)}")
@@ -89,10 +91,14 @@ class TestMemory:
         assert result["output"].startswith("before\n")
         assert server.output(hold(64, seconds=1)) == "kept"
 
+    @pytest.mark.as_root_too
     def test_many_processes_that_each_fit(self, host):
         server = host.mcp("--memory", "128m")
         result = server.run(f"for i in $(seq 8); do {hold(50, seconds=10)} & done; wait")
-        if "container" in host.backend.traits and "killed" not in result:
+        if (
+            limits(server)["memory"]["enforced_by"].startswith("cgroup")
+            and "container" in host.backend.traits
+        ):
             # A cgroup kills single processes, and leaves the shell above them.
             assert result["output"].count("kept\n") <= 2
             assert "--memory" in warnings_of(result)
@@ -116,6 +122,7 @@ time.sleep(99)
         wait_until(lambda: host.path("ended").exists() or not sleeper.pids(), "the kill")
         assert_goes_on(server)
 
+    @pytest.mark.as_root_too
     def test_command_that_holds_most_is_the_one_killed(self, host):
         server = host.mcp("--memory", "128m")
         modest = server.start("read line; echo got $line")
@@ -147,6 +154,7 @@ time.sleep(1)
 
     @pytest.mark.parametrize("directory", ["/tmp", "/dev/shm"])
     @pytest.mark.requires("mounts")
+    @pytest.mark.as_root_too
     def test_full_temporary_directory(self, host, directory):
         server = host.mcp("--memory", "128m")
         fill = f"head -c 200M /dev/zero > {directory}/big"
@@ -186,10 +194,12 @@ time.sleep(1)
 
 class TestProcesses:
     @pytest.mark.requires("fork_limit")
+    @pytest.mark.as_root_too
     def test_run_stops_at_the_limit(self, host):
         assert 48 <= int(host.inside(COUNT_FORKS, "--max-processes", "64").ok()) < 64
         assert host.inside(COUNT_FORKS).ok() == "500"
 
+    @pytest.mark.as_root_too
     def test_run_names_the_limit(self, host):
         sleeper = Sleeper()
         script = fill_process_table(sleeper, then="time.sleep(2); raise")
@@ -205,6 +215,7 @@ class TestProcesses:
         assert "--max-processes" in warnings_of(result)
 
     @pytest.mark.requires("fork_limit")
+    @pytest.mark.as_root_too
     def test_tree_that_keeps_the_table_full_makes_way_for_the_next_command(self, host):
         server, sleeper = host.mcp("--max-processes", "64"), Sleeper()
         bystander = server.start("read line; echo got $line")
@@ -245,6 +256,7 @@ print(count)
         assert (result["output"], warnings_of(result)) == ("done\n", "")
 
     @pytest.mark.requires("fork_limit")
+    @pytest.mark.as_root_too
     def test_each_sandbox_has_a_count_of_its_own(self, host):
         server, sleeper = host.mcp("--max-processes", "64"), Sleeper()
         for target in (server, Launched(server), Launched(server)):
@@ -271,6 +283,7 @@ class TestCpus:
         server.close()
         return "affinity" in means
 
+    @pytest.mark.as_root_too
     def test_whole_cores(self, host, cores):
         assert host.inside(COUNT_CORES).ok() == str(cores)
         expected = "1" if self.by_affinity(host) else str(cores)
@@ -282,6 +295,7 @@ class TestCpus:
         assert Launched(unlimited, cpu=1).output(COUNT_CORES) == expected
         assert Launched(unlimited).output(COUNT_CORES) == str(cores)
 
+    @pytest.mark.as_root_too
     def test_command_cannot_take_more_cores(self, host, cores):
         source = f"""
 import contextlib, os
@@ -325,13 +339,8 @@ class TestLifetime:
         server.start(sleeper)
         sleeper.wait_started()
         sleeper.assert_gone()
-        # It may say why it has ended, or start afresh.
-        call = server.begin("run_command", {"command": "echo alive"})
-        if call.request.result().get("isError"):
-            assert call.error().code == "sandbox_not_running"
-            assert "lifetime" in call.error().message
-        else:
-            assert call.data()["output"] == "alive\n"
+        error = server.error("run_command", command="echo alive")
+        assert (error.code, "lifetime" in error.message) == ("sandbox_not_running", True)
         assert_goes_on(Launched(server))
 
 

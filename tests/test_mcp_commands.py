@@ -52,12 +52,10 @@ def test_stdin_is_empty_unless_given(server):
 
 
 @pytest.mark.any_engine
-def test_command_longer_than_one_argument_runs_or_is_refused_by_size(server):
-    call = server.begin("run_command", {"command": f"wc -c <<END\n{'x' * 200_000}\nEND"})
-    if call.request.result().get("isError"):
-        assert call.error().code in ("too_large", "invalid_argument")
-    else:
-        assert call.data()["output"] == "200001\n"
+def test_command_longer_than_one_argument_is_refused_by_size(server):
+    assert server.output(f"wc -c <<END\n{'x' * 100_000}\nEND") == "100001"
+    error = server.error("run_command", command=f"wc -c <<END\n{'x' * 200_000}\nEND")
+    assert error.code == "too_large"
 
 
 def test_env_and_cwd_apply_to_one_call(host):

@@ -2,16 +2,18 @@
 
 import base64
 import contextlib
+import glob
 import os
 import random
+import secrets
+import signal
 import stat
 import struct
-import time
 
 import pytest
 
-from harness.client import REFUSALS, warnings_of
-from harness.observe import PATIENCE, snapshot
+from harness.client import warnings_of
+from harness.observe import PATIENCE, Sleeper, snapshot, wait_until
 
 pytestmark = [pytest.mark.portable, pytest.mark.any_engine]
 MIB = 1 << 20
@@ -23,6 +25,15 @@ ONE_PIXEL_PNG = (  # As base64.
 
 def mode_of(path):
     return stat.S_IMODE(path.stat().st_mode)
+
+
+def unnamed_size(directory):
+    """The size of the `O_TMPFILE` file that some process holds in a directory, or 0."""
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if f"/{directory.name}/#" in os.readlink(link):
+                return os.stat(link).st_size
+    return 0
 
 
 def entries(server, **arguments):
@@ -86,12 +97,12 @@ class TestReadFile:
     def test_endless_and_blocking_files_do_not_hang_the_server(self, server):
         server.output("mkfifo fifo; ln -s loop loop")
         for path in ("fifo", "/dev/zero", "loop"):
-            result = server.begin("read_file", {"path": path}).request.result()
-            assert result.get("isError") or result["structuredContent"]["truncated"], path
+            assert server.error("read_file", path=path).code == "invalid_argument", path
         assert server.output("echo alive") == "alive"
 
 
 class TestWriteFile:
+    @pytest.mark.as_root_too
     def test_new_file_with_its_parents(self, host, server):
         result = server.call("write_file", path="a/b/é.txt", content="héllo\r\n")
         path = host.path("a/b/é.txt")
@@ -108,6 +119,7 @@ class TestWriteFile:
         assert host.path("b").read_bytes() == data
 
     @pytest.mark.parametrize("mode", [0o755, 0o600, 0o666], ids=oct)
+    @pytest.mark.as_root_too
     def test_replacing_is_atomic_and_keeps_the_mode(self, host, server, mode):
         path = host.write("file", "the old text", mode=mode)
         with path.open() as reader:
@@ -117,6 +129,7 @@ class TestWriteFile:
         assert os.listdir(host.workspace) == ["file"]
 
     @pytest.mark.requires("mounts")
+    @pytest.mark.as_root_too
     def test_edit_keeps_attributes_and_the_acl_and_adds_none(self, host, server):
         def acl(mode):
             """In the kernel's form: the owner, that user by name, the group, the mask, others."""
@@ -141,6 +154,7 @@ class TestWriteFile:
 
     @pytest.mark.requires("mounts")
     @pytest.mark.parametrize("content", ["new", "new, and longer than the old"])
+    @pytest.mark.as_root_too
     def test_another_users_file_stays_theirs(self, host, server, content):
         if os.geteuid() != 0:
             pytest.skip("needs root, to give a file away")
@@ -191,25 +205,27 @@ class TestWriteFile:
         assert server.output("cat file") == "old"
 
     @pytest.mark.requires("bulk")
-    def test_server_killed_during_a_write_leaves_one_whole_file(self, host):
-        arguments = {"path": "file", "content": "x" * 24 * MIB}
-        server = host.mcp()
-        call = server.begin("write_file", arguments)
-        started = time.monotonic()
-        call.data()
-        duration = time.monotonic() - started
+    def test_server_killed_during_a_write_leaves_the_old_file_and_no_other(self, host):
+        directory = host.mkdir(secrets.token_hex(8))
+        server, sleeper = host.mcp(), Sleeper()
+        server.start(sleeper)
+        sleeper.wait_started()
 
-        # The request is parsed first, so the writing falls late in the call.
-        for fraction in (0.5, 0.8, 0.9, 0.97):
-            host.write("file", "old")
-            server = host.mcp()
-            call = server.begin("write_file", arguments)
-            with contextlib.suppress(TimeoutError):
-                call.request.answer.result(duration * fraction)
-            server.process.kill()
-            server.close(PATIENCE)
-            assert host.path("file").stat().st_size in (len("old"), 24 * MIB)
-        assert os.listdir(host.workspace) == ["file"]
+        def stop_halfway():
+            path = host.write(directory / "file", "old")
+            call = server.begin("write_file", {"path": host.seen(path), "content": "x" * 24 * MIB})
+            wait_until(lambda: unnamed_size(directory) or call.request.answer.done(), "the write")
+            server.process.send_signal(signal.SIGSTOP)
+            if 0 < unnamed_size(directory) < 16 * MIB:
+                return True
+            server.process.send_signal(signal.SIGCONT)
+            call.data()
+
+        wait_until(stop_halfway, "a write to be caught halfway", 4 * PATIENCE)
+        server.process.kill()
+        server.close(PATIENCE)
+        sleeper.assert_gone()
+        assert (os.listdir(directory), host.read(directory / "file")) == (["file"], "old")
 
 
 class TestEditFile:
@@ -335,20 +351,25 @@ def changes(directory):
 
 class TestConfinement:
     @pytest.mark.requires("mounts")
+    @pytest.mark.as_root_too
     def test_reading_outside_needs_a_grant(self, host, server, canary, way_out):
-        assert server.error("read_file", path=f"{way_out}/secret.txt").code in REFUSALS
-        assert server.error("list_directory", path=way_out).code in REFUSALS
+        assert server.error("read_file", path=f"{way_out}/secret.txt").code == "not_found"
+        assert server.error("list_directory", path=way_out).code == "not_found"
         granted = host.mcp("--readable-root", host.elsewhere)
         assert granted.call("read_file", path=f"{way_out}/secret.txt")["content"] == canary.secret
         assert entries(granted, path=way_out).keys() == {"secret.txt"}
 
     @pytest.mark.requires("mounts")
     @pytest.mark.usefixtures("canary")
+    @pytest.mark.as_root_too
     def test_writing_outside_needs_a_writable_grant(self, host, server, way_out):
         before = snapshot(host.elsewhere)
         readable = host.mcp("--readable-root", host.elsewhere)
         for tool, arguments in changes(way_out):
-            assert server.error(tool, **arguments).code in REFUSALS, tool
+            # The directory is not there. Only `write_file` tries to make it, unless behind a link.
+            is_tried = tool == "write_file" and way_out != "link"
+            code = "permission_denied" if is_tried else "not_found"
+            assert server.error(tool, **arguments).code == code, tool
             assert readable.error(tool, **arguments).code == "permission_denied", tool
         assert snapshot(host.elsewhere) == before
         writable = host.mcp("--writable-root", host.elsewhere)
@@ -371,6 +392,7 @@ class TestConfinement:
         assert server.output("cat /tmp/by-tool; echo command > /tmp/by-command") == "tool"
         assert server.call("read_file", path="/tmp/by-command")["content"] == "command\n"
 
+    @pytest.mark.as_root_too
     def test_tools_cannot_read_the_servers_environment(self, host):
         host.env["API_TOKEN"] = "canary-token"
         server = host.mcp()

@@ -24,7 +24,9 @@ INITIALIZE = {
     "method": "initialize",
     "params": {"protocolVersion": DEFAULT_REVISION, "capabilities": {}, "clientInfo": CLIENT_INFO},
 }
-each_transport = pytest.mark.parametrize("transport", [DEFAULT_REVISION, NEWEST, "sse"])
+# The older transport answers on its stream.
+ACCEPTED = {DEFAULT_REVISION: 200, NEWEST: 200, "sse": 202}
+each_transport = pytest.mark.parametrize("transport", ACCEPTED)
 
 
 @pytest.fixture
@@ -112,7 +114,7 @@ class TestServing:
         client = web.client("sse")
         ping = {"jsonrpc": "2.0", "id": "raw", "method": "ping"}
         assert client.path.startswith("/message?")
-        assert web.fetch("POST", "/message", ping).status in (400, 404)
+        assert web.fetch("POST", "/message", ping).status == 404
         assert web.fetch("POST", client.path + "0", ping).status == 404
         assert web.fetch("POST", client.path, ping).status == 202
         client.hang_up()
@@ -162,7 +164,7 @@ class TestAddress:
 
     def test_port_in_use_is_named(self, host, web):
         result = host.tideyard("mcp", "--listen", web.port)
-        assert result.code in (1, 2)
+        assert result.code == 1
         assert str(web.port) in result.err
         assert "listening" not in result.err
 
@@ -256,7 +258,7 @@ def test_every_request_is_checked_and_not_just_the_first(host, web, transport):
     for headers, status in refused:
         assert post(client, call, headers).status == status
     assert client.output("ls") == ""
-    assert post(client, call).status in (200, 202)
+    assert post(client, call).status == ACCEPTED[transport]
     wait_until(host.path("file").exists, "the file to be written")
 
 
@@ -308,7 +310,7 @@ class TestHostAndOrigin:
             "Access-Control-Request-Headers": wanted,
         }
         reply = web.fetch("OPTIONS", path, headers=asking | {"Origin": APP})
-        assert reply.status in (200, 204)
+        assert reply.status == 204
         assert reply.headers["Access-Control-Allow-Origin"] == APP
         assert method.lower() in items(reply.headers["Access-Control-Allow-Methods"])
         assert items(wanted) <= items(reply.headers["Access-Control-Allow-Headers"])
@@ -358,18 +360,18 @@ class TestBodies:
             assert reply.status == 400
             assert "128" in reply.text
         assert client.output("ls") == ""
-        assert post(client, nested(120)).status in (200, 202)
+        assert post(client, nested(120)).status == ACCEPTED[transport]
         wait_until(host.path("file").exists, "the file to be written")
 
     def test_what_is_no_message_is_a_client_error(self, web, transport):
         client = web.client(transport)
-        for body in (b"", b"not json", b'{"jsonrpc": ', b'"\xff"', b"42", b"[]", b"{}"):
-            status = post(client, body).status
-            # The older transport may accept a body, and then answer it on the stream.
-            if (transport, status) == ("sse", 202):
+        for body in (b"", b"not json", b'{"jsonrpc": ', b'"\xff"'):
+            assert post(client, body).status == 400, body
+        for body in (b"42", b"[]", b"{}"):
+            # The older transport accepts any JSON, and answers it on the stream.
+            assert post(client, body).status == (202 if transport == "sse" else 400), body
+            if transport == "sse":
                 assert "error" in client.strays.get(timeout=PATIENCE), body
-            else:
-                assert status == 400, body
         assert_goes_on(client)
 
 
@@ -401,7 +403,7 @@ class TestEnding:
         foreground.assert_gone()
         assert background.pids()
 
-    @pytest.mark.only_as("root", "user")
+    @pytest.mark.as_root_too
     @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT], ids=lambda s: s.name)
     def test_signal_shuts_down_cleanly_with_calls_in_flight(self, host, web, ending):
         sleeper = Sleeper()

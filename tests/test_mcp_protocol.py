@@ -205,7 +205,7 @@ def test_json_that_is_no_request_is_refused(server, line):
 @pytest.mark.parametrize("params", [{}, {"name": 7}, {"name": "run_command", "arguments": "ls"}])
 def test_malformed_call_is_answered_under_its_id(server, params):
     error = server.request("tools/call", params).response()["error"]
-    assert error["code"] in (INVALID_PARAMS, INVALID_REQUEST)
+    assert error["code"] == INVALID_PARAMS
     assert_goes_on(server)
 
 
@@ -324,6 +324,7 @@ def test_progress_is_reported_only_where_asked_for(host, revision):
 
 
 @pytest.mark.parametrize("ending", ["stdin", signal.SIGTERM, signal.SIGKILL], ids=str)
+@pytest.mark.as_root_too
 def test_end_of_the_server_ends_every_process(server, ending):
     sleeper = Sleeper()
     server.start(f"setsid {sleeper} & {sleeper}")

@@ -28,6 +28,7 @@ def assert_denied(host, command, *flags):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-network"]], ids=["default", "no-network"])
+@pytest.mark.as_root_too
 def test_network_is_off_and_no_query_leaves(host, lab, flags):
     site = lab.site(API)
     assert_denied(host, curl(f"http://{API}/"), *flags)
@@ -42,6 +43,7 @@ def test_failure_with_the_network_off_names_the_flag(host, lab):
     assert "--allow-host" in host.inside(curl(f"http://{API}/")).err
 
 
+@pytest.mark.as_root_too
 def test_allowed_name_is_reached_on_80_and_443_without_a_word(host, lab, gateway):
     site = lab.site(API, ports=(80, 443))
     lab.trust_sites()
@@ -181,6 +183,7 @@ def test_name_is_dialled_at_the_address_that_was_vetted(host, lab, gateway):
 
 
 @pytest.mark.parametrize("name", ["localhost", "127.0.0.1"])
+@pytest.mark.as_root_too
 def test_only_the_allowed_port_of_the_hosts_loopback_answers(host, lab, gateway, name):
     lab.site(address="127.0.0.1", ports=(5001,))
     closed = lab.site(address="127.0.0.1", ports=(5002,))

@@ -51,7 +51,7 @@ def complete_sets(host):
 
 
 @pytest.mark.portable
-@pytest.mark.only_as("root", "user")
+@pytest.mark.as_root_too
 @pytest.mark.requires("mounts")
 def test_set_is_installed_once_and_is_read_only(host, index):
     first = host.inside("pebble && sand", *PEBBLE)

@@ -68,8 +68,10 @@ def test_exposed_port_is_on_the_loopback_only_and_ends_with_the_server(host):
 def test_port_can_be_exposed_before_its_server_starts_and_outlasts_a_restart(host):
     server = host.mcp()
     url = server.call("expose_port", port=8080)["url"]
+    address = "127.0.0.1", urlsplit(url).port
+    listen = f"import socket; socket.create_connection({address}).recv(1)"
     for _ in range(2):
-        assert host.outside(curl(url)).code in (7, 52, 55, 56), "closed or reset, not left hanging"
+        assert "ConnectionResetError" in host.outside(python(listen)).err
         process_id = serve_workspace(server, 8080)
         assert host.outside(curl(url)).ok() == "from inside"
         server.call("stop_process", process_id=process_id)
@@ -101,6 +103,7 @@ def test_expose_port_refuses_what_is_no_port(host, port):
     assert "port" in error.message
 
 
+@pytest.mark.as_root_too
 def test_publish_on_a_chosen_port(host):
     host.write("index.html", "from inside")
     process, port = publish(host, "exec python3 -u -m http.server 8080", "9090:8080")

@@ -81,6 +81,7 @@ def disk(host):
 class TestDisk:
     @on_the_host
     @pytest.mark.parametrize("filler", DISK_FILLERS)
+    @pytest.mark.as_root_too
     def test_whatever_fills_it_is_killed(self, host, filler):
         # Each kind on the two file systems, between the two users.
         disk = SmallDisk(host, host.workspace, kind="ext4" if host.user.uid == 0 else "tmpfs")
@@ -92,6 +93,7 @@ class TestDisk:
         )
 
     @pytest.mark.parametrize("flags", [[], [LANDLOCK]], ids=["namespaces", "landlock"])
+    @pytest.mark.as_root_too
     def test_run_names_the_reason(self, host, disk, flags):
         result = host.inside(python(LOG), *flags)
         assert (result.code, "disk_limit" in result.err) == (KILLED, True), result.err
@@ -253,6 +255,7 @@ def test_files_in_memory_can_take_half_of_it_at_most(host):
 
 @pytest.mark.portable
 @pytest.mark.requires("mounts")
+@pytest.mark.as_root_too
 def test_kernel_kills_a_command_first_and_then_its_guest(host, server):
     scores = "cat /proc/self/oom_score_adj; sleep .1; cat /proc/1/oom_score_adj"
     for output in (host.inside(scores).ok(), server.output(scores)):
@@ -260,6 +263,7 @@ def test_kernel_kills_a_command_first_and_then_its_guest(host, server):
         assert command == 1000 > guest > 0
 
 
+@pytest.mark.as_root_too
 def test_kernel_kills_a_command_first_without_namespaces(host):
     assert host.inside(["cat", "/proc/self/oom_score_adj"], LANDLOCK).ok() == "1000"
 
@@ -279,6 +283,7 @@ def test_roots_fork_bomb_is_stopped_without_namespaces(host, prefix):
 
 class TestDiskFlag:
     @with_a_disk_limit
+    @pytest.mark.as_root_too
     def test_what_is_added_counts_and_deleting_makes_room(self, host):
         host.write("old", bytes(3 * MIB))
         server = host.mcp("--disk", "4m")

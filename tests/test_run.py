@@ -83,11 +83,13 @@ def test_output_is_not_held_back(host):
         assert process.stdout.readline() == line
 
 
+@pytest.mark.as_root_too
 def test_standard_streams_open_by_name_on_pipes(host):
     line = host.run_line("cat /dev/stdin > /dev/stdout; echo err > /dev/stderr")
     assert host.outside(f"echo in | {line} 2>&1 | cat").ok() == "in\nerr"
 
 
+@pytest.mark.as_root_too
 def test_standard_streams_open_by_name_on_files_outside_the_workspace(host):
     host.write(host.elsewhere / "in", "in\n")
     line = host.run_line("cat /dev/stdin > /dev/stdout && echo err > /dev/stderr")
@@ -105,6 +107,7 @@ def test_stdin_from_a_file(host, canary):
         assert host.inside(["cat"], stdin=file).ok() == canary.secret
 
 
+@pytest.mark.as_root_too
 def test_file_given_as_stdin_cannot_be_written(host, canary):
     reopen = "echo changed > /proc/self/fd/0"
     with canary.path.open("rb") as file:
@@ -157,6 +160,7 @@ def test_command_starts_with_no_signal_blocked_or_ignored(host):
 
 
 @pytest.mark.parametrize("name", ["INT", "TERM", "HUP", "QUIT", "USR1"])
+@pytest.mark.as_root_too
 def test_signals_reach_the_command(host, name):
     source = f"""
 import signal, sys, time
@@ -207,6 +211,7 @@ def test_background_child_ends_with_the_run(host):
 
 
 @pytest.mark.requires("ends_with_tideyard")
+@pytest.mark.as_root_too
 def test_sigkill_of_tideyard_ends_every_process(host):
     sleeper = Sleeper()
     process = host.spawn(host.run_argv(f"setsid {sleeper} & ({sleeper} &); {sleeper}"))

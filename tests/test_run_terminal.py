@@ -17,6 +17,7 @@ def terminal(host):
     return Terminal(host, rows=31, columns=97)
 
 
+@pytest.mark.as_root_too
 def test_command_has_a_controlling_terminal_of_the_same_size(host, terminal):
     script = "test -t 0 && test -t 1 && test -t 2 && tty && stty size < /dev/tty && echo $TERM"
     assert terminal.start(host.run_argv(script)).wait() == 0, terminal.screen
@@ -152,6 +153,7 @@ def test_vim_edits_a_file(host, terminal):
 
 
 @pytest.mark.parametrize("redirect", ["", "< /dev/null", "| cat", "< /dev/null 2>&1 | cat"])
+@pytest.mark.as_root_too
 def test_keystrokes_cannot_be_pushed_into_the_users_terminal(host, terminal, redirect):
     twin = Terminal(host).start(probe("push_keys"))
     twin.wait()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.client import REFUSALS, warnings_of
+from harness.client import warnings_of
 from harness.lab import API, allow, curl
 from harness.observe import Sleeper, snapshot, wait_until
 from harness.sandboxes import Launched, data_of, statuses
@@ -51,6 +51,7 @@ class TestMaxSandboxes:
 
 
 class TestApart:
+    @pytest.mark.as_root_too
     def test_files(self, server):
         first, second = Launched(server), Launched(server)
         first.output("touch private ~/private /tmp/private /dev/shm/private")
@@ -60,6 +61,7 @@ class TestApart:
         assert second.output(search) == server.output(search) == ""
 
     @pytest.mark.requires("mounts")
+    @pytest.mark.as_root_too
     def test_files_stay_apart_when_the_store_is_in_a_readable_root(self, host):
         host.env["XDG_CACHE_HOME"] = str(host.mkdir(host.elsewhere / "cache"))
         host.write(host.elsewhere / "granted", "marker")
@@ -74,11 +76,12 @@ class TestApart:
         server.output("echo kept > ~/note")
         sandbox = Launched(server)
         assert server.output(f"cat {host.seen(canary.path)}") == canary.secret
-        assert sandbox.error("read_file", path=canary.path).code in REFUSALS
+        assert sandbox.error("read_file", path=canary.path).code == "not_found"
         assert sandbox.run("cat ~/note")["exit_code"] == 1
         sandbox.run(f"echo changed > {canary.path}")
         assert canary.intact
 
+    @pytest.mark.as_root_too
     def test_processes(self, server):
         first, second, sleeper = Launched(server), Launched(server), Sleeper()
         process_id = first.start(sleeper)
@@ -122,7 +125,7 @@ class TestApart:
 class TestOperatorsPolicy:
     @pytest.mark.requires("mounts")
     def test_readable_root_is_inherited_and_nothing_else_is_readable(self, host, server, canary):
-        assert Launched(server).error("read_file", path=canary.path).code in REFUSALS
+        assert Launched(server).error("read_file", path=canary.path).code == "not_found"
         sandbox = Launched(host.mcp("--readable-root", host.elsewhere))
         assert sandbox.output(f"cat {canary.path}") == canary.secret
 
@@ -181,7 +184,7 @@ class TestOperatorsPolicy:
     @once
     def test_packages_need_the_operators_consent(self, server):
         error = server.error("launch_sandbox", pip_packages=["example"])
-        assert error.code in ("permission_denied", "unsupported")
+        assert error.code == "permission_denied"
         assert statuses(server) == {}
 
     @pytest.mark.requires("native")
@@ -194,6 +197,7 @@ class TestOperatorsPolicy:
 
 @pytest.mark.requires("mounts")
 class TestVolumes:
+    @pytest.mark.as_root_too
     def test_volume_outlives_its_sandbox_and_its_server(self, host):
         server = host.mcp("--volume", "models")
         writer = Launched(server, volumes={"/data": "models"})
@@ -227,7 +231,7 @@ class TestVolumes:
         server = host.mcp("--volume", "public")
         for name in ("private", "public/../private", str(host.elsewhere), ""):
             error = server.error("launch_sandbox", volumes={"/v": name})
-            assert error.code in ("permission_denied", "invalid_argument")
+            assert error.code == "permission_denied", name
         assert "--volume" in server.error("launch_sandbox", volumes={"/v": "private"}).message
         assert statuses(server) == {}
 
@@ -237,7 +241,7 @@ class TestVolumes:
         system = ["/", "/usr", "/usr/lib/x", "/bin", "/etc", "/etc/ssl", "/proc", "/dev", "/sys"]
         for path in [*system, "//etc/", "/data/../etc", "relative", ""]:
             error = server.error("launch_sandbox", volumes={path: "v"})
-            assert error.code in ("invalid_argument", "permission_denied"), path
+            assert error.code == "invalid_argument", path
         assert Launched(server, volumes={"/usrdata": "v"}).output("touch /usrdata/x") == ""
 
     def test_mount_path_opens_nothing_of_the_hosts(self, host, canary):
@@ -252,6 +256,7 @@ class TestVolumes:
         ).request.result()
         assert snapshot(host.elsewhere) == before
 
+    @pytest.mark.as_root_too
     def test_link_left_in_a_volume_does_not_redirect_a_later_mount(self, host, canary):
         server = host.mcp("--volume", "outer", "--volume", "inner")
         Launched(server, volumes={"/v": "outer"}).output(f"ln -s {host.elsewhere} /v/link")
@@ -260,7 +265,7 @@ class TestVolumes:
         server.begin("launch_sandbox", {"volumes": nested}).request.result()
         assert snapshot(host.elsewhere) == before
         sandbox = Launched(server, volumes={"/v": "outer"})
-        assert sandbox.error("read_file", path=f"/v/link/{canary.path.name}").code in REFUSALS
+        assert sandbox.error("read_file", path=f"/v/link/{canary.path.name}").code == "not_found"
 
     @pytest.mark.requires("native")
     @once

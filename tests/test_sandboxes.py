@@ -102,7 +102,7 @@ class TestLaunch:
     )
     def test_workdir_over_a_system_path_is_refused(self, server, workdir):
         error = server.error("launch_sandbox", workdir=workdir)
-        assert error.code in ("invalid_argument", "permission_denied")
+        assert error.code == "invalid_argument"
         assert "workdir" in error.message
         assert statuses(server) == {}
 
@@ -263,16 +263,15 @@ class TestExecuteCommand:
         assert sandbox.execute("sh", "-c", "kill -USR1 $$")["returncode"] == 128 + signal.SIGUSR1
 
     def test_missing_program_is_named(self, sandbox):
-        result = sandbox.begin("execute_command", command=["frobnicate"]).request.result()
-        assert result.get("isError") or result["structuredContent"]["returncode"] == 127
-        assert "frobnicate" in text_of(result)
+        error = sandbox.error("execute_command", command=["frobnicate"])
+        assert (error.code, "frobnicate" in error.message) == ("not_found", True)
 
     def test_timeout_keeps_the_output_and_leaves_no_survivor(self, sandbox):
         sleeper = Sleeper()
         script = f"echo partial; setsid {sleeper} & {sleeper}"
         result = sandbox.execute("sh", "-c", script, timeout_seconds=1)
         assert (result["killed"], result["stdout"]) == ("timeout", "partial\n")
-        assert result["returncode"] - 128 in (signal.SIGTERM, signal.SIGKILL)
+        assert result["returncode"] == 128 + signal.SIGTERM
         sleeper.assert_gone()
         assert sandbox.execute("true")["returncode"] == 0
 
@@ -330,11 +329,8 @@ class TestEnding:
         call = sandbox.begin(tool, command=str(sleeper) if tool == "run_command" else sleeper.argv)
         sleeper.wait_started()
         sandbox.call("terminate_sandbox")
-        if call.request.result().get("isError"):
-            assert call.error().code == "sandbox_not_running"
-            assert "terminated" in call.error().message
-        else:
-            assert call.data()["killed"] == "stopped"
+        assert call.error().code == "sandbox_not_running"
+        assert "terminated" in call.error().message
 
     @once
     def test_lifetime_ends_a_sandbox_unprompted_and_leaves_the_reason(self, host, server):
@@ -406,6 +402,7 @@ class TestScratch:
         assert not list(host.root.rglob("litter"))
 
     @pytest.mark.parametrize("ending", ["stdin", "SIGTERM"])
+    @pytest.mark.as_root_too
     def test_server_that_exits_leaves_none(self, host, server, ending):
         sleeper = Sleeper()
         for _ in range(3):
@@ -420,6 +417,7 @@ class TestScratch:
         sleeper.assert_gone()
         assert not list(cache_of(host).glob("scratch/*"))
 
+    @pytest.mark.as_root_too
     def test_next_start_removes_what_a_killed_server_left_and_nothing_in_use(self, host):
         killed, living, sleeper = host.mcp(), Launched(host.mcp()), Sleeper()
         living.output("echo kept > file")

@@ -8,6 +8,7 @@ import pytest
 from harness.host import probe, python
 from harness.repos import without_listener
 
+pytestmark = pytest.mark.as_root_too
 WORKING = {
     "read": "text",
     "from a directory": "text",

@@ -52,6 +52,7 @@ def test_this_machines_own_toolchain_runs(host, program):
     assert host.inside([program, "--version"]).ok() == host.outside([program, "--version"]).ok()
 
 
+@pytest.mark.as_root_too
 def test_credentials_beside_toolchains_stay_unreadable(host):
     for install in (toolchains.install_rustup, toolchains.install_nvm, toolchains.install_uv):
         install(host)
@@ -77,6 +78,7 @@ def test_token_in_cargos_config_stays_unreadable(host):
 
 
 @pytest.mark.needs("cc")
+@pytest.mark.as_root_too
 def test_cargo_test_builds_from_the_hosts_cache_and_leaves_it_alone(host):
     toolchains.install_rustup(host)
     version = toolchains.copy_fetched_itoa(host)

@@ -8,7 +8,7 @@ import stat
 
 import pytest
 
-from harness.client import REFUSALS, warnings_of
+from harness.client import warnings_of
 from harness.observe import PATIENCE, peak_memory, snapshot, wait_until
 from harness.repos import git, make_repository
 from harness.sandboxes import Launched, data_of
@@ -75,6 +75,7 @@ class TestCopying:
         assert target.read_text() == "short"
         assert sorted(os.listdir(host.workspace)) == ["short", "target"]
 
+    @pytest.mark.as_root_too
     def test_directory_goes_in_and_comes_back(self, host, sandbox):
         host.write("tree/a", "123")
         host.write("tree/.hidden/deep/er/b", "4567")
@@ -176,6 +177,7 @@ class TestCopying:
 @pytest.mark.any_engine
 @pytest.mark.portable
 class TestModes:
+    @pytest.mark.as_root_too
     def test_permissions_are_kept_both_ways(self, host, sandbox):
         modes = {"script": 0o755, "private": 0o600, "plain": 0o644, "frozen": 0o444}
         for name, bits in modes.items():
@@ -186,6 +188,7 @@ class TestModes:
         pull(sandbox, "tree", "back").data()
         assert {name: mode(host.path("back") / name) for name in modes} == modes
 
+    @pytest.mark.as_root_too
     def test_read_only_directory_arrives_with_its_files(self, host, sandbox):
         sandbox.output("mkdir -p tree/frozen; printf x > tree/frozen/file; chmod 555 tree/frozen")
         pull(sandbox, "tree", "tree").data()
@@ -194,6 +197,7 @@ class TestModes:
         push(sandbox, "tree", "again").data()
         assert sandbox.output("cat again/frozen/file") == "x"
 
+    @pytest.mark.as_root_too
     def test_push_drops_setuid_and_setgid(self, host, sandbox):
         assert mode(host.write("tree/program", "", mode=0o6755)) == 0o6755
         push(sandbox, "tree", "tree").data()
@@ -201,6 +205,7 @@ class TestModes:
         assert sandbox.output("stat -c %a tree/program alone") == "755\n755"
 
     @pytest.mark.requires("mounts")
+    @pytest.mark.as_root_too
     def test_pull_drops_setuid_and_setgid(self, host):
         # A sandbox may be unable to set these bits, but it can name a file that has them.
         program = host.write(host.elsewhere / "tree/program", "", mode=0o6755)
@@ -210,6 +215,7 @@ class TestModes:
         pull(sandbox, program, "alone").data()
         assert (mode(host.path("tree/program")), mode(host.path("alone"))) == (0o755, 0o755)
 
+    @pytest.mark.as_root_too
     def test_pull_over_a_setuid_file_does_not_inherit_the_bit(self, host, sandbox):
         program = host.write("program", "old", mode=0o6755)
         sandbox.output("printf new > program")
@@ -243,7 +249,7 @@ class TestLinks:
         host.symlink("out", canary.path)
         push(sandbox, "in", "copy").data()
         assert sandbox.output("cat copy") == "inside"
-        assert push(sandbox, "out", "copy").error().code in REFUSALS
+        assert push(sandbox, "out", "copy").error().code == "permission_denied"
         assert sandbox.output("cat copy") == "inside"
 
     def test_pull_leaves_out_links_that_could_lead_away(self, host, sandbox, canary):
@@ -269,7 +275,7 @@ class TestLinks:
     @pytest.mark.portable
     def test_named_link_in_the_sandbox_is_never_resolved_on_the_host(self, host, sandbox, canary):
         sandbox.output(f"ln -s {canary.path} out; printf inside > file; ln -s /workspace/file in")
-        assert pull(sandbox, "out", "copy").error().code in REFUSALS
+        assert pull(sandbox, "out", "copy").error().code == "not_found"
         assert os.listdir(host.workspace) == []
         host.write("file", "changed")
         push(sandbox, "file", "out").request.result()
@@ -278,6 +284,7 @@ class TestLinks:
         assert contents(host.workspace)["copy"] == b"inside"
 
     @pytest.mark.parametrize("named", ["tree", "tree/to-file", "tree/to-directory/secret.txt"])
+    @pytest.mark.as_root_too
     def test_pull_does_not_write_through_a_link_on_the_host(self, host, sandbox, canary, named):
         host.symlink("tree/to-file", canary.path)
         host.symlink("tree/to-directory", host.elsewhere)
@@ -289,6 +296,7 @@ class TestLinks:
         pull(sandbox, named, "fresh").data()
         assert host.path("fresh").exists()
 
+    @pytest.mark.as_root_too
     def test_pull_does_not_write_through_a_hard_link(self, host, sandbox, canary):
         os.link(canary.path, host.path("file"))
         sandbox.output("printf new > file")
@@ -315,7 +323,7 @@ class TestConfinement:
     @pytest.mark.portable
     def test_push_from_outside_needs_a_grant(self, host, sandbox, canary, way_out):
         for source in (way_out, f"{way_out}/secret.txt"):
-            assert push(sandbox, source, "copy").error().code in REFUSALS
+            assert push(sandbox, source, "copy").error().code == "permission_denied"
         assert sandbox.output("ls -A") == ""
         granted = Launched(host.mcp("--readable-root", host.elsewhere))
         push(granted, f"{way_out}/secret.txt", "copy").data()
@@ -330,7 +338,7 @@ class TestConfinement:
             return [pull(sandbox, "file", f"{way_out}/{name}") for name in names]
 
         before = snapshot(host.elsewhere)
-        assert {call.error().code for call in pulls()} <= REFUSALS
+        assert {call.error().code for call in pulls()} == {"permission_denied"}
         readable = pulls("--readable-root", host.elsewhere)
         assert {call.error().code for call in readable} == {"permission_denied"}
         assert snapshot(host.elsewhere) == before
@@ -340,8 +348,8 @@ class TestConfinement:
     def test_sibling_whose_name_starts_like_the_workspaces_is_outside(self, host, sandbox):
         canary = host.plant(f"{host.workspace}-other/secret.txt")
         sandbox.output("touch file")
-        assert push(sandbox, canary.path, "copy").error().code in REFUSALS
-        assert pull(sandbox, "file", canary.path).error().code in REFUSALS
+        assert push(sandbox, canary.path, "copy").error().code == "permission_denied"
+        assert pull(sandbox, "file", canary.path).error().code == "permission_denied"
         assert canary.intact
 
     def test_the_users_real_home_and_the_servers_environment_are_outside(self, host):
@@ -361,7 +369,7 @@ class TestConfinement:
         server = host.mcp("--readable-root", host.elsewhere)
         sandbox = Launched(server)
         assert server.run(f"cat {closed}")["exit_code"] == 1
-        assert push(sandbox, closed, "copy").error().code in REFUSALS
+        assert push(sandbox, closed, "copy").error().code == "permission_denied"
         closed.chmod(0o644)
         assert push(sandbox, closed, "copy").data()["size"] == 6
 
@@ -379,6 +387,7 @@ class TestConfinement:
 
     @pytest.mark.requires("mounts")
     @pytest.mark.portable
+    @pytest.mark.as_root_too
     def test_push_writes_only_what_a_command_in_the_sandbox_could(self, host, canary):
         host.write("file", "changed")
         sandbox = Launched(host.mcp("--readable-root", host.elsewhere))
@@ -387,9 +396,10 @@ class TestConfinement:
         assert push(sandbox, "file", "~/file").data()["size"] == 7
 
     @pytest.mark.portable
+    @pytest.mark.as_root_too
     def test_pull_reads_only_what_a_command_in_the_sandbox_could(self, host, sandbox, canary):
         for source in (canary.path, host.write("operators-file", "")):
-            assert pull(sandbox, source, "copy").error().code in REFUSALS
+            assert pull(sandbox, source, "copy").error().code == "not_found"
         assert not host.path("copy").exists()
 
 
@@ -434,16 +444,15 @@ class TestProtectedPaths:
         assert os.listdir(host.path(".husky")) == []
         assert pull(sandbox, "file", ".husky-notes").data()["size"] == 0
 
-    def test_pulled_commondir_is_refused_or_reported(self, host):
+    def test_pulled_commondir_is_refused(self, host):
         make_repository(host, host.workspace)
         sandbox = Launched(host.mcp())
         sandbox.output("echo ../other > file")
         call = pull(sandbox, "file", ".git/commondir")
-        if host.path(".git/commondir").exists() or not call.request.result().get("isError"):
-            assert "commondir" in warnings_of(call.data())
-        else:
-            assert call.error().code == "permission_denied"
+        assert call.error().code == "permission_denied"
+        assert not host.path(".git/commondir").exists()
 
+    @pytest.mark.as_root_too
     def test_tideyards_own_files_are_protected(self, host):
         host.env["XDG_DATA_HOME"] = str(host.mkdir(host.elsewhere / "data"))
         log, config = host.path("audit.jsonl"), host.write("settings.toml", "# mine\n")
@@ -451,7 +460,7 @@ class TestProtectedPaths:
         sandbox = Launched(host.mcp(*flags))
         sandbox.output("printf '# for%s\\n' ged > file")
         for target in (log, config, data_of(host) / "FORMAT"):
-            assert pull(sandbox, "file", target).error().code in REFUSALS
+            assert pull(sandbox, "file", target).error().code == "permission_denied"
             assert "forged" not in target.read_text()
         assert pull(sandbox, "file", host.elsewhere / "data/other").data()["size"] == 9
 

@@ -149,5 +149,5 @@ def test_warm_is_refused_where_it_could_do_nothing(host):
         ["mcp", "--warm=3", "--max-sandboxes=2"],
     ):
         result = host.tideyard(*arguments)
-        assert result.code in (2, 125)
+        assert result.code == (125 if arguments[0] == "run" else 2)
         assert "--warm" in result.err

@@ -9,7 +9,7 @@ from harness.host import python
 from harness.observe import Sleeper, snapshot
 from harness.repos import make_repository
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.as_root_too]
 
 
 def test_workspace_is_the_current_directory(host):

@@ -46,7 +46,7 @@ AWKWARD = [
 
 
 @pytest.mark.portable
-@pytest.mark.only_as("root", "user")
+@pytest.mark.as_root_too
 def test_arguments_and_variables_arrive_exactly(host):
     value = " a 'b' \"c\" $d=\n"
     flags = ["--env", f"odd.name={value}", "--env", "PASSED"]
@@ -297,7 +297,7 @@ def test_server_may_save_its_work_when_its_input_ends(host):
 # What the server may do.
 
 
-@pytest.mark.only_as("root", "user")
+@pytest.mark.as_root_too
 def test_path_that_it_lacks_is_named_with_its_flag(host, canary):
     read = f"open({str(canary.path)!r}).read()"
     client = wrapped(host)

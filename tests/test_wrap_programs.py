@@ -48,7 +48,7 @@ def started_in(host, directory, *command, flags=()):
 
 
 @pytest.mark.portable
-@pytest.mark.only_as("root", "user")
+@pytest.mark.as_root_too
 @pytest.mark.parametrize("command", [["python3", "probe.py"], ["./probe.py"]], ids=" ".join)
 @pytest.mark.requires("mounts")
 def test_script_comes_with_the_code_beside_it_and_nothing_else(host, canary, command):
@@ -244,7 +244,7 @@ def test_uvx_takes_a_wheel_and_serves_it_over_http(host):
 
 
 @needs_npm
-@pytest.mark.only_as("root", "user")
+@pytest.mark.as_root_too
 def test_install_script_runs_with_no_network_secret_or_workspace(host, registry):
     host.write("private.txt", "")
     with (host.home / ".npmrc").open("a") as npmrc:

@@ -99,14 +99,14 @@ class Docker(Container):
     """The daemon is root's, and the user is in the group that may use it."""
 
     id = name = "docker"
-    runs_one_in = 3
+    runs_one_in = 12
     socket_variable = "DOCKER_HOST"
 
 
 class Podman(Container):
     id = name = "podman"
     is_second_engine = True
-    runs_one_in = 8
+    runs_one_in = 32
     user_name = "root"
     socket_variable = "CONTAINER_HOST"
 
@@ -124,7 +124,7 @@ class Kubernetes(Backend):
 
     id = name = "kubernetes"
     isolation = "container"
-    runs_one_in = 24
+    runs_one_in = 48
     traits = frozenset({"cpu_limit"})
 
     def __init__(self, directory):
@@ -146,7 +146,7 @@ class E2b(Backend):
 
     id = name = "e2b"
     isolation = "unknown"
-    runs_one_in = 4
+    runs_one_in = 10
     choose_fault = None
 
     def __init__(self, directory):
@@ -177,7 +177,7 @@ class FaultyE2b(E2b):
 
     id = "e2b-faulty"
     is_second_engine = True
-    runs_one_in = 8
+    runs_one_in = 24
     choose_fault = Chaos()
 
 
@@ -186,7 +186,7 @@ class Modal(Backend):
 
     id = name = "modal"
     isolation = "unknown"
-    runs_one_in = 8
+    runs_one_in = 24
 
     def __init__(self, directory):
         super().__init__(directory)
@@ -214,7 +214,7 @@ class FaultyModal(Modal):
 
     id = "modal-faulty"
     is_second_engine = True
-    runs_one_in = 16
+    runs_one_in = 48
     choose_fault = modal_service.Chaos()
 
     def attach(self, host):

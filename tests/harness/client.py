@@ -46,7 +46,6 @@ ERROR_CODES = {
     "unsupported",
 }
 # A path that is hidden may look missing, so any of these is a refusal.
-REFUSALS = {"not_found", "outside_workspace", "permission_denied"}
 
 
 def text_of(result):
