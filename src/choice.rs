@@ -7,6 +7,7 @@ use std::borrow::Cow;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Serialize, Serializer};
 
 use crate::error::{Error, Result};
 
@@ -61,9 +62,9 @@ macro_rules! choices {
         }
 
         impl std::str::FromStr for $name {
-            type Err = $crate::Error;
+            type Err = $crate::error::Error;
 
-            fn from_str(word: &str) -> $crate::Result<Self> {
+            fn from_str(word: &str) -> $crate::error::Result<Self> {
                 $crate::choice::Choice::named(word)
             }
         }
@@ -71,13 +72,25 @@ macro_rules! choices {
 }
 pub(crate) use choices;
 
+/// For `#[serde(serialize_with)]`.
+pub(crate) fn as_word<T: Choice, S: Serializer>(choice: &T, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(choice.name())
+}
+
+pub(crate) fn as_optional_word<T: Choice, S: Serializer>(
+    choice: &Option<T>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    choice.map(Word).serialize(serializer)
+}
+
 /// A choice in a tool's result.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Word<T>(pub T);
 
-impl<T: Choice> serde::Serialize for Word<T> {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.0.name())
+impl<T: Choice> Serialize for Word<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        as_word(&self.0, serializer)
     }
 }
 

@@ -71,12 +71,15 @@ mod error;
 pub mod fuzz;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzz;
+#[cfg(any(test, fuzzing))]
+mod fuzz_target;
 mod gateway;
 mod guest;
 mod host;
 #[cfg(any(feature = "mcp", feature = "e2b"))]
 mod json_limit;
 mod link;
+mod plan;
 mod policy;
 mod progress;
 mod sandbox;
@@ -89,13 +92,14 @@ mod tools;
 pub use audit::{Warning, WarningKind};
 pub use backend::Isolation;
 pub use error::{Error, ErrorCode, Result};
-pub use policy::{Backend, GitMode, IsolationLevel, NetworkMode, Policy, PolicyBuilder, SandboxMode};
-pub use sandbox::Sandbox;
-pub use sandbox::child::{Child, ChildInput, ChildOutput, ExitStatus, Output};
-pub use sandbox::command::Command;
-pub use sandbox::process::Killed;
+pub use policy::{
+    Backend, Config as Policy, GitMode, IsolationLevel, NetworkMode, PolicyBuilder, SandboxMode,
+};
+pub use sandbox::{Command, Killed};
 #[cfg(feature = "wrap")]
 pub use server::wrap;
+pub use session::Session as Sandbox;
+pub use session::child::{Child, ChildInput, ChildOutput, ExitStatus, Output};
 pub use tools::{Image, SideEffect, Tool, ToolGroup, ToolOutput, ToolSet, ToolSetBuilder};
 
 /// Shows the name alone: these types hold handles, and variables that may be secrets.

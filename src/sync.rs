@@ -1,8 +1,17 @@
-//! Locking, as the whole crate does it.
+//! Locks and threads.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::error::{ErrorCode, Result};
 
 /// No code that can panic runs under our locks, so the data is sound even if one is poisoned.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs work that may block, off the runtime's thread.
+pub(crate) async fn on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ErrorCode::Internal.because(error))?
 }

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-pub(crate) const USER: &str = "user";
+use crate::plan::USER;
+
 /// What root's sandboxes run as. It is in a range that neither distributions nor systemd assign, and low
 /// enough for every archive format.
 pub(super) const RESERVED_ID: u32 = 65529;

@@ -1,5 +1,7 @@
 //! What a back end can do, and how well it confines.
 
+use crate::plan::{Rootfs, Workspace};
+
 /// All that the layers above may know about a back end.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
@@ -11,14 +13,8 @@ pub(crate) struct Capabilities {
     pub mechanisms: &'static str,
     /// A command can be given the host's own pipes.
     pub lends_descriptors: bool,
-    /// The host's programs and toolchains are visible. Otherwise an image's are.
-    pub shows_host: bool,
-    /// The workspace and the other grants are the host's own files. Otherwise the workspace is a copy,
-    /// the back end ignores the spec's mounts, and nothing can be shared.
-    pub mounts_host: bool,
-    /// There are no mounts or network of the sandbox's own. So its home and scratch directories stay at their
-    /// paths on the host, nothing in a writable directory can be guarded, and /tmp is the host's.
-    pub in_place: bool,
+    pub rootfs: Rootfs,
+    pub workspace: Workspace,
     pub has_volumes: bool,
     /// Takes `--python-version`, `--apt-package` and `--containerfile`.
     pub builds_images: bool,

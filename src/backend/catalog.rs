@@ -10,33 +10,34 @@ use super::kubernetes;
 use super::modal;
 use super::{Backend, Capabilities, Finding, native, support};
 use crate::error::Result;
-use crate::policy::{self, Policy};
+use crate::policy::{self, Config};
 
-/// The back end that the policy names, if it can honour the rest of the policy.
-pub(crate) fn select(policy: &Policy) -> Result<Box<dyn Backend>> {
-    let backend: Box<dyn Backend> = match policy.backend {
-        policy::Backend::Native if policy.isolation == policy::IsolationLevel::Landlock => {
-            Box::new(native::LandlockOnly::for_policy(policy)?)
+/// The back end that the config names, if it can honour the rest of the config.
+pub(crate) fn select(config: &Config) -> Result<Box<dyn Backend>> {
+    let provider = &config.policy.provider;
+    let backend: Box<dyn Backend> = match provider.backend {
+        policy::Backend::Native if provider.isolation == policy::IsolationLevel::Landlock => {
+            Box::new(native::LandlockOnly::new(config)?)
         }
-        policy::Backend::Native => Box::new(native::Native::new(policy.isolation)),
+        policy::Backend::Native => Box::new(native::Native::new(provider.isolation)),
         #[cfg(feature = "containers")]
-        policy::Backend::Docker => Box::new(container::Kind::Docker),
+        policy::Backend::Docker => Box::new(container::Containers::new(container::Kind::Docker, config)),
         #[cfg(feature = "containers")]
-        policy::Backend::Podman => Box::new(container::Kind::Podman),
+        policy::Backend::Podman => Box::new(container::Containers::new(container::Kind::Podman, config)),
         #[cfg(feature = "kubernetes")]
-        policy::Backend::Kubernetes => Box::new(kubernetes::Kubernetes),
+        policy::Backend::Kubernetes => Box::new(kubernetes::Kubernetes::new(config)),
         #[cfg(feature = "e2b")]
-        policy::Backend::E2b => Box::new(e2b::E2b::new(policy)),
+        policy::Backend::E2b => Box::new(e2b::E2b::new(config)),
         #[cfg(feature = "modal")]
-        policy::Backend::Modal => Box::new(modal::Modal::new(policy)?),
+        policy::Backend::Modal => Box::new(modal::Modal::new(config)?),
         #[allow(unreachable_patterns, reason = "each build leaves other ones out")]
         other => return Err(support::left_out(other)),
     };
-    support::check(policy, &backend.capabilities()).map(|()| backend)
+    support::check(config, &backend.capabilities()).map(|()| backend)
 }
 
-pub(crate) fn capabilities(policy: &Policy) -> Result<Capabilities> {
-    select(policy).map(|backend| backend.capabilities())
+pub(crate) fn capabilities(config: &Config) -> Result<Capabilities> {
+    select(config).map(|backend| backend.capabilities())
 }
 
 /// The variables that say where a back end is. None of them is a secret.

@@ -21,7 +21,7 @@ pub(crate) enum Status {
 
 impl Finding {
     /// Our errors give the cause, and after a semicolon the remedy.
-    pub fn from_error(name: &'static str, status: Status, error: &crate::Error) -> Self {
+    pub fn from_error(name: &'static str, status: Status, error: &crate::error::Error) -> Self {
         let message = error.to_string();
         let (detail, remedy) = message
             .split_once("; ")

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::error::{Error, Result};
-use crate::policy::Policy;
+use crate::policy::Provider;
 
 pub(crate) static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
 
@@ -14,8 +14,8 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub fn for_policy(policy: &Policy) -> Result<Self> {
-        let bytes = match &policy.guest_binary {
+    pub fn of(provider: &Provider) -> Result<Self> {
+        let bytes = match &provider.guest_binary {
             Some(path) => Cow::Owned(
                 std::fs::read(path).map_err(|error| Error::io(format!("read {}", path.display()), error))?,
             ),

@@ -1,4 +1,4 @@
-//! Where sandboxes run. A back end only makes a place, starts the guest there, and hands over a stream.
+//! Where sandboxes run. A back end only builds what a plan says, starts the guest in it, and hands over a stream.
 
 mod account;
 mod capabilities;
@@ -18,12 +18,9 @@ pub(crate) mod native;
 mod remote;
 mod replaced;
 mod seccomp;
-mod spec;
 mod support;
 mod tmpfs;
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
@@ -34,9 +31,9 @@ use crate::guest::wire::notify::Notify;
 use crate::guest::wire::{Account, Claim};
 use crate::host::git::{Endpoint, Opener};
 use crate::link::{Reader, Writer};
-use crate::policy::Policy;
+use crate::plan::{Plan, Variables};
+use crate::policy::image::Recipe;
 use crate::progress::Progress;
-pub(crate) use account::USER;
 #[cfg(any(feature = "containers", feature = "modal"))]
 use account::account_entries;
 use account::{RESERVED_ID, account_files};
@@ -47,20 +44,8 @@ pub(crate) use catalog::locations;
 pub(crate) use catalog::{capabilities, findings, select};
 pub(crate) use finding::{Finding, Status};
 pub(crate) use native::{prepare_process, release_memory};
-pub(crate) use spec::{Access, Guard, Mount, Source, Spec, is_private};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
-
-/// Where [`Instance::share`] puts things.
-pub(crate) const SHARED: &str = "/.tideyard/shared";
-/// Where these appear among an image's files.
-pub(crate) const IMAGE_HOME: &str = "/home/user";
-pub(crate) const IMAGE_WORKSPACE: &str = "/workspace";
-
-/// Takes the place of [`SHARED`] where nothing can be mounted. It lasts as long as the home.
-pub(crate) fn shared_beside(home: &Path) -> PathBuf {
-    home.with_file_name("shared")
-}
 
 pub(crate) trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities;
@@ -75,19 +60,19 @@ pub(crate) trait Backend: Send + Sync {
         false
     }
 
-    /// Pulls or builds what a launch needs. A launch does that too, so this is for callers that must
-    /// know what takes so long.
-    fn prepare(&self, _: &Policy, _: Progress) -> Option<BoxFuture<'static, Result<()>>> {
+    /// Pulls or builds an image. A launch does that too, so this is for callers that must know what takes
+    /// so long.
+    fn prepare(&self, _: &Recipe, _: Progress) -> Option<BoxFuture<'static, Result<()>>> {
         None
     }
 
     /// Whether its guests can take seccomp notifications, read their callers' memory, and be handed the host's
     /// descriptors, as the git broker needs.
-    fn has_room_for_broker<'a>(&'a self, _: &'a Policy) -> BoxFuture<'a, bool> {
+    fn has_room_for_broker(&self) -> BoxFuture<'_, bool> {
         Box::pin(async { false })
     }
 
-    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>>;
+    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>>;
 }
 
 /// For a `Drop`, which may have no runtime, or one that must not be blocked on.
@@ -103,16 +88,12 @@ fn python_image(version: &str) -> String {
     format!("docker.io/library/python:{version}-slim")
 }
 
-pub(crate) type Variables = BTreeMap<OsString, OsString>;
-
+/// What is particular to one launch of a plan.
 pub(crate) struct Launch {
-    pub policy: Arc<Policy>,
-    /// This looks at the host, which takes a while, so a back end can get started before it asks.
-    /// It takes the image's variables, where there is an image.
-    pub spec: Box<dyn FnOnce(Option<Variables>) -> Result<Spec> + Send>,
     pub id: String,
-    /// The sandbox is for one command, and is all that this process does. So the runtime's thread may block.
-    pub one_command: bool,
+    /// Present if the sandbox is for one command, and is all that this process does, so that the runtime's thread
+    /// may block. Those that are given become the guest's stdin, stdout and stderr, for that command to use.
+    pub lent: Option<[Option<OwnedFd>; 3]>,
     /// Without it, only the operator is told what a launch waits for.
     pub progress: Option<Progress>,
 }
@@ -137,6 +118,8 @@ pub(crate) struct Interception {
 pub(crate) struct Launched {
     pub reader: Reader,
     pub writer: Writer,
+    /// The image's own.
+    pub variables: Variables,
     pub guest_config: GuestConfig,
     pub instance: Box<dyn Instance>,
     pub interception: Interception,
@@ -157,7 +140,7 @@ pub(crate) struct GuestConfig {
     pub account: Option<Account>,
 }
 
-/// One running place. Dropping it ends everything in it, and needs no runtime.
+/// One running sandbox, as its back end holds it. Dropping it ends everything in it, and needs no runtime.
 pub(crate) trait Instance: Send + Sync {
     /// Finding this out may take work, so ask only when it matters.
     fn enforcement(&self) -> Enforcement;
@@ -178,15 +161,15 @@ pub(crate) trait Instance: Send + Sync {
         false
     }
 
-    /// The host's end of the socket that [`Spec::brokered`] has asked for.
+    /// The host's end of the socket that [`Plan::brokered`] has asked for.
     fn take_broker_socket(&mut self) -> Option<(Endpoint, Opener)> {
         None
     }
 
-    /// Shows a host directory that will not change at the second path, a new name in [`SHARED`].
+    /// Shows a host directory that will not change at the second path, a new name in [`Plan::shared`].
     fn share<'a>(&'a self, _: &'a Path, _: &'a Path) -> BoxFuture<'a, Result<()>> {
         Box::pin(async {
-            Err(crate::ErrorCode::Unsupported.because("this back end mounts nothing of the host's"))
+            Err(crate::error::ErrorCode::Unsupported.because("this back end mounts nothing of the host's"))
         })
     }
 
@@ -195,7 +178,7 @@ pub(crate) trait Instance: Send + Sync {
         &[]
     }
 
-    /// Whether the place itself has killed a process for memory since the last call.
+    /// Whether the back end itself has killed a process for memory since the last call.
     fn take_memory_kill(&self) -> bool {
         false
     }

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::SystemTime;
 
-use super::{Mount, Source};
 use crate::error::Result;
+use crate::plan::{Mount, Source};
 use crate::sync::lock;
 
 /// Tells a file from its replacement. File systems reuse an inode's number at once.

@@ -3,9 +3,10 @@
 use super::Capabilities;
 use crate::choice::Choice;
 use crate::error::{Error, ErrorCode, Result};
+use crate::plan::{Rootfs, Workspace};
 use crate::policy::image::Base;
 use crate::policy::modal::Modal;
-use crate::policy::{Backend, IsolationLevel, NetworkMode, Policy};
+use crate::policy::{Backend, Config, IsolationLevel, NetworkMode};
 
 const CONTAINERS: &str = "that takes a container: use --backend docker or --backend podman";
 const RESTRICTED: &str = "its pods meet the `restricted` level, so put what needs root into an --image";
@@ -13,9 +14,11 @@ const NATIVE: &str = "only --backend native has that";
 const MODAL: &str = "only --backend modal has that";
 const COPIES: &str = "only the workspace is copied to it, so put the files there";
 
-pub(super) fn check(policy: &Policy, can: &Capabilities) -> Result<()> {
-    let (base, has_image) = (&policy.image.base, !can.shows_host);
-    let (has_pods, for_pods) = (policy.backend == Backend::Kubernetes, policy.kubernetes.first_given());
+pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
+    let (policy, provider, has_mounts) =
+        (&config.policy, &config.policy.provider, can.workspace != Workspace::Copied);
+    let (base, has_image) = (&policy.image.base, can.rootfs == Rootfs::Image);
+    let (has_pods, for_pods) = (provider.backend == Backend::Kubernetes, provider.kubernetes.first_given());
     let settings = [
         (for_pods.unwrap_or_default(), for_pods.is_some(), has_pods, "only --backend kubernetes has that"),
         ("--allow-root", policy.allow_root, !has_pods, RESTRICTED),
@@ -34,8 +37,8 @@ pub(super) fn check(policy: &Policy, can: &Capabilities) -> Result<()> {
             CONTAINERS,
         ),
         ("--allow-root", policy.allow_root, has_image, CONTAINERS),
-        ("--guest-binary", policy.guest_binary.is_some(), has_image, CONTAINERS),
-        ("--runtime", policy.runtime.is_some(), can.has_runtimes, CONTAINERS),
+        ("--guest-binary", provider.guest_binary.is_some(), has_image, CONTAINERS),
+        ("--runtime", provider.runtime.is_some(), can.has_runtimes, CONTAINERS),
         (
             "`gpu_type`",
             policy.gpus.model.is_some(),
@@ -43,22 +46,22 @@ pub(super) fn check(policy: &Policy, can: &Capabilities) -> Result<()> {
             "on docker and podman, ask for `gpu_count` alone; a choice of model takes a cloud such as modal",
         ),
         ("`gpu_count`", policy.gpus.count > 0, can.has_gpus, CONTAINERS),
-        ("--readable-root", !policy.readable_roots.is_empty(), can.mounts_host, COPIES),
-        ("--writable-root", !policy.writable_roots.is_empty(), can.mounts_host, COPIES),
-        ("--volume", !policy.volumes.is_empty(), can.has_volumes, "drop it, or use another back end"),
+        ("--readable-root", !policy.readable_roots.is_empty(), has_mounts, COPIES),
+        ("--writable-root", !policy.writable_roots.is_empty(), has_mounts, COPIES),
+        ("--volume", !config.fleet.volumes.is_empty(), can.has_volumes, "drop it, or use another back end"),
         (
             "--disk",
             policy.limits.disk.is_some(),
-            can.mounts_host || has_pods,
+            has_mounts || has_pods,
             "the provider sets the disk's size, so drop it",
         ),
-        ("--modal-app", policy.modal.app != Modal::DEFAULT_APP, policy.backend == Backend::Modal, MODAL),
-        ("--modal-secret", !policy.modal.secrets.is_empty(), policy.backend == Backend::Modal, MODAL),
-        ("--isolation", policy.isolation != IsolationLevel::default(), can.shows_host, NATIVE),
+        ("--modal-app", provider.modal.app != Modal::DEFAULT_APP, provider.backend == Backend::Modal, MODAL),
+        ("--modal-secret", !provider.modal.secrets.is_empty(), provider.backend == Backend::Modal, MODAL),
+        ("--isolation", provider.isolation != IsolationLevel::default(), !has_image, NATIVE),
         (
             "--network-mode transparent",
             policy.network_mode == Some(NetworkMode::Transparent),
-            can.shows_host,
+            !has_image,
             NATIVE,
         ),
     ];

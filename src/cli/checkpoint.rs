@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use super::{load_policy, print, say};
+use super::{load_config, print, say};
 use crate::checkpoint::report::{
     HOST_RUNS_IT, Hazards, Style, counted, nothing_differs, spelled, summarise, summarise_restore,
 };
@@ -12,7 +12,6 @@ use crate::checkpoint::{
 };
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::Settings;
-use crate::sandbox::checkpoints::log_in_workspace;
 
 #[derive(clap::Args)]
 struct Place {
@@ -61,9 +60,10 @@ impl Place {
     /// The same workspace as `run` would take.
     fn access(self) -> Result<Access> {
         let flags = Settings { workspace: self.workspace, ..Settings::default() };
-        let policy = load_policy(flags, Settings { workspace: Some(".".into()), ..Settings::default() })?;
-        let hidden = Vec::from_iter(log_in_workspace(&policy));
-        let root = policy.workspace.ok_or_else(|| Error::invalid("there is no workspace"))?.real;
+        let policy =
+            load_config(flags, Settings { workspace: Some(".".into()), ..Settings::default() })?.policy;
+        let hidden = Vec::from_iter(policy.log_in_workspace());
+        let root = policy.workspace.clone().ok_or_else(|| Error::invalid("there is no workspace"))?.real;
         Ok(Access { root, hidden, ..Access::default() })
     }
 }

@@ -29,9 +29,12 @@ const LOCATIONS: &[&str] = &[
 ];
 
 /// An entry's `env`: those, the ones that lead to the back end, and the ones that the policy passes on.
-pub(super) fn variables(backend: Backend, passed_on: &[OsString]) -> Result<Map<String, Value>> {
+pub(super) fn variables<'a>(
+    backend: Backend,
+    passed_on: impl IntoIterator<Item = &'a OsString>,
+) -> Result<Map<String, Value>> {
     let locations = LOCATIONS.iter().chain(crate::backend::locations(backend)).map(OsString::from);
-    (locations.chain(passed_on.iter().cloned()))
+    (locations.chain(passed_on.into_iter().cloned()))
         .filter_map(|name| Some((std::env::var_os(&name)?, name)))
         .map(|(value, name)| Ok((text(name)?, text(value)?.into())))
         .collect()

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::{BAD_USAGE, NO_ISOLATION, load_policy, own_path, print};
+use super::{BAD_USAGE, NO_ISOLATION, load_config, own_path, print};
 use crate::backend::{self, Finding, Status, native};
 use crate::choice::Choice;
 use crate::error::{Error, Result, printable};
-use crate::policy::{IsolationLevel, NetworkMode, Policy, Settings};
-use crate::sandbox::Sandbox;
+use crate::policy::{Config, IsolationLevel, NetworkMode, Settings};
+use crate::sandbox::{Sandbox, self_check};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -75,26 +75,26 @@ pub(super) async fn run(args: &Args) -> Result<u8> {
 /// The level that the other commands would use, and whether they would accept the file, if there is one.
 fn check_config(args: &Args) -> (Option<IsolationLevel>, Option<Finding>) {
     let flags = Settings { config: args.config.clone(), isolation: args.isolation, ..Settings::default() };
-    let policy = match load_policy(flags, Settings::default()) {
-        Ok(policy) => policy,
+    let config = match load_config(flags, Settings::default()) {
+        Ok(config) => config,
         Err(error) => return (None, Some(Finding::from_error("config", Status::Fail, &error))),
     };
-    let finding = policy.config_file().map(|file| match backend::select(&policy) {
+    let finding = config.file().map(|file| match backend::select(&config) {
         Ok(_) => Finding::ok(
             "config",
             printable(&format!("{} is valid; a template is checked when it is used", file.display())),
         ),
         Err(error) => Finding::from_error("config", Status::Fail, &error),
     });
-    (Some(policy.isolation), finding)
+    (Some(config.policy.provider.isolation), finding)
 }
 
 async fn try_sandbox(level: IsolationLevel) -> Result<Vec<Finding>> {
-    let policy = Policy::builder().isolation(level);
+    let config = Config::builder().isolation(level);
     // A host that cannot exist, to see which gateway this kernel gives. Nothing is connected to.
-    let policy = if level != IsolationLevel::Landlock { policy.allow_host("doctor.invalid") } else { policy };
-    let sandbox = Sandbox::launch(&policy.build()?).await?;
-    sandbox.self_check().await?;
+    let config = if level != IsolationLevel::Landlock { config.allow_host("doctor.invalid") } else { config };
+    let sandbox = Sandbox::launch(config.build()?).await?;
+    self_check(&sandbox).await?;
     let mechanisms = sandbox.capabilities().mechanisms;
     let started = format!("a sandbox with {mechanisms} started, and could reach none of the canaries");
     let network = sandbox.gateway().mode().map(|mode| match mode {

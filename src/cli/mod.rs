@@ -19,7 +19,8 @@ use std::io::Write;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::error::{Error, ErrorCode, Result, printable};
-use crate::policy::{self, Policy, Settings, paths};
+use crate::policy::{self, Config, Settings, paths};
+use crate::session::Session;
 
 /// A rootless sandbox for AI agents
 #[derive(Parser)]
@@ -124,8 +125,12 @@ fn say(message: impl std::fmt::Display) {
         std::io::stderr().write_all(format!("tideyard: {}\n", printable(&message.to_string())).as_bytes());
 }
 
-fn announce_ports(sandbox: &crate::Sandbox) {
-    sandbox.gateway().published().for_each(|(port, url)| say(format!("port {port} is published at {url}")));
+fn announce_ports(session: &Session) {
+    session
+        .sandbox()
+        .gateway()
+        .published()
+        .for_each(|(port, url)| say(format!("port {port} is published at {url}")));
 }
 
 fn print(text: &str) -> Result<()> {
@@ -146,14 +151,14 @@ fn own_path() -> Result<std::path::PathBuf> {
     std::env::current_exe().map_err(|error| Error::io("find this program's path", error))
 }
 
-/// The policy from the flags, and from the config file that they name or else the user's own.
-fn load_policy(flags: Settings, defaults: Settings) -> Result<Policy> {
+/// From the flags, and from the config file that they name or else the user's own.
+fn load_config(flags: Settings, defaults: Settings) -> Result<Config> {
     let git = flags.git;
-    let policy = with_own_config(flags, defaults)?;
-    misuse::refuse_git_without_workspace(git, &policy).map(|()| policy)
+    let config = with_own_config(flags, defaults)?;
+    misuse::refuse_git_without_workspace(git, &config.policy).map(|()| config)
 }
 
-fn with_own_config(mut flags: Settings, defaults: Settings) -> Result<Policy> {
+fn with_own_config(mut flags: Settings, defaults: Settings) -> Result<Config> {
     if let Some(file) = policy::default_config_path().filter(|file| flags.config.is_none() && file.exists()) {
         let workspace = flags.workspace.as_ref().or(defaults.workspace.as_ref());
         let workspace = workspace.and_then(|path| paths::expand_home(path).canonicalize().ok());
@@ -161,15 +166,15 @@ fn with_own_config(mut flags: Settings, defaults: Settings) -> Result<Policy> {
             flags.config = Some(file);
         } else {
             // First of all, the workspace may be one that is refused.
-            let policy = Policy::with_defaults(flags, defaults)?;
+            let config = Config::with_defaults(flags, defaults)?;
             say(format!(
                 "warning: {} is in the workspace, so it was not loaded; --config loads it",
                 file.display()
             ));
-            return Ok(policy);
+            return Ok(config);
         }
     }
-    Policy::with_defaults(flags, defaults)
+    Config::with_defaults(flags, defaults)
 }
 
 /// Completes when a server is asked to stop.

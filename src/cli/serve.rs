@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::builder::Resettable;
 
-use super::{load_policy, say, stop_signal};
+use super::{load_config, say, stop_signal};
 use crate::error::{Error, Result};
 use crate::host::random_hex;
 use crate::policy::{Policy, SandboxMode, Settings};
@@ -42,17 +42,17 @@ fn always_listening(flag: clap::Arg) -> clap::Arg {
 
 pub(super) async fn run(args: Args) -> Result<u8> {
     refuse_what_cannot_apply(&args.settings)?;
-    let policy =
-        load_policy(args.settings, Settings { memory: Some(DEFAULT_MEMORY), ..Settings::default() })?;
-    if policy.mode == SandboxMode::ReadOnly {
+    let config =
+        load_config(args.settings, Settings { memory: Some(DEFAULT_MEMORY), ..Settings::default() })?;
+    if config.policy.mode == SandboxMode::ReadOnly {
         return Err(Error::invalid("--sandbox-mode read-only: E2B's programs write to their home; drop it"));
     }
     let address = args.http.listen.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into());
     // Some versions of the SDKs take no other form of key.
     let mut listener =
         Listener::bind_with(address, &args.http, || Ok(format!("e2b_{}", random_hex(20)?))).await?;
-    let (stop, network) = (stop_signal()?, network_in_words(&policy));
-    let server = Arc::new(Server::new(policy, listener.delegate(), args.http.domain(listener.address)));
+    let (stop, network) = (stop_signal()?, network_in_words(&config.policy));
+    let server = Arc::new(Server::new(config, listener.delegate(), args.http.domain(listener.address)));
     server.self_check().await?.iter().for_each(|warning| say(format!("warning: {warning}")));
 
     say(network);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use super::Target;
+use crate::fuzz_target::Target;
 use crate::guest::wire::archive::{self, Node};
 use crate::host::confined::{Confined, Copied};
 use crate::host::store::remove_tree;

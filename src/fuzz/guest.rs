@@ -4,14 +4,15 @@ use std::path::PathBuf;
 
 use tokio::io::AsyncWriteExt;
 
-use super::{Target, block_on, in_pieces, streams};
+use crate::fuzz_target::{Target, block_on, in_pieces, streams};
 use crate::guest::wire::listing::Stamp;
 use crate::guest::wire::session::Session;
 use crate::guest::wire::{
-    self, Blob, Change, ChangeKind, Entry, EntryKind, MAX_GUEST_FRAME, Outcome, Program, Request, Spawn,
-    Stage, Status, Stream, ToGuest, ToHost, Usage, WINDOW, Wire,
+    self, Blob, Change, ChangeKind, Entry, EntryKind, MAX_GUEST_FRAME, Outcome, Request, Spawn, Stage,
+    Status, Stream, ToGuest, ToHost, Usage, WINDOW, Wire,
 };
 use crate::link::Link;
+use crate::sandbox::Command;
 
 pub(super) const TARGETS: &[Target] = &[
     Target { name: "wire", run: values, samples: encoded_values },
@@ -66,7 +67,7 @@ fn encoded_values() -> Vec<Vec<u8>> {
 }
 
 fn command() -> Request {
-    Request::Spawn { spawn: Spawn::new(Program::script("true")) }
+    Request::Spawn { spawn: Command::script("true").into() }
 }
 
 fn messages() -> [ToHost; 11] {

@@ -1,6 +1,6 @@
 //! The framing of clients' requests: JSON-RPC's lines, and Connect's frames.
 
-use super::Target;
+use crate::fuzz_target::Target;
 
 pub(super) const TARGETS: &[Target] = &[
     #[cfg(feature = "mcp")]
@@ -11,7 +11,7 @@ pub(super) const TARGETS: &[Target] = &[
 
 #[cfg(feature = "mcp")]
 mod lines {
-    use super::super::{block_on, in_pieces, streams};
+    use crate::fuzz_target::{block_on, in_pieces, streams};
     use crate::server::rpc::framing;
 
     /// Every line that is not blank comes out, and is a message or gets an error with a usable id.

@@ -11,7 +11,7 @@ use super::http2;
 use super::inspect::{Inspector, Violation};
 use super::proxy::{self, Step};
 use super::tls::{self, Hello};
-use crate::fuzz::{Target, in_pieces, streams};
+use crate::fuzz_target::{Target, in_pieces, streams};
 use crate::policy::network::{Destination, Host};
 
 pub(crate) const TARGETS: &[Target] = &[

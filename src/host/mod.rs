@@ -39,10 +39,10 @@ pub(crate) fn children(directory: &Path) -> impl Iterator<Item = std::path::Path
 }
 
 /// Hex digits that nobody can guess.
-pub(crate) fn random_hex(bytes: usize) -> crate::Result<String> {
+pub(crate) fn random_hex(bytes: usize) -> crate::error::Result<String> {
     let mut random = vec![0; bytes];
     rustix::rand::getrandom(&mut random[..], rustix::rand::GetRandomFlags::empty())
-        .map_err(|errno| crate::Error::io("get random bytes", errno))?;
+        .map_err(|errno| crate::error::Error::io("get random bytes", errno))?;
     Ok(random.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 

@@ -1,18 +1,20 @@
-//! Makes a policy from its settings, and refuses those that contradict each other.
+//! Makes a config from its settings, and refuses those that contradict each other.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::config::Config;
+use super::file::ConfigFile;
 use super::grants::{existing, grant, workspace};
 use super::network::Network;
 use super::paths::{self, Resolved};
 use super::variables::variable;
-use super::{Backend, Gpus, Limits, Policy, SandboxMode, Settings, distinct, image, limits, modal};
+use super::{
+    Backend, Config, FleetLimits, Gpus, Home, Limits, Policy, Provider, SandboxMode, Settings, distinct,
+    image, limits, modal,
+};
 use crate::error::{Error, Result};
 
-impl Policy {
+impl Config {
     pub(crate) fn new(flags: Settings) -> Result<Self> {
         Self::with_defaults(flags, Settings::default())
     }
@@ -22,7 +24,7 @@ impl Policy {
         let config = flags
             .config
             .as_deref()
-            .map(|path| Config::load(&paths::expand_home(path)))
+            .map(|path| ConfigFile::load(&paths::expand_home(path)))
             .transpose()?
             .unwrap_or_default();
         let template =
@@ -41,7 +43,47 @@ impl Policy {
         })
     }
 
-    pub(super) fn from_settings(settings: Settings, config: Arc<Config>) -> Result<Self> {
+    pub(super) fn from_settings(settings: Settings, file: Arc<ConfigFile>) -> Result<Self> {
+        Ok(Self {
+            policy: Policy::new(&settings, &file)?.into(),
+            fleet: FleetLimits::new(&settings)?,
+            credentials: Default::default(),
+            first_checkpoint: (settings.checkpoint == Some(true)).then(Arc::default),
+            settings: settings.into(),
+            file,
+        })
+    }
+}
+
+impl FleetLimits {
+    fn new(settings: &Settings) -> Result<Self> {
+        let usual = limits::default_max_sandboxes(settings.backend.unwrap_or_default());
+        let (warm, most) = (settings.warm.unwrap_or_default(), settings.max_sandboxes.unwrap_or(usual));
+        if warm > most {
+            return Err(Error::invalid(format!("--warm {warm} is more than the --max-sandboxes of {most}"))
+                .advise("warm sandboxes count towards that limit, so raise it, or keep fewer"));
+        }
+        let (max_gpus, volumes) = (settings.max_gpus.unwrap_or_default(), distinct(&settings.volume));
+        Ok(Self { max_sandboxes: most, warm, max_gpus, volumes })
+    }
+}
+
+impl Provider {
+    fn new(settings: &Settings) -> Result<Self> {
+        let guest = settings.guest_binary.as_deref().map(|path| existing("--guest-binary", path));
+        Ok(Self {
+            backend: settings.backend.unwrap_or_default(),
+            isolation: settings.isolation.unwrap_or_default(),
+            runtime: settings.runtime.clone(),
+            guest_binary: guest.transpose()?.map(|it| it.real),
+            kubernetes: settings.kubernetes.clone(),
+            modal: modal::Modal::new(settings),
+        })
+    }
+}
+
+impl Policy {
+    fn new(settings: &Settings, file: &ConfigFile) -> Result<Self> {
         let roots =
             |flag, paths: &[PathBuf]| paths.iter().map(|path| grant(flag, path)).collect::<Result<Vec<_>>>();
         let network = Network {
@@ -61,6 +103,8 @@ impl Policy {
             processes: settings.max_processes.unwrap_or(limits::DEFAULT_MAX_PROCESSES),
             lifetime: settings.lifetime.or(settings.backend.and_then(Backend::default_lifetime)),
         };
+        let layers = file.templates.values().chain([settings]);
+        let recipes = layers.flat_map(|it| it.containerfile.iter().chain(&it.guest_binary));
         let mut policy = Self {
             workspace: settings.workspace.as_deref().map(workspace).transpose()?,
             workdir: None,
@@ -68,20 +112,15 @@ impl Policy {
             readable_roots: distinct(&roots("--readable-root", &settings.readable_root)?),
             writable_roots: distinct(&roots("--writable-root", &settings.writable_root)?),
             written_by_others: Vec::new(),
+            protected_files: file.path.iter().chain(recipes).cloned().collect(),
+            hidden_files: Vec::new(),
             git: settings.git.unwrap_or_default(),
             toolchains: settings.no_toolchains != Some(true),
+            programs: Vec::new(),
+            home: Home { is_fresh: settings.fresh_home == Some(true), ..Home::default() },
+            volumes: Default::default(),
             env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,
-            passed_on: settings
-                .env
-                .iter()
-                .filter(|it| !it.as_encoded_bytes().contains(&b'='))
-                .cloned()
-                .collect(),
             secrets: Vec::new(),
-            fresh_home: settings.fresh_home == Some(true),
-            checkpoint: (settings.checkpoint == Some(true)).then(Arc::default),
-            home_name: None,
-            home: None,
             packages: distinct(&settings.package),
             requested_packages: Vec::new(),
             allow_install: settings.allow_install == Some(true),
@@ -90,46 +129,19 @@ impl Policy {
             network_mode: settings.network_mode,
             publish: distinct(&settings.publish),
             limits: limits.checked()?,
-            volumes: distinct(&settings.volume),
-            mounts: BTreeMap::new(),
-            max_sandboxes: settings
-                .max_sandboxes
-                .unwrap_or(limits::default_max_sandboxes(settings.backend.unwrap_or_default())),
-            warm: settings.warm.unwrap_or_default(),
-            audit_log: None,
-            backend: settings.backend.unwrap_or_default(),
-            isolation: settings.isolation.unwrap_or_default(),
-            image: image::Recipe::new(&settings)?,
-            runtime: settings.runtime.clone(),
-            kubernetes: settings.kubernetes.clone(),
-            guest_binary: settings
-                .guest_binary
-                .as_deref()
-                .map(|path| existing("--guest-binary", path).map(|it| it.real))
-                .transpose()?,
-            max_gpus: settings.max_gpus.unwrap_or_default(),
-            modal: modal::Modal::new(&settings),
             gpus: Gpus::default(),
-            credentials: Arc::default(),
-            programs: Vec::new(),
-            hidden_files: Vec::new(),
-            sources: Arc::new((settings, config)),
+            audit_log: None,
+            image: image::Recipe::new(settings)?,
+            provider: Provider::new(settings)?,
         };
         policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
         policy.secrets = policy.env.values().map(|value| value.to_string_lossy().into()).collect();
         policy.refuse_contradictions()?;
-        policy.audit_log =
-            policy.sources.0.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;
+        policy.audit_log = settings.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;
         Ok(policy)
     }
 
     fn refuse_contradictions(&self) -> Result<()> {
-        if let (warm, most) = (self.warm, self.max_sandboxes)
-            && warm > most
-        {
-            return Err(Error::invalid(format!("--warm {warm} is more than the --max-sandboxes of {most}"))
-                .advise("warm sandboxes count towards that limit, so raise it, or keep fewer"));
-        }
         let is_writable = |root: &&Resolved| self.writable_roots.iter().any(|other| other.real == root.real);
         match self.workspace.iter().find(is_writable) {
             Some(root) if self.mode == SandboxMode::ReadOnly => Err(Error::invalid(format!(

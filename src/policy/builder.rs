@@ -6,12 +6,11 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{
-    Backend, CREDENTIALS, GitMode, IsolationLevel, NetworkMode, Policy, SandboxMode, Settings, environment,
-};
+use super::config::Credentials;
+use super::{Backend, Config, GitMode, IsolationLevel, NetworkMode, SandboxMode, Settings, environment};
 use crate::error::{Error, Result, suggestion};
 
-/// Builds a [`Policy`]. Each method is the command line's flag of the same name, or its opposite.
+/// Builds a [`Policy`](crate::Policy). Each method is the command line's flag of the same name, or its opposite.
 ///
 /// ```
 /// # fn main() -> tideyard::Result<()> {
@@ -202,8 +201,8 @@ impl PolicyBuilder {
     pub fn credential(mut self, variable: impl Into<String>, value: impl Into<String>) -> Self {
         let variable = variable.into();
         // After a misspelling, the process's own variable would be used, which may be another account's.
-        if !CREDENTIALS.contains(&variable.as_str()) {
-            let nearest = suggestion(&variable, CREDENTIALS);
+        if !Credentials::NAMES.contains(&variable.as_str()) {
+            let nearest = suggestion(&variable, Credentials::NAMES);
             self.error.get_or_insert(Error::invalid(format!("no back end reads {variable:.64?}{nearest}")));
         }
         self.credentials.insert(variable, value.into());
@@ -286,11 +285,10 @@ impl PolicyBuilder {
     }
 
     /// Checks the settings, and resolves their paths.
-    pub fn build(self) -> Result<Policy> {
+    pub fn build(self) -> Result<Config> {
         self.error.map_or(Ok(()), Err)?;
-        let mut policy = Policy::new(self.settings)?;
-        policy.credentials = self.credentials.into();
-        policy.mount_volumes(self.mounts)?;
-        Ok(policy)
+        let config =
+            Config { credentials: Credentials(self.credentials.into()), ..Config::new(self.settings)? };
+        config.with_volumes(self.mounts)
     }
 }

@@ -15,7 +15,7 @@ pub(crate) use containerfile::Instruction;
 #[cfg(any(feature = "containers", feature = "_remote"))]
 pub(crate) const DEFAULT_PYTHON: &str = "3.13";
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub(crate) struct Recipe {
     pub base: Base,
     /// Sorted, so that one set makes one image.
@@ -24,7 +24,7 @@ pub(crate) struct Recipe {
     pub pip_installs: Vec<PipInstall>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub(crate) struct PipInstall {
     /// By name, and sorted.
     pub requirements: Vec<String>,
@@ -33,7 +33,8 @@ pub(crate) struct PipInstall {
     pub generation: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Base {
     /// The back end's own choice.
     #[default]

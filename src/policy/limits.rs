@@ -15,7 +15,7 @@ const MIN_DISK: u64 = 1 << 20;
 /// A warm place is made anew after this long, so that its image and its proof are not old.
 pub(crate) const SHELF_LIFE: Duration = Duration::from_secs(1800);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub(crate) struct Limits {
     /// In bytes.
     pub memory: Option<u64>,
@@ -27,7 +27,7 @@ pub(crate) struct Limits {
     pub lifetime: Option<Duration>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub(crate) struct Gpus {
     pub count: u32,
     pub model: Option<String>,

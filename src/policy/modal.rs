@@ -31,14 +31,15 @@ pub(super) fn name(text: &str) -> Result<String, &'static str> {
 
 #[cfg(test)]
 mod tests {
-    use crate::Policy;
+    use crate::policy::Config;
 
     #[test]
     fn the_builder_checks_names_and_installers_get_no_secret() {
-        let builder = Policy::builder().modal_app("shop").modal_secret("keys").modal_secret("keys");
-        let policy = builder.clone().build().unwrap();
-        assert_eq!((policy.modal.app.as_str(), &policy.modal.secrets), ("shop", &vec!["keys".to_owned()]));
-        assert!(policy.for_download().modal.secrets.is_empty());
+        let builder = Config::builder().modal_app("shop").modal_secret("keys").modal_secret("keys");
+        let policy = builder.clone().build().unwrap().policy;
+        let modal = &policy.provider.modal;
+        assert_eq!((modal.app.as_str(), &modal.secrets), ("shop", &vec!["keys".to_owned()]));
+        assert!(policy.for_download().provider.modal.secrets.is_empty());
         assert!(builder.modal_secret("a b").build().unwrap_err().to_string().starts_with("modal_secret("));
     }
 }

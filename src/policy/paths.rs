@@ -18,7 +18,7 @@ pub(crate) struct Resolved {
     pub is_directory: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 pub(crate) struct Link {
     /// Where the link itself is. This path has no other link in it.
     pub path: PathBuf,

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
+use super::kubernetes::Kubernetes;
+use super::modal::Modal;
+use super::network::Network;
 use super::paths::{Resolved, SYSTEM_PATHS, relocated_system_paths};
-use super::{Limits, Policy, Settings, check_variable};
+use super::{Config, GitMode, Home, Limits, Policy, Provider, SandboxMode, Settings, check_variable};
 use crate::error::{Error, ErrorCode, Result};
 
 /// Mount points that every sandbox needs as they are.
@@ -29,9 +32,9 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// The part that a place is made from. The rest reaches the guest over its stream, and so can be
-    /// given to a place that is running already.
-    pub fn for_place(&self, ceiling: &Policy, has_packages_in_image: bool) -> Self {
+    /// The part that a sandbox is started from. The rest reaches the guest over its stream, and so can be
+    /// given to a warm sandbox, which is running already.
+    pub fn for_warm_sandbox(&self, ceiling: &Policy, has_packages_in_image: bool) -> Self {
         let is_plain = self.template.is_none();
         Self {
             memory: self.memory.or(ceiling.limits.memory.filter(|_| is_plain)),
@@ -45,109 +48,42 @@ impl Request {
     }
 }
 
-impl Policy {
+impl Config {
     /// A sandbox with an empty workspace and a home of its own. `guarded` is what the default sandbox
     /// may not write, although it lies in a grant.
-    pub(crate) fn for_request(&self, request: Request, guarded: &[PathBuf]) -> Result<Self> {
-        let mut policy = match &request.template {
+    pub(crate) fn for_request(&self, request: &Request, guarded: &[PathBuf]) -> Result<Self> {
+        let base = match &request.template {
             Some(name) => self.with_template(name)?,
             None => self.clone(),
         };
-        policy.limits = Limits {
-            memory: request.memory.or(policy.limits.memory),
-            disk: request.disk.or(policy.limits.disk),
-            cpus: request.cpus.or(policy.limits.cpus),
-            ..policy.limits
-        }
-        .within(&self.limits)?;
-
-        // The guards of the operator's workspace are not set up here, so nothing near it may be writable.
-        let overlaps = |root: &Resolved| {
-            self.workspace.iter().any(|it| it.real.starts_with(&root.real) || root.real.starts_with(&it.real))
-        };
-        policy.readable_roots.extend(policy.writable_roots.extract_if(.., |root| {
-            overlaps(root) || guarded.iter().any(|path| path.starts_with(&root.real))
-        }));
-        policy.written_by_others = self.untrusted().0;
-        (policy.workspace, policy.publish, policy.mounts) = Default::default();
-        (policy.home_name, policy.home) = (None, request.home);
-        policy.gpus = request.gpus;
-        policy.image = policy.image.with_packages(&request.apt_packages)?;
-        if let Some(version) = &request.python_version {
-            policy.image = policy.image.with_python(version)?;
-        }
-
-        policy.requested_packages = request.packages;
-
-        policy.secrets.extend(request.secrets.values().cloned());
-        for (name, value) in request.env.into_iter().chain(request.secrets) {
-            check_variable(name.as_ref(), value.as_ref())?;
-            policy.env.insert(name.into(), value.into());
-        }
-        if let Some(path) = request.workdir {
-            policy.workdir = Some(mount_point("`workdir`", Path::new(&path))?);
-        }
-        policy.mount_volumes(request.volumes.into_iter().map(|(path, name)| (path.into(), name)))?;
-        Ok(policy)
+        let policy = base.policy.narrowed(&self.policy, request, guarded)?.into();
+        Self { policy, ..base }
+            .with_volumes(request.volumes.iter().map(|(path, name)| (path.into(), name.clone())))
     }
 
     /// The config file is the user's, for all their projects, so a template may well grant what this
     /// server was not meant to have.
     fn with_template(&self, name: &str) -> Result<Self> {
-        let (own, config) = &*self.sources;
-        let template = Settings { workspace: None, ..config.template(name)? };
-        let passes_on = template
-            .env
-            .iter()
-            .any(|entry| !entry.as_encoded_bytes().contains(&b'=') && !own.env.contains(entry));
-        let policy = Self::from_settings(template.over(own.clone()), config.clone())?;
-        let policy =
-            Self { credentials: self.credentials.clone(), hidden_files: self.hidden_files.clone(), ..policy };
-        let covers =
-            |roots: &[Resolved], root: &Resolved| roots.iter().any(|it| root.real.starts_with(&it.real));
-        let (pods, own_pods) = (&policy.kubernetes, &self.kubernetes);
-        let widened = [
-            (passes_on, "env"),
-            (policy.network.open && !self.network.open, "network"),
-            (policy.network.rules.iter().any(|rule| !self.network.rules.contains(rule)), "allow-host"),
-            (
-                policy
-                    .readable_roots
-                    .iter()
-                    .any(|it| !covers(&self.readable_roots, it) && !covers(&self.writable_roots, it)),
-                "readable-root",
-            ),
-            (policy.writable_roots.iter().any(|it| !covers(&self.writable_roots, it)), "writable-root"),
-            (policy.volumes.iter().any(|volume| !self.volumes.contains(volume)), "volume"),
-            (policy.toolchains && !self.toolchains, "no-toolchains"),
-            (policy.allow_install && !self.allow_install, "allow-install"),
-            (policy.allow_root && !self.allow_root, "allow-root"),
-            (policy.mode != self.mode && self.mode == super::SandboxMode::ReadOnly, "sandbox-mode"),
-            (policy.isolation != self.isolation, "isolation"),
-            (policy.backend != self.backend, "backend"),
-            (policy.runtime != self.runtime && self.runtime.is_some(), "runtime"),
-            (policy.modal.app != self.modal.app, "modal-app"),
-            (policy.modal.secrets.iter().any(|it| !self.modal.secrets.contains(it)), "modal-secret"),
-            (policy.audit_log != self.audit_log, "audit-log"),
-            (pods.namespace != own_pods.namespace, "k8s-namespace"),
-            (pods.context != own_pods.context, "k8s-context"),
-            (pods.allows_open_network() && !own_pods.allows_open_network(), "k8s-allow-open-network"),
-        ];
-        match widened.into_iter().find(|(wider, _)| *wider) {
-            Some((_, flag)) => Err(ErrorCode::PermissionDenied
+        let template = Settings { workspace: None, ..self.file.template(name)? };
+        let new = Self::from_settings(template.over(Settings::clone(&self.settings)), self.file.clone())?;
+        let passes_on = new.passed_on().any(|name| self.passed_on().all(|own| own != name));
+        let adds_volume = new.fleet.volumes.iter().any(|volume| !self.fleet.volumes.contains(volume));
+        let widened = [(passes_on, "env"), (adds_volume, "volume")].into_iter();
+        if let Some((_, flag)) =
+            widened.chain(new.policy.wider_than(&self.policy)).find(|(is_wider, _)| *is_wider)
+        {
+            return Err(ErrorCode::PermissionDenied
                 .because(format!("the template `{name}` sets {flag} beyond what this server allows"))
-                .advise(format!("the operator can allow it with --{flag}, or with --template {name}"))),
-            None => Ok(policy),
+                .advise(format!("the operator can allow it with --{flag}, or with --template {name}")));
         }
+        Ok(self.derive(|own| new.policy.with_hidden_files(&own.hidden_files)))
     }
 
-    pub(super) fn mount_volumes(
-        &mut self,
-        mounts: impl IntoIterator<Item = (PathBuf, String)>,
-    ) -> Result<()> {
+    pub(super) fn with_volumes(self, mounts: impl IntoIterator<Item = (PathBuf, String)>) -> Result<Self> {
+        let (allowed, mut volumes) = (&self.fleet.volumes, BTreeMap::new());
         for (path, name) in mounts {
-            if !self.volumes.contains(&name) {
-                let known = if self.volumes.is_empty() { "none".into() } else { self.volumes.join(", ") };
+            if !allowed.contains(&name) {
+                let known = if allowed.is_empty() { "none".into() } else { allowed.join(", ") };
                 return Err(ErrorCode::PermissionDenied
                     .because(format!(
                         "the operator has not named the volume {name:.64?} (there are: {known})"
@@ -155,11 +91,158 @@ impl Policy {
                     .advise("they can do so with --volume"));
             }
             let path = mount_point("a volume's path", &path)?;
-            if self.mounts.insert(path.clone(), name).is_some() {
+            if volumes.insert(path.clone(), name).is_some() {
                 return Err(Error::invalid(format!("two volumes cannot both be at {}", path.display())));
             }
         }
-        Ok(())
+        Ok(self.derive(|policy| Policy { volumes, ..policy.clone() }))
+    }
+}
+
+impl Policy {
+    /// `self` is the `ceiling`, or a template that is no [wider](Self::wider_than).
+    fn narrowed(&self, ceiling: &Self, request: &Request, guarded: &[PathBuf]) -> Result<Self> {
+        let limits = Limits {
+            memory: request.memory.or(self.limits.memory),
+            disk: request.disk.or(self.limits.disk),
+            cpus: request.cpus.or(self.limits.cpus),
+            processes: self.limits.processes,
+            lifetime: self.limits.lifetime,
+        };
+        // The guards of the operator's workspace are not set up here, so nothing near it may be writable.
+        let overlaps = |root: &Resolved| {
+            ceiling
+                .workspace
+                .iter()
+                .any(|it| it.real.starts_with(&root.real) || root.real.starts_with(&it.real))
+                || guarded.iter().any(|path| path.starts_with(&root.real))
+        };
+        let (demoted, writable_roots): (Vec<_>, _) = self.writable_roots.iter().cloned().partition(overlaps);
+        let mut env = self.env.clone();
+        for (name, value) in request.env.iter().chain(&request.secrets) {
+            check_variable(name.as_ref(), value.as_ref())?;
+            env.insert(name.into(), value.into());
+        }
+        let mut image = self.image.clone().with_packages(&request.apt_packages)?;
+        if let Some(version) = &request.python_version {
+            image = image.with_python(version)?;
+        }
+        Ok(Self {
+            workspace: None,
+            workdir: request
+                .workdir
+                .as_ref()
+                .map(|path| mount_point("`workdir`", path.as_ref()))
+                .transpose()?,
+            mode: self.mode,
+            readable_roots: [self.readable_roots.clone(), demoted].concat(),
+            writable_roots,
+            written_by_others: ceiling.untrusted().0,
+            protected_files: self.protected_files.clone(),
+            hidden_files: self.hidden_files.clone(),
+            git: self.git,
+            toolchains: self.toolchains,
+            programs: self.programs.clone(),
+            home: Home { is_fresh: true, name: None, path: request.home.clone() },
+            volumes: BTreeMap::new(),
+            env,
+            secrets: self.secrets.iter().chain(request.secrets.values()).cloned().collect(),
+            packages: self.packages.clone(),
+            requested_packages: request.packages.clone(),
+            allow_install: self.allow_install,
+            allow_root: self.allow_root,
+            network: self.network.clone(),
+            network_mode: self.network_mode,
+            publish: Vec::new(),
+            limits: limits.within(&ceiling.limits)?,
+            gpus: request.gpus.clone(),
+            audit_log: self.audit_log.clone(),
+            image,
+            provider: self.provider.clone(),
+        })
+    }
+
+    /// Each flag, with whether this template's policy grants more by it than the `ceiling` does.
+    fn wider_than(&self, ceiling: &Self) -> impl IntoIterator<Item = (bool, &'static str)> {
+        let Self {
+            mode,
+            readable_roots,
+            writable_roots,
+            git,
+            toolchains,
+            allow_install,
+            allow_root,
+            network: Network { open, rules, local: _ },
+            audit_log,
+            provider:
+                Provider {
+                    backend,
+                    isolation,
+                    runtime,
+                    kubernetes,
+                    modal: Modal { app, secrets },
+                    guest_binary: _,
+                },
+            // `narrowed` replaces these, or holds them to the ceiling.
+            workspace: _,
+            workdir: _,
+            written_by_others: _,
+            home: _,
+            volumes: _,
+            requested_packages: _,
+            publish: _,
+            limits: _,
+            gpus: _,
+            // No setting takes from these, or adds to them.
+            protected_files: _,
+            hidden_files: _,
+            programs: _,
+            // These are what a template is for. They reach nothing of the host's.
+            env: _,
+            secrets: _,
+            packages: _,
+            network_mode: _,
+            image: _,
+        } = self;
+        let Kubernetes {
+            namespace,
+            context,
+            allow_open_network: _,
+            node_selectors: _,
+            tolerations: _,
+            pull_secrets: _,
+            start_timeout: _,
+            lease: _,
+        } = kubernetes;
+        let (own, own_pods) = (&ceiling.provider, &ceiling.provider.kubernetes);
+        let covers =
+            |roots: &[Resolved], root: &Resolved| roots.iter().any(|it| root.real.starts_with(&it.real));
+        let is_writable = |root| covers(&ceiling.writable_roots, root);
+        // Without a workspace, the repositories in the writable roots are all that `git` is about.
+        let opens_git = *git != ceiling.git && (*git == GitMode::Write || ceiling.git == GitMode::ReadOnly);
+        [
+            (*open && !ceiling.network.open, "network"),
+            (rules.iter().any(|rule| !ceiling.network.rules.contains(rule)), "allow-host"),
+            (
+                readable_roots.iter().any(|it| !covers(&ceiling.readable_roots, it) && !is_writable(it)),
+                "readable-root",
+            ),
+            (!writable_roots.iter().all(is_writable), "writable-root"),
+            (opens_git && !writable_roots.is_empty(), "git"),
+            (*toolchains && !ceiling.toolchains, "no-toolchains"),
+            (*allow_install && !ceiling.allow_install, "allow-install"),
+            (*allow_root && !ceiling.allow_root, "allow-root"),
+            (*mode != ceiling.mode && ceiling.mode == SandboxMode::ReadOnly, "sandbox-mode"),
+            (*isolation != own.isolation, "isolation"),
+            (*backend != own.backend, "backend"),
+            (*runtime != own.runtime && own.runtime.is_some(), "runtime"),
+            (*app != own.modal.app, "modal-app"),
+            (secrets.iter().any(|it| !own.modal.secrets.contains(it)), "modal-secret"),
+            (*audit_log != ceiling.audit_log, "audit-log"),
+            (*namespace != own_pods.namespace, "k8s-namespace"),
+            (*context != own_pods.context, "k8s-context"),
+            (kubernetes.allows_open_network() && !own_pods.allows_open_network(), "k8s-allow-open-network"),
+        ]
     }
 }
 

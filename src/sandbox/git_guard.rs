@@ -1,19 +1,19 @@
 //! Runs the git broker and the watch for one sandbox, and tells its users what they have done.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::layout::GitPlan;
-use super::{Inner, Sandbox};
+use super::WeakSandbox;
 use crate::audit::{Audit, Notices, WarningKind};
 use crate::error::{Error, ErrorCode, Result, printable};
 use crate::host::git::{Broker, Endpoint, Opener, Report, Reporter, Watch, Writes};
 use crate::link::Link;
+use crate::plan::GitPlan;
 use crate::progress::announce;
 
 /// A sandbox decides how many reports there are. The audit log has them all.
@@ -22,7 +22,7 @@ const MAX_ANNOUNCED: usize = 100;
 const END_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-pub(super) struct GitGuard {
+pub(crate) struct GitGuard {
     pub watch: Watch,
     broker: Option<Arc<Broker>>,
 }
@@ -41,7 +41,7 @@ pub(super) struct Audience {
 pub(super) struct Orders(mpsc::UnboundedReceiver<Report>);
 
 impl GitGuard {
-    pub fn start(
+    pub(super) fn start(
         plan: GitPlan,
         socket: Option<(Endpoint, Opener)>,
         audience: Audience,
@@ -92,7 +92,7 @@ impl Drop for Finisher {
 
 impl Orders {
     /// The task does not keep the sandbox alive.
-    pub fn follow(mut self, sandbox: Weak<Inner>, link: Link) {
+    pub fn follow(mut self, sandbox: WeakSandbox, link: Link) {
         tokio::spawn(async move {
             loop {
                 let order = tokio::select! {
@@ -103,7 +103,7 @@ impl Orders {
                     // A server may keep a sandbox that has died, and the user's next edit is not its doing.
                     tokio::time::sleep(END_TIMEOUT).await;
                 }
-                let Some(sandbox) = sandbox.upgrade().map(Sandbox) else { return };
+                let Some(sandbox) = sandbox.upgrade() else { return };
                 match order {
                     Some(Report::End { reason }) => return Box::pin(sandbox.end(&reason)).await,
                     // If this fails, so does the next request.

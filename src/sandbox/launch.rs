@@ -1,51 +1,44 @@
-//! From a policy to a sandbox that has proved its confinement.
+//! The second half of a launch: from a running guest to a sandbox that has proved its confinement.
 
 use std::ffi::OsStr;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::git_guard::{Audience, Finisher, GitGuard};
-use super::place::Place;
-use super::{GUEST_TIMEOUT, Inner, Sandbox, jobs, lifetime, mirror, reserve};
+use super::{GUEST_TIMEOUT, Inner, Sandbox, WarmSandbox, reserve};
 use crate::audit::{Notices, WarningKind};
-use crate::backend::{self, Backend, Interception};
+use crate::backend::{self, Interception};
 use crate::error::{ErrorCode, Result};
 use crate::gateway::Gateway;
 use crate::guest::wire::{Blob, Setup, ToGuest, ToHost};
-use crate::policy::Policy;
+use crate::policy::Config;
 
 impl Sandbox {
-    /// Starts a sandbox, and returns once it has proved its confinement.
-    pub async fn launch(policy: &Policy) -> Result<Self> {
-        Self::launch_in(Place::make(&*backend::select(policy)?, policy, None, None).await?).await
+    /// Returns once it has proved its confinement. A caller's sandbox needs more, and is a
+    /// [`Session`](crate::session::Session).
+    pub async fn launch(config: Config) -> Result<Self> {
+        let sandbox =
+            Self::begin(WarmSandbox::start(&*backend::select(&config)?, config, None, None).await?)?;
+        sandbox.proved().await.map(|()| sandbox)
     }
 
-    pub(super) async fn launch_in(place: Place) -> Result<Self> {
-        let sandbox = Self::occupy(place)?;
-        sandbox.proved().await?;
-        sandbox.copy_in().await.map(|()| sandbox)
-    }
-
-    /// Returns before the guest has answered. Requests may be sent at once, since it refuses them all
-    /// unless [`Self::proved`] succeeds.
-    ///
-    /// With `lent`, the sandbox is all that this process does, and is for one command, which gets those
-    /// as its standard descriptors.
-    pub(crate) async fn begin(
-        backend: &dyn Backend,
-        policy: &Policy,
-        lent: Option<[Option<OwnedFd>; 3]>,
-    ) -> Result<Self> {
-        Self::occupy(Place::make(backend, policy, lent, None).await?)
-    }
-
-    /// Tells the guest its variables and its guest_config.
-    fn occupy(mut place: Place) -> Result<Self> {
-        let Place { id, policy, capabilities, audit, layout, control, guest_config, interception, .. } =
-            place;
-        let (link, notices) = (place.link.take(), Notices::default());
-        place.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
-        let audit = match place.instance.secrets() {
+    /// Starts the gateway and the git guards, and sends the guest its config. Requests may be sent at once,
+    /// since the guest refuses them all unless [`Self::proved`] succeeds.
+    pub fn begin(mut warm: WarmSandbox) -> Result<Self> {
+        let WarmSandbox {
+            id,
+            config,
+            plan,
+            env,
+            capabilities,
+            audit,
+            control,
+            guest_config,
+            interception,
+            ..
+        } = warm;
+        let (policy, link, notices) = (config.policy.clone(), warm.link.take(), Notices::default());
+        warm.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
+        let audit = match warm.instance.secrets() {
             [] => audit,
             secrets => audit.hiding(secrets),
         };
@@ -56,17 +49,16 @@ impl Sandbox {
         };
         let gateway = Gateway::start(&policy.network, interception, &link, &audit, &notices)
             .inspect_err(|_| link.end("it could not start"))?;
-        let git_guard = place.git.map(|plan| {
-            let (notices, audit, workspace) = (notices.clone(), audit.clone(), layout.host_workspace.clone());
-            let audience = Audience { notices, audit, workspace, tells_operator: !place.one_command };
-            GitGuard::start(plan, place.instance.take_broker_socket(), audience)
+        let git_guard = plan.git.clone().map(|git| {
+            let (notices, audit, workspace) = (notices.clone(), audit.clone(), plan.host_workdir.clone());
+            let audience = Audience { notices, audit, workspace, tells_operator: !warm.is_alone };
+            GitGuard::start(git, warm.instance.take_broker_socket(), audience)
         });
         let (git_guard, orders) =
             git_guard.transpose().inspect_err(|_| link.end("it could not start"))?.unzip();
         let setup = Setup {
             // An image's proxy settings must not beat the gateway's, though the operator's may.
-            env: layout
-                .env
+            env: env
                 .clone()
                 .into_iter()
                 .chain(
@@ -77,16 +69,16 @@ impl Sandbox {
                 )
                 .collect(),
             ports: gateway.guest_ports(),
-            workdir: layout.workspace.clone(),
-            seeds: layout
+            workdir: plan.workdir.clone(),
+            seeds: plan
                 .seeds
                 .iter()
-                .map(|(path, bytes)| (layout.home.join(path), Blob(bytes.clone())))
+                .map(|(path, bytes)| (plan.home.join(path), Blob(bytes.clone())))
                 .collect(),
             max_processes: policy.limits.processes,
             memory_is_limited: policy.limits.memory.is_some(),
             memory: policy.limits.memory.filter(|_| guest_config.watches_memory),
-            resources: reserve::resources(&policy, &layout, capabilities),
+            resources: reserve::resources(&plan),
             descriptor_limit: crate::host::descriptor_limit(),
             claims: guest_config.claims,
             forgoes_privileges: guest_config.forgoes_privileges,
@@ -99,42 +91,34 @@ impl Sandbox {
         control.sender().send(&ToGuest::Setup { setup });
         let sandbox = Self(Arc::new(Inner {
             id,
-            lifetime: lifetime::Lifetime::new(policy.limits.lifetime),
-            policy: policy.clone(),
+            config,
+            plan,
+            env,
             capabilities,
-            layout,
             link,
             control: control.into(),
-            jobs: jobs::Table::default(),
-            python: Default::default(),
-            checkpoints: Default::default(),
+            is_shutting_down: false.into(),
             bypasses_gateway,
             has_open_network: is_open,
-            mirror: policy
-                .workspace
-                .as_ref()
-                .filter(|_| !capabilities.mounts_host)
-                .map(|it| mirror::Mirror::new(&it.real)),
+            granted: warm.granted,
             shared: Default::default(),
             writing: Default::default(),
             git_guard: git_guard.map(Finisher),
             notices,
             audit,
             gateway,
-            instance: place.instance,
-            storage: Arc::new(Some(place.storage).into()),
+            instance: warm.instance,
+            storage: Arc::new(Some(warm.storage).into()),
         }));
-        sandbox.start_timer();
-        orders.into_iter().for_each(|it| it.follow(Arc::downgrade(&sandbox.0), sandbox.0.link.clone()));
+        orders.into_iter().for_each(|it| it.follow(sandbox.downgrade(), sandbox.0.link.clone()));
         sandbox.0.gateway.accept_from_guest();
         policy.publish.iter().try_for_each(|it| sandbox.0.gateway.publish(*it).map(drop))?;
         Ok(sandbox)
     }
 
-    pub(crate) async fn proved(&self) -> Result<()> {
+    pub async fn proved(&self) -> Result<()> {
         let reason = match self.next_control_message().await {
             Some(ToHost::Ready) => return Ok(()),
-            _ if self.has_expired() => return Err(self.0.link.not_running()),
             Some(ToHost::Refused { reason }) => reason,
             _ if !self.is_running() => format!("its guest did not answer ({})", self.0.link.not_running()),
             _ => "its guest did not answer".into(),

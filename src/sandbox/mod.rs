@@ -1,76 +1,74 @@
-//! One sandbox, on whatever back end: its life, its processes and its files.
+//! One running sandbox, on whatever back end: its processes, its files, its ports and its end.
 
-pub(crate) mod checkpoints;
-pub(crate) mod child;
-pub(crate) mod command;
-mod ending;
+pub(crate) mod advice;
+mod command;
+mod end;
 pub(crate) mod files;
-pub(crate) mod fleet;
 mod git_guard;
-mod hints;
-pub(crate) mod jobs;
+mod granted_directories;
+mod handle;
 mod launch;
-mod layout;
-mod lifetime;
-pub(crate) mod log;
-#[cfg(test)]
-mod lying_guest;
-mod mirror;
-mod place;
-pub(crate) mod preparation;
-pub(crate) mod process;
-pub(crate) mod python;
+mod process;
 mod reserve;
 mod self_check;
-mod sharing;
-mod transfer;
+#[cfg(feature = "serve")]
 pub(crate) mod usage;
-mod view;
+mod warm;
 mod warnings;
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use crate::audit::{Audit, Notices, WarningKind};
-use crate::backend::{self, Capabilities, Instance, Isolation};
-use crate::error::{Error, Result};
+use crate::backend::{Capabilities, Instance};
+use crate::error::{Error, ErrorCode, Result};
 use crate::gateway::Gateway;
 use crate::guest::wire::Request;
 use crate::link::{Channel, Link};
+use crate::plan::{Plan, Storage, Variables, Workspace};
 use crate::policy::network::Publication;
-use crate::policy::{IsolationLevel, Policy};
+use crate::policy::{Config, Policy};
+pub use command::Command;
+use files::Files;
+use git_guard::GitGuard;
+use granted_directories::GrantedDirectories;
+pub use handle::Killed;
+pub(crate) use handle::{BRIEF_GRACE, Handle, KILL_TIMEOUT, OUTPUT_LIMIT};
+pub(crate) use process::{Event, Exit, Process, StartError, Stream};
+pub(crate) use self_check::self_check;
+pub(crate) use warm::WarmSandbox;
 
-pub(crate) use hints::TAIL_BYTES;
-use layout::{Layout, Storage};
-
-const ID_BYTES: usize = 34;
+pub(crate) const ID_BYTES: usize = 34;
 /// How long a guest may take over something that needs no work, before it counts as broken.
 const GUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A running sandbox. Clones refer to the same one, which ends when the last is dropped.
+/// Clones refer to the same sandbox, which ends when the last is dropped.
 #[derive(Clone)]
-pub struct Sandbox(Arc<Inner>);
+pub(crate) struct Sandbox(Arc<Inner>);
+
+/// For a task that must not keep a sandbox alive.
+pub(crate) struct WeakSandbox(Weak<Inner>);
 
 struct Inner {
     id: String,
-    lifetime: lifetime::Lifetime,
-    policy: Arc<Policy>,
+    config: Config,
+    plan: Arc<Plan>,
+    /// What every command gets.
+    env: Variables,
     capabilities: Capabilities,
-    layout: Layout,
     link: Link,
     control: tokio::sync::Mutex<Channel>,
-    jobs: jobs::Table,
-    python: python::State,
-    checkpoints: checkpoints::State,
-    /// Present if the workspace is a copy.
-    mirror: Option<mirror::Mirror>,
+    /// The guest has been told to kill every process.
+    is_shutting_down: AtomicBool,
     /// Allowed traffic leaves through the provider, and not through the gateway.
     bypasses_gateway: bool,
     /// Nothing keeps programs from going round the gateway.
     has_open_network: bool,
+    granted: GrantedDirectories,
     /// The host directories that were shared, by their paths inside.
     shared: tokio::sync::Mutex<BTreeSet<PathBuf>>,
     /// Makes edits of one file, which read and then write it, happen one after the other.
@@ -84,151 +82,129 @@ struct Inner {
     storage: Arc<Mutex<Option<Storage>>>,
 }
 
+impl WeakSandbox {
+    pub fn upgrade(&self) -> Option<Sandbox> {
+        self.0.upgrade().map(Sandbox)
+    }
+}
+
 impl Sandbox {
-    /// A name that nobody can guess, under which the audit log knows it.
+    pub fn downgrade(&self) -> WeakSandbox {
+        WeakSandbox(Arc::downgrade(&self.0))
+    }
+
     pub fn id(&self) -> &str {
         &self.0.id
     }
 
-    /// The workspace's path inside the sandbox. Relative paths start there.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.0.config.policy
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// The workspace's path inside. Relative paths start there.
     pub fn workspace(&self) -> &Path {
-        &self.0.layout.workspace
+        &self.0.plan.workdir
     }
 
-    /// The kind of boundary that is really around this sandbox.
-    pub fn isolation(&self) -> Isolation {
-        self.0.capabilities.isolation
+    pub fn env(&self) -> &Variables {
+        &self.0.env
     }
 
-    /// For [`Isolation::Process`], the kernel's mechanisms. A config file or a variable may have chosen a
-    /// weaker level than the default.
-    pub fn isolation_level(&self) -> Option<IsolationLevel> {
-        (self.isolation() == Isolation::Process).then_some(self.policy().isolation)
+    pub fn capabilities(&self) -> Capabilities {
+        self.0.capabilities
     }
 
-    /// False once the sandbox has ended, for whatever reason.
+    pub fn instance(&self) -> &dyn Instance {
+        &*self.0.instance
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.0.link
+    }
+
+    pub fn gateway(&self) -> &Gateway {
+        &self.0.gateway
+    }
+
+    pub fn audit(&self) -> &Audit {
+        &self.0.audit
+    }
+
+    pub fn notices(&self) -> &Notices {
+        &self.0.notices
+    }
+
+    pub fn git_guard(&self) -> Option<&GitGuard> {
+        self.0.git_guard.as_ref().map(|it| &it.0)
+    }
+
+    pub fn files(&self) -> Files<'_> {
+        Files(self)
+    }
+
+    pub fn bypasses_gateway(&self) -> bool {
+        self.0.bypasses_gateway
+    }
+
+    pub fn has_open_network(&self) -> bool {
+        self.0.has_open_network
+    }
+
     pub fn is_running(&self) -> bool {
         self.0.link.is_up()
     }
 
-    fn require_running(&self) -> Result<()> {
+    pub fn require_running(&self) -> Result<()> {
         if self.is_running() { Ok(()) } else { Err(self.0.link.not_running()) }
     }
 
-    pub(crate) fn policy(&self) -> &Policy {
-        &self.0.policy
-    }
-
-    pub(crate) fn capabilities(&self) -> Capabilities {
-        self.0.capabilities
-    }
-
-    pub(crate) fn home(&self) -> &Path {
-        &self.0.layout.home
-    }
-
-    /// Whether a path looks like one in the user's home, and is in the sandbox's own.
-    pub(crate) fn only_seems_users(&self, path: &Path) -> bool {
-        let (layout, home) = (&self.0.layout, self.home());
-        crate::policy::paths::home().is_some_and(|users| users == home)
-            && !path.starts_with(&layout.workspace)
-            && layout.view.enclosing(path).is_some_and(|(mount, _)| mount == home)
-    }
-
-    pub(crate) fn toolchains(&self) -> impl Iterator<Item = (&Path, &'static str)> {
-        self.0.layout.toolchains.iter().map(|(path, kind)| (path.as_path(), *kind))
-    }
-
-    pub(crate) fn protected_paths(&self) -> impl Iterator<Item = PathBuf> {
-        self.0.layout.view.protected().map(|path| self.inside(path))
-    }
-
-    /// Where commands see a path of the host's, if they see it at all.
-    pub(crate) fn inside(&self, real: &Path) -> PathBuf {
-        self.0.layout.inside(real)
-    }
-
-    pub(crate) fn shows(&self, real: &Path) -> bool {
-        self.0.layout.view.shows(real)
-    }
-
-    pub(crate) fn enforcement(&self) -> backend::Enforcement {
-        self.0.instance.enforcement()
-    }
-
-    pub(crate) fn gaps(&self) -> Vec<String> {
-        self.0.instance.gaps()
-    }
-
-    /// A path as a caller wrote it, made absolute. No shell sees it, so `~` is expanded here.
-    pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
-        path.strip_prefix("~").map_or_else(|_| self.workspace().join(path), |rest| self.home().join(rest))
+    /// `what` is refused unless the policy allows root.
+    fn require_root(&self, what: &str) -> Result<()> {
+        if self.policy().allow_root {
+            return Ok(());
+        }
+        Err(ErrorCode::PermissionDenied
+            .because(format!("{what} root in this sandbox"))
+            .advise("--allow-root allows it, on a back end such as docker or podman"))
     }
 
     /// Guards again the files that the host has replaced.
-    fn renew_guards(&self) -> Result<()> {
+    pub fn renew_guards(&self) -> Result<()> {
         let warnings = self.0.instance.renew()?;
         warnings.iter().for_each(|it| self.0.notices.add(WarningKind::Isolation, it));
-        self.git_guard()
-            .filter(|_| self.0.instance.renews_guards())
-            .iter()
-            .for_each(|it| it.watch.restore_guards());
+        if let Some(guard) = self.git_guard().filter(|_| self.0.instance.renews_guards()) {
+            guard.watch.restore_guards();
+        }
         Ok(())
     }
 
-    fn git_guard(&self) -> Option<&git_guard::GitGuard> {
-        self.0.git_guard.as_ref().map(|it| &it.0)
-    }
-
-    fn open(&self, request: Request) -> Result<Channel> {
+    /// Every request to the guest passes here, so that none runs before the guards are in place.
+    pub fn open(&self, request: Request) -> Result<Channel> {
         self.require_running()?;
         self.renew_guards()?;
         // Where the workspace is a copy, it is the copying back that writes on the host.
-        let guard = self.git_guard().filter(|_| self.0.capabilities.mounts_host && request.may_write());
-        match guard.map(git_guard::GitGuard::enter).transpose()? {
+        let writes_host = self.plan().workspace != Workspace::Copied && request.may_write();
+        match self.git_guard().filter(|_| writes_host).map(GitGuard::enter).transpose()? {
             Some(release) => self.0.link.open_until_closed(request, Box::new(release)),
             None => self.0.link.open(request),
         }
     }
 
-    /// Does for a command that takes requests what each new command gets: files that the host has
-    /// replaced are guarded again, and a workspace that is a copy gets the host's changes.
-    #[cfg(feature = "wrap")]
-    pub(crate) async fn catch_up(&self) -> Result<()> {
-        if self.is_running() {
-            self.renew_guards()?;
-            self.copy_in().await?;
-        }
-        Ok(())
-    }
-
-    /// Makes a port of the sandbox reachable from the host, and returns the address on its loopback.
-    pub async fn expose_port(&self, port: u16) -> Result<SocketAddr> {
+    /// Returns the address on the host's loopback.
+    pub fn expose_port(&self, port: u16) -> Result<SocketAddr> {
         if port == 0 {
             return Err(Error::invalid("`port` must be from 1 to 65535"));
         }
         self.require_running()?;
         // The kernel picks the host's port, so that a sandbox cannot pose as a well-known service.
         Ok((Ipv4Addr::LOCALHOST, self.0.gateway.publish(Publication { host_port: 0, port })?).into())
-    }
-
-    pub(crate) fn bypasses_gateway(&self) -> bool {
-        self.0.bypasses_gateway
-    }
-
-    pub(crate) fn has_open_network(&self) -> bool {
-        self.0.has_open_network
-    }
-
-    pub(crate) fn gateway(&self) -> &Gateway {
-        &self.0.gateway
-    }
-
-    pub(crate) fn audit(&self) -> &Audit {
-        &self.0.audit
-    }
-
-    pub(crate) fn notices(&self) -> &Notices {
-        &self.0.notices
     }
 }

@@ -1,48 +1,52 @@
 //! One command in a sandbox, as a stream of events.
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
-use serde_json::json;
+use tokio::task::JoinHandle;
 
 use super::reserve::CgroupReports;
-use super::{GUEST_TIMEOUT, Inner, Sandbox};
-use crate::audit::WarningKind;
-use crate::choice::choices;
-use crate::error::{Error, ErrorCode, Result, describe};
-use crate::guest::wire::{
-    Attach, Outcome, Program, Request, Shortage, Spawn, Stage, Stream, ToGuest, ToHost,
+use super::{
+    BRIEF_GRACE, Command, GUEST_TIMEOUT, Handle, KILL_TIMEOUT, Killed, Sandbox, WeakSandbox, advice,
 };
-use crate::link::{Channel, Sender};
+use crate::audit::WarningKind;
+use crate::error::{Error, ErrorCode, Result, describe};
+use crate::guest::wire::{self, Attach, Outcome, Request, Shortage, Stage, ToHost};
+use crate::link::Channel;
+use crate::plan::Rootfs;
 use crate::policy::Policy;
 use crate::policy::paths::normalize;
 
-/// What a process that ran out of time gets to clean up in, such as git its lock files.
-pub(crate) const BRIEF_GRACE: Duration = Duration::from_millis(500);
-
-/// How long after a kill we wait for processes that are stuck in the kernel.
-pub(super) const KILL_TIMEOUT: Duration = Duration::from_secs(5);
-/// A foreground command is killed past this much output.
-pub(crate) const OUTPUT_LIMIT: u64 = 256 << 20;
-
 const SHELL: &str = "the shell";
 
-choices! {
-    /// Why Tideyard killed a command.
-    pub enum Killed {
-        /// It ran past its time limit.
-        Timeout => "timeout",
-        /// It wrote more than 256 MiB.
-        OutputLimit => "output_limit",
-        /// The sandbox went over its memory limit, filled its /tmp, or grew into the host's reserve of memory.
-        MemoryLimit => "memory_limit",
-        /// A caller stopped it, or the sandbox ended.
-        Stopped => "stopped",
-        /// The sandbox went over its disk limit, or grew into the host's reserve of a disk.
-        DiskLimit => "disk_limit",
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stream {
+    Stdout,
+    Stderr,
+    /// What is written to a terminal that is not stdout.
+    Terminal,
+}
+
+impl From<wire::Stream> for Stream {
+    fn from(stream: wire::Stream) -> Self {
+        match stream {
+            wire::Stream::Stdout => Self::Stdout,
+            wire::Stream::Stderr => Self::Stderr,
+            wire::Stream::Terminal => Self::Terminal,
+        }
+    }
+}
+
+impl From<Stream> for wire::Stream {
+    fn from(stream: Stream) -> Self {
+        match stream {
+            Stream::Stdout => Self::Stdout,
+            Stream::Stderr => Self::Stderr,
+            Stream::Terminal => Self::Terminal,
+        }
     }
 }
 
@@ -78,16 +82,23 @@ pub(crate) enum Event {
 /// Dropping it kills the command and all that it started.
 pub(crate) struct Process {
     channel: Channel,
+    pub handle: Handle,
+    /// In the sandbox; 0 if it was over too soon to be told.
+    pub pid: u32,
+    pub cwd: PathBuf,
+    pub started: Instant,
+    pub has_input: bool,
+    pub has_terminal: bool,
+    pub sandbox: WeakSandbox,
+    /// In a task, since the reader of the events may be held up by its own reader.
+    timer: Option<JoinHandle<()>>,
     /// Set if the command was over before its start could be reported.
     early_exit: Option<Exit>,
+    has_exited: bool,
     over_memory: bool,
     kernel_killed: bool,
     shortage: Option<Killed>,
     _cgroup_reports: Option<CgroupReports>,
-    /// In the sandbox; 0 if it was over too soon to be told.
-    pub pid: u32,
-    sandbox: Weak<Inner>,
-    pub cwd: PathBuf,
 }
 
 pub(crate) struct StartError {
@@ -108,86 +119,35 @@ impl From<StartError> for Error {
     }
 }
 
-impl Program {
-    pub(crate) fn script(text: impl Into<OsString>) -> Self {
-        Self::Shell { args: vec!["-c".into(), "--".into(), text.into()] }
-    }
-
-    /// The program and its arguments, or the shell's arguments.
-    pub(crate) fn words(&self) -> &[OsString] {
-        let (Self::Argv { argv: words } | Self::Shell { args: words }) = self;
-        words
-    }
-}
-
-impl Spawn {
-    /// In the workspace, with no input, and with stdout and stderr on the channel.
-    pub(crate) fn new(program: Program) -> Self {
-        Self {
-            program,
-            cwd: ".".into(),
-            cwd_within: None,
-            env: Vec::new(),
-            stdin: Attach::Null,
-            stdout: Attach::Channel,
-            stderr: Attach::Channel,
-            terminal: None,
-            as_root: false,
-        }
-    }
-}
-
 impl Sandbox {
-    /// Waits until the sandbox has its packages.
-    pub(crate) async fn start(&self, spawn: Spawn) -> Result<Process, StartError> {
-        self.copy_in().await?;
-        self.start_caught_up(spawn).await
-    }
-
-    /// The same for a caller that has just called [`Self::copy_in`], which looks at the whole workspace.
-    pub(crate) async fn start_caught_up(&self, mut spawn: Spawn) -> Result<Process, StartError> {
-        self.record(&spawn)?;
-        self.prepare_command(&mut spawn).await?;
-        self.start_now(spawn).await
-    }
-
-    /// For helpers of our own, which the audit log leaves out.
-    pub(crate) async fn start_now(&self, mut spawn: Spawn) -> Result<Process, StartError> {
-        if spawn.as_root && !self.policy().allow_root {
-            let refusal = ErrorCode::PermissionDenied.because("commands cannot be root in this sandbox");
-            return Err(refusal
-                .advise("--allow-root allows it, on a back end such as docker or podman")
-                .into());
+    /// Every process in a sandbox starts here.
+    pub async fn spawn(&self, command: Command) -> Result<Process, StartError> {
+        if command.spawn.as_root {
+            self.require_root("commands cannot be")?;
         }
-        for (name, value) in &spawn.env {
+        for (name, value) in &command.spawn.env {
             crate::policy::check_variable(name, value)?;
         }
-        let words = spawn.program.words();
-        if words
-            .iter()
-            .map(|word| word.as_os_str())
-            .chain([spawn.cwd.as_os_str()])
-            .any(|it| it.as_encoded_bytes().contains(&0))
-        {
+        let has_nul = |word: &OsStr| word.as_encoded_bytes().contains(&0);
+        if command.words().iter().any(|word| has_nul(word)) || has_nul(command.directory().as_os_str()) {
             return Err(Error::invalid("a command and its directory cannot hold NUL").into());
         }
-        let name = match &spawn.program {
-            Program::Argv { argv } => {
-                argv.first().ok_or_else(|| Error::invalid("the command is empty"))?.clone()
-            }
-            Program::Shell { .. } => SHELL.into(),
+        let name = match command.words().first() {
+            _ if command.is_shell() => SHELL.to_owned(),
+            Some(program) => program.to_string_lossy().into_owned(),
+            None => return Err(Error::invalid("the command is empty").into()),
         };
-        let cwd = self.resolve(&spawn.cwd);
-        spawn.cwd = cwd.clone();
+        let (cwd, stdin) = (self.plan().resolve(command.directory()), command.spawn.stdin);
 
-        let mut channel = self.open(Request::Spawn { spawn })?;
+        let (started, timeout) = (Instant::now(), command.timeout);
+        let mut channel =
+            self.open(Request::Spawn { spawn: wire::Spawn { cwd: cwd.clone(), ..command.into() } })?;
         let unanswered = || ErrorCode::Io.because("the sandbox did not report the command's start");
         let (pid, cwd, early_exit) =
             match tokio::time::timeout(GUEST_TIMEOUT, channel.next()).await.map_err(|_| unanswered())?? {
                 ToHost::Started { pid, cwd } => (pid, cwd, None),
                 ToHost::Finished { outcome: Outcome::Failed { stage, errno } } => {
-                    let error =
-                        self.start_error(stage, errno, &name.to_string_lossy(), &cwd.to_string_lossy());
+                    let error = self.start_error(stage, errno, &name, &cwd.to_string_lossy());
                     return Err(StartError {
                         error,
                         program_failed: stage == Stage::Execute && errno != libc::EAGAIN,
@@ -196,32 +156,33 @@ impl Sandbox {
                 ToHost::Finished { outcome } => (0, cwd, Some(exit_of(&outcome))),
                 _ => return Err(unanswered().into()),
             };
+        let handle = Handle::new(channel.sender());
+        let timer = timeout.map(|timeout| {
+            let handle = handle.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(timeout).await;
+                handle.expire(BRIEF_GRACE).await;
+            })
+        });
         Ok(Process {
             // A container is in its engine's cgroup, not in ours.
-            _cgroup_reports: self.capabilities().shows_host.then(|| CgroupReports::start(channel.sender())),
-            shortage: None,
+            _cgroup_reports: (self.plan().rootfs == Rootfs::Host)
+                .then(|| CgroupReports::start(channel.sender())),
             channel,
+            handle,
+            pid,
+            cwd,
+            started,
+            has_input: stdin != Attach::Null,
+            has_terminal: stdin == Attach::Terminal,
+            sandbox: self.downgrade(),
+            timer,
             early_exit,
+            has_exited: false,
             over_memory: false,
             kernel_killed: false,
-            pid,
-            sandbox: Arc::downgrade(&self.0),
-            cwd,
+            shortage: None,
         })
-    }
-
-    fn record(&self, spawn: &Spawn) -> Result<()> {
-        if !self.0.audit.is_on() {
-            return Ok(());
-        }
-        let words = spawn.program.words();
-        let argv: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
-        let shell = matches!(spawn.program, Program::Shell { .. });
-        let names: Vec<_> = spawn.env.iter().map(|(name, _)| name.to_string_lossy()).collect();
-        self.0.audit.record(
-            "command",
-            || json!({"shell": shell, "argv": argv, "cwd": normalize(&self.resolve(&spawn.cwd)).to_string_lossy(), "env": names}),
-        )
     }
 
     fn start_error(&self, stage: Stage, errno: i32, program: &str, cwd: &str) -> Error {
@@ -255,7 +216,7 @@ impl Sandbox {
             (Stage::Execute, libc::ENOENT) if program.contains([' ', '=']) => ErrorCode::NotFound
                 .because(format!("{program}: command not found"))
                 .advise("no shell reads it, so give each argument on its own, or use sh -c"),
-            (Stage::Execute, libc::ENOENT) if !self.capabilities().shows_host => ErrorCode::NotFound
+            (Stage::Execute, libc::ENOENT) if self.plan().rootfs == Rootfs::Image => ErrorCode::NotFound
                 .because(format!("{program}: command not found in the image, or its interpreter is not"))
                 .advise("choose an image that has it with --image"),
             (Stage::Execute, libc::ENOENT) => ErrorCode::NotFound
@@ -280,22 +241,22 @@ impl Process {
     /// Fails if the sandbox has ended. Safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
         if let Some(exit) = self.early_exit.take() {
-            return Ok(Event::Exited(exit));
+            return Ok(self.exited(exit));
         }
         loop {
-            let message = self.channel.next().await?;
-            let sandbox = || self.sandbox.upgrade().map(Sandbox);
+            let message = tokio::select! {
+                biased;
+                // A process may be stuck in the kernel, or the guest may not report its end.
+                () = self.handle.killed_for(KILL_TIMEOUT), if !self.has_exited => return Ok(self.exited(Exit::KILLED)),
+                message = self.channel.next() => message?,
+            };
             match message {
-                ToHost::Data { stream, bytes } => return Ok(Event::Output(stream, bytes.0)),
+                ToHost::Data { stream, bytes } => return Ok(Event::Output(stream.into(), bytes.0)),
                 ToHost::WantsKeys => return Ok(Event::WantsKeys),
-                ToHost::OutOfProcesses => sandbox()
-                    .iter()
-                    .for_each(|it| it.notices().add(WarningKind::Limit, &it.process_limit_words())),
+                ToHost::OutOfProcesses => self.warn(advice::process_limit),
                 ToHost::KernelKilled => self.kernel_killed = true,
                 ToHost::OverMemory => {
-                    sandbox()
-                        .iter()
-                        .for_each(|it| it.notices().add(WarningKind::Limit, &it.memory_limit_words()));
+                    self.warn(advice::memory_limit);
                     self.over_memory = true;
                 }
                 ToHost::Exhausted { shortage } => {
@@ -303,29 +264,37 @@ impl Process {
                     self.shortage = Some(shortage.reason());
                 }
                 ToHost::RunningLow { shortage } => self.warn(|policy| shortage.warning_words(policy)),
+                ToHost::Finished { .. } if self.has_exited => {}
                 ToHost::Finished { outcome } => {
                     // It may have exited before the kill reached it.
                     let exit = if self.shortage.is_some() { Exit::KILLED } else { exit_of(&outcome) };
-                    // The kernel kills one process. Where that was not the command's own, a shell has noticed.
-                    if let Some(sandbox) =
-                        sandbox().filter(|it| it.0.instance.take_memory_kill() || self.kernel_killed)
-                    {
-                        self.warn(|policy| match policy.limits.memory {
-                            Some(_) => sandbox.memory_limit_words(),
-                            None => Shortage::Memory.kill_words(policy),
-                        });
-                        self.over_memory = exit.code() == Exit::KILLED.code();
-                    }
-                    return Ok(Event::Exited(exit));
+                    return Ok(self.exited(exit));
                 }
                 _ => return Ok(Event::Closed),
             }
         }
     }
 
+    fn exited(&mut self, exit: Exit) -> Event {
+        self.has_exited = true;
+        let Some(sandbox) = self.sandbox.upgrade() else { return Event::Exited(exit) };
+        if sandbox.0.is_shutting_down.load(Ordering::Relaxed) {
+            self.handle.mark(Killed::Stopped, Duration::ZERO);
+        }
+        // The kernel kills one process. Where that was not the command's own, a shell has noticed.
+        if sandbox.instance().take_memory_kill() || self.kernel_killed {
+            self.warn(|policy| match policy.limits.memory {
+                Some(_) => advice::memory_limit(policy),
+                None => Shortage::Memory.kill_words(policy),
+            });
+            self.over_memory = exit.code() == Exit::KILLED.code();
+        }
+        Event::Exited(exit)
+    }
+
     fn warn(&self, words: impl FnOnce(&Policy) -> String) {
         if let Some(sandbox) = self.sandbox.upgrade() {
-            sandbox.notices.add(WarningKind::Limit, &words(&sandbox.policy));
+            sandbox.notices().add(WarningKind::Limit, &words(sandbox.policy()));
         }
     }
 
@@ -334,7 +303,7 @@ impl Process {
         let shortage = Shortage::Space { path: file };
         if self.shortage.replace(shortage.reason()).is_none() {
             self.warn(|policy| shortage.kill_words(policy));
-            self.sender().stop(Duration::ZERO);
+            self.handle.kill(shortage.reason(), Duration::ZERO);
         }
     }
 
@@ -348,20 +317,14 @@ impl Process {
         self.over_memory
     }
 
-    /// The limit that has ended it, once it has exited.
+    /// Why it was killed. Ask at its exit, since what it left in the background may be killed later.
     pub fn killed(&self) -> Option<Killed> {
-        let timed_out = self.sender().has_timed_out().then_some(Killed::Timeout);
-        timed_out.or(self.shortage).or(self.over_memory.then_some(Killed::MemoryLimit))
-    }
-
-    pub fn sender(&self) -> Sender {
-        self.channel.sender()
+        self.handle.killed().or(self.shortage).or(self.over_memory.then_some(Killed::MemoryLimit))
     }
 }
 
-impl Sender {
-    /// TERM for the whole tree, and KILL after `grace`.
-    pub(crate) fn stop(&self, grace: Duration) {
-        self.send(&ToGuest::Stop { grace_ms: grace.as_millis() as u32 });
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.timer.iter().for_each(JoinHandle::abort);
     }
 }

@@ -6,12 +6,11 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use super::layout::Layout;
-use super::process::Killed;
-use crate::backend::{Access, Capabilities, Source};
+use super::Killed;
 use crate::guest::wire::{Level, Pace, Resources, Shortage, ToGuest};
 use crate::host::cgroup_memory::{Limited, limited_cgroups};
 use crate::link::Sender;
+use crate::plan::{Access, Plan, Source, Workspace};
 use crate::policy::Policy;
 use crate::policy::units::show_size;
 use crate::sync::lock;
@@ -19,30 +18,30 @@ use crate::sync::lock;
 /// A command that is over sooner costs no look at the cgroups.
 const FIRST_LOOK: Duration = Duration::from_millis(20);
 
-pub(super) fn resources(policy: &Policy, layout: &Layout, can: Capabilities) -> Resources {
-    let mut resources =
-        Resources { keeps_reserve: can.mounts_host, disk_limit: policy.limits.disk, ..Resources::default() };
-    if !can.mounts_host {
-        let own = [layout.workspace.clone(), layout.home.clone(), "/tmp".into()];
+pub(super) fn resources(plan: &Plan) -> Resources {
+    let keeps_reserve = plan.workspace != Workspace::Copied;
+    let mut resources = Resources { keeps_reserve, disk_limit: plan.limits.disk, ..Resources::default() };
+    if !keeps_reserve {
+        let own = [plan.workdir.clone(), plan.home.clone(), "/tmp".into()];
         resources.writable.extend(
-            own.into_iter().chain(policy.mounts.keys().cloned()).filter(|_| policy.limits.disk.is_some()),
+            own.into_iter().chain(plan.volumes.keys().cloned()).filter(|_| plan.limits.disk.is_some()),
         );
         return resources;
     }
-    for (path, source) in layout.view.sources() {
+    for (path, source) in plan.view.sources() {
         match source {
             Source::Private { .. } | Source::Host { access: Access::Write, .. } => &mut resources.writable,
             Source::Host { is_directory: true, .. } => &mut resources.read_only,
             _ => continue,
         }
-        .push(layout.inside(path));
+        .push(plan.inside(path));
     }
     // A shortage is named after the first path on its file system.
-    resources.writable.sort_by_key(|path| *path != layout.workspace);
-    resources.writable.extend(policy.allow_root.then(|| "/".into()));
+    resources.writable.sort_by_key(|path| *path != plan.workdir);
+    resources.writable.extend(plan.allow_root.then(|| "/".into()));
     // Their sizes are then a part of `--memory`.
-    resources.temporary_may_fill = policy.limits.memory.is_some();
-    if !can.in_place {
+    resources.temporary_may_fill = plan.limits.memory.is_some();
+    if plan.workspace == Workspace::Mounted {
         resources.temporary = ["/tmp", "/dev/shm"].map(PathBuf::from).into();
     }
     resources

@@ -22,50 +22,47 @@ impl Drop for Canary {
     }
 }
 
-impl Sandbox {
-    /// Tries to read and write outside, to see a variable of ours and to connect to a listener of ours.
-    pub(crate) async fn self_check(&self) -> Result<()> {
-        let canary = self.place_canary()?;
-        let listener =
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| Ok((it.local_addr()?.port(), it)));
-        let (port, _listener) =
-            listener.map_err(|error| Error::io("listen on the loopback for the self-check", error))?;
-        let withheld =
-            env::vars_os().map(|(name, _)| name).filter(|name| !self.0.layout.env.contains_key(name));
-        let mut channel =
-            self.open(Request::Probe { file: canary.0.clone(), variables: withheld.collect(), port })?;
-        let finding = match tokio::time::timeout(GUEST_TIMEOUT, collect(&mut channel, 1024)).await {
-            Ok(Ok((breaches, Outcome::Done { .. }))) if breaches.is_empty() => return Ok(()),
-            Ok(Ok((breaches, Outcome::Done { .. }))) => {
-                format!(
-                    "a sandbox could {}",
-                    String::from_utf8_lossy(&breaches).trim_end().replace('\n', ", ")
-                )
-            }
-            _ => "it did not finish".into(),
-        };
-        Err(ErrorCode::IsolationUnavailable
-            .because(format!("the self-check failed: {finding}"))
-            .advise("nothing was run; `tideyard doctor` shows what this host can enforce"))
-    }
-
-    fn place_canary(&self) -> Result<Canary> {
-        let name = format!("tideyard-canary-{}", random_hex(8)?);
-        let shared = [env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
-        let shared = shared.into_iter().filter_map(|it| it.canonicalize().ok()).filter(|it| !self.shows(it));
-        // The store is hidden whatever is granted.
-        for path in shared.chain([Store::locate()?.cache]).map(|directory| directory.join(&name)) {
-            if File::create_new(&path)
-                .and_then(|file| file.set_permissions(fs::Permissions::from_mode(0o666)))
-                .is_ok()
-            {
-                return Ok(Canary(path));
-            }
+/// Tries to read and write outside, to see a variable of ours and to connect to a listener of ours.
+pub(crate) async fn self_check(sandbox: &Sandbox) -> Result<()> {
+    let canary = place_canary(sandbox)?;
+    let listener =
+        TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| Ok((it.local_addr()?.port(), it)));
+    let (port, _listener) =
+        listener.map_err(|error| Error::io("listen on the loopback for the self-check", error))?;
+    let withheld = env::vars_os().map(|(name, _)| name).filter(|name| !sandbox.env().contains_key(name));
+    let mut channel =
+        sandbox.open(Request::Probe { file: canary.0.clone(), variables: withheld.collect(), port })?;
+    let finding = match tokio::time::timeout(GUEST_TIMEOUT, collect(&mut channel, 1024)).await {
+        Ok(Ok((breaches, Outcome::Done { .. }))) if breaches.is_empty() => return Ok(()),
+        Ok(Ok((breaches, Outcome::Done { .. }))) => {
+            format!("a sandbox could {}", String::from_utf8_lossy(&breaches).trim_end().replace('\n', ", "))
         }
-        Err(ErrorCode::IsolationUnavailable
-            .because("the self-check has no place outside the sandbox for its canary")
-            .advise("point TMPDIR at a writable directory that is not granted"))
+        _ => "it did not finish".into(),
+    };
+    Err(ErrorCode::IsolationUnavailable
+        .because(format!("the self-check failed: {finding}"))
+        .advise("nothing was run; `tideyard doctor` shows what this host can enforce"))
+}
+
+fn place_canary(sandbox: &Sandbox) -> Result<Canary> {
+    let name = format!("tideyard-canary-{}", random_hex(8)?);
+    let shared = [env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
+    let shared = shared
+        .into_iter()
+        .filter_map(|it| it.canonicalize().ok())
+        .filter(|it| !sandbox.plan().view.shows(it));
+    // The store is hidden whatever is granted.
+    for path in shared.chain([Store::locate()?.cache]).map(|directory| directory.join(&name)) {
+        if File::create_new(&path)
+            .and_then(|file| file.set_permissions(fs::Permissions::from_mode(0o666)))
+            .is_ok()
+        {
+            return Ok(Canary(path));
+        }
     }
+    Err(ErrorCode::IsolationUnavailable
+        .because("the self-check has no place outside the sandbox for its canary")
+        .advise("point TMPDIR at a writable directory that is not granted"))
 }
 
 #[cfg(test)]
@@ -73,7 +70,9 @@ mod tests {
     use super::*;
     use crate::backend::native::{Layer, Native};
     use crate::backend::{Backend, BoxFuture, Capabilities, Launch, Launched};
-    use crate::policy::{Policy, Settings};
+    use crate::plan::Plan;
+    use crate::policy::{Config, NetworkMode, SandboxMode, Settings};
+    use crate::sandbox::WarmSandbox;
 
     /// Makes no claims, so that a missing layer gets past the guest's own proof to the canaries.
     struct Unproved(Native);
@@ -83,21 +82,28 @@ mod tests {
             self.0.capabilities()
         }
 
-        fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
+        fn launch<'a>(
+            &'a self,
+            plan: &'a std::sync::Arc<Plan>,
+            launch: Launch,
+        ) -> BoxFuture<'a, Result<Launched>> {
             Box::pin(async {
-                Ok(Launched { guest_config: Default::default(), ..self.0.launch(launch).await? })
+                Ok(Launched { guest_config: Default::default(), ..self.0.launch(plan, launch).await? })
             })
         }
     }
 
+    async fn begin(backend: &dyn Backend, settings: Settings) -> Result<Sandbox> {
+        Sandbox::begin(WarmSandbox::start(backend, Config::new(settings)?, None, None).await?)
+    }
+
     async fn check(backend: &dyn Backend) -> Result<()> {
         let workspace = Some(PathBuf::from("/usr/share"));
-        let sandbox_mode = Some(crate::SandboxMode::ReadOnly);
-        let policy =
-            Policy::new(Settings { workspace, sandbox_mode, fresh_home: Some(true), ..Settings::default() })?;
-        let sandbox = Sandbox::begin(backend, &policy, None).await?;
+        let sandbox_mode = Some(SandboxMode::ReadOnly);
+        let settings = Settings { workspace, sandbox_mode, fresh_home: Some(true), ..Settings::default() };
+        let sandbox = begin(backend, settings).await?;
         sandbox.proved().await?;
-        sandbox.self_check().await
+        self_check(&sandbox).await
     }
 
     async fn complaint(backend: &dyn Backend) -> String {
@@ -114,13 +120,13 @@ mod tests {
     #[tokio::test]
     async fn without_nftables_the_gateway_is_a_proxy_unless_the_operator_insists() {
         let launch = async |network_mode| {
-            let policy = Policy::new(Settings { network: Some(true), network_mode, ..Settings::default() })?;
-            Sandbox::begin(&Native::without(Layer::Nftables), &policy, None).await
+            let settings = Settings { network: Some(true), network_mode, ..Settings::default() };
+            begin(&Native::without(Layer::Nftables), settings).await
         };
         let sandbox = launch(None).await.unwrap();
-        assert_eq!(sandbox.gateway().mode(), Some(crate::NetworkMode::Proxy));
-        sandbox.self_check().await.unwrap();
-        let refusal = launch(Some(crate::NetworkMode::Transparent)).await.err().unwrap();
+        assert_eq!(sandbox.gateway().mode(), Some(NetworkMode::Proxy));
+        self_check(&sandbox).await.unwrap();
+        let refusal = launch(Some(NetworkMode::Transparent)).await.err().unwrap();
         assert!(refusal.to_string().contains("--network-mode proxy"), "{refusal}");
     }
 

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use crate::error::{ErrorCode, Result};
 use crate::progress::Progress;
-use crate::sandbox::Sandbox;
-use crate::sandbox::fleet::Fleet;
-use crate::sandbox::preparation::Wait;
+use crate::session::Session;
+use crate::session::fleet::Fleet;
+use crate::session::fleet::Wait;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -21,19 +21,19 @@ pub(super) struct Context {
 
 /// What a tool works with that acts in one running sandbox.
 pub(super) struct Call {
-    pub sandbox: Sandbox,
+    pub session: Session,
     pub context: Context,
 }
 
 impl Context {
-    pub fn patience(&self) -> Wait {
+    pub fn wait_limit(&self) -> Wait {
         Wait { limit: self.yield_after, progress: self.progress.clone() }
     }
 
     /// Waits for the default sandbox's image. The time that this takes is taken off the call's own.
     pub async fn await_image(&mut self) -> Result<()> {
         let began = Instant::now();
-        self.fleet.await_default(&self.patience()).await.map(|()| self.spend(began))
+        self.fleet.await_default(&self.wait_limit()).await.map(|()| self.spend(began))
     }
 
     fn spend(&mut self, since: Instant) {
@@ -66,10 +66,10 @@ impl Context {
 impl Call {
     /// Waits for the sandbox's packages. The time that this takes is taken off the call's own.
     pub async fn prepared(&mut self) -> Result<()> {
-        let (began, progress) = (Instant::now(), &self.sandbox.python().progress);
+        let (began, progress) = (Instant::now(), &self.session.python().progress);
         let step = || progress.step().unwrap_or("looking for its Python packages".into());
         let limit = self.context.yield_after;
-        self.context.wait(limit, step, self.sandbox.installed(true)).await.unwrap_or_else(|| {
+        self.context.wait(limit, step, self.session.python().installed(true)).await.unwrap_or_else(|| {
             Err(ErrorCode::Preparing
                 .because(format!("the sandbox is still preparing: {}", step()))
                 .advise("nothing was run; call again"))

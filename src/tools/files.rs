@@ -11,10 +11,9 @@ use super::picture::{MAX_IMAGE_BYTES, picture_type};
 use super::{Call, Image, Registry, Reply, SideEffect, append_line, shown};
 use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result, printable};
-use crate::guest::wire::EntryKind;
 use crate::policy::paths::normalize;
 use crate::sandbox::files::MAX_FILE_BYTES;
-use crate::sandbox::log::{REPLY_CHARACTERS, decode};
+use crate::session::log::{REPLY_CHARACTERS, decode};
 
 const MAX_ENTRIES: u32 = 1000;
 
@@ -36,7 +35,7 @@ pub(super) fn register(registry: &mut Registry) {
 }
 
 fn absolute(call: &Call, path: &str) -> String {
-    shown(&normalize(&call.sandbox.resolve(Path::new(path))))
+    shown(&normalize(&call.session.plan().resolve(Path::new(path))))
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -87,11 +86,12 @@ async fn read_file(call: Call, args: ReadFile) -> Result<Contents> {
     if first_line == 0 || args.line_count == Some(0) {
         return Err(Error::invalid("`start_line` and `line_count` must be 1 or more"));
     }
-    let (bytes, size) = call.sandbox.read_part(path, first_line - 1, 4 * REPLY_CHARACTERS as u64 + 4).await?;
+    let (bytes, size) =
+        call.session.files().read_part(path, first_line - 1, 4 * REPLY_CHARACTERS as u64 + 4).await?;
     if let Some(media_type) =
         picture_type(&bytes).filter(|_| first_line == 1 && args.encoding != Some(Encoding::Base64))
     {
-        let (bytes, size) = call.sandbox.read_part(path, 0, MAX_IMAGE_BYTES).await?;
+        let (bytes, size) = call.session.files().read_part(path, 0, MAX_IMAGE_BYTES).await?;
         if size > MAX_IMAGE_BYTES {
             return Err(ErrorCode::TooLarge
                 .because(format!(
@@ -172,10 +172,10 @@ async fn write_file(call: Call, args: WriteFile) -> Result<Written> {
             .decode(bytes)
             .map_err(|error| Error::invalid(format!("`content` is not base64: {error}")))?;
     }
-    call.sandbox.write_file(&args.path, &bytes).await?;
+    call.session.write_file(&args.path, &bytes).await?;
     let path = absolute(&call, &args.path);
-    if call.sandbox.only_seems_users(path.as_ref()) {
-        call.sandbox.notices().add(WarningKind::Files, &format!(
+    if call.session.plan().only_seems_users(path.as_ref()) {
+        call.session.notices().add(WarningKind::Files, &format!(
             "{path} is in the sandbox's own home, so the user will not see it; --writable-root grants a directory of theirs"
         ));
     }
@@ -207,7 +207,7 @@ async fn edit_file(call: Call, args: EditFile) -> Result<Edited> {
         return Err(Error::invalid("`old_text` is empty; write_file makes or replaces a whole file"));
     }
     let replacements =
-        call.sandbox.edit_file(Path::new(&args.path), |contents| replace(contents, &args)).await?;
+        call.session.files().edit(Path::new(&args.path), |contents| replace(contents, &args)).await?;
     Ok(Edited { path: absolute(&call, &args.path), replacements })
 }
 
@@ -290,7 +290,7 @@ async fn list_directory(call: Call, args: ListDirectory) -> Result<Listing> {
     if depth == 0 {
         return Err(Error::invalid("`depth` must be 1 or more"));
     }
-    let mut entries = call.sandbox.list(Path::new(&path), depth, MAX_ENTRIES + 1).await?;
+    let mut entries = call.session.files().list(Path::new(&path), depth, MAX_ENTRIES + 1).await?;
     let (found, mut characters) = (entries.len(), 0);
     entries.truncate(MAX_ENTRIES as usize);
     entries.retain(|entry| {
@@ -298,15 +298,8 @@ async fn list_directory(call: Call, args: ListDirectory) -> Result<Listing> {
         characters <= REPLY_CHARACTERS
     });
     entries.sort_by(|a, b| a.path.cmp(&b.path));
-    let entries = entries.iter().map(|entry| {
-        let r#type = match entry.kind {
-            EntryKind::File => "file",
-            EntryKind::Directory => "directory",
-            EntryKind::Symlink => "symlink",
-            EntryKind::Other => "other",
-        };
-        ListedEntry { name: shown(&entry.path), r#type, size: entry.size }
-    });
+    let entries =
+        entries.iter().map(|it| ListedEntry { name: shown(&it.path), r#type: it.kind, size: it.size });
     Ok(Listing { truncated: entries.len() < found, entries: entries.collect() })
 }
 
@@ -331,7 +324,7 @@ impl Reply for Changed {
 }
 
 async fn make_directory(call: Call, args: MakeDirectory) -> Result<Changed> {
-    call.sandbox.make_directory(Path::new(&args.path), args.parents == Some(true)).await?;
+    call.session.files().make_directory(Path::new(&args.path), args.parents == Some(true)).await?;
     Ok(Changed { path: absolute(&call, &args.path), verb: "Made" })
 }
 
@@ -343,7 +336,7 @@ struct RemovePath {
 }
 
 async fn remove_path(call: Call, args: RemovePath) -> Result<Changed> {
-    call.sandbox.remove(Path::new(&args.path), args.recursive == Some(true)).await?;
+    call.session.files().remove(Path::new(&args.path), args.recursive == Some(true)).await?;
     Ok(Changed { path: absolute(&call, &args.path), verb: "Removed" })
 }
 

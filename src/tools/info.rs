@@ -9,6 +9,7 @@ use super::{Call, NoArguments, Registry, Reply, SideEffect, shown};
 use crate::backend::Capabilities;
 use crate::choice::Word;
 use crate::error::Result;
+use crate::plan::{Rootfs, Workspace};
 use crate::policy::paths::Resolved;
 use crate::policy::{GitMode, NetworkMode, Policy, SandboxMode};
 
@@ -25,7 +26,7 @@ fn paths(roots: &[Resolved]) -> Vec<String> {
 pub(super) fn summary(policy: &Policy, can: &Capabilities) -> String {
     let workspace = match &policy.workspace {
         None => "an empty scratch directory".into(),
-        Some(root) if can.shows_host => shown(&root.real),
+        Some(root) if can.rootfs == Rootfs::Host => shown(&root.real),
         Some(root) => format!("the user's {}, at /workspace", shown(&root.real)),
     };
     let mode = match policy.mode {
@@ -33,7 +34,7 @@ pub(super) fn summary(policy: &Policy, can: &Capabilities) -> String {
         SandboxMode::ReadOnly => "read-only",
     };
     let network = match (policy.network.open, allowed_hosts(policy).join(", ")) {
-        _ if policy.kubernetes.allows_open_network() => {
+        _ if policy.provider.kubernetes.allows_open_network() => {
             "The network may be open; workspace_info says.".into()
         }
         (false, hosts) if hosts.is_empty() => "There is no network access.".into(),
@@ -57,13 +58,13 @@ pub(super) fn abridged(list: String) -> String {
 }
 
 pub(super) fn instructions(policy: &Policy, can: &Capabilities) -> String {
-    let in_place = can.in_place;
+    let in_place = can.workspace == Workspace::InPlace;
     let mut text = format!(
         "These tools work in a sandbox. {} Relative paths start at the workspace. {} and the home directory are \
          private to the sandbox and writable; system programs{} are readable.",
         summary(policy, can),
         if in_place { "$TMPDIR (not /tmp)" } else { "/tmp" },
-        match can.shows_host {
+        match can.rootfs == Rootfs::Host {
             true if policy.toolchains => " and the user's toolchains",
             true => "",
             false => " (an image's, not the user's)",
@@ -144,42 +145,52 @@ impl Reply for Info {
     }
 }
 
-pub(super) async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -> Result<Info> {
-    let (policy, capabilities) = (sandbox.policy(), sandbox.capabilities());
-    let (limits, enforcement) = (policy.limits, sandbox.enforcement());
+pub(super) async fn workspace_info(Call { session, .. }: Call, _: NoArguments) -> Result<Info> {
+    let (policy, capabilities) = (session.policy(), session.sandbox().capabilities());
+    let (limits, enforcement) = (policy.limits, session.sandbox().instance().enforcement());
     let number = |value: f64| {
         if value.fract() == 0.0 { Some((value as u64).into()) } else { serde_json::Number::from_f64(value) }
     };
     Ok(Info {
-        workspace: shown(sandbox.workspace()),
-        home: shown(sandbox.home()),
+        workspace: shown(session.workspace()),
+        home: shown(&session.plan().home),
         sandbox_mode: Word(policy.mode),
-        git: Word(if capabilities.in_place { GitMode::Write } else { policy.git }),
-        network_access: policy.network.is_on() || sandbox.has_open_network(),
+        git: Word(if capabilities.workspace == Workspace::InPlace { GitMode::Write } else { policy.git }),
+        network_access: policy.network.is_on() || session.sandbox().has_open_network(),
         allowed_hosts: allowed_hosts(policy),
-        network_mode: match sandbox.gateway().mode() {
-            _ if sandbox.has_open_network() => "open",
+        network_mode: match session.sandbox().gateway().mode() {
+            _ if session.sandbox().has_open_network() => "open",
             None => "off",
-            _ if sandbox.bypasses_gateway() => "provider",
+            _ if session.sandbox().bypasses_gateway() => "provider",
             Some(NetworkMode::Transparent) => "transparent",
             Some(NetworkMode::Proxy) => "proxy",
         },
-        exposed_ports: sandbox.gateway().published().map(|(port, url)| (port.to_string(), url)).collect(),
+        exposed_ports: session
+            .sandbox()
+            .gateway()
+            .published()
+            .map(|(port, url)| (port.to_string(), url))
+            .collect(),
         backend: capabilities.name,
         isolation: capabilities.level,
         mechanisms: capabilities.mechanisms,
-        gaps: sandbox.gaps(),
+        gaps: session.sandbox().instance().gaps(),
         readable_roots: paths(&policy.readable_roots),
         writable_roots: paths(&policy.writable_roots),
-        protected_paths: sandbox.protected_paths().map(|path| shown(&path)).collect(),
-        toolchains: sandbox.toolchains().map(|(path, kind)| Toolchain { kind, path: shown(path) }).collect(),
+        protected_paths: session.plan().protected_paths().map(|path| shown(&path)).collect(),
+        toolchains: session
+            .plan()
+            .toolchains
+            .iter()
+            .map(|(path, kind)| Toolchain { kind, path: shown(path) })
+            .collect(),
         limits: [
             ("memory", Limit { value: limits.memory.map(Into::into), enforced_by: enforcement.memory }),
             (
                 "disk",
                 Limit {
                     value: limits.disk.map(Into::into),
-                    enforced_by: match (limits.disk, capabilities.mounts_host) {
+                    enforced_by: match (limits.disk, capabilities.workspace != Workspace::Copied) {
                         (Some(_), _) => "sampling by the guest",
                         (None, true) => "sampling by the guest, which keeps the host's reserve",
                         (None, false) => "the size of the machine's disk",
@@ -200,6 +211,6 @@ pub(super) async fn workspace_info(Call { sandbox, .. }: Call, _: NoArguments) -
             ),
         ]
         .into(),
-        volumes: policy.mounts.iter().map(|(path, name)| (shown(path), name.clone())).collect(),
+        volumes: policy.volumes.iter().map(|(path, name)| (shown(path), name.clone())).collect(),
     })
 }

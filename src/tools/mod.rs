@@ -27,10 +27,10 @@ use crate::audit::{Audit, Warning};
 use crate::backend::{self, Capabilities};
 use crate::choice::{Choice, choices};
 use crate::error::{Error, ErrorCode, Result, suggestion};
-use crate::policy::{Policy, PolicyBuilder};
+use crate::policy::{Config, Policy, PolicyBuilder};
 use crate::progress::Progress;
-use crate::sandbox::Sandbox;
-use crate::sandbox::fleet::Fleet;
+use crate::session::Session;
+use crate::session::fleet::Fleet;
 use call::{Call, Context};
 use registry::Registry;
 use reply::{Reply, append_line, is_zero, shown};
@@ -110,7 +110,7 @@ pub struct Image {
 /// Builds a [`ToolSet`].
 #[must_use]
 pub struct ToolSetBuilder {
-    policy: Policy,
+    config: Config,
     groups: Vec<ToolGroup>,
     yield_after: Option<Duration>,
     is_stateless: bool,
@@ -140,41 +140,39 @@ impl ToolSetBuilder {
                 "--stateless is about run_code, which --tools leaves out; add `code` to it",
             ));
         }
-        let takes_warm = self.is_stateless && self.policy.workspace.is_none();
-        if self.policy.warm > 0 && !takes_warm && !self.groups.contains(&ToolGroup::Sandboxes) {
+        let takes_warm = self.is_stateless && self.config.policy.workspace.is_none();
+        if self.config.fleet.warm > 0 && !takes_warm && !self.groups.contains(&ToolGroup::Sandboxes) {
             return Err(Error::invalid(
                 "--warm is about launch_sandbox, which --tools leaves out; add `sandboxes` to it",
             ));
         }
-        backend::capabilities(&self.policy)
+        backend::capabilities(&self.config)
     }
 
     /// Starts no sandbox yet, but fails if the back end cannot honour the policy.
     pub fn build(self) -> Result<ToolSet> {
-        let can = self.check()?;
+        let (can, policy) = (self.check()?, &self.config.policy);
         let mut registry = Registry::new(self.groups.contains(&ToolGroup::Sandboxes));
         for group in ToolGroup::ALL.iter().filter(|group| self.groups.contains(group)) {
             match group {
-                ToolGroup::Terminal => {
-                    terminal::register(&mut registry, &self.policy, &can, self.yield_after)
-                }
+                ToolGroup::Terminal => terminal::register(&mut registry, policy, &can, self.yield_after),
                 ToolGroup::Files => files::register(&mut registry),
                 ToolGroup::Code => {
-                    code::register(&mut registry, &self.policy, self.yield_after.is_some(), self.is_stateless)
+                    code::register(&mut registry, policy, self.yield_after.is_some(), self.is_stateless)
                 }
                 ToolGroup::Checkpoints => checkpoints::register(&mut registry),
-                ToolGroup::Sandboxes => sandboxes::register(&mut registry, &self.policy, &can),
+                ToolGroup::Sandboxes => sandboxes::register(&mut registry, &self.config, &can),
             }
         }
-        let audit = Audit::open(&self.policy)?;
+        let audit = Audit::open(policy)?;
         Ok(ToolSet {
             registry,
             can,
             audit,
             groups: self.groups,
             yield_after: self.yield_after,
-            runs: Arc::new(code::Runs::new(&self.policy)),
-            fleet: Arc::new(Fleet::new(self.policy, Default::default())),
+            runs: Arc::new(code::Runs::new(self.config.fleet.max_sandboxes)),
+            fleet: Arc::new(Fleet::new(self.config, Default::default())),
         })
     }
 }
@@ -206,8 +204,13 @@ pub struct ToolSet {
 
 impl ToolSet {
     /// Starts from all tools, under this policy.
-    pub fn builder(policy: Policy) -> ToolSetBuilder {
-        ToolSetBuilder { policy, groups: ToolGroup::ALL.into(), yield_after: None, is_stateless: false }
+    pub fn builder(policy: Config) -> ToolSetBuilder {
+        ToolSetBuilder {
+            config: policy,
+            groups: ToolGroup::ALL.into(),
+            yield_after: None,
+            is_stateless: false,
+        }
     }
 
     /// All tools, under the policy that the `TIDEYARD_*` variables give; see [`PolicyBuilder::from_env`].
@@ -239,13 +242,13 @@ impl ToolSet {
     /// Waits for the install, and returns whether there was one.
     #[cfg(feature = "mcp")]
     pub(crate) async fn description_changed(&self) -> bool {
-        let Ok(sandbox) = self.sandbox().await else { return false };
+        let Ok(session) = self.sandbox().await else { return false };
         tokio::select! {
             biased;
-            () = sandbox.python().progress.under_way() => {}
-            _ = sandbox.installed(false) => return false,
+            () = session.python().progress.under_way() => {}
+            _ = session.python().installed(false) => return false,
         }
-        let _ = sandbox.installed(false).await;
+        let _ = session.python().installed(false).await;
         true
     }
 
@@ -260,14 +263,14 @@ impl ToolSet {
     }
 
     /// The default sandbox. The first use starts it, and checks it with canaries.
-    pub async fn sandbox(&self) -> Result<Sandbox> {
-        self.fleet.default_sandbox().await
+    pub async fn sandbox(&self) -> Result<Session> {
+        self.fleet.default_session().await
     }
 
     /// Starts the default sandbox and its installs, unless its image takes long to get.
-    pub(crate) async fn start(&self) -> Result<Option<Sandbox>> {
-        let sandbox = self.fleet.start_unless_slow().await?;
-        sandbox.iter().try_for_each(Sandbox::begin_installs).map(|()| sandbox)
+    pub(crate) async fn start(&self) -> Result<Option<Session>> {
+        let session = self.fleet.start_unless_slow().await?;
+        session.iter().try_for_each(|it| it.python().begin_installs()).map(|()| session)
     }
 
     /// Calls a tool. Dropping the call kills what it started.

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::audit::Audit;
 use crate::error::Result;
-use crate::sandbox::fleet::Fleet;
+use crate::session::fleet::Fleet;
 
 /// Arguments that map names to secrets.
 const VARIABLES: &[&str] = &["env", "secrets"];
@@ -19,7 +19,7 @@ pub(super) fn tool_call(audit: &Audit, fleet: &Fleet, tool: &str, arguments: &Va
     }
     // A launched sandbox's own log also knows the secrets that it was launched with.
     let launched = arguments["sandbox_id"].as_str().and_then(|id| fleet.find(id).ok());
-    let audit = launched.as_ref().map_or(audit, |sandbox| sandbox.audit());
+    let audit = launched.as_ref().map_or(audit, |session| session.audit());
     let summary = |(name, value): (&String, &Value)| {
         let kept = match value {
             Value::Object(variables) if VARIABLES.contains(&name.as_str()) => {

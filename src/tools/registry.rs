@@ -118,9 +118,10 @@ fn in_sandbox<A: Arguments, R: Reply, F: Work<R>>(run: fn(Call, A) -> F, needs_i
             if id.is_none() {
                 context.await_image().await?;
             }
-            let sandbox = context.fleet.get(id.as_deref()).await?;
-            let reply = run(Call { sandbox: sandbox.clone(), context }, arguments).await?;
-            render(reply, sandbox.take_warning_texts().await)
+            let session = context.fleet.get(id.as_deref()).await?;
+            let reply = run(Call { session: session.clone(), context }, arguments).await?;
+            session.copy_back().await;
+            render(reply, session.sandbox().take_warning_texts().await)
         })
     })
 }

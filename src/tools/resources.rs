@@ -10,8 +10,8 @@ use serde_json::json;
 use super::picture::picture_type;
 use super::{Call, NoArguments, PACKAGES_URI, ToolGroup, ToolSet, info, shown};
 use crate::error::{ErrorCode, Result};
-use crate::guest::wire::EntryKind;
-use crate::sandbox::Sandbox;
+use crate::sandbox::files::Entry;
+use crate::session::Session;
 
 const POLICY: &str = "tideyard://policy";
 const FILES: &str = "tideyard://workspace/";
@@ -61,12 +61,12 @@ impl ToolSet {
                 "packages",
                 "The Python version, and every installed package.",
             ));
-            let entries = self.fleet.get(None).await?.list(".".as_ref(), 2, 5 * LISTED_FILES as u32).await?;
+            let entries =
+                self.fleet.get(None).await?.files().list(".".as_ref(), 2, 5 * LISTED_FILES as u32).await?;
             let is_noise = |name: &OsStr| {
                 name.as_bytes().starts_with(b".") || name == "__pycache__" || name == "node_modules"
             };
-            let files =
-                entries.iter().filter(|it| it.kind == EntryKind::File && !it.path.iter().any(is_noise));
+            let files = entries.iter().filter(|it| it.kind == Entry::FILE && !it.path.iter().any(is_noise));
             all.extend(files.take(LISTED_FILES).map(|file| Resource {
                 uri: format!("{FILES}{}", percent_encode(file.path.as_os_str().as_bytes(), NOT_IN_PATHS)),
                 name: shown(&file.path),
@@ -86,16 +86,16 @@ impl ToolSet {
 
     pub(crate) async fn read_resource(&self, uri: &str) -> Result<Contents> {
         self.audit.record("resource_read", || json!({"uri": format!("{uri:.4096}")}))?;
-        let sandbox = self.fleet.get(None).await?;
+        let session = self.fleet.get(None).await?;
         match (uri, uri.strip_prefix(FILES)) {
             (POLICY, _) => {
                 let context = self.context(None);
-                let described = info::workspace_info(Call { sandbox, context }, NoArguments {}).await?;
+                let described = info::workspace_info(Call { session, context }, NoArguments {}).await?;
                 Ok(Contents { media_type: "application/json", body: Ok(format!("{:#}", json!(described))) })
             }
             (PACKAGES_URI, _) if self.shows_files() => {
-                Call { sandbox: sandbox.clone(), context: self.context(None) }.prepared().await?;
-                let python = sandbox.survey().await?;
+                Call { session: session.clone(), context: self.context(None) }.prepared().await?;
+                let python = session.python().survey().await?;
                 let lines: String =
                     python.packages.iter().map(|(name, it)| format!("{name}=={it}\n")).collect();
                 Ok(Contents {
@@ -103,7 +103,7 @@ impl ToolSet {
                     body: Ok(format!("# Python {}\n{lines}", python.version)),
                 })
             }
-            (_, Some(path)) if self.shows_files() => read_file(&sandbox, path).await,
+            (_, Some(path)) if self.shows_files() => read_file(&session, path).await,
             _ => Err(ErrorCode::NotFound
                 .because(format!("there is no resource {uri:.200}"))
                 .advise("resources/list shows them")),
@@ -123,7 +123,7 @@ fn type_by_name(path: &Path) -> Option<&'static str> {
     }
 }
 
-async fn read_file(sandbox: &Sandbox, encoded: &str) -> Result<Contents> {
+async fn read_file(session: &Session, encoded: &str) -> Result<Contents> {
     let name: Vec<u8> = percent_decode_str(encoded).collect();
     let path = Path::new(OsStr::from_bytes(&name));
     if !path.components().all(|part| matches!(part, Component::Normal(_))) {
@@ -131,7 +131,7 @@ async fn read_file(sandbox: &Sandbox, encoded: &str) -> Result<Contents> {
             ErrorCode::OutsideWorkspace.because(format!("{encoded:.200} is not a path in the workspace"))
         );
     }
-    let (bytes, size) = sandbox.read_part(&Path::new(".").join(path), 0, MAX_FILE_BYTES).await?;
+    let (bytes, size) = session.files().read_part(&Path::new(".").join(path), 0, MAX_FILE_BYTES).await?;
     if size > MAX_FILE_BYTES {
         return Err(ErrorCode::TooLarge
             .because(format!("{} has {size} bytes, and a resource has at most 8 MiB", path.display()))

@@ -1,12 +1,12 @@
 //! What the tools that run something share: the time limit, the waiting, and the words for a kill.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Call, seconds};
 use crate::error::Result;
-use crate::guest::wire::{Program, Spawn};
-use crate::sandbox::jobs::Job;
-use crate::sandbox::process::{BRIEF_GRACE, Killed};
+use crate::sandbox::{BRIEF_GRACE, Command, Killed};
+use crate::session::jobs::Job;
 
 /// In seconds.
 pub(super) const DEFAULT_TIMEOUT: f64 = 120.0;
@@ -26,12 +26,22 @@ pub(super) fn kill_words(killed: Killed) -> &'static str {
     }
 }
 
-pub(super) fn in_workspace(call: &Call, program: Program, cwd: Option<String>) -> Spawn {
-    let cwd = cwd.unwrap_or_else(|| ".".into()).into();
-    Spawn { cwd, cwd_within: Some(call.sandbox.workspace().into()), ..Spawn::new(program) }
-}
-
 impl Call {
+    /// Waits for the sandbox's packages, and starts a command in a directory of the workspace. `text` is what lists
+    /// show. With a `timeout` it is in the foreground.
+    pub(super) async fn start_job(
+        &mut self,
+        text: &str,
+        command: Command,
+        cwd: Option<String>,
+        timeout: Option<Duration>,
+    ) -> Result<Arc<Job>> {
+        self.prepared().await?;
+        let command = command.cwd(cwd.unwrap_or_else(|| ".".into())).cwd_within(self.session.workspace());
+        let process = self.session.start(timeout.into_iter().fold(command, Command::timeout)).await?;
+        Ok(self.session.jobs()?.add(text, process, timeout.is_some()))
+    }
+
     /// Waits for `done`, but no longer than `limit`, and reports on `job` meanwhile.
     pub(super) async fn wait(&self, job: &Job, limit: Option<Duration>, done: impl Future<Output = ()>) {
         let status = || format!("{} s: {}", job.elapsed().as_secs(), job.state().stdout.last_line());
@@ -43,7 +53,7 @@ impl Call {
         struct KillOnDrop<'a>(&'a Job);
         impl Drop for KillOnDrop<'_> {
             fn drop(&mut self) {
-                self.0.kill(Killed::Stopped, BRIEF_GRACE);
+                self.0.handle.kill(Killed::Stopped, BRIEF_GRACE);
             }
         }
         let guard = KillOnDrop(job);

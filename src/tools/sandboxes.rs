@@ -7,36 +7,40 @@ use std::time::SystemTime;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::running::{in_workspace, kill_words, time_limit};
+use super::running::{kill_words, time_limit};
 use super::{Call, Context, NoArguments, Registry, Reply, SideEffect, append_line, is_zero, seconds, shown};
 use crate::backend::Capabilities;
 use crate::choice::Word;
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::Program;
+use crate::plan::Workspace;
 use crate::policy::units::show_size;
-use crate::policy::{Gpus, Policy, Request};
-use crate::sandbox::log::Log;
-use crate::sandbox::process::Killed;
+use crate::policy::{Config, Gpus, Request};
+use crate::sandbox::{Command, Killed};
+use crate::session::log::Log;
 
 const LIFETIMES: std::ops::RangeInclusive<f64> = 0.001..=31_536_000.0;
 const DEFAULT_TIMEOUT: f64 = 30.0;
 
-pub(super) fn register(registry: &mut Registry, policy: &Policy, can: &Capabilities) {
+pub(super) fn register(registry: &mut Registry, config: &Config, can: &Capabilities) {
     let mut launch = format!(
         "Start another sandbox, with an empty workspace of its own and this server's network policy. Pass its \
          `sandbox_id` to the other tools. At most {} run at once.",
-        policy.max_sandboxes
+        config.fleet.max_sandboxes
     );
-    if can.in_place {
+    if can.workspace == Workspace::InPlace {
         launch += " Leave out `workdir`: here the result tells it.";
     }
-    let limits = policy.limits;
+    let limits = config.policy.limits;
     let facts = [
-        ("Templates", policy.templates().collect::<Vec<_>>().join(", ")),
-        ("Volumes", policy.volumes.join(", ")),
+        ("Templates", config.templates().collect::<Vec<_>>().join(", ")),
+        ("Volumes", config.fleet.volumes.join(", ")),
         (
             "GPUs",
-            if can.has_gpus && policy.max_gpus > 0 { policy.max_gpus.to_string() } else { String::new() },
+            if can.has_gpus && config.fleet.max_gpus > 0 {
+                config.fleet.max_gpus.to_string()
+            } else {
+                String::new()
+            },
         ),
         ("Most memory", limits.memory.map(show_size).unwrap_or_default()),
         ("Most disk", limits.disk.map(show_size).unwrap_or_default()),
@@ -157,16 +161,16 @@ async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Launched> 
         gpus: Gpus { count: args.gpu_count.unwrap_or(args.gpu_type.is_some().into()), model: args.gpu_type },
         ..Request::default()
     };
-    let sandbox = context.fleet.launch_within(request, lifetime, &context.patience()).await?;
+    let session = context.fleet.launch_within(request, lifetime, &context.wait_limit()).await?;
     if let Some(source) = source {
-        super::checkpoints::fork(&context, &sandbox, source).await?;
+        super::checkpoints::fork(&context, &session, source).await?;
     }
     Ok(Launched {
-        sandbox_id: sandbox.id().into(),
+        sandbox_id: session.id().into(),
         status: Status::Running,
-        workdir: shown(sandbox.workspace()),
-        expires_at: timestamp(sandbox.expires_at()),
-        warnings: sandbox.take_warning_texts().await,
+        workdir: shown(session.workspace()),
+        expires_at: timestamp(session.expires_at()),
+        warnings: session.sandbox().take_warning_texts().await,
     })
 }
 
@@ -221,10 +225,8 @@ async fn execute_command(mut call: Call, args: Execute) -> Result<Executed> {
     if args.command.first().is_none_or(String::is_empty) {
         return Err(Error::invalid("`command` must start with a program's name"));
     }
-    let spawn =
-        in_workspace(&call, Program::Argv { argv: args.command.iter().map(Into::into).collect() }, args.cwd);
-    call.prepared().await?;
-    let job = call.sandbox.start_job(&args.command.join(" "), spawn, Some(timeout)).await?;
+    let command = Command::from_argv(&args.command).has_input(false);
+    let job = call.start_job(&args.command.join(" "), command, args.cwd, Some(timeout)).await?;
     call.attend(&job, None).await?;
 
     let state = job.state();
@@ -294,7 +296,7 @@ impl Reply for Extended {
 }
 
 async fn extend_sandbox(call: Call, args: Extend) -> Result<Extended> {
-    let expiry = call.sandbox.extend(seconds("timeout_seconds", args.timeout_seconds, LIFETIMES)?).await?;
+    let expiry = call.session.extend(seconds("timeout_seconds", args.timeout_seconds, LIFETIMES)?).await?;
     Ok(Extended { expires_at: timestamp(Some(expiry)).unwrap_or_default() })
 }
 
@@ -345,19 +347,21 @@ impl Reply for Transferred {
 }
 
 async fn push_file(call: Call, args: Transfer) -> Result<Transferred> {
-    let local = call.context.fleet.default_sandbox().await?.granted(Path::new(&args.local_path), false)?;
+    let local =
+        call.context.fleet.default_session().await?.files().granted(Path::new(&args.local_path), false)?;
     Ok(Transferred {
-        size: call.sandbox.push_from(local, Path::new(&args.sandbox_path)).await?,
+        size: call.session.files().push_from(local, Path::new(&args.sandbox_path)).await?,
         warnings: Vec::new(),
     })
 }
 
 async fn pull_file(call: Call, args: Transfer) -> Result<Transferred> {
-    let default = call.context.fleet.default_sandbox().await?;
+    let default = call.context.fleet.default_session().await?;
     let size = call
-        .sandbox
-        .pull_to(Path::new(&args.sandbox_path), default.granted(Path::new(&args.local_path), true)?)
+        .session
+        .files()
+        .pull_to(Path::new(&args.sandbox_path), default.files().granted(Path::new(&args.local_path), true)?)
         .await?;
     // A pull can plant something for the host's git, just as a command can.
-    Ok(Transferred { size, warnings: default.take_warning_texts().await })
+    Ok(Transferred { size, warnings: default.sandbox().take_warning_texts().await })
 }

@@ -6,16 +6,16 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::running::{DEFAULT_TIMEOUT, MAX_TIMEOUT, in_workspace, kill_words, time_limit};
+use super::running::{DEFAULT_TIMEOUT, MAX_TIMEOUT, kill_words, time_limit};
 use super::{Call, NoArguments, Registry, Reply, SideEffect, append_line, info, is_zero, seconds, shown};
 use crate::backend::Capabilities;
 use crate::choice::Word;
 use crate::error::{Error, Result, printable};
-use crate::guest::wire::{Attach, Program, Spawn, Terminal, TerminalSize};
+use crate::plan::Workspace;
 use crate::policy::Policy;
-use crate::sandbox::jobs::{Job, State};
-use crate::sandbox::log::REPLY_CHARACTERS;
-use crate::sandbox::process::Killed;
+use crate::sandbox::{Command, Killed};
+use crate::session::jobs::{Job, State};
+use crate::session::log::REPLY_CHARACTERS;
 
 pub(super) fn register(
     registry: &mut Registry,
@@ -29,7 +29,7 @@ pub(super) fn register(
             after.as_secs_f64()
         )
     });
-    let has_loopback = !can.in_place;
+    let has_loopback = can.workspace != Workspace::InPlace;
     let lasting = if has_loopback { "a dev server" } else { "a long build" };
     let run = format!(
         "Run a shell command (bash) in the sandbox and wait for it. Returns its exit code, and stdout and stderr in \
@@ -94,19 +94,14 @@ impl Status {
     }
 }
 
-fn shell(
-    call: &Call,
-    command: &str,
-    cwd: Option<String>,
-    env: Option<BTreeMap<String, String>>,
-) -> Result<Spawn> {
-    if command.trim().is_empty() {
+fn shell(call: &Call, script: &str, env: Option<BTreeMap<String, String>>) -> Result<Command> {
+    if script.trim().is_empty() {
         return Err(Error::invalid("`command` is empty"));
     }
-    let program = Program::script(command);
-    let given = env.into_iter().flatten().map(|(name, value)| (name.into(), value.into()));
-    let env = call.sandbox.unattended().into_iter().chain(given).collect();
-    Ok(Spawn { env, stderr: Attach::Stdout, ..in_workspace(call, program, cwd) })
+    Ok(Command::script(script)
+        .unattended(call.session.policy())
+        .envs(env.into_iter().flatten())
+        .merge_stderr())
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -157,10 +152,8 @@ impl Reply for Ran {
 
 async fn run_command(mut call: Call, args: RunCommand) -> Result<Ran> {
     let timeout = time_limit(args.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT))?;
-    let stdin = if args.stdin.is_some() { Attach::Channel } else { Attach::Null };
-    let spawn = Spawn { stdin, ..shell(&call, &args.command, args.cwd, args.env)? };
-    call.prepared().await?;
-    let job = call.sandbox.start_job(&args.command, spawn, Some(timeout)).await?;
+    let command = shell(&call, &args.command, args.env)?.has_input(args.stdin.is_some());
+    let job = call.start_job(&args.command, command, args.cwd, Some(timeout)).await?;
     args.stdin.into_iter().for_each(|text| job.feed(text.into_bytes()));
     call.attend(&job, call.context.yield_after).await?;
 
@@ -206,13 +199,11 @@ impl Reply for Started {
 }
 
 async fn start_process(mut call: Call, args: StartProcess) -> Result<Started> {
-    let mut spawn = Spawn { stdin: Attach::Channel, ..shell(&call, &args.command, args.cwd, args.env)? };
+    let mut command = shell(&call, &args.command, args.env)?;
     if args.pty == Some(true) {
-        (spawn.stdin, spawn.stdout) = (Attach::Terminal, Attach::Terminal);
-        spawn.terminal = Some(Terminal { size: TerminalSize { rows: 40, columns: 120 }, raw_output: false });
+        command = command.terminal((40, 120));
     }
-    call.prepared().await?;
-    let job = call.sandbox.start_job(&args.command, spawn, None).await?;
+    let job = call.start_job(&args.command, command, args.cwd, None).await?;
     let running = job.state().ending.is_none();
     Ok(Started { process_id: job.id.clone(), cwd: shown(&job.cwd), running })
 }
@@ -260,7 +251,7 @@ impl Reply for Output {
 async fn read_output(call: Call, args: ReadOutput) -> Result<Output> {
     let wait =
         seconds("wait_seconds", args.wait_seconds.unwrap_or_default().min(MAX_TIMEOUT), 0.0..=MAX_TIMEOUT)?;
-    let job = call.sandbox.job(&args.process_id)?;
+    let job = call.session.jobs()?.get(&args.process_id)?;
     let (since, end) = (args.since.unwrap_or_default(), job.state().stdout.end());
     if since > end {
         return Err(Error::invalid(format!(
@@ -304,7 +295,11 @@ impl Reply for Sent {
 }
 
 async fn send_input(call: Call, args: SendInput) -> Result<Sent> {
-    call.sandbox.job(&args.process_id)?.send_input(args.text.as_bytes(), args.close == Some(true)).await?;
+    call.session
+        .jobs()?
+        .get(&args.process_id)?
+        .send_input(args.text.as_bytes(), args.close == Some(true))
+        .await?;
     Ok(Sent { sent: args.text.len() })
 }
 
@@ -335,7 +330,7 @@ impl Reply for Stopped {
 }
 
 async fn stop_process(call: Call, args: StopProcess) -> Result<Stopped> {
-    let stopped = call.sandbox.job(&args.process_id)?.stop().await?;
+    let stopped = call.session.jobs()?.get(&args.process_id)?.stop().await?;
     Ok(Stopped { status: if stopped { StopStatus::Stopped } else { StopStatus::AlreadyExited } })
 }
 
@@ -370,7 +365,7 @@ async fn list_processes(call: Call, _: NoArguments) -> Result<Processes> {
         cwd: shown(&job.cwd),
         status: Status::of(&job.state()),
     };
-    Ok(Processes { processes: call.sandbox.jobs()?.iter().map(|job| describe(job)).collect() })
+    Ok(Processes { processes: call.session.jobs()?.all().iter().map(|job| describe(job)).collect() })
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -390,5 +385,5 @@ impl Reply for Exposed {
 }
 
 async fn expose_port(call: Call, args: ExposePort) -> Result<Exposed> {
-    Ok(Exposed { url: format!("http://{}", call.sandbox.expose_port(args.port).await?) })
+    Ok(Exposed { url: format!("http://{}", call.session.expose_port(args.port).await?) })
 }

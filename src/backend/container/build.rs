@@ -11,8 +11,8 @@ use super::engine::Engine;
 use super::image::{self, Image};
 use super::{Kind, syntax};
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::Policy;
 use crate::policy::image::Containerfile;
+use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
 
 const REPOSITORY: &str = "localhost/tideyard";
@@ -76,14 +76,13 @@ pub(super) async fn with_packages(
 pub(super) async fn from_file(
     engine: &Engine,
     file: &Path,
-    policy: &Policy,
+    untrusted: &Untrusted,
     progress: &Progress,
 ) -> Result<Image> {
     let text = crate::policy::read_text("--containerfile", file)?;
     let parsed = Containerfile::parse(&text);
     syntax::check(engine, file, &parsed).await?;
     let directory = file.parent().filter(|_| parsed.copies_files()).map(Path::to_owned);
-    let untrusted = policy.untrusted();
     if directory
         .as_ref()
         .is_some_and(|it| untrusted.contains(it) || untrusted.0.iter().any(|root| root.starts_with(it)))

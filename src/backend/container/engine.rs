@@ -12,9 +12,9 @@ use tokio::net::UnixStream;
 
 use super::Kind;
 use super::service::Service;
-use crate::backend::{Guard, Mount, Source, Spec};
 use crate::error::{Error, ErrorCode, Result, describe};
-use crate::policy::{Policy, paths};
+use crate::plan::{Guard, Mount, Plan, Source};
+use crate::policy::paths::{self, Untrusted};
 
 /// For the first byte of an answer. A build or a pull may then take as long as it needs.
 const ANSWER_SECONDS: u64 = 120;
@@ -32,12 +32,12 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub async fn connect(kind: Kind, policy: &Policy) -> Result<Self> {
-        let (entries, untrusted) = (env::var_os("PATH").unwrap_or_default(), policy.untrusted());
+    pub async fn connect(kind: Kind, runtime: Option<&str>, untrusted: &Untrusted) -> Result<Self> {
+        let entries = env::var_os("PATH").unwrap_or_default();
         let trusted = env::split_paths(&entries).filter(|entry| untrusted.trusted(entry).is_some());
         let path =
             env::join_paths(trusted).ok().filter(|path| !path.is_empty()).unwrap_or("/usr/bin:/bin".into());
-        Ok(Self { path: path.clone(), ..Self::find(kind, policy.runtime.as_deref(), &path).await? })
+        Ok(Self { path: path.clone(), ..Self::find(kind, runtime, &path).await? })
     }
 
     /// An engine that is running already. `None` is for a Podman that would have to be started.
@@ -103,12 +103,12 @@ impl Engine {
     }
 
     /// Whoever reaches the engine can leave the container, even through a read-only mount.
-    pub fn hide_socket(&self, spec: &Spec) -> Vec<Mount> {
+    pub fn hide_socket(&self, plan: &Plan) -> Vec<Mount> {
         let own = self.url.strip_prefix("unix://").map(PathBuf::from);
         let sockets = own.into_iter().chain(usual_sockets(Kind::Docker)).chain(usual_sockets(Kind::Podman));
         let mut guards = Vec::new();
         for path in sockets.filter_map(|socket| socket.canonicalize().ok()) {
-            for mount in &spec.mounts {
+            for mount in &plan.mounts {
                 if let Source::Host { path: root, .. } = &mount.source
                     && let Ok(below) = path.strip_prefix(root)
                 {

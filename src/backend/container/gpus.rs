@@ -5,14 +5,14 @@ use bollard::models::DeviceRequest;
 use super::Kind;
 use super::engine::Engine;
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::Policy;
+use crate::plan::Plan;
 
 /// Earlier ones drop a request without a word, and no Podman shows its devices before the start.
 const PODMAN_WITH_CDI: (u32, u32) = (5, 4);
 
 /// Docker takes a count. Podman takes only names of the Container Device Interface (CDI).
-pub(super) async fn requests(engine: &Engine, policy: &Policy) -> Result<Option<Vec<DeviceRequest>>> {
-    let request = match (policy.gpus.count, engine.kind) {
+pub(super) async fn requests(engine: &Engine, plan: &Plan) -> Result<Option<Vec<DeviceRequest>>> {
+    let request = match (plan.gpus.count, engine.kind) {
         (0, _) => return Ok(None),
         (count, Kind::Docker) => DeviceRequest {
             count: Some(count.into()),
@@ -34,8 +34,8 @@ pub(super) async fn requests(engine: &Engine, policy: &Policy) -> Result<Option<
 }
 
 /// Adds the remedy for a container that did not start.
-pub(super) fn explain(engine: &Engine, policy: &Policy, error: Error) -> Error {
-    match (policy.gpus.count, engine.kind) {
+pub(super) fn explain(engine: &Engine, plan: &Plan, error: Error) -> Error {
+    match (plan.gpus.count, engine.kind) {
         (0, _) => error,
         (_, Kind::Docker) => error
             .advise("`gpu_count` needs an engine that is set up for GPUs, as by NVIDIA's container toolkit"),

@@ -1,4 +1,4 @@
-//! Finds the policy's image in the engine, and pulls it where it is missing.
+//! Finds an image in the engine, and pulls it where it is missing.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -10,10 +10,11 @@ use futures_util::TryStreamExt;
 use super::engine::{Engine, status_of};
 use super::{build, credentials};
 use crate::backend::guest_program::Program;
-use crate::backend::{Variables, python_image};
+use crate::backend::python_image;
 use crate::error::{ErrorCode, Result};
-use crate::policy::Policy;
-use crate::policy::image::{Base, DEFAULT_PYTHON};
+use crate::plan::Variables;
+use crate::policy::image::{Base, DEFAULT_PYTHON, Recipe};
+use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
 use crate::sync::lock;
 
@@ -38,14 +39,19 @@ impl Image {
     }
 }
 
-pub(super) async fn obtain(engine: &Engine, policy: &Policy, progress: &Progress) -> Result<Image> {
-    let base = match &policy.image.base {
+pub(super) async fn obtain(
+    engine: &Engine,
+    recipe: &Recipe,
+    untrusted: &Untrusted,
+    progress: &Progress,
+) -> Result<Image> {
+    let base = match &recipe.base {
         Base::Default => pulled(engine, &python_image(DEFAULT_PYTHON), progress).await?,
         Base::Python(version) => pulled(engine, &python_image(version), progress).await?,
         Base::Named(name) => pulled(engine, name, progress).await?,
-        Base::Containerfile(file) => build::from_file(engine, file, policy, progress).await?,
+        Base::Containerfile(file) => build::from_file(engine, file, untrusted, progress).await?,
     };
-    match &policy.image.apt_packages[..] {
+    match &recipe.apt_packages[..] {
         [] => Ok(base),
         packages => build::with_packages(engine, &base, packages, progress).await,
     }

@@ -14,10 +14,11 @@ use super::engine::{Engine, status_of};
 use super::limits::Enforced;
 use super::mounts::Stage;
 use crate::backend::replaced::Replaceable;
-use crate::backend::{BoxFuture, Enforcement, Instance, Source, finish_on_own_thread};
+use crate::backend::{BoxFuture, Enforcement, Instance, finish_on_own_thread};
 use crate::error::{Error, Result};
 use crate::guest::wire::CLEAN_UP;
 use crate::host::git::{Endpoint, Opener, open_directory};
+use crate::plan::Source;
 
 /// Its value is the sandbox's id.
 pub(super) const LABEL: &str = "tideyard.sandbox";

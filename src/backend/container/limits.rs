@@ -15,7 +15,7 @@ use crate::backend::Enforcement;
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{self, CgroupLimits, own_processes};
 use crate::link::{Reader, read_greeting};
-use crate::policy::Policy;
+use crate::plan::Plan;
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPORT_BYTES: usize = 64;
@@ -29,19 +29,19 @@ pub(super) struct Enforced {
 
 /// Such a kernel's threads and memory are in the container's cgroup too, and it would not survive
 /// reaching a limit. So there the cgroup is a backstop, and the guest enforces the limits.
-fn has_own_kernel(policy: &Policy) -> bool {
-    policy.runtime.as_deref().is_some_and(|name| !shares_kernel(name))
+fn has_own_kernel(plan: &Plan) -> bool {
+    plan.provider.runtime.as_deref().is_some_and(|name| !shares_kernel(name))
 }
 
 pub(super) fn shares_kernel(runtime: &str) -> bool {
     ["runc", "runc.v2", "crun", "youki", "nvidia"].iter().any(|plain| runtime.ends_with(plain))
 }
 
-pub(super) fn wanted(policy: &Policy) -> HostConfig {
-    let limits = &policy.limits;
+pub(super) fn wanted(plan: &Plan) -> HostConfig {
+    let limits = &plan.limits;
     // Docker refuses more than there are, which would be no limit anyway.
     let cores = std::thread::available_parallelism().map_or(f64::MAX, |count| count.get() as f64);
-    let (more_processes, more_memory) = if has_own_kernel(policy) { (1024, 256 << 20) } else { (0, 0) };
+    let (more_processes, more_memory) = if has_own_kernel(plan) { (1024, 256 << 20) } else { (0, 0) };
     let memory = limits.memory.map(|bytes| bytes as i64 + more_memory);
     HostConfig {
         memory,
@@ -53,14 +53,10 @@ pub(super) fn wanted(policy: &Policy) -> HostConfig {
 }
 
 /// Before the start, since a container under another runtime must not run at all.
-pub(super) fn check_runtime(
-    engine: &Engine,
-    policy: &Policy,
-    given: &ContainerInspectResponse,
-) -> Result<()> {
+pub(super) fn check_runtime(engine: &Engine, plan: &Plan, given: &ContainerInspectResponse) -> Result<()> {
     let runtime = given.host_config.as_ref().and_then(|config| config.runtime.as_ref());
-    if policy.runtime.is_none()
-        || runtime == policy.runtime.as_ref()
+    if plan.provider.runtime.is_none()
+        || runtime == plan.provider.runtime.as_ref()
         || (engine.kind == Kind::Podman && engine.has_own_runtime())
     {
         return Ok(());
@@ -98,7 +94,7 @@ pub(super) async fn reported(reader: &mut Reader) -> Result<CgroupLimits> {
 /// since the guest can enforce only the other two.
 pub(super) fn verify(
     engine: &Engine,
-    policy: &Policy,
+    plan: &Plan,
     wanted: &HostConfig,
     given: &ContainerInspectResponse,
     found: &CgroupLimits,
@@ -106,7 +102,7 @@ pub(super) fn verify(
     let holds = |wanted: Option<i64>, found: Option<u64>| {
         wanted.zip(found).is_some_and(|(wanted, found)| found <= wanted.unsigned_abs())
     };
-    let (has_cgroup, has_cpus) = if has_own_kernel(policy) {
+    let (has_cgroup, has_cpus) = if has_own_kernel(plan) {
         // That kernel hides the host's cgroups. An engine that is root's reports only what it has set.
         let given = given.host_config.clone().filter(|_| !engine.is_rootless).unwrap_or_default();
         let is_set = |limit: Option<i64>| limit.is_some_and(|limit| limit > 0);
@@ -124,8 +120,8 @@ pub(super) fn verify(
     let has_memory =
         if wanted.memory.is_some() { holds(wanted.memory, found.memory_bytes) } else { has_cgroup };
     Ok(Enforced {
-        memory: has_memory && !has_own_kernel(policy),
-        processes: has_cgroup && !has_own_kernel(policy),
+        memory: has_memory && !has_own_kernel(plan),
+        processes: has_cgroup && !has_own_kernel(plan),
         cpus: has_cpus || has_cgroup,
     })
 }

@@ -31,7 +31,10 @@ use super::replaced::Replaceable;
 use super::{Backend, BoxFuture, Capabilities, Finding, Interception, Isolation, Launch, Launched};
 use crate::error::{Error, ErrorCode, Result};
 use crate::link::{Reader, Writer};
-use crate::policy::Policy;
+use crate::plan::{Plan, Rootfs, Workspace};
+use crate::policy::image::Recipe;
+use crate::policy::paths::Untrusted;
+use crate::policy::{Config, Provider};
 use crate::progress::{self, Progress};
 use engine::Engine;
 use instance::{Cleanup, Container, Running};
@@ -74,25 +77,44 @@ impl Kind {
             Err(error) => Finding::from_error(self.name(), super::Status::Absent, &error),
         }
     }
+}
 
-    async fn start(self, Launch { policy, spec, id, .. }: Launch) -> Result<Launched> {
-        let program = Program::for_policy(&policy)?;
-        let engine = Engine::connect(self, &policy).await?;
-        let device_requests = gpus::requests(&engine, &policy).await?;
-        let resources = HostConfig { device_requests, ..limits::wanted(&policy) };
+/// One engine, and what it takes to reach that.
+#[derive(Clone)]
+pub(super) struct Containers {
+    kind: Kind,
+    provider: Provider,
+    untrusted: Untrusted,
+}
+
+impl Containers {
+    pub fn new(kind: Kind, config: &Config) -> Self {
+        Self { kind, provider: config.policy.provider.clone(), untrusted: config.policy.untrusted() }
+    }
+
+    async fn connect(&self) -> Result<Engine> {
+        Engine::connect(self.kind, self.provider.runtime.as_deref(), &self.untrusted).await
+    }
+
+    async fn start(&self, plan: &Plan, Launch { id, .. }: Launch) -> Result<Launched> {
+        let program = Program::of(&plan.provider)?;
+        let engine = self.connect().await?;
+        let device_requests = gpus::requests(&engine, plan).await?;
+        let resources = HostConfig { device_requests, ..limits::wanted(plan) };
         // Also after `prepare`: the image may have been removed since, or its tag moved.
-        let image = image::obtain(&engine, &policy, &(Arc::new(progress::announce) as Progress)).await?;
+        let image =
+            image::obtain(&engine, &plan.image, &self.untrusted, &(Arc::new(progress::announce) as Progress))
+                .await?;
         image.check_architecture(&program)?;
-        let mut spec = spec(Some(image.variables.clone()))?;
-        spec.mounts.extend(engine.hide_socket(&spec));
-        let ids = settings::ids(&engine, &policy, &spec);
-        let replaceable = Replaceable::among(&spec.mounts);
-        let stage = Stage::set(&spec, &program, ids, policy.allow_root)?;
-        let broker_socket = spec.brokered.as_ref().map(|_| stage.listen_for_broker()).transpose();
+        let mounts = [plan.mounts.clone(), engine.hide_socket(plan)].concat();
+        let ids = settings::ids(&engine, plan);
+        let replaceable = Replaceable::among(&mounts);
+        let stage = Stage::set(plan, &mounts, &program, ids)?;
+        let broker_socket = plan.brokered.as_ref().map(|_| stage.listen_for_broker()).transpose();
         let broker_socket = broker_socket.map_err(|error| Error::io("listen for the git broker", error))?;
-        let wanted = settings::container(&policy, &image, stage.binds(self)?, ids, &id, resources.clone());
+        let wanted = settings::container(plan, &image, stage.binds(self.kind)?, ids, &id, resources.clone());
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
-        let container = Container::claim(engine, name, policy.allow_root);
+        let container = Container::claim(engine, name, plan.allow_root);
         let (engine, name) = (&container.engine, &container.name);
         let _cleanup = Cleanup::start(&container, &stage.hosts_guest())?;
 
@@ -101,19 +123,20 @@ impl Kind {
         created.await.map_err(|error| engine.failed("create the container", &error))?;
         let (given, streams) = tokio::join!(engine.api.inspect_container(name, None), attach(engine, name));
         let given = given.map_err(|error| engine.failed("inspect the container", &error))?;
-        limits::check_runtime(engine, &policy, &given)?;
+        limits::check_runtime(engine, plan, &given)?;
         // Podman sets up a container's devices when it is attached to, and Docker when it starts.
-        let explain = |error| gpus::explain(engine, &policy, error);
+        let explain = |error| gpus::explain(engine, plan, error);
         let (mut reader, writer) = streams.map_err(explain)?;
         let started = engine.api.start_container(name, None).await;
         started.map_err(|error| explain(engine.failed("start the container", &error)))?;
         let found = limits::reported(&mut reader).await?;
-        let enforced = limits::verify(engine, &policy, &resources, &given, &found)?;
+        let enforced = limits::verify(engine, plan, &resources, &given, &found)?;
 
         Ok(Launched {
             reader,
             writer,
-            guest_config: settings::guest_config(&policy, &spec, &program, ids, &enforced),
+            variables: image.variables,
+            guest_config: settings::guest_config(plan, &program, ids, &enforced),
             interception: Interception::default(),
             notices: stage.notices.clone(),
             instance: Box::new(Running { container, stage, enforced, replaceable, broker_socket }),
@@ -121,17 +144,16 @@ impl Kind {
     }
 }
 
-impl Backend for Kind {
+impl Backend for Containers {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            name: self.name(),
+            name: self.kind.name(),
             isolation: Isolation::Container,
             level: "container",
             mechanisms: "a container without a network, with no-new-privileges and seccomp",
             lends_descriptors: false,
-            shows_host: false,
-            mounts_host: true,
-            in_place: false,
+            rootfs: Rootfs::Image,
+            workspace: Workspace::Mounted,
             has_volumes: true,
             builds_images: true,
             has_runtimes: true,
@@ -140,33 +162,33 @@ impl Backend for Kind {
         }
     }
 
-    fn prepare(&self, policy: &Policy, progress: Progress) -> Option<BoxFuture<'static, Result<()>>> {
-        let (kind, policy) = (*self, policy.clone());
+    fn prepare(&self, image: &Recipe, progress: Progress) -> Option<BoxFuture<'static, Result<()>>> {
+        let (this, image) = (self.clone(), image.clone());
         Some(Box::pin(async move {
-            let engine = Engine::connect(kind, &policy).await?;
-            image::obtain(&engine, &policy, &progress).await.map(drop)
+            image::obtain(&this.connect().await?, &image, &this.untrusted, &progress).await.map(drop)
         }))
     }
 
     /// The container must run on our own kernel, and not on gVisor's or in Docker Desktop's machine.
-    fn has_room_for_broker<'a>(&'a self, policy: &'a Policy) -> BoxFuture<'a, bool> {
+    fn has_room_for_broker(&self) -> BoxFuture<'_, bool> {
+        let runtime = self.provider.runtime.as_deref();
         // Podman takes longer than a launch to say the same.
-        let docker_agrees = async || {
-            let info = Engine::connect(*self, policy).await.ok()?.api.info().await.ok()?;
+        let docker_agrees = async move || {
+            let info = self.connect().await.ok()?.api.info().await.ok()?;
             let is_our_kernel =
                 info.kernel_version?.as_bytes() == rustix::system::uname().release().to_bytes();
-            Some(is_our_kernel && (policy.runtime.is_some() || limits::shares_kernel(&info.default_runtime?)))
+            Some(is_our_kernel && (runtime.is_some() || limits::shares_kernel(&info.default_runtime?)))
         };
         Box::pin(async move {
             super::native::has_room_for_broker()
-                && policy.runtime.as_deref().is_none_or(limits::shares_kernel)
-                && Program::for_policy(policy).is_ok_and(|guest| guest.is_for_our_architecture())
-                && (*self == Self::Podman || docker_agrees().await == Some(true))
+                && runtime.is_none_or(limits::shares_kernel)
+                && Program::of(&self.provider).is_ok_and(|guest| guest.is_for_our_architecture())
+                && (self.kind == Kind::Podman || docker_agrees().await == Some(true))
         })
     }
 
-    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
-        Box::pin(self.start(launch))
+    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
+        Box::pin(self.start(plan, launch))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Turns a spec's mounts into binds, and makes the files of ours that they need.
+//! Turns a plan's mounts into binds, and makes the files of ours that they need.
 
 use std::fs;
 use std::io;
@@ -12,11 +12,12 @@ use bollard::models::{Mount as Bind, MountType};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 
 use super::Kind;
+use crate::backend::account_files;
 use crate::backend::guest_program::{EMBEDDED, Program};
-use crate::backend::{Access, Guard, Mount, SHARED, Source, Spec, account_files};
 use crate::error::{Error, Result};
 use crate::guest::wire::{GUEST_PATH, OWNED_LIST};
 use crate::host::store::{Scratch, Store};
+use crate::plan::{Access, Guard, Mount, Plan, SHARED, Source};
 
 const OWN: &str = "/.tideyard";
 pub(super) const BROKER_SOCKET: &str = "/.tideyard/git-broker";
@@ -40,12 +41,12 @@ struct Placed {
 }
 
 impl Stage {
-    pub fn set(spec: &Spec, guest: &Program, ids: (u32, u32), has_root: bool) -> Result<Self> {
+    pub fn set(plan: &Plan, mounts: &[Mount], guest: &Program, ids: (u32, u32)) -> Result<Self> {
         let owner = (rustix::process::geteuid().is_root() && ids.0 != 0).then_some(ids);
         let mut stage =
             Self { scratch: Store::locate()?.scratch()?, owner, placed: Vec::new(), notices: Vec::new() };
-        let outcome = stage.add_own_files(spec, guest, ids, has_root).and_then(|()| {
-            let mut mounts: Vec<&Mount> = spec.mounts.iter().collect();
+        let outcome = stage.add_own_files(plan, guest, ids, plan.allow_root).and_then(|()| {
+            let mut mounts: Vec<&Mount> = mounts.iter().collect();
             mounts.sort_by_key(|mount| &mount.target);
             mounts.into_iter().try_for_each(|mount| stage.add(mount))
         });
@@ -63,7 +64,7 @@ impl Stage {
 
     fn add_own_files(
         &mut self,
-        spec: &Spec,
+        plan: &Plan,
         guest: &Program,
         (uid, gid): (u32, u32),
         has_root: bool,
@@ -85,7 +86,7 @@ impl Stage {
                 )
             };
             let owned =
-                spec.mounts.iter().filter(is_users).flat_map(|it| [it.target.as_os_str().as_bytes(), b"\0"]);
+                plan.mounts.iter().filter(is_users).flat_map(|it| [it.target.as_os_str().as_bytes(), b"\0"]);
             return make_file(
                 &self.own(OWNED_LIST),
                 &[format!("{uid}\0{gid}\0").into_bytes(), owned.collect::<Vec<_>>().concat()].concat(),
@@ -93,7 +94,7 @@ impl Stage {
             );
         }
         // With root, packages add accounts, so there the guest edits the image's own files.
-        for (target, text) in account_files(uid, gid, &spec.home) {
+        for (target, text) in account_files(uid, gid, &plan.home) {
             let file = self.unused_path();
             make_file(&file, text.as_bytes(), 0o644)?;
             self.place(file, Path::new(target), false, false)?;

@@ -11,10 +11,10 @@ use super::limits::Enforced;
 use super::mounts::BROKER_SOCKET;
 use crate::backend::guest_program::Program;
 use crate::backend::tmpfs::TmpfsSize;
-use crate::backend::{Access, GuestConfig, Mount, RESERVED_ID, Source, Spec, account_entries, seccomp};
+use crate::backend::{GuestConfig, RESERVED_ID, account_entries, seccomp};
 use crate::guest::wire::notify::BrokerSetup;
 use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
-use crate::policy::Policy;
+use crate::plan::{Access, Mount, Plan, Source};
 
 const HOSTNAME: &str = "tideyard";
 /// What a package manager needs, each with its number.
@@ -29,20 +29,20 @@ const ROOTS_CAPABILITIES: [(&str, u8); 7] = [
 ];
 
 /// The uid and gid inside under which files that commands write belong to the user.
-pub(super) fn ids(engine: &Engine, policy: &Policy, spec: &Spec) -> (u32, u32) {
+pub(super) fn ids(engine: &Engine, plan: &Plan) -> (u32, u32) {
     let own = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    let is_users = |source: &Source| matches!(source, Source::Host { path, .. } if policy.roots().any(|root| root.real == *path));
-    match policy.workspace.as_ref().and_then(|workspace| workspace.real.metadata().ok()) {
+    let is_users = |source: &Source| matches!(source, Source::Host { path, .. } if plan.roots.contains(path));
+    match plan.project.as_ref().and_then(|workspace| workspace.metadata().ok()) {
         _ if engine.is_rootless => (0, 0),
         _ if own.0 != 0 => own,
         Some(workspace) => (workspace.uid(), workspace.gid()),
-        None if spec.mounts.iter().any(|mount| is_users(&mount.source)) => own,
+        None if plan.mounts.iter().any(|mount| is_users(&mount.source)) => own,
         None => (RESERVED_ID, RESERVED_ID),
     }
 }
 
 pub(super) fn container(
-    policy: &Policy,
+    plan: &Plan,
     image: &Image,
     (mounts, binds): (Vec<bollard::models::Mount>, Vec<String>),
     (uid, gid): (u32, u32),
@@ -50,7 +50,7 @@ pub(super) fn container(
     limits: HostConfig,
 ) -> ContainerCreateBody {
     let list = |words: &[&str]| Some(words.iter().map(|word| word.to_string()).collect());
-    let size = TmpfsSize::tmp(&policy.limits).bytes;
+    let size = TmpfsSize::tmp(&plan.limits).bytes;
     let host_config = HostConfig {
         auto_remove: Some(true),
         init: Some(false),
@@ -66,25 +66,25 @@ pub(super) fn container(
             .filter(|_| uid != 0 && uid == rustix::process::geteuid().as_raw())
             .map(|groups| groups.iter().map(|group| group.as_raw().to_string()).collect()),
         cap_drop: list(&["ALL"]),
-        cap_add: list(&ROOTS_CAPABILITIES.map(|(name, _)| name)).filter(|_| policy.allow_root),
+        cap_add: list(&ROOTS_CAPABILITIES.map(|(name, _)| name)).filter(|_| plan.allow_root),
         // With SELinux's labels on, the workspace would have to be relabelled for good.
         // The guest sets no-new-privileges: under snap's Docker, a container that starts with it cannot exec.
         security_opt: list(&["label=disable"]),
-        readonly_rootfs: Some(!policy.allow_root),
+        readonly_rootfs: Some(!plan.allow_root),
         tmpfs: Some([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777,size={size}"))].into()),
-        shm_size: Some(TmpfsSize::shm(&policy.limits).bytes as i64),
+        shm_size: Some(TmpfsSize::shm(&plan.limits).bytes as i64),
         mounts: Some(mounts),
         binds: Some(binds),
         // The stream holds every secret, and all output.
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
-        runtime: policy.runtime.clone(),
+        runtime: plan.provider.runtime.clone(),
         ..limits
     };
     ContainerCreateBody {
         image: Some(image.id.clone()),
         entrypoint: list(&[GUEST_PATH]),
         cmd: list(&[ON_STDIO]),
-        user: Some(if policy.allow_root { "0:0".into() } else { format!("{uid}:{gid}") }),
+        user: Some(if plan.allow_root { "0:0".into() } else { format!("{uid}:{gid}") }),
         working_dir: Some("/".into()),
         hostname: Some(HOSTNAME.into()),
         labels: Some([(LABEL.into(), id.into())].into()),
@@ -100,13 +100,12 @@ pub(super) fn container(
 }
 
 pub(super) fn guest_config(
-    policy: &Policy,
-    spec: &Spec,
+    plan: &Plan,
     guest: &Program,
     (uid, gid): (u32, u32),
     enforced: &Enforced,
 ) -> GuestConfig {
-    let capabilities = ROOTS_CAPABILITIES.iter().filter(|_| policy.allow_root).map(|(_, number)| 1 << number);
+    let capabilities = ROOTS_CAPABILITIES.iter().filter(|_| plan.allow_root).map(|(_, number)| 1 << number);
     let mut claims = vec![
         Claim::OwnProcessNamespace,
         Claim::Capabilities { at_most: capabilities.sum() },
@@ -114,21 +113,21 @@ pub(super) fn guest_config(
         Claim::LoopbackOnly,
     ];
     let (mut filter, mut notify) = (Vec::new(), None);
-    let broker = spec
+    let broker = plan
         .brokered
         .clone()
         .map(|directories| BrokerSetup { address: Some(BROKER_SOCKET.into()), directories });
     let mut sockets = Vec::from_iter(broker.as_ref().and_then(|it| it.address.clone()));
     if guest.is_for_our_architecture() {
-        let no_set_id = !policy.allow_root;
+        let no_set_id = !plan.allow_root;
         filter = seccomp::encode(&seccomp::compile(seccomp::Extras { no_set_id, no_affinity: false }));
         notify = seccomp::notify::compile(no_set_id, broker);
         claims.push(Claim::SyscallFilter);
     }
     let is_writable_file =
         |it: &&Mount| matches!(it.source, Source::Host { is_directory: false, access: Access::Write, .. });
-    let entries = account_entries(uid, gid, &spec.home).map(|(path, line)| (path.into(), line));
-    sockets.extend(spec.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()));
+    let entries = account_entries(uid, gid, &plan.home).map(|(path, line)| (path.into(), line));
+    sockets.extend(plan.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()));
     GuestConfig {
         claims,
         filter,
@@ -137,6 +136,6 @@ pub(super) fn guest_config(
         host_sockets: Some(sockets),
         watches_memory: !enforced.memory,
         process_slack: enforced.process_slack(),
-        account: policy.allow_root.then(|| Account { uid, gid, entries: entries.into() }),
+        account: plan.allow_root.then(|| Account { uid, gid, entries: entries.into() }),
     }
 }

@@ -12,8 +12,8 @@ use tokio_util::io::StreamReader;
 
 use super::api::{Api, REQUEST_TIMEOUT, backoff, checked, json, retried, retry_after};
 use super::lease::Deadline;
+use crate::backend::BoxFuture;
 use crate::backend::remote::Attach;
-use crate::backend::{BoxFuture, USER};
 use crate::e2b_wire::connect::{self, Decoder, Frame};
 use crate::e2b_wire::control::Sandbox;
 use crate::e2b_wire::header;
@@ -23,6 +23,7 @@ use crate::e2b_wire::process::{
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{ATTACH, READY_LINE, SERVE};
 use crate::link::{Reader, Writer};
+use crate::plan::USER;
 
 const GUEST: &str = "/tmp/.tideyard-guest";
 const SOCKET: &str = "tideyard-guest";

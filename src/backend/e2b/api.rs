@@ -5,11 +5,11 @@ use std::time::Duration;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 
-use crate::backend::USER;
 use crate::e2b_wire::control::{Change, Detail, NewSandbox, Sandbox};
 use crate::e2b_wire::{ENVD_PORT, header};
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::Policy;
+use crate::plan::USER;
+use crate::policy::Credentials;
 
 const OWN_DOMAIN: &str = "e2b.app";
 /// Under these, one host name serves all sandboxes.
@@ -28,11 +28,11 @@ pub(super) struct Address {
 }
 
 impl Address {
-    pub fn of(policy: &Policy) -> Self {
-        let url = |name| policy.credential(name).map(|url| url.trim_end_matches('/').to_owned());
-        let domain = policy.credential("E2B_DOMAIN").unwrap_or(OWN_DOMAIN.into());
+    pub fn of(credentials: &Credentials) -> Self {
+        let url = |name| credentials.get(name).map(|url| url.trim_end_matches('/').to_owned());
+        let domain = credentials.get("E2B_DOMAIN").unwrap_or(OWN_DOMAIN.into());
         let api = url("E2B_API_URL").unwrap_or_else(|| format!("https://api.{domain}"));
-        let key = policy.credential("E2B_API_KEY").map(|key| key.trim().to_owned());
+        let key = credentials.get("E2B_API_KEY").map(|key| key.trim().to_owned());
         Self { key, domain, api, sandboxes: url("E2B_SANDBOX_URL") }
     }
 

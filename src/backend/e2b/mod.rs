@@ -18,8 +18,9 @@ use super::{
 };
 use crate::e2b_wire::control::{Network, NewSandbox, Sandbox};
 use crate::error::{ErrorCode, Result};
-use crate::policy::Policy;
+use crate::plan::{Plan, Rootfs, Workspace};
 use crate::policy::image::Base;
+use crate::policy::{Config, Credentials};
 use crate::progress::{announce, when_slow};
 use agent::Agent;
 use api::{Address, Api};
@@ -29,16 +30,16 @@ use size::Size;
 pub(super) struct E2b(Address);
 
 impl E2b {
-    pub fn new(policy: &Policy) -> Self {
-        Self(Address::of(policy))
+    pub fn new(config: &Config) -> Self {
+        Self(Address::of(&config.credentials))
     }
 
-    async fn start(&self, Launch { policy, spec, id, .. }: Launch) -> Result<Launched> {
+    async fn start(&self, plan: &Plan, Launch { id, .. }: Launch) -> Result<Launched> {
         let (api, guest, size) =
-            (Api::new(self.0.clone())?, Program::for_policy(&policy)?, Size::of(&policy.limits)?);
+            (Api::new(self.0.clone())?, Program::of(&plan.provider)?, Size::of(&plan.limits)?);
         // E2B gets no list of names. With one it opens 8.8.8.8 on every port, so any name could be looked up.
-        let is_open = Egress::of(&policy) == Egress::Public;
-        let wanted = wanted(&policy, is_open);
+        let is_open = Egress::of(plan) == Egress::Public;
+        let wanted = wanted(plan, is_open);
         let tell = || announce(format!("waiting for E2B to make a sandbox from `{}`", wanted.template_id));
         let sandbox = Arc::new(when_slow(create(&api, &wanted, size, &id), tell).await?);
         let deadline = Deadline::default();
@@ -58,13 +59,13 @@ impl E2b {
             }
             given => size.compare(given, &wanted.template_id)?,
         };
-        agent.deliver(&guest.bytes, remote::directories(&policy)).await?;
+        agent.deliver(&guest.bytes, remote::directories(plan)).await?;
         let (reader, writer, variables) = remote::connect(agent).await?;
-        spec(Some(variables))?;
         Ok(Launched {
             reader,
             writer,
-            guest_config: remote::guest_config(&policy),
+            variables,
+            guest_config: remote::guest_config(plan),
             instance: Box::new(instance),
             interception: Interception { is_bypassed: is_open, ..Interception::default() },
             notices,
@@ -74,9 +75,9 @@ impl E2b {
 
 /// Nothing is asked of the service, since `doctor` should cost nothing and tell nobody.
 pub(super) fn finding() -> Finding {
-    let address = Policy::builder().build().map(|policy| Address::of(&policy));
-    match address.and_then(|address| address.key().map(drop).map(|()| address)) {
-        Ok(address) => Finding::ok("e2b", format!("E2B_API_KEY is set, for {} (not contacted)", address.api)),
+    let address = Address::of(&Credentials::default());
+    match address.key() {
+        Ok(_) => Finding::ok("e2b", format!("E2B_API_KEY is set, for {} (not contacted)", address.api)),
         Err(error) => Finding::from_error("e2b", Status::Absent, &error),
     }
 }
@@ -93,9 +94,8 @@ impl Backend for E2b {
             level,
             mechanisms,
             lends_descriptors: false,
-            shows_host: false,
-            mounts_host: false,
-            in_place: false,
+            rootfs: Rootfs::Image,
+            workspace: Workspace::Copied,
             has_volumes: false,
             builds_images: false,
             has_runtimes: false,
@@ -104,15 +104,15 @@ impl Backend for E2b {
         }
     }
 
-    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
-        Box::pin(self.start(launch))
+    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
+        Box::pin(self.start(plan, launch))
     }
 }
 
 /// Variables are left out: they may be secrets, and travel over the guest's stream.
-fn wanted(policy: &Policy, has_internet: bool) -> NewSandbox {
+fn wanted(plan: &Plan, has_internet: bool) -> NewSandbox {
     NewSandbox {
-        template_id: if let Base::Named(name) = &policy.image.base { name.clone() } else { "base".into() },
+        template_id: if let Base::Named(name) = &plan.image.base { name.clone() } else { "base".into() },
         timeout: Some(lease::SECONDS),
         metadata: [("tideyard".into(), env!("CARGO_PKG_VERSION").into())].into(),
         allow_internet_access: Some(has_internet),

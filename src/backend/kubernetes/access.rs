@@ -12,7 +12,7 @@ use tower::{BoxError, ServiceBuilder};
 
 use super::plugin;
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::{Policy, paths};
+use crate::policy::paths::{self, Untrusted};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -28,15 +28,16 @@ pub(super) struct Access {
 }
 
 impl Access {
-    pub fn of(policy: &Policy) -> Result<Self> {
-        let (settings, named) = (&policy.kubernetes, policy.credential("KUBECONFIG"));
+    pub fn of(config: &crate::policy::Config) -> Result<Self> {
+        let (settings, named) = (&config.policy.provider.kubernetes, config.credentials.get("KUBECONFIG"));
+        let untrusted = config.policy.untrusted();
         let mut files: Vec<PathBuf> = match &named {
             Some(list) => std::env::split_paths(list).collect(),
             None => paths::home().map(|home| home.join(".kube/config")).into_iter().collect(),
         };
         files.retain(|file| file.exists());
         // A kubeconfig can name a program to run.
-        if let Some(file) = files.iter().find(|file| policy.untrusted().trusted(file).is_none()) {
+        if let Some(file) = files.iter().find(|file| untrusted.trusted(file).is_none()) {
             return Err(Error::invalid(format!("a sandbox could change the kubeconfig {}", file.display()))
                 .advise("move it out of the workspace"));
         }
@@ -47,18 +48,18 @@ impl Access {
                 .because(format!("there is no kubeconfig at {place}"))
                 .advise("set KUBECONFIG to one, or run Tideyard in a pod of the cluster"));
         }
-        let path = plugin::search_path(&policy.untrusted());
+        let path = plugin::search_path(&untrusted);
         Ok(Self { files, context: settings.context.clone(), namespace: settings.namespace.clone(), path })
     }
 
-    pub async fn load(&self, policy: &Policy) -> Result<Config> {
+    pub async fn load(&self, untrusted: &Untrusted) -> Result<Config> {
         let mut config = self.read().await.map_err(|error| {
             let source = if self.files.is_empty() { "the pod's service account" } else { "the kubeconfig" };
             ErrorCode::BackendUnavailable
                 .because(format!("cannot use {source}: {}", innermost(&*error)))
                 .advise("`kubectl get pods` must work with the same settings")
         })?;
-        plugin::restrain(&mut config.auth_info, &self.path, &policy.untrusted())?;
+        plugin::restrain(&mut config.auth_info, &self.path, untrusted)?;
         config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
         (config.connect_timeout, config.default_retry) = (Some(CONNECT_TIMEOUT), false);
         // As kubectl does.

@@ -21,7 +21,7 @@ use crate::backend::remote::Attach;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{ATTACH, GUEST_PATH, REACH, SERVE};
 use crate::link::{Reader, Writer};
-use crate::policy::Policy;
+use crate::plan::Plan;
 use crate::sync::lock;
 
 pub(super) const CONTAINER: &str = "sandbox";
@@ -45,9 +45,9 @@ pub(super) fn delivery_script(bytes: usize) -> String {
     )
 }
 
-pub(super) fn unfit(policy: &Policy, cause: &str) -> Error {
+pub(super) fn unfit(plan: &Plan, cause: &str) -> Error {
     ErrorCode::Unsupported
-        .because(format!("the guest cannot start in the image {}: {}", manifest::image(policy), cause.trim()))
+        .because(format!("the guest cannot start in the image {}: {}", manifest::image(plan), cause.trim()))
         .advise("an image needs /bin/sh, with chmod, head, sleep and wc on its PATH")
 }
 
@@ -69,14 +69,14 @@ impl Guest {
     }
 
     /// Runs a script that may be repeated, and returns its output.
-    pub async fn run(&self, script: &str, input: &[u8], policy: &Policy) -> Result<String> {
+    pub async fn run(&self, script: &str, input: &[u8], plan: &Plan) -> Result<String> {
         let (api, mut tries) = (&self.0.api, 0);
         loop {
             let failure = match api.exec(&self.0.pod, CONTAINER, &["/bin/sh", "-c", script]).await {
                 Ok(connection) => match timeout(SCRIPT_TIMEOUT, finish(connection.into(), input)).await {
                     Ok(Ok(output)) => return Ok(output),
                     Ok(Err((_, complaint))) if !complaint.is_empty() => {
-                        return Err(unfit(policy, &complaint));
+                        return Err(unfit(plan, &complaint));
                     }
                     Ok(Err((cause, _))) => not_started(&cause.to_string()),
                     Err(_) => return Err(not_started("its pod does not answer")),
@@ -89,7 +89,7 @@ impl Guest {
             sleep(Duration::from_millis(500) * tries).await;
             match self.status(api).await? {
                 Status::Ended(reason) => return Err(not_started(&reason)),
-                Status::Exited(message) => return Err(unfit(policy, &message)),
+                Status::Exited(message) => return Err(unfit(plan, &message)),
                 _ if tries == TRIES => return Err(failure),
                 _ => {}
             }

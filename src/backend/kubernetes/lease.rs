@@ -19,7 +19,7 @@ use super::api::{Api, JOBS, PODS, items};
 use super::manifest;
 use crate::backend::finish_on_own_thread;
 use crate::error::{ErrorCode, Result};
-use crate::policy::Policy;
+use crate::plan::Plan;
 use crate::sync::lock;
 
 const DEFAULT_TERM: Duration = Duration::from_secs(90);
@@ -50,13 +50,13 @@ pub(super) struct Job {
 
 impl Lease {
     /// Returns a lease that has just been renewed, and the reference with which a pod names its owner.
-    pub async fn take(policy: &Policy) -> Result<(Arc<Self>, Arc<Job>, Value)> {
-        let term = policy.kubernetes.lease.unwrap_or(DEFAULT_TERM);
-        let key = (tokio::runtime::Handle::current().id(), Access::of(policy)?, term);
+    pub async fn take(access: Access, plan: &Plan) -> Result<(Arc<Self>, Arc<Job>, Value)> {
+        let term = plan.provider.kubernetes.lease.unwrap_or(DEFAULT_TERM);
+        let key = (tokio::runtime::Handle::current().id(), access, term);
         for _ in 0..2 {
             let lease = Self::shared(&key);
             let begin = async || {
-                let job = Arc::new(Job::create(key.1.load(policy).await?, term).await?);
+                let job = Arc::new(Job::create(key.1.load(&plan.untrusted).await?, term).await?);
                 Ok((job.clone(), AbortOnDropHandle::new(tokio::spawn(job.keep()))))
             };
             let held: Result<_> = lease.held.get_or_try_init(begin).await;

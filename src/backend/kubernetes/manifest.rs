@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::guest::{self, CONTAINER, DIRECTORY};
-use crate::backend::{IMAGE_WORKSPACE, RESERVED_ID, Variables, account_files, python_image, remote};
+use crate::backend::{RESERVED_ID, account_files, python_image, remote};
 use crate::error::{Error, Result};
+use crate::plan::{IMAGE_WORKSPACE, Plan, Variables};
+use crate::policy::SandboxMode;
 use crate::policy::image::{Base, DEFAULT_PYTHON};
 use crate::policy::kubernetes::{Toleration, is_object_name};
-use crate::policy::{Policy, SandboxMode};
 
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// Its value is the sandbox's id.
@@ -24,16 +25,8 @@ const VOLUME_SIZE: &str = "10Gi";
 /// CUDA's images ask for every GPU of the node with this.
 const VISIBLE_GPUS: &str = "NVIDIA_VISIBLE_DEVICES";
 
-pub(super) struct Plan<'a> {
-    pub policy: &'a Policy,
-    pub name: &'a str,
-    pub id: &'a str,
-    pub owner: Value,
-    pub architecture: &'a str,
-}
-
-pub(super) fn image(policy: &Policy) -> String {
-    match &policy.image.base {
+pub(super) fn image(plan: &Plan) -> String {
+    match &plan.image.base {
         Base::Named(name) => name.clone(),
         Base::Python(version) => python_image(version),
         _ => python_image(DEFAULT_PYTHON),
@@ -42,35 +35,36 @@ pub(super) fn image(policy: &Policy) -> String {
 
 /// The kernel counts a user's processes over the whole node, so each pod has a user of its own. Only the
 /// files in a volume must have the same owner every time.
-pub(super) fn shares_user(policy: &Policy) -> bool {
-    !policy.mounts.is_empty()
+pub(super) fn shares_user(plan: &Plan) -> bool {
+    !plan.volumes.is_empty()
 }
 
-fn user(policy: &Policy) -> Result<u32> {
+fn user(plan: &Plan) -> Result<u32> {
     let random = u32::from_str_radix(&crate::host::random_hex(3)?, 16).unwrap_or_default();
     // Low enough for every tar format.
-    Ok(if shares_user(policy) { RESERVED_ID } else { 1_000_000 + random % 1_000_000 })
+    Ok(if shares_user(plan) { RESERVED_ID } else { 1_000_000 + random % 1_000_000 })
 }
 
-pub(super) fn pod(Plan { policy, name, id, owner, architecture }: Plan<'_>) -> Result<Value> {
-    let (settings, uid, [workspace, home]) = (&policy.kubernetes, user(policy)?, remote::directories(policy));
+pub(super) fn pod(plan: &Plan, name: &str, id: &str, owner: Value, architecture: &str) -> Result<Value> {
+    let (settings, uid, [workspace, home]) =
+        (&plan.provider.kubernetes, user(plan)?, remote::directories(plan));
     let [(_, passwd), (_, group)] = account_files(uid, uid, home);
-    let (volumes, mounts) = storage(policy)?;
+    let (volumes, mounts) = storage(plan)?;
     // Root owns the top of a pod's volume, and git distrusts a repository in another's directory.
     let quoted = workspace.to_string_lossy().replace('\'', r"'\''").replace('$', "$$");
     let mut env =
         vec![json!({"name": "GIT_CONFIG_PARAMETERS", "value": format!("'safe.directory={quoted}'")})];
-    env.extend((policy.gpus.count == 0).then(|| json!({"name": VISIBLE_GPUS, "value": "void"})));
+    env.extend((plan.gpus.count == 0).then(|| json!({"name": VISIBLE_GPUS, "value": "void"})));
 
     let mut nodes = BTreeMap::from([("kubernetes.io/os", "linux"), ("kubernetes.io/arch", architecture)]);
-    nodes.extend(policy.gpus.model.as_deref().map(|model| ("nvidia.com/gpu.product", model)));
+    nodes.extend(plan.gpus.model.as_deref().map(|model| ("nvidia.com/gpu.product", model)));
     nodes.extend(settings.node_selectors.iter().map(|(key, value)| (key.as_str(), value.as_str())));
     let toleration = |Toleration { key, value, effect }: &Toleration| {
         let operator = if value.is_some() { "Equal" } else { "Exists" };
         json!({"key": key, "operator": operator, "value": value, "effect": effect})
     };
     let mut security = pod_security(uid);
-    if shares_user(policy) {
+    if shares_user(plan) {
         (security["fsGroup"], security["fsGroupChangePolicy"]) = (uid.into(), "OnRootMismatch".into());
     }
     Ok(json!({
@@ -95,7 +89,7 @@ pub(super) fn pod(Plan { policy, name, id, owner, architecture }: Plan<'_>) -> R
             // A lookup fails at once, where one that is dropped would take half a minute.
             "dnsPolicy": "None",
             "dnsConfig": {"nameservers": ["127.0.0.1"]},
-            "runtimeClassName": policy.runtime,
+            "runtimeClassName": plan.provider.runtime,
             "nodeSelector": nodes,
             "tolerations": Vec::from_iter(settings.tolerations.iter().map(toleration)),
             "imagePullSecrets": Vec::from_iter(settings.pull_secrets.iter().map(|it| json!({"name": it}))),
@@ -103,11 +97,11 @@ pub(super) fn pod(Plan { policy, name, id, owner, architecture }: Plan<'_>) -> R
             "volumes": volumes,
             "containers": [{
                 "name": CONTAINER,
-                "image": image(policy),
+                "image": image(plan),
                 "command": ["/bin/sh", "-c", guest::waiting_script()],
                 "workingDir": "/",
                 "env": env,
-                "resources": resources(policy),
+                "resources": resources(plan),
                 "securityContext": container_security(),
                 "volumeMounts": mounts,
                 "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -134,23 +128,23 @@ fn container_security() -> Value {
     json!({"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
 }
 
-fn resources(policy: &Policy) -> Value {
+fn resources(plan: &Plan) -> Value {
     let mut requests = BTreeMap::new();
-    requests.extend(policy.limits.cpus.map(|cpus| ("cpu", format!("{:.0}m", cpus * 1000.0))));
-    requests.extend((policy.gpus.count > 0).then(|| ("nvidia.com/gpu", policy.gpus.count.to_string())));
+    requests.extend(plan.limits.cpus.map(|cpus| ("cpu", format!("{:.0}m", cpus * 1000.0))));
+    requests.extend((plan.gpus.count > 0).then(|| ("nvidia.com/gpu", plan.gpus.count.to_string())));
     let mut limits = requests.clone();
-    if let Some(bytes) = policy.limits.memory {
+    if let Some(bytes) = plan.limits.memory {
         requests.insert("memory", bytes.to_string());
         limits.insert("memory", bytes.saturating_add(SPARE_MEMORY).to_string());
     }
     // The guest enforces it. With a limit here, the kubelet would evict the pod, also for the workspace's copy.
-    requests.extend(policy.limits.disk.map(|bytes| ("ephemeral-storage", bytes.to_string())));
+    requests.extend(plan.limits.disk.map(|bytes| ("ephemeral-storage", bytes.to_string())));
     json!({"requests": requests, "limits": limits})
 }
 
 /// The pod's volumes, and the container's mounts of them.
-fn storage(policy: &Policy) -> Result<(Vec<Value>, Vec<Value>)> {
-    let [workspace, home] = remote::directories(policy);
+fn storage(plan: &Plan) -> Result<(Vec<Value>, Vec<Value>)> {
+    let [workspace, home] = remote::directories(plan);
     // Where commands start in the home, the usual place is still there for those who expect it.
     let own = [
         Path::new(DIRECTORY),
@@ -160,12 +154,12 @@ fn storage(policy: &Policy) -> Result<(Vec<Value>, Vec<Value>)> {
     ];
     let mut names: BTreeMap<PathBuf, String> = BTreeMap::new();
     let mut volumes = BTreeMap::new();
-    for (number, path) in own.into_iter().enumerate().filter(|(_, path)| !policy.mounts.contains_key(*path)) {
+    for (number, path) in own.into_iter().enumerate().filter(|(_, path)| !plan.volumes.contains_key(*path)) {
         names.insert(path.into(), format!("files-{number}"));
         volumes.insert(format!("files-{number}"), json!({"emptyDir": {}}));
     }
-    for (path, volume) in &policy.mounts {
-        if let Some(outer) = policy.mounts.keys().find(|other| *other != path && path.starts_with(other)) {
+    for (path, volume) in &plan.volumes {
+        if let Some(outer) = plan.volumes.keys().find(|other| *other != path && path.starts_with(other)) {
             let (path, outer) = (path.display(), outer.display());
             return Err(Error::invalid(format!("nothing can be mounted at {path}, since {outer} is in use"))
                 .advise("pick another path"));
@@ -175,14 +169,14 @@ fn storage(policy: &Policy) -> Result<(Vec<Value>, Vec<Value>)> {
             .insert(claim_name(volume), json!({"persistentVolumeClaim": {"claimName": claim_name(volume)}}));
     }
     // As on the other back ends, files in memory may not fill the limit.
-    let size = policy.limits.memory.map_or(2 << 30, |bytes| bytes / 4).to_string();
+    let size = plan.limits.memory.map_or(2 << 30, |bytes| bytes / 4).to_string();
     names.insert("/dev/shm".into(), "shm".into());
     volumes.insert("shm".into(), json!({"emptyDir": {"medium": "Memory", "sizeLimit": size}}));
 
     // A copy of the operator's workspace must be written to be filled.
-    let is_frozen = policy.mode == SandboxMode::ReadOnly && policy.workspace.is_none();
+    let is_frozen = plan.mode == SandboxMode::ReadOnly && plan.project.is_none();
     let mount = |(path, name): (&PathBuf, &String)| {
-        let read_only = is_frozen && path == workspace && !policy.mounts.contains_key(path);
+        let read_only = is_frozen && path == workspace && !plan.volumes.contains_key(path);
         json!({"name": name, "mountPath": path.to_string_lossy(), "readOnly": read_only})
     };
     let mut mounts: Vec<Value> = names.iter().map(mount).collect();

@@ -13,6 +13,7 @@ mod pod;
 mod startup;
 mod status;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::guest_program::Program;
@@ -22,18 +23,25 @@ use super::{
 };
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::Claim;
-use crate::policy::Policy;
+use crate::plan::{Plan, Rootfs, Workspace};
+use crate::policy::Config;
 use access::Access;
 use api::{Api, CLAIMS, NETWORK_POLICIES, PODS};
 use lease::Lease;
-use manifest::Plan;
 use pod::Pod;
 
 const DOCTOR_TIMEOUT: Duration = Duration::from_secs(5);
 /// Where pods share a user, the kernel's limit counts the processes of all of them on the node.
 const SHARED_SLACK: u32 = 16_384;
 
-pub(super) struct Kubernetes;
+/// What is wrong with the kubeconfig is told at a launch.
+pub(super) struct Kubernetes(Result<Access>);
+
+impl Kubernetes {
+    pub fn new(config: &Config) -> Self {
+        Self(Access::of(config))
+    }
+}
 
 impl Backend for Kubernetes {
     fn capabilities(&self) -> Capabilities {
@@ -43,9 +51,8 @@ impl Backend for Kubernetes {
             level: "container",
             mechanisms: "a pod at the `restricted` security level, with seccomp and no service-account token",
             lends_descriptors: false,
-            shows_host: false,
-            mounts_host: false,
-            in_place: false,
+            rootfs: Rootfs::Image,
+            workspace: Workspace::Copied,
             has_volumes: true,
             builds_images: false,
             has_runtimes: true,
@@ -58,19 +65,19 @@ impl Backend for Kubernetes {
         true
     }
 
-    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
-        Box::pin(start(launch))
+    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
+        Box::pin(async { start(self.0.clone()?, plan, launch).await })
     }
 }
 
-async fn start(Launch { policy, spec, id, progress, .. }: Launch) -> Result<Launched> {
-    let program = Program::for_policy(&policy)?;
-    let (lease, job, owner) = Lease::take(&policy).await?;
+async fn start(access: Access, plan: &Plan, Launch { id, progress, .. }: Launch) -> Result<Launched> {
+    let program = Program::of(&plan.provider)?;
+    let (lease, job, owner) = Lease::take(access, plan).await?;
     let (api, pod) = (&job.api, Pod::claim(lease, job.clone())?);
     let (name, architecture) = (&pod.name, program.architecture);
-    let wanted = manifest::pod(Plan { policy: &policy, name, id: &id, owner, architecture })?;
-    network::refuse_unless_allowed(&network::cover(api, &wanted).await?, &policy)?;
-    for volume in policy.mounts.values() {
+    let wanted = manifest::pod(plan, name, &id, owner, architecture)?;
+    network::refuse_unless_allowed(&network::cover(api, &wanted).await?, plan)?;
+    for volume in plan.volumes.values() {
         // A quota would refuse the claim before anything said that it exists.
         if api.get(CLAIMS, &manifest::claim_name(volume)).await?.is_none() {
             api.create(CLAIMS, &manifest::claim(volume)).await?;
@@ -78,21 +85,20 @@ async fn start(Launch { policy, spec, id, progress, .. }: Launch) -> Result<Laun
     }
     api.create(PODS, &wanted).await?;
     let progress = progress.unwrap_or_else(|| std::sync::Arc::new(crate::progress::announce));
-    let running = startup::running(api, name, &policy, &progress).await?;
+    let running = startup::running(api, name, plan, &progress).await?;
 
     let script =
         format!("{}\n{}", guest::delivery_script(program.bytes.len()), network::proof_script(&running));
-    let output = pod.guest.run(&script, &program.bytes, &policy).await?;
-    let verdict = network::prove(&pod.guest, &running, output, &policy, &progress).await?;
+    let output = pod.guest.run(&script, &program.bytes, plan).await?;
+    let verdict = network::prove(&pod.guest, &running, output, plan, &progress).await?;
     // Again, since admission may have added labels, and a pull may have taken long.
     let gap = network::review(api, &running).await?.or(verdict.gap);
-    network::refuse_unless_allowed(&gap, &policy)?;
+    network::refuse_unless_allowed(&gap, plan)?;
 
     let (reader, mut writer, variables) = remote::connect(pod.guest.clone()).await?;
     if gap.is_none() {
         writer = gate::after(network::recheck(api.clone(), running), writer);
     }
-    spec(Some(manifest::image_variables(variables)))?;
     let notice = match &gap {
         Some(gap) => Some(format!("the sandbox's network is open, whatever hosts are allowed: {gap}")),
         None => {
@@ -102,22 +108,23 @@ async fn start(Launch { policy, spec, id, progress, .. }: Launch) -> Result<Laun
     Ok(Launched {
         reader,
         writer,
-        guest_config: guest_config(&policy, &program),
+        variables: manifest::image_variables(variables),
+        guest_config: guest_config(plan, &program),
         interception: Interception { is_open: gap.is_some(), ..Interception::default() },
         notices: notice.into_iter().collect(),
         instance: Box::new(pod),
     })
 }
 
-fn guest_config(policy: &Policy, guest: &Program) -> GuestConfig {
-    let mut guest_config = remote::guest_config(policy);
+fn guest_config(plan: &Plan, guest: &Program) -> GuestConfig {
+    let mut guest_config = remote::guest_config(plan);
     guest_config.claims.push(Claim::Capabilities { at_most: 0 });
     if guest.is_for_our_architecture() {
         let extras = seccomp::Extras { no_set_id: true, no_affinity: false };
         guest_config.filter = seccomp::encode(&seccomp::compile(extras));
         guest_config.claims.push(Claim::SyscallFilter);
     }
-    if manifest::shares_user(policy) {
+    if manifest::shares_user(plan) {
         guest_config.process_slack = SHARED_SLACK;
     }
     guest_config
@@ -126,8 +133,9 @@ fn guest_config(policy: &Policy, guest: &Program) -> GuestConfig {
 /// Makes nothing, so whether the network is closed shows only at a launch.
 pub(super) async fn finding() -> Finding {
     let answer = async {
-        let policy = Policy::builder().build()?;
-        let api = Api::new(Access::of(&policy)?.load(&policy).await?.into()).await?.hasty();
+        let api = Api::new(Access::of(&Config::builder().build()?)?.load(&Default::default()).await?.into())
+            .await?
+            .hasty();
         let found = format!("answers at {}, for the namespace {}", api.config.cluster_url, api.namespace());
         match api.list(NETWORK_POLICIES, None).await {
             Err(error) if error.code() == ErrorCode::PermissionDenied => {

@@ -16,7 +16,7 @@ use super::guest::Guest;
 use super::{manifest, startup};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{GUEST_PATH, REACH, reach};
-use crate::policy::Policy;
+use crate::plan::Plan;
 use crate::progress::Progress;
 
 const PROOF_INTERVAL: Duration = Duration::from_millis(750);
@@ -96,10 +96,10 @@ pub(super) async fn prove(
     guest: &Guest,
     pod: &Value,
     mut output: String,
-    policy: &Policy,
+    plan: &Plan,
     progress: &Progress,
 ) -> Result<Verdict> {
-    let (began, timeout, mut has_told) = (Instant::now(), startup::start_timeout(policy), false);
+    let (began, timeout, mut has_told) = (Instant::now(), startup::start_timeout(plan), false);
     loop {
         let mut answers = output.lines();
         let gap = match answers.next() {
@@ -109,7 +109,7 @@ pub(super) async fn prove(
                 "the pod has no route to the API server, so nothing shows that a NetworkPolicy is enforced",
             ),
         };
-        if gap.is_none() || policy.kubernetes.allows_open_network() || began.elapsed() > timeout {
+        if gap.is_none() || plan.provider.kubernetes.allows_open_network() || began.elapsed() > timeout {
             return Ok(Verdict {
                 gap: gap.map(String::from),
                 reaches_node: answers.any(|it| it == reach::CONNECTED),
@@ -119,13 +119,13 @@ pub(super) async fn prove(
             progress("waiting for the sandbox: the cluster has not closed its network yet".into());
         }
         sleep(PROOF_INTERVAL).await;
-        output = guest.run(&proof_script(pod), &[], policy).await?;
+        output = guest.run(&proof_script(pod), &[], plan).await?;
     }
 }
 
-pub(super) fn refuse_unless_allowed(gap: &Gap, policy: &Policy) -> Result<()> {
+pub(super) fn refuse_unless_allowed(gap: &Gap, plan: &Plan) -> Result<()> {
     match gap {
-        Some(gap) if !policy.kubernetes.allows_open_network() => Err(ErrorCode::IsolationUnavailable
+        Some(gap) if !plan.provider.kubernetes.allows_open_network() => Err(ErrorCode::IsolationUnavailable
             .because(format!("the sandbox's network is not closed: {gap}"))
             .advise("nothing was run; close it as docs/kubernetes.md says, raise --k8s-start-timeout if the cluster is slow to, or accept that with --k8s-allow-open-network")),
         _ => Ok(()),

@@ -11,7 +11,7 @@ use super::api::{Api, EVENTS, PODS, text};
 use super::status::{DELETED, Status};
 use super::{guest, manifest};
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::Policy;
+use crate::plan::Plan;
 use crate::progress::Progress;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -20,13 +20,13 @@ const LONGEST: Duration = Duration::from_secs(1800);
 /// How long a pod may be quiet before its events are read.
 pub(super) const QUIET: Duration = Duration::from_secs(2);
 
-pub(super) fn start_timeout(policy: &Policy) -> Duration {
-    policy.kubernetes.start_timeout.unwrap_or(DEFAULT_TIMEOUT)
+pub(super) fn start_timeout(plan: &Plan) -> Duration {
+    plan.provider.kubernetes.start_timeout.unwrap_or(DEFAULT_TIMEOUT)
 }
 
 /// Returns the pod as it then is.
-pub(super) async fn running(api: &Api, name: &str, policy: &Policy, progress: &Progress) -> Result<Value> {
-    let (began, patience) = (Instant::now(), start_timeout(policy));
+pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progress) -> Result<Value> {
+    let (began, patience) = (Instant::now(), start_timeout(plan));
     let look = async || api.get(PODS, name).await?.ok_or_else(|| not_started(DELETED));
     let mut pod = look().await?;
     let mut changes = api.watch(&pod).await?;
@@ -51,14 +51,14 @@ pub(super) async fn running(api: &Api, name: &str, policy: &Policy, progress: &P
         let (line, remedy) = match Status::of(&pod) {
             Status::Running => return Ok(pod),
             Status::Ended(reason) => return Err(not_started(&reason)),
-            Status::Exited(message) => return Err(guest::unfit(policy, &message)),
-            Status::NoImage(why) => return Err(no_image(policy, &why)),
+            Status::Exited(message) => return Err(guest::unfit(plan, &message)),
+            Status::NoImage(why) => return Err(no_image(plan, &why)),
             Status::PullFailed(why) => {
                 // The first message has the registry's words, which older kubelets then replace.
                 let (since, why) = first_failed_pull.get_or_insert_with(|| (Instant::now(), why));
                 // The status stays as it is during the next pull, which may take minutes and succeed.
                 if since.elapsed() >= patience && last_event(api, name).await["reason"] != "Pulling" {
-                    return Err(no_image(policy, why));
+                    return Err(no_image(plan, why));
                 }
                 (format!("its image could not be pulled, and the node tries again: {why}"), None)
             }
@@ -96,9 +96,9 @@ pub(super) fn not_started(reason: &str) -> Error {
     ErrorCode::BackendUnavailable.because(format!("the sandbox did not start: {reason}"))
 }
 
-fn no_image(policy: &Policy, why: &str) -> Error {
+fn no_image(plan: &Plan, why: &str) -> Error {
     ErrorCode::BackendUnavailable
-        .because(format!("the cluster cannot pull the image {}: {why}", manifest::image(policy)))
+        .because(format!("the cluster cannot pull the image {}: {why}", manifest::image(plan)))
         .advise("check its name, and for a private registry give --k8s-pull-secret")
 }
 

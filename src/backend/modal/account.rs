@@ -6,7 +6,7 @@ use tonic::metadata::AsciiMetadataValue;
 
 use super::channel::Place;
 use crate::error::{Error, Result};
-use crate::policy::{Policy, paths, read_text};
+use crate::policy::{Config, paths, read_text};
 
 const OWN_SERVERS: &str = "https://api.modal.com,https://api.modal2.com";
 const FILE_VARIABLE: &str = "MODAL_CONFIG_PATH";
@@ -28,8 +28,8 @@ pub(super) struct Account {
 }
 
 impl Account {
-    pub fn of(policy: &Policy) -> Result<Self> {
-        let source = Source::read(policy)?;
+    pub fn of(config: &Config) -> Result<Self> {
+        let source = Source::read(config)?;
         let token = |key| {
             let (value, origin) = source.get(key)?.ok_or_else(|| source.missing(key))?;
             let is_plain = value.bytes().all(|byte| byte.is_ascii_graphic());
@@ -56,7 +56,7 @@ impl Account {
             builder_version: text("image_builder_version")?,
             prefers_v2: text("sandbox_v2")?.is_none_or(|it| it != "0" && !it.eq_ignore_ascii_case("false")),
             certificates: certificates
-                .map(|(file, origin)| read_trusted(policy, &origin, &file))
+                .map(|(file, origin)| read_trusted(config, &origin, &file))
                 .transpose()?,
         })
     }
@@ -72,9 +72,9 @@ fn absolute(file: &str) -> PathBuf {
 }
 
 /// These files say where the token goes, so a sandbox must have had no hand in them.
-fn read_trusted(policy: &Policy, what: &str, file: &str) -> Result<String> {
+fn read_trusted(config: &Config, what: &str, file: &str) -> Result<String> {
     let path = absolute(file);
-    if path.exists() && policy.untrusted().trusted(&path).is_none() {
+    if path.exists() && config.policy.untrusted().trusted(&path).is_none() {
         return Err(Error::invalid(format!("{what} {} is where a sandbox could change it", path.display()))
             .advise("move it out of the workspace"));
     }
@@ -83,18 +83,18 @@ fn read_trusted(policy: &Policy, what: &str, file: &str) -> Result<String> {
 
 /// A variable beats the profile's key of the same name.
 struct Source<'a> {
-    policy: &'a Policy,
+    config: &'a Config,
     file: PathBuf,
     profile: String,
     profiles: toml::Table,
 }
 
 impl<'a> Source<'a> {
-    fn read(policy: &'a Policy) -> Result<Self> {
-        let name = policy.credential(FILE_VARIABLE).unwrap_or("~/.modal.toml".into());
+    fn read(config: &'a Config) -> Result<Self> {
+        let name = config.credentials.get(FILE_VARIABLE).unwrap_or("~/.modal.toml".into());
         let file = absolute(&name);
         let text =
-            if file.exists() { read_trusted(policy, "Modal's config file", &name)? } else { String::new() };
+            if file.exists() { read_trusted(config, "Modal's config file", &name)? } else { String::new() };
         let wrong = |cause: String| Error::invalid(format!("{}: {cause}", file.display()));
         // The parser's own report quotes the line, which may hold the secret.
         let profiles: toml::Table = text.parse().map_err(|error: toml::de::Error| {
@@ -121,7 +121,7 @@ impl<'a> Source<'a> {
         }
         let names = profiles.keys().cloned().collect::<Vec<_>>().join(", ");
         let choose = format!("set MODAL_PROFILE to one of {names:.200}, or run `modal profile activate`");
-        let profile = match (policy.credential("MODAL_PROFILE"), &active[..]) {
+        let profile = match (config.credentials.get("MODAL_PROFILE"), &active[..]) {
             (Some(name), _) if profiles.is_empty() || profiles.contains_key(&name) => name,
             (Some(name), _) => return Err(wrong(format!("there is no profile `{name:.64}`; {choose}"))),
             (None, [name]) => name.clone(),
@@ -129,7 +129,7 @@ impl<'a> Source<'a> {
             (None, []) => return Err(wrong(format!("no profile is active; {choose}"))),
             (None, _) => return Err(wrong(format!("more than one profile is active; {choose}"))),
         };
-        Ok(Self { policy, file, profile, profiles })
+        Ok(Self { config, file, profile, profiles })
     }
 
     /// The value, and where it came from in words.
@@ -137,7 +137,7 @@ impl<'a> Source<'a> {
         let (variable, file) = (variable_of(key), self.file.display());
         let origin = format!("`{key}` of [{}] in {file} ({variable} is not set)", self.profile);
         let stored = self.profiles.get(&self.profile).and_then(|profile| profile.get(key));
-        let (value, origin) = match (self.policy.credential(&variable), stored) {
+        let (value, origin) = match (self.config.credentials.get(&variable), stored) {
             (Some(value), _) => (value, variable),
             (None, Some(toml::Value::String(value))) => (value.clone(), origin),
             (None, Some(toml::Value::Boolean(value))) if key == "sandbox_v2" => (value.to_string(), origin),

@@ -1,4 +1,4 @@
-//! From a policy to the sandbox that Modal is asked for.
+//! From a plan to the sandbox that Modal is asked for.
 
 use std::path::Path;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use super::messages::{
 use super::{guest, network};
 use crate::backend::remote::{self, Egress};
 use crate::error::{Error, ErrorCode, Result, suggestion};
+use crate::plan::Plan;
 use crate::policy::{Gpus, Policy, SHELF_LIFE};
 
 const GPU_TYPES: [&str; 9] = ["T4", "L4", "A10G", "A100-40GB", "A100-80GB", "L40S", "H100", "H200", "B200"];
@@ -22,20 +23,23 @@ const IDLE_SECONDS: u32 = 180;
 /// The guest should find a command over its limit before Modal ends the whole sandbox for it.
 const SPARE_MEBIBYTES: u64 = 256;
 
-/// Refuses what can be told without asking Modal.
-pub(super) fn check(policy: &Policy) -> Result<()> {
+pub(super) fn check_limits(policy: &Policy) -> Result<()> {
     gpus(&policy.gpus)?;
     if policy.limits.lifetime.is_some_and(|lifetime| lifetime > LONGEST_LIFE) {
         return Err(ErrorCode::Unsupported
             .because("the modal back end cannot honour a --lifetime of more than 24 hours")
             .advise(format!("give at most {}", LONGEST_LIFE.as_secs())));
     }
-    let [workspace, home] = remote::directories(policy);
-    for (path, name) in &policy.mounts {
+    Ok(())
+}
+
+pub(super) fn check_volumes(plan: &Plan) -> Result<()> {
+    let [workspace, home] = remote::directories(plan);
+    for (path, name) in &plan.volumes {
         if path == Path::new("/root") {
             return Err(Error::invalid("Modal mounts no volume at /root; pick another path"));
         }
-        let others = || policy.mounts.iter().filter(|(other, _)| *other != path);
+        let others = || plan.volumes.iter().filter(|(other, _)| *other != path);
         if others().any(|(_, other)| other == name) {
             return Err(Error::invalid(format!(
                 "Modal cannot mount the volume `{name}` twice; keep one path"
@@ -44,7 +48,7 @@ pub(super) fn check(policy: &Policy) -> Result<()> {
         let overlaps = |other: &&Path| other.starts_with(path) || path.starts_with(other);
         // A copy of the host's files must not be mixed up with a volume's.
         let taken =
-            (others().map(|(other, _)| other.as_path()).chain(policy.workspace.as_ref().map(|_| workspace)))
+            (others().map(|(other, _)| other.as_path()).chain(plan.project.as_ref().map(|_| workspace)))
                 .find(overlaps)
                 .or(Some(home).filter(|it| it.starts_with(path)));
         if let Some(taken) = taken {
@@ -80,37 +84,37 @@ fn gpus(Gpus { count, model }: &Gpus) -> Result<Option<GPUConfig>> {
 
 /// All but the image. The policy's variables are left out: they may be secrets, and travel over the
 /// guest's stream.
-pub(super) async fn sandbox(api: &Api, policy: &Policy, egress: &Egress) -> Result<Sandbox> {
-    let limits = policy.limits;
+pub(super) async fn sandbox(api: &Api, plan: &Plan, egress: &Egress, may_be_warm: bool) -> Result<Sandbox> {
+    let limits = plan.limits;
     let memory_mb = limits.memory.map_or(0, |bytes| bytes.div_ceil(1 << 20) + SPARE_MEBIBYTES);
     let memory_mb = memory_mb.try_into().unwrap_or(u32::MAX);
     let milli_cpu = limits.cpus.map_or(0, |cpus| (cpus * 1000.0).round() as u32);
     // Its clock also runs while a warm sandbox waits for a user.
-    let spare = if policy.warm > 0 { SHELF_LIFE + SPARE_TIME } else { SPARE_TIME };
+    let spare = if may_be_warm { SHELF_LIFE + SPARE_TIME } else { SPARE_TIME };
     let lifetime = limits.lifetime.map_or(LONGEST_LIFE, |it| (it + spare).min(LONGEST_LIFE));
     Ok(Sandbox {
-        entrypoint_args: guest::main_process(policy),
+        entrypoint_args: guest::main_process(plan),
         image_id: String::new(),
-        secret_ids: secrets(api, policy).await?,
+        secret_ids: secrets(api, plan).await?,
         resources: Some(Resources {
             memory_mb,
             memory_mb_max: memory_mb,
             milli_cpu,
             milli_cpu_max: milli_cpu,
-            gpu_config: gpus(&policy.gpus)?,
+            gpu_config: gpus(&plan.gpus)?,
         }),
         timeout_secs: lifetime.as_secs() as u32,
         idle_timeout_secs: Some(IDLE_SECONDS),
-        volume_mounts: volumes(api, policy).await?,
+        volume_mounts: volumes(api, plan).await?,
         network_access: Some(network::access(egress)),
         outbound_policy: network::routes(egress),
         oidc_subject_version: OidcSubjectVersion::V2.into(),
     })
 }
 
-async fn secrets(api: &Api, policy: &Policy) -> Result<Vec<String>> {
+async fn secrets(api: &Api, plan: &Plan) -> Result<Vec<String>> {
     let mut ids = Vec::new();
-    for name in &policy.modal.secrets {
+    for name in &plan.provider.modal.secrets {
         let request = SecretGetOrCreateRequest {
             deployment_name: name.clone(),
             environment_name: api.account.environment.clone(),
@@ -126,9 +130,9 @@ async fn secrets(api: &Api, policy: &Policy) -> Result<Vec<String>> {
     Ok(ids)
 }
 
-async fn volumes(api: &Api, policy: &Policy) -> Result<Vec<VolumeMount>> {
+async fn volumes(api: &Api, plan: &Plan) -> Result<Vec<VolumeMount>> {
     let mut mounts = Vec::new();
-    for (path, name) in &policy.mounts {
+    for (path, name) in &plan.volumes {
         let request = VolumeGetOrCreateRequest {
             deployment_name: name.clone(),
             environment_name: api.account.environment.clone(),

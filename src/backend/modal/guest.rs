@@ -24,7 +24,7 @@ use crate::backend::{BoxFuture, account_entries};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{AS_USER, ATTACH, READY_LINE, SERVE, SUDO_DIRECTORY};
 use crate::link::{Reader, Writer};
-use crate::policy::Policy;
+use crate::plan::Plan;
 
 const GUEST: &str = "/tmp/.tideyard-guest";
 const SOCKET: &str = "tideyard-guest";
@@ -39,12 +39,12 @@ fn script(text: &str, arguments: &[&str]) -> Vec<String> {
     ["/bin/sh", "-c", text, "sh"].iter().chain(arguments).map(|word| (*word).into()).collect()
 }
 
-fn user(policy: &Policy) -> String {
-    if policy.allow_root { String::new() } else { USER_ID.to_string() }
+fn user(plan: &Plan) -> String {
+    if plan.allow_root { String::new() } else { USER_ID.to_string() }
 }
 
-pub(super) fn main_process(policy: &Policy) -> Vec<String> {
-    script(include_str!("main.sh"), &[GUEST, AS_USER, &user(policy), GUEST, SERVE, SOCKET])
+pub(super) fn main_process(plan: &Plan) -> Vec<String> {
+    script(include_str!("main.sh"), &[GUEST, AS_USER, &user(plan), GUEST, SERVE, SOCKET])
 }
 
 pub(super) struct Guest {
@@ -53,12 +53,12 @@ pub(super) struct Guest {
 }
 
 impl Guest {
-    pub async fn deliver(machine: &Machine, task: Task, program: &[u8], policy: &Policy) -> Result<Self> {
-        let directories = remote::directories(policy);
+    pub async fn deliver(machine: &Machine, task: Task, program: &[u8], plan: &Plan) -> Result<Self> {
+        let directories = remote::directories(plan);
         let [(_, passwd), (_, group)] = account_entries(USER_ID, USER_ID, directories[1]);
         let sudo = format!("{SUDO_DIRECTORY}/sudo");
-        let mut command = script(include_str!("deliver.sh"), &[GUEST, &user(policy), &passwd, &group, &sudo]);
-        let directories = directories.into_iter().chain(policy.mounts.keys().map(AsRef::as_ref));
+        let mut command = script(include_str!("deliver.sh"), &[GUEST, &user(plan), &passwd, &group, &sudo]);
+        let directories = directories.into_iter().chain(plan.volumes.keys().map(AsRef::as_ref));
         command.extend(directories.map(|path| path.to_string_lossy().into()));
         let delivery = async {
             let deadline = Instant::now() + START_TIMEOUT;

@@ -23,11 +23,13 @@ use super::guest_program::Program;
 use super::remote::{self, Egress};
 use super::{
     Backend, BoxFuture, Capabilities, Enforcement, Finding, Instance, Interception, Isolation, Launch,
-    Launched, Status, Variables, finish_on_own_thread,
+    Launched, Status, finish_on_own_thread,
 };
 use crate::error::Result;
 use crate::guest::wire::session::ABANDONED_SECONDS;
-use crate::policy::Policy;
+use crate::plan::{Plan, Rootfs, Variables, Workspace};
+use crate::policy::Config;
+use crate::policy::image::Recipe;
 use crate::progress::{Progress, announce, when_slow};
 use account::Account;
 use api::Api;
@@ -42,42 +44,50 @@ const PLAIN_VARIABLES: [&str; 5] = ["HOME", "LANG", "PATH", "PYTHON_VERSION", "T
 const SHELL_VARIABLES: [&str; 4] = ["OLDPWD", "PWD", "SHLVL", "_"];
 
 /// What is wrong with the account is told at a launch, after what is wrong with the policy.
-pub(super) struct Modal(Result<Arc<Account>>);
+pub(super) struct Modal {
+    account: Result<Arc<Account>>,
+    app: String,
+    keeps_warm: bool,
+}
 
 impl Modal {
-    pub fn new(policy: &Policy) -> Result<Self> {
-        definition::check(policy).map(|()| Self(Account::of(policy).map(Arc::new)))
+    pub fn new(config: &Config) -> Result<Self> {
+        definition::check_limits(&config.policy)?;
+        Ok(Self {
+            account: Account::of(config).map(Arc::new),
+            app: config.policy.provider.modal.app.clone(),
+            keeps_warm: config.fleet.warm > 0,
+        })
     }
 
-    async fn start(&self, Launch { policy, spec, progress, .. }: Launch) -> Result<Launched> {
+    async fn start(&self, plan: &Plan, Launch { progress, .. }: Launch) -> Result<Launched> {
+        definition::check_volumes(plan)?;
         let progress = progress.unwrap_or_else(|| Arc::new(announce));
-        let (program, layers) = (Program::for_policy(&policy)?, image::layers(&policy.image)?);
-        let (api, egress) = (Api::connect(self.0.clone()?).await?, network::egress(&policy));
-        let app_id = api.app(&policy.modal.app).await?;
+        let (program, layers) = (Program::of(&plan.provider)?, image::layers(&plan.image)?);
+        let (api, egress) = (Api::connect(self.account.clone()?).await?, network::egress(plan));
+        let app_id = api.app(&self.app).await?;
         // Before the image, so that a wrong name does not wait for a build.
-        let wanted = definition::sandbox(&api, &policy, &egress).await?;
+        let wanted = definition::sandbox(&api, plan, &egress, self.keeps_warm).await?;
         let image_id = image::obtain(&api, &app_id, &layers, &progress).await?;
         let boot = async {
             let (machine, task) = order::place(api, app_id, Sandbox { image_id, ..wanted }).await?;
-            let awaits_end = policy.gpus.count > 0 || !policy.mounts.is_empty();
+            let awaits_end = plan.gpus.count > 0 || !plan.volumes.is_empty();
             let running = Running { machine, awaits_end, secrets: Vec::new(), ended: OnceCell::new() };
             let task = running.machine.scheduled(task).await?;
-            Guest::deliver(&running.machine, task, &program.bytes, &policy)
-                .await
-                .map(|guest| (running, guest))
+            Guest::deliver(&running.machine, task, &program.bytes, plan).await.map(|guest| (running, guest))
         };
         let tell = || progress("waiting for Modal to start the sandbox".into());
         let (mut running, guest) = when_slow(boot, tell).await?;
         let (reader, writer, mut variables) = remote::connect(guest).await?;
         variables.retain(|name, _| SHELL_VARIABLES.iter().all(|own| name != own));
-        if !policy.modal.secrets.is_empty() {
+        if !plan.provider.modal.secrets.is_empty() {
             running.secrets = possible_secrets(&variables);
         }
-        spec(Some(variables))?;
         Ok(Launched {
             reader,
             writer,
-            guest_config: remote::guest_config(&policy),
+            variables,
+            guest_config: remote::guest_config(plan),
             instance: Box::new(running),
             interception: Interception {
                 is_bypassed: egress != Egress::Nothing,
@@ -97,7 +107,7 @@ fn possible_secrets(variables: &Variables) -> Vec<String> {
 
 /// Nothing is asked of the service, since `doctor` should cost nothing and tell nobody.
 pub(super) fn finding() -> Finding {
-    match Policy::builder().build().and_then(|policy| Account::of(&policy)) {
+    match Config::builder().build().and_then(|config| Account::of(&config)) {
         Ok(Account { origin, servers, .. }) => {
             let servers = servers.iter().map(ToString::to_string).collect::<Vec<_>>().join(" or ");
             Finding::ok("modal", format!("has a token from {origin}, for {servers} (not contacted)"))
@@ -108,7 +118,8 @@ pub(super) fn finding() -> Finding {
 
 impl Backend for Modal {
     fn capabilities(&self) -> Capabilities {
-        let (isolation, level, mechanisms) = match self.0.as_ref().is_ok_and(|it| it.is_modal_itself()) {
+        let (isolation, level, mechanisms) = match self.account.as_ref().is_ok_and(|it| it.is_modal_itself())
+        {
             true => (
                 Isolation::Container,
                 "container",
@@ -122,9 +133,8 @@ impl Backend for Modal {
             level,
             mechanisms,
             lends_descriptors: false,
-            shows_host: false,
-            mounts_host: false,
-            in_place: false,
+            rootfs: Rootfs::Image,
+            workspace: Workspace::Copied,
             has_volumes: true,
             builds_images: true,
             has_runtimes: false,
@@ -141,16 +151,16 @@ impl Backend for Modal {
         true
     }
 
-    fn prepare(&self, policy: &Policy, progress: Progress) -> Option<BoxFuture<'static, Result<()>>> {
-        let (account, recipe, app) = (self.0.clone(), policy.image.clone(), policy.modal.app.clone());
+    fn prepare(&self, image: &Recipe, progress: Progress) -> Option<BoxFuture<'static, Result<()>>> {
+        let (account, recipe, app) = (self.account.clone(), image.clone(), self.app.clone());
         Some(Box::pin(async move {
             let (layers, api) = (image::layers(&recipe)?, Api::connect(account?).await?);
             image::obtain(&api, &api.app(&app).await?, &layers, &progress).await.map(drop)
         }))
     }
 
-    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
-        Box::pin(self.start(launch))
+    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
+        Box::pin(self.start(plan, launch))
     }
 }
 

@@ -5,11 +5,11 @@ use super::messages::{
     TLSRoute,
 };
 use crate::backend::remote::Egress;
-use crate::policy::Policy;
+use crate::plan::Plan;
 
 /// Names that Modal would refuse are left to our gateway.
-pub(super) fn egress(policy: &Policy) -> Egress {
-    match Egress::of(policy) {
+pub(super) fn egress(plan: &Plan) -> Egress {
+    match Egress::of(plan) {
         Egress::Names(names) if !names.iter().all(|name| is_domain(name)) => Egress::Nothing,
         egress => egress,
     }

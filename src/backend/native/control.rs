@@ -1,4 +1,4 @@
-//! The socket between the parent and the child that runs a plan. Neither side allocates to use it.
+//! The socket between the parent and the child that runs a list of steps. Neither side allocates to use it.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,7 +14,7 @@ pub(super) enum Message<Fd> {
     /// From the parent: what the child waits for is ready.
     Proceed,
     Descriptor(Fd),
-    /// The child's last, if it fails. Steps are counted through all parts of the plan.
+    /// The child's last, if it fails. Steps are counted through all parts of the steps.
     Failed {
         step: u32,
         errno: Errno,

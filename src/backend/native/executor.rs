@@ -1,4 +1,4 @@
-//! Runs a plan in the cloned child.
+//! Runs a list of steps in the cloned child.
 //!
 //! The child shares the memory of a host that has threads, so nothing here allocates, locks or panics.
 
@@ -31,7 +31,7 @@ struct Executor<'a> {
     parent: Option<(&'a CStr, OwnedFd)>,
 }
 
-/// The parts of a plan after the first. The parent sets each before it lets the child past the
+/// The parts of a list of steps after the first. The parent sets each before it lets the child past the
 /// `AwaitHost` that ends the one before.
 pub(super) type Later = [OnceLock<Vec<Step>>; 2];
 

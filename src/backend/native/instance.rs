@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::cgroup::Cgroup;
 use super::identity::Identity;
 use super::step::{Ownership, Step};
-use super::{launch, plan};
+use super::{launch, steps};
 use crate::backend::replaced::Replaceable;
 use crate::backend::{BoxFuture, Enforcement, Instance};
 use crate::error::Result;
@@ -52,10 +52,10 @@ impl Instance for Running {
 
     fn renew(&self) -> Result<Vec<String>> {
         self.renewals.each_replaced(|mount| {
-            match plan::renewable(&mount.target, &mount.source, self.identity.leaves_root, &|_| true) {
+            match steps::renewable(&mount.target, &mount.source, self.identity.leaves_root, &|_| true) {
                 Some((origin, flags)) => self.rebind(Step::Rebind {
                     origin,
-                    target: plan::c_path(&mount.target),
+                    target: steps::c_path(&mount.target),
                     flags,
                     make: None,
                 }),
@@ -72,15 +72,17 @@ impl Instance for Running {
     fn take_broker_socket(&mut self) -> Option<(Endpoint, Opener)> {
         let identity = self.identity;
         let open = move |directory: &Path| match identity.leaves_root {
-            true => launch::clone_tree(&plan::c_path(directory), Ownership::Owner, plan::WRITABLE, &identity)
-                .map_err(|error| std::io::Error::other(crate::Error::from(error))),
+            true => {
+                launch::clone_tree(&steps::c_path(directory), Ownership::Owner, steps::WRITABLE, &identity)
+                    .map_err(|error| std::io::Error::other(crate::error::Error::from(error)))
+            }
             false => open_directory(directory),
         };
         Some((Endpoint::Connected(self.broker_socket.take()?), Box::new(open)))
     }
 
     fn share<'a>(&'a self, directory: &'a Path, target: &'a Path) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async { self.rebind(plan::share(directory, target, &self.identity)) })
+        Box::pin(async { self.rebind(steps::share(directory, target, &self.identity)) })
     }
 
     fn take_memory_kill(&self) -> bool {

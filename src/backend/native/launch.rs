@@ -1,4 +1,4 @@
-//! The parent's part in running a plan.
+//! The parent's part in running a list of steps.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
@@ -19,14 +19,14 @@ use super::step::{Origin, Ownership, Step};
 use super::sys::Child;
 use crate::error::Result;
 
-/// The parent's hold on a child that is running the first part of a plan.
+/// The parent's hold on a child that is running the first part of a list of steps.
 pub(super) struct Underway<'a> {
     pub pid: Pid,
     socket: BorrowedFd<'a>,
     later: &'a executor::Later,
 }
 
-/// Runs `first` in a child in new `namespaces`, while `meanwhile` works out the rest of the plan and
+/// Runs `first` in a child in new `namespaces`, while `meanwhile` works out the rest of the steps and
 /// supplies what it needs. Returns, once the child has executed the guest or exited, its pidfd and the
 /// sockets that it offered.
 pub(super) fn run<T>(
@@ -71,7 +71,7 @@ impl Underway<'_> {
         control::send(self.socket, message).map_err(|errno| SetupError::Descriptors(errno.into()))
     }
 
-    /// Moves the child off our core, until its plan sets its affinity again. A scheduler may queue it
+    /// Moves the child off our core, until its list of steps sets its affinity again. A scheduler may queue it
     /// behind us while another core is idle, and the two halves of a launch would then not overlap.
     pub fn run_beside_us(&self, mut cores: CpuSet) {
         cores.unset(rustix::thread::sched_getcpu());
@@ -84,7 +84,7 @@ impl Underway<'_> {
         self.send(&Message::Descriptor(fd))
     }
 
-    /// Hands over the next part of the plan, and the trees that are for us to clone.
+    /// Hands over the next part of the steps, and the trees that are for us to clone.
     pub fn go_on(&self, steps: Vec<Step>, identity: &Identity) -> Result<(), SetupError> {
         let next = self.later.iter().find(|part| part.get().is_none());
         let steps = next.map_or(&[][..], |part| part.get_or_init(|| steps));
@@ -120,7 +120,7 @@ pub(super) fn clone_tree(
     let metadata = source.metadata().map_err(failed)?;
     let mapped = match ownership {
         Ownership::Unchanged => false,
-        Ownership::OwnerIfPrivate => crate::backend::is_private(&metadata),
+        Ownership::OwnerIfPrivate => crate::plan::is_private(&metadata),
         Ownership::Owner => true,
     };
     if !mapped || metadata.uid() == identity.on_host.uid {

@@ -1,7 +1,6 @@
 //! The native back end: namespaces, Landlock and seccomp on the host's own kernel.
 //!
-//! A spec becomes a plan, which is a list of typed steps. A cloned child runs the steps and executes
-//! the guest as PID 1.
+//! A plan becomes a list of typed steps. A cloned child runs the steps, and executes the guest as PID 1.
 
 mod cgroup;
 mod control;
@@ -16,10 +15,10 @@ mod launch;
 mod limits;
 mod listener;
 mod netlink;
-mod plan;
 mod redirect;
 mod report;
 mod step;
+mod steps;
 #[allow(unsafe_code)]
 mod sys;
 mod system;
@@ -28,18 +27,18 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use rustix::fs::Mode;
 
 use super::replaced::Replaceable;
 use super::seccomp::notify;
-use super::{
-    Backend, BoxFuture, Capabilities, GuestConfig, Interception, Isolation, Launch, Launched, Source, Spec,
-};
-use crate::error::{Error, ErrorCode, Result};
+use super::{Backend, BoxFuture, Capabilities, GuestConfig, Interception, Isolation, Launch, Launched};
+use crate::error::{Error, Result};
 use crate::guest::wire::Claim;
 use crate::guest::wire::notify::BrokerSetup;
-use crate::policy::{IsolationLevel, Policy};
+use crate::plan::{Plan, Rootfs, Source, Workspace};
+use crate::policy::IsolationLevel;
 use failure::SetupError;
 use identity::Identity;
 use instance::Running;
@@ -75,38 +74,39 @@ impl Native {
 
     fn start(
         &self,
-        Launch { policy, spec, one_command, .. }: Launch,
+        plan: &Plan,
+        lent: Option<[Option<OwnedFd>; 3]>,
         landlock_abi: Option<u32>,
     ) -> Result<Started> {
-        if !one_command {
+        if lent.is_none() {
             // A later sandbox may have limits, and the cgroup can be claimed only while we are alone in it.
             cgroup::delegation();
         }
+        let lent = lent.unwrap_or_default();
         let own_cores = rustix::thread::sched_getaffinity(None)
             .map_err(|errno| Error::io("read the CPU affinity", errno))?;
-        let cores = limits::cores(&policy.limits, own_cores)?;
-        let cgroup = cgroup::Cgroup::create(&policy.limits).map_err(SetupError::Cgroup)?;
-        let mut first = plan::opening();
+        let cores = limits::cores(&plan.limits, own_cores)?;
+        let cgroup = cgroup::Cgroup::create(&plan.limits).map_err(SetupError::Cgroup)?;
+        let mut first = steps::namespaces();
         (self.sabotage)(&mut first);
 
         let (pidfd, sockets, (link, renewals, identity, broker)) =
-            launch::run(&first, plan::CLONED, |child| {
+            launch::run(&first, steps::CLONED, |child| {
                 child.run_beside_us(own_cores);
-                let identity = Identity::choose(policy.workspace.as_ref().map(|it| it.real.as_path()));
+                let identity = Identity::choose(plan.project.as_deref());
                 identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
                 cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
-                let (planner, mut second) =
-                    plan::Planner::begin(&policy, identity, &System::inspect(&identity));
+                let (builder, mut second) =
+                    steps::Builder::begin(plan, identity, &System::inspect(&identity));
                 (self.sabotage)(&mut second);
                 child.go_on(second, &identity)?;
 
-                let spec = spec(None)?;
                 if identity.leaves_root {
-                    hand_over(&spec, &identity)?;
+                    hand_over(plan, &lent, &identity)?;
                 }
-                let renewals = Replaceable::among(&spec.mounts);
+                let renewals = Replaceable::among(&plan.mounts);
                 let mut rest =
-                    planner.finish(&spec, landlock_abi, cores, &|path| path.symlink_metadata().is_ok());
+                    builder.finish(plan, landlock_abi, cores, &|path| path.symlink_metadata().is_ok());
                 (self.sabotage)(&mut rest);
                 child.go_on(rest, &identity)?;
 
@@ -116,14 +116,13 @@ impl Native {
                     .write(true)
                     .open("/dev/null")
                     .map_err(SetupError::Descriptors)?;
-                let standard =
-                    spec.lent.iter().map(|lent| lent.as_ref().map_or(null.as_fd(), OwnedFd::as_fd));
-                let pair = spec.brokered.as_ref().map(|_| UnixStream::pair()).transpose();
+                let standard = lent.iter().map(|lent| lent.as_ref().map_or(null.as_fd(), OwnedFd::as_fd));
+                let pair = plan.brokered.as_ref().map(|_| UnixStream::pair()).transpose();
                 let (broker, to_broker) = pair.map_err(SetupError::Descriptors)?.unzip();
                 let to_broker = to_broker.as_ref().map_or(null.as_fd(), UnixStream::as_fd);
                 standard.chain([theirs.as_fd(), to_broker]).try_for_each(|fd| child.supply(fd))?;
                 child.supply(image::guest().map_err(SetupError::GuestImage)?)?;
-                Ok((ours, renewals, identity, broker.zip(spec.brokered.clone())))
+                Ok((ours, renewals, identity, broker.zip(plan.brokered.clone())))
             })?;
         let (broker_socket, directories) = broker.unzip();
         let mut sockets = sockets.into_iter();
@@ -158,9 +157,8 @@ impl Backend for Native {
                 _ => "namespaces, Landlock and seccomp",
             },
             lends_descriptors: true,
-            shows_host: true,
-            mounts_host: true,
-            in_place: false,
+            rootfs: Rootfs::Host,
+            workspace: Workspace::Mounted,
             has_volumes: true,
             builds_images: false,
             has_runtimes: false,
@@ -169,20 +167,18 @@ impl Backend for Native {
         }
     }
 
-    fn has_room_for_broker<'a>(&'a self, _: &'a Policy) -> BoxFuture<'a, bool> {
+    fn has_room_for_broker(&self) -> BoxFuture<'_, bool> {
         Box::pin(async { listener::has_room_for_broker() })
     }
 
-    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
-        let this = *self;
+    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
+        let (this, plan) = (*self, plan.clone());
         Box::pin(async move {
             let abi = this.landlock_abi()?;
-            let watches_memory = launch.policy.limits.memory.is_some() && !limits::in_cgroup().0;
-            let (running, stream, interception, broker) = match launch.one_command {
-                true => this.start(launch, abi)?,
-                false => tokio::task::spawn_blocking(move || this.start(launch, abi))
-                    .await
-                    .map_err(|error| ErrorCode::Internal.because(error))??,
+            let watches_memory = plan.limits.memory.is_some() && !limits::in_cgroup().0;
+            let (running, stream, interception, broker) = match launch.lent {
+                Some(lent) => this.start(&plan, Some(lent), abi)?,
+                None => crate::sync::on_thread(move || this.start(&plan, None, abi)).await?,
             };
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();
@@ -193,10 +189,11 @@ impl Backend for Native {
                 Claim::SyscallFilter,
                 Claim::LoopbackOnly,
             ];
-            claims.extend(abi.map(|_| Claim::Landlocked { tripwire: plan::TRIPWIRE.into() }));
+            claims.extend(abi.map(|_| Claim::Landlocked { tripwire: steps::TRIPWIRE.into() }));
             Ok(Launched {
                 reader: Box::new(reader),
                 writer: Box::new(writer),
+                variables: Default::default(),
                 guest_config: GuestConfig {
                     claims,
                     watches_memory,
@@ -212,15 +209,15 @@ impl Backend for Native {
 }
 
 /// Lets the unprivileged uid use what root made for it.
-fn hand_over(spec: &Spec, identity: &Identity) -> Result<(), SetupError> {
-    for mount in &spec.mounts {
+fn hand_over(plan: &Plan, lent: &[Option<OwnedFd>], identity: &Identity) -> Result<(), SetupError> {
+    for mount in &plan.mounts {
         if let Source::Private { path } = &mount.source {
             std::os::unix::fs::lchown(path, Some(identity.on_host.uid), Some(identity.on_host.gid))
                 .map_err(|error| SetupError::Chown(path.clone(), error))?;
         }
     }
     // `> /dev/stderr` opens the pipe anew, which its mode must allow. Only its holders can name it.
-    for (pipe, access) in spec.lent.iter().zip([Mode::ROTH, Mode::WOTH, Mode::WOTH]) {
+    for (pipe, access) in lent.iter().zip([Mode::ROTH, Mode::WOTH, Mode::WOTH]) {
         let Some(pipe) = pipe else { continue };
         rustix::fs::fstat(pipe)
             .and_then(|status| rustix::fs::fchmod(pipe, Mode::from_raw_mode(status.st_mode) | access))

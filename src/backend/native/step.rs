@@ -1,4 +1,4 @@
-//! The steps that a plan is made of.
+//! The steps that a list of steps is made of.
 
 use std::ffi::{CStr, CString};
 use std::fmt;

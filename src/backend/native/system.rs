@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::identity::Identity;
-use crate::backend::{Access, Guard, Mount, Source};
+use crate::plan::{Access, Guard, Mount, Source};
 use crate::policy::paths::{Link, Resolved, SYSTEM_PATHS, relocated_system_paths};
 
 pub(super) const HOSTNAME: &str = "tideyard";

@@ -9,23 +9,22 @@ mod resume;
 use std::net::IpAddr;
 use std::path::Path;
 
-use super::{GuestConfig, IMAGE_HOME, IMAGE_WORKSPACE};
+use super::GuestConfig;
 use crate::guest::wire::Claim;
-use crate::policy::{NetworkMode, Policy};
+use crate::plan::Plan;
+use crate::policy::NetworkMode;
 pub(super) use resume::{Attach, connect};
 
 /// The workspace and the home, which the back end must make, writable for commands.
-pub(super) fn directories(policy: &Policy) -> [&Path; 2] {
-    let workspace =
-        if policy.workspace.is_some() { Path::new(IMAGE_WORKSPACE) } else { policy.scratch_workspace() };
-    [workspace, policy.home.as_deref().unwrap_or(Path::new(IMAGE_HOME))]
+pub(super) fn directories(plan: &Plan) -> [&Path; 2] {
+    [&plan.workdir, &plan.home]
 }
 
 /// For a machine of the provider's, on which other processes run too.
-pub(super) fn guest_config(policy: &Policy) -> GuestConfig {
+pub(super) fn guest_config(plan: &Plan) -> GuestConfig {
     GuestConfig {
-        forgoes_privileges: !policy.allow_root,
-        claims: (!policy.allow_root).then_some(Claim::NoNewPrivileges).into_iter().collect(),
+        forgoes_privileges: !plan.allow_root,
+        claims: (!plan.allow_root).then_some(Claim::NoNewPrivileges).into_iter().collect(),
         watches_memory: true,
         process_slack: 256,
         ..GuestConfig::default()
@@ -44,16 +43,14 @@ pub(super) enum Egress {
 
 impl Egress {
     /// The policy is passed on only where a provider can enforce exactly that, and no log must see it.
-    pub fn of(policy: &Policy) -> Self {
-        let network = &policy.network;
+    pub fn of(plan: &Plan) -> Self {
+        let network = &plan.network;
         let rules = network.rules.iter().map(ToString::to_string);
         // The guest listens on those ports itself.
         let names: Vec<String> = rules.filter(|rule| !rule.starts_with("localhost:")).collect();
         let is_plain_name = |name: &String| !name.contains(':') && name.parse::<IpAddr>().is_err();
         match network.open {
-            _ if policy.audit_log.is_some() || policy.network_mode == Some(NetworkMode::Proxy) => {
-                Self::Nothing
-            }
+            _ if plan.is_audited || plan.network_mode == Some(NetworkMode::Proxy) => Self::Nothing,
             true if names.is_empty() => Self::Public,
             false if !names.is_empty() && names.iter().all(is_plain_name) => Self::Names(names),
             _ => Self::Nothing,
@@ -73,10 +70,14 @@ pub(super) fn enable_tls() {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::{Rootfs, Target, Workspace};
+    use crate::policy::Config;
 
     fn egress(open: bool, hosts: &[&str]) -> Egress {
-        let builder = if open { Policy::builder().network(true) } else { Policy::builder() };
-        Egress::of(&hosts.iter().fold(builder, |it, host| it.allow_host(host)).build().unwrap())
+        let config =
+            hosts.iter().fold(Config::builder().network(open), |it, host| it.allow_host(host)).build();
+        let target = Target { rootfs: Rootfs::Image, workspace: Workspace::Copied, has_broker: false };
+        Egress::of(&Plan::empty(&config.unwrap().policy, target, Path::new("/")))
     }
 
     #[test]

@@ -10,11 +10,12 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::io::StreamReader;
 
-use crate::backend::{BoxFuture, Variables};
+use crate::backend::BoxFuture;
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::session::{HEARTBEAT_SECONDS, Session, TOKEN_BYTES};
 use crate::guest::wire::{self, CHUNK};
 use crate::link::{Reader, Writer, read_greeting};
+use crate::plan::Variables;
 use crate::sync::lock;
 
 const HEARTBEAT: Duration = Duration::from_secs(HEARTBEAT_SECONDS);

@@ -199,7 +199,7 @@ pub(crate) mod fuzz {
     //! A sandbox can write a table; see [`crate::fuzz`].
 
     use super::*;
-    use crate::fuzz::Target;
+    use crate::fuzz_target::Target;
 
     pub(crate) const TARGETS: &[Target] = &[Target { name: "git-reftable", run, samples }];
 

@@ -10,7 +10,7 @@ use super::pack::{self, Span};
 use super::record::{Label, Record};
 use crate::checkpoint::stamps::{Cache, Stamp, remember};
 use crate::checkpoint::tree::{self, Node};
-use crate::fuzz::Target;
+use crate::fuzz_target::Target;
 
 pub(crate) const TARGETS: &[Target] = &[Target { name: "checkpoint", run, samples }];
 

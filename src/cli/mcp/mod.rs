@@ -7,7 +7,7 @@ mod print;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{announce_ports, load_policy, misuse, print, say, stop_signal};
+use super::{announce_ports, load_config, misuse, print, say, stop_signal};
 use crate::choice::Choice;
 use crate::error::Result;
 use crate::policy::{Settings, units};
@@ -40,9 +40,9 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: Args) -> Result<u8> {
-    let policy = load_policy(args.settings.clone(), Settings::default())?;
+    let config = load_config(args.settings.clone(), Settings::default())?;
     let mut builder =
-        ToolSet::builder(policy.clone()).yield_after(args.yield_after).stateless(args.stateless);
+        ToolSet::builder(config.clone()).yield_after(args.yield_after).stateless(args.stateless);
     if !args.tools.is_empty() {
         refuse_flags_of_missing_tools(&args)?;
         builder = builder.groups(args.tools.iter().copied());
@@ -55,7 +55,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
         misuse::refuse_unusable(&args.settings, &["--max-gpus"], &reason)?;
     }
     if args.print_config {
-        return print(&format!("{:#}\n", print::for_args(&args, &policy)?)).map(|()| 0);
+        return print(&format!("{:#}\n", print::for_args(&args, &config)?)).map(|()| 0);
     }
     let (tools, stop) = (Arc::new(builder.build()?), stop_signal()?);
     #[cfg(feature = "http")]
@@ -86,7 +86,7 @@ fn refuse_flags_of_missing_tools(args: &Args) -> Result<()> {
 
 /// Starts the default sandbox before any client is served, so that a host that cannot isolate is known at once.
 async fn start(tools: &ToolSet) -> Result<()> {
-    tools.start().await.map(|sandbox| sandbox.iter().for_each(announce_ports))
+    tools.start().await.map(|session| session.iter().for_each(announce_ports))
 }
 
 async fn close(tools: &ToolSet) {

@@ -13,15 +13,15 @@ use crate::cli::client_config::over_http;
 use crate::cli::client_config::{is_path, text, variables};
 use crate::cli::own_path;
 use crate::error::{Error, Result};
-use crate::policy::{Policy, Settings, paths};
+use crate::policy::{Config, Settings, paths};
 
 #[cfg_attr(not(feature = "http"), allow(unused_variables))]
-pub(super) fn for_args(args: &Args, policy: &Policy) -> Result<Value> {
+pub(super) fn for_args(args: &Args, config: &Config) -> Result<Value> {
     #[cfg(feature = "http")]
     if let Some(address) = args.http.listen {
         return Ok(json!({"mcpServers": {"tideyard": over_http(address, &args.http)?}}));
     }
-    Ok(json!({"mcpServers": {"tideyard": over_stdio(policy)?}}))
+    Ok(json!({"mcpServers": {"tideyard": over_stdio(config)?}}))
 }
 
 /// The same words, without `--print-config`, and with the paths among them made absolute.
@@ -51,8 +51,8 @@ fn absolute_flags(words: impl Iterator<Item = OsString>) -> Result<Vec<String>> 
     Ok(args)
 }
 
-fn over_stdio(policy: &Policy) -> Result<Value> {
+fn over_stdio(config: &Config) -> Result<Value> {
     let args = absolute_flags(env::args_os().skip(1))?;
-    let variables = variables(policy.backend, &policy.passed_on)?;
+    let variables = variables(config.policy.provider.backend, config.passed_on())?;
     Ok(json!({"command": text(own_path()?)?, "args": args, "env": variables}))
 }

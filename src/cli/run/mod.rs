@@ -9,13 +9,13 @@ use std::cell::Cell;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use super::{announce_ports, load_policy, misuse, say};
+use super::{announce_ports, load_config, misuse, say};
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::{Program, Spawn, ToGuest};
-use crate::policy::{Policy, Settings, units};
-use crate::sandbox::Sandbox;
-use crate::sandbox::process::{BRIEF_GRACE, Event, Exit, Process};
+use crate::plan::Workspace;
+use crate::policy::{Config, Settings, units};
+use crate::sandbox::{BRIEF_GRACE, Command, Event, Exit, Killed, Process, Sandbox};
+use crate::session::{Session, hints, launch};
 use signals::Signals;
 use stdio::{Relay, Wiring};
 
@@ -48,11 +48,11 @@ pub(super) async fn run(args: Args) -> Result<u8> {
         &["--allow-install", "--max-gpus", "--max-sandboxes", "--volume", "--warm"],
         "`run` has none; --package installs a package, and --writable-root keeps files",
     )?;
-    let policy =
-        load_policy(args.settings.clone(), Settings { workspace: Some(".".into()), ..Settings::default() })?;
-    let (backend, has_started) = (backend::select(&policy)?, Cell::new(false));
-    let work = run_on(&*backend, &policy, args, &has_started);
-    if backend.capabilities().mounts_host {
+    let config =
+        load_config(args.settings.clone(), Settings { workspace: Some(".".into()), ..Settings::default() })?;
+    let (backend, has_started) = (backend::select(&config)?, Cell::new(false));
+    let work = run_on(&*backend, &config, args, &has_started);
+    if backend.capabilities().workspace != Workspace::Copied {
         return work.await;
     }
     // A sandbox on another machine does not end with us. Dropping its launch ends it.
@@ -68,25 +68,28 @@ pub(super) async fn run(args: Args) -> Result<u8> {
 }
 
 /// From `has_started` on, signals are the command's.
-async fn run_on(backend: &dyn Backend, policy: &Policy, args: Args, has_started: &Cell<bool>) -> Result<u8> {
+async fn run_on(backend: &dyn Backend, config: &Config, args: Args, has_started: &Cell<bool>) -> Result<u8> {
     let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors)
         .map_err(|error| Error::io("inspect stdio", error))?;
-    let sandbox = Sandbox::begin(backend, policy, Some(wiring.take_lent())).await?;
+    let warm = launch::start(backend, config, Some(wiring.take_lent()), None).await?;
+    let session = Session::new(Sandbox::begin(warm)?);
     // The guest gets its set-up now, and proves its confinement while we get the command ready.
     tokio::task::yield_now().await;
-    announce_ports(&sandbox);
+    announce_ports(&session);
     let mut warnings = Warnings::default();
-    let outcome = run_in(&sandbox, &args, wiring, &mut warnings, has_started).await;
-    let expired = sandbox.has_expired();
+    let outcome = run_in(&session, &args, wiring, &mut warnings, has_started).await;
+    let expired = session.lifetime().has_expired();
     // What the command left in the background ends first, so that nothing is planted after the check.
-    sandbox.leave().await;
-    let outcome = outcome.and_then(|ended| ended.conclude(&sandbox, &args, &mut warnings));
-    warnings.say(sandbox.check_now());
+    if !session.sandbox().leave().await {
+        session.close_or_warn().await;
+    }
+    let outcome = outcome.and_then(|ended| ended.conclude(session.sandbox(), &args, &mut warnings));
+    warnings.say(session.sandbox().take_warning_texts().await);
     if expired && !outcome.as_ref().is_ok_and(|code| *code < 128) {
         say("the sandbox's --lifetime expired, and the command was killed");
         return Ok(TIMED_OUT);
     }
-    if matches!(outcome, Ok(0)) && sandbox.require_no_loss().is_err() {
+    if matches!(outcome, Ok(0)) && session.require_no_loss().is_err() {
         say("the command succeeded, but not all of its changes have reached the host; see the warnings");
         return Ok(REFUSED);
     }
@@ -119,34 +122,31 @@ impl Warnings {
 }
 
 async fn run_in(
-    sandbox: &Sandbox,
+    session: &Session,
     args: &Args,
     wiring: Wiring,
     warnings: &mut Warnings,
     has_started: &Cell<bool>,
 ) -> Result<Ended> {
-    let program = match args.command.clone() {
-        argv if argv.is_empty() => Program::Shell { args: argv },
-        argv => Program::Argv { argv },
+    let (sandbox, plan) = (session.sandbox(), session.plan());
+    let command = match &args.command[..] {
+        [] => Command::interactive_shell(),
+        argv => Command::from_argv(argv),
     };
-    let cwd = std::env::current_dir()
-        .ok()
-        .filter(|cwd| sandbox.shows(cwd))
-        .map(|cwd| sandbox.inside(&cwd))
-        .filter(|cwd| cwd.starts_with(sandbox.workspace()));
+    let cwd = std::env::current_dir().ok().filter(|cwd| plan.view.shows(cwd)).map(|cwd| plan.inside(&cwd));
+    let command = command.cwd(cwd.filter(|cwd| cwd.starts_with(&plan.workdir)).unwrap_or(".".into()));
+    let command = wiring.attach(args.timeout.into_iter().fold(command, Command::timeout));
     // Until the command starts, a signal must end us.
-    if let Err(error) = async {
-        sandbox.installed(true).await?;
-        sandbox.copy_in().await
-    }
-    .await
-    {
+    let prepare = async {
+        session.python().installed(true).await?;
+        session.copy_in().await
+    };
+    if let Err(error) = prepare.await {
         return sandbox.proved().await.and(Err(error));
     }
     let signals = Signals::listen().map_err(|error| Error::io("listen for signals", error))?;
     has_started.set(true);
-    let spawn = wiring.attach(Spawn { cwd: cwd.unwrap_or(".".into()), ..Spawn::new(program) });
-    let (started, proof) = tokio::join!(sandbox.start_caught_up(spawn), sandbox.proved());
+    let (started, proof) = tokio::join!(session.start(command), sandbox.proved());
     let mut process = match proof.map(|()| started)? {
         Ok(process) => process,
         Err(failure) if failure.program_failed => {
@@ -159,27 +159,17 @@ async fn run_in(
         }
         Err(failure) => return Err(failure.error),
     };
-    let sender = process.sender();
-    let (mut relay, terminal) = wiring.connect(&sender);
-    let limit = async {
-        if let Some(timeout) = args.timeout {
-            tokio::time::sleep(timeout).await;
-            sender.expire(BRIEF_GRACE);
-            if !sender.has_ended_in_time().await {
-                // Its last output may be waiting for a reader that never comes.
-                return tokio::time::sleep(BRIEF_GRACE * 3).await;
-            }
-        }
-        std::future::pending().await
-    };
+    let handle = process.handle.clone();
+    let (mut relay, terminal) = wiring.connect(&handle);
     let exit = tokio::select! {
         exit = follow(&mut process, &mut relay, &terminal) => exit,
-        () = limit => Ok(Exit::KILLED),
-        never = signals.forward(&sender, &terminal) => match never {},
+        // Its last output may be waiting for a reader that never comes.
+        () = handle.killed_for(BRIEF_GRACE * 2) => Ok(Exit::KILLED),
+        never = signals.forward(&handle, &terminal) => match never {},
         // A full-screen program's display would be garbled, so there they wait for its end.
         never = warnings.follow(sandbox), if !terminal.is_wanted() => match never {},
     };
-    Ok(Ended::Ran { exit: exit?, relay, timed_out: sender.has_timed_out() })
+    Ok(Ended::Ran { exit: exit?, relay, timed_out: handle.killed() == Some(Killed::Timeout) })
 }
 
 enum Ended {
@@ -195,9 +185,9 @@ impl Ended {
             Self::Ran { exit, relay, timed_out } => (exit, relay.finish()?, timed_out),
         };
         let hints = match tail {
-            Some(tail) => sandbox.hints(&tail),
+            Some(tail) => hints::for_output(sandbox, &tail),
             None if exit != Exit::Code(0) => {
-                sandbox.hints_without_output(&args.command.join(" ".as_ref()).to_string_lossy())
+                hints::for_command(sandbox, &args.command.join(" ".as_ref()).to_string_lossy())
             }
             None => Vec::new(),
         };
@@ -213,12 +203,12 @@ impl Ended {
 /// Returns once the command's whole tree is gone, and all its output has been relayed.
 async fn follow(process: &mut Process, relay: &mut Relay, terminal: &terminal::RawMode) -> Result<Exit> {
     let Some(exit) = relay_output(process, relay, terminal).await? else { return Ok(Exit::KILLED) };
-    let sender = process.sender();
+    let handle = process.handle.clone();
     let kill_the_rest = async {
         tokio::time::sleep(LINGER).await;
         // After a timeout, the guest kills them when their grace is over.
-        if !sender.has_timed_out() {
-            sender.send(&ToGuest::Stop { grace_ms: 0 });
+        if handle.killed().is_none() {
+            handle.kill_background();
         }
         std::future::pending().await
     };

@@ -8,8 +8,7 @@ use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGUSR1,
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::terminal::{self, RawMode};
-use crate::guest::wire::ToGuest;
-use crate::link::Sender;
+use crate::sandbox::Handle;
 
 const HANDLED: [i32; 9] = [SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH, SIGTSTP, SIGCONT];
 
@@ -50,11 +49,11 @@ impl Signals {
         .await
     }
 
-    pub async fn forward(mut self, command: &Sender, raw_mode: &RawMode) -> Infallible {
-        let to_group = |signal| command.send(&ToGuest::Signal { signal, group: true });
+    pub async fn forward(mut self, command: &Handle, raw_mode: &RawMode) -> Infallible {
+        let to_group = |signal| command.signal(signal, true);
         loop {
             match self.next().await {
-                SIGWINCH => command.send(&ToGuest::Resize { size: terminal::size() }),
+                SIGWINCH => command.resize(terminal::size()),
                 SIGTSTP => {
                     to_group(SIGSTOP);
                     // Lets that go out before we stop too.
@@ -67,12 +66,12 @@ impl Signals {
                 }
                 SIGCONT => {
                     raw_mode.enter();
-                    command.send(&ToGuest::Resize { size: terminal::size() });
+                    command.resize(terminal::size());
                     to_group(SIGCONT);
                 }
                 // A terminal sends these to a whole job, and `kill` the others to one process.
                 signal @ (SIGINT | SIGQUIT) => to_group(signal),
-                signal => command.send(&ToGuest::Signal { signal, group: false }),
+                signal => command.signal(signal, false),
             }
         }
     }

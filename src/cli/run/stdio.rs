@@ -20,10 +20,10 @@ use rustix::stdio::{stderr, stdin, stdout};
 use super::echo::Echo;
 use super::terminal::{self, RawMode};
 use crate::error::{Error, Result};
-use crate::guest::wire::{Attach, CHUNK, Spawn, Stream, Terminal, ToGuest};
+use crate::guest::wire::{Attach, CHUNK};
 use crate::host::reserve::DiskMeter;
-use crate::link::Sender;
-use crate::sandbox::TAIL_BYTES;
+use crate::sandbox::{Command, Handle, Stream};
+use crate::session::hints::TAIL_BYTES;
 use crate::sync::lock;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -110,15 +110,11 @@ impl Wiring {
         std::mem::take(&mut self.lent)
     }
 
-    pub fn attach(&self, spawn: Spawn) -> Spawn {
-        let [stdin, stdout, stderr] = self.attached;
-        let terminal = [stdin, stdout]
-            .contains(&Attach::Terminal)
-            .then(|| Terminal { size: terminal::size(), raw_output: stdin != stdout });
-        Spawn { stdin, stdout, stderr, terminal, ..spawn }
+    pub fn attach(&self, command: Command) -> Command {
+        command.attach(self.attached, terminal::size)
     }
 
-    pub fn connect(self, command: &Sender) -> (Relay, RawMode) {
+    pub fn connect(self, command: &Handle) -> (Relay, RawMode) {
         // In a pipeline, the terminal's mode is for whatever shows the output to set, until the command asks.
         let raw_mode = match self.screen {
             Some(_) => RawMode::new(stdin(), false),
@@ -170,7 +166,7 @@ fn wait_for(fd: BorrowedFd<'_>, events: PollFlags) {
 /// `echo` is given if our terminal may be editing lines for the command's.
 fn relay_input(
     input: BorrowedFd<'_>,
-    command: &Sender,
+    command: &Handle,
     runtime: &tokio::runtime::Handle,
     is_terminal: bool,
     echo: Option<&Mutex<Echo>>,
@@ -196,10 +192,10 @@ fn relay_input(
         }
         // Only Ctrl-D hands over a line without its end, and the command's terminal must get it too.
         if edits && !bytes.ends_with(b"\n") {
-            command.send(&ToGuest::EndOfInput);
+            command.end_input();
         }
     }
-    command.send(&ToGuest::EndOfInput);
+    command.end_input();
 }
 
 /// The command has a terminal as stdin, and its stdout is redirected.
@@ -209,7 +205,7 @@ struct SideTerminal {
 }
 
 pub(super) struct Relay {
-    command: Sender,
+    command: Handle,
     /// The stream on which we get to see the command's errors.
     errors: Option<Stream>,
     tail: Vec<u8>,
@@ -256,7 +252,7 @@ impl Relay {
         let write = move || write_all(screen.as_ref().map_or(standard, AsFd::as_fd), &bytes);
         // On another thread, so that signals and the time limit still work while the reader is slow.
         if let Ok(Err(errno)) = tokio::task::spawn_blocking(write).await {
-            self.command.send(&ToGuest::CloseOutput { stream });
+            self.command.close_output(stream);
             self.failure =
                 self.failure.or(Some(errno).filter(|errno| ![Errno::PIPE, Errno::CONNRESET].contains(errno)));
         }

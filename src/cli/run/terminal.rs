@@ -6,15 +6,11 @@ use std::os::fd::BorrowedFd;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, Termios};
 
-use crate::guest::wire::TerminalSize;
-
-pub(super) fn size() -> TerminalSize {
+/// Rows and columns.
+pub(super) fn size() -> (u16, u16) {
     let size = [stdout(), stderr(), stdin()].into_iter().find_map(|fd| termios::tcgetwinsize(fd).ok());
     let size = size.filter(|size| size.ws_row > 0 && size.ws_col > 0);
-    size.map_or(TerminalSize { rows: 24, columns: 80 }, |size| TerminalSize {
-        rows: size.ws_row,
-        columns: size.ws_col,
-    })
+    size.map_or((24, 80), |size| (size.ws_row, size.ws_col))
 }
 
 /// A background job that read the terminal, or changed its mode, would be stopped.

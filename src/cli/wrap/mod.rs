@@ -11,7 +11,7 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{load_policy, misuse, stop_signal};
+use super::{load_config, misuse, stop_signal};
 use crate::error::{Error, Result};
 use crate::policy::{Settings, check_variable, paths, units};
 use crate::server::rpc::stdio::{stdin, stdout};
@@ -130,15 +130,15 @@ impl Plan {
             check_variable(&name, &value)?;
             self.settings.env.push([name, value].join("=".as_ref()));
         }
-        let mut policy = load_policy(self.settings, Settings::default())?;
-        policy
-            .hidden_files
-            .extend(hidden.iter().cloned().chain(self.own.env_file.iter().map(|it| absolute(it))));
+        let hidden =
+            Vec::from_iter(hidden.iter().cloned().chain(self.own.env_file.iter().map(|it| absolute(it))));
+        let config =
+            load_config(self.settings, Settings::default())?.derive(|it| it.with_hidden_files(&hidden));
         let Some((program, arguments)) = self.command.split_first().filter(|(it, _)| !it.is_empty()) else {
             return Err(Error::invalid("the server's command is empty; name its program"));
         };
-        let mut server =
-            Server::new(policy, crate::Command::new(program).args(arguments)).refresh(self.own.refresh);
+        let mut server = Server::new(config, crate::sandbox::Command::new(program).args(arguments))
+            .refresh(self.own.refresh);
         server = self.own.name.into_iter().fold(server, Server::name);
         server = self.own.ready_timeout.into_iter().fold(server, Server::ready_timeout);
         server = self.own.allow_tool.into_iter().fold(server, Server::allow_tool);

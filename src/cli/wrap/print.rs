@@ -22,7 +22,7 @@ type Flag = (String, Option<String>);
 pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
     let Some(file) = file else {
         let server = Plan { command: args.command.clone(), ..Plan::default() }.under(args).into_server(&[])?;
-        backend::select(&server.policy)?;
+        backend::select(&server.config)?;
         let mut words = args.command.iter().map(text).collect::<Result<Vec<_>>>()?;
         server
             .own_files()
@@ -32,7 +32,7 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
         let entry = match args.http.listen {
             Some(address) => over_http(address, &args.http)?,
             None => {
-                let env = variables(server.policy.backend, &server.policy.passed_on)?;
+                let env = variables(server.config.policy.provider.backend, server.config.passed_on())?;
                 over_stdio(given_flags()?, words, Vec::new(), env)?.into()
             }
         };
@@ -67,13 +67,13 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
 fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     // A mistake is reported now, but the editor's variables are left for the editor.
     let (_, settings) = entry.flags(|text| Ok(text.into()))?;
-    let mut env = variables(args.settings.backend.or(settings.backend).unwrap_or_default(), &[])?;
+    let mut env = variables(args.settings.backend.or(settings.backend).unwrap_or_default(), [])?;
     let server = entry.plan().and_then(|plan| plan.under(args).into_server(&[]));
-    match server.and_then(|server| backend::select(&server.policy).map(|_| server)) {
+    match server.and_then(|server| backend::select(&server.config).map(|_| server)) {
         Ok(server) => {
-            env = variables(server.policy.backend, &server.policy.passed_on)?;
+            env = variables(server.config.policy.provider.backend, server.config.passed_on())?;
             let file = paths::resolve_partly(&entry.file).0.real;
-            if server.policy.roots().any(|root| file.starts_with(&root.real)) {
+            if server.config.policy.roots().any(|root| file.starts_with(&root.real)) {
                 let (name, file) = (&entry.name, file.display());
                 say(format!(
                     "warning: {name} is granted {file}, with every server's secrets; keep that file elsewhere"

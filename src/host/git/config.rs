@@ -49,7 +49,7 @@ impl PartialEq for Setting {
 }
 
 /// The settings of one file, without those that it includes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct File {
     pub settings: Vec<Setting>,
 }

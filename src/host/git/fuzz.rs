@@ -1,7 +1,7 @@
 //! Git's index, which a sandbox can write and the host then reads; see [`crate::fuzz`].
 
 use super::index::Index;
-use crate::fuzz::Target;
+use crate::fuzz_target::Target;
 
 pub(crate) const TARGETS: &[Target] = &[Target { name: "git-index", run, samples }];
 

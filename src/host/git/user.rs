@@ -26,7 +26,7 @@ const PATTERN_FILES: [(&str, &str); 2] =
     [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
 
 /// The system's and the user's settings, as they apply to one work tree.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct UserConfig {
     merged: config::File,
     /// The files that they come from, or would.

@@ -15,7 +15,7 @@ pub(crate) use narrowing::Narrowing;
 /// What a rule without a port allows.
 pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize)]
 pub(crate) struct Network {
     /// Any public address, on any port.
     pub open: bool,
@@ -29,6 +29,12 @@ pub(crate) struct Network {
 pub(crate) struct Rule {
     pattern: Pattern,
     port: Option<u16>,
+}
+
+impl serde::Serialize for Rule {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

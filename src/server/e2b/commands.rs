@@ -15,10 +15,8 @@ use super::warnings::{self, Listener};
 use crate::e2b_wire::connect::{self, Code, Failure};
 use crate::e2b_wire::process::{self as wire, End, Info, Input, Output, Selector, Size, Start, Update};
 use crate::error::{ErrorCode, Result};
-use crate::guest::wire::{Attach, Program, Spawn, Stream, Terminal, TerminalSize, ToGuest};
-use crate::link::Sender;
-use crate::sandbox::TAIL_BYTES;
-use crate::sandbox::process::{Event, Exit, Process};
+use crate::sandbox::{self, Event, Exit, Handle, Process, Stream};
+use crate::session::hints::TAIL_BYTES;
 use crate::sync::lock;
 
 /// How long after a command's exit the output of its children is still relayed, as in `a > >(tee log)`.
@@ -32,7 +30,7 @@ pub struct Table(Mutex<Vec<Arc<Command>>>);
 pub struct Command {
     pub info: Info,
     has_terminal: bool,
-    sender: Sender,
+    handle: Handle,
     /// Whether it takes input. Held while some is written, which keeps that in order.
     input_is_open: tokio::sync::Mutex<bool>,
     /// Each takes frames, and is told whether one is the last.
@@ -42,7 +40,7 @@ pub struct Command {
 
 pub struct Reader {
     pid: u32,
-    sender: Sender,
+    handle: Handle,
     frames: mpsc::Receiver<(Bytes, bool)>,
 }
 
@@ -67,27 +65,18 @@ impl Table {
     }
 }
 
-fn terminal_size(size: &Size) -> TerminalSize {
-    TerminalSize { rows: size.rows, columns: size.cols }
-}
-
-fn spawn_for(start: &Start, user: User) -> Spawn {
+fn command_for(start: &Start, user: User) -> sandbox::Command {
     let config = &start.process;
-    let argv = [&config.cmd].into_iter().chain(&config.args).map(Into::into).collect();
-    let mut spawn = Spawn { as_root: user.is_root(), ..Spawn::new(Program::Argv { argv }) };
-    spawn.cwd = user.resolve(config.cwd.as_deref().unwrap_or_default());
-    if user.is_root() {
-        let own = [("HOME", user.home()), ("USER", "root"), ("LOGNAME", "root")];
-        spawn.env.extend(own.map(|(name, value)| (name.into(), value.into())));
+    let roots = [("HOME", user.home()), ("USER", "root"), ("LOGNAME", "root")];
+    let command = (sandbox::Command::new(&config.cmd).args(&config.args))
+        .root(user.is_root())
+        .cwd(user.resolve(config.cwd.as_deref().unwrap_or_default()))
+        .envs(roots.into_iter().filter(|_| user.is_root()))
+        .envs(&config.envs);
+    match &start.pty {
+        Some(pty) => command.terminal((pty.size.rows, pty.size.cols)),
+        None => command.has_input(start.stdin != Some(false)),
     }
-    spawn.env.extend(config.envs.iter().map(|(name, value)| (name.into(), value.into())));
-    if let Some(pty) = &start.pty {
-        spawn.terminal = Some(Terminal { size: terminal_size(&pty.size), raw_output: false });
-        [spawn.stdin, spawn.stdout, spawn.stderr] = [Attach::Terminal; 3];
-    } else if start.stdin != Some(false) {
-        spawn.stdin = Attach::Channel;
-    }
-    spawn
 }
 
 /// Starts a command, which is killed with all that it started if it runs for longer than `timeout`.
@@ -97,9 +86,10 @@ pub async fn start(
     user: User,
     timeout: Option<Duration>,
 ) -> RpcResult<Reader> {
-    let (spawn, warnings) = (spawn_for(&start, user), instance.warnings.listen());
-    let (cwd, input_is_open) = (spawn.cwd.clone(), spawn.stdin != Attach::Null);
-    let process = instance.sandbox.start(spawn).await.map_err(|failure| match failure.error.code() {
+    let (command, warnings) = (command_for(&start, user), instance.warnings.listen());
+    let cwd = command.directory().to_owned();
+    instance.session.copy_in().await?;
+    let process = instance.session.start(command).await.map_err(|failure| match failure.error.code() {
         _ if failure.program_failed => Code::InvalidArgument.because(failure.error),
         ErrorCode::NotFound | ErrorCode::OutsideWorkspace => Code::InvalidArgument
             .because(format!("cwd '{}' does not exist, or cannot be entered", cwd.display())),
@@ -108,18 +98,19 @@ pub async fn start(
     let command = Arc::new(Command {
         has_terminal: start.pty.is_some(),
         info: Info { config: start.process, pid: process.pid, tag: start.tag },
-        sender: process.sender(),
-        input_is_open: input_is_open.into(),
+        handle: process.handle.clone(),
+        input_is_open: process.has_input.into(),
         readers: Mutex::default(),
         ended: CancellationToken::new(),
     });
     lock(&instance.commands.0).push(command.clone());
     let reader = command.read();
     tokio::spawn(async move {
+        // Not the command's own timer, since this clock stops while the sandbox is paused.
         let enforce_timeout = async {
             if let Some(timeout) = timeout {
                 tokio::select! {
-                    () = instance.runs_for(timeout) => command.sender.expire(Duration::ZERO),
+                    () = instance.runs_for(timeout) => command.handle.expire(Duration::ZERO).await,
                     () = command.ended.cancelled() => {}
                 }
             }
@@ -164,7 +155,7 @@ impl Command {
         let mut readers = lock(&self.readers);
         readers.retain(|reader| !reader.is_closed());
         readers.push(sender);
-        Reader { pid: self.info.pid, sender: self.sender.clone(), frames }
+        Reader { pid: self.info.pid, handle: self.handle.clone(), frames }
     }
 
     fn unregister(self: &Arc<Self>, table: &Table) {
@@ -204,7 +195,7 @@ impl Command {
         {
             self.output(stream, bytes).await;
         }
-        let hints = (exit != Exit::Code(0)).then(|| warnings::hints(&instance.sandbox, &{ tail })).flatten();
+        let hints = (exit != Exit::Code(0)).then(|| warnings::hints(&instance.session, &{ tail })).flatten();
         for lines in hints.into_iter().chain({ warnings }.rest()) {
             self.warn(lines).await;
         }
@@ -259,7 +250,7 @@ impl Command {
             return Err(Code::FailedPrecondition
                 .because("its stdin is not enabled or closed; start it with stdin on"));
         }
-        let written = self.sender.write(&bytes, None).await;
+        let written = self.handle.write(&bytes, None).await;
         written.map_err(|_| Code::FailedPrecondition.because("it has ended, or has closed its stdin"))
     }
 
@@ -268,7 +259,7 @@ impl Command {
             return Err(Code::FailedPrecondition.because("it has a terminal; send Ctrl+D (0x04) to the pty"));
         }
         *self.input_is_open.lock().await = false;
-        self.sender.send(&ToGuest::EndOfInput);
+        self.handle.end_input();
         Ok(())
     }
 
@@ -276,13 +267,13 @@ impl Command {
         if !self.has_terminal {
             return Err(Code::FailedPrecondition.because("it has no terminal to resize"));
         }
-        self.sender.send(&ToGuest::Resize { size: terminal_size(size) });
+        self.handle.resize((size.rows, size.cols));
         Ok(())
     }
 
     /// Signals its whole group, since the command itself is often only the shell.
     pub async fn signal(&self, signal: i32) {
-        self.sender.send(&ToGuest::Signal { signal, group: true });
+        self.handle.signal(signal, true);
         if signal == libc::SIGKILL {
             let _ = tokio::time::timeout(KILL_TIMEOUT, self.ended.cancelled()).await;
         }
@@ -295,10 +286,10 @@ impl Reader {
         &self,
         of_call: F,
     ) -> impl Future<Output = Failure> + use<F> {
-        let sender = self.sender.clone();
+        let handle = self.handle.clone();
         async move {
             let failure = of_call.await;
-            if sender.has_ended_in_time().await { std::future::pending().await } else { failure }
+            if handle.has_ended_in_time().await { std::future::pending().await } else { failure }
         }
     }
 

@@ -108,8 +108,8 @@ fn not_found(id: &str, why: &str) -> Refusal {
 }
 
 /// A sandbox that has ended during the call is reported as not found.
-fn failed(instance: &Instance, error: crate::Error) -> Refusal {
-    if instance.is_alive() { error.into() } else { not_found(instance.sandbox.id(), "") }
+fn failed(instance: &Instance, error: crate::error::Error) -> Refusal {
+    if instance.is_alive() { error.into() } else { not_found(instance.session.id(), "") }
 }
 
 async fn list(State(server): ServerState, version: Extension<Version>, uri: Uri) -> Reply {
@@ -136,7 +136,7 @@ async fn detail(server: ServerState, Target(instance): Target) -> Reply {
 
 async fn kill(server: ServerState, Target(instance): Target) -> Reply<StatusCode> {
     instance.mark_ending();
-    server.fleet.terminate(instance.sandbox.id()).await?;
+    server.fleet.terminate(instance.session.id()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -174,7 +174,7 @@ async fn resume(server: ServerState, version: Extension<Version>, target: Target
 async fn pause(Target(instance): Target, body: Body) -> Reply<StatusCode> {
     refuse_reboot(read_json::<Change>(body).await?.memory)?;
     if !instance.pause().await.map_err(|error| failed(&instance, error))? {
-        let id = instance.sandbox.id();
+        let id = instance.session.id();
         return Err(Refusal::new(StatusCode::CONFLICT, format!("the sandbox {id} is paused already")));
     }
     Ok(StatusCode::NO_CONTENT)
@@ -200,7 +200,7 @@ async fn set_retention(Target(instance): Target, body: Body) -> Reply<StatusCode
 }
 
 fn refuse_paused(instance: &Instance) -> Reply<()> {
-    if instance.is_paused() { Err(not_found(instance.sandbox.id(), ": it is paused")) } else { Ok(()) }
+    if instance.is_paused() { Err(not_found(instance.session.id(), ": it is paused")) } else { Ok(()) }
 }
 
 fn refuse_resizing(instance: &Instance, change: &Change) -> Reply<()> {
@@ -215,7 +215,7 @@ fn refuse_resizing(instance: &Instance, change: &Change) -> Reply<()> {
 /// Replaces the rules for what goes out, and keeps those for what comes in.
 async fn update_network(Target(instance): Target, body: Body) -> Reply<StatusCode> {
     let update: Network = read_json(body).await?;
-    narrow(&instance.sandbox, narrowing(&update, update.allow_internet_access, instance.sandbox.policy())?)?;
+    narrow(&instance.session, narrowing(&update, update.allow_internet_access, instance.session.policy())?)?;
     let mut requested = lock(&instance.requested);
     requested.allow_internet_access = update.allow_internet_access;
     let network = requested.network.get_or_insert_default();

@@ -12,11 +12,11 @@ use super::Server;
 use super::instance::Instance;
 use super::reply::{Refusal, Reply};
 use super::user::HOME;
-use crate::Sandbox;
 use crate::e2b_wire::control::{Network, NewSandbox};
 use crate::error::{ErrorCode, suggestion};
 use crate::policy::network::Narrowing;
-use crate::policy::{Policy, Request};
+use crate::policy::{Config, Policy, Request};
+use crate::session::Session;
 use crate::sync::lock;
 
 /// E2B's template ids, each with the Tideyard template that it maps to. The config file's take precedence.
@@ -72,9 +72,9 @@ impl Server {
         key: Option<String>,
     ) -> Reply<Arc<Instance>> {
         refuse_unsupported(&requested)?;
-        let ceiling = self.fleet.policy();
+        let ceiling = self.fleet.config();
         let network = requested.network.clone().unwrap_or_default();
-        let narrowing = narrowing(&network, requested.allow_internet_access, ceiling)?;
+        let narrowing = narrowing(&network, requested.allow_internet_access, &ceiling.policy)?;
         let template = template(&requested.template_id, ceiling)?;
         let wants_charts =
             template.as_deref() == BUILT_IN[1].1 && requested.template_id.starts_with(BUILT_IN[1].0);
@@ -89,52 +89,57 @@ impl Server {
         };
         // The fleet checks this against the operator's --lifetime. After that, `Instance` enforces the timeout.
         let lifetime = requested.timeout.map(|it| Duration::from_secs(it.max(1).into()));
-        let sandbox = self.fleet.launch(request, lifetime).await.map_err(|error| match error.code() {
-            ErrorCode::LimitReached if self.all().len() >= ceiling.max_sandboxes as usize => Refusal::new(
+        let session = self.fleet.launch(request, lifetime).await.map_err(|error| match error.code() {
+            ErrorCode::LimitReached if self.all().len() >= ceiling.fleet.max_sandboxes as usize => Refusal::new(
                 StatusCode::TOO_MANY_REQUESTS,
                 format!(
                     "{} sandboxes are running or paused, which is the operator's --max-sandboxes; kill one",
-                    ceiling.max_sandboxes
+                    ceiling.fleet.max_sandboxes
                 ),
             ),
             ErrorCode::SandboxNotRunning => Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => error.into(),
         })?;
         let timeout = requested.timeout.unwrap_or(default_timeout);
-        sandbox.keep();
-        let installed = match narrow(&sandbox, narrowing) {
-            Ok(()) => self.await_packages(&sandbox, wants_charts).await,
+        session.lifetime().extend_to_limit();
+        let installed = match narrow(&session, narrowing) {
+            Ok(()) => self.await_packages(&session, wants_charts).await,
             refused => refused,
         };
-        let instance = match installed.and_then(|()| Instance::new(sandbox.clone(), requested, timeout)) {
+        let instance = match installed.and_then(|()| Instance::new(session.clone(), requested, timeout)) {
             Ok(instance) => Arc::new(instance),
             Err(error) => {
-                self.fleet.terminate(sandbox.id()).await?;
+                self.fleet.terminate(session.id()).await?;
                 return Err(match error.code() {
                     ErrorCode::InstallFailed => error.advise("the template `base` adds no packages").into(),
                     _ => error.into(),
                 });
             }
         };
-        lock(&self.instances).insert(sandbox.id().into(), instance.clone());
+        lock(&self.instances).insert(session.id().into(), instance.clone());
         let (server, supervised) = (self.clone(), instance.clone());
         tokio::spawn(async move {
             supervised.supervise().await;
-            lock(&server.instances).remove(sandbox.id());
+            lock(&server.instances).remove(session.id());
             key.iter().for_each(|key| _ = lock(&server.creations.0).remove(key));
         });
         Ok(instance)
     }
 
     /// What takes too long goes on in the background, and commands wait for it.
-    async fn await_packages(self: &Arc<Self>, sandbox: &Sandbox, wants_charts: bool) -> crate::Result<()> {
-        let (server, sandbox) = (self.clone(), sandbox.clone());
+    async fn await_packages(
+        self: &Arc<Self>,
+        session: &Session,
+        wants_charts: bool,
+    ) -> crate::error::Result<()> {
+        let (server, session) = (self.clone(), session.clone());
         let install = tokio::spawn(async move {
-            sandbox.installed(false).await?;
+            session.python().installed(false).await?;
             if wants_charts
                 && !server.lacks_charts.load(Ordering::Relaxed)
-                && let Err(error) = sandbox.add_own_packages(&[CHARTS.into()], &Default::default()).await
-                && sandbox.is_running()
+                && let Err(error) =
+                    session.python().add_own_packages(&[CHARTS.into()], &Default::default()).await
+                && session.is_running()
                 && !server.lacks_charts.swap(true, Ordering::Relaxed)
             {
                 crate::progress::announce(format!(
@@ -147,7 +152,7 @@ impl Server {
     }
 }
 
-fn template(id: &str, ceiling: &Policy) -> Reply<Option<String>> {
+fn template(id: &str, ceiling: &Config) -> Reply<Option<String>> {
     // A tag picks one of a template's builds, and ours have one.
     let name = id.strip_suffix(":latest").or(id.strip_suffix(":default")).unwrap_or(id);
     if ceiling.templates().any(|known| known == name) {
@@ -194,18 +199,18 @@ pub fn refuse_reboot(keeps_memory: Option<bool>) -> Reply<()> {
     }
 }
 
-pub fn narrow(sandbox: &Sandbox, narrowing: Narrowing) -> crate::Result<()> {
-    if sandbox.bypasses_gateway() && narrowing.denies_any() {
+pub fn narrow(session: &Session, narrowing: Narrowing) -> crate::error::Result<()> {
+    if session.sandbox().bypasses_gateway() && narrowing.denies_any() {
         return Err(ErrorCode::Unsupported
             .because("this back end lets traffic out by itself, so a sandbox's own network rules cannot be enforced")
             .advise("with --network-mode proxy they can"));
     }
-    if sandbox.has_open_network() && narrowing.denies_any() {
+    if session.sandbox().has_open_network() && narrowing.denies_any() {
         return Err(ErrorCode::Unsupported
             .because("this sandbox's network is open, so its own network rules cannot be enforced")
             .advise("they take a cluster that enforces NetworkPolicies"));
     }
-    sandbox.gateway().narrow(narrowing);
+    session.sandbox().gateway().narrow(narrowing);
     Ok(())
 }
 

@@ -18,8 +18,7 @@ use crate::e2b_wire::Empty;
 use crate::e2b_wire::connect::Code;
 use crate::e2b_wire::filesystem::{AtPath, Entry, FileType, Move, OneEntry, Watcher};
 use crate::error::ErrorCode;
-use crate::guest::wire::Status;
-use crate::sandbox::files::access::Files;
+use crate::sandbox::files::streaming::{FileApi, Status};
 
 pub fn routes() -> Router {
     Router::new()
@@ -39,13 +38,13 @@ pub fn routes() -> Router {
 struct Filesystem {
     instance: Arc<Instance>,
     user: User,
-    files: Files,
+    files: FileApi,
 }
 
 fn method<F: Future<Output = RpcResult> + Send + 'static>(handle: fn(Filesystem, Call) -> F) -> MethodRouter {
     rpc::method(move |instance, call| async move {
         let user = User::of_call(&call.headers)?;
-        let files = instance.sandbox.files(user.is_root())?;
+        let files = FileApi::new(instance.session.sandbox(), user.is_root())?;
         handle(Filesystem { instance, user, files }, call).await
     })
 }
@@ -54,7 +53,7 @@ async fn read_path(user: User, call: Call) -> RpcResult<PathBuf> {
     Ok(user.resolve(&call.message::<AtPath>().await?.path))
 }
 
-async fn describe(files: &Files, path: &Path) -> RpcResult {
+async fn describe(files: &FileApi, path: &Path) -> RpcResult {
     unary(OneEntry { entry: entry(files.describe(path).await?) })
 }
 

@@ -12,12 +12,12 @@ use tokio::time::Instant;
 use super::reply::{Refusal, Reply};
 use super::warnings::Warnings;
 use super::{code, commands, metrics};
-use crate::Sandbox;
 use crate::e2b_wire::control::{self, Detail, Lifecycle, NewSandbox};
 use crate::e2b_wire::header;
 use crate::host::random_hex;
 use crate::sandbox::usage::Frozen;
 use crate::server::http::{Token, text};
+use crate::session::Session;
 use crate::sync::lock;
 
 /// The SDKs enable features by envd's version. This one enables them all.
@@ -25,7 +25,7 @@ const ENVD_VERSION: &str = "0.6.4";
 pub const DEFAULT_TIMEOUT: u32 = 300;
 
 pub struct Instance {
-    pub sandbox: Sandbox,
+    pub session: Session,
     pub access_token: String,
     traffic_token: String,
     /// What was asked for, with later changes to the network.
@@ -68,7 +68,7 @@ impl Schedule {
 }
 
 impl Instance {
-    pub fn new(sandbox: Sandbox, requested: NewSandbox, timeout: u32) -> crate::Result<Self> {
+    pub fn new(session: Session, requested: NewSandbox, timeout: u32) -> crate::error::Result<Self> {
         let retention = requested.paused_retention_seconds;
         Ok(Self {
             access_token: random_hex(32)?,
@@ -79,8 +79,8 @@ impl Instance {
             watchers: Default::default(),
             contexts: Default::default(),
             metrics: Default::default(),
-            warnings: Warnings::new(sandbox.notices()),
-            latest_end: sandbox.expires_at().and_then(|time| time.try_into().ok()),
+            warnings: Warnings::new(session.notices()),
+            latest_end: session.expires_at().and_then(|time| time.try_into().ok()),
             schedule: watch::Sender::new(Schedule {
                 is_paused: false,
                 end: after(seconds(timeout)),
@@ -88,13 +88,15 @@ impl Instance {
             }),
             is_ending: false.into(),
             frozen: Default::default(),
-            sandbox,
+            session,
         })
     }
 
     /// False as soon as it begins to end. Its processes are killed first, and that is not their failure.
     pub fn is_alive(&self) -> bool {
-        self.sandbox.is_running() && !self.sandbox.has_expired() && !self.is_ending.load(Ordering::Relaxed)
+        self.session.is_running()
+            && !self.session.lifetime().has_expired()
+            && !self.is_ending.load(Ordering::Relaxed)
     }
 
     /// Call this before ending it, so that `is_alive` is false by the time its processes die.
@@ -126,11 +128,11 @@ impl Instance {
     pub fn cpu_count(&self) -> u32 {
         static CORES: std::sync::LazyLock<u32> =
             std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, |it| it.get() as u32));
-        self.sandbox.policy().limits.cpus.map_or_else(|| *CORES, |cpus| cpus.ceil() as u32)
+        self.session.policy().limits.cpus.map_or_else(|| *CORES, |cpus| cpus.ceil() as u32)
     }
 
     pub fn memory(&self) -> u64 {
-        self.sandbox.policy().limits.memory.unwrap_or_default()
+        self.session.policy().limits.memory.unwrap_or_default()
     }
 
     /// With its tokens, if `domain` is given.
@@ -138,7 +140,7 @@ impl Instance {
         let template = lock(&self.requested).template_id.clone();
         control::Sandbox {
             template_id: template.clone(),
-            sandbox_id: self.sandbox.id().into(),
+            sandbox_id: self.session.id().into(),
             client_id: "tideyard".into(),
             envd_version: ENVD_VERSION.into(),
             alias: Some(template),
@@ -193,7 +195,7 @@ impl Instance {
     }
 
     /// Returns whether it was running.
-    pub async fn pause(&self) -> crate::Result<bool> {
+    pub async fn pause(&self) -> crate::error::Result<bool> {
         let mut frozen = self.frozen.lock().await;
         if frozen.is_some() {
             return Ok(false);
@@ -201,13 +203,17 @@ impl Instance {
         let before = *self.schedule.borrow();
         // First, so that nothing new is let in.
         self.schedule.send_modify(|it| (it.is_paused, it.end) = (true, after(Duration::ZERO)));
-        *frozen = Some(self.sandbox.freeze().await.inspect_err(|_| _ = self.schedule.send_replace(before))?);
+        *frozen = Some(
+            Frozen::freeze(self.session.sandbox())
+                .await
+                .inspect_err(|_| _ = self.schedule.send_replace(before))?,
+        );
         Ok(true)
     }
 
     /// Leaves it running for at least `timeout` seconds, as far as the operator allows. Returns whether it
     /// was paused.
-    pub async fn resume(&self, timeout: u32) -> crate::Result<bool> {
+    pub async fn resume(&self, timeout: u32) -> crate::error::Result<bool> {
         let mut frozen = self.frozen.lock().await;
         let was_paused = frozen.is_some();
         let thawed = match frozen.take() {
@@ -215,7 +221,7 @@ impl Instance {
             None => Ok(()),
         };
         if thawed.is_err() {
-            self.sandbox.end("it could not be resumed").await;
+            self.session.end("it could not be resumed").await;
         }
         self.schedule.send_modify(|it| (it.is_paused, it.end) = (false, it.end.max(after(seconds(timeout)))));
         thawed.map(|()| was_paused)
@@ -234,7 +240,7 @@ impl Instance {
             )
         };
         if !resumes {
-            return Err(Refusal::gone(self.sandbox.id(), ": it is paused, and connecting resumes it"));
+            return Err(Refusal::gone(self.session.id(), ": it is paused, and connecting resumes it"));
         }
         // In a task of its own, so that a client that gives up does not leave it half done.
         let this = self.clone();
@@ -258,11 +264,11 @@ impl Instance {
     /// Records metrics and enforces the timeout. Returns when the sandbox has ended, for whatever reason.
     pub async fn supervise(&self) {
         tokio::select! {
-            () = self.sandbox.ended() => {}
+            () = self.session.sandbox().link().ended() => {}
             never = self.metrics.record(self) => never,
             reason = self.timed_out() => {
                 self.mark_ending();
-                self.sandbox.end(reason).await;
+                self.session.end(reason).await;
             }
         }
     }

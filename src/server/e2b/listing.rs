@@ -17,7 +17,7 @@ const PAGE: usize = 100;
 
 /// A page's token is the key of its last sandbox, so it stays valid after that sandbox has ended.
 fn sort_key(instance: &Instance) -> String {
-    format!("{:020}{}", instance.started.as_nanosecond(), instance.sandbox.id())
+    format!("{:020}{}", instance.started.as_nanosecond(), instance.session.id())
 }
 
 /// The filter is a query within the query, whose names and values were encoded once more.

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::instance::Instance;
 use crate::e2b_wire::control::Metric;
-use crate::guest::wire::Usage;
+use crate::sandbox::usage::{self, Usage};
 use crate::sync::lock;
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -42,7 +42,7 @@ impl History {
         if instance.is_paused() || is_current(&lock(&self.0)) {
             return;
         }
-        let Ok(usage) = instance.sandbox.usage().await else { return };
+        let Ok(usage) = usage::measure(instance.session.sandbox()).await else { return };
         let (mut samples, time) = (lock(&self.0), Timestamp::now());
         if is_current(&samples) {
             return;

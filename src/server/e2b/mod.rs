@@ -38,9 +38,9 @@ use hyper_util::service::TowerToHyperService;
 
 use crate::e2b_wire::{ENVD_PORT, INTERPRETER_PORT, header};
 use crate::error::Result;
-use crate::policy::Policy;
-use crate::sandbox::fleet::Fleet;
+use crate::policy::Config;
 use crate::server::http::{HEALTH_PATH, PortHost, Token, text};
+use crate::session::fleet::Fleet;
 use crate::sync::lock;
 use instance::Instance;
 use reply::{Refusal, Reply};
@@ -57,9 +57,9 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub fn new(policy: Policy, key: Token, domain: String) -> Self {
+    pub fn new(config: Config, key: Token, domain: String) -> Self {
         Self {
-            fleet: Fleet::new(policy, create::plain_request()),
+            fleet: Fleet::new(config, create::plain_request()),
             key,
             domain,
             instances: Mutex::default(),
@@ -73,9 +73,10 @@ impl Server {
         tokio::task::spawn_blocking(|| {
             crate::host::store::Store::locate().map(|it| it.remove_abandoned_scratch())
         });
-        let sandbox = self.fleet.launch(create::plain_request(), None).await?;
-        let outcome = sandbox.self_check().await.map(|()| sandbox.notices().take_texts());
-        self.fleet.terminate(sandbox.id()).await.and(outcome)
+        let session = self.fleet.launch(create::plain_request(), None).await?;
+        let outcome =
+            crate::sandbox::self_check(session.sandbox()).await.map(|()| session.notices().take_texts());
+        self.fleet.terminate(session.id()).await.and(outcome)
     }
 
     pub async fn close(&self) {

@@ -31,12 +31,12 @@ pub async fn forward(
     key: crate::server::http::Token,
     mut request: Request,
 ) -> Reply {
-    let id = instance.sandbox.id();
+    let id = instance.session.id();
     let closed = |_| match instance.is_alive() {
         true => Refusal::new(StatusCode::BAD_GATEWAY, PORT_NOT_OPEN).with("sandboxId", id).with("port", port),
         false => Refusal::gone(id, ""),
     };
-    let stream = TokioIo::new(instance.sandbox.gateway().connect(port)?);
+    let stream = TokioIo::new(instance.session.sandbox().gateway().connect(port)?);
     let mut builder = hyper::client::conn::http1::Builder::new();
     let (mut sender, connection) =
         builder.title_case_headers(true).handshake(stream).await.map_err(closed)?;

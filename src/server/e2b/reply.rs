@@ -87,7 +87,7 @@ impl IntoResponse for Refusal {
 }
 
 /// An empty body counts as `{}`.
-pub async fn read_json<T: DeserializeOwned>(body: Body) -> crate::Result<T> {
+pub async fn read_json<T: DeserializeOwned>(body: Body) -> crate::error::Result<T> {
     let too_large = || ErrorCode::TooLarge.because("a JSON body is at most 64 MiB");
     if axum::body::HttpBody::size_hint(&body).lower() > MAX_JSON_BYTES as u64 {
         return Err(too_large());
@@ -138,7 +138,7 @@ impl BodySender {
 /// not pass for the whole.
 pub fn streamed_body<F>(produce: impl FnOnce(BodySender) -> F) -> Body
 where
-    F: Future<Output = crate::Result<()>> + Send + 'static,
+    F: Future<Output = crate::error::Result<()>> + Send + 'static,
 {
     let (sender, mut receiver) = mpsc::channel(2);
     let work = produce(BodySender(sender.clone()));

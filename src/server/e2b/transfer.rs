@@ -24,10 +24,10 @@ use super::user::User;
 use crate::e2b_wire::filesystem::Written;
 use crate::e2b_wire::header;
 use crate::error::{Error, ErrorCode};
-use crate::guest::wire::{CHUNK, Labels};
-use crate::sandbox::files::access::Files;
+use crate::sandbox::files::streaming::{FileApi, Labels};
 use crate::server::http::{Token, text};
 
+const PIECE_BYTES: usize = 64 << 10;
 pub const PATH: &str = "/files";
 const LABEL_PREFIX: &str = "x-metadata-";
 
@@ -51,7 +51,7 @@ pub async fn serve(candidates: &[Arc<Instance>], request: Request) -> Reply {
     let instance = authorize(candidates, request.headers(), &query, operation)?;
     instance.wake().await?;
     let user = User::named(&query.username).map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, why))?;
-    let files = instance.sandbox.files(user.is_root())?;
+    let files = FileApi::new(instance.session.sandbox(), user.is_root())?;
     match operation {
         "read" => download(&files, &user.resolve(&query.path)).await,
         _ => upload(&files, user, &query.path, request).await,
@@ -86,7 +86,7 @@ fn authorize<'a>(
     }
 }
 
-async fn download(files: &Files, path: &Path) -> Reply {
+async fn download(files: &FileApi, path: &Path) -> Reply {
     let mut reading = files.read(path)?;
     // The status goes out first, and a small file can then have its length too.
     let mut start = Vec::new();
@@ -95,7 +95,7 @@ async fn download(files: &Files, path: &Path) -> Reply {
             None => break Body::from(start),
             Some(bytes) => start.extend(bytes),
         }
-        if start.len() > CHUNK {
+        if start.len() > PIECE_BYTES {
             break streamed_body(async move |sink| {
                 sink.send(start).await;
                 while let Some(bytes) = reading.next().await? {
@@ -110,7 +110,7 @@ async fn download(files: &Files, path: &Path) -> Reply {
         .into_response())
 }
 
-async fn upload(files: &Files, user: User, path: &str, request: Request) -> Reply {
+async fn upload(files: &FileApi, user: User, path: &str, request: Request) -> Reply {
     let labels = labels(request.headers())?;
     let request = decompressed(request)?;
     if !text(request.headers(), CONTENT_TYPE).is_some_and(|it| it.starts_with("multipart/")) {
@@ -158,7 +158,7 @@ fn decompressed(request: Request) -> Reply<Request> {
                 GzipDecoder::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
             decoder.multiple_members(true);
             // A little input can be much output, and the multipart parser takes all that is ready.
-            Body::from_stream(ReaderStream::with_capacity(decoder, CHUNK).then(async |piece| {
+            Body::from_stream(ReaderStream::with_capacity(decoder, PIECE_BYTES).then(async |piece| {
                 tokio::task::yield_now().await;
                 piece
             }))
@@ -168,7 +168,7 @@ fn decompressed(request: Request) -> Reply<Request> {
 }
 
 async fn save<E: std::fmt::Display>(
-    files: &Files,
+    files: &FileApi,
     path: &Path,
     labels: &Labels,
     mut pieces: impl Stream<Item = Result<Bytes, E>> + Unpin,

@@ -6,8 +6,8 @@ use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use base64::Engine;
 
-use crate::backend::USER;
 use crate::e2b_wire::connect::{Code, Failure};
+use crate::plan::USER;
 use crate::server::http::text;
 
 pub const HOME: &str = "/home/user";

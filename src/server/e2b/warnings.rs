@@ -4,8 +4,8 @@
 
 use tokio::sync::broadcast::{self, error::TryRecvError};
 
-use crate::Sandbox;
 use crate::audit::Notices;
+use crate::session::Session;
 
 const BACKLOG: usize = 8;
 
@@ -65,9 +65,9 @@ fn as_lines(warnings: Vec<String>) -> Option<String> {
 }
 
 /// What the sandbox had to do with a failure, judging by the end of its stderr.
-pub fn hints(sandbox: &Sandbox, stderr: &[u8]) -> Option<String> {
-    let mut hints = sandbox.hints(stderr);
-    if !sandbox.policy().allow_root && memchr::memmem::find(stderr, b"sudo: ").is_some() {
+pub fn hints(session: &Session, stderr: &[u8]) -> Option<String> {
+    let mut hints = crate::session::hints::for_output(session.sandbox(), stderr);
+    if !session.policy().allow_root && memchr::memmem::find(stderr, b"sudo: ").is_some() {
         hints.push("`sudo` needs --allow-root, on a back end such as docker or podman".into());
     }
     as_lines(hints)

@@ -11,9 +11,9 @@ use super::user::User;
 use crate::e2b_wire::Empty;
 use crate::e2b_wire::connect::{self, Code, Failure};
 use crate::e2b_wire::filesystem::{Event, EventType, Events, Watch, WatchUpdate, Watcher};
-use crate::guest::wire::{Change, ChangeKind, Wire};
+use crate::guest::wire::Wire;
 use crate::host::random_hex;
-use crate::sandbox::files::access::{Files, Records};
+use crate::sandbox::files::streaming::{Change, ChangeKind, FileApi, Records};
 use crate::sync::lock;
 
 /// How much of a watcher's events may wait here. More wait in the kernel, until its queue is full too.
@@ -51,11 +51,11 @@ async fn next(changes: &mut Records<Change>) -> RpcResult<Option<(Event, usize)>
     }
 }
 
-async fn begin(files: &Files, user: User, watch: &Watch) -> RpcResult<Records<Change>> {
+async fn begin(files: &FileApi, user: User, watch: &Watch) -> RpcResult<Records<Change>> {
     Ok(files.watch(&user.resolve(&watch.path), watch.recursive, watch.include_entry).await?)
 }
 
-pub async fn stream(files: &Files, user: User, mut call: Call) -> RpcResult {
+pub async fn stream(files: &FileApi, user: User, mut call: Call) -> RpcResult {
     let mut changes = begin(files, user, &call.single_message().await?).await?;
     call.stream(&WatchUpdate::Keepalive(Empty {}), async move |sink| {
         sink.send(connect::message(&WatchUpdate::Start(Empty {}))).await;
@@ -68,7 +68,7 @@ pub async fn stream(files: &Files, user: User, mut call: Call) -> RpcResult {
 }
 
 impl Table {
-    pub async fn create(&self, files: &Files, user: User, watch: Watch) -> RpcResult<Watcher> {
+    pub async fn create(&self, files: &FileApi, user: User, watch: Watch) -> RpcResult<Watcher> {
         if lock(&self.0).len() >= MAX_WATCHERS {
             return Err(
                 Code::ResourceExhausted.because(format!("{MAX_WATCHERS} watchers are open; stop one"))

@@ -83,7 +83,7 @@ pub(crate) async fn read_line(
 /// The same from a client, which may also end its stream by leaving.
 pub(crate) async fn read_from_client(
     input: &mut (impl AsyncBufRead + Unpin),
-) -> crate::Result<Option<Result<Vec<u8>, Outline>>> {
+) -> crate::error::Result<Option<Result<Vec<u8>, Outline>>> {
     read_line(input).await.or_else(|error| unless_left("read from the client", error).map(|()| None))
 }
 
@@ -91,7 +91,7 @@ pub(crate) async fn read_from_client(
 pub(crate) async fn write_lines(
     mut lines: mpsc::Receiver<String>,
     mut output: impl AsyncWrite + Unpin,
-) -> crate::Result<()> {
+) -> crate::error::Result<()> {
     let write = async {
         while let Some(line) = lines.recv().await {
             output.write_all((line + "\n").as_bytes()).await?;
@@ -103,10 +103,10 @@ pub(crate) async fn write_lines(
 }
 
 /// A client that has left is the usual end of its streams. Any other failure has lost a message.
-fn unless_left(attempt: &str, error: io::Error) -> crate::Result<()> {
+fn unless_left(attempt: &str, error: io::Error) -> crate::error::Result<()> {
     match error.kind() {
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Ok(()),
-        _ => Err(crate::Error::io(attempt, error)),
+        _ => Err(crate::error::Error::io(attempt, error)),
     }
 }
 

@@ -8,7 +8,6 @@ use super::Server;
 use super::hints::can_be_granted;
 use super::package::{Ecosystem, Request};
 use crate::error::Result;
-use crate::guest::wire::Program as Words;
 use crate::policy::paths;
 
 /// Programs whose first file is the real program, by name without a version.
@@ -40,10 +39,7 @@ pub(super) fn is_executable(path: &Path) -> bool {
 
 impl Server {
     pub(super) fn argv(&self) -> &[OsString] {
-        match &self.command.spawn.program {
-            Words::Argv { argv } => argv,
-            Words::Shell { .. } => &[],
-        }
+        if self.command.is_shell() { &[] } else { self.command.words() }
     }
 
     /// A word of the command as a path on the host.
@@ -58,10 +54,11 @@ impl Server {
         if name.as_encoded_bytes().contains(&b'/') {
             return Some(self.on_host(name)).filter(|path| path.is_file());
         }
-        let own =
-            self.command.spawn.env.iter().rev().find(|(name, _)| name == "PATH").map(|(_, value)| value);
-        let path =
-            own.or(self.policy.env.get(OsStr::new("PATH"))).cloned().or_else(|| std::env::var_os("PATH"))?;
+        let own = self.command.variable("PATH");
+        let path = own
+            .or(self.config.policy.env.get(OsStr::new("PATH")))
+            .cloned()
+            .or_else(|| std::env::var_os("PATH"))?;
         std::env::split_paths(&path).map(|it| it.join(name)).find(|it| it.is_absolute() && is_executable(it))
     }
 
@@ -149,7 +146,7 @@ impl Server {
         });
         let is_path =
             |word: &&str| word.starts_with(['/', '~']) || word.starts_with("./") || word.starts_with("../");
-        let variables = self.policy.env.iter().filter(|(name, _)| *name != "PATH" && *name != "HOME");
+        let variables = self.config.policy.env.iter().filter(|(name, _)| *name != "PATH" && *name != "HOME");
         let variables =
             variables.filter_map(|(_, value)| value.to_str().filter(|it| it.starts_with('/') && *it != "/"));
         // A file that the server is to make needs its directory.
@@ -161,7 +158,7 @@ impl Server {
             };
             Some(paths::resolve(&path).ok().or_else(directory)?.real)
         });
-        let is_granted = |real: &Path| self.policy.roots().any(|root| real.starts_with(&root.real));
+        let is_granted = |real: &Path| self.config.policy.roots().any(|root| real.starts_with(&root.real));
         existing
             .filter(|real| !is_granted(real) && !paths::is_system_path(real) && can_be_granted(real))
             .collect()

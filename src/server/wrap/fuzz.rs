@@ -5,7 +5,7 @@
 use serde_json::{Value, json};
 
 use super::message::{Frame, Id, Message, OFFERED_TOKEN};
-use crate::fuzz::Target;
+use crate::fuzz_target::Target;
 
 pub(crate) const TARGETS: &[Target] = &[Target { name: "relay", run, samples }];
 

@@ -13,7 +13,7 @@ use super::middleware::Chain;
 use super::program::Program;
 use super::{Server, hints};
 use crate::error::{ErrorCode, Result};
-use crate::sandbox::Sandbox;
+use crate::session::Session;
 use crate::sync::lock;
 
 pub(crate) struct Launcher {
@@ -67,27 +67,27 @@ impl Launcher {
 
     /// Shows that a sandbox can be had, and confines, before any client has come.
     pub async fn check(&self) -> Result<()> {
-        let sandbox = self.launch().await?;
-        let installed = sandbox.installed(true).await;
-        sandbox.close_or_warn().await;
+        let session = self.launch().await?;
+        let installed = session.python().installed(true).await;
+        session.close_or_warn().await;
         installed
     }
 
-    async fn launch(&self) -> Result<Sandbox> {
-        let sandbox = Sandbox::launch(&self.program.policy).await?;
+    async fn launch(&self) -> Result<Session> {
+        let session = Session::launch(&self.program.config).await?;
         if !self.was_checked.load(Ordering::Relaxed) {
-            sandbox.self_check().await?;
+            crate::sandbox::self_check(session.sandbox()).await?;
             self.was_checked.store(true, Ordering::Relaxed);
-            let unseen = self.program.path_arguments.iter().filter(|it| !sandbox.shows(it));
+            let unseen = self.program.path_arguments.iter().filter(|it| !session.plan().view.shows(it));
             let mut cautions = lock(&self.cautions);
             cautions.extend(unseen.map(|path| hints::advice(path)));
             cautions.iter().for_each(|caution| self.log.warn_once(caution));
         }
-        Ok(sandbox)
+        Ok(session)
     }
 
     pub(super) fn is_full(&self) -> bool {
-        *self.running.borrow() >= self.program.policy.max_sandboxes
+        *self.running.borrow() >= self.program.config.fleet.max_sandboxes
     }
 
     /// Like [`Self::spawn`], for a client that has come: a failure is logged.
@@ -101,7 +101,7 @@ impl Launcher {
     }
 
     pub(super) async fn spawn(self: &Arc<Self>) -> Result<Child> {
-        let limit = self.program.policy.max_sandboxes;
+        let limit = self.program.config.fleet.max_sandboxes;
         let take_place = |count: &mut u32| (*count < limit).then(|| *count += 1).is_some();
         if !self.running.send_if_modified(take_place) {
             return Err(ErrorCode::LimitReached
@@ -109,14 +109,14 @@ impl Launcher {
                 .advise("end a session, or raise --max-sandboxes"));
         }
         let slot = Slot(self.clone());
-        let sandbox = self.launch().await?;
-        for (port, url) in sandbox.gateway().published() {
+        let session = self.launch().await?;
+        for (port, url) in session.sandbox().gateway().published() {
             self.log.say(format!("port {port} is published at {url}"));
         }
-        match async { sandbox.spawn(self.program.command_in(&sandbox, &self.log).await?).await }.await {
-            Ok(process) => Ok(Child::supervise(slot, sandbox, process)),
+        match async { session.spawn(self.program.command_in(&session, &self.log).await?).await }.await {
+            Ok(process) => Ok(Child::supervise(slot, session, process)),
             Err(error) => {
-                sandbox.close_or_warn().await;
+                session.close_or_warn().await;
                 Err(self.program.explain(error))
             }
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
 use crate::error::printable;
-use crate::sandbox::TAIL_BYTES;
+use crate::session::hints::TAIL_BYTES;
 use crate::sync::lock;
 
 /// A longer line is logged in pieces.

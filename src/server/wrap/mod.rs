@@ -49,8 +49,9 @@ use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::Result;
-use crate::guest::wire::CHUNK;
-use crate::{ChildInput, ChildOutput, Command, Policy};
+use crate::policy::Config;
+use crate::sandbox::Command;
+use crate::session::child::{ChildInput, ChildOutput};
 use failure::Failure;
 use launcher::Launcher;
 pub use message::Message;
@@ -65,7 +66,7 @@ use tool_filter::ToolFilter;
 #[derive(Clone)]
 #[must_use]
 pub struct Server {
-    pub(crate) policy: Policy,
+    pub(crate) config: Config,
     command: Command,
     name: Option<String>,
     /// Where the command's relative paths start on the host, if not in our own directory.
@@ -80,9 +81,9 @@ pub struct Server {
 
 impl Server {
     /// The server that `command` starts.
-    pub fn new(policy: Policy, command: Command) -> Self {
+    pub fn new(policy: Config, command: Command) -> Self {
         Self {
-            policy,
+            config: policy,
             command,
             name: None,
             directory: None,
@@ -148,7 +149,8 @@ impl Server {
     pub async fn connect(&self) -> Result<(Connection, (ChildOutput, ChildInput))> {
         let launcher = Launcher::prepare(self).await?;
         let source = Source::started(launcher.clone()).await?;
-        let ((input, requests), (answers, output)) = (tokio::io::duplex(CHUNK), tokio::io::duplex(CHUNK));
+        let ((input, requests), (answers, output)) =
+            (tokio::io::duplex(64 << 10), tokio::io::duplex(64 << 10));
         let id = source.sandbox_id().to_owned();
         let relay = AbortOnDropHandle::new(tokio::spawn(session::serve_streams(source, requests, answers)));
         Ok((Connection { id, launcher, _relay: relay }, (ChildOutput(output), ChildInput(input))))

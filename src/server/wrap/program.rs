@@ -1,6 +1,6 @@
 //! Finds a server's program, and gets it into a sandbox.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::Server;
@@ -9,16 +9,17 @@ use super::copy::{COPY, copy_of};
 use super::hints::advice;
 use super::log::Log;
 use super::package::{Ecosystem, Modules};
+use crate::backend;
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::Program as Words;
 use crate::host::store::Scratch;
-use crate::policy::{Policy, paths};
-use crate::sandbox::Sandbox;
-use crate::{Command, backend};
+use crate::plan::Rootfs;
+use crate::policy::{Config, paths};
+use crate::sandbox::Command;
+use crate::session::Session;
 
 /// What is needed to start a child.
 pub(super) struct Program {
-    pub policy: Policy,
+    pub config: Config,
     /// The arguments that name something on the host, other than the program's own files.
     pub path_arguments: Vec<PathBuf>,
     command: Command,
@@ -34,7 +35,7 @@ pub(super) struct Program {
 
 impl Program {
     pub async fn find(original: &Server, log: &Log) -> Result<Self> {
-        let shows_host = backend::capabilities(&original.policy)?.shows_host;
+        let shows_host = backend::capabilities(&original.config)?.rootfs == Rootfs::Host;
         let (mut server, runner) = (original.clone(), original.executable().filter(|_| shows_host));
         let (modules, is_packaged) = fetch(&mut server, runner.as_deref(), log).await?;
         let is_path = server.argv().first().is_some_and(|word| word.as_encoded_bytes().contains(&b'/'));
@@ -50,15 +51,13 @@ impl Program {
         needed.extend(module_directory.clone());
         needed.extend(runner.filter(|_| modules.is_some()).map(|npx| npx.with_file_name("node")));
 
-        let mut policy = server.policy.clone();
-        policy.home_name =
-            Some(home_name(original, files.iter().map(|(_, path)| path).chain(&module_directory)));
-        let copy = if shows_host { None } else { copy_of(&needed, &policy)? };
-        policy.programs = needed;
+        let home = home_name(original, files.iter().map(|(_, path)| path).chain(&module_directory));
+        let copy = if shows_host { None } else { copy_of(&needed, &server.config.policy)? };
+        let config = server.config.derive(|policy| policy.with_home_name(home).with_programs(needed));
         let (path_arguments, directory) =
             (server.ungranted_arguments(), module_directory.or(server.directory));
         Ok(Self {
-            policy,
+            config,
             path_arguments,
             command: server.command,
             files,
@@ -71,26 +70,24 @@ impl Program {
 
     /// Adds advice to a failure to start the program.
     pub fn explain(&self, error: Error) -> Error {
-        match &self.command.spawn.program {
-            Words::Argv { argv } if self.is_packaged && error.code() == ErrorCode::NotFound => {
-                ErrorCode::NotFound
-                    .because(format!("the package has no program called {}", argv[0].display()))
-                    .advise(
-                        "name its program, as in `uvx --from PACKAGE PROGRAM` or `npx -p PACKAGE PROGRAM`",
-                    )
-            }
+        match self.command.words().first() {
+            Some(program) if self.is_packaged && error.code() == ErrorCode::NotFound => ErrorCode::NotFound
+                .because(format!("the package has no program called {}", program.display()))
+                .advise("name its program, as in `uvx --from PACKAGE PROGRAM` or `npx -p PACKAGE PROGRAM`"),
             _ => error,
         }
     }
 
-    pub async fn command_in(&self, sandbox: &Sandbox, log: &Log) -> Result<Command> {
+    pub async fn command_in(&self, session: &Session, log: &Log) -> Result<Command> {
         let copy = match &self.copy {
-            Some(scratch) => Some((scratch.path.join(COPY), sandbox.share(&scratch.path.join(COPY)).await?)),
+            Some(scratch) => {
+                Some((scratch.path.join(COPY), session.files().share(&scratch.path.join(COPY)).await?))
+            }
             None => None,
         };
         let inside = |path: &Path| {
             let real = paths::resolve_partly(path).0.real;
-            let in_workspace = Some(sandbox.inside(&real)).filter(|moved| *moved != real);
+            let in_workspace = Some(session.plan().inside(&real)).filter(|moved| *moved != real);
             let relative = real.strip_prefix("/").unwrap_or(&real);
             let copied = copy
                 .as_ref()
@@ -101,31 +98,40 @@ impl Program {
         let mut command = self.command.clone();
         if let Some(directory) = &self.directory {
             let real = paths::resolve_partly(directory).0.real;
-            let is_granted = self.policy.roots().any(|root| real.starts_with(&root.real));
-            match is_granted || sandbox.shows(&real) || self.policy.programs.contains(directory) {
+            let is_granted = self.config.policy.roots().any(|root| real.starts_with(&root.real));
+            match is_granted
+                || session.plan().view.shows(&real)
+                || self.config.policy.programs.contains(directory)
+            {
                 true => command = command.cwd(inside(&real)),
                 false => log.warn_once(&format!("it starts in the workspace, as {}", advice(&real))),
             }
         }
-        let cwd = sandbox.resolve(&command.spawn.cwd);
-        if let Words::Argv { argv } = &mut command.spawn.program {
-            for (place, path) in self.files.iter().map(|(place, path)| (*place, inside(path))) {
-                // A word that leads to the same file inside stays as it is.
-                if paths::normalize(&cwd.join(&argv[place])) != paths::normalize(&path) {
-                    argv[place] = path.into();
-                }
+        let cwd = session.plan().resolve(command.directory());
+        let argv = command.words_mut();
+        for (place, path) in self.files.iter().map(|(place, path)| (*place, inside(path))) {
+            // A word that leads to the same file inside stays as it is.
+            if paths::normalize(&cwd.join(&argv[place])) != paths::normalize(&path) {
+                argv[place] = path.into();
             }
         }
         let Some(modules) = &self.modules else { return Ok(command) };
         // A desktop client's PATH may not lead to the Node that its full path for npx does.
         if let Some(node) =
-            self.policy.programs.last().filter(|it| it.ends_with("node")).and_then(|it| it.parent())
+            self.config.policy.programs.last().filter(|it| it.ends_with("node")).and_then(|it| it.parent())
         {
-            command = sandbox.lead_path(command, node).await?;
+            command = lead_path(session, command, node).await?;
         }
-        let programs = sandbox.share(&modules.cached.path).await?.join("node_modules/.bin");
-        sandbox.lead_path(command, &programs).await
+        let programs = session.files().share(&modules.cached.path).await?.join("node_modules/.bin");
+        lead_path(session, command, &programs).await
     }
+}
+
+/// Puts a directory first on a command's `PATH`.
+async fn lead_path(session: &Session, command: Command, directory: &Path) -> Result<Command> {
+    let (command, usual) = (session.python().prepare(command).await?, session.sandbox().env());
+    let rest = command.variable("PATH").or(usual.get(OsStr::new("PATH"))).cloned().unwrap_or_default();
+    Ok(command.env("PATH", [directory.into(), rest].join(OsStr::new(":"))))
 }
 
 /// If the command would download a package, does that, and makes it one that runs the package's program.
@@ -146,7 +152,7 @@ async fn fetch(server: &mut Server, runner: Option<&Path>, log: &Log) -> Result<
         local.map(|name| server.on_host("node_modules/.bin").join(name)).filter(|it| is_executable(it));
     let (program, modules) = match (ecosystem, &local) {
         (Ecosystem::Python, _) => {
-            request.install_for_python(&mut server.policy, refresh).await?;
+            request.install_for_python(&mut server.config, refresh).await?;
             (request.label().into(), None)
         }
         (Ecosystem::Npm, Some(local)) => {
@@ -159,12 +165,11 @@ async fn fetch(server: &mut Server, runner: Option<&Path>, log: &Log) -> Result<
             (local.into(), None)
         }
         (Ecosystem::Npm, None) => {
-            let modules = Box::pin(Modules::fetch(&request, &server.policy, runner, refresh, log)).await?;
+            let modules = Box::pin(Modules::fetch(&request, &server.config, runner, refresh, log)).await?;
             (modules.program.clone().into(), Some(modules))
         }
     };
-    server.command.spawn.program =
-        Words::Argv { argv: [program].into_iter().chain(request.arguments).collect() };
+    *server.command.words_mut() = [program].into_iter().chain(request.arguments).collect();
     Ok((modules, local.is_none()))
 }
 
@@ -172,7 +177,7 @@ async fn fetch(server: &mut Server, runner: Option<&Path>, log: &Log) -> Result<
 ///
 /// This names stored homes, so what goes into it must never change.
 fn home_name<'a>(server: &'a Server, files: impl Iterator<Item = &'a PathBuf>) -> String {
-    let words = server.command.spawn.program.words();
+    let words = server.command.words();
     let mut digest = blake3::Hasher::new();
     for word in words.iter().map(OsString::as_os_str).chain(files.map(|path| path.as_os_str())) {
         digest.update(word.as_encoded_bytes()).update(b"\0");

@@ -10,8 +10,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::protocol;
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::Stream;
-use crate::sandbox::process::Killed;
+use crate::sandbox::{Killed, Stream};
 
 pub(crate) enum Source {
     Code(String),

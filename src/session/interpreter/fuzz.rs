@@ -1,7 +1,7 @@
 //! The output of a Python context, with the replies in it; see [`crate::fuzz`].
 
 use super::protocol::{Item, Splitter};
-use crate::fuzz::{Target, in_pieces, streams};
+use crate::fuzz_target::{Target, in_pieces, streams};
 
 pub(crate) const TARGETS: &[Target] = &[Target {
     name: "interpreter",

@@ -2,17 +2,16 @@
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::parking::{Parked, Serving};
 use super::protocol::{Item, Splitter, new_marker};
 use crate::error::Result;
-use crate::guest::wire::{Attach, Spawn, Stream};
-use crate::link::Sender;
-use crate::sandbox::Sandbox;
-use crate::sandbox::log::{Log, decode};
-use crate::sandbox::process::{Event, Exit, Killed, Process};
+use crate::sandbox::{Event, Exit, Handle, Killed, Process, Stream};
+use crate::session::log::{Log, decode};
 use crate::session::packages;
+use crate::session::python::PythonEnvironment;
 
 /// The files of `python/`, with a NUL between them.
 const SOURCE: &str = concat!(
@@ -70,7 +69,7 @@ pub(super) struct Kernel {
 
 impl Kernel {
     /// Returns once it takes cells, and interrupts.
-    pub async fn start(sandbox: &Sandbox, cwd: &Path) -> Result<Self> {
+    pub async fn start(python: &Arc<PythonEnvironment>, cwd: &Path) -> Result<Self> {
         // The source comes on stdin, which keeps it out of `ps`.
         let bootstrap = format!(
             "import sys\n\
@@ -81,15 +80,9 @@ impl Kernel {
               for file in __import__('sys').stdin.buffer.read({}).split(b'\\0')]",
             SOURCE.len()
         );
-        let program = packages::python3(["-u", "-c", &bootstrap]);
-        let mut spawn = Spawn {
-            cwd: cwd.into(),
-            stdin: Attach::Channel,
-            env: sandbox.unattended(),
-            ..Spawn::new(program)
-        };
-        sandbox.prepare(&mut spawn, true).await?;
-        let (process, marker) = (packages::start_python(sandbox, spawn).await?, new_marker()?);
+        let (sandbox, command) = (&python.sandbox, packages::python3(["-u", "-c", &bootstrap]).cwd(cwd));
+        let command = python.prepare_with(command.unattended(sandbox.policy()), true).await?;
+        let (process, marker) = (packages::start_python(sandbox, command).await?, new_marker()?);
         let incoming = [(); 2].map(|()| Incoming {
             splitter: Splitter::new(marker.clone()),
             fragment: Vec::new(),
@@ -108,7 +101,7 @@ impl Kernel {
         };
         let greeting = async {
             // If it reads none of this, its exit says why.
-            let _ = kernel.sender().write(&[SOURCE.as_bytes(), &marker].concat(), None).await;
+            let _ = kernel.handle().write(&[SOURCE.as_bytes(), &marker].concat(), None).await;
             kernel.idle(|reply| reply == [b"ready"]).await
         };
         let cause = match tokio::time::timeout(START_TIMEOUT, greeting).await {
@@ -129,8 +122,8 @@ impl Kernel {
         String::from_utf8_lossy(&self.incoming[Stream::Stderr as usize].backlog.tail(600)).into()
     }
 
-    pub fn sender(&self) -> Sender {
-        self.process.sender()
+    pub fn handle(&self) -> Handle {
+        self.process.handle.clone()
     }
 
     pub fn shortage(&self) -> Option<Killed> {

@@ -16,7 +16,7 @@ const MAX_UNDO_COPIES: usize = 2;
 /// What a copy does not bring back, or `None` if the context has no interpreter.
 type Outcome = Result<Option<Vec<String>>, Failure>;
 
-pub(super) enum Errand {
+pub(super) enum Request {
     Park { tag: String, is_undo: bool, memory: Option<u64>, reply: oneshot::Sender<Outcome> },
     Revive { sandbox: Sandbox, tag: Option<String>, reply: oneshot::Sender<Outcome> },
     Trim { unwanted: Option<String> },
@@ -24,21 +24,21 @@ pub(super) enum Errand {
 
 /// A context's parked copies.
 #[derive(Default)]
-pub(super) struct Lot {
+pub(super) struct Copies {
     /// Oldest first.
-    tickets: Vec<Ticket>,
+    records: Vec<CopyRecord>,
     /// Interpreters that have ended, and have left copies.
     ended: Vec<Kernel>,
 }
 
-struct Ticket {
+struct CopyRecord {
     tag: String,
     is_undo: bool,
     /// Of the cells that had run.
     count: u64,
 }
 
-impl Lot {
+impl Copies {
     pub fn keep(&mut self, kernel: Option<Kernel>) {
         if let Some(mut kernel) = kernel.filter(|it| !it.parked.is_empty()) {
             kernel.stop_serving();
@@ -53,9 +53,9 @@ impl Context {
     }
 
     /// Does not wait for a cell, which may run for an hour.
-    async fn ask(&self, errand: impl FnOnce(oneshot::Sender<Outcome>) -> Errand) -> Outcome {
+    async fn ask(&self, request: impl FnOnce(oneshot::Sender<Outcome>) -> Request) -> Outcome {
         let ((reply, replied), mut is_busy) = (oneshot::channel(), self.is_busy.clone());
-        let _ = self.orders.send(Order::Memory(errand(reply)));
+        let _ = self.orders.send(Order::Memory(request(reply)));
         tokio::select! {
             biased;
             outcome = replied => outcome.unwrap_or(Ok(None)),
@@ -66,38 +66,38 @@ impl Context {
     /// Keeps a copy of its interpreter under this tag. [`Self::trim`] must follow.
     pub async fn park(&self, sandbox: &Sandbox, tag: &str, is_undo: bool) -> Outcome {
         let memory = sandbox.policy().limits.memory;
-        self.ask(|reply| Errand::Park { tag: tag.into(), is_undo, memory, reply }).await
+        self.ask(|reply| Request::Park { tag: tag.into(), is_undo, memory, reply }).await
     }
 
     /// Ends its interpreter, and with a tag has that copy's fork take its place. The copy stays.
     pub async fn revive(&self, sandbox: &Sandbox, tag: Option<&str>) -> Outcome {
-        self.ask(|reply| Errand::Revive { sandbox: sandbox.clone(), tag: tag.map(Into::into), reply }).await
+        self.ask(|reply| Request::Revive { sandbox: sandbox.clone(), tag: tag.map(Into::into), reply }).await
     }
 
     /// Ends the copies that are too many, and the `unwanted` one.
     pub fn trim(&self, unwanted: Option<&str>) {
-        let _ = self.orders.send(Order::Memory(Errand::Trim { unwanted: unwanted.map(Into::into) }));
+        let _ = self.orders.send(Order::Memory(Request::Trim { unwanted: unwanted.map(Into::into) }));
     }
 }
 
 impl Worker {
-    pub(super) async fn attend(&mut self, errand: Errand) {
-        match errand {
-            Errand::Park { reply, .. } | Errand::Revive { reply, .. } if reply.is_closed() => {}
-            Errand::Park { tag, is_undo, memory, reply } => {
+    pub(super) async fn attend(&mut self, request: Request) {
+        match request {
+            Request::Park { reply, .. } | Request::Revive { reply, .. } if reply.is_closed() => {}
+            Request::Park { tag, is_undo, memory, reply } => {
                 _ = reply.send(self.park(tag, is_undo, memory).await)
             }
-            Errand::Revive { sandbox, tag: Some(tag), reply } => {
+            Request::Revive { sandbox, tag: Some(tag), reply } => {
                 _ = reply.send(self.revive(&sandbox, &tag).await)
             }
-            Errand::Revive { tag: None, reply, .. } => {
+            Request::Revive { tag: None, reply, .. } => {
                 let _ = reply.send(Ok(self.kernel.as_ref().map(|_| Vec::new())));
                 self.retire(false);
             }
-            Errand::Trim { unwanted } => {
+            Request::Trim { unwanted } => {
                 unwanted.iter().for_each(|tag| self.release(tag));
                 for (is_undo, most) in [(false, MAX_COPIES), (true, MAX_UNDO_COPIES)] {
-                    let newest = self.lot.tickets.iter().rev().filter(|it| it.is_undo == is_undo);
+                    let newest = self.copies.records.iter().rev().filter(|it| it.is_undo == is_undo);
                     let surplus: Vec<_> = newest.skip(most).map(|it| it.tag.clone()).collect();
                     surplus.iter().for_each(|tag| self.release(tag));
                 }
@@ -116,26 +116,28 @@ impl Worker {
             }
         }
         let Parked { losses, .. } = parked?;
-        self.lot.tickets.push(Ticket { tag, is_undo, count: self.count });
+        self.copies.records.push(CopyRecord { tag, is_undo, count: self.count });
         Ok(Some(losses))
     }
 
     async fn revive(&mut self, sandbox: &Sandbox, tag: &str) -> Outcome {
-        let ticket = self.lot.tickets.iter().find(|it| it.tag == tag);
-        let count = ticket.map(|it| it.count).ok_or_else(|| {
+        let record = self.copies.records.iter().find(|it| it.tag == tag);
+        let count = record.map(|it| it.count).ok_or_else(|| {
             format!("only its last {MAX_COPIES} checkpoints, and those of the last {MAX_UNDO_COPIES} restores, keep them")
         })?;
         let holds_it = |kernel: &Kernel| kernel.parked.iter().find(|it| it.tag == tag).cloned();
         let killed = "its parked copy was killed, as the oldest are when memory runs short";
-        let parked = self.kernel.iter().chain(&self.lot.ended).find_map(holds_it).ok_or(killed)?;
+        let parked = self.kernel.iter().chain(&self.copies.ended).find_map(holds_it).ok_or(killed)?;
         // Before the present variables are given up for it. One that has given way may be another program by now.
-        let command = sandbox.read_part(format!("/proc/{}/cmdline", parked.pid).as_ref(), 0, 8192).await;
+        let command =
+            sandbox.files().read_part(format!("/proc/{}/cmdline", parked.pid).as_ref(), 0, 8192).await;
         if !command.is_ok_and(|(words, _)| memchr::memmem::find(&words, b"'<tideyard>'").is_some()) {
             return Err(killed.into());
         }
         let had_variables = self.kernel.is_some();
         self.retire(false);
-        let mut kernel = self.lot.ended.extract_if(.., |it| holds_it(it).is_some()).next().ok_or(killed)?;
+        let mut kernel =
+            self.copies.ended.extract_if(.., |it| holds_it(it).is_some()).next().ok_or(killed)?;
         match kernel.revive(&parked).await {
             Ok(missing) => {
                 (self.kernel, self.count) = (Some(kernel), count);
@@ -144,7 +146,7 @@ impl Worker {
             Err(failure) => {
                 // Its input may still hold this attempt's start, which a second one would take for its own.
                 kernel.release(tag);
-                self.lot.keep(Some(kernel));
+                self.copies.keep(Some(kernel));
                 self.loss_untold = had_variables;
                 Err(failure)
             }
@@ -152,8 +154,8 @@ impl Worker {
     }
 
     fn release(&mut self, tag: &str) {
-        self.lot.tickets.retain(|it| it.tag != tag);
-        self.kernel.iter_mut().chain(&mut self.lot.ended).for_each(|kernel| kernel.release(tag));
-        self.lot.ended.retain(|kernel| !kernel.parked.is_empty());
+        self.copies.records.retain(|it| it.tag != tag);
+        self.kernel.iter_mut().chain(&mut self.copies.ended).for_each(|kernel| kernel.release(tag));
+        self.copies.ended.retain(|kernel| !kernel.parked.is_empty());
     }
 }

@@ -13,13 +13,13 @@ mod protocol;
 mod worker;
 
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::python::PythonEnvironment;
 use crate::error::{Error, ErrorCode, Result};
-use crate::sandbox::Sandbox;
 use crate::sync::lock;
 pub(crate) use cell::{Cell, Ending, Event, Exception, Execution, Interrupter, Rich, Source};
 use worker::{Audience, Order, Reset, Worker};
@@ -32,8 +32,10 @@ const MAX_NAME_CHARACTERS: usize = 128;
 const QUEUE: usize = 2;
 
 /// A sandbox's contexts, oldest first.
-#[derive(Default)]
-pub(crate) struct Contexts(Mutex<Vec<Context>>);
+pub(crate) struct Contexts {
+    python: Arc<PythonEnvironment>,
+    all: Mutex<Vec<Context>>,
+}
 
 /// A handle. It does not keep its sandbox alive.
 #[derive(Clone)]
@@ -59,23 +61,27 @@ impl Context {
     }
 }
 
-impl Sandbox {
-    pub(crate) fn contexts(&self) -> Vec<Context> {
-        lock(&self.python().contexts.0).clone()
+impl Contexts {
+    pub(super) fn new(python: Arc<PythonEnvironment>) -> Self {
+        Self { python, all: Mutex::default() }
+    }
+
+    pub fn all(&self) -> Vec<Context> {
+        lock(&self.all).clone()
     }
 
     /// The context of this name, which is made in the workspace if there is none.
-    pub(crate) fn context(&self, name: &str) -> Result<Context> {
+    pub fn named(&self, name: &str) -> Result<Context> {
         if name.is_empty() || name.chars().count() > MAX_NAME_CHARACTERS {
             return Err(Error::invalid(format!(
                 "a context's name has 1 to {MAX_NAME_CHARACTERS} characters"
             )));
         }
-        self.context_in(name, self.workspace())
+        self.get_or_make(name, self.python.sandbox.workspace())
     }
 
-    fn context_in(&self, id: &str, cwd: &Path) -> Result<Context> {
-        let mut contexts = lock(&self.python().contexts.0);
+    fn get_or_make(&self, id: &str, cwd: &Path) -> Result<Context> {
+        let mut contexts = lock(&self.all);
         if let Some(context) = contexts.iter().find(|it| it.id == id) {
             return Ok(context.clone());
         }
@@ -84,29 +90,30 @@ impl Sandbox {
                 .because(format!("a sandbox has at most {MAX_CONTEXTS} Python contexts"))
                 .advise("use one of those that it has"));
         }
-        Ok(contexts.push_mut(Context::new(id.into(), self.resolve(cwd), false)).clone())
+        Ok(contexts.push_mut(Context::new(id.into(), self.python.sandbox.plan().resolve(cwd), false)).clone())
     }
 
     /// Makes a context with a random id, and starts its interpreter.
-    pub(crate) async fn create_context(&self, cwd: Option<&Path>) -> Result<Context> {
-        let context = self.context_in(&crate::host::random_hex(16)?, cwd.unwrap_or(self.workspace()))?;
+    pub async fn create(&self, cwd: Option<&Path>) -> Result<Context> {
+        let context =
+            self.get_or_make(&crate::host::random_hex(16)?, cwd.unwrap_or(self.python.sandbox.workspace()))?;
         let (reply, replied) = oneshot::channel();
-        let _ = context.orders.send(Order::Start(self.clone(), reply));
+        let _ = context.orders.send(Order::Start(self.python.clone(), reply));
         let started = replied.await.unwrap_or(Ok(()));
-        started.inspect_err(|_| _ = self.remove_context(&context.id)).map(|()| context)
+        started.inspect_err(|_| _ = self.remove(&context.id)).map(|()| context)
     }
 
     /// Kills its interpreter, even in the middle of a cell. Returns whether there was such a context.
-    pub(crate) fn remove_context(&self, id: &str) -> bool {
-        let removed = lock(&self.python().contexts.0).extract_if(.., |it| it.id == id).next();
+    pub fn remove(&self, id: &str) -> bool {
+        let removed = lock(&self.all).extract_if(.., |it| it.id == id).next();
         removed.inspect(|context| _ = context.resets.send_replace(Reset::Remove)).is_some()
     }
 
     /// Runs a cell once those before it are over. Without a context it gets an interpreter of its own,
     /// which then exits as it would after a script.
-    pub(crate) fn execute(&self, context: Option<&Context>, cell: Cell) -> Result<Execution> {
+    pub fn execute(&self, context: Option<&Context>, cell: Cell) -> Result<Execution> {
         cell.check()?;
-        self.audit().record("cell", || {
+        self.python.sandbox.audit().record("cell", || {
             let (kind, source) = match &cell.source {
                 Source::Code(code) => ("code", code.into()),
                 Source::Path(path) => ("path", path.to_string_lossy()),
@@ -114,12 +121,13 @@ impl Sandbox {
             let names: Vec<_> = cell.env.iter().map(|(name, _)| name.to_string_lossy()).collect();
             json!({"context": context.map(|it| &it.id), kind: source, "args": cell.args, "env": names})
         })?;
-        let context =
-            context.cloned().unwrap_or_else(|| Context::new(String::new(), self.workspace().into(), true));
+        let context = context
+            .cloned()
+            .unwrap_or_else(|| Context::new(String::new(), self.python.sandbox.workspace().into(), true));
         let ((events, received), interrupts) = (mpsc::channel(QUEUE), watch::Sender::new(false));
         let audience = Audience { events, interrupted: interrupts.subscribe() };
         // If the context was removed, the execution says so.
-        let _ = context.orders.send(Order::Run(self.clone(), cell, audience));
+        let _ = context.orders.send(Order::Run(self.python.clone(), cell, audience));
         Ok(Execution { events: received, interrupter: Interrupter(interrupts) })
     }
 }

@@ -8,8 +8,7 @@ use std::time::Duration;
 use super::kernel::{Kernel, ending_words};
 use super::protocol;
 use crate::checkpoint::report::counted;
-use crate::guest::wire::ToGuest;
-use crate::sandbox::process::Exit;
+use crate::sandbox::{Exit, Handle};
 
 const SOURCE: &str = include_str!("python/park.py");
 /// A fork takes milliseconds for each gigabyte.
@@ -44,10 +43,10 @@ fn number(field: Option<&Vec<u8>>) -> Option<i32> {
 }
 
 impl Serving {
-    pub fn interruption(self) -> ToGuest {
+    pub fn interrupt(self, handle: &Handle) {
         match self {
-            Self::Revived { pid, .. } => ToGuest::SignalMember { pid, signal: libc::SIGINT, group: true },
-            _ => ToGuest::Signal { signal: libc::SIGINT, group: true },
+            Self::Revived { pid, .. } => handle.signal_member(pid, libc::SIGINT, true),
+            _ => handle.signal(libc::SIGINT, true),
         }
     }
 
@@ -63,13 +62,13 @@ impl Serving {
 impl Kernel {
     /// Sends `request`, and returns the rest of the reply of this kind and tag, which comes on both streams.
     async fn exchange(&mut self, request: &[u8], kind: &str, tag: &str) -> Result<Vec<Vec<u8>>, Failure> {
-        let (sender, mut replies) = (self.sender(), Vec::new());
+        let (handle, mut replies) = (self.handle(), Vec::new());
         let is_last = |fields: &[Vec<u8>]| {
             let is_ours = matches!(fields, [first, second, ..] if (first == kind.as_bytes() || first == b"failed") && second == tag.as_bytes());
             replies.extend(is_ours.then(|| fields.to_vec()));
             replies.len() == 2
         };
-        let both = async { tokio::join!(sender.write(request, None), self.idle(is_last)).1 };
+        let both = async { tokio::join!(handle.write(request, None), self.idle(is_last)).1 };
         match tokio::time::timeout(TIMEOUT, both).await {
             Ok(Ok(None)) if replies[0][0] == b"failed" => {
                 Err(format!("{:.200}", String::from_utf8_lossy(&replies[0][2..].concat())))
@@ -89,7 +88,7 @@ impl Kernel {
         let request = protocol::request(&[("park", SOURCE.into()), ("tag", tag.into())]);
         let reply = self.exchange(&request, "parked", tag).await?;
         let [pid, threads, connections] = [0, 1, 2].map(|at| number(reply.get(at)).unwrap_or_default());
-        self.sender().send(&ToGuest::Parked { pid, memory });
+        self.handle().mark_expendable(pid, memory);
         let losses = [(threads, "thread"), (connections, "socket or pipe end")].into_iter();
         let losses =
             losses.filter(|(count, _)| *count > 0).map(|(count, noun)| counted(count, noun)).collect();
@@ -98,14 +97,14 @@ impl Kernel {
 
     /// Kills the interpreter and all that its cells started, but not the parked copies.
     pub fn stop_serving(&mut self) {
-        self.sender().send(&ToGuest::Prune { spared: self.parked.iter().map(|it| it.pid).collect() });
+        self.handle().kill_all_but(self.parked.iter().map(|it| it.pid).collect());
         self.serving = Serving::None;
         self.forget();
     }
 
     /// Has a copy serve in place of none. Returns the open files that it has not found again.
     pub async fn revive(&mut self, Parked { tag, pid: parent, .. }: &Parked) -> Result<Vec<String>, Failure> {
-        self.sender().send(&ToGuest::SignalMember { pid: *parent, signal: libc::SIGUSR1, group: false });
+        self.handle().signal_member(*parent, libc::SIGUSR1, false);
         let start = [b"\n", &self.marker[..], tag.as_bytes(), b"\n"].concat();
         let reply = self.exchange(&start, "revived", tag).await?;
         let pid = number(reply.first()).ok_or("its answer is malformed")?;
@@ -121,7 +120,7 @@ impl Kernel {
         let Some(Parked { pid, .. }) = self.parked.extract_if(.., |it| it.tag == tag).next() else { return };
         // One that must still report an exit goes with that interpreter.
         if !matches!(self.serving, Serving::Revived { parent, .. } if parent == pid) {
-            self.sender().send(&ToGuest::SignalMember { pid, signal: libc::SIGKILL, group: false });
+            self.handle().signal_member(pid, libc::SIGKILL, false);
         }
     }
 }

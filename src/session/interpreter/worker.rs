@@ -1,6 +1,7 @@
 //! The task behind a context: it gives cells their turns, and enforces their limits.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
@@ -8,20 +9,19 @@ use tokio::time::{Instant, sleep};
 
 use super::cell::{Cell, Ending, Event, Exception};
 use super::kernel::{Heard, Kernel, ending_words};
-use super::memory::{Errand, Lot};
+use super::memory::{Copies, Request};
+use super::parking::Serving;
 use crate::error::Result;
-use crate::guest::wire::ToGuest;
-use crate::link::Sender;
-use crate::sandbox::Sandbox;
-use crate::sandbox::process::{Exit, Killed, OUTPUT_LIMIT};
+use crate::sandbox::{Exit, Handle, Killed, OUTPUT_LIMIT};
+use crate::session::python::PythonEnvironment;
 
 /// A cell is interrupted this many times, this far apart, before its interpreter is killed.
 const INTERRUPTS: [Duration; 3] = [Duration::from_secs(1); 3];
 
 pub(super) enum Order {
-    Start(Sandbox, oneshot::Sender<Result<()>>),
-    Run(Sandbox, Cell, Audience),
-    Memory(Errand),
+    Start(Arc<PythonEnvironment>, oneshot::Sender<Result<()>>),
+    Run(Arc<PythonEnvironment>, Cell, Audience),
+    Memory(Request),
 }
 
 /// The other end of an `Execution`.
@@ -45,7 +45,7 @@ pub(super) struct Worker {
     resets: watch::Receiver<Reset>,
     is_busy: watch::Sender<bool>,
     pub kernel: Option<Kernel>,
-    pub lot: Lot,
+    pub copies: Copies,
     pub count: u64,
     /// The interpreter has ended unasked, and no caller has been told.
     pub loss_untold: bool,
@@ -72,7 +72,7 @@ impl Worker {
             resets,
             is_busy,
             kernel: None,
-            lot: Lot::default(),
+            copies: Copies::default(),
             count: 0,
             loss_untold: false,
         }
@@ -91,14 +91,14 @@ impl Worker {
                 biased;
                 Ok(()) = self.resets.changed() => self.retire(false),
                 order = orders.recv() => match order {
-                    Some(Order::Start(sandbox, reply)) => _ = reply.send(self.start(&sandbox).await),
-                    Some(Order::Run(sandbox, cell, mut audience)) => {
+                    Some(Order::Start(python, reply)) => _ = reply.send(self.start(&python).await),
+                    Some(Order::Run(python, cell, mut audience)) => {
                         self.is_busy.send_replace(true);
-                        let last = Box::pin(self.run(sandbox, cell, &mut audience)).await;
+                        let last = Box::pin(self.run(python, cell, &mut audience)).await;
                         self.is_busy.send_replace(false);
                         self.tell(last, audience);
                     }
-                    Some(Order::Memory(errand)) => Box::pin(self.attend(errand)).await,
+                    Some(Order::Memory(request)) => Box::pin(self.attend(request)).await,
                     None => return,
                 },
                 () = ended => self.retire(true),
@@ -108,7 +108,7 @@ impl Worker {
 
     /// Ends the interpreter, but not its parked copies.
     pub fn retire(&mut self, loss_untold: bool) {
-        self.lot.keep(self.kernel.take());
+        self.copies.keep(self.kernel.take());
         self.loss_untold = loss_untold;
     }
 
@@ -126,33 +126,33 @@ impl Worker {
         });
     }
 
-    async fn start(&mut self, sandbox: &Sandbox) -> Result<()> {
+    async fn start(&mut self, python: &Arc<PythonEnvironment>) -> Result<()> {
         if self.kernel.is_none() {
-            (self.kernel, self.count) = (Some(Box::pin(Kernel::start(sandbox, &self.cwd)).await?), 0);
+            (self.kernel, self.count) = (Some(Box::pin(Kernel::start(python, &self.cwd)).await?), 0);
         }
         Ok(())
     }
 
     async fn run(
         &mut self,
-        sandbox: Sandbox,
+        python: Arc<PythonEnvironment>,
         cell: Cell,
         audience: &mut Audience,
     ) -> Result<(Option<Exception>, Ending)> {
         tokio::select! {
             biased;
             _ = audience.interrupted.wait_for(|it| *it) => {}
-            started = self.start(&sandbox) => started?,
+            started = self.start(&python) => started?,
         }
         let Some(kernel) = self.kernel.as_mut().filter(|_| !*audience.interrupted.borrow()) else {
             return Ok((None, Ending { killed: Some(Killed::Stopped), ..Ending::default() }));
         };
-        let packages = sandbox.added_packages().filter(|it| Some(it) != kernel.packages.as_ref());
+        let packages = python.added_packages().filter(|it| Some(it) != kernel.packages.as_ref());
         kernel.packages = packages.clone().or(kernel.packages.take());
-        drop(sandbox);
+        drop(python);
         self.count += 1;
-        let (started, timeout, sender) = (Instant::now(), cell.timeout, kernel.sender());
-        let interruption = kernel.serving.interruption();
+        let (started, timeout, handle) = (Instant::now(), cell.timeout, kernel.handle());
+        let serving = kernel.serving;
         let request = cell.request(self.count, self.is_disposable, packages.as_deref());
         let _ = audience.events.send(Ok(Event::Started { count: self.count })).await;
 
@@ -162,7 +162,7 @@ impl Worker {
             let overrun = async {
                 sleep(timeout.unwrap_or_default()).await;
                 // The cell may have ended while we were suspended or busy.
-                sender.catch_up().await;
+                handle.catch_up().await;
             };
             let limit = async {
                 killed = Some(tokio::select! {
@@ -170,10 +170,10 @@ impl Worker {
                     Ok(()) = flooded => Killed::OutputLimit,
                     _ = audience.interrupted.wait_for(|it| *it) => Killed::Stopped,
                 });
-                interrupt(&sender, &interruption).await;
+                interrupt(&handle, serving).await;
             };
             let write = async {
-                let _ = sender.write(&request, None).await;
+                let _ = handle.write(&request, None).await;
                 std::future::pending().await
             };
             tokio::select! { biased; () = write => {}, () = limit => {} }
@@ -212,9 +212,9 @@ impl Worker {
 }
 
 /// As Ctrl-C does, this also reaches the program that a cell is waiting for.
-async fn interrupt(sender: &Sender, interruption: &ToGuest) {
+async fn interrupt(handle: &Handle, serving: Serving) {
     for pause in INTERRUPTS {
-        sender.send(interruption);
+        serving.interrupt(handle);
         sleep(pause).await;
     }
 }

@@ -1,9 +1,9 @@
 //! Packages: installed once in a sandbox of their own, cached, and shown read-only to those that use them.
 
 mod cache;
-mod errand;
 pub(crate) mod generation;
 mod image;
+mod installer;
 mod probe;
 mod requirement;
 mod set;
@@ -13,7 +13,8 @@ use tokio::sync::watch;
 
 use crate::error::printable;
 pub(crate) use cache::{Cached, cached, digest};
-pub(crate) use errand::{Errand, without_credentials};
+pub(crate) use image::into_image;
+pub(crate) use installer::{InstallSandbox, without_credentials};
 pub(crate) use probe::{NO_PYTHON, Python, broken_python, no_python, python3, start_python};
 pub(crate) use requirement::{check_requested, name_of};
 pub(crate) use set::{Order, Set};

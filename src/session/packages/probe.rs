@@ -6,12 +6,11 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::errand::follow;
+use super::installer::follow;
 use super::requirement::normalised;
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::{Attach, Program, Spawn};
-use crate::sandbox::Sandbox;
-use crate::sandbox::process::{Exit, Process};
+use crate::plan::Rootfs;
+use crate::sandbox::{Command, Exit, Process, Sandbox};
 
 /// What [`python3`] exits with where there is none.
 pub(crate) const NO_PYTHON: u8 = 127;
@@ -19,24 +18,23 @@ const MAX_ANSWER_BYTES: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(40);
 
 /// The sandbox's `python3`, with these arguments.
-pub(crate) fn python3<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Program {
-    let launcher = ["/bin/sh", "-c", include_str!("python3.sh"), "python3"];
-    Program::Argv { argv: launcher.into_iter().chain(arguments).map(Into::into).collect() }
+pub(crate) fn python3<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
+    Command::new("/bin/sh").args(["-c", include_str!("python3.sh"), "python3"]).args(arguments)
 }
 
 pub(crate) fn no_python(sandbox: &Sandbox) -> Error {
-    let remedy = match sandbox.capabilities().shows_host {
-        true => {
+    let remedy = match sandbox.plan().rootfs {
+        Rootfs::Host => {
             "install Python 3.9 or later; one outside /usr and the known toolchains needs --readable-root"
         }
-        false => "choose an image that has it, with --image or --python-version",
+        Rootfs::Image => "choose an image that has it, with --image or --python-version",
     };
     ErrorCode::NotFound.because("there is no python3 on the sandbox's PATH").advise(remedy)
 }
 
 /// Starts a program of [`python3`]'s. An image that lacks even the shell for that has no Python either.
-pub(crate) async fn start_python(sandbox: &Sandbox, spawn: Spawn) -> Result<Process> {
-    sandbox.start_now(spawn).await.map_err(|failure| match failure.error.code() {
+pub(crate) async fn start_python(sandbox: &Sandbox, command: Command) -> Result<Process> {
+    sandbox.spawn(command).await.map_err(|failure| match failure.error.code() {
         ErrorCode::NotFound if failure.program_failed => no_python(sandbox),
         _ => failure.error,
     })
@@ -70,10 +68,9 @@ pub(crate) struct Python {
 }
 
 impl Python {
-    /// `spawn` runs a Python that reads its program from stdin; `probe.py` lists the arguments.
-    pub async fn probe(sandbox: &Sandbox, spawn: Spawn) -> Result<Self> {
-        let spawn = Spawn { stdin: Attach::Channel, stderr: Attach::Stdout, ..spawn };
-        let (process, mut answer) = (start_python(sandbox, spawn).await?, Vec::new());
+    /// `command` runs a Python that reads its program from stdin; `probe.py` lists the arguments.
+    pub async fn probe(sandbox: &Sandbox, command: Command) -> Result<Self> {
+        let (process, mut answer) = (start_python(sandbox, command.merge_stderr()).await?, Vec::new());
         let keep = |bytes: &[u8]| answer.extend(bytes.iter().take(MAX_ANSWER_BYTES - answer.len()));
         let exit = tokio::time::timeout(TIMEOUT, follow(process, include_bytes!("probe.py"), keep)).await;
         match exit.map_err(|_| broken_python("it did not answer"))?? {

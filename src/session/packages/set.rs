@@ -8,12 +8,12 @@ use serde_json::json;
 
 use super::probe::{Python, python3};
 use super::requirement::{Requirement, is_by_name, name_of};
-use super::{Cached, Errand, InstallStatus, cached, source, without_credentials};
+use super::{Cached, InstallSandbox, InstallStatus, cached, source, without_credentials};
 use crate::error::{Error, ErrorCode, Result, describe};
-use crate::guest::wire::{Program, Spawn};
 use crate::host::toolchains::pip::Index;
-use crate::policy::Policy;
-use crate::policy::paths;
+use crate::plan::Workspace;
+use crate::policy::{Config, Policy, paths};
+use crate::sandbox::Command;
 
 /// Changes whenever `install.py` comes to make something else of the same job.
 const FORMAT: u32 = 1;
@@ -93,7 +93,7 @@ impl Order {
     /// The set for `python`, from the cache if it is there. It leaves out what `base` has.
     pub async fn fill(
         &self,
-        policy: &Policy,
+        config: &Config,
         python: &Python,
         base: Option<&Set>,
         progress: &InstallStatus,
@@ -101,9 +101,9 @@ impl Order {
         let key = (self.key(), &python.identity, base.and_then(|it| it.cached.path.file_name()));
         let make = |path: PathBuf| async move {
             progress.report(&format!("installing {} for Python {}", self.words(), python.version));
-            let errand = Box::pin(self.install(policy, python, base, progress)).await?;
+            let installer = Box::pin(self.install(config, python, base, progress)).await?;
             progress.report("saving them in the cache");
-            errand.deliver("set", &path).await
+            installer.deliver("set", &path).await
         };
         let cached = cached("python", &key, progress, make).await?;
         if !self.builds && cached.path.join(source::MARK).exists() {
@@ -124,41 +124,41 @@ impl Order {
 
     async fn install(
         &self,
-        policy: &Policy,
+        config: &Config,
         wanted: &Python,
         base: Option<&Set>,
         progress: &InstallStatus,
-    ) -> Result<Errand> {
-        let mut download = policy.for_download();
-        let mounts = crate::backend::capabilities(policy)?.mounts_host;
-        download.readable_roots.extend(self.index.local.iter().filter(|_| mounts).cloned());
-        let errand = Errand::launch(&download).await?;
-        let (sandbox, mut index) = (&errand.0, self.index.settings.clone());
+    ) -> Result<InstallSandbox> {
+        let mounts = crate::backend::capabilities(config)?.workspace != Workspace::Copied;
+        let local = if mounts { &self.index.local[..] } else { &[] };
+        let download = config.derive(|policy| policy.for_download().with_readable_roots(local));
+        let installer = InstallSandbox::launch(download).await?;
+        let (sandbox, mut index) = (&installer.0, self.index.settings.clone());
         sandbox.audit().record("install", || json!({"packages": self.words(), "python": wanted.version}))?;
-        let python = same_python(&errand, wanted).await?;
+        let python = same_python(&installer, wanted).await?;
         if !mounts {
             // Local sources are copied, each to its own path below this one.
             let below = format!("{}/local", sandbox.workspace().display());
             index.values_mut().for_each(|it| *it = it.replace("file://", &format!("file://{below}")));
             for real in self.index.local.iter().map(|it| &it.real) {
                 let copy = format!("{below}{}", real.display());
-                sandbox.push(real, &copy).await?;
+                installer.files().push(real, &copy).await?;
                 index.values_mut().filter(|it| Path::new(it) == real).for_each(|it| it.clone_from(&copy));
             }
         }
         for (name, contents) in &self.index.files {
-            let path = sandbox.resolve(name.as_ref());
-            sandbox.write_file(&path, contents).await?;
+            let path = sandbox.plan().resolve(name.as_ref());
+            installer.files().write(&path, contents).await?;
             index.entry(name).and_modify(|value| *value = path.to_string_lossy().into());
         }
         let mut requirements: Vec<String> = self.remote.iter().cloned().collect();
         for file in self.files.keys() {
             let path = Path::new("./wheels").join(file.file_name().unwrap_or_default());
-            sandbox.push(file, &path).await?;
+            installer.files().push(file, &path).await?;
             requirements.push(path.to_string_lossy().into());
         }
         let base = match base {
-            Some(base) => sandbox.share(&base.cached.path).await?,
+            Some(base) => installer.files().share(&base.cached.path).await?,
             None => PathBuf::new(),
         };
         // In a file, so that no credential is in a command line or the audit log.
@@ -171,15 +171,15 @@ impl Order {
             "index": index,
             "uv_variables": self.index.uv_variables,
         });
-        sandbox.write_file("job.json", job.to_string()).await?;
-        sandbox.write_file("install.py", include_str!("install.py")).await?;
+        installer.files().write("job.json", job.to_string()).await?;
+        installer.files().write("install.py", include_str!("install.py")).await?;
         // It stops at each package that must be built, and never at the same one twice.
         loop {
             let installed =
-                errand.run(&self.words(), isolated(&python.executable, "install.py"), progress).await;
+                installer.run(&self.words(), isolated(&python.executable, "install.py"), progress).await;
             installed.map_err(|error| self.index.caveats.iter().fold(error, Error::advise))?;
-            if !(self.builds && Box::pin(source::build(&errand, policy, &python, progress)).await?) {
-                return Ok(errand);
+            if !(self.builds && Box::pin(source::build(&installer, config, &python, progress)).await?) {
+                return Ok(installer);
             }
         }
     }
@@ -189,18 +189,18 @@ fn digest_of(path: &Path) -> std::io::Result<String> {
     Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().to_string())
 }
 
-fn isolated(python: &Path, script: &str) -> Spawn {
-    Spawn::new(Program::Argv { argv: vec![python.into(), "-I".into(), "-u".into(), script.into()] })
+fn isolated(python: &Path, script: &str) -> Command {
+    Command::new(python).args(["-I", "-u", script])
 }
 
 /// The sandbox that wants the packages may have lied about its Python, and others will use the cache.
-pub(super) async fn same_python(errand: &Errand, wanted: &Python) -> Result<Python> {
+pub(super) async fn same_python(installer: &InstallSandbox, wanted: &Python) -> Result<Python> {
     let name = wanted.executable.file_name().unwrap_or_default().to_string_lossy();
     let named =
         (name.starts_with("python") || name.starts_with("pypy")).then(|| isolated(&wanted.executable, "-"));
     // Of two that match, the one on PATH may be a virtual environment, and the only one with pip.
-    for spawn in [Some(Spawn::new(python3(["-I", "-"]))), named].into_iter().flatten() {
-        match Python::probe(&errand.0, spawn).await {
+    for command in [Some(python3(["-I", "-"])), named].into_iter().flatten() {
+        match Python::probe(&installer.0, command).await {
             Ok(python) if python.identity == wanted.identity => return Ok(python),
             _ => {}
         }

@@ -15,8 +15,8 @@ use crate::checkpoint::report::{
 use crate::checkpoint::{Diff, Label, Record};
 use crate::error::{Error, ErrorCode, Result};
 use crate::progress::Progress;
-use crate::sandbox::Sandbox;
-use crate::sandbox::checkpoints::Scope;
+use crate::session::Session;
+use crate::session::undo::Scope;
 use crate::sync::lock;
 pub(super) use fork::{fork, source};
 
@@ -49,11 +49,11 @@ where
         .unwrap_or_else(|| Err(ErrorCode::Internal.because("the checkpoint's work broke off")))
 }
 
-fn chosen(sandbox: &Sandbox, paths: Option<Vec<String>>) -> Result<Vec<PathBuf>> {
+fn chosen(session: &Session, paths: Option<Vec<String>>) -> Result<Vec<PathBuf>> {
     if paths.as_ref().is_some_and(Vec::is_empty) {
         return Err(Error::invalid("`paths` is empty; name some, or leave it out for everything"));
     }
-    paths.iter().flatten().map(|path| sandbox.in_checkpoint(path.as_ref())).collect()
+    paths.iter().flatten().map(|path| session.undo().in_checkpoint(path.as_ref())).collect()
 }
 
 fn named(path: &Path) -> String {
@@ -110,9 +110,9 @@ impl Reply for Created {
     }
 }
 
-async fn create_checkpoint(Call { sandbox, context }: Call, args: Create) -> Result<Created> {
+async fn create_checkpoint(Call { session, context }: Call, args: Create) -> Result<Created> {
     let (saved, mut contexts) =
-        see_through(&context, |progress| async move { sandbox.save_checkpoint(args.name, progress).await })
+        see_through(&context, |progress| async move { session.undo().save(args.name, progress).await })
             .await?;
     contexts.warnings.extend(saved.warnings.clone());
     let left_out = saved.left_out.iter().map(|(path, _)| shown(path)).collect();
@@ -177,8 +177,8 @@ impl Reply for Changes {
     }
 }
 
-async fn show_changes(Call { sandbox, context }: Call, args: Show) -> Result<Changes> {
-    let which = (args.checkpoint, chosen(&sandbox, args.paths)?);
+async fn show_changes(Call { session, context }: Call, args: Show) -> Result<Changes> {
+    let which = (args.checkpoint, chosen(&session, args.paths)?);
     let read = move |record: &Record, diff: &Diff<'_>, hazards: &Hazards, labels: Vec<Label>| {
         let (mut patch, mut warnings) = (args.patch.unwrap_or(false).then(String::new), Vec::new());
         if let Some(patch) = &mut patch {
@@ -217,8 +217,7 @@ async fn show_changes(Call { sandbox, context }: Call, args: Show) -> Result<Cha
             warnings,
         })
     };
-    see_through(&context, |progress| async move { sandbox.diff_checkpoint(which, progress, read).await })
-        .await
+    see_through(&context, |progress| async move { session.undo().diff(which, progress, read).await }).await
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -258,18 +257,18 @@ impl Reply for Restored {
     }
 }
 
-async fn restore_checkpoint(Call { sandbox, context }: Call, args: Restore) -> Result<Restored> {
+async fn restore_checkpoint(Call { session, context }: Call, args: Restore) -> Result<Restored> {
     let scope = match (args.paths, args.contexts) {
         (None, None) => Scope::Everything,
         (paths, Some(contexts)) if !contexts.is_empty() => {
-            Scope::Only { paths: chosen(&sandbox, paths.filter(|it| !it.is_empty()))?, contexts }
+            Scope::Only { paths: chosen(&session, paths.filter(|it| !it.is_empty()))?, contexts }
         }
         // No contexts, and so all files unless some are named.
         (paths, _) => {
-            Scope::Only { paths: chosen(&sandbox, paths.or(Some(vec![".".into()])))?, contexts: vec![] }
+            Scope::Only { paths: chosen(&session, paths.or(Some(vec![".".into()])))?, contexts: vec![] }
         }
     };
-    let work = |progress| async move { sandbox.restore_checkpoint(args.checkpoint, scope, progress).await };
+    let work = |progress| async move { session.undo().restore(args.checkpoint, scope, progress).await };
     let (checkpoint, restored, contexts) = see_through(&context, work).await?;
     let mut warnings = [restored.moves, restored.warnings, contexts.warnings].concat();
     warnings.extend(pointer_to(&restored.older, &checkpoint));

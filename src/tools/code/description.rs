@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::policy::Policy;
-use crate::sandbox::Sandbox;
+use crate::session::Session;
 use crate::session::packages::{Python, name_of};
 
 /// Those that a model most needs to know of. They are named after the operator's own.
@@ -51,23 +51,23 @@ pub(super) fn getting_packages(policy: &Policy) -> &'static str {
 }
 
 /// What follows the description. It does not wait for a long install.
-pub(in crate::tools) async fn environment(sandbox: Result<Option<Sandbox>>) -> String {
-    let Ok(Some(sandbox)) = sandbox else { return String::new() };
+pub(in crate::tools) async fn environment(session: Result<Option<Session>>) -> String {
+    let Ok(Some(session)) = session else { return String::new() };
     let survey = async {
-        sandbox.installed(false).await?;
-        sandbox.survey().await
+        session.python().installed(false).await?;
+        session.python().survey().await
     };
     let installing = async {
-        sandbox.python().progress.under_way().await;
+        session.python().progress.under_way().await;
         tokio::time::sleep(INSTALL_TIMEOUT).await;
     };
     tokio::select! {
         python = survey => match python {
-            Ok(python) => installed(&python, sandbox.policy()),
+            Ok(python) => installed(&python, session.policy()),
             Err(error) => format!(" For now it does not work: {:.500}.", error.to_string()),
         },
         () = installing => {
-            let mut names: Vec<_> = sandbox.policy().packages.iter().map(|it| name_of(it)).collect();
+            let mut names: Vec<_> = session.policy().packages.iter().map(|it| name_of(it)).collect();
             names.dedup();
             format!(" Still being installed, which the first call waits for: {:.500}.", names.join(", "))
         }

@@ -14,7 +14,7 @@ use super::running::{DEFAULT_TIMEOUT, time_limit};
 use super::{Call, Context, Registry, SideEffect};
 use crate::error::{Error, Result};
 use crate::policy::Policy;
-use crate::sandbox::Sandbox;
+use crate::session::Session;
 use crate::session::interpreter::{Cell, DEFAULT_CONTEXT, Source};
 pub(super) use description::environment;
 pub(super) use runs::Runs;
@@ -86,23 +86,23 @@ impl RunCode {
     }
 }
 
-async fn run_code(Call { sandbox, context: call }: Call, mut args: RunCode) -> Result<Ran> {
-    let Some(work) = args.work()? else { return rejoin(&call, Some(&sandbox), &args).await };
-    sandbox.policy().check_packages(&work.packages)?;
+async fn run_code(Call { session, context: call }: Call, mut args: RunCode) -> Result<Ran> {
+    let Some(work) = args.work()? else { return rejoin(&call, Some(&session), &args).await };
+    session.policy().check_packages(&work.packages)?;
     let is_script = matches!(work.cell.source, Source::Path(_)) && args.context.is_none();
     let displaces = args.restart == Some(true) || args.interrupt == Some(true);
     if args.fresh == Some(true) || is_script {
         if displaces {
             return Err(Error::invalid("`restart` and `interrupt` are for a context that lasts; name one"));
         }
-        return attend(&call, call.runs.start(&sandbox, None, work, None)?).await;
+        return attend(&call, call.runs.start(&session, None, work, None)?).await;
     }
-    let context = sandbox.context(args.context.as_deref().unwrap_or(DEFAULT_CONTEXT))?;
-    call.runs.make_way(&sandbox, &context.id, displaces)?;
+    let context = session.contexts().named(args.context.as_deref().unwrap_or(DEFAULT_CONTEXT))?;
+    call.runs.make_way(&session, &context.id, displaces)?;
     if args.restart == Some(true) {
         context.restart();
     }
-    attend(&call, call.runs.start(&sandbox, Some(context), work, None)?).await
+    attend(&call, call.runs.start(&session, Some(context), work, None)?).await
 }
 
 async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Ran> {
@@ -113,9 +113,9 @@ async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Ran> {
     }
     call.fleet.policy().check_packages(&work.packages)?;
     call.await_image().await?;
-    let slot = call.runs.reserve(call.fleet.policy())?;
-    let sandbox = call.fleet.throwaway().await?;
-    attend(&call, call.runs.start(&sandbox, None, work, Some(slot))?).await
+    let slot = call.runs.reserve()?;
+    let session = call.fleet.throwaway().await?;
+    attend(&call, call.runs.start(&session, None, work, Some(slot))?).await
 }
 
 /// Waits for a run that this call has started, and interrupts it if the call is dropped first.
@@ -132,8 +132,8 @@ async fn attend(call: &Context, run: Arc<Run>) -> Result<Ran> {
     reply
 }
 
-async fn rejoin(call: &Context, sandbox: Option<&Sandbox>, args: &RunCode) -> Result<Ran> {
-    let run = call.runs.find(sandbox, args.context.as_deref())?;
+async fn rejoin(call: &Context, session: Option<&Session>, args: &RunCode) -> Result<Ran> {
+    let run = call.runs.find(session, args.context.as_deref())?;
     if args.interrupt == Some(true) {
         run.interrupt();
     }

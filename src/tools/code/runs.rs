@@ -10,10 +10,9 @@ use tokio::time::Instant;
 
 use super::transcript::{Ran, Transcript};
 use crate::error::{ErrorCode, Result};
-use crate::policy::Policy;
 use crate::policy::paths::normalize;
-use crate::sandbox::Sandbox;
-use crate::sandbox::process::Killed;
+use crate::sandbox::Killed;
+use crate::session::Session;
 use crate::session::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
 use crate::session::packages::InstallStatus;
 use crate::sync::lock;
@@ -32,6 +31,7 @@ pub(in crate::tools) struct Runs {
     all: Mutex<Vec<Arc<Run>>>,
     /// For the sandboxes of `--stateless`.
     slots: Arc<Semaphore>,
+    most: u32,
 }
 
 pub(super) struct Run {
@@ -58,8 +58,8 @@ enum Wish {
 }
 
 impl Runs {
-    pub fn new(policy: &Policy) -> Self {
-        Self { all: Mutex::default(), slots: Arc::new(Semaphore::new(policy.max_sandboxes as usize)) }
+    pub fn new(most: u32) -> Self {
+        Self { all: Mutex::default(), slots: Arc::new(Semaphore::new(most as usize)), most }
     }
 
     /// Interrupts them all, which ends the sandboxes that are their own.
@@ -68,13 +68,10 @@ impl Runs {
         lock(&self.all).drain(..).for_each(|run| run.interrupt());
     }
 
-    pub(super) fn reserve(&self, policy: &Policy) -> Result<OwnedSemaphorePermit> {
+    pub(super) fn reserve(&self) -> Result<OwnedSemaphorePermit> {
         self.slots.clone().try_acquire_owned().map_err(|_| {
             ErrorCode::LimitReached
-                .because(format!(
-                    "{} calls are running, which is the operator's --max-sandboxes",
-                    policy.max_sandboxes
-                ))
+                .because(format!("{} calls are running, which is the operator's --max-sandboxes", self.most))
                 .advise("wait for one to end")
         })
     }
@@ -82,20 +79,20 @@ impl Runs {
     /// With a `slot`, the sandbox is the run's own, and ends with it.
     pub(super) fn start(
         &self,
-        sandbox: &Sandbox,
+        session: &Session,
         context: Option<Context>,
         work: Work,
         slot: Option<OwnedSemaphorePermit>,
     ) -> Result<Arc<Run>> {
         let run = Arc::new(Run {
-            sandbox_id: slot.is_none().then(|| sandbox.id().into()),
+            sandbox_id: slot.is_none().then(|| session.id().into()),
             name: match &context {
                 Some(context) => context.id.clone(),
                 None => format!("fresh-{}", crate::host::random_hex(8)?),
             },
             is_throw_away: context.is_none(),
             called: Instant::now(),
-            installs: [sandbox.python().progress.clone(), InstallStatus::default()],
+            installs: [session.python().progress.clone(), InstallStatus::default()],
             transcript: watch::Sender::default(),
             wish: watch::Sender::new(Wish::Finish),
             was_left: false.into(),
@@ -112,13 +109,13 @@ impl Runs {
         all.extract_if(.., unheard).take(surplus).for_each(drop);
         all.push(run.clone());
 
-        let (this, sandbox) = (run.clone(), sandbox.clone());
+        let (this, session) = (run.clone(), session.clone());
         tokio::spawn(async move {
-            let outcome = Box::pin(this.perform(&sandbox, context, work)).await;
-            let mut hints = this.transcript.borrow().hints(&sandbox);
+            let outcome = Box::pin(this.perform(&session, context, work)).await;
+            let mut hints = this.transcript.borrow().hints(&session);
             if let Some(_slot) = slot {
-                sandbox.close_or_warn().await;
-                hints.extend(sandbox.take_warning_texts().await);
+                session.close_or_warn().await;
+                hints.extend(session.sandbox().take_warning_texts().await);
             }
             this.transcript.send_modify(|it| it.end(outcome, hints));
         });
@@ -127,8 +124,8 @@ impl Runs {
 
     /// Cells that are sent together take turns. One that is sent after a cell was reported as running
     /// could wait for an hour, so it is refused, unless it is to `displace` that cell.
-    pub(super) fn make_way(&self, sandbox: &Sandbox, name: &str, displace: bool) -> Result<()> {
-        let is_there = |run: &&Arc<Run>| run.sandbox_id.as_deref() == Some(sandbox.id()) && run.name == name;
+    pub(super) fn make_way(&self, session: &Session, name: &str, displace: bool) -> Result<()> {
+        let is_there = |run: &&Arc<Run>| run.sandbox_id.as_deref() == Some(session.id()) && run.name == name;
         let earlier: Vec<_> = lock(&self.all).iter().filter(is_there).cloned().collect();
         for run in earlier.iter().filter(|run| !run.has_ended()) {
             match (displace, run.was_left.load(Ordering::Relaxed)) {
@@ -148,9 +145,9 @@ impl Runs {
     }
 
     /// Without a name: the default context's run, or else the newest throw-away one.
-    pub(super) fn find(&self, sandbox: Option<&Sandbox>, name: Option<&str>) -> Result<Arc<Run>> {
+    pub(super) fn find(&self, session: Option<&Session>, name: Option<&str>) -> Result<Arc<Run>> {
         let all = lock(&self.all);
-        let is_here = |run: &&Arc<Run>| run.sandbox_id.as_deref() == sandbox.map(Sandbox::id);
+        let is_here = |run: &&Arc<Run>| run.sandbox_id.as_deref() == session.map(Session::id);
         let named = all.iter().filter(is_here).find(|run| run.name == name.unwrap_or(DEFAULT_CONTEXT));
         let unnamed = || all.iter().filter(is_here).rfind(|run| name.is_none() && run.is_throw_away);
         named.or_else(unnamed).cloned().ok_or_else(|| {
@@ -190,21 +187,21 @@ impl Drop for Runs {
 }
 
 impl Run {
-    async fn perform(&self, sandbox: &Sandbox, context: Option<Context>, work: Work) -> Result<Ending> {
+    async fn perform(&self, session: &Session, context: Option<Context>, work: Work) -> Result<Ending> {
         let Work { mut cell, files, packages } = work;
         let (mut wish, stopped) =
             (self.wish.subscribe(), Ending { killed: Some(Killed::Stopped), ..Ending::default() });
-        let absolute = |path: &Path| normalize(&sandbox.resolve(path));
+        let absolute = |path: &Path| normalize(&session.plan().resolve(path));
         let prepare = async {
             for (path, text) in &files {
-                sandbox.write_file(path, text).await?;
+                session.write_file(path, text).await?;
                 cell.rewritten.extend(path.ends_with(".py").then(|| absolute(path.as_ref())));
             }
             if let Source::Path(path) = &mut cell.source {
-                sandbox.read_part(path, 0, 0).await?;
+                session.files().read_part(path, 0, 0).await?;
                 *path = absolute(path);
             }
-            sandbox.add_packages(&packages, &self.installs[1]).await
+            session.python().add_packages(&packages, &self.installs[1]).await
         };
         tokio::select! {
             biased;
@@ -212,7 +209,7 @@ impl Run {
             prepared = prepare => prepared?,
         }
         self.installs[1].finish();
-        let mut execution = sandbox.execute(context.as_ref(), cell)?;
+        let mut execution = session.contexts().execute(context.as_ref(), cell)?;
         let interrupter = execution.interrupter();
         let forward = async {
             let _ = wish.wait_for(|it| *it > Wish::Finish).await;

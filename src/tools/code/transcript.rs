@@ -6,11 +6,12 @@ use tokio::time::Instant;
 
 use crate::choice::Word;
 use crate::error::Result;
-use crate::guest::wire::Stream;
-use crate::sandbox::log::Log;
-use crate::sandbox::process::Killed;
-use crate::sandbox::{Sandbox, TAIL_BYTES};
+use crate::sandbox::Killed;
+use crate::sandbox::Stream;
+use crate::session::Session;
+use crate::session::hints::TAIL_BYTES;
 use crate::session::interpreter::{Ending, Event, Exception, Rich};
+use crate::session::log::Log;
 use crate::tools::picture::{MAX_IMAGE_BYTES, picture_type};
 use crate::tools::running::kill_words;
 use crate::tools::{Image, Reply, append_line, is_zero};
@@ -103,15 +104,15 @@ impl Transcript {
     }
 
     /// What the failure, if there was one, suggests that the cell ran into.
-    pub fn hints(&self, sandbox: &Sandbox) -> Vec<String> {
+    pub fn hints(&self, session: &Session) -> Vec<String> {
         let Unread { stderr, error, .. } = &self.unread;
         let mut output = stderr.tail(TAIL_BYTES);
         output.extend(error.iter().flat_map(|it| text_of(&it.value).into_bytes()).take(TAIL_BYTES));
-        let mut hints = sandbox.hints(&output);
+        let mut hints = crate::session::hints::for_output(session.sandbox(), &output);
         let pip_failed = String::from_utf8_lossy(&output).contains("No matching distribution found");
         let is_missing = error.as_ref().is_some_and(|it| it.name == "ModuleNotFoundError");
-        if is_missing || (pip_failed && !sandbox.policy().network.is_on()) {
-            hints.push(super::description::getting_packages(sandbox.policy()).into());
+        if is_missing || (pip_failed && !session.policy().network.is_on()) {
+            hints.push(super::description::getting_packages(session.policy()).into());
         }
         hints
     }

@@ -1,6 +1,6 @@
 //! `--isolation landlock`: a sandbox without namespaces, for hosts that forbid them.
 //!
-//! Nothing can be mounted, so every file keeps its path on the host, and a spec becomes Landlock rules.
+//! Nothing can be mounted, so every file keeps its path on the host, and a plan becomes Landlock rules.
 //! A supervisor (`guest/supervisor/`) applies them, starts the guest, and stays above it.
 
 mod instance;
@@ -13,6 +13,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use rustix::process::Pid;
 
@@ -21,21 +22,24 @@ use super::landlock::{self, ABI_WITH_SCOPES, ABI_WITH_SOCKETS, ABI_WITH_TRUNCATI
 use super::{Native, cgroup, image, limits, report};
 use crate::backend::seccomp::{self, unshared};
 use crate::backend::{Backend, BoxFuture, Capabilities, GuestConfig, Interception, Launch, Launched};
-use crate::error::{Error, ErrorCode, Result};
+use crate::error::{Error, Result};
 use crate::guest::wire::supervisor::{Orders, SUPERVISOR};
 use crate::guest::wire::{self, Blob, CONTROL, Claim};
-use crate::policy::{IsolationLevel, Policy};
+use crate::plan::{Plan, Workspace};
+use crate::policy::{Config, IsolationLevel};
 use instance::Supervised;
 pub(super) use instance::enforcement;
 pub(super) use promises::findings;
 use rules::Grants;
 
-pub(crate) struct LandlockOnly;
+pub(crate) struct LandlockOnly {
+    git_notice: Option<String>,
+}
 
 impl LandlockOnly {
     /// Refuses each setting that takes namespaces.
-    pub fn for_policy(policy: &Policy) -> Result<Self> {
-        promises::check(policy).map(|()| Self)
+    pub fn new(config: &Config) -> Result<Self> {
+        promises::check(config).map(|()| Self { git_notice: promises::unguarded_git(&config.policy) })
     }
 }
 
@@ -45,43 +49,39 @@ impl Backend for LandlockOnly {
             level: "landlock",
             mechanisms: "Landlock and seccomp alone",
             lends_descriptors: false,
-            in_place: true,
+            workspace: Workspace::InPlace,
             has_volumes: false,
             ..Native::new(IsolationLevel::Namespaces).capabilities()
         }
     }
 
-    fn launch(&self, launch: Launch) -> BoxFuture<'_, Result<Launched>> {
+    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
         Box::pin(async move {
-            let policy = launch.policy.clone();
-            promises::check(&policy)?;
+            let (for_thread, is_alone) = (plan.clone(), launch.lent.is_some());
             let abi = match super::sys::landlock_abi() {
                 Ok(abi @ 1..) => abi,
                 other => {
                     Err(SetupError::OnlyLandlock(other.err().unwrap_or(rustix::io::Errno::NOSYS).into()))?
                 }
             };
-            let (supervised, stream) = tokio::task::spawn_blocking(move || start(launch, abi))
-                .await
-                .map_err(|error| ErrorCode::Internal.because(error))??;
+            let (supervised, stream) =
+                crate::sync::on_thread(move || start(&for_thread, is_alone, abi)).await?;
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();
             Ok(Launched {
                 reader: Box::new(reader),
                 writer: Box::new(writer),
-                guest_config: guest_config(&policy, abi),
+                variables: Default::default(),
+                guest_config: guest_config(plan, abi),
                 instance: Box::new(supervised),
                 interception: Interception { is_absent: true, ..Interception::default() },
-                notices: report::rename_gap(abi)
-                    .into_iter()
-                    .chain(promises::unguarded_git(&policy))
-                    .collect(),
+                notices: report::rename_gap(abi).into_iter().chain(self.git_notice.clone()).collect(),
             })
         })
     }
 }
 
-fn guest_config(policy: &Policy, abi: u32) -> GuestConfig {
+fn guest_config(plan: &Plan, abi: u32) -> GuestConfig {
     let mut claims = vec![
         Claim::Capabilities { at_most: 0 },
         Claim::NoNewPrivileges,
@@ -90,12 +90,12 @@ fn guest_config(policy: &Policy, abi: u32) -> GuestConfig {
         Claim::SyscallFilter,
         Claim::Supervised,
     ];
-    let mut closed = if policy.network.is_on() { Vec::new() } else { vec![libc::AF_INET, libc::AF_INET6] };
+    let mut closed = if plan.network.is_on() { Vec::new() } else { vec![libc::AF_INET, libc::AF_INET6] };
     closed.extend((abi < ABI_WITH_SOCKETS).then_some(libc::AF_UNIX));
     claims.extend(closed.into_iter().map(|family| Claim::NoSockets { family: family as u8 }));
     GuestConfig {
         claims,
-        watches_memory: policy.limits.memory.is_some() && !limits::in_cgroup().0,
+        watches_memory: plan.limits.memory.is_some() && !limits::in_cgroup().0,
         process_slack: process_slack(),
         ..GuestConfig::default()
     }
@@ -109,23 +109,23 @@ fn process_slack() -> u32 {
     threads.unwrap_or_default().saturating_add(ROOM_TO_GROW)
 }
 
-fn start(Launch { policy, spec, one_command, .. }: Launch, abi: u32) -> Result<(Supervised, UnixStream)> {
-    if !one_command {
+fn start(plan: &Plan, is_alone: bool, abi: u32) -> Result<(Supervised, UnixStream)> {
+    if !is_alone {
         // A later sandbox may have limits, and the cgroup can be claimed only while we are alone in it.
         cgroup::delegation();
     }
     let own_cores =
         rustix::thread::sched_getaffinity(None).map_err(|errno| Error::io("read the CPU affinity", errno))?;
-    let cores = limits::cores(&policy.limits, own_cores)?;
-    let mut cgroups = Vec::from_iter(cgroup::Cgroup::create(&policy.limits).map_err(SetupError::Cgroup)?);
+    let cores = limits::cores(&plan.limits, own_cores)?;
+    let mut cgroups = Vec::from_iter(cgroup::Cgroup::create(&plan.limits).map_err(SetupError::Cgroup)?);
     if rustix::process::getuid().is_root() {
         // RLIMIT_NPROC does not bind root. This is above the limit, so that the guest still sees whom to kill.
-        let limit = u64::from(policy.limits.processes);
+        let limit = u64::from(plan.limits.processes);
         cgroup::Cgroup::cap_processes(&mut cgroups, limit + limit / 8 + 64);
     }
     let orders = Orders {
         cgroups: cgroups.iter().map(cgroup::Cgroup::members).collect(),
-        ..orders(&policy, Grants::of(&spec(None)?, &policy, abi)?, abi, cores.is_limit)
+        ..orders(plan, Grants::of(plan, abi)?, abi, cores.is_limit)
     };
 
     let (mut ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
@@ -144,13 +144,13 @@ fn bind_to_cores(pid: Pid, cores: limits::Cores) -> Result<()> {
     cores.is_limit.then(bind).transpose().map(drop).map_err(|errno| Error::io("set the CPU affinity", errno))
 }
 
-fn orders(policy: &Policy, grants: Grants, abi: u32, no_affinity: bool) -> Orders {
+fn orders(plan: &Plan, grants: Grants, abi: u32, no_affinity: bool) -> Orders {
     let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity });
     let (referring_filter, calls) = unshared::compile(unshared::Covered {
         truncation: abi >= ABI_WITH_TRUNCATION,
         signals: abi >= ABI_WITH_SCOPES,
         unix_sockets: abi >= ABI_WITH_SOCKETS,
-        has_network: policy.network.is_on(),
+        has_network: plan.network.is_on(),
     });
     Orders {
         handled: landlock::handled_rights(abi),

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use super::super::landlock::{ABI_WITH_SCOPES, ABI_WITH_SOCKETS};
 use crate::backend::Finding;
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::{GitMode, Policy, SandboxMode};
+use crate::policy::{Config, GitMode, Policy, SandboxMode};
 
 const USE_NAMESPACES: &str = "use the default level on a host that allows user namespaces";
 const DROP: &str = "drop it";
@@ -18,10 +18,11 @@ pub(super) fn refusal(what: impl std::fmt::Display, reason: &str, remedy: &str) 
         .advise(format!("{remedy}, or {USE_NAMESPACES}"))
 }
 
-pub(super) fn check(policy: &Policy) -> Result<()> {
+pub(super) fn check(config: &Config) -> Result<()> {
+    let policy = &config.policy;
     // An installer may reach whatever the user can, which takes no gateway.
     let needs_gateway = !policy.network.local;
-    let drop_hosts = match policy.config_file() {
+    let drop_hosts = match config.file() {
         Some(file) => &format!("{DROP} (--no-network drops what {} allows)", file.display()),
         None => DROP,
     };
@@ -30,14 +31,14 @@ pub(super) fn check(policy: &Policy) -> Result<()> {
         ("--allow-host", !policy.network.rules.is_empty(), NO_NETWORK, drop_hosts),
         ("--network-mode", needs_gateway && policy.network_mode.is_some(), NO_NETWORK, DROP),
         ("--publish", !policy.publish.is_empty(), NO_NETWORK, DROP),
-        ("--volume", !policy.volumes.is_empty(), NO_MOUNTS, DROP),
-        ("the /home/user of `tideyard serve`", policy.home.is_some(), NO_MOUNTS, "use `tideyard mcp`"),
+        ("--volume", !config.fleet.volumes.is_empty(), NO_MOUNTS, DROP),
+        ("the /home/user of `tideyard serve`", policy.home.path.is_some(), NO_MOUNTS, "use `tideyard mcp`"),
         ("`workdir`", policy.workdir.is_some(), NO_MOUNTS, DROP),
     ];
     if let Some((name, _, reason, remedy)) = settings.into_iter().find(|(_, asked, ..)| *asked) {
         return Err(refusal(name, reason, remedy));
     }
-    if policy.names_git_mode() && may_change_repository(policy) {
+    if config.names_git_mode() && may_change_repository(policy) {
         let flag = if policy.git == GitMode::ReadOnly { "--git read-only" } else { "--git protect" };
         let remedy = "choose --git write or --sandbox-mode read-only";
         return Err(refusal(flag, "no part of a writable directory can be made read-only", remedy));

@@ -11,11 +11,10 @@ use std::path::{Path, PathBuf};
 
 use super::super::landlock::{ABI_WITH_SOCKETS, Rights};
 use super::promises::refusal;
-use crate::backend::{Access, Guard, Source, Spec, is_private, shared_beside};
 use crate::error::{Error, Result};
 use crate::host::children;
 use crate::host::store::make_private;
-use crate::policy::Policy;
+use crate::plan::{Access, Guard, Plan, Source, is_private};
 use crate::policy::paths::{self, SYSTEM_PATHS};
 
 /// `tty` is the caller's own terminal, and `ptmx` makes a new one.
@@ -33,17 +32,17 @@ pub(super) struct Grants {
 }
 
 impl Grants {
-    pub fn of(spec: &Spec, policy: &Policy, abi: u32) -> Result<Self> {
+    pub fn of(plan: &Plan, abi: u32) -> Result<Self> {
         let mut this = Self::default();
         let mut readable = Vec::new();
-        for mount in &spec.mounts {
+        for mount in &plan.mounts {
             match &mount.source {
                 Source::Private { path } | Source::Host { path, access: Access::Write, .. } => {
                     this.allow_writing(path, abi)?
                 }
                 Source::Host { path, .. } | Source::Tracked { path } => {
                     readable.push(path.clone());
-                    if mount.target.starts_with(&spec.home) {
+                    if mount.target.starts_with(&plan.home) {
                         this.links.push((mount.target.clone(), path.clone()));
                     }
                 }
@@ -53,18 +52,18 @@ impl Grants {
                 Source::Guard { .. } | Source::Empty { .. } => {}
             }
         }
-        this.refuse_holes(spec, &readable)?;
-        if !policy.programs.is_empty() {
+        this.refuse_holes(plan, &readable)?;
+        if !plan.programs.is_empty() {
             this.allow_imports(&readable);
         }
         if rustix::process::geteuid().is_root() {
             this.hide_private_files(Path::new("/etc"));
         }
 
-        let shared = shared_beside(&spec.home);
+        let shared = plan.shared();
         make_private(&shared).map_err(|error| Error::io(format!("make {}", shared.display()), error))?;
         // The resolver's settings are often a link into /run.
-        let resolver = policy.network.is_on().then_some("/etc/resolv.conf");
+        let resolver = plan.network.is_on().then_some("/etc/resolv.conf");
         let system = SYSTEM_PATHS.iter().copied().chain(resolver).chain(["/proc"]);
         readable.extend(system.filter_map(|path| fs::canonicalize(path).ok()).chain([shared]));
         readable.extend(paths::relocated_system_paths().iter().map(|it| it.real.clone()));
@@ -85,10 +84,10 @@ impl Grants {
         Ok(())
     }
 
-    fn refuse_holes(&self, spec: &Spec, readable: &[PathBuf]) -> Result<()> {
+    fn refuse_holes(&self, plan: &Plan, readable: &[PathBuf]) -> Result<()> {
         let around = |path: &Path| self.writable.iter().find(|root| path.starts_with(root));
         // The last guard is the innermost. Those before it only pin the way there.
-        let guarded = spec.mounts.iter().rev().filter(|it| matches!(it.source, Source::Guard { .. }));
+        let guarded = plan.mounts.iter().rev().filter(|it| matches!(it.source, Source::Guard { .. }));
         if let Some((path, root)) = guarded.map(|it| &it.target).find_map(|it| Some((it, around(it)?))) {
             let what = format!("the protection of {}, which Tideyard itself relies on", path.display());
             return Err(refusal(what, NO_HOLES, &format!("keep it out of {}", root.display())));

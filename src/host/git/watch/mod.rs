@@ -45,7 +45,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long after the guest has let a call go on the kernel may make its file, on a busy machine.
 const CALL_DELAY: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Scope {
     /// The workspace, if there is one, and the writable roots.
     pub tops: Vec<PathBuf>,

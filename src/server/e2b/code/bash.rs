@@ -9,11 +9,10 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::lines::error;
-use crate::Sandbox;
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::{Attach, Program, Spawn, Stream, ToGuest};
 use crate::host::random_hex;
-use crate::sandbox::process::{self, Process};
+use crate::sandbox::{self, Command, Process, Stream};
+use crate::session::Session;
 use crate::session::interpreter::{Ending, Event};
 use crate::sync::lock;
 
@@ -69,23 +68,23 @@ impl Context {
 
     pub fn execute(
         &self,
-        sandbox: &Sandbox,
+        session: &Session,
         code: &str,
         env: &BTreeMap<String, String>,
     ) -> Result<Execution> {
         let request = request(code, env)?;
         let fields =
             || serde_json::json!({"language": "bash", "code": code, "env": Vec::from_iter(env.keys())});
-        sandbox.audit().record("cell", fields)?;
+        session.audit().record("cell", fields)?;
         let (events, received) = mpsc::channel(2);
-        let (generation, sandbox, cwd) = (lock(&self.current).clone(), sandbox.clone(), self.cwd.clone());
+        let (generation, session, cwd) = (lock(&self.current).clone(), session.clone(), self.cwd.clone());
         tokio::spawn(async move {
             let run = async {
                 let mut turn = generation.shell.lock().await;
                 if !events.is_closed() {
                     let shell = match turn.take() {
                         Some(shell) => shell,
-                        None => Shell::start(&sandbox, &cwd).await?,
+                        None => Shell::start(&session, &cwd).await?,
                     };
                     *turn = shell.run(&request, &events).await?;
                 }
@@ -117,11 +116,11 @@ fn request(code: &str, env: &BTreeMap<String, String>) -> Result<Vec<u8>> {
 }
 
 impl Shell {
-    async fn start(sandbox: &Sandbox, cwd: &Path) -> Result<Self> {
+    async fn start(session: &Session, cwd: &Path) -> Result<Self> {
         let nonce = random_hex(16)?;
-        let argv = ["bash", "-l", "-c", DRIVER, "bash", &nonce].map(Into::into).into();
-        let spawn = Spawn { cwd: cwd.into(), stdin: Attach::Channel, ..Spawn::new(Program::Argv { argv }) };
-        let process = sandbox.start(spawn).await?;
+        session.copy_in().await?;
+        let process =
+            session.start(Command::new("bash").args(["-l", "-c", DRIVER, "bash", &nonce]).cwd(cwd)).await?;
         Ok(Self { process, mark: format!("\0{nonce}").into(), count: 0, held: Default::default() })
     }
 
@@ -129,14 +128,14 @@ impl Shell {
     async fn run(mut self, request: &[u8], events: &Events) -> Result<Option<Self>> {
         self.count += 1;
         let _ = events.send(Ok(Event::Started { count: self.count })).await;
-        let sender = self.process.sender();
+        let handle = self.process.handle.clone();
         let interrupt = async {
             // If the shell has ended, its events say so.
-            let _ = sender.write(request, None).await;
+            let _ = handle.write(request, None).await;
             events.closed().await;
             // A trap leaves only the innermost function, and the first signal may come before the cell.
             for _ in 0..10 {
-                sender.send(&ToGuest::Signal { signal: libc::SIGINT, group: true });
+                handle.signal(libc::SIGINT, true);
                 tokio::time::sleep(INTERRUPT_TIMEOUT / 10).await;
             }
         };
@@ -177,12 +176,12 @@ impl Shell {
                 _ => {}
             }
             match self.process.next().await? {
-                process::Event::Output(stream, bytes) => {
+                sandbox::Event::Output(stream, bytes) => {
                     self.held[usize::from(stream == Stream::Stderr)].extend(bytes)
                 }
-                process::Event::Exited(status) => exit = Some(status.code()),
-                process::Event::Closed => exit = Some(u8::MAX),
-                process::Event::WantsKeys => {}
+                sandbox::Event::Exited(status) => exit = Some(status.code()),
+                sandbox::Event::Closed => exit = Some(u8::MAX),
+                sandbox::Event::WantsKeys => {}
             }
         }
     }

@@ -11,7 +11,7 @@ use serde_json::json;
 use serde_json::ser::Formatter;
 use serde_json::value::RawValue;
 
-use crate::guest::wire::Stream;
+use crate::sandbox::Stream;
 use crate::session::interpreter::{Event, Exception, Rich};
 
 #[derive(Clone, Copy)]

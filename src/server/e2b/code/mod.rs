@@ -21,10 +21,11 @@ use serde_json::{Value, json};
 use super::instance::Instance;
 use super::reply::{BodySender, Refusal, Reply, read_json, streamed_body};
 use super::user::{HOME, User};
-use crate::Sandbox;
 use crate::error::{ErrorCode, Result};
-use crate::guest::wire::Stream;
 use crate::host::random_hex;
+use crate::sandbox::Stream;
+use crate::sandbox::files::streaming::FileApi;
+use crate::session::Session;
 use crate::session::interpreter::{self, Cell, DEFAULT_CONTEXT, Event, Execution, Source};
 use crate::sync::lock;
 
@@ -103,13 +104,13 @@ impl Table {
     }
 
     /// Nothing runs in it until its first cell.
-    fn default_for(&self, sandbox: &Sandbox, language: Language) -> Result<Context> {
+    fn default_for(&self, session: &Session, language: Language) -> Result<Context> {
         let mut contexts = lock(&self.0);
         if let Some(found) = contexts.iter().find(|it| it.is_default && it.language() == language) {
             return Ok(found.clone());
         }
         let engine = match language {
-            Language::Python => Engine::Python(sandbox.context(DEFAULT_CONTEXT)?),
+            Language::Python => Engine::Python(session.contexts().named(DEFAULT_CONTEXT)?),
             Language::Bash => Engine::Bash(bash::Context::new(HOME.into())),
         };
         Ok(contexts
@@ -117,7 +118,7 @@ impl Table {
             .clone())
     }
 
-    async fn create(&self, sandbox: &Sandbox, new: NewContext) -> Reply<Context> {
+    async fn create(&self, session: &Session, new: NewContext) -> Reply<Context> {
         let cwd = User::Ordinary.resolve(new.cwd.as_deref().unwrap_or_default());
         let language = Language::named(new.language.as_deref())?;
         if lock(&self.0).len() >= MAX_CONTEXTS {
@@ -125,12 +126,13 @@ impl Table {
                 "a sandbox has at most {MAX_CONTEXTS} contexts; remove one"
             )));
         }
-        let found = sandbox.files(false)?.describe(&cwd).await.map(super::filesystem::entry);
+        let found =
+            FileApi::new(session.sandbox(), false)?.describe(&cwd).await.map(super::filesystem::entry);
         if !found.is_ok_and(|it| it.r#type == Some(crate::e2b_wire::filesystem::FileType::Directory)) {
             return Err(Refusal::invalid(format!("cwd '{}' is no directory", cwd.display())));
         }
         let engine = match language {
-            Language::Python => Engine::Python(sandbox.create_context(Some(&cwd)).await?),
+            Language::Python => Engine::Python(session.contexts().create(Some(&cwd)).await?),
             Language::Bash => Engine::Bash(bash::Context::new(cwd.clone())),
         };
         Ok(lock(&self.0).push_mut(Context { id: random_hex(16)?, cwd, is_default: false, engine }).clone())
@@ -168,12 +170,12 @@ impl IntoResponse for TextError {
 type TextReply<T = Json<Value>> = Result<T, TextError>;
 
 async fn list_contexts(instance: Extension<Arc<Instance>>) -> TextReply {
-    instance.contexts.default_for(&instance.sandbox, Language::Python)?;
+    instance.contexts.default_for(&instance.session, Language::Python)?;
     Ok(Json(lock(&instance.contexts.0).iter().map(Context::describe).collect()))
 }
 
 async fn create_context(instance: Extension<Arc<Instance>>, body: Body) -> TextReply {
-    Ok(Json(instance.contexts.create(&instance.sandbox, read_json(body).await?).await?.describe()))
+    Ok(Json(instance.contexts.create(&instance.session, read_json(body).await?).await?.describe()))
 }
 
 async fn restart_context(instance: Extension<Arc<Instance>>, Path(id): Path<String>) -> TextReply {
@@ -186,7 +188,7 @@ async fn restart_context(instance: Extension<Arc<Instance>>, Path(id): Path<Stri
 
 async fn remove_context(instance: Extension<Arc<Instance>>, Path(id): Path<String>) -> TextReply {
     match instance.contexts.find(&id)?.engine {
-        Engine::Python(context) => _ = instance.sandbox.remove_context(&context.id),
+        Engine::Python(context) => _ = instance.session.contexts().remove(&context.id),
         Engine::Bash(context) => context.restart(),
     }
     lock(&instance.contexts.0).retain(|it| it.id != id);
@@ -201,16 +203,16 @@ fn run_cell(instance: Arc<Instance>, request: Execute) -> Reply {
     let context = match (request.context_id.as_deref(), request.language.as_deref()) {
         (Some(_), Some(_)) => return Err(Refusal::invalid("give context_id or language, not both")),
         (Some(id), None) => instance.contexts.find(id)?,
-        (None, language) => instance.contexts.default_for(&instance.sandbox, Language::named(language)?)?,
+        (None, language) => instance.contexts.default_for(&instance.session, Language::named(language)?)?,
     };
     let env = request.env_vars.unwrap_or_default();
     let running = match &context.engine {
         Engine::Python(context) => {
             let env = env.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
             let cell = Cell { env, all_forms: true, ..Cell::new(Source::Code(request.code)) };
-            Running::Python(instance.sandbox.execute(Some(context), cell)?)
+            Running::Python(instance.session.contexts().execute(Some(context), cell)?)
         }
-        Engine::Bash(context) => Running::Bash(context.execute(&instance.sandbox, &request.code, &env)?),
+        Engine::Bash(context) => Running::Bash(context.execute(&instance.session, &request.code, &env)?),
     };
     let body = streamed_body(async move |sink| {
         tokio::select! {

@@ -19,9 +19,9 @@ use super::middleware::Chain;
 use super::record::Recorder;
 use super::{Message, hints, queue};
 use crate::error::{ErrorCode, Result};
-use crate::sandbox::Sandbox;
-use crate::sandbox::child::{Child as Process, ExitStatus};
-use crate::sandbox::process::Killed;
+use crate::sandbox::Killed;
+use crate::session::Session;
+use crate::session::child::{Child as Process, ExitStatus};
 use crate::sync::lock;
 
 /// How long a server has to exit by itself once its input has ended.
@@ -91,7 +91,7 @@ enum Cause {
 
 struct Relay<'a> {
     launcher: &'a Launcher,
-    sandbox: &'a Sandbox,
+    session: &'a Session,
     chain: Chain,
     output: queue::Sender,
     /// Our own answers to the server's requests.
@@ -102,20 +102,20 @@ struct Relay<'a> {
 }
 
 impl Child {
-    pub fn supervise(slot: Slot, sandbox: Sandbox, process: Process) -> Self {
+    pub fn supervise(slot: Slot, session: Session, process: Process) -> Self {
         let ((input, mut requests), (answers, output)) = (queue::new(), queue::new());
-        let ((ending, exit), sandbox_id) = (watch::channel(None), sandbox.id().to_owned());
+        let ((ending, exit), sandbox_id) = (watch::channel(None), session.id().to_owned());
         tokio::spawn(async move {
             let (launcher, (refusals, to_refuse)) = (&*slot.0, queue::new());
             let mut chain = launcher.chain.clone();
-            if sandbox.audit().is_on() {
-                let recorder = Recorder { audit: sandbox.audit().clone(), server: launcher.name.clone() };
+            if session.audit().is_on() {
+                let recorder = Recorder { audit: session.audit().clone(), server: launcher.name.clone() };
                 chain.0.push(std::sync::Arc::new(recorder));
             }
             let (state, tail, answered) = Default::default();
             let relay = Relay {
                 launcher,
-                sandbox: &sandbox,
+                session: &session,
                 chain,
                 output: answers,
                 refusals,
@@ -199,10 +199,11 @@ impl Relay<'_> {
                 sleep(WARNING_INTERVAL).await;
             };
             tokio::select! {
-                () = self.sandbox.notices().added() => {}
+                () = self.session.notices().added() => {}
                 () = after_a_call => {}
             }
-            for warning in self.sandbox.take_warning_texts().await {
+            self.session.copy_back().await;
+            for warning in self.session.sandbox().take_warning_texts().await {
                 self.launcher.log.warn_once(&warning);
                 lock(&self.tail).add(&format!("tideyard: {warning}"));
             }
@@ -215,7 +216,7 @@ impl Relay<'_> {
     }
 
     fn warn_with_hints(&self, text: &str) {
-        hints::for_error(self.sandbox, text).iter().for_each(|hint| self.launcher.log.warn_once(hint));
+        hints::for_error(self.session, text).iter().for_each(|hint| self.launcher.log.warn_once(hint));
     }
 
     /// Ends the sandbox, and answers whoever still waits.
@@ -224,7 +225,8 @@ impl Relay<'_> {
         status: Result<ExitStatus>,
         mut requests: queue::Receiver,
     ) -> Result<(), Failure> {
-        let warnings = self.sandbox.take_warning_texts().await;
+        self.session.copy_back().await;
+        let warnings = self.session.sandbox().take_warning_texts().await;
         warnings.iter().for_each(|warning| self.launcher.log.warn_once(warning));
         let state = self.state.send_replace(State::default());
         let has_crashed = status.as_ref().is_ok_and(|it| it.code != 0 && it.killed != Some(Killed::Stopped));
@@ -233,8 +235,8 @@ impl Relay<'_> {
             Some(Cause::NotNeeded) if state.has_answered || state.pending.is_empty() => Ok(()),
             cause => Err(self.explain(status, cause, &state, warnings)),
         };
-        self.sandbox.close_or_warn().await;
-        self.sandbox.notices().take_texts().iter().for_each(|warning| self.launcher.log.warn_once(warning));
+        self.session.close_or_warn().await;
+        self.session.notices().take_texts().iter().for_each(|warning| self.launcher.log.warn_once(warning));
         requests.close();
         let unread = std::iter::from_fn(|| requests.try_recv()).filter_map(|it| it.request_id().cloned());
         let failure = outcome.clone().err().unwrap_or_else(was_stopped);
@@ -267,7 +269,7 @@ impl Relay<'_> {
         };
         let stderr = lock(&self.tail).text();
         let mut advice = if state.has_answered { Vec::new() } else { self.launcher.cautions() };
-        for hint in warnings.into_iter().chain(hints::for_output(self.sandbox, &stderr)) {
+        for hint in warnings.into_iter().chain(hints::for_output(self.session, &stderr)) {
             if !advice.contains(&hint) {
                 advice.push(hint);
             }

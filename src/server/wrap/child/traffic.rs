@@ -3,16 +3,23 @@
 use tokio::io::{AsyncWriteExt, BufReader};
 
 use super::Relay;
-use crate::sandbox::TAIL_BYTES;
-use crate::sandbox::child::{ChildInput, ChildOutput};
 use crate::server::rpc::framing::{self, INVALID_REQUEST, Outline, error_reply};
 use crate::server::wrap::message::{Frame, INTERNAL_ERROR, INVALID_PARAMS};
 use crate::server::wrap::middleware::Direction;
 use crate::server::wrap::{Message, Verdict, queue};
+use crate::session::child::{ChildInput, ChildOutput};
+use crate::session::hints::TAIL_BYTES;
 
 const MAX_PENDING: usize = 10_000;
 
 impl Relay<'_> {
+    /// What each new command gets: files that the host has replaced are guarded again, and a workspace that is a
+    /// copy gets the host's changes.
+    async fn catch_up(&self) -> crate::error::Result<()> {
+        self.session.sandbox().renew_guards()?;
+        self.session.copy_in().await
+    }
+
     pub(super) async fn feed(
         &self,
         mut stdin: ChildInput,
@@ -52,7 +59,7 @@ impl Relay<'_> {
             self.state.send_modify(|state| _ = state.pending.insert(id.clone(), message.clone()));
         }
         // A server runs for days, in which the host may replace a file that the sandbox must not touch.
-        let current = if id.is_some() { self.sandbox.catch_up().await } else { Ok(()) };
+        let current = if id.is_some() && self.session.is_running() { self.catch_up().await } else { Ok(()) };
         let verdict = match current {
             Err(error) => Verdict::Refuse(error.to_string()),
             Ok(()) => self.chain.judge(&mut message, Direction::ToServer).await,

@@ -7,8 +7,8 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::policy::Policy;
-use crate::sandbox::Sandbox;
+use crate::policy::Config;
+use crate::session::Session;
 use crate::session::packages::generation::Renewal;
 use crate::session::packages::{Order, without_credentials};
 pub(super) use npm::Modules;
@@ -111,18 +111,19 @@ impl Request {
         self.program.clone().unwrap_or_else(name)
     }
 
-    /// Adds the packages to a policy, and installs them.
-    pub async fn install_for_python(&self, policy: &mut Policy, refresh: bool) -> Result<()> {
-        policy.packages.extend(self.packages.iter().cloned());
+    /// Adds the packages to a config, and installs them.
+    pub async fn install_for_python(&self, config: &mut Config, refresh: bool) -> Result<()> {
+        *config = config.derive(|policy| policy.with_packages(&self.packages));
+        let policy = &config.policy;
         let renewal =
             refresh.then(|| Renewal::begin(&Order::new(&policy.packages, policy)?.identity())).transpose()?;
         if renewal.is_none() && self.python.is_none() {
             // The first child's sandbox will see to it.
             return Ok(());
         }
-        let sandbox = Sandbox::launch(policy).await?;
-        let outcome = sandbox.survey().await;
-        sandbox.close_or_warn().await;
+        let session = Session::launch(config).await?;
+        let outcome = session.python().survey().await;
+        session.close_or_warn().await;
         let found = outcome?.version;
         let is_other = |wanted: &&String| {
             !format!("{found}.").starts_with(&format!("{}.", wanted.trim_start_matches("python")))

@@ -9,12 +9,12 @@ use serde_json::json;
 
 use super::Request;
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::{Program, Spawn};
 use crate::host::toolchains::npm::Registry;
-use crate::policy::Policy;
+use crate::policy::{Config, Policy};
+use crate::sandbox::Command;
 use crate::server::wrap::log::Log;
 use crate::session::packages::generation::{self, Renewal};
-use crate::session::packages::{Cached, Errand, InstallStatus, cached, without_credentials};
+use crate::session::packages::{Cached, InstallSandbox, InstallStatus, cached, without_credentials};
 
 /// Changes whenever the same request comes to make something else.
 const FORMAT: u32 = 1;
@@ -54,7 +54,7 @@ impl Modules {
     /// `npx` is the host's, if the sandbox will have the host's programs.
     pub async fn fetch(
         request: &Request,
-        policy: &Policy,
+        config: &Config,
         npx: Option<&Path>,
         refresh: bool,
         log: &Log,
@@ -65,14 +65,15 @@ impl Modules {
             return Err(Error::invalid(format!("{local} is not in a registry, so it is not fetched"))
                 .advise("install its dependencies, and start its script with `node`"));
         }
+        let policy = &config.policy;
         let mut registry = Registry::read(&policy.untrusted(), npx);
         request.registry.iter().for_each(|url| registry.add("registry", url.clone(), &policy.untrusted()));
         let (words, progress) = (without_credentials(&request.packages.join(", ")), InstallStatus::default());
         // Packages hold binaries for one system, and what they build is for one Node.
-        let system = format!("{:?} {:?}", policy.backend, policy.image.base);
+        let system = format!("{:?} {:?}", policy.provider.backend, policy.image.base);
         let key = (FORMAT, &words, without_credentials(&registry.sources()), system);
         let renewal = refresh.then(|| Renewal::begin(&key)).transpose()?;
-        let job = Job { policy, npx, words: &words, progress: &progress };
+        let job = Job { config, npx, words: &words, progress: &progress };
         let download = |target| job.download(&request.packages, &registry, target);
         let mut cached = cached("npm", &(&key, generation::of(&key)), &progress, download).await?;
 
@@ -93,30 +94,37 @@ impl Modules {
 }
 
 struct Job<'a> {
-    policy: &'a Policy,
+    config: &'a Config,
     npx: Option<&'a Path>,
     words: &'a str,
     progress: &'a InstallStatus,
 }
 
 impl Job<'_> {
-    async fn launch(&self, mut policy: Policy) -> Result<Errand> {
+    async fn launch(&self, purpose: fn(&Policy) -> Policy) -> Result<InstallSandbox> {
+        let mut config = self.config.derive(purpose);
         // The server's own PATH, or a full path, may be all that leads to its Node.
         if let Some(npx) = self.npx {
             let own = std::env::var_os("PATH").unwrap_or_default();
             let path = npx.parent().map(PathBuf::from).into_iter().chain(std::env::split_paths(&own));
-            policy.env.extend(std::env::join_paths(path).ok().map(|path| ("PATH".into(), path)));
-            policy.programs = vec![npx.with_file_name("npm"), npx.with_file_name("node")];
+            let (path, programs) =
+                (std::env::join_paths(path), ["npm", "node"].map(|name| npx.with_file_name(name)));
+            config = config.derive(|it| {
+                it.with_programs(programs.into()).with_variable("PATH", path.unwrap_or(own.clone()))
+            });
         }
-        let errand = Errand::launch(&policy).await?;
-        let workspace = errand.0.workspace().join("npm-cache");
-        errand.0.write_file("~/.npmrc", format!("cache={}\n", workspace.display())).await.map(|_| errand)
+        let installer = InstallSandbox::launch(config).await?;
+        let workspace = installer.0.workspace().join("npm-cache");
+        installer
+            .files()
+            .write("~/.npmrc", format!("cache={}\n", workspace.display()))
+            .await
+            .map(|_| installer)
     }
 
-    async fn npm(&self, errand: &Errand, arguments: &[&str], env: &[(&str, &str)]) -> Result<()> {
-        let argv = ["npm"].iter().chain(QUIET).chain(arguments).map(Into::into).collect();
-        let env = env.iter().map(|(name, value)| (name.into(), value.into())).collect();
-        match errand.run(self.words, Spawn { env, ..Spawn::new(Program::Argv { argv }) }, self.progress).await {
+    async fn npm(&self, installer: &InstallSandbox, arguments: &[&str], env: &[(&str, &str)]) -> Result<()> {
+        let command = Command::new("npm").args(QUIET).args(arguments).envs(env.iter().copied());
+        match installer.run(self.words, command, self.progress).await {
             Err(error) if error.code() == ErrorCode::NotFound => Err(ErrorCode::InstallFailed
                 .because(format!("cannot install {}: the sandbox has no npm", self.words))
                 .advise("put Node on PATH, or in a container name an image that has it, such as --image node:22-slim")),
@@ -133,16 +141,16 @@ impl Job<'_> {
 
     async fn download(&self, packages: &[String], registry: &Registry, target: PathBuf) -> Result<()> {
         self.progress.report(&format!("downloading {}", self.words));
-        let errand = self.launch(self.policy.for_download()).await?;
-        let sandbox = &errand.0;
+        let installer = self.launch(Policy::for_download).await?;
+        let sandbox = &installer.0;
         sandbox.audit().record("install", || json!({"packages": self.words, "registry": "npm"}))?;
         for (name, contents) in &registry.files {
-            sandbox.write_file(name, contents).await?;
+            sandbox.files().write(name, contents).await?;
         }
         // In a file, so that no credential is in a command line.
-        sandbox.write_file("npmrc", registry.npmrc()).await?;
-        sandbox.write_file("guard.cjs", GUARD).await?;
-        sandbox.write_file("set/package.json", r#"{"private": true}"#).await?;
+        sandbox.files().write("npmrc", registry.npmrc()).await?;
+        sandbox.files().write("guard.cjs", GUARD).await?;
+        sandbox.files().write("set/package.json", r#"{"private": true}"#).await?;
         let options = [
             "--globalconfig=npmrc",
             "--ignore-scripts",
@@ -153,9 +161,9 @@ impl Job<'_> {
             options.into_iter().chain(["install", "--"]).chain(packages.iter().map(String::as_str)).collect();
         let guard = format!("--require={:?}", sandbox.workspace().join("guard.cjs"));
         let installed =
-            self.npm(&errand, &arguments, &[("NODE_OPTIONS", &guard), ("NODE_NO_WARNINGS", "1")]).await;
+            self.npm(&installer, &arguments, &[("NODE_OPTIONS", &guard), ("NODE_NO_WARNINGS", "1")]).await;
         installed.map_err(|error| registry.caveats.iter().fold(error, Error::advise))?;
-        errand.deliver("set", &target).await
+        installer.deliver("set", &target).await
     }
 
     async fn build(
@@ -165,8 +173,8 @@ impl Job<'_> {
         target: PathBuf,
         log: &Log,
     ) -> Result<()> {
-        let errand = self.launch(self.policy.for_offline_work()).await?;
-        errand.0.push(downloaded, "set").await?;
+        let installer = self.launch(Policy::for_offline_work).await?;
+        installer.files().push(downloaded, "set").await?;
         // node-gyp would download the headers that come with Node anyway.
         let prefix = self
             .npx
@@ -177,14 +185,14 @@ impl Job<'_> {
             let env = [("npm_config_nodedir", &*headers.to_string_lossy())];
             // Many of them only fetch an extra, which the server may do without.
             if let Err(error) =
-                self.npm(&errand, &["--offline", "--no-ignore-scripts", "rebuild", "--", name], &env).await
+                self.npm(&installer, &["--offline", "--no-ignore-scripts", "rebuild", "--", name], &env).await
             {
                 log.warn_once(&format!(
                     "the install script of {name} failed, so the server may lack what it makes: {error}"
                 ));
             }
         }
-        errand.deliver("set", &target).await
+        installer.deliver("set", &target).await
     }
 }
 

@@ -1,0 +1,363 @@
+//! Turns a plan into the steps that build the sandbox. Nothing here touches the machine.
+//!
+//! The steps come in three parts, and the child runs each while the host works out the next: the namespaces, what
+//! every sandbox has, and the plan's own mounts.
+
+use std::collections::HashSet;
+use std::ffi::{CStr, CString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use rustix::thread::UnshareFlags;
+
+use super::identity::Identity;
+use super::landlock::Rights;
+use super::limits::Cores;
+use super::step::{MountPoint, Node, Origin, Ownership, Step, Transport};
+use super::system::{self, HOSTNAME, System};
+use super::{netlink, redirect};
+use crate::backend::seccomp;
+use crate::backend::tmpfs::TmpfsSize;
+use crate::plan::{Access, Guard, Mount, Plan, SHARED, Source};
+use crate::policy::NetworkMode;
+use crate::policy::paths::Link;
+
+/// The namespaces that only a clone can give. The child makes the others, which take far longer, itself.
+pub(super) const CLONED: i32 = libc::CLONE_NEWUSER | libc::CLONE_NEWPID;
+
+/// World-readable, but named in no Landlock rule.
+pub(super) const TRIPWIRE: &str = "/.tideyard/tripwire";
+const UNREADABLE_FILE: &str = "/.tideyard/hidden";
+const EMPTY_FILE: &str = "/.tideyard/empty";
+const EMPTY_DIRECTORY: &str = "/.tideyard/nothing";
+
+pub(super) const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
+const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
+/// Read-only stops `chmod` on a device, not writing to it.
+const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
+
+const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICE_LINKS: &[(&str, &str)] = &[
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+
+/// Whether something is at a path of the host.
+type Exists<'a> = &'a dyn Fn(&Path) -> bool;
+
+enum Item<'a> {
+    Mount(&'a Source),
+    Link(&'a Path),
+    File(&'a str),
+    Device,
+    Proc,
+    Terminals,
+    Temporary(TmpfsSize),
+}
+
+pub(super) struct Builder {
+    identity: Identity,
+    /// Whether the parent clones the host's trees.
+    supplied: bool,
+    steps: Vec<Step>,
+    rules: Vec<(CString, Rights)>,
+    sealed: Vec<CString>,
+    /// The mounts so far, each with whether mount points may be made in it.
+    mounted: Vec<(PathBuf, bool)>,
+    made: HashSet<PathBuf>,
+}
+
+pub(super) fn namespaces() -> Vec<Step> {
+    let namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    vec![Step::Unshare(namespaces), Step::AwaitHost]
+}
+
+impl Builder {
+    /// The network, and what every sandbox sees.
+    pub fn begin(plan: &Plan, identity: Identity, system: &System) -> (Self, Vec<Step>) {
+        let mut steps = Vec::new();
+        steps.extend(identity.leaves_root.then_some(Step::BecomeUser(identity.inside)));
+        steps.extend([
+            Step::NewSession,
+            Step::SetHostname(HOSTNAME),
+            Step::ConfigureLoopback(netlink::loopback()),
+            Step::Offer(Transport::Udp, redirect::QUERIES),
+        ]);
+        if plan.network.is_on() && plan.network_mode != Some(NetworkMode::Proxy) {
+            steps.push(Step::Redirect {
+                rules: redirect::rules(&plan.network.loopback_ports()),
+                route: netlink::default_route(),
+                listener: redirect::CONNECTIONS,
+                required: plan.network_mode.is_some(),
+            });
+        }
+        steps.push(Step::NewRoot);
+        let (rules, sealed, mounted, made) = Default::default();
+        let mut this = Self { identity, supplied: false, steps, rules, sealed, mounted, made };
+        for (path, mode) in [(TRIPWIRE, 0o444), (EMPTY_FILE, 0o444), (UNREADABLE_FILE, 0)] {
+            this.make(Path::new(path), Node::File { contents: Vec::new(), mode });
+        }
+        this.make(Path::new(EMPTY_DIRECTORY), Node::Directory);
+        this.make(Path::new(SHARED), Node::Directory);
+        this.allow(Path::new(SHARED), Rights::ReadTree);
+
+        let built_in = [
+            ("/proc", Item::Proc),
+            ("/dev/pts", Item::Terminals),
+            ("/dev/shm", Item::Temporary(TmpfsSize::shm(&plan.limits))),
+            ("/tmp", Item::Temporary(TmpfsSize::tmp(&plan.limits))),
+        ];
+        let built_in = (built_in.into_iter())
+            .chain(DEVICES.iter().map(|path| (*path, Item::Device)))
+            .chain(DEVICE_LINKS.iter().map(|(path, target)| (*path, Item::Link(Path::new(target)))));
+        this.place_all(built_in, &system.mounts, &system.links, &|_| true);
+        // It takes effect only when the guest is executed, and here the child has time to spare.
+        this.steps.extend([Step::DropPrivileges, Step::AwaitHost]);
+        let steps = std::mem::take(&mut this.steps);
+        (Self { supplied: identity.leaves_root, ..this }, steps)
+    }
+
+    /// What this sandbox sees of the user's, and the layers that close it in.
+    pub fn finish(
+        mut self,
+        plan: &Plan,
+        landlock_abi: Option<u32>,
+        cores: Cores,
+        exists: Exists<'_>,
+    ) -> Vec<Step> {
+        let files = system::settings_files(&self.identity, &plan.home);
+        let files = files
+            .iter()
+            .filter(|(path, _)| exists(Path::new(path)))
+            .map(|(path, text)| (*path, Item::File(text)));
+        self.place_all(files, &plan.mounts, &plan.links, exists);
+        let Self { mut steps, mut rules, sealed, .. } = self;
+        steps.extend(sealed.into_iter().chain([c"/".into()]).map(Step::Seal));
+        steps.push(Step::PivotRoot);
+        rules.extend([(c"/".into(), Rights::List), (c"/dev".into(), Rights::WriteDevices)]);
+        steps.extend(landlock_abi.map(|abi| Step::Landlock { abi, rules }));
+        let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity: cores.is_limit });
+        steps.extend([Step::BindToCores(cores.set.into()), Step::Seccomp(filter), Step::Execute]);
+        steps
+    }
+
+    /// Puts each thing in place after whatever encloses it.
+    fn place_all<'a>(
+        &mut self,
+        own: impl Iterator<Item = (&'a str, Item<'a>)>,
+        mounts: &'a [Mount],
+        links: impl IntoIterator<Item = &'a Link>,
+        exists: Exists<'_>,
+    ) {
+        let mut items: Vec<_> = (own.map(|(path, item)| (Path::new(path), item)))
+            .chain(mounts.iter().map(|it| (it.target.as_path(), Item::Mount(&it.source))))
+            .chain(links.into_iter().map(|link| (link.path.as_path(), Item::Link(&link.target))))
+            .collect();
+        items.sort_by_key(|(target, _)| *target);
+        items.into_iter().for_each(|(target, item)| self.place(target, item, exists));
+    }
+
+    fn place(&mut self, target: &Path, item: Item<'_>, exists: Exists<'_>) {
+        match item {
+            Item::Mount(source) => self.place_mount(target, source, exists),
+            Item::Link(to) if !self.made.contains(target) => self.make(target, Node::Symlink(c_path(to))),
+            Item::Link(_) => {}
+            Item::File(contents) => {
+                let staged = Path::new("/.tideyard").join(target.file_name().unwrap_or_default());
+                self.make(&staged, Node::File { contents: contents.into(), mode: 0o444 });
+                self.bind(Origin::Inside(c_path(&staged)), target, READ_ONLY);
+            }
+            Item::Device => {
+                self.make(target, Node::MountPoint);
+                self.bind(Origin::Host(c_path(target)), target, DEVICE);
+            }
+            Item::Proc => {
+                self.mount(c"proc", &[], target, WRITABLE | MOUNT_ATTR_NOEXEC);
+                self.bind(Origin::Inside(c"/proc/sys".into()), Path::new("/proc/sys"), READ_ONLY);
+            }
+            Item::Terminals => {
+                let options = &[(c"ptmxmode", c"0666"), (c"mode", c"0620"), (c"max", c"256")];
+                self.mount(c"devpts", options, target, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC);
+            }
+            Item::Temporary(size) => {
+                let limits = [(c"size", size.bytes), (c"nr_inodes", size.inodes())]
+                    .map(|(key, count)| (key, CString::new(count.to_string()).unwrap_or_default()));
+                let options: Vec<_> = limits
+                    .iter()
+                    .map(|(key, count)| (*key, count.as_c_str()))
+                    .chain([(c"mode", c"1777")])
+                    .collect();
+                self.mount(c"tmpfs", &options, target, WRITABLE);
+            }
+        }
+    }
+
+    fn place_mount(&mut self, target: &Path, source: &Source, exists: Exists<'_>) {
+        match source {
+            Source::Host { path, is_directory, access } => {
+                let (ownership, flags, rights) = match (access, is_directory) {
+                    (Access::Write, true) => (Ownership::Owner, WRITABLE, Rights::WriteTree),
+                    (Access::Write, false) => (Ownership::Owner, WRITABLE, Rights::WriteFile),
+                    (Access::ReadAsOwner, true) => (Ownership::Owner, READ_ONLY, Rights::ReadTree),
+                    (Access::ReadAsOwner, false) => (Ownership::Owner, READ_ONLY, Rights::ReadFile),
+                    (Access::Read, true) => (Ownership::OwnerIfPrivate, READ_ONLY, Rights::ReadTree),
+                    (Access::Read, false) => (Ownership::OwnerIfPrivate, READ_ONLY, Rights::ReadFile),
+                };
+                self.make(target, if *is_directory { Node::Directory } else { Node::MountPoint });
+                self.bind(on_host(path, ownership, self.supplied), target, flags);
+                self.mounted.push((target.to_owned(), false));
+                self.allow(target, rights);
+            }
+            Source::Private { path } => {
+                self.make(target, Node::Directory);
+                self.bind(on_host(path, Ownership::Unchanged, self.supplied), target, WRITABLE);
+                self.mounted.push((target.to_owned(), true));
+                self.allow(target, Rights::WriteTree);
+            }
+            Source::Empty { writable } => {
+                self.mount(c"tmpfs", &[(c"mode", c"0755"), (c"size", c"16m")], target, WRITABLE);
+                self.sealed.extend((!writable).then(|| c_path(target)));
+            }
+            Source::Tracked { .. } | Source::Guard { .. } => {
+                self.make(target, Node::MountPoint);
+                if let Some((origin, flags)) = renewable(target, source, self.supplied, exists) {
+                    self.bind(origin, target, flags);
+                }
+            }
+        }
+    }
+
+    /// Makes a node and its missing parents, unless a directory of the user's is mounted there.
+    fn make(&mut self, path: &Path, node: Node) {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return };
+        let enclosing = || self.mounted.iter().rev().find(|(mount, _)| path.starts_with(mount));
+        if self.made.contains(path) || enclosing().is_some_and(|(mount, own)| !own || mount == path) {
+            return;
+        }
+        self.make(parent, Node::Directory);
+        self.made.insert(path.to_owned());
+        self.steps.push(Step::Make { parent: c_path(parent), name: c_path(Path::new(name)), node });
+    }
+
+    fn bind(&mut self, origin: Origin, target: &Path, flags: u64) {
+        self.steps.push(Step::Bind { origin, target: c_path(target), flags });
+    }
+
+    fn mount(&mut self, kind: &'static CStr, options: &[(&'static CStr, &CStr)], target: &Path, flags: u64) {
+        self.make(target, Node::Directory);
+        let options = options.iter().map(|(key, value)| (*key, CString::from(*value))).collect();
+        self.steps.push(Step::Mount { kind, options, target: c_path(target), flags });
+        self.mounted.push((target.to_owned(), kind == c"tmpfs"));
+        self.allow(target, Rights::WriteTree);
+    }
+
+    fn allow(&mut self, target: &Path, rights: Rights) {
+        self.rules.push((c_path(target), rights));
+    }
+}
+
+fn on_host(path: &Path, ownership: Ownership, supplied: bool) -> Origin {
+    if supplied { Origin::Supplied(c_path(path), ownership) } else { Origin::Host(c_path(path)) }
+}
+
+/// How to bind a source that must be bound again when the host replaces its file.
+pub(super) fn renewable(
+    target: &Path,
+    source: &Source,
+    supplied: bool,
+    exists: Exists<'_>,
+) -> Option<(Origin, u64)> {
+    let inside = |path: &Path| Origin::Inside(c_path(path));
+    Some(match source {
+        Source::Tracked { path } if exists(path) => (on_host(path, Ownership::Owner, supplied), READ_ONLY),
+        Source::Tracked { .. } => (inside(Path::new(EMPTY_FILE)), READ_ONLY),
+        Source::Guard { guard: Guard::Pin, .. } => (inside(target), WRITABLE),
+        Source::Guard { guard: Guard::ReadOnly | Guard::Brokered, .. } => (inside(target), READ_ONLY),
+        Source::Guard { guard: Guard::Writable, path } => {
+            (on_host(path, Ownership::Owner, supplied), WRITABLE)
+        }
+        Source::Guard { guard: Guard::HideFile, .. } => (inside(Path::new(UNREADABLE_FILE)), READ_ONLY),
+        Source::Guard { guard: Guard::HideDirectory, .. } => (inside(Path::new(EMPTY_DIRECTORY)), READ_ONLY),
+        _ => return None,
+    })
+}
+
+pub(super) fn share(directory: &Path, target: &Path, identity: &Identity) -> Step {
+    let name = c_path(Path::new(target.file_name().unwrap_or_default()));
+    Step::Rebind {
+        origin: on_host(directory, Ownership::Owner, identity.leaves_root),
+        target: c_path(target),
+        flags: READ_ONLY,
+        make: Some(MountPoint { parent: c_path(Path::new(SHARED)), name, owner: identity.inside }),
+    }
+}
+
+/// Paths come from the file system, so none holds NUL. One that did would become empty, and fail.
+pub(super) fn c_path(path: &Path) -> CString {
+    CString::new(path.as_os_str().as_bytes()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::identity::Ids;
+    use super::*;
+    use crate::plan::{Rootfs, Target, Workspace};
+    use crate::policy::Config;
+
+    fn described(mounts: Vec<(&str, Source)>) -> Vec<String> {
+        let mounts =
+            mounts.into_iter().map(|(target, source)| Mount { target: target.into(), source }).collect();
+        let ids = Ids { uid: 1000, gid: 1000 };
+        let identity = Identity { inside: ids, on_host: ids, leaves_root: false };
+        let target = Target { rootfs: Rootfs::Host, workspace: Workspace::Mounted, has_broker: false };
+        let mut plan = Plan::empty(&Config::builder().build().unwrap().policy, target, Path::new("/h"));
+        plan.mounts = mounts;
+        let (builder, mut steps) = Builder::begin(&plan, identity, &System::default());
+        steps.extend(builder.finish(&plan, Some(4), Cores::default(), &|_| false));
+        steps.iter().map(Step::to_string).collect()
+    }
+
+    fn host(path: &str) -> Source {
+        Source::Host { path: path.into(), is_directory: true, access: Access::Write }
+    }
+
+    #[test]
+    fn mounts_go_from_the_outside_in_and_nothing_is_made_in_the_users_directories() {
+        let mut steps = described(vec![
+            ("/h/p/w/.git", Source::Guard { path: "/h/p/w/.git".into(), guard: Guard::Pin }),
+            ("/h/p/w/deep/er", host("/h/p/w/deep/er")),
+            ("/h/p/w", host("/h/p/w")),
+            ("/h", Source::Private { path: "/store/h".into() }),
+        ]);
+        steps.retain(|step| step.contains(" /h"));
+        let expected = [
+            "make /h",
+            "mount /store/h at /h",
+            "make /h/p",
+            "make /h/p/w",
+            "mount /h/p/w at /h/p/w",
+            "protect /h/p/w/.git",
+            "mount /h/p/w/deep/er at /h/p/w/deep/er",
+        ];
+        assert_eq!(steps, expected);
+    }
+
+    #[test]
+    fn the_guest_starts_only_after_every_layer() {
+        let expected = [
+            "make / read-only",
+            "switch to the new root (pivot_root)",
+            "apply the Landlock rules",
+            "set the CPU affinity",
+            "load the seccomp filter",
+            "start the guest",
+        ];
+        let steps = described(Vec::new());
+        assert!(steps.ends_with(&expected.map(String::from)));
+        assert!(steps.contains(&"drop the capabilities".into()));
+    }
+}

@@ -1,0 +1,57 @@
+//! What a sandbox sees of the host.
+
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub(crate) struct Mount {
+    /// The path inside.
+    pub target: PathBuf,
+    #[serde(flatten)]
+    pub source: Source,
+}
+
+/// Host paths have no links in them, and a back end must not follow one that has appeared since.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(crate) enum Source {
+    /// A file or directory of the user's. Nothing is ever made in it.
+    Host { path: PathBuf, is_directory: bool, access: Access },
+    /// A read-only file of the user's that follows the host when it replaces or makes the file.
+    Tracked { path: PathBuf },
+    /// A writable directory that Tideyard keeps for the sandbox.
+    Private { path: PathBuf },
+    /// A directory in memory, to hold other mounts.
+    Empty { writable: bool },
+    /// Restricts what another mount shows at the target. `path` is the same file on the host.
+    Guard { path: PathBuf, guard: Guard },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Access {
+    /// Readable as far as any user could read it, or as its owner could if it [`is_private`].
+    Read,
+    /// Readable as its owner could read it.
+    ReadAsOwner,
+    Write,
+}
+
+/// Whether nobody but the owner could even look inside, so that a grant to others would be void.
+pub(crate) fn is_private(metadata: &std::fs::Metadata) -> bool {
+    let open_to_all = if metadata.is_dir() { 0o5 } else { 0o4 };
+    std::os::unix::fs::MetadataExt::mode(metadata) & open_to_all != open_to_all
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Guard {
+    /// Cannot be renamed, replaced or removed, and so neither can the way to what lies below.
+    Pin,
+    ReadOnly,
+    /// Read-only too, but the git broker makes some writes there.
+    Brokered,
+    /// An exception in a directory that is read-only.
+    Writable,
+    HideFile,
+    HideDirectory,
+}

@@ -1,0 +1,256 @@
+//! Works out a plan, step by step.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::environment::inherited;
+use super::view::View;
+use super::{
+    Access, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Rootfs, Source, Storage, Target, USER, Workspace, home,
+};
+use crate::error::{Error, Result};
+use crate::host::git::Repository;
+use crate::host::store::Store;
+use crate::policy::{Policy, SandboxMode, paths};
+
+/// Where the home goes if it cannot keep its path, as when the real one is granted.
+const DISPLACED_HOME: &str = "/.tideyard/home";
+
+impl Plan {
+    /// It reads the host's files, so it may block.
+    pub fn new(policy: &Policy, target: Target, storage: &mut Storage) -> Result<Self> {
+        paths::remembering(|| Self::inspect(policy, target, storage))
+    }
+
+    /// The paths stay the host's to the end, so that each guard is found once, wherever the workspace appears.
+    fn inspect(policy: &Policy, target: Target, storage: &mut Storage) -> Result<Self> {
+        let (store, named_home) = (Store::locate()?, paths::home().unwrap_or_default());
+        let real_home = paths::resolve(&named_home).ok();
+        let host_home = real_home.as_ref().map_or(named_home, |it| it.real.clone());
+        let mut this = Self::empty(policy, target, &host_home);
+        this.links.extend(real_home.into_iter().flat_map(|it| it.links));
+        this.add_grants(policy, &store)?;
+        if target.workspace != Workspace::Copied {
+            this.add_private_directories(policy, &store, storage)?;
+        }
+        let repositories = this.add_repository(policy, target.has_broker);
+        match target.rootfs {
+            Rootfs::Host => this.add_toolchains(policy, &host_home, &repositories.programs(policy)),
+            Rootfs::Image => {
+                this.add_certificates(policy, &host_home);
+                this.move_workspace(policy)?;
+            }
+        }
+        if target.workspace == Workspace::Mounted {
+            this.add_chosen_directories(policy, &store, storage)?;
+        }
+        this.add_git_settings(policy, &repositories);
+        this.protect_own_files(policy, &store, storage)?;
+        this.git = this.guard_repositories(policy, repositories);
+        this.env.extend(
+            [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
+                .map(|(name, value)| (OsString::from(name), value.to_owned())),
+        );
+        this.env.extend(policy.env.clone());
+        if target.workspace == Workspace::InPlace && policy.network.is_on() {
+            this.pass_on_proxy();
+        }
+        this.add_python(policy);
+        this.mounts = this.view.mounts(&this.host_workdir, &this.workdir);
+        Ok(this)
+    }
+
+    /// With what the policy says outright, and nothing mounted yet.
+    pub fn empty(policy: &Policy, Target { rootfs, workspace, .. }: Target, host_home: &Path) -> Self {
+        let project = policy.workspace.as_ref().map(|it| it.real.clone());
+        let workdir = project.clone().unwrap_or_else(|| policy.scratch_workspace().into());
+        let usual_home = if rootfs == Rootfs::Host { host_home } else { Path::new(IMAGE_HOME) };
+        Self {
+            provider: policy.provider.clone(),
+            rootfs,
+            image: policy.image.clone(),
+            workspace,
+            mode: policy.mode,
+            project,
+            host_workdir: workdir.clone(),
+            workdir,
+            home: policy.home.path.as_deref().unwrap_or(usual_home).into(),
+            mounts: Vec::new(),
+            links: Default::default(),
+            brokered: None,
+            volumes: policy.volumes.clone(),
+            roots: policy.roots().map(|root| root.real.clone()).collect(),
+            programs: policy.programs.clone(),
+            toolchains: Default::default(),
+            network: policy.network.clone(),
+            network_mode: policy.network_mode,
+            is_audited: policy.audit_log.is_some(),
+            limits: policy.limits,
+            gpus: policy.gpus.clone(),
+            allow_root: policy.allow_root,
+            env: inherited(rootfs),
+            seeds: Vec::new(),
+            untrusted: policy.untrusted(),
+            view: View::new(rootfs == Rootfs::Host),
+            repository: Repository::None,
+            git_paths: Vec::new(),
+            git: None,
+            unclaimed_config: None,
+        }
+    }
+
+    fn move_workspace(&mut self, policy: &Policy) -> Result<()> {
+        // A submodule and its repository find each other by relative paths.
+        if policy.workspace.is_none()
+            || (self.workspace == Workspace::Mounted
+                && matches!(self.repository, Repository::Submodule { .. }))
+        {
+            return Ok(());
+        }
+        let clashes =
+            |path: &&PathBuf| path.starts_with(IMAGE_WORKSPACE) && !path.starts_with(&self.host_workdir);
+        if let Some(root) = policy.roots().map(|root| &root.real).find(clashes) {
+            return Err(Error::invalid(format!(
+                "{} cannot be granted, since the workspace appears at {IMAGE_WORKSPACE}; move it",
+                root.display()
+            )));
+        }
+        self.workdir = IMAGE_WORKSPACE.into();
+        Ok(())
+    }
+
+    fn add_grants(&mut self, policy: &Policy, store: &Store) -> Result<()> {
+        let workspace_access = match policy.mode {
+            SandboxMode::ReadOnly => Access::ReadAsOwner,
+            SandboxMode::WorkspaceWrite => Access::Write,
+        };
+        // For one path the later grant counts, and otherwise the innermost.
+        let grants = (policy.readable_roots.iter().map(|root| (root, Access::Read)))
+            .chain(policy.writable_roots.iter().map(|root| (root, Access::Write)))
+            .chain(policy.workspace.iter().map(|root| (root, workspace_access)));
+        let own: Vec<PathBuf> =
+            [&store.data, &store.cache].iter().filter_map(|it| paths::real(it).ok()).collect();
+        for (root, access) in grants {
+            if own.iter().any(|directory| root.real.starts_with(directory)) {
+                let root = root.real.display();
+                return Err(Error::invalid(format!(
+                    "{root} is in Tideyard's own store; copy the files elsewhere"
+                )));
+            }
+            self.view.grant(root, access);
+            self.links.extend(root.links.iter().cloned());
+        }
+        Ok(())
+    }
+
+    fn add_private_directories(
+        &mut self,
+        policy: &Policy,
+        store: &Store,
+        storage: &mut Storage,
+    ) -> Result<()> {
+        let is_granted = policy.roots().any(|root| self.home.starts_with(&root.real));
+        let has_no_place =
+            self.home.parent().is_none() || (paths::is_system_path(&self.home) && !self.home.is_dir());
+        if is_granted || has_no_place || (self.home == self.workdir && policy.home.path.is_none()) {
+            self.home = DISPLACED_HOME.into();
+        }
+        let label = policy
+            .home
+            .name
+            .as_deref()
+            .map(Path::new)
+            .or(policy.workspace.as_ref().map(|it| it.real.as_path()));
+        let path = match label.filter(|_| !policy.home.is_fresh) {
+            Some(label) => {
+                storage.home(store, label, &home::identity(policy, self.rootfs, self.workspace))?
+            }
+            None => storage.scratch(store, "home")?,
+        };
+        if self.workspace == Workspace::InPlace {
+            return self.settle_in_place(path, policy, store, storage);
+        }
+        self.view.mount(&self.home, Source::Private { path });
+        // Beside an image's files, the workspace will have another place.
+        let staying =
+            policy.roots().skip(usize::from(policy.workspace.is_some() && self.rootfs == Rootfs::Image));
+        staying.for_each(|root| self.view.scaffold(&self.home, &root.real));
+        Ok(())
+    }
+
+    /// The scratch workspace and the volumes, whose paths a caller may have picked.
+    fn add_chosen_directories(
+        &mut self,
+        policy: &Policy,
+        store: &Store,
+        storage: &mut Storage,
+    ) -> Result<()> {
+        // Where commands start in the home, the usual place is still there for those who expect it.
+        let place = if self.workdir == self.home { IMAGE_WORKSPACE.into() } else { self.workdir.clone() };
+        let scratch =
+            policy.workspace.is_none().then_some(&place).filter(|it| !policy.volumes.contains_key(*it));
+        for path in scratch.into_iter().chain(policy.volumes.keys()) {
+            let overlaps = |other: &&PathBuf| other.starts_with(path) || path.starts_with(other);
+            let links = self.links.iter().map(|link| &link.path);
+            // What a volume holds could not be trusted to be a mount point.
+            let volumes = policy.volumes.keys().filter(|other| *other != path && path.starts_with(other));
+            let taken = self
+                .view
+                .host_paths()
+                .chain(policy.workspace.as_ref().map(|_| &self.workdir))
+                .chain(links)
+                .chain(volumes)
+                .find(overlaps)
+                .or(Some(&self.home).filter(|it| it.starts_with(path)));
+            if let Some(taken) = taken {
+                let (path, taken) = (path.display(), taken.display());
+                return Err(Error::invalid(format!(
+                    "nothing can be mounted at {path}, since {taken} is in use; pick another path"
+                )));
+            }
+        }
+        if let Some(path) = scratch {
+            let source = match policy.mode {
+                SandboxMode::ReadOnly => Source::Empty { writable: false },
+                SandboxMode::WorkspaceWrite => Source::Private { path: storage.scratch(store, "workspace")? },
+            };
+            self.view.mount(path, source);
+        }
+        for (path, name) in &policy.volumes {
+            self.view.mount(path, Source::Private { path: storage.volume(store, name)? });
+        }
+        Ok(())
+    }
+
+    fn protect_own_files(&mut self, policy: &Policy, store: &Store, storage: &Storage) -> Result<()> {
+        env::current_exe()
+            .iter()
+            .chain(&policy.audit_log)
+            .chain(&policy.protected_files)
+            .for_each(|file| self.view.protect(file));
+        policy.hidden_files.iter().for_each(|file| self.view.hide(file));
+        // Later runs read this file unasked, so it must not be made from inside either.
+        if let Some(file) = crate::policy::default_config_path()
+            && let (real, Some(directory)) = (paths::resolve_partly(&file).0.real, file.parent())
+        {
+            if self.view.writable_root(&real).is_some() && !real.starts_with(&self.host_workdir) {
+                storage.make(directory)?;
+            }
+            [directory, &file]
+                .into_iter()
+                .filter(|it| *it != self.host_workdir)
+                .for_each(|path| self.view.protect(path));
+            self.unclaimed_config =
+                self.view.writable_root(&real).filter(|_| !file.exists()).map(|_| file.clone());
+        }
+        for directory in [&store.data, &store.cache] {
+            // One that is missing could be made, and filled, from inside.
+            if self.view.writable_root(&paths::resolve_partly(directory).0.real).is_some() {
+                storage.make(directory)?;
+            }
+            self.view.hide(directory);
+        }
+        Ok(())
+    }
+}

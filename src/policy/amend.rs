@@ -1,0 +1,53 @@
+//! Policies that differ from another in one respect, and are for the same user's work. So they inherit all else.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use super::image::{PipInstall, Recipe};
+use super::paths::Resolved;
+use super::{Home, Policy};
+
+impl Policy {
+    /// For one call, beside the default sandbox, whose ports it cannot have too.
+    pub fn throwaway(&self) -> Self {
+        Self { home: Home { is_fresh: true, ..self.home.clone() }, publish: Vec::new(), ..self.clone() }
+    }
+
+    /// Adds what [`Request::for_warm_sandbox`](super::Request::for_warm_sandbox) has left out of `whole`.
+    pub fn with_callers_part(&self, whole: &Self) -> Self {
+        Self {
+            env: whole.env.clone(),
+            secrets: whole.secrets.clone(),
+            requested_packages: whole.requested_packages.clone(),
+            ..self.clone()
+        }
+    }
+
+    pub fn with_home_name(&self, name: String) -> Self {
+        Self { home: Home { name: Some(name), ..self.home.clone() }, ..self.clone() }
+    }
+
+    pub fn with_programs(&self, programs: Vec<PathBuf>) -> Self {
+        Self { programs, ..self.clone() }
+    }
+
+    pub fn with_variable(&self, name: &str, value: OsString) -> Self {
+        Self { env: self.env.clone().into_iter().chain([(name.into(), value)]).collect(), ..self.clone() }
+    }
+
+    pub fn with_readable_roots(&self, more: &[Resolved]) -> Self {
+        Self { readable_roots: [&self.readable_roots, more].concat(), ..self.clone() }
+    }
+
+    pub fn with_hidden_files(&self, more: &[PathBuf]) -> Self {
+        Self { hidden_files: [&self.hidden_files, more].concat(), ..self.clone() }
+    }
+
+    pub fn with_packages(&self, more: &[String]) -> Self {
+        Self { packages: [&self.packages, more].concat(), ..self.clone() }
+    }
+
+    pub fn with_pip_installs(&self, pip_installs: Vec<PipInstall>) -> Self {
+        Self { image: Recipe { pip_installs, ..self.image.clone() }, ..self.clone() }
+    }
+}

@@ -1,0 +1,59 @@
+//! The policies of the install sandboxes, which fetch and build packages for another.
+
+use super::modal::Modal;
+use super::network::Network;
+use super::{Gpus, Home, Limits, NetworkMode, Policy, Provider, SandboxMode, limits};
+
+impl Policy {
+    /// The same back end and image, with an empty workspace and home, and none of the grants or variables.
+    pub fn for_offline_work(&self) -> Self {
+        let provider = &self.provider;
+        Self {
+            workspace: None,
+            workdir: None,
+            mode: SandboxMode::WorkspaceWrite,
+            readable_roots: Vec::new(),
+            writable_roots: Vec::new(),
+            written_by_others: self.untrusted().0,
+            protected_files: self.protected_files.clone(),
+            hidden_files: self.hidden_files.clone(),
+            git: self.git,
+            toolchains: self.toolchains,
+            programs: Vec::new(),
+            home: Home::default(),
+            volumes: Default::default(),
+            env: Default::default(),
+            secrets: self.secrets.clone(),
+            packages: Vec::new(),
+            requested_packages: Vec::new(),
+            allow_install: false,
+            allow_root: false,
+            network: Network::default(),
+            network_mode: None,
+            publish: Vec::new(),
+            limits: Limits { processes: limits::DEFAULT_MAX_PROCESSES, ..Limits::default() },
+            gpus: Gpus::default(),
+            audit_log: self.audit_log.clone(),
+            image: self.image.clone(),
+            provider: Provider {
+                backend: provider.backend,
+                isolation: provider.isolation,
+                runtime: provider.runtime.clone(),
+                guest_binary: provider.guest_binary.clone(),
+                kubernetes: provider.kubernetes.clone(),
+                modal: Modal { app: provider.modal.app.clone(), secrets: Vec::new() },
+            },
+        }
+    }
+
+    /// The same, reaching what the user's own package manager would. Run no package's code in it.
+    pub fn for_download(&self) -> Self {
+        Self {
+            network: Network { open: true, local: true, rules: Vec::new() },
+            // A mirror may be on any port of the host's loopback, and the transparent gateway redirects only named ones.
+            network_mode: Some(NetworkMode::Proxy),
+            env: ["NO_PROXY", "no_proxy"].map(|name| (name.into(), "".into())).into(),
+            ..self.for_offline_work()
+        }
+    }
+}

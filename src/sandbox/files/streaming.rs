@@ -1,0 +1,205 @@
+//! A sandbox's files as an API offers them: of any size, with all their details, and as root if allowed.
+
+use std::io;
+use std::marker::PhantomData;
+use std::path::{Path, PathBuf};
+
+use super::code_for;
+use crate::error::{Error, ErrorCode, Result, describe};
+use crate::guest::wire::{self, CHUNK, FileOperation, MAX_RECORD, Outcome, Request, Stage, ToHost, Wire};
+pub(crate) use crate::guest::wire::{Change, ChangeKind, Labels, Status};
+use crate::link::{Channel, Sender};
+use crate::policy::paths::is_system_path;
+use crate::sandbox::{Sandbox, advice};
+
+pub(crate) struct FileApi {
+    sandbox: Sandbox,
+}
+
+/// An operation under way. Dropping it ends it.
+pub(crate) struct Operation {
+    sandbox: Sandbox,
+    channel: Channel,
+    verb: &'static str,
+    path: PathBuf,
+}
+
+/// The records that an operation sends.
+pub(crate) struct Records<T> {
+    operation: Operation,
+    received: Vec<u8>,
+    taken: usize,
+    kind: PhantomData<fn() -> T>,
+}
+
+/// A file that is being written. It stays as it was unless [`Self::finish`] is reached.
+pub(crate) struct Upload(Operation);
+
+impl FileApi {
+    /// Where root is allowed, every operation has its rights over files.
+    pub fn new(sandbox: &Sandbox, as_root: bool) -> Result<Self> {
+        if as_root {
+            sandbox.require_root("files cannot be used as")?;
+        }
+        Ok(Self { sandbox: sandbox.clone() })
+    }
+
+    pub(in crate::sandbox) fn begin(
+        &self,
+        verb: &'static str,
+        path: &Path,
+        operation: impl FnOnce(PathBuf) -> FileOperation,
+    ) -> Result<Operation> {
+        let path = self.sandbox.files().checked_path(path)?;
+        let request = Request::File { operation: operation(path.clone()) };
+        Ok(Operation { channel: self.sandbox.open(request)?, sandbox: self.sandbox.clone(), verb, path })
+    }
+
+    pub fn read(&self, path: &Path) -> Result<Operation> {
+        self.begin("read", path, |path| FileOperation::Read { path, skip_lines: 0, max_bytes: u64::MAX })
+    }
+
+    pub fn write(&self, path: &Path, labels: Labels) -> Result<Upload> {
+        self.begin("write", path, |path| FileOperation::Save { path, labels }).map(Upload)
+    }
+
+    pub async fn describe(&self, path: &Path) -> Result<Status> {
+        self.begin("find", path, |path| FileOperation::Describe { path })?.records().first().await
+    }
+
+    pub fn walk(&self, path: &Path, depth: u32) -> Result<Records<Status>> {
+        self.begin("list", path, |path| FileOperation::Walk { path, depth }).map(Operation::records)
+    }
+
+    pub async fn make_directory(&self, path: &Path) -> Result<()> {
+        self.begin("make", path, |path| FileOperation::MakeDirectory { path, parents: true })?.done().await
+    }
+
+    pub async fn remove(&self, path: &Path) -> Result<()> {
+        self.begin("remove", path, |path| FileOperation::Remove { path, recursive: true })?.done().await
+    }
+
+    pub async fn relocate(&self, from: &Path, to: &Path) -> Result<()> {
+        let to = self.sandbox.files().checked_path(to)?;
+        self.begin("move", from, |from| FileOperation::Move { from, to })?.done().await
+    }
+
+    /// Returns once no change can be missed.
+    pub async fn watch(&self, path: &Path, recursive: bool, describe: bool) -> Result<Records<Change>> {
+        let mut changes =
+            self.begin("watch", path, |path| FileOperation::Watch { path, recursive, describe })?.records();
+        changes.first().await.map(|_| changes)
+    }
+}
+
+impl Operation {
+    /// The next piece of its output, or `None` once it has succeeded. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        // Watches and uploads wait for others, however long that takes.
+        let may_idle = matches!(self.verb, "watch" | "write");
+        match if may_idle { self.channel.next().await } else { self.channel.answer().await }? {
+            ToHost::Data { bytes, .. } => Ok(Some(bytes.0)),
+            ToHost::Finished { outcome: Outcome::Done { .. } } => Ok(None),
+            ToHost::Finished { outcome: Outcome::Failed { stage, errno } } => Err(self.failure(stage, errno)),
+            _ => Err(self.error(ErrorCode::Io, "the operation was killed in the sandbox")),
+        }
+    }
+
+    pub async fn done(mut self) -> Result<()> {
+        self.next().await?.map_or(Ok(()), |_| Err(self.nonsense()))
+    }
+
+    pub fn sender(&self) -> Sender {
+        self.channel.sender()
+    }
+
+    pub fn records<T>(self) -> Records<T> {
+        Records { operation: self, received: Vec::new(), taken: 0, kind: PhantomData }
+    }
+
+    fn error(&self, code: ErrorCode, cause: &str) -> Error {
+        code.because(format!("cannot {} {}: {cause}", self.verb, self.path.display()))
+    }
+
+    fn nonsense(&self) -> Error {
+        self.error(ErrorCode::Io, "the sandbox's answer is not what was asked for")
+    }
+
+    fn failure(&self, stage: Stage, errno: i32) -> Error {
+        let cause = describe(&io::Error::from_raw_os_error(errno));
+        match errno {
+            _ if stage == Stage::NotRegularFile || errno == libc::ENXIO => {
+                self.error(ErrorCode::InvalidArgument, "it is a device, a pipe or a socket; use a command")
+            }
+            libc::ENOSPC | libc::EMFILE if self.verb == "watch" => self.error(
+                ErrorCode::LimitReached,
+                "the host's fs.inotify limits are reached; stop other watches",
+            ),
+            libc::ENOSPC | libc::EDQUOT | libc::EAGAIN => self.error(ErrorCode::LimitReached, &cause),
+            libc::ENOTDIR if self.verb == "find" => self.error(ErrorCode::NotFound, &cause),
+            libc::EINVAL | libc::ERANGE | libc::E2BIG => self.error(ErrorCode::InvalidArgument, &cause),
+            libc::EROFS | libc::EBUSY => {
+                self.error(code_for(errno), &cause).advise(advice::write_refusal(&self.sandbox, &self.path))
+            }
+            libc::EACCES if matches!(self.verb, "write" | "make") && is_system_path(&self.path) => {
+                self.error(code_for(errno), &cause).advise(advice::write_limit(&self.sandbox))
+            }
+            _ => self.error(code_for(errno), &cause),
+        }
+    }
+}
+
+impl<T: Wire> Records<T> {
+    /// `None` after the last one. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<T>> {
+        loop {
+            let mut rest = &self.received[self.taken..];
+            let record = wire::take_frame(&mut rest, MAX_RECORD).map_err(|_| self.operation.nonsense())?;
+            self.taken = self.received.len() - rest.len();
+            if let Some((_, record)) = record {
+                return Ok(Some(record));
+            }
+            self.received.drain(..std::mem::take(&mut self.taken));
+            let Some(bytes) = self.operation.next().await? else { return Ok(None) };
+            self.received.extend(bytes);
+        }
+    }
+
+    pub async fn first(&mut self) -> Result<T> {
+        self.next().await?.ok_or_else(|| self.operation.nonsense())
+    }
+}
+
+impl Records<Change> {
+    /// Asks for a [`Change::CaughtUp`] after all that has happened so far.
+    pub async fn catch_up(&mut self) {
+        // If the watch has ended, the next record says why.
+        let _ = self.operation.sender().write(&[0], None).await;
+    }
+}
+
+impl Upload {
+    pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        for piece in bytes.chunks(CHUNK - 4) {
+            let sender = self.0.sender();
+            tokio::select! {
+                biased;
+                Ok(()) = send_chunk(&sender, piece) => {}
+                outcome = self.0.next() => return Err(outcome.err().unwrap_or_else(|| self.0.nonsense())),
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn finish(self) -> Result<()> {
+        // If the guest has stopped reading, its outcome says why.
+        let _ = send_chunk(&self.0.sender(), &[]).await;
+        self.0.done().await
+    }
+}
+
+async fn send_chunk(sender: &Sender, piece: &[u8]) -> Result<(), ()> {
+    let mut framed = Vec::with_capacity(piece.len() + 4);
+    wire::write_chunk(piece, &mut framed).map_err(drop)?;
+    sender.write(&framed, None).await.map_err(drop)
+}

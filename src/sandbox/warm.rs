@@ -1,0 +1,119 @@
+//! The first half of a launch: from a policy to a plan, and from that to a running guest.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::ID_BYTES;
+use super::granted_directories::GrantedDirectories;
+use crate::audit::Audit;
+use crate::backend::{Backend, Capabilities, GuestConfig, Instance, Interception, Launch, Launched};
+use crate::error::Result;
+use crate::link::{Channel, Link};
+use crate::plan::{Plan, Storage, Target, Variables};
+use crate::policy::{Config, Policy};
+use crate::progress::Progress;
+use crate::sync::on_thread;
+
+/// A started sandbox that has no caller yet. Its guest has been told nothing, and takes no request.
+pub(crate) struct WarmSandbox {
+    pub(super) id: String,
+    pub(super) config: Config,
+    pub(super) plan: Arc<Plan>,
+    pub(super) env: Variables,
+    pub(super) capabilities: Capabilities,
+    /// It is for one command, and is all that this process does.
+    pub(super) is_alone: bool,
+    pub(super) audit: Audit,
+    pub(super) granted: GrantedDirectories,
+    pub(super) link: UnusedLink,
+    pub(super) control: Channel,
+    pub(super) guest_config: GuestConfig,
+    pub(super) interception: Interception,
+    pub(super) notices: Vec<String>,
+    // In this order: the processes must be gone before their directories are removed.
+    pub(super) instance: Box<dyn Instance>,
+    pub(super) storage: Storage,
+}
+
+/// Ends the link, unless a sandbox takes it over.
+pub(super) struct UnusedLink {
+    link: Link,
+    is_taken: bool,
+}
+
+impl UnusedLink {
+    pub fn take(mut self) -> Link {
+        self.is_taken = true;
+        self.link.clone()
+    }
+}
+
+impl Drop for UnusedLink {
+    fn drop(&mut self) {
+        if !self.is_taken {
+            self.link.end("it was not used");
+        }
+    }
+}
+
+impl WarmSandbox {
+    /// [`Launch`] explains `lent` and `progress`.
+    pub async fn start(
+        backend: &dyn Backend,
+        config: Config,
+        lent: Option<[Option<OwnedFd>; 3]>,
+        progress: Option<Progress>,
+    ) -> Result<Self> {
+        let id = format!("sb{}", crate::host::random_hex((ID_BYTES - 2) / 2)?);
+        let (policy, capabilities, is_alone) =
+            (config.policy.clone(), backend.capabilities(), lent.is_some());
+        // First, so that the log exists to be protected.
+        let audit = Audit::open(&policy)?.about(&id);
+        let writes_host = policy.workspace.is_some() || !policy.writable_roots.is_empty();
+        let has_broker = writes_host && backend.has_room_for_broker().await;
+        let target = Target { rootfs: capabilities.rootfs, workspace: capabilities.workspace, has_broker };
+        let make_plan = move || {
+            let (granted, mut storage) = (GrantedDirectories::of(&policy), Storage::default());
+            Plan::new(&policy, target, &mut storage).map(|plan| (Arc::new(plan), granted, storage))
+        };
+        let (plan, granted, storage) = if is_alone { make_plan()? } else { on_thread(make_plan).await? };
+
+        let Launched { reader, writer, variables, guest_config, instance, interception, notices } =
+            backend.launch(&plan, Launch { id: id.clone(), lent, progress }).await?;
+        let (link, control) = Link::start(reader, writer);
+        Ok(Self {
+            id,
+            config,
+            env: plan.environment(variables),
+            plan,
+            capabilities,
+            is_alone,
+            audit,
+            granted,
+            link: UnusedLink { link, is_taken: false },
+            control,
+            guest_config,
+            interception,
+            notices,
+            instance,
+            storage,
+        })
+    }
+
+    /// Gives it the variables and packages of the caller whose policy is `whole`.
+    pub fn assign(mut self, whole: &Policy) -> Result<Self> {
+        self.config = self.config.derive(|policy| policy.with_callers_part(whole));
+        self.env.extend(whole.env.clone());
+        self.audit = Audit::open(whole)?.about(&self.id);
+        Ok(self)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.link.link.is_up()
+    }
+
+    pub async fn discard(self) {
+        drop(self.link);
+        self.instance.terminate().await;
+    }
+}

@@ -1,0 +1,220 @@
+//! Gives commands and contexts one and the same Python.
+//!
+//! That is the package set of the policy where there is one, else the workspace's `.venv`, else the
+//! `python3` on `PATH`. A set is read-only, so it is reached through a layer: a virtual environment in
+//! the sandbox's home, which pip can add to. What callers ask for later is laid over whichever it is.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::watch;
+
+use super::packages::{self, InstallStatus, Order, Python, Set, check_requested, name_of, python3};
+use crate::error::{ErrorCode, Result};
+use crate::sandbox::{Command, Sandbox};
+use crate::sync::lock;
+
+type Outcome = Option<Result<Arc<Base>>>;
+
+pub(crate) struct PythonEnvironment {
+    pub sandbox: Sandbox,
+    /// Of the policy's packages.
+    pub progress: InstallStatus,
+    /// The making of the base. One that has failed stays here until a caller has been told.
+    base: Mutex<Option<watch::Receiver<Outcome>>>,
+    /// What callers have asked for so far. It is held while that is installed.
+    asked: tokio::sync::Mutex<Vec<String>>,
+    /// Newest last. A context may still be using one that a later one has replaced.
+    added: Mutex<Vec<Shared>>,
+}
+
+#[derive(Default)]
+struct Base {
+    layer: Option<PathBuf>,
+    set: Option<Shared>,
+}
+
+struct Shared {
+    set: Set,
+    inside: PathBuf,
+}
+
+impl PythonEnvironment {
+    pub(super) fn new(sandbox: Sandbox) -> Self {
+        let (progress, base, asked, added) = Default::default();
+        Self { sandbox, progress, base, asked, added }
+    }
+
+    /// Without the operator's, a caller's packages make the set.
+    fn base_packages(&self) -> (&[String], &[String]) {
+        match self.sandbox.policy() {
+            policy if !policy.image.pip_installs.is_empty() => (&[], &[]),
+            policy if policy.packages.is_empty() => (&policy.requested_packages, &[]),
+            policy => (&policy.packages, &policy.requested_packages),
+        }
+    }
+
+    /// Checks the policy's packages, and installs them in the background.
+    pub fn begin_installs(self: &Arc<Self>) -> Result<()> {
+        if self.base_packages().0.is_empty() { Ok(()) } else { self.begin_base().map(drop) }
+    }
+
+    fn begin_base(self: &Arc<Self>) -> Result<watch::Receiver<Outcome>> {
+        let mut slot = lock(&self.base);
+        if let Some(making) = &*slot {
+            return Ok(making.clone());
+        }
+        check_requested(&self.sandbox.policy().requested_packages)?;
+        let wanted = Some(self.base_packages().0).filter(|it| !it.is_empty());
+        let order = wanted.map(|it| Order::new(it, self.sandbox.policy())).transpose()?;
+        let (this, link, progress) = (self.clone(), self.sandbox.link().clone(), self.progress.clone());
+        let (outcome, making) = watch::channel(None);
+        tokio::spawn(async move {
+            let base = tokio::select! {
+                base = Box::pin(this.make_base(order)) => base.map(Arc::new),
+                _ = link.ended() => Err(link.not_running()),
+            };
+            progress.finish();
+            outcome.send_replace(Some(base));
+        });
+        Ok(slot.insert(making).clone())
+    }
+
+    async fn make_base(self: Arc<Self>, order: Option<Order>) -> Result<Base> {
+        let Some(order) = order else {
+            // This one is only for pip's sake, and commands can do without it.
+            let python = Python::probe(&self.sandbox, python3(["-I", "-", "over", "own"])).await;
+            return Ok(Base { layer: python.ok().map(|it| it.layer), set: None });
+        };
+        let name = packages::digest(&order.key());
+        let python = Python::probe(&self.sandbox, python3(["-I", "-", "layer", &name[..12]])).await?;
+        let (config, progress) = (self.sandbox.config().clone(), self.progress.clone());
+        let later = self.base_packages().1.to_vec();
+        // An install must not keep the sandbox alive.
+        let weak = Arc::downgrade(&self);
+        drop(self);
+        let set = order.fill(&config, &python, None, &progress).await?;
+        let added = match &later[..] {
+            [] => None,
+            later => {
+                Some(Order::new(later, &config.policy)?.fill(&config, &python, Some(&set), &progress).await?)
+            }
+        };
+        let this = weak.upgrade().ok_or_else(|| ErrorCode::SandboxNotRunning.because("it was dropped"))?;
+        let shared = this.show(set).await?;
+        let site = shared.inside.join(&shared.set.site);
+        // Python reads JSON's escapes, and not Rust's.
+        let line = format!("import site; site.addsitedir({})\n", serde_json::json!(site.to_string_lossy()));
+        this.sandbox.files().write(python.layer_site.join("_tideyard_set.pth"), line).await?;
+        if let Some(added) = added {
+            let added = this.show(added).await?;
+            lock(&this.added).push(added);
+        }
+        Ok(Base { layer: Some(python.layer), set: Some(shared) })
+    }
+
+    async fn show(&self, set: Set) -> Result<Shared> {
+        Ok(Shared { inside: self.sandbox.files().share(&set.cached.path).await?, set })
+    }
+
+    /// With `retry`, a failure counts as told, and the next call tries again.
+    async fn base(self: &Arc<Self>, retry: bool) -> Result<Arc<Base>> {
+        let mut making = self.begin_base()?;
+        let outcome = making.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        let outcome = outcome.unwrap_or_else(|| Err(self.sandbox.link().not_running()));
+        lock(&self.base).take_if(|it| retry && outcome.is_err() && it.same_channel(&making));
+        outcome
+    }
+
+    /// Waits until the sandbox has the packages of its policy.
+    pub async fn installed(self: &Arc<Self>, retry: bool) -> Result<()> {
+        if self.base_packages().0.is_empty() { Ok(()) } else { self.base(retry).await.map(drop) }
+    }
+
+    /// Waits for the packages, and gives a command the variables that lead to them.
+    pub async fn prepare(self: &Arc<Self>, command: Command) -> Result<Command> {
+        let names_pip = command.words().iter().any(|word| word.to_string_lossy().contains("pip"));
+        self.prepare_with(command, names_pip).await
+    }
+
+    /// A layer takes a start of Python to make. So without the network, where pip is of little use, a
+    /// `.venv` that lacks pip is lent one only for a program that `may_use_pip`.
+    pub async fn prepare_with(self: &Arc<Self>, mut command: Command, may_use_pip: bool) -> Result<Command> {
+        let (plan, is_online) = (self.sandbox.plan(), self.sandbox.policy().network.is_on());
+        let usual = |name: &str| self.sandbox.env().get(OsStr::new(name));
+        let path = usual("PATH").cloned().unwrap_or_default();
+        let is_read_only_venv =
+            |entry: PathBuf| entry.parent().and_then(|it| plan.toolchains.get(it)) == Some(&"venv");
+        let has_set = !self.base_packages().0.is_empty();
+        let venv = if has_set { None } else { plan.venv() };
+        let pip_would_fail = match &venv {
+            Some((_, has_pip)) => !has_pip && (is_online || may_use_pip),
+            None => is_online && std::env::split_paths(&path).any(is_read_only_venv),
+        };
+        let base = if has_set || pip_would_fail { self.base(true).await? } else { Arc::default() };
+        let environments: Vec<_> = venv.map(|(venv, _)| venv).into_iter().chain(base.layer.clone()).collect();
+        let added = lock(&self.added).last().map(|it| (it.inside.clone(), it.inside.join(&it.set.site)));
+        let user = is_online.then(|| plan.home.join(".local"));
+        let prefixes =
+            added.iter().map(|(top, _)| top).chain(&environments).chain(base.set.iter().map(|it| &it.inside));
+        let programs: Vec<_> = prefixes.chain(&user).map(|it| it.join("bin").into_os_string()).collect();
+
+        if let Some((_, site)) = added {
+            let others = command.variable("PYTHONPATH").or(usual("PYTHONPATH")).cloned();
+            let entries: Vec<_> = others.into_iter().chain([site.into()]).collect();
+            command = command.env("PYTHONPATH", entries.join(OsStr::new(":")));
+        }
+        if !programs.is_empty() && command.variable("PATH").is_none() {
+            let active = environments.first().filter(|_| command.variable("VIRTUAL_ENV").is_none());
+            command = command.envs(active.map(|it| ("VIRTUAL_ENV", it)));
+            command = command.env("PATH", [programs, vec![path]].concat().join(OsStr::new(":")));
+        }
+        Ok(command)
+    }
+
+    /// The directory of the packages that callers have added.
+    pub fn added_packages(&self) -> Option<PathBuf> {
+        lock(&self.added).last().map(|it| it.inside.join(&it.set.site))
+    }
+
+    /// Installs a caller's packages, together with those asked for earlier that they do not replace.
+    pub async fn add_packages(
+        self: &Arc<Self>,
+        requirements: &[String],
+        progress: &InstallStatus,
+    ) -> Result<()> {
+        self.sandbox.policy().check_packages(requirements)?;
+        self.add_own_packages(requirements, progress).await
+    }
+
+    /// The same for packages that Tideyard itself names, which need no --allow-install.
+    pub async fn add_own_packages(
+        self: &Arc<Self>,
+        requirements: &[String],
+        progress: &InstallStatus,
+    ) -> Result<()> {
+        let base = if self.base_packages().0.is_empty() { Arc::default() } else { self.base(true).await? };
+        let mut asked = self.asked.lock().await;
+        let earlier = if asked.is_empty() { self.base_packages().1 } else { &asked[..] };
+        if requirements.iter().all(|it| earlier.contains(it)) {
+            return Ok(());
+        }
+        let names: Vec<_> = requirements.iter().map(|it| name_of(it)).collect();
+        let kept = earlier.iter().filter(|it| !names.contains(&name_of(it)));
+        let wanted: Vec<_> = kept.chain(requirements).cloned().collect();
+        check_requested(&wanted)?;
+        let (order, python) = (Order::new(&wanted, self.sandbox.policy())?, self.survey().await?);
+        let below = base.set.as_ref().map(|it| &it.set);
+        let set = order.fill(self.sandbox.config(), &python, below, progress).await?;
+        let shared = self.show(set).await?;
+        lock(&self.added).push(shared);
+        *asked = wanted;
+        Ok(())
+    }
+
+    /// The Python that commands get now, with its packages.
+    pub async fn survey(self: &Arc<Self>) -> Result<Python> {
+        Python::probe(&self.sandbox, self.prepare(python3(["-", "packages"])).await?).await
+    }
+}
