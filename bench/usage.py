@@ -29,6 +29,11 @@ def resident(pid: int) -> int:
     return _bytes_in(f"{pid}/smaps_rollup", "Rss")
 
 
+def private(pid: int) -> int:
+    """What one more such process would cost: its own pages, and not the program's files'."""
+    return _bytes_in(f"{pid}/smaps_rollup", "Anonymous")
+
+
 def peak_resident(pid: int) -> int:
     return _bytes_in(f"{pid}/status", "VmHWM")
 

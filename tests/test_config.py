@@ -369,6 +369,15 @@ class TestCallersTemplate:
         assert key in error.message
         assert Launched(host.mcp("--template=wide"), template="wide").output("echo ran") == "ran"
 
+    @pytest.mark.parametrize(("own", "wide"), [("protect", "write"), ("read-only", "protect")])
+    def test_it_cannot_open_the_repositories_in_the_writable_roots(self, host, own, wide):
+        templates = f'[templates.wide]\ngit = "{wide}"\n[templates.narrow]\ngit = "read-only"'
+        configure(host, f'git = "{own}"\n{templates}')
+        server = host.mcp("--writable-root", host.elsewhere)
+        error = server.error("launch_sandbox", template="wide")
+        assert (error.code, "sets git" in error.message) == ("permission_denied", True)
+        assert Launched(server, template="narrow").output("echo ran") == "ran"
+
     def test_it_never_gives_the_operators_workspace(self, host):
         canary = host.plant("secret.txt")
         configure(host, f'[templates.project]\nworkspace = "{host.workspace}"')

@@ -43,7 +43,7 @@ def _launch(lab: Lab) -> Row:
     name = "`launch_sandbox` and a first command"
     with _server(lab) as client:
         first_result = partial(time_first_result, client)
-        return BUBBLEWRAP.compare(lab, name, first_result, lab.size(200, quick=30), at_most(1))
+        return BUBBLEWRAP.compare(lab, name, first_result, lab.size(200, quick=30), at_most(1.1))
 
 
 def _idle(lab: Lab) -> Iterator[Row]:

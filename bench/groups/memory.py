@@ -1,4 +1,4 @@
-"""The MCP server's resident memory, idle and under a flood of output."""
+"""The MCP server's memory, idle and under a flood of output."""
 
 import time
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def measure(lab: Lab) -> Iterator[Row]:
     samplers = (partial(sampler, lab) for sampler in (_idle, _foreground, _background))
     idle, foreground, background = medians(lab.size(3, quick=1), *samplers)
     for name, value, limit in (
-        ("idle server, resident", idle, 15),
+        ("idle server, private memory", idle, 6),
         ("server's peak while `run_command` floods it", foreground, 50),
         ("server's peak while a background process floods it", background, 50),
     ):
@@ -26,7 +26,7 @@ def _idle(lab: Lab) -> float:
     with mcp.connect(mcp.server_command(lab)) as client:
         client.run_true()
         time.sleep(0.2)
-        return usage.resident(client.pid)
+        return usage.private(client.pid)
 
 
 def _foreground(lab: Lab) -> float:

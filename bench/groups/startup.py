@@ -29,7 +29,7 @@ def _as_current_user(lab: Lab) -> Iterator[Row]:
     plain = lab.sandboxed("true")
     plain = replace(plain, env={**plain.env, "PATH": os.defpath})
     yield BUBBLEWRAP.compare(lab, f"{name}, with no toolchain on `PATH`", plain.time, rounds)
-    yield SANDLOCK.compare(lab, name, run, rounds)
+    yield SANDLOCK.compare(lab, name, run, rounds, at_most(1))
     yield SRT.compare(lab, name, run, lab.size(5, quick=2))
     if lab.baseline:
         ours, theirs = medians(rounds, run, lab.command(lab.baseline, "run", "--", "true").time)

@@ -2,11 +2,31 @@
 
 use std::path::Path;
 
+use super::files::records::Record;
 use super::files::streaming::{FileApi, Operation};
 use super::{GUEST_TIMEOUT, Sandbox};
 use crate::error::{ErrorCode, Result};
-pub(crate) use crate::guest::wire::Usage;
-use crate::guest::wire::{FileOperation, ToGuest};
+use crate::guest::wire::{self, FileOperation, ToGuest};
+
+/// In bytes. The disk is the one that holds the workspace.
+#[derive(Clone, Copy)]
+pub(crate) struct Usage {
+    /// Since the launch.
+    pub cpu_ms: u64,
+    pub memory: u64,
+    /// Mapped files, which the kernel can drop.
+    pub cached: u64,
+    pub disk_used: u64,
+    pub disk_size: u64,
+}
+
+impl Record for Usage {
+    type Encoded = wire::Usage;
+
+    fn decode(wire::Usage { cpu_ms, memory, cached, disk_used, disk_size }: wire::Usage) -> Self {
+        Self { cpu_ms, memory, cached, disk_used, disk_size }
+    }
+}
 
 /// Every process of the sandbox is stopped until [`Self::thaw`].
 pub(crate) struct Frozen(Operation);

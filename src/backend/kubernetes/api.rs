@@ -36,7 +36,7 @@ pub(super) type Watch = BoxStream<'static, kube::Result<WatchEvent<Value>>>;
 pub(super) struct Api {
     client: Client,
     pub config: Arc<Config>,
-    patience: Duration,
+    retry_time: Duration,
     has_answered: Arc<AtomicBool>,
 }
 
@@ -50,12 +50,12 @@ impl Api {
                 .because(format!("cannot use the credentials for Kubernetes: {cause}"))
                 .advise("`kubectl get pods` must work with the same settings")
         })?;
-        Ok(Self { client, config, patience: TIMEOUT, has_answered: Arc::default() })
+        Ok(Self { client, config, retry_time: TIMEOUT, has_answered: Arc::default() })
     }
 
     /// The same, for those who try again by themselves.
     pub fn hasty(&self) -> Self {
-        Self { patience: Duration::ZERO, ..self.clone() }
+        Self { retry_time: Duration::ZERO, ..self.clone() }
     }
 
     pub fn namespace(&self) -> &str {
@@ -141,7 +141,7 @@ impl Api {
                 }
                 Err(_) => (self.unreachable("it does not answer"), false),
             };
-            if !may_pass || began.elapsed() + pause > self.patience {
+            if !may_pass || began.elapsed() + pause > self.retry_time {
                 return Err(error);
             }
             sleep(pause).await;

@@ -26,7 +26,7 @@ pub(super) fn start_timeout(plan: &Plan) -> Duration {
 
 /// Returns the pod as it then is.
 pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progress) -> Result<Value> {
-    let (began, patience) = (Instant::now(), start_timeout(plan));
+    let (began, limit) = (Instant::now(), start_timeout(plan));
     let look = async || api.get(PODS, name).await?.ok_or_else(|| not_started(DELETED));
     let mut pod = look().await?;
     let mut changes = api.watch(&pod).await?;
@@ -34,7 +34,7 @@ pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progr
     let mut first_failed_pull = None;
     loop {
         let mut event = Value::Null;
-        match timeout(QUIET.min(patience), changes.next()).await {
+        match timeout(QUIET.min(limit), changes.next()).await {
             Ok(Some(Ok(WatchEvent::Added(new) | WatchEvent::Modified(new)))) => pod = new,
             Ok(Some(Ok(WatchEvent::Bookmark(_)))) => continue,
             Ok(Some(Ok(WatchEvent::Deleted(_)))) => return Err(not_started(DELETED)),
@@ -57,7 +57,7 @@ pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progr
                 // The first message has the registry's words, which older kubelets then replace.
                 let (since, why) = first_failed_pull.get_or_insert_with(|| (Instant::now(), why));
                 // The status stays as it is during the next pull, which may take minutes and succeed.
-                if since.elapsed() >= patience && last_event(api, name).await["reason"] != "Pulling" {
+                if since.elapsed() >= limit && last_event(api, name).await["reason"] != "Pulling" {
                     return Err(no_image(plan, why));
                 }
                 (format!("its image could not be pulled, and the node tries again: {why}"), None)
@@ -74,10 +74,10 @@ pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progr
             Status::Starting => (String::new(), None),
         };
         troubled_since = remedy.and(troubled_since.or(Some(Instant::now())));
-        if let Some(remedy) = remedy.filter(|_| troubled_since.is_some_and(|it| it.elapsed() >= patience)) {
+        if let Some(remedy) = remedy.filter(|_| troubled_since.is_some_and(|it| it.elapsed() >= limit)) {
             return Err(not_started(&line).advise(remedy));
         }
-        if began.elapsed() > LONGEST.max(patience * 2) {
+        if began.elapsed() > LONGEST.max(limit * 2) {
             let waited = began.elapsed().as_secs();
             return Err(
                 not_started(&format!("its pod is still pending after {waited} s")).advise(ASK_THE_NODE)

@@ -102,7 +102,7 @@ impl Stream {
 
     /// Returns why the sandbox cannot be reached any more.
     async fn keep_attached(&self, provider: &impl Attach, token: &str) -> String {
-        let (mut pause, patience) = (Duration::ZERO, TIMEOUT.min(provider.endurance()).max(SILENCE));
+        let (mut pause, limit) = (Duration::ZERO, TIMEOUT.min(provider.endurance()).max(SILENCE));
         loop {
             let attempted = Instant::now();
             let cause = match timeout(SILENCE, provider.attach()).await {
@@ -128,8 +128,8 @@ impl Stream {
                 Err(_) => "there was no answer".into(),
             };
             let last_heard = *lock(&self.last_heard);
-            if last_heard.elapsed() > patience {
-                return format!("it could not be reached for {} s ({cause})", patience.as_secs());
+            if last_heard.elapsed() > limit {
+                return format!("it could not be reached for {} s ({cause})", limit.as_secs());
             }
             pause = if last_heard > attempted {
                 Duration::ZERO

@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
 use super::code_for;
+use super::records::{Change, Labels, Metadata, Record};
 use crate::error::{Error, ErrorCode, Result, describe};
-use crate::guest::wire::{self, CHUNK, FileOperation, MAX_RECORD, Outcome, Request, Stage, ToHost, Wire};
-pub(crate) use crate::guest::wire::{Change, ChangeKind, Labels, Status};
+use crate::guest::wire::{self, CHUNK, FileOperation, MAX_RECORD, Outcome, Request, Stage, ToHost};
 use crate::link::{Channel, Sender};
 use crate::policy::paths::is_system_path;
 use crate::sandbox::{Sandbox, advice};
@@ -63,11 +63,11 @@ impl FileApi {
         self.begin("write", path, |path| FileOperation::Save { path, labels }).map(Upload)
     }
 
-    pub async fn describe(&self, path: &Path) -> Result<Status> {
+    pub async fn describe(&self, path: &Path) -> Result<Metadata> {
         self.begin("find", path, |path| FileOperation::Describe { path })?.records().first().await
     }
 
-    pub fn walk(&self, path: &Path, depth: u32) -> Result<Records<Status>> {
+    pub fn walk(&self, path: &Path, depth: u32) -> Result<Records<Metadata>> {
         self.begin("list", path, |path| FileOperation::Walk { path, depth }).map(Operation::records)
     }
 
@@ -149,7 +149,7 @@ impl Operation {
     }
 }
 
-impl<T: Wire> Records<T> {
+impl<T: Record> Records<T> {
     /// `None` after the last one. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<T>> {
         loop {
@@ -157,7 +157,7 @@ impl<T: Wire> Records<T> {
             let record = wire::take_frame(&mut rest, MAX_RECORD).map_err(|_| self.operation.nonsense())?;
             self.taken = self.received.len() - rest.len();
             if let Some((_, record)) = record {
-                return Ok(Some(record));
+                return Ok(Some(T::decode(record)));
             }
             self.received.drain(..std::mem::take(&mut self.taken));
             let Some(bytes) = self.operation.next().await? else { return Ok(None) };

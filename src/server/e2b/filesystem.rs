@@ -7,7 +7,6 @@ use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::MethodRouter;
-use jiff::Timestamp;
 
 use super::instance::Instance;
 use super::reply::MAX_JSON_BYTES;
@@ -18,7 +17,8 @@ use crate::e2b_wire::Empty;
 use crate::e2b_wire::connect::Code;
 use crate::e2b_wire::filesystem::{AtPath, Entry, FileType, Move, OneEntry, Watcher};
 use crate::error::ErrorCode;
-use crate::sandbox::files::streaming::{FileApi, Status};
+use crate::sandbox::files::records::Metadata;
+use crate::sandbox::files::streaming::FileApi;
 
 pub fn routes() -> Router {
     Router::new()
@@ -125,9 +125,8 @@ pub fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
 }
 
-pub fn entry(status: Status) -> Entry {
-    let followed = status.target.as_ref().map_or(Some(status.mode), |(_, mode)| *mode);
-    let modified = Timestamp::new(status.modified.0 as i64, status.modified.1 as i32).ok();
+pub fn entry(status: Metadata) -> Entry {
+    let followed = status.followed_mode;
     Entry {
         name: name_of(&status.path),
         r#type: Some(match followed {
@@ -142,9 +141,13 @@ pub fn entry(status: Status) -> Entry {
         owner: status.owner,
         group: status.group,
         // A client cannot read a time before the year 1, and would fail the whole list.
-        modified_time: modified.filter(|it| it.as_second() > -62_000_000_000).unwrap_or_default().to_string(),
-        is_symlink: status.target.is_some(),
-        symlink_target: status.target.map(|(path, _)| path.to_string_lossy().into()),
+        modified_time: status
+            .modified
+            .filter(|it| it.as_second() > -62_000_000_000)
+            .unwrap_or_default()
+            .to_string(),
+        is_symlink: status.link_target.is_some(),
+        symlink_target: status.link_target.map(|path| path.to_string_lossy().into()),
         metadata: status.labels.into_iter().collect(),
     }
 }

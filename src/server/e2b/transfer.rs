@@ -24,7 +24,8 @@ use super::user::User;
 use crate::e2b_wire::filesystem::Written;
 use crate::e2b_wire::header;
 use crate::error::{Error, ErrorCode};
-use crate::sandbox::files::streaming::{FileApi, Labels};
+use crate::sandbox::files::records::Labels;
+use crate::sandbox::files::streaming::FileApi;
 use crate::server::http::{Token, text};
 
 const PIECE_BYTES: usize = 64 << 10;

@@ -11,9 +11,9 @@ use super::user::User;
 use crate::e2b_wire::Empty;
 use crate::e2b_wire::connect::{self, Code, Failure};
 use crate::e2b_wire::filesystem::{Event, EventType, Events, Watch, WatchUpdate, Watcher};
-use crate::guest::wire::Wire;
 use crate::host::random_hex;
-use crate::sandbox::files::streaming::{Change, ChangeKind, FileApi, Records};
+use crate::sandbox::files::records::{Change, ChangeKind};
+use crate::sandbox::files::streaming::{FileApi, Records};
 use crate::sync::lock;
 
 /// How much of a watcher's events may wait here. More wait in the kernel, until its queue is full too.
@@ -28,15 +28,12 @@ pub struct Table(Mutex<HashMap<String, mpsc::Sender<Poll>>>);
 
 /// `None` where the watch has caught up.
 async fn next(changes: &mut Records<Change>) -> RpcResult<Option<(Event, usize)>> {
-    let change = changes.first().await?;
-    let mut encoded = Vec::new();
-    change.put(&mut encoded);
-    match change {
+    match changes.first().await? {
         Change::CaughtUp => Ok(None),
         Change::Lost => {
             Err(Code::DataLoss.because("changes came faster than they were fetched, and some are lost"))
         }
-        Change::Seen { kind, name, status } => {
+        Change::Seen { kind, name, metadata, bytes } => {
             let kind = match kind {
                 ChangeKind::Created => EventType::Create,
                 ChangeKind::Written => EventType::Write,
@@ -44,9 +41,12 @@ async fn next(changes: &mut Records<Change>) -> RpcResult<Option<(Event, usize)>
                 ChangeKind::MovedAway => EventType::Rename,
                 ChangeKind::Attributes => EventType::Chmod,
             };
-            let event =
-                Event { name: name.to_string_lossy().into(), r#type: Some(kind), entry: status.map(entry) };
-            Ok(Some((event, encoded.len() + size_of::<Event>())))
+            let event = Event {
+                name: name.to_string_lossy().into(),
+                r#type: Some(kind),
+                entry: metadata.map(|it| entry(*it)),
+            };
+            Ok(Some((event, bytes + size_of::<Event>())))
         }
     }
 }

@@ -1,1 +1,0 @@
-"""Lists the functions that the usual commands run, for the linker to put side by side."""
