@@ -5,7 +5,7 @@ import pytest
 from harness.client import warnings_of
 from harness.host import TIDEYARD_FAILED
 from harness.observe import wait_until
-from harness.repos import quarantined
+from harness.repos import make_repository, quarantined
 
 pytestmark = pytest.mark.portable
 FILES = [".mcp.json", ".vscode/tasks.json", ".claude/settings.local.json"]
@@ -30,6 +30,14 @@ def test_the_refusal_names_the_flag_that_opens_it(host):
     assert "--writable-root .vscode/tasks.json" in warnings_of(host.mcp().run(change))
     assert host.inside(change, "--writable-root", ".vscode/tasks.json").err == ""
     assert host.read(".vscode/tasks.json") == "mine\n"
+
+
+@pytest.mark.requires("mounts")
+def test_a_git_that_cannot_replace_one_is_explained(host):
+    host.write(".mcp.json", "{}")
+    make_repository(host, host.workspace)
+    host.outside("git add .mcp.json; git commit -qm one; echo [] > .mcp.json").ok()
+    assert "may have stopped halfway" in warnings_of(host.mcp().run("git reset --hard"))
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -153,12 +153,14 @@ def test_libgit2(host, origin):
         branch.upstream = repository.branches.remote["upstream/topic"]
         branch.rename("renamed")
         open("README", "w").write("changed")
-        repository.stash(me)"""
+        repository.stash(me)
+        repository.add_worktree("tree", "tree")"""
     if host.outside(python("import pygit2")).code != 0:
         pytest.skip("needs pygit2 installed system-wide")
     assert host.inside(python(script)).err == ""
     assert git(host, "rev-parse", "--abbrev-ref", "renamed@{upstream}") == "upstream/topic"
     assert git(host, "log", "-1", "--format=%s", "stash~") == "libgit2"
+    assert git(host, "-C", "tree", "log", "-1", "--format=%s") == "libgit2"
 
 
 def test_a_key_can_be_set_to_the_value_that_it_has(host, origin):

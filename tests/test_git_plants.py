@@ -232,3 +232,17 @@ def test_what_is_found_after_a_kill_is_reported_once(host, victim):
     assert "n/.git/config has changed (the setting core.fsmonitor)" in warning
     assert "fsmonitor" in host.read("n/.git/config")
     assert host.inside(["true"]).err == ""
+
+
+@mounted
+def test_undoing_a_setting_loses_none_that_is_written_meanwhile(host):
+    server = host.mcp()
+    server.start("while :; do touch busy; sleep 0.05; done")
+    wait_until(host.path("busy").exists, "the command to write")
+    git(host, "init", "-q", "nested")
+    pair = "git config alias.a$i '!x' && git config branch.b$i.description kept || exit"
+    host.outside(f"cd nested; for i in $(seq 8); do {pair}; done").ok()
+    wait_until(
+        lambda: "alias" not in git(host, "-C", "nested", "config", "--local", "-l"), "the undo"
+    )
+    assert host.read("nested/.git/config").count("description = kept") == 8

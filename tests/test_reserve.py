@@ -291,7 +291,9 @@ class TestDiskFlag:
         server.output("head -c 3M /dev/zero > a; rm a; head -c 3M /dev/zero > ~/b")
         assert_killed(server.run("head -c 2M /dev/zero > c"), "disk_limit", "--disk")
         assert "--disk" in server.error("write_file", path="d", content="x").message
-        server.output("ls; rm c ~/b")
+        server.output("ls; echo small > lock; sleep .1; rm lock")
+        assert_killed(server.run("head -c 1M /dev/zero >> c"), "disk_limit", "--disk")
+        server.output("rm c ~/b")
         server.call("write_file", path="d", content="x")
         server.output("head -c 3M /dev/zero > e")
 

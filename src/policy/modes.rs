@@ -18,7 +18,7 @@ choices! {
     /// What a sandbox may do to the workspace's git repository.
     #[derive(Default)]
     pub enum GitMode {
-        /// Commits work; the config and the hooks, which the host's git would run, are read-only
+        /// Everyday git works; hooks and settings that the host's git would run are refused
         #[default]
         Protect => "protect",
         /// The whole repository is read-only

@@ -38,9 +38,15 @@ pub(crate) fn write_refusal(sandbox: &Sandbox, path: &Path) -> String {
 pub(crate) fn protection(sandbox: &Sandbox, refusal: &str) -> String {
     if let Some(file) = client_settings_in(refusal).filter(|_| sandbox.policy().mode != SandboxMode::ReadOnly)
     {
+        let git = match refusal.contains("unable to unlink") {
+            true => {
+                "; git has left it as it was and may have stopped halfway, so check `git status`, and do not commit it"
+            }
+            false => "",
+        };
         return format!(
             "{file} is read-only, since an editor or an agent on the host starts the programs that it names; \
-                 change it on the host, or start Tideyard with --writable-root {file}"
+                 change it on the host, or start Tideyard with --writable-root {file}{git}"
         );
     }
     match (sandbox.policy().mode, sandbox.policy().git) {

@@ -154,16 +154,16 @@ impl Audience {
             Report::Changed { path, what } => format!("{} changed: {what}", shown(path)),
             Report::Undone { path, what, kept, is_gits } => {
                 let fate = match kept {
-                    Some(kept) => format!("what was written is in {}", kept.display()),
+                    Some(kept) => format!("if the change was yours, copy {} back", kept.display()),
                     None => "what was written is not kept, since too much was".into(),
                 };
                 let remedy = match is_gits {
                     true => "--git write allows it".into(),
-                    false => format!("make the file on the host, and --writable-root {} allows it", shown(path)),
+                    false => format!("once the file exists, --writable-root {} allows it", shown(path)),
                 };
                 format!(
-                    "a change to {} was undone ({what}), since the host would obey it, outside the sandbox; {fate}, \
-                     and {remedy}",
+                    "a change to {} was undone ({what}), since the host would obey it, outside the sandbox; {fate}; \
+                     {remedy}",
                     shown(path)
                 )
             }

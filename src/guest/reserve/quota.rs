@@ -6,8 +6,14 @@ use std::time::Duration;
 
 use super::super::wire::FILL_RATE;
 
+/// Of the limit, what may still be added after a kill, as by `git status` for its lock, while the user looks for what
+/// to delete.
+const SLACK_PARTS: u64 = 16;
+
 pub struct Quota {
     limit: u64,
+    /// The limit, or while that is passed, a little more than there is.
+    tolerated: u64,
     baseline: Option<u64>,
     /// As the last scan found it.
     added: u64,
@@ -26,6 +32,7 @@ impl Quota {
     pub fn new(limit: u64) -> Self {
         Self {
             limit,
+            tolerated: limit,
             baseline: None,
             added: 0,
             scanning: 0,
@@ -95,8 +102,14 @@ impl Quota {
     pub fn end_scan(&mut self, total: u64) -> bool {
         let added = total.saturating_sub(*self.baseline.get_or_insert(total));
         self.scanning = 0;
-        self.is_settling =
-            added > std::mem::replace(&mut self.added, added).max(self.limit) && !self.is_settling;
+        let (was_settling, slack) = (self.is_settling, added.saturating_add(self.limit / SLACK_PARTS));
+        self.is_settling = added > self.tolerated && !was_settling;
+        self.tolerated = match added > self.limit {
+            true if self.is_settling || was_settling => slack,
+            true => self.tolerated.min(slack),
+            false => self.limit,
+        };
+        self.added = added;
         self.is_settling
     }
 }

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, Uid};
+use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Uid};
 use rustix::io::Errno;
 
 use crate::host::random_hex;
@@ -92,13 +92,31 @@ impl Entry {
     /// Puts a new file in its place, which the sandbox has never had open. Until then its name is one that
     /// the broker refuses.
     pub fn replace(&self, text: &[u8], mode: u32) -> io::Result<()> {
+        let staged = self.stage(text, mode)?;
+        staged.rename_to(self).inspect_err(|_| _ = staged.unlink())
+    }
+
+    /// The same, and returns what the very file held that it has displaced, where the file system can tell.
+    pub fn exchange(&self, text: &[u8], mode: u32) -> io::Result<Option<Vec<u8>>> {
+        let staged = self.stage(text, mode)?;
+        let flags = RenameFlags::EXCHANGE;
+        let displaced =
+            match rustix::fs::renameat_with(&self.parent, &staged.name, &self.parent, &self.name, flags) {
+                Ok(()) => Ok(staged.read().ok()),
+                Err(_) => staged.rename_to(self).map(|()| None),
+            };
+        let _ = staged.unlink();
+        displaced
+    }
+
+    fn stage(&self, text: &[u8], mode: u32) -> io::Result<Self> {
         let staged = self.sibling(format!(".staged-{}", random_hex(8).map_err(io::Error::other)?))?;
         let mut file = staged.open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, 0o600)?;
         let mode = permitted(self.status().map_or(mode | 0o600, |old| old.st_mode));
         file.write_all(text)
             .and_then(|()| Ok(rustix::fs::fchmod(&file, mode)?))
-            .and_then(|()| staged.rename_to(self))
             .inspect_err(|_| _ = staged.unlink())
+            .map(|()| staged)
     }
 
     pub fn sibling(&self, name: impl Into<OsString>) -> io::Result<Self> {

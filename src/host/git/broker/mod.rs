@@ -48,6 +48,13 @@ pub(crate) struct Rules {
     pub workspace: (PathBuf, PathBuf),
 }
 
+impl Rules {
+    fn on_host(&self, inside: &Path) -> PathBuf {
+        let (seen, real) = &self.workspace;
+        inside.strip_prefix(seen).map_or(inside.into(), |rest| real.iter().chain(rest).collect())
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Brokered {
     pub directory: PathBuf,
@@ -153,7 +160,7 @@ fn serve(mut socket: &UnixStream, writes: &Writes, watch: &Watch, mut writer: Wr
                 BrokerRequest::Writing if std::mem::replace(&mut is_watched, true) => {}
                 BrokerRequest::Writing => answer(socket, watch.start().map(|()| None))?,
                 BrokerRequest::Repository { path } => {
-                    watch.look_at(&writer.on_host(&path));
+                    watch.look_at(&writer.rules.on_host(&path));
                     answer(socket, Ok(None))?;
                 }
                 request => {

@@ -1,6 +1,8 @@
 //! Decides whether a file that git obeys may get the contents that a sandbox has written.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::super::config::{self, Setting};
@@ -30,10 +32,17 @@ pub(super) fn review(
         Format::Config => return review_config(rules, file, old, new),
         Format::Todo if !new.contains(&0) => formats::confine_commands(&new, old),
         _ if format.is_plain(&new) => new,
+        // libgit2 writes the same directory as an absolute path, which a container has elsewhere.
+        Format::CommonDirectory if names_common_directory(rules, file, &new) => b"../..\n".into(),
         Format::LfsHook => return Err("a hook".into()),
         _ => return Err("contents that git would not have written".into()),
     };
     Ok(Accepted { text, surprise: None })
+}
+
+fn names_common_directory(rules: &Rules, file: &Path, text: &[u8]) -> bool {
+    let named = Path::new(OsStr::from_bytes(text.strip_suffix(b"\n").unwrap_or(text)));
+    file.ancestors().nth(3).is_some_and(|common| rules.on_host(named) == common)
 }
 
 /// Each remote's first URL, by its name.
@@ -109,7 +118,7 @@ fn is_safe_remote(rules: &Rules, url: &Path) -> bool {
     let Some(found) = paths::resolve(path).ok().filter(|_| path.is_absolute()) else { return false };
     let is_brokered = |path: &Path| rules.repositories.iter().any(|it| it.directory == path);
     // Git tries the name with this ending too.
-    let twin = PathBuf::from([found.real.as_os_str(), ".git".as_ref()].join("".as_ref() as &std::ffi::OsStr));
+    let twin = PathBuf::from([found.real.as_os_str(), ".git".as_ref()].join("".as_ref() as &OsStr));
     let is_read_only = rules.reach.right(&found.real) == Some(Right::Read)
         && ![&found.real.join(".git"), &twin].iter().any(|it| rules.untrusted.contains(it));
     rules.untrusted.planted_link(&found).is_none()

@@ -25,7 +25,7 @@ use crate::host::children;
 const MAX_DRAFTS: usize = 64;
 
 pub(super) struct Writer {
-    rules: Rules,
+    pub rules: Rules,
     opener: Opener,
     report: Reporter,
     /// The git directories that were opened, each with its inode.
@@ -55,11 +55,6 @@ impl Writer {
     pub fn new(rules: Rules, opener: Opener, report: Reporter) -> Self {
         let (roots, locks, rewrites) = Default::default();
         Self { rules, opener, report, roots, locks, rewrites }
-    }
-
-    pub fn on_host(&self, inside: &Path) -> PathBuf {
-        let (seen, real) = &self.rules.workspace;
-        inside.strip_prefix(seen).map_or(inside.into(), |rest| real.iter().chain(rest).collect())
     }
 
     pub fn perform(&mut self, request: BrokerRequest) -> io::Result<Option<File>> {
@@ -147,7 +142,7 @@ impl Writer {
     }
 
     fn find(&mut self, inside: &Path) -> io::Result<Target> {
-        let path = self.on_host(inside);
+        let path = self.rules.on_host(inside);
         let is_plain = path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
         let repositories =
             self.rules.repositories.iter().filter(|it| is_plain && path.starts_with(&it.directory));
@@ -307,7 +302,10 @@ impl Writer {
     }
 
     fn refuse_for<T>(&self, entry: &Entry, what: String, errno: Errno) -> io::Result<T> {
-        (self.report)(Report::Refused { path: entry.path.clone(), what });
+        // Our own tools write under a temporary name first, which would tell the reader nothing.
+        let is_staged = entry.name.as_encoded_bytes().starts_with(b".tideyard-");
+        let path = if is_staged { entry.path.with_file_name("") } else { entry.path.clone() };
+        (self.report)(Report::Refused { path, what });
         Err(errno.into())
     }
 }

@@ -198,9 +198,13 @@ impl Judge {
 
     fn undo(&mut self, hazard: &Hazard<'_>, planted: &[Item], is_gits: bool) {
         let (path, what) = (hazard.path.to_owned(), describe(planted));
-        let replacement =
-            hazard.without(&planted.iter().map(|it| it.digest).collect(), self.clean.get(&path));
-        let must_end = match self.quarantine.undo(&path, &hazard.contents, replacement.as_ref()) {
+        let clean = |contents: &Contents| {
+            let hazard = Hazard { contents: contents.clone(), ..*hazard };
+            let planted =
+                hazard.items().into_iter().map(|it| it.digest).filter(|it| !self.known.contains(it));
+            hazard.without(&planted.collect(), self.clean.get(&path))
+        };
+        let must_end = match self.quarantine.undo(&path, &hazard.contents, clean) {
             Ok(kept) => {
                 (self.report)(Report::Undone { path: path.clone(), what, kept, is_gits });
                 (is_gits && self.strike(path))

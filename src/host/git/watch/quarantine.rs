@@ -25,13 +25,15 @@ impl Quarantine {
         Self { owner: owner.into(), kept: 0 }
     }
 
-    /// Replaces a file that has the contents `found`, or removes it. Returns where those are now.
+    /// Replaces a file that has the contents `found` with what `clean` makes of those, or removes it. Returns where
+    /// they are now.
     pub fn undo(
         &mut self,
         real: &Path,
         found: &Contents,
-        replacement: Option<&Contents>,
+        clean: impl Fn(&Contents) -> Option<Contents>,
     ) -> io::Result<Option<PathBuf>> {
+        let replacement = &clean(found);
         let entry = Entry::at(real)?;
         // A sandbox can close the directory to its owner.
         let mode = rustix::fs::fstat(&entry.parent)?.st_mode;
@@ -43,8 +45,17 @@ impl Quarantine {
         // In one step where that can be, since a repository must not be without its config for a moment.
         if let (Contents::Text { .. }, Some(Contents::Text { text, mode })) = (found, replacement)
             && let Ok(kept) = stored.as_ref().map(|place| copy(found, place.as_ref().ok())).transpose()
-            && entry.replace(text, *mode).is_ok()
+            && let Ok(displaced) = entry.exchange(text, *mode)
         {
+            // The user's git may have written the file since it was read, and what that added must stay.
+            if let Some(text) = displaced.filter(|text| text != found.bytes()) {
+                let newer = Contents::Text { text, mode: *mode };
+                let place = kept.as_ref().and_then(|_| self.place_for(real).ok());
+                if let Some(Contents::Text { text, mode }) = clean(&newer) {
+                    entry.replace(&text, mode)?;
+                }
+                return Ok(copy(&newer, place.as_ref()).ok().or(kept));
+            }
             return Ok(kept);
         }
         let kept = match stored {
