@@ -101,7 +101,12 @@ class TestAnyImage:
 
 
 class TestMounts:
-    def test_path_with_a_colon_and_a_comma_works_or_is_refused_by_name(self, host):
+    @pytest.mark.portable(sampled=False)
+    def test_engine_adds_no_writable_directory_of_its_own(self, host):
+        script = "for it in /run /tmp /var/tmp; do touch $it/file && echo $it; done"
+        assert host.inside(script).out == "/tmp\n"
+
+    def test_path_with_a_colon_and_a_comma_works_on_docker_and_is_refused_by_podman(self, host):
         host.workspace = host.mkdir(host.home / "a:b,c")
         result = host.tideyard("run", "--", "touch", "ran")
         if host.backend.name == "docker":

@@ -112,7 +112,15 @@ impl Containers {
         let stage = Stage::set(plan, &mounts, &program, ids)?;
         let broker_socket = plan.brokered.as_ref().map(|_| stage.listen_for_broker()).transpose();
         let broker_socket = broker_socket.map_err(|error| Error::io("listen for the git broker", error))?;
-        let wanted = settings::container(plan, &image, stage.binds(self.kind)?, ids, &id, resources.clone());
+        let wanted = settings::container(
+            self.kind,
+            plan,
+            &image,
+            stage.binds(self.kind)?,
+            ids,
+            &id,
+            resources.clone(),
+        );
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, plan.allow_root);
         let (engine, name) = (&container.engine, &container.name);

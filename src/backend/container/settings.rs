@@ -1,9 +1,12 @@
 //! What the engine is asked to make, and what the guest is left to do.
 
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig};
 
+use super::Kind;
 use super::engine::Engine;
 use super::image::Image;
 use super::instance::LABEL;
@@ -41,7 +44,18 @@ pub(super) fn ids(engine: &Engine, plan: &Plan) -> (u32, u32) {
     }
 }
 
+/// Beside a read-only root, Podman adds writable ones of any size at /run and /var/tmp, unless those are taken.
+fn in_memory(kind: Kind, plan: &Plan) -> HashMap<String, String> {
+    let size = TmpfsSize::tmp(&plan.limits).bytes;
+    let is_added = |path: &&str| {
+        kind == Kind::Podman && !plan.allow_root && plan.mounts.iter().all(|it| it.target != Path::new(path))
+    };
+    let closed = ["/run", "/var/tmp"].into_iter().filter(is_added).map(|path| (path.into(), "ro".into()));
+    closed.chain([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777,size={size}"))]).collect()
+}
+
 pub(super) fn container(
+    kind: Kind,
     plan: &Plan,
     image: &Image,
     (mounts, binds): (Vec<bollard::models::Mount>, Vec<String>),
@@ -50,14 +64,13 @@ pub(super) fn container(
     limits: HostConfig,
 ) -> ContainerCreateBody {
     let list = |words: &[&str]| Some(words.iter().map(|word| word.to_string()).collect());
-    let size = TmpfsSize::tmp(&plan.limits).bytes;
     let host_config = HostConfig {
         auto_remove: Some(true),
         init: Some(false),
         network_mode: Some("none".into()),
         extra_hosts: list(&[&format!("{HOSTNAME}:127.0.0.1")]),
         // Docker would turn it off, and leave ::1 in /etc/hosts.
-        sysctls: std::path::Path::new("/proc/sys/net/ipv6")
+        sysctls: Path::new("/proc/sys/net/ipv6")
             .exists()
             .then(|| [("net.ipv6.conf.lo.disable_ipv6".into(), "0".into())].into()),
         // A shared project may be open to the user only through one of these.
@@ -71,7 +84,7 @@ pub(super) fn container(
         // The guest sets no-new-privileges: under snap's Docker, a container that starts with it cannot exec.
         security_opt: list(&["label=disable"]),
         readonly_rootfs: Some(!plan.allow_root),
-        tmpfs: Some([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777,size={size}"))].into()),
+        tmpfs: Some(in_memory(kind, plan)),
         shm_size: Some(TmpfsSize::shm(&plan.limits).bytes as i64),
         mounts: Some(mounts),
         binds: Some(binds),
