@@ -67,7 +67,8 @@ def test_nor_where_there_is_no_broker(host, victim, name, level):
         result = host.inside(victim.script(plant), LANDLOCK)
     else:
         result = host.outside(without_listener(host.run_argv(victim.script(plant))))
-    assert "was undone" in result.err or "Read-only file system" in result.err
+    is_refused = level == "no listener" and name in ("hook", "hook of LFS's name")
+    assert ("Read-only file system" if is_refused else "was undone") in result.err
     assert not victim.is_marked_by(trigger)
 
 

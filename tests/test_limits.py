@@ -95,10 +95,7 @@ class TestMemory:
     def test_many_processes_that_each_fit(self, host):
         server = host.mcp("--memory", "128m")
         result = server.run(f"for i in $(seq 8); do {hold(50, seconds=10)} & done; wait")
-        if (
-            limits(server)["memory"]["enforced_by"].startswith("cgroup")
-            and "container" in host.backend.traits
-        ):
+        if host.backend.id in ("docker", "podman"):
             # A cgroup kills single processes, and leaves the shell above them.
             assert result["output"].count("kept\n") <= 2
             assert "--memory" in warnings_of(result)

@@ -148,7 +148,8 @@ class Machine:
             store,
             "/store",
         ]
-        root += ["--dir", "/home/user", "--chdir", "/workspace"]
+        # Not /workspace, or `run` would guard the files at its top, as Modal does not.
+        root += ["--dir", "/home/user", "--chdir", "/srv"]
         # `run` shows a link that it is given, and follows none that a sandbox could change.
         links = [it for it in self.links if not any(map(Path(it).is_relative_to, self.mounts))]
         run = ["/tideyard", "run", "--fresh-home", "--no-toolchains", "--git=write", *self.flags]
