@@ -2,17 +2,39 @@
 
 use std::fmt;
 use std::io;
+use std::sync::Arc;
 
 /// The result of anything that Tideyard can refuse or fail at.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A refusal or a failure.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
+/// A refusal or a failure. Its message is complete by itself. Where the system, an engine or a library
+/// failed first, [`source`](std::error::Error::source) gives that error, which takes no part in comparisons.
+#[derive(Clone, Debug)]
 pub struct Error {
     code: ErrorCode,
     message: String,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.code, &self.message) == (other.code, &other.message)
+    }
+}
+
+impl Eq for Error {}
 
 /// What kind of failure an [`Error`] is. A failed tool call starts with its [`as_str`](Self::as_str).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,7 +119,7 @@ impl ErrorCode {
     }
 
     pub(crate) fn because(self, message: impl fmt::Display) -> Error {
-        Error { code: self, message: printable(&message.to_string()) }
+        Error { code: self, message: printable(&message.to_string()), source: None }
     }
 }
 
@@ -119,12 +141,23 @@ impl Error {
 
     /// A failure of the host's own I/O. `attempt` completes "cannot ...".
     pub(crate) fn io(attempt: impl fmt::Display, error: impl Into<io::Error>) -> Self {
-        ErrorCode::Io.because(format!("cannot {attempt}: {}", describe(&error.into())))
+        let error = error.into();
+        ErrorCode::Io.because(format!("cannot {attempt}: {}", describe(&error))).caused_by(error)
+    }
+
+    /// A fault of ours, such as a task that has panicked.
+    pub(crate) fn internal(error: impl std::error::Error + Send + Sync + 'static) -> Self {
+        ErrorCode::Internal.because(&error).caused_by(error)
+    }
+
+    /// `-v` prints the source, so it must hold no credential.
+    pub(crate) fn caused_by(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self { source: Some(Arc::new(source)), ..self }
     }
 
     /// Adds what to do about it.
     pub(crate) fn advise(self, remedy: impl fmt::Display) -> Self {
-        self.code.because(format!("{self}; {remedy}"))
+        Self { message: printable(&format!("{self}; {remedy}")), ..self }
     }
 }
 
@@ -175,6 +208,14 @@ mod tests {
     #[test]
     fn messages_carry_no_escape_sequences() {
         assert_eq!(Error::invalid("é\x1b[2J\n\u{9b}\u{202e}").to_string(), r"é\u{1b}[2J\n\u{9b}\u{202e}");
+    }
+
+    #[test]
+    fn advice_keeps_the_source() {
+        let error = Error::io("read", rustix::io::Errno::NOENT).advise("make it");
+        let source = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<io::Error>());
+        assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::NotFound));
+        assert_eq!(error, ErrorCode::Io.because(&error));
     }
 
     #[test]

@@ -63,6 +63,7 @@ mod choice;
 // For the binary alone, and no part of the API.
 #[doc(hidden)]
 pub mod cli;
+mod diagnostics;
 #[cfg(any(feature = "serve", feature = "e2b"))]
 mod e2b_wire;
 mod error;
@@ -79,6 +80,7 @@ mod host;
 #[cfg(any(feature = "mcp", feature = "e2b"))]
 mod json_limit;
 mod link;
+mod operator;
 mod plan;
 mod policy;
 mod progress;

@@ -18,7 +18,8 @@ LAYERS = [
     ["link", "plan", "audit"],
     ["host", "checkpoint"],
     ["policy", "guest", "e2b_wire"],
-    ["progress", "json_limit", "choice", "sync", "error", "fuzz_target"],
+    ["progress", "operator", "diagnostics"],
+    ["json_limit", "choice", "sync", "error", "fuzz_target"],
 ]
 DEPTH = {module: depth for depth, row in enumerate(LAYERS) for module in row}
 # Files that use a whole session, and so stand above its parts.

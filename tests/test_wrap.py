@@ -61,7 +61,11 @@ def test_messages_pass_byte_for_byte(host):
     odd = r'"x":[1e400,12345678901234567890123,1.10,"\ud800","é\u00e9"] ,"a":{}'
     line = f'{{"method":"vendor/odd", "params":{{{odd}}},"jsonrpc":"2.0","extra":null}}'
     process = host.spawn(wrap_argv(host, command=["cat"]))
-    assert process.communicate(f"{line}\n".encode(), PATIENCE) == (f"{line}\n".encode(), b"")
+    output, log = process.communicate(f"{line}\n".encode(), PATIENCE)
+    assert output == f"{line}\n".encode()
+    assert re.fullmatch(
+        rb"(tideyard: sandbox \w+: )started on native\n\1ended: it was closed\n", log
+    )
 
 
 @sessions

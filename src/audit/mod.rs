@@ -10,22 +10,21 @@ use std::sync::{Arc, Mutex, Weak};
 
 use serde_json::{Value, json};
 
+use crate::diagnostics::{Diagnostics, Secrets};
 use crate::error::{Error, Result, describe, is_unprintable};
 use crate::policy::Policy;
 use crate::sync::lock;
 pub(crate) use notices::Notices;
 pub use notices::{Warning, WarningKind};
 
-/// Shorter values, such as `1`, are everywhere in ordinary text, and too short to be secret.
-const MIN_SECRET_BYTES: usize = 4;
-const REDACTED: &str = "[redacted]";
-
-/// Does nothing unless the policy names a log.
+/// Records nothing unless the policy names a log.
 #[derive(Clone, Default)]
 pub(crate) struct Audit {
     file: Option<Arc<File>>,
     sandbox: Option<Arc<str>>,
-    secrets: Arc<[String]>,
+    secrets: Arc<Secrets>,
+    /// What `-v` shows of the same sandbox, with or without a log.
+    pub diagnostics: Diagnostics,
 }
 
 impl Audit {
@@ -38,25 +37,24 @@ impl Audit {
                 describe(&error)
             ))
         })?;
-        let audit = Self { file: Some(file), ..Self::default() };
-        Ok(audit.hiding(policy.secrets.iter().filter(|value| !["true", "false"].contains(&value.as_str()))))
+        Ok(Self { file: Some(file), ..Self::default() }.hiding(&policy.secrets))
+    }
+
+    pub fn for_sandbox(policy: &Policy, id: &str) -> Result<Self> {
+        let diagnostics = Diagnostics::new(id);
+        diagnostics.hide(&policy.secrets);
+        diagnostics.hide(policy.env.values().map(|value| value.to_string_lossy()));
+        Ok(Self { sandbox: Some(id.into()), diagnostics, ..Self::open(policy)? })
     }
 
     pub fn is_on(&self) -> bool {
         self.file.is_some()
     }
 
-    pub fn about(self, sandbox: &str) -> Self {
-        Self { sandbox: Some(sandbox.into()), ..self }
-    }
-
     /// Keeps these values out of the log too, wherever they turn up.
     pub fn hiding(&self, values: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let values = values.into_iter().map(|value| value.as_ref().to_ascii_lowercase());
-        let mut secrets: Vec<String> =
-            values.filter(|it| it.len() >= MIN_SECRET_BYTES).chain(self.secrets.to_vec()).collect();
-        // One secret may hold another.
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        let mut secrets = Secrets::clone(&self.secrets);
+        secrets.add(values);
         Self { secrets: secrets.into(), ..self.clone() }
     }
 
@@ -91,14 +89,7 @@ impl Audit {
 
     fn redact(&self, value: &mut Value) {
         match value {
-            Value::String(text) => {
-                // Without regard to case, since a host name is logged in lower case.
-                for secret in self.secrets.iter() {
-                    let places: Vec<usize> =
-                        text.to_ascii_lowercase().match_indices(secret).map(|(at, _)| at).collect();
-                    places.iter().rev().for_each(|at| text.replace_range(*at..at + secret.len(), REDACTED));
-                }
-            }
+            Value::String(text) => self.secrets.redact(text),
             Value::Array(values) => values.iter_mut().for_each(|value| self.redact(value)),
             Value::Object(fields) => fields.values_mut().for_each(|value| self.redact(value)),
             _ => {}

@@ -26,6 +26,7 @@ use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
 
+use crate::diagnostics::Diagnostics;
 use crate::error::Result;
 use crate::guest::wire::notify::Notify;
 use crate::guest::wire::{Account, Claim};
@@ -94,8 +95,9 @@ pub(crate) struct Launch {
     /// Present if the sandbox is for one command, and is all that this process does, so that the runtime's thread
     /// may block. Those that are given become the guest's stdin, stdout and stderr, for that command to use.
     pub lent: Option<[Option<OwnedFd>; 3]>,
-    /// Without it, only the operator is told what a launch waits for.
-    pub progress: Option<Progress>,
+    /// Is told what the launch waits for.
+    pub progress: Progress,
+    pub diagnostics: Diagnostics,
 }
 
 /// Non-blocking sockets in the sandbox's network, for the host to serve.

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::compare::Change;
-use super::meter::Meter;
 use super::report::listed;
 use super::stamps::Stamp;
 use super::store::Objects;
@@ -24,11 +23,11 @@ pub(super) fn apply(
     progress: &Progress,
 ) -> Vec<(PathBuf, io::Error)> {
     let (mut writer, mut failures) = (Writer::new(workspace), Vec::new());
-    let meter = Meter::new("restoring", progress);
+    progress.counting("restoring");
     for Change { path, stamp, .. } in changes.iter().rev().filter(|change| change.is_in_the_way()) {
         let outcome = writer.expect(path, *stamp).and_then(|()| writer.remove(path));
         failures.extend(outcome.err().map(|error| (path.clone(), error)));
-        meter.count(1, 0);
+        progress.count(1, 0);
     }
     for Change { path, then, stamp, .. } in changes {
         let outcome = match then {
@@ -36,7 +35,7 @@ pub(super) fn apply(
             Some(Node::Directory { mode, .. }) => writer.directory(path, *mode),
             Some(node) => writer.expect(path, *stamp).and_then(|()| match node {
                 Node::File { mode, content, .. } => writer.file(path, *mode, |file| {
-                    objects.copy_to(content, file, &meter)?;
+                    objects.copy_to(content, file, progress)?;
                     outdate_bytecode(path, file, *stamp)
                 }),
                 Node::Link { target } => writer.link(path, target),
@@ -45,7 +44,7 @@ pub(super) fn apply(
             }),
         };
         failures.extend(outcome.err().map(|error| (path.clone(), error)));
-        meter.count(1, 0);
+        progress.count(1, 0);
     }
     failures.extend(workspace.settle());
     failures

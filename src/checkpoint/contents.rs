@@ -12,13 +12,13 @@ use std::time::Duration;
 use blake3::Hash;
 use rustix::fs::Stat;
 
-use super::meter::Meter;
 use super::stamps::{self, Known, Stamp};
 use super::store::{Batch, LARGE, Objects, large};
 use super::tree::{FILE_BITS, Node, Reason};
 use super::workspace::Workspace;
 use crate::error::{Error, Result};
 use crate::host::confined::READ;
+use crate::progress::Progress;
 use crate::sync::lock;
 
 /// How often a file is read that keeps changing meanwhile.
@@ -67,7 +67,7 @@ pub(super) struct Contents<'a> {
     pub batch: Option<&'a Batch<'a>>,
     /// Absent where there is room to copy them all.
     pub storing: Option<&'a (dyn Fn(&Path) -> Storing + Sync)>,
-    pub meter: Meter<'a>,
+    pub progress: &'a Progress,
     pub doubted: AtomicU32,
     /// Files that were written each time that they were read.
     pub unsteady: Mutex<Vec<PathBuf>>,
@@ -135,7 +135,7 @@ impl Contents<'_> {
                     && size > large::MAX_HASHED_ZEROS
                     && content != old
                     && self.objects.allocated(&old).is_some_and(|it| it < size)
-                    && self.objects.rehash(&old, &self.meter) == Some(content) =>
+                    && self.objects.rehash(&old, self.progress) == Some(content) =>
             {
                 Node::File { mode, size, content: old }
             }
@@ -147,13 +147,13 @@ impl Contents<'_> {
     fn read(&self, file: &File, size: u64, batch: Option<&Batch<'_>>) -> Result<(Hash, u64), Failure> {
         if size >= LARGE {
             return match batch {
-                Some(batch) => batch.add_large(file, size, &self.meter),
-                None => large::pass(file, size, &self.meter, |_, _| Ok(())),
+                Some(batch) => batch.add_large(file, size, self.progress),
+                None => large::pass(file, size, self.progress, |_, _| Ok(())),
             };
         }
         let mut bytes = vec![0; size as usize];
         let length = large::read_fully(file, &mut bytes, 0)?;
-        self.meter.count(0, length as u64);
+        self.progress.count(0, length as u64);
         Ok((self.keep(&bytes[..length])?, length as u64))
     }
 }

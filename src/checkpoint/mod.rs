@@ -10,7 +10,6 @@ mod difference;
 mod exclusions;
 mod files;
 mod fork;
-mod meter;
 mod planted;
 pub(crate) mod report;
 mod repository;
@@ -92,7 +91,7 @@ pub(crate) struct Diff<'a> {
 impl Checkpoints {
     /// For the user, in a directory of theirs.
     pub fn for_user(history: History, access: Access) -> Result<Self> {
-        let progress = std::sync::Arc::new(|line: String| crate::progress::announce(line));
+        let progress = Progress::default();
         Ok(Self { history, workspace: Workspace::open(access)?, prefix: String::new(), progress })
     }
 

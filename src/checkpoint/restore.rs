@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use super::apply::{apply, explain};
 use super::compare::{Change, Comparison, is_chosen};
 use super::difference::Difference;
-use super::meter::Meter;
 use super::report::{Branches, listed};
 use super::repository::{Repository, SHOWN_AT};
 use super::room::Room;
@@ -15,6 +14,7 @@ use super::tree::{Node, Reason};
 use super::workspace::Workspace;
 use super::{Checkpoints, Target, planted, stamps};
 use crate::error::{Error, ErrorCode, Result};
+use crate::progress::Progress;
 
 /// First as the disks say that there is room, and then as if there were none.
 const ATTEMPTS_AT_ROOM: u32 = 2;
@@ -138,8 +138,8 @@ impl<'a> Restore<'a> {
             );
             withheld.extend(planted::withhold(&mut plan.changes, record, objects, SHOWN_AT));
         }
-        let meter = Meter::new("checking the checkpoint", progress);
-        verify_recorded(objects, record, difference.stored_changes(), &meter)?;
+        progress.counting("checking the checkpoint");
+        verify_recorded(objects, record, difference.stored_changes(), progress)?;
         let warnings = [
             listed(spared.iter()).map(|paths| {
                 format!("not restored, since they are protected: {paths}; the user can run `tideyard restore`")
@@ -179,8 +179,8 @@ impl<'a> Restore<'a> {
             return Err(Setback::NoRoom);
         }
         // A copy that an earlier checkpoint stored is about to become the only one.
-        let meter = Meter::new("checking the checkpoint", &checkpoints.progress);
-        verify_present(&objects, found, &meter).map_err(Setback::Damage)?;
+        let progress = checkpoints.progress.counting("checking the checkpoint");
+        verify_present(&objects, found, progress).map_err(Setback::Damage)?;
         batch.commit()?;
         let outside = outside.as_ref().map(|it| (it.repository, &it.snapshot));
         let undo = Record {
@@ -249,10 +249,10 @@ fn verify_recorded<'a>(
     objects: &Objects,
     record: &Record,
     changes: impl Iterator<Item = &'a Change>,
-    meter: &Meter<'_>,
+    progress: &Progress,
 ) -> Result<()> {
     let mut damaged = changes.filter_map(|change| match &change.then {
-        Some(Node::File { content, .. }) => Some((&change.path, objects.verify(content, meter).err()?)),
+        Some(Node::File { content, .. }) => Some((&change.path, objects.verify(content, progress).err()?)),
         _ => None,
     });
     let Some((first, error)) = damaged.next() else { return Ok(()) };
@@ -263,8 +263,11 @@ fn verify_recorded<'a>(
 }
 
 /// Goes on past the first failure, so that each damaged object is marked, and then stored anew.
-fn verify_present(objects: &Objects, comparison: &Comparison, meter: &Meter<'_>) -> Result<()> {
+fn verify_present(objects: &Objects, comparison: &Comparison, progress: &Progress) -> Result<()> {
     let present = comparison.changes.iter().filter_map(|change| change.now.as_ref()?.object());
     let stored = present.chain(&comparison.listings).filter(|hash| objects.contains(hash));
-    stored.filter_map(|hash| objects.verify(hash, meter).err()).reduce(|first, _| first).map_or(Ok(()), Err)
+    stored
+        .filter_map(|hash| objects.verify(hash, progress).err())
+        .reduce(|first, _| first)
+        .map_or(Ok(()), Err)
 }

@@ -10,7 +10,6 @@ use rustix::fs::{AtFlags, FileType};
 
 use super::contents::{Contents, Failure, Storing};
 use super::exclusions::{Tracked, is_repository, was_ignored};
-use super::meter::Meter;
 use super::report::listed;
 use super::stamps::{Cache, Stamp};
 use super::store::{Batch, Objects, Record, Turn};
@@ -78,7 +77,7 @@ impl Scanner<'_> {
         storing: Option<&(dyn Fn(&Path) -> Storing + Sync)>,
     ) -> Result<Snapshot> {
         let Self { turn, objects, batch, progress } = *self;
-        let meter = Meter::new(if batch.is_some() { "checkpointing" } else { "comparing" }, progress);
+        progress.counting(if batch.is_some() { "checkpointing" } else { "comparing" });
         let rules = |outer| Rules::none().with_outer(Path::new(""), outer);
         let (guide, ignored, cache_name) = match extent {
             Extent::Present(outer) => (Guide::Present(rules(outer)), &[][..], "stamps"),
@@ -88,7 +87,7 @@ impl Scanner<'_> {
             Extent::Repository(_) => (Guide::Everything(None), &[][..], "repository-stamps"),
         };
         let (stamps, doubted, unsteady) = (turn.stamps(cache_name), Default::default(), Default::default());
-        let contents = Contents { workspace, objects, batch, storing, meter, doubted, unsteady };
+        let contents = Contents { workspace, objects, batch, storing, progress, doubted, unsteady };
         let scan = Scan {
             contents: &contents,
             extent,
@@ -300,7 +299,7 @@ impl Scan<'_> {
             };
             entries.extend(node.map(|node| Entry { name, node, stamp }));
         }
-        self.contents.meter.count(entries.len() as u64, 0);
+        self.contents.progress.count(entries.len() as u64, 0);
         Ok(Listing { mode: status.st_mode & DIRECTORY_BITS, entries, stamps })
     }
 

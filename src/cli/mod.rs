@@ -5,6 +5,7 @@ mod clean;
 #[cfg(feature = "mcp")]
 mod client_config;
 mod doctor;
+mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;
 mod misuse;
@@ -18,7 +19,8 @@ use std::io::Write;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::error::{Error, ErrorCode, Result, printable};
+use crate::error::{Error, ErrorCode, Result};
+use crate::operator::{self, say};
 use crate::policy::{self, Config, Settings, paths};
 use crate::session::Session;
 
@@ -28,6 +30,9 @@ use crate::session::Session;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+
+    #[command(flatten)]
+    verbosity: logging::Verbosity,
 }
 
 // Only the flags of the command that is used are set up, which `run` notices.
@@ -69,10 +74,11 @@ const IDLE_THREADS: std::time::Duration = std::time::Duration::from_millis(250);
 pub fn main() -> u8 {
     crate::backend::prepare_process();
     // `run` passes on its command's exit code, so it keeps one of its own for all of its failures.
-    let is_run = std::env::args_os().nth(1).is_some_and(|command| command == "run");
+    let name = logging::from_command_on().next().unwrap_or_default();
+    let (is_run, is_server) = (name == "run", ["mcp", "serve", "wrap"].iter().any(|it| name == *it));
 
     let outcome = match Cli::try_parse() {
-        Ok(cli) => execute(cli.command),
+        Ok(cli) => logging::start(cli.verbosity, is_server).and_then(|()| execute(cli.command)),
         Err(error) if error.use_stderr() => {
             let _ = error.print();
             Ok(if is_run { run::REFUSED } else { BAD_USAGE })
@@ -81,6 +87,7 @@ pub fn main() -> u8 {
     };
     outcome.unwrap_or_else(|error| {
         say(&error);
+        logging::show_causes(&error);
         match error.code() {
             _ if is_run => run::REFUSED,
             ErrorCode::InvalidArgument | ErrorCode::Unsupported => BAD_USAGE,
@@ -91,7 +98,6 @@ pub fn main() -> u8 {
 }
 
 fn execute(command: Command) -> Result<u8> {
-    crate::progress::announce_with(|line| say(line));
     let runtime =
         tokio::runtime::Builder::new_current_thread().thread_keep_alive(IDLE_THREADS).enable_all().build();
     let runtime = runtime.map_err(|error| Error::io("start the runtime", error))?;
@@ -116,13 +122,8 @@ fn execute(command: Command) -> Result<u8> {
     };
     // A thread that is blocked on stdin would hold up an orderly shutdown for ever.
     runtime.shutdown_background();
+    operator::clear_progress(None);
     outcome
-}
-
-/// One line on stderr. Unlike `eprintln`, it does not panic if that is closed.
-fn say(message: impl std::fmt::Display) {
-    let _ =
-        std::io::stderr().write_all(format!("tideyard: {}\n", printable(&message.to_string())).as_bytes());
 }
 
 fn announce_ports(session: &Session) {
@@ -134,6 +135,7 @@ fn announce_ports(session: &Session) {
 }
 
 fn print(text: &str) -> Result<()> {
+    operator::clear_progress(None);
     printed(std::io::stdout().write_all(text.as_bytes()))
 }
 

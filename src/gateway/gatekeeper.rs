@@ -118,6 +118,7 @@ impl Gatekeeper {
             self.notices.add(WarningKind::Audit, &error.to_string());
             return Err(Refusal::Denied);
         }
+        self.audit.diagnostics.network(format_args!("allowed {destination}"));
         async { route?.connect(destination).await }.await.map_err(|error| {
             self.notices.add(
                 WarningKind::Network,
@@ -158,6 +159,7 @@ impl Gatekeeper {
             || json!({"host": host.to_string(), "port": port, "decision": "denied", "reason": reason}),
         );
         let place = port.map_or_else(|| host.to_string(), |port| format!("{host}:{port}"));
+        self.audit.diagnostics.network(format_args!("denied {place}: {reason}"));
         let ports = if port.is_none() { " on ports 80 and 443 (HOST:PORT for another)" } else { "" };
         let remedy = remedy.map_or(String::new(), |rule| {
             format!("; start Tideyard with --allow-host {rule} to allow it{ports}")

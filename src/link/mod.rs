@@ -61,6 +61,7 @@ struct State {
     silence_timeout: Option<Duration>,
     /// Why the link is down.
     ended: Option<String>,
+    on_end: Option<OnEnd>,
 }
 
 struct Slot {
@@ -98,6 +99,8 @@ impl Drop for Driver {
         self.0.end("the runtime that launched it has shut down");
     }
 }
+
+type OnEnd = Box<dyn FnOnce(&str) + Send>;
 
 impl Link {
     /// Returns the link and its control channel. It lasts until [`Self::end`] or the stream's end.
@@ -233,6 +236,17 @@ impl Link {
         (state.slots, state.unsent) = Default::default();
         self.0.wake_writer.notify_one();
         self.0.went_down.notify_waiters();
+        let on_end = state.on_end.take();
+        drop(state);
+        on_end.into_iter().for_each(|call| call(reason));
+    }
+
+    /// Calls this once, with the reason. A task that awaits [`Self::ended`] may not run before the process exits.
+    pub fn on_end(&self, call: impl FnOnce(&str) + Send + 'static) {
+        let mut state = self.state();
+        let Some(reason) = state.ended.clone() else { return state.on_end = Some(Box::new(call)) };
+        drop(state);
+        call(&reason);
     }
 
     pub async fn ended(&self) {

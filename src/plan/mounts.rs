@@ -10,6 +10,18 @@ pub(crate) struct Mount {
     pub source: Source,
 }
 
+impl std::fmt::Display for Mount {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} ", self.target.display())?;
+        match &self.source {
+            Source::Host { path, access, .. } => write!(f, "from {} ({access:?})", path.display()),
+            Source::Tracked { path } | Source::Private { path } => write!(f, "from {}", path.display()),
+            Source::Empty { .. } => write!(f, "in memory"),
+            Source::Guard { guard, .. } => write!(f, "guarded ({guard:?})"),
+        }
+    }
+}
+
 /// Host paths have no links in them, and a back end must not follow one that has appeared since.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]

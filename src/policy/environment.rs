@@ -23,7 +23,7 @@ pub(super) fn from_variables(variables: impl Iterator<Item = (String, String)>) 
             {
                 return Err(failed(cause));
             }
-            // Not a setting, and no slip for one: TIDEYARD_TOKEN, or the embedding program's own.
+            // Not a setting, and no slip for one: TIDEYARD_TOKEN, TIDEYARD_LOG, or the embedding program's own.
             Err(_) => continue,
         };
         for item in value.split(|it| is_list && it == ',').map(str::trim) {
@@ -56,6 +56,7 @@ mod tests {
             ("TIDEYARD_MEMORY", "1G"),
             ("TIDEYARD_FRESH_HOME", "1"),
             ("TIDEYARD_TOKEN", "no setting"),
+            ("TIDEYARD_LOG", "debug"),
         ])
         .unwrap();
         assert_eq!(settings.allow_host, ["a.test", "b.test:81"].map(|it| it.parse().unwrap()));

@@ -10,11 +10,10 @@ use tokio::sync::mpsc;
 
 use super::WeakSandbox;
 use crate::audit::{Audit, Notices, WarningKind};
-use crate::error::{Error, ErrorCode, Result, printable};
+use crate::error::{Error, ErrorCode, Result};
 use crate::host::git::{Broker, Endpoint, Opener, Report, Reporter, Watch, Writes};
 use crate::link::Link;
 use crate::plan::GitPlan;
-use crate::progress::announce;
 
 /// A sandbox decides how many reports there are. The audit log has them all.
 const MAX_ANNOUNCED: usize = 100;
@@ -136,7 +135,7 @@ impl Audience {
         }
         self.notices.add(kind, &message);
         if self.tells_operator && announced.fetch_add(1, Ordering::Relaxed) < MAX_ANNOUNCED {
-            announce(format!("warning: {}", printable(&message)));
+            crate::operator::warn(&message);
         }
     }
 

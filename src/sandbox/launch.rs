@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::git_guard::{Audience, Finisher, GitGuard};
 use super::{GUEST_TIMEOUT, Inner, Sandbox, WarmSandbox, reserve};
@@ -16,8 +17,9 @@ impl Sandbox {
     /// Returns once it has proved its confinement. A caller's sandbox needs more, and is a
     /// [`Session`](crate::session::Session).
     pub async fn launch(config: Config) -> Result<Self> {
-        let sandbox =
-            Self::begin(WarmSandbox::start(&*backend::select(&config)?, config, None, None).await?)?;
+        let sandbox = Self::begin(
+            WarmSandbox::start(&*backend::select(&config)?, config, None, Default::default()).await?,
+        )?;
         sandbox.proved().await.map(|()| sandbox)
     }
 
@@ -38,6 +40,7 @@ impl Sandbox {
         } = warm;
         let (policy, link, notices) = (config.policy.clone(), warm.link.take(), Notices::default());
         warm.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
+        audit.diagnostics.hide(warm.instance.secrets());
         let audit = match warm.instance.secrets() {
             [] => audit,
             secrets => audit.hiding(secrets),
@@ -98,6 +101,7 @@ impl Sandbox {
             link,
             control: control.into(),
             is_shutting_down: false.into(),
+            commands: 0.into(),
             bypasses_gateway,
             has_open_network: is_open,
             granted: warm.granted,
@@ -117,8 +121,15 @@ impl Sandbox {
     }
 
     pub async fn proved(&self) -> Result<()> {
+        let began = Instant::now();
         let reason = match self.next_control_message().await {
-            Some(ToHost::Ready) => return Ok(()),
+            Some(ToHost::Ready) => {
+                let diagnostics = self.diagnostics().clone();
+                diagnostics.step("handshake and proof", began);
+                diagnostics.start_or_end(format_args!("started on {}", self.capabilities().name));
+                self.0.link.on_end(move |reason| diagnostics.start_or_end(format_args!("ended: {reason}")));
+                return Ok(());
+            }
             Some(ToHost::Refused { reason }) => reason,
             _ if !self.is_running() => format!("its guest did not answer ({})", self.0.link.not_running()),
             _ => "its guest did not answer".into(),

@@ -19,12 +19,13 @@ mod warnings;
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use crate::audit::{Audit, Notices, WarningKind};
 use crate::backend::{Capabilities, Instance};
+use crate::diagnostics::Diagnostics;
 use crate::error::{Error, ErrorCode, Result};
 use crate::gateway::Gateway;
 use crate::guest::wire::Request;
@@ -64,6 +65,8 @@ struct Inner {
     control: tokio::sync::Mutex<Channel>,
     /// The guest has been told to kill every process.
     is_shutting_down: AtomicBool,
+    /// How many were started. Diagnostics call each by its number.
+    commands: AtomicU64,
     /// Allowed traffic leaves through the provider, and not through the gateway.
     bypasses_gateway: bool,
     /// Nothing keeps programs from going round the gateway.
@@ -136,6 +139,10 @@ impl Sandbox {
 
     pub fn audit(&self) -> &Audit {
         &self.0.audit
+    }
+
+    pub fn diagnostics(&self) -> &Diagnostics {
+        &self.0.audit.diagnostics
     }
 
     pub fn notices(&self) -> &Notices {

@@ -82,6 +82,7 @@ pub(crate) enum Event {
 /// Dropping it kills the command and all that it started.
 pub(crate) struct Process {
     channel: Channel,
+    number: u64,
     pub handle: Handle,
     /// In the sandbox; 0 if it was over too soon to be told.
     pub pid: u32,
@@ -139,6 +140,14 @@ impl Sandbox {
         };
         let (cwd, stdin) = (self.plan().resolve(command.directory()), command.spawn.stdin);
 
+        let number = self.0.commands.fetch_add(1, Ordering::Relaxed) + 1;
+        self.diagnostics().hide_variables(&command.spawn.env);
+        self.diagnostics().command(|| {
+            // Unquoted, since a secret that was escaped would not be recognised.
+            let shell = if command.is_shell() { " (shell)" } else { "" };
+            format!("command {number}{shell}: {}", command.words().join(" ".as_ref()).display())
+        });
+
         let (started, timeout) = (Instant::now(), command.timeout);
         let mut channel =
             self.open(Request::Spawn { spawn: wire::Spawn { cwd: cwd.clone(), ..command.into() } })?;
@@ -148,6 +157,8 @@ impl Sandbox {
                 ToHost::Started { pid, cwd } => (pid, cwd, None),
                 ToHost::Finished { outcome: Outcome::Failed { stage, errno } } => {
                     let error = self.start_error(stage, errno, &name, &cwd.to_string_lossy());
+                    self.diagnostics()
+                        .command(|| format!("command {number} did not start: {}", error.code()));
                     return Err(StartError {
                         error,
                         program_failed: stage == Stage::Execute && errno != libc::EAGAIN,
@@ -169,6 +180,7 @@ impl Sandbox {
             _cgroup_reports: (self.plan().rootfs == Rootfs::Host)
                 .then(|| CgroupReports::start(channel.sender())),
             channel,
+            number,
             handle,
             pid,
             cwd,
@@ -289,6 +301,11 @@ impl Process {
             });
             self.over_memory = exit.code() == Exit::KILLED.code();
         }
+        sandbox.diagnostics().command(|| {
+            let killed = self.killed().map(|reason| format!(" ({reason})")).unwrap_or_default();
+            let (number, code, time) = (self.number, exit.code(), self.started.elapsed());
+            format!("command {number} exited with {code}{killed} after {time:.1?}")
+        });
         Event::Exited(exit)
     }
 

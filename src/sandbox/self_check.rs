@@ -94,7 +94,7 @@ mod tests {
     }
 
     async fn begin(backend: &dyn Backend, settings: Settings) -> Result<Sandbox> {
-        Sandbox::begin(WarmSandbox::start(backend, Config::new(settings)?, None, None).await?)
+        Sandbox::begin(WarmSandbox::start(backend, Config::new(settings)?, None, Default::default()).await?)
     }
 
     async fn check(backend: &dyn Backend) -> Result<()> {

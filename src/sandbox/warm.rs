@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::ID_BYTES;
 use super::granted_directories::GrantedDirectories;
@@ -62,13 +63,14 @@ impl WarmSandbox {
         backend: &dyn Backend,
         config: Config,
         lent: Option<[Option<OwnedFd>; 3]>,
-        progress: Option<Progress>,
+        progress: Progress,
     ) -> Result<Self> {
         let id = format!("sb{}", crate::host::random_hex((ID_BYTES - 2) / 2)?);
         let (policy, capabilities, is_alone) =
             (config.policy.clone(), backend.capabilities(), lent.is_some());
         // First, so that the log exists to be protected.
-        let audit = Audit::open(&policy)?.about(&id);
+        let audit = Audit::for_sandbox(&policy, &id)?;
+        let (diagnostics, began) = (&audit.diagnostics, Instant::now());
         let writes_host = policy.workspace.is_some() || !policy.writable_roots.is_empty();
         let has_broker = writes_host && backend.has_room_for_broker().await;
         let target = Target { rootfs: capabilities.rootfs, workspace: capabilities.workspace, has_broker };
@@ -77,9 +79,13 @@ impl WarmSandbox {
             Plan::new(&policy, target, &mut storage).map(|plan| (Arc::new(plan), granted, storage))
         };
         let (plan, granted, storage) = if is_alone { make_plan()? } else { on_thread(make_plan).await? };
+        let began = diagnostics.step("plan", began);
+        diagnostics.details("mount", &plan.mounts);
 
-        let Launched { reader, writer, variables, guest_config, instance, interception, notices } =
-            backend.launch(&plan, Launch { id: id.clone(), lent, progress }).await?;
+        let Launched { reader, writer, variables, guest_config, instance, interception, notices } = backend
+            .launch(&plan, Launch { id: id.clone(), lent, progress, diagnostics: diagnostics.clone() })
+            .await?;
+        diagnostics.step("back end", began);
         let (link, control) = Link::start(reader, writer);
         Ok(Self {
             id,
@@ -104,7 +110,7 @@ impl WarmSandbox {
     pub fn assign(mut self, whole: &Policy) -> Result<Self> {
         self.config = self.config.derive(|policy| policy.with_callers_part(whole));
         self.env.extend(whole.env.clone());
-        self.audit = Audit::open(whole)?.about(&self.id);
+        self.audit = Audit::for_sandbox(whole, &self.id)?;
         Ok(self)
     }
 

@@ -15,7 +15,8 @@ use crate::sandbox::Command;
 impl Session {
     /// Starts a sandbox, and returns once it has proved its confinement.
     pub async fn launch(policy: &Config) -> Result<Self> {
-        launch::finish(launch::start(&*backend::select(policy)?, policy, None, None).await?).await
+        launch::finish(launch::start(&*backend::select(policy)?, policy, None, Default::default()).await?)
+            .await
     }
 
     /// A name that nobody can guess, under which the audit log knows it.

@@ -14,7 +14,7 @@ pub(crate) async fn start(
     backend: &dyn Backend,
     config: &Config,
     lent: Option<[Option<OwnedFd>; 3]>,
-    progress: Option<Progress>,
+    progress: Progress,
 ) -> Result<WarmSandbox> {
     undo::checkpoint_first(config).await?;
     WarmSandbox::start(backend, packages::into_image(config, backend)?, lent, progress).await

@@ -65,7 +65,8 @@ async fn play(script: Script, mut stream: DuplexStream) -> std::io::Result<()> {
 }
 
 async fn begin(liar: Liar, config: &Config) -> Session {
-    let sandbox = Sandbox::begin(launch::start(&liar, config, None, None).await.unwrap()).unwrap();
+    let sandbox =
+        Sandbox::begin(launch::start(&liar, config, None, Default::default()).await.unwrap()).unwrap();
     sandbox.proved().await.unwrap();
     Session::new(sandbox)
 }

@@ -20,7 +20,7 @@ pub(crate) mod undo;
 mod workspace_copy;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::audit::{Audit, Notices};
 use crate::error::{ErrorCode, Result};
@@ -129,7 +129,10 @@ impl Session {
     /// Copies in what the host has changed. Where the workspace is mounted, this only checks that it is still there.
     pub(crate) async fn copy_in(&self) -> Result<()> {
         match &self.0.copy {
-            Some(copy) => copy.copy_in().await,
+            Some(copy) => {
+                let began = Instant::now();
+                copy.copy_in().await.map(|()| _ = self.sandbox().diagnostics().step("copy in", began))
+            }
             None => self.sandbox().require_workspace(),
         }
     }

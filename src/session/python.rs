@@ -7,11 +7,13 @@
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use tokio::sync::watch;
 
-use super::packages::{self, InstallStatus, Order, Python, Set, check_requested, name_of, python3};
+use super::packages::{self, Order, Python, Set, check_requested, name_of, python3};
 use crate::error::{ErrorCode, Result};
+use crate::progress::Progress;
 use crate::sandbox::{Command, Sandbox};
 use crate::sync::lock;
 
@@ -20,7 +22,7 @@ type Outcome = Option<Result<Arc<Base>>>;
 pub(crate) struct PythonEnvironment {
     pub sandbox: Sandbox,
     /// Of the policy's packages.
-    pub progress: InstallStatus,
+    pub progress: Progress,
     /// The making of the base. One that has failed stays here until a caller has been told.
     base: Mutex<Option<watch::Receiver<Outcome>>>,
     /// What callers have asked for so far. It is held while that is installed.
@@ -70,12 +72,14 @@ impl PythonEnvironment {
         let order = wanted.map(|it| Order::new(it, self.sandbox.policy())).transpose()?;
         let (this, link, progress) = (self.clone(), self.sandbox.link().clone(), self.progress.clone());
         let (outcome, making) = watch::channel(None);
+        let (diagnostics, began) = (self.sandbox.diagnostics().clone(), Instant::now());
         tokio::spawn(async move {
             let base = tokio::select! {
                 base = Box::pin(this.make_base(order)) => base.map(Arc::new),
                 _ = link.ended() => Err(link.not_running()),
             };
             progress.finish();
+            diagnostics.step("packages", began);
             outcome.send_replace(Some(base));
         });
         Ok(slot.insert(making).clone())
@@ -179,11 +183,7 @@ impl PythonEnvironment {
     }
 
     /// Installs a caller's packages, together with those asked for earlier that they do not replace.
-    pub async fn add_packages(
-        self: &Arc<Self>,
-        requirements: &[String],
-        progress: &InstallStatus,
-    ) -> Result<()> {
+    pub async fn add_packages(self: &Arc<Self>, requirements: &[String], progress: &Progress) -> Result<()> {
         self.sandbox.policy().check_packages(requirements)?;
         self.add_own_packages(requirements, progress).await
     }
@@ -192,7 +192,7 @@ impl PythonEnvironment {
     pub async fn add_own_packages(
         self: &Arc<Self>,
         requirements: &[String],
-        progress: &InstallStatus,
+        progress: &Progress,
     ) -> Result<()> {
         let base = if self.base_packages().0.is_empty() { Arc::default() } else { self.base(true).await? };
         let mut asked = self.asked.lock().await;

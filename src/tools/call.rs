@@ -50,7 +50,7 @@ impl Context {
         let report = async {
             while let Some(progress) = &self.progress {
                 tokio::time::sleep(PROGRESS_INTERVAL).await;
-                progress(status());
+                progress.report(status());
             }
             std::future::pending().await
         };
@@ -67,7 +67,7 @@ impl Call {
     /// Waits for the sandbox's packages. The time that this takes is taken off the call's own.
     pub async fn prepared(&mut self) -> Result<()> {
         let (began, progress) = (Instant::now(), &self.session.python().progress);
-        let step = || progress.step().unwrap_or("looking for its Python packages".into());
+        let step = || progress.latest().unwrap_or("looking for its Python packages".into());
         let limit = self.context.yield_after;
         self.context.wait(limit, step, self.session.python().installed(true)).await.unwrap_or_else(|| {
             Err(ErrorCode::Preparing

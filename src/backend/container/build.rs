@@ -93,7 +93,7 @@ pub(super) async fn from_file(
     }
     let build =
         tokio::task::spawn_blocking(move || Build::new(&text, directory.as_deref(), Network::Default));
-    build.await.map_err(|error| ErrorCode::Internal.because(error))??.run(engine, progress).await
+    build.await.map_err(Error::internal)??.run(engine, progress).await
 }
 
 /// The images that it starts from, but for its own stages.
@@ -140,7 +140,7 @@ impl Build {
     }
 
     async fn submit(self, engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
-        progress(format!("building the image {name}"));
+        progress.report(format!("building the image {name}"));
 
         let proxies =
             PROXY_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
@@ -154,12 +154,12 @@ impl Build {
             engine.api.build_image(options.build(), None, Some(bollard::body_full(self.context.into())));
         let mut tail = VecDeque::new();
         while let Some(report) = reports.next().await {
-            let report = report.map_err(|error| failure(engine, &error, &tail))?;
+            let report = report.map_err(|error| failure(engine, error, &tail))?;
             for line in
                 report.stream.iter().flat_map(|text| text.lines()).map(plain).filter(|line| !line.is_empty())
             {
                 if line.to_lowercase().starts_with("step ") {
-                    progress(format!("building: {line:.100}"));
+                    progress.report(format!("building: {line:.100}"));
                 } else if !line.starts_with("--") && !line.starts_with("Removing intermediate") {
                     tail.push_back(line);
                 }
@@ -171,7 +171,7 @@ impl Build {
 }
 
 /// The log's end says why a step failed. The engine's own words then only repeat the step.
-fn failure(engine: &Engine, error: &bollard::errors::Error, tail: &VecDeque<String>) -> Error {
+fn failure(engine: &Engine, error: bollard::errors::Error, tail: &VecDeque<String>) -> Error {
     let (failed, log) = (engine.failed("build the image", error), Vec::from(tail.clone()).join(" | "));
     let remedy = match log.contains("apt-get: not found") {
         true => "`apt_packages` needs an image of Debian's family",

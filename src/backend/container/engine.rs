@@ -122,7 +122,7 @@ impl Engine {
 
     /// The major and the minor number.
     pub async fn version(&self) -> Result<(u32, u32)> {
-        let answer = self.api.version().await.map_err(|error| self.failed("ask for its version", &error))?;
+        let answer = self.api.version().await.map_err(|error| self.failed("ask for its version", error))?;
         let text = answer.version.unwrap_or_default();
         let mut numbers = text.split(['.', '-']).map_while(|part| part.parse().ok());
         numbers.next().zip(numbers.next()).ok_or_else(|| {
@@ -137,13 +137,15 @@ impl Engine {
     }
 
     /// `attempt` completes "cannot ...".
-    pub fn failed(&self, attempt: &str, error: &ApiError) -> Error {
-        let cause = match error {
+    pub fn failed(&self, attempt: &str, error: ApiError) -> Error {
+        let cause = match &error {
             ApiError::DockerResponseServerError { message, .. }
             | ApiError::DockerStreamError { error: message } => message.trim().to_owned(),
             other => other.to_string(),
         };
-        ErrorCode::BackendUnavailable.because(format!("{} cannot {attempt}: {cause}", self.kind.name()))
+        ErrorCode::BackendUnavailable
+            .because(format!("{} cannot {attempt}: {cause}", self.kind.name()))
+            .caused_by(error)
     }
 }
 

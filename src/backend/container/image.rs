@@ -92,7 +92,7 @@ pub(super) async fn once(
 async fn find(engine: &Engine, name: &str) -> Result<Option<Image>> {
     let found = match engine.api.inspect_image(name).await {
         Err(error) if status_of(&error) == Some(404) => return Ok(None),
-        other => other.map_err(|error| engine.failed(&format!("inspect the image {name}"), &error))?,
+        other => other.map_err(|error| engine.failed(&format!("inspect the image {name}"), error))?,
     };
     let entries = found.config.and_then(|config| config.env).unwrap_or_default();
     let variables = entries.iter().filter_map(|entry| entry.split_once('='));
@@ -109,7 +109,7 @@ pub(super) async fn pulled(engine: &Engine, name: &str, progress: &Progress) -> 
 }
 
 async fn pull(engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
-    progress(format!("pulling the image {name}"));
+    progress.report(format!("pulling the image {name}"));
     // Without a tag, Docker would pull them all.
     let has_version = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
     let options = CreateImageOptionsBuilder::new().from_image(&if has_version {
@@ -121,7 +121,7 @@ async fn pull(engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
         engine.api.create_image(Some(options.build()), None, credentials::for_image(engine, name).await);
     let (mut layers, mut reported) = (HashMap::new(), Instant::now());
     let failed = |error| {
-        engine.failed(&format!("pull the image {name}"), &error).advise(format!(
+        engine.failed(&format!("pull the image {name}"), error).advise(format!(
             "check the name given to --image, and for a private one run `{} login`",
             engine.kind.name()
         ))
@@ -134,10 +134,14 @@ async fn pull(engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
         }
         if reported.elapsed() > REPORT_INTERVAL {
             let (done, all) = layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.0, sum.1 + layer.1));
-            progress(format!("pulling the image {name}: {} of {} MB", done / 1_000_000, all / 1_000_000));
+            progress.report(format!(
+                "pulling the image {name}: {} of {} MB",
+                done / 1_000_000,
+                all / 1_000_000
+            ));
             reported = Instant::now();
         }
     }
-    progress(format!("pulled the image {name}"));
+    progress.report(format!("pulled the image {name}"));
     Ok(())
 }

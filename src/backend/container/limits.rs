@@ -82,10 +82,13 @@ pub(super) async fn reported(reader: &mut Reader) -> Result<CgroupLimits> {
     let outcome = tokio::time::timeout(REPORT_TIMEOUT, read).await.unwrap_or_else(|late| Err(late.into()));
     outcome.map_err(|cause| {
         if cause.kind() == io::ErrorKind::Unsupported {
-            return ErrorCode::Unsupported.because(format!("the sandbox did not start: {cause}"));
+            return ErrorCode::Unsupported
+                .because(format!("the sandbox did not start: {cause}"))
+                .caused_by(cause);
         }
         ErrorCode::IsolationUnavailable
             .because(format!("the container's guest did not answer ({cause})"))
+            .caused_by(cause)
             .advise("nothing was run; check the engine's log, and any --guest-binary or --runtime")
     })
 }

@@ -19,6 +19,7 @@ mod syntax;
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bollard::container::LogOutput;
 use bollard::models::HostConfig;
@@ -35,7 +36,7 @@ use crate::plan::{Plan, Rootfs, Workspace};
 use crate::policy::image::Recipe;
 use crate::policy::paths::Untrusted;
 use crate::policy::{Config, Provider};
-use crate::progress::{self, Progress};
+use crate::progress::Progress;
 use engine::Engine;
 use instance::{Cleanup, Container, Running};
 use mounts::Stage;
@@ -64,7 +65,7 @@ impl Kind {
                     .advise("where Podman is installed, --backend podman starts a private one")
             })?;
             let version =
-                engine.api.version().await.map_err(|error| engine.failed("ask for its version", &error))?;
+                engine.api.version().await.map_err(|error| engine.failed("ask for its version", error))?;
             let rootless = if engine.is_rootless { ", rootless" } else { "" };
             Ok::<_, Error>(format!(
                 "version {}{rootless}, answers at {}",
@@ -96,15 +97,16 @@ impl Containers {
         Engine::connect(self.kind, self.provider.runtime.as_deref(), &self.untrusted).await
     }
 
-    async fn start(&self, plan: &Plan, Launch { id, .. }: Launch) -> Result<Launched> {
+    async fn start(&self, plan: &Plan, Launch { id, progress, diagnostics, .. }: Launch) -> Result<Launched> {
+        let began = Instant::now();
         let program = Program::of(&plan.provider)?;
         let engine = self.connect().await?;
         let device_requests = gpus::requests(&engine, plan).await?;
         let resources = HostConfig { device_requests, ..limits::wanted(plan) };
+        let began = diagnostics.step("connect", began);
         // Also after `prepare`: the image may have been removed since, or its tag moved.
-        let image =
-            image::obtain(&engine, &plan.image, &self.untrusted, &(Arc::new(progress::announce) as Progress))
-                .await?;
+        let image = image::obtain(&engine, &plan.image, &self.untrusted, &progress).await?;
+        let began = diagnostics.step("image", began);
         image.check_architecture(&program)?;
         let mounts = [plan.mounts.clone(), engine.hide_socket(plan)].concat();
         let ids = settings::ids(&engine, plan);
@@ -128,16 +130,18 @@ impl Containers {
 
         let options = CreateContainerOptionsBuilder::new().name(name).build();
         let created = engine.api.create_container(Some(options), wanted);
-        created.await.map_err(|error| engine.failed("create the container", &error))?;
+        created.await.map_err(|error| engine.failed("create the container", error))?;
+        let began = diagnostics.step("create", began);
         let (given, streams) = tokio::join!(engine.api.inspect_container(name, None), attach(engine, name));
-        let given = given.map_err(|error| engine.failed("inspect the container", &error))?;
+        let given = given.map_err(|error| engine.failed("inspect the container", error))?;
         limits::check_runtime(engine, plan, &given)?;
         // Podman sets up a container's devices when it is attached to, and Docker when it starts.
         let explain = |error| gpus::explain(engine, plan, error);
         let (mut reader, writer) = streams.map_err(explain)?;
         let started = engine.api.start_container(name, None).await;
-        started.map_err(|error| explain(engine.failed("start the container", &error)))?;
+        started.map_err(|error| explain(engine.failed("start the container", error)))?;
         let found = limits::reported(&mut reader).await?;
+        diagnostics.step("start", began);
         let enforced = limits::verify(engine, plan, &resources, &given, &found)?;
 
         Ok(Launched {
@@ -205,7 +209,7 @@ async fn attach(engine: &Engine, name: &str) -> Result<(Reader, Writer)> {
     // Podman looks for ctrl-p ctrl-q even without a terminal, and would hold back or swallow those bytes.
     let options = options.detach_keys("").build();
     let attached = engine.api.attach_container(name, Some(options)).await;
-    let attached = attached.map_err(|error| engine.failed("attach to the container", &error))?;
+    let attached = attached.map_err(|error| engine.failed("attach to the container", error))?;
     let engine = engine.kind.name();
     let frames = attached.output.map(move |piece| match piece {
         Ok(LogOutput::StdOut { message }) => Ok(message),

@@ -176,6 +176,7 @@ impl Agent {
 fn not_started(cause: io::Error) -> Error {
     ErrorCode::BackendUnavailable
         .because(format!("the guest did not start in the E2B sandbox: {cause}"))
+        .caused_by(cause)
         .advise("the template needs /bin/sh, mkdir and chmod, and for another architecture --guest-binary")
 }
 

@@ -64,7 +64,7 @@ impl Api {
         // A redirect would carry the key to wherever it led.
         let builder =
             builder.redirect(reqwest::redirect::Policy::none()).connect_timeout(Duration::from_secs(20));
-        let client = builder.build().map_err(|error| unreachable(&address.api, &error))?;
+        let client = builder.build().map_err(|error| unreachable(&address.api, error))?;
         Ok(Self { client, address })
     }
 
@@ -179,7 +179,7 @@ async fn body(mut response: Response) -> Vec<u8> {
 /// `attempt` completes "cannot ...".
 pub(super) async fn checked(attempt: &str, outcome: reqwest::Result<Response>) -> Result<Response> {
     let response = outcome.map_err(|error| {
-        unreachable(&error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default(), &error)
+        unreachable(&error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default(), error)
     })?;
     let status = response.status();
     if status.is_success() {
@@ -207,10 +207,11 @@ pub(super) async fn checked(attempt: &str, outcome: reqwest::Result<Response>) -
     })
 }
 
-fn unreachable(place: &str, error: &reqwest::Error) -> Error {
-    let first: &dyn std::error::Error = error;
+fn unreachable(place: &str, error: reqwest::Error) -> Error {
+    let first: &dyn std::error::Error = &error;
     let cause = std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first);
     ErrorCode::BackendUnavailable
         .because(format!("cannot reach E2B at {place}: {cause}"))
+        .caused_by(error.without_url())
         .advise("check the network, E2B_API_URL, E2B_SANDBOX_URL and E2B_DOMAIN")
 }

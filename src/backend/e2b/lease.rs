@@ -63,7 +63,7 @@ pub(super) async fn renew(api: Api, id: String, deadline: Deadline) {
             && deadline.0.set(Cutoff { at: created + lifetime, lifetime }).is_ok()
             && let Some(warning) = deadline.warning()
         {
-            crate::progress::announce(format!("warning: {warning}"));
+            crate::operator::warn(warning);
         }
     }
 }

@@ -7,6 +7,7 @@ mod size;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use tokio_util::task::AbortOnDropHandle;
 
@@ -21,7 +22,7 @@ use crate::error::{ErrorCode, Result};
 use crate::plan::{Plan, Rootfs, Workspace};
 use crate::policy::image::Base;
 use crate::policy::{Config, Credentials};
-use crate::progress::{announce, when_slow};
+use crate::progress::Progress;
 use agent::Agent;
 use api::{Address, Api};
 use lease::Deadline;
@@ -34,14 +35,17 @@ impl E2b {
         Self(Address::of(&config.credentials))
     }
 
-    async fn start(&self, plan: &Plan, Launch { id, .. }: Launch) -> Result<Launched> {
+    async fn start(&self, plan: &Plan, Launch { id, diagnostics, .. }: Launch) -> Result<Launched> {
         let (api, guest, size) =
             (Api::new(self.0.clone())?, Program::of(&plan.provider)?, Size::of(&plan.limits)?);
         // E2B gets no list of names. With one it opens 8.8.8.8 on every port, so any name could be looked up.
         let is_open = Egress::of(plan) == Egress::Public;
         let wanted = wanted(plan, is_open);
-        let tell = || announce(format!("waiting for E2B to make a sandbox from `{}`", wanted.template_id));
-        let sandbox = Arc::new(when_slow(create(&api, &wanted, size, &id), tell).await?);
+        let (waiting, began) =
+            (format!("waiting for E2B to make a sandbox from `{}`", wanted.template_id), Instant::now());
+        let sandbox =
+            Arc::new(Progress::default().when_slow(&waiting, create(&api, &wanted, size, &id)).await?);
+        diagnostics.step("create", began);
         let deadline = Deadline::default();
         let renewal = lease::renew(api.clone(), sandbox.sandbox_id.clone(), deadline.clone());
         let agent = Agent { api, sandbox, deadline };
@@ -149,8 +153,8 @@ impl Running {
         }
         let id = &self.agent.sandbox.sandbox_id;
         if let Err(error) = api.delete(id).await {
-            crate::progress::announce(format!(
-                "warning: {error}; the sandbox {id} ends by itself within {} s",
+            crate::operator::warn(format!(
+                "{error}; the sandbox {id} ends by itself within {} s",
                 lease::SECONDS
             ));
         }

@@ -45,7 +45,7 @@ impl Api {
         let settings = config.clone();
         let made =
             tokio::task::spawn_blocking(move || access::client(&settings).map_err(|it| innermost(&it)));
-        let client = made.await.map_err(|error| ErrorCode::Internal.because(error))?.map_err(|cause| {
+        let client = made.await.map_err(Error::internal)?.map_err(|cause| {
             ErrorCode::BackendUnavailable
                 .because(format!("cannot use the credentials for Kubernetes: {cause}"))
                 .advise("`kubectl get pods` must work with the same settings")
@@ -124,7 +124,7 @@ impl Api {
         request: Built,
         attempt: impl Fn(hyper::Request<Vec<u8>>) -> F,
     ) -> Result<T> {
-        let request = request.map_err(|error| ErrorCode::Internal.because(error))?;
+        let request = request.map_err(Error::internal)?;
         let (began, mut pause) = (Instant::now(), Duration::from_millis(50));
         loop {
             let (error, may_pass) = match timeout(REQUEST_TIMEOUT, attempt(request.clone())).await {
@@ -134,8 +134,9 @@ impl Api {
                 }
                 Ok(Err(kube::Error::Api(status))) => {
                     let is_busy = status.code == 429 || status.code >= 500 || status.reason == "Conflict";
-                    (self.refusal(verb, kind, &status), is_busy)
+                    (self.refusal(verb, kind, &status).caused_by(kube::Error::Api(status)), is_busy)
                 }
+                // Not kept as the source, since it may quote the output of a credential plugin.
                 Ok(Err(error)) => {
                     (self.unreachable(&innermost(&error)), self.has_answered.load(Ordering::Relaxed))
                 }

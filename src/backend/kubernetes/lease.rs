@@ -161,8 +161,8 @@ impl Job {
         let deleted = async { api.delete(JOBS, &self.name).await.and(self.clear(&api).await) };
         if !matches!(timeout(LAST_TIMEOUT, deleted).await, Ok(Ok(()))) {
             let (name, seconds) = (&self.name, self.term.as_secs());
-            crate::progress::announce(format!(
-                "warning: cannot delete the Job {name}; the cluster deletes it and its pods within {seconds} s"
+            crate::operator::warn(format!(
+                "cannot delete the Job {name}; the cluster deletes it and its pods within {seconds} s"
             ));
         }
     }

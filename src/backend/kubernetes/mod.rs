@@ -14,7 +14,7 @@ mod startup;
 mod status;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::guest_program::Program;
 use super::{
@@ -70,7 +70,12 @@ impl Backend for Kubernetes {
     }
 }
 
-async fn start(access: Access, plan: &Plan, Launch { id, progress, .. }: Launch) -> Result<Launched> {
+async fn start(
+    access: Access,
+    plan: &Plan,
+    Launch { id, progress, diagnostics, .. }: Launch,
+) -> Result<Launched> {
+    let began = Instant::now();
     let program = Program::of(&plan.provider)?;
     let (lease, job, owner) = Lease::take(access, plan).await?;
     let (api, pod) = (&job.api, Pod::claim(lease, job.clone())?);
@@ -84,8 +89,9 @@ async fn start(access: Access, plan: &Plan, Launch { id, progress, .. }: Launch)
         }
     }
     api.create(PODS, &wanted).await?;
-    let progress = progress.unwrap_or_else(|| std::sync::Arc::new(crate::progress::announce));
+    let began = diagnostics.step("create", began);
     let running = startup::running(api, name, plan, &progress).await?;
+    let began = diagnostics.step("start", began);
 
     let script =
         format!("{}\n{}", guest::delivery_script(program.bytes.len()), network::proof_script(&running));
@@ -94,6 +100,7 @@ async fn start(access: Access, plan: &Plan, Launch { id, progress, .. }: Launch)
     // Again, since admission may have added labels, and a pull may have taken long.
     let gap = network::review(api, &running).await?.or(verdict.gap);
     network::refuse_unless_allowed(&gap, plan)?;
+    diagnostics.step("network check", began);
 
     let (reader, mut writer, variables) = remote::connect(pod.guest.clone()).await?;
     if gap.is_none() {

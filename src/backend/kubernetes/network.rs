@@ -116,7 +116,7 @@ pub(super) async fn prove(
             });
         }
         if began.elapsed() >= startup::QUIET && !std::mem::replace(&mut has_told, true) {
-            progress("waiting for the sandbox: the cluster has not closed its network yet".into());
+            progress.report("waiting for the sandbox: the cluster has not closed its network yet");
         }
         sleep(PROOF_INTERVAL).await;
         output = guest.run(&proof_script(pod), &[], plan).await?;

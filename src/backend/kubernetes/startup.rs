@@ -84,7 +84,7 @@ pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progr
             );
         }
         if !line.is_empty() && line != told && began.elapsed() >= QUIET {
-            progress(format!("waiting for the sandbox: {line}"));
+            progress.report(format!("waiting for the sandbox: {line}"));
             told = line;
         }
     }

@@ -160,8 +160,11 @@ impl Api {
     /// `attempt` completes "cannot ...".
     pub fn failed(&self, attempt: &str, status: &Status) -> Error {
         let (said, code) = (status.message(), status.code());
-        let failed =
-            |ours: ErrorCode| ours.because(format!("Modal cannot {attempt}: {said:.500} ({code:?})"));
+        let failed = |ours: ErrorCode| {
+            // Without the answer's headers, which a status prints.
+            let source = Status::new(code, format!("{said:.500}"));
+            ours.because(format!("Modal cannot {attempt}: {said:.500} ({code:?})")).caused_by(source)
+        };
         match code {
             Code::Unauthenticated | Code::PermissionDenied => {
                 failed(ErrorCode::PermissionDenied).advise(format!("check {}", self.account.origin))

@@ -137,7 +137,7 @@ fn pass_on_warnings(trailers: &MetadataMap) {
             format!("{:.500}", percent_encoding::percent_decode(warning.as_bytes()).decode_utf8_lossy());
         let mut told = lock(&TOLD);
         if told.len() < MOST && told.insert(text.clone()) {
-            crate::progress::announce(format!("warning: Modal says: {text}"));
+            crate::operator::warn(format!("Modal says: {text}"));
         }
     }
 }

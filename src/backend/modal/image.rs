@@ -108,7 +108,7 @@ pub(super) async fn obtain(api: &Api, app_id: &str, layers: &[Layer], progress: 
         let reply = api.call(control::ImageGetOrCreate, &request).await.map_err(failed)?;
         // One that has failed before still has its log.
         if reply.result.is_none_or(|it| it.status() != GenericStatus::Success) {
-            progress(format!("building the image: {:.100}", layer.purpose));
+            progress.report(format!("building the image: {:.100}", layer.purpose));
             let mut log = Log::new(progress);
             let result = log.follow(api, &reply.image_id).await.map_err(failed)?;
             if result.status() != GenericStatus::Success {
@@ -199,7 +199,7 @@ impl<'a> Log<'a> {
                 continue;
             }
             if self.reported.is_none_or(|time| time.elapsed() > REPORT_INTERVAL) {
-                (self.progress)(format!("building: {line:.100}"));
+                self.progress.report(format!("building: {line:.100}"));
                 self.reported = Some(Instant::now());
             }
             self.tail.push_back(line);

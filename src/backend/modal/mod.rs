@@ -15,6 +15,7 @@ mod retry;
 
 use std::sync::Arc;
 use std::time::Duration;
+use std::time::Instant;
 
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
@@ -30,7 +31,7 @@ use crate::guest::wire::session::ABANDONED_SECONDS;
 use crate::plan::{Plan, Rootfs, Variables, Workspace};
 use crate::policy::Config;
 use crate::policy::image::Recipe;
-use crate::progress::{Progress, announce, when_slow};
+use crate::progress::Progress;
 use account::Account;
 use api::Api;
 use guest::Guest;
@@ -60,15 +61,17 @@ impl Modal {
         })
     }
 
-    async fn start(&self, plan: &Plan, Launch { progress, .. }: Launch) -> Result<Launched> {
+    async fn start(&self, plan: &Plan, Launch { progress, diagnostics, .. }: Launch) -> Result<Launched> {
         definition::check_volumes(plan)?;
-        let progress = progress.unwrap_or_else(|| Arc::new(announce));
+        let began = Instant::now();
         let (program, layers) = (Program::of(&plan.provider)?, image::layers(&plan.image)?);
         let (api, egress) = (Api::connect(self.account.clone()?).await?, network::egress(plan));
         let app_id = api.app(&self.app).await?;
         // Before the image, so that a wrong name does not wait for a build.
         let wanted = definition::sandbox(&api, plan, &egress, self.keeps_warm).await?;
+        let began = diagnostics.step("connect", began);
         let image_id = image::obtain(&api, &app_id, &layers, &progress).await?;
+        let began = diagnostics.step("image", began);
         let boot = async {
             let (machine, task) = order::place(api, app_id, Sandbox { image_id, ..wanted }).await?;
             let awaits_end = plan.gpus.count > 0 || !plan.volumes.is_empty();
@@ -76,8 +79,8 @@ impl Modal {
             let task = running.machine.scheduled(task).await?;
             Guest::deliver(&running.machine, task, &program.bytes, plan).await.map(|guest| (running, guest))
         };
-        let tell = || progress("waiting for Modal to start the sandbox".into());
-        let (mut running, guest) = when_slow(boot, tell).await?;
+        let (mut running, guest) = progress.when_slow("waiting for Modal to start the sandbox", boot).await?;
+        diagnostics.step("create", began);
         let (reader, writer, mut variables) = remote::connect(guest).await?;
         variables.retain(|name, _| SHELL_VARIABLES.iter().all(|own| name != own));
         if !plan.provider.modal.secrets.is_empty() {
@@ -187,8 +190,8 @@ impl Running {
             Err(_) => "Modal does not answer".into(),
         };
         let id = &self.machine.id;
-        announce(format!(
-            "warning: {cause}; the sandbox {id:.64} ends by itself in about {ABANDONED_SECONDS} s"
+        crate::operator::warn(format!(
+            "{cause}; the sandbox {id:.64} ends by itself in about {ABANDONED_SECONDS} s"
         ));
     }
 }

@@ -15,7 +15,6 @@ use super::retry::is_passing;
 use crate::backend::finish_on_own_thread;
 use crate::error::Result;
 use crate::guest::wire::session::ABANDONED_SECONDS;
-use crate::progress::announce;
 
 /// Short, since it holds up the thread, which may be a server's only one.
 const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -87,8 +86,8 @@ impl Drop for Order {
                 Ok(Err(error)) => error.to_string(),
                 Err(_) => "Modal does not answer".into(),
             };
-            announce(format!(
-                "warning: {cause}; a sandbox may start there, and ends by itself in about {ABANDONED_SECONDS} s"
+            crate::operator::warn(format!(
+                "{cause}; a sandbox may start there, and ends by itself in about {ABANDONED_SECONDS} s"
             ));
         });
     }

@@ -150,6 +150,10 @@ fn forbidden_remedy() -> String {
 impl From<SetupError> for Error {
     fn from(error: SetupError) -> Self {
         let (code, remedy) = error.diagnose();
-        code.because(error).advise(remedy)
+        let failure = code.because(&error).advise(remedy);
+        match error.errno() {
+            Some(errno) => failure.caused_by(io::Error::from_raw_os_error(errno)),
+            None => failure.caused_by(error),
+        }
     }
 }

@@ -34,6 +34,7 @@ use rustix::fs::Mode;
 use super::replaced::Replaceable;
 use super::seccomp::notify;
 use super::{Backend, BoxFuture, Capabilities, GuestConfig, Interception, Isolation, Launch, Launched};
+use crate::diagnostics::Diagnostics;
 use crate::error::{Error, Result};
 use crate::guest::wire::Claim;
 use crate::guest::wire::notify::BrokerSetup;
@@ -77,6 +78,7 @@ impl Native {
         plan: &Plan,
         lent: Option<[Option<OwnedFd>; 3]>,
         landlock_abi: Option<u32>,
+        diagnostics: &Diagnostics,
     ) -> Result<Started> {
         if lent.is_none() {
             // A later sandbox may have limits, and the cgroup can be claimed only while we are alone in it.
@@ -87,8 +89,12 @@ impl Native {
             .map_err(|errno| Error::io("read the CPU affinity", errno))?;
         let cores = limits::cores(&plan.limits, own_cores)?;
         let cgroup = cgroup::Cgroup::create(&plan.limits).map_err(SetupError::Cgroup)?;
+        let review = |steps: &mut Vec<_>| {
+            (self.sabotage)(steps);
+            diagnostics.details("step", steps.iter());
+        };
         let mut first = steps::namespaces();
-        (self.sabotage)(&mut first);
+        review(&mut first);
 
         let (pidfd, sockets, (link, renewals, identity, broker)) =
             launch::run(&first, steps::CLONED, |child| {
@@ -98,7 +104,7 @@ impl Native {
                 cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
                 let (builder, mut second) =
                     steps::Builder::begin(plan, identity, &System::inspect(&identity));
-                (self.sabotage)(&mut second);
+                review(&mut second);
                 child.go_on(second, &identity)?;
 
                 if identity.leaves_root {
@@ -107,7 +113,7 @@ impl Native {
                 let renewals = Replaceable::among(&plan.mounts);
                 let mut rest =
                     builder.finish(plan, landlock_abi, cores, &|path| path.symlink_metadata().is_ok());
-                (self.sabotage)(&mut rest);
+                review(&mut rest);
                 child.go_on(rest, &identity)?;
 
                 let (ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
@@ -177,8 +183,10 @@ impl Backend for Native {
             let abi = this.landlock_abi()?;
             let watches_memory = plan.limits.memory.is_some() && !limits::in_cgroup().0;
             let (running, stream, interception, broker) = match launch.lent {
-                Some(lent) => this.start(&plan, Some(lent), abi)?,
-                None => crate::sync::on_thread(move || this.start(&plan, None, abi)).await?,
+                Some(lent) => this.start(&plan, Some(lent), abi, &launch.diagnostics)?,
+                None => {
+                    crate::sync::on_thread(move || this.start(&plan, None, abi, &launch.diagnostics)).await?
+                }
             };
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();

@@ -15,8 +15,8 @@ use rustix::fs::Advice;
 use super::pack::{self, MAGIC, Span};
 use super::{LARGE_FILES, Objects, PACKS, STAGING, Turn, failed, large, sync};
 use crate::checkpoint::contents::Failure;
-use crate::checkpoint::meter::Meter;
 use crate::error::Result;
+use crate::progress::Progress;
 use crate::sync::lock;
 
 const BUFFER_BYTES: usize = 2 << 20;
@@ -80,11 +80,11 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    pub fn add_large(&self, file: &File, size: u64, meter: &Meter<'_>) -> Result<(Hash, u64), Failure> {
+    pub fn add_large(&self, file: &File, size: u64, progress: &Progress) -> Result<(Hash, u64), Failure> {
         let blame = |error| Failure::Store(failed("write in", &self.staging, error));
         let path = self.staging.join(self.next_large.fetch_add(1, Ordering::Relaxed).to_string());
         let copy = File::create_new(&path).map_err(blame)?;
-        let large::Copied { hash, size, is_shared } = large::copy((file, size), &copy, meter, blame)?;
+        let large::Copied { hash, size, is_shared } = large::copy((file, size), &copy, progress, blame)?;
         if self.is_stored(&hash) || !lock(&self.pending).large.insert(hash) {
             fs::remove_file(&path).map_err(blame)?;
         } else {

@@ -9,7 +9,7 @@ use blake3::{Hash, Hasher};
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
-use crate::checkpoint::meter::Meter;
+use crate::progress::Progress;
 
 /// These three are a part of the stored format.
 const CHUNK_BYTES: u64 = 256 << 10;
@@ -66,7 +66,7 @@ pub(in crate::checkpoint) fn read_fully(file: &File, buffer: &mut [u8], offset: 
 pub(in crate::checkpoint) fn pass<E: From<io::Error>>(
     file: &File,
     size: u64,
-    meter: &Meter<'_>,
+    progress: &Progress,
     mut each: impl FnMut(&[u8], u64) -> Result<(), E>,
 ) -> Result<(Hash, u64), E> {
     let size = size.min(file.metadata()?.len());
@@ -87,7 +87,7 @@ pub(in crate::checkpoint) fn pass<E: From<io::Error>>(
             each(&buffer[..length], data)?;
             digest.at(data).update(&buffer[..length]);
         }
-        meter.count(0, length as u64);
+        progress.count(0, length as u64);
         offset = data + length as u64;
         if length < wanted {
             break;
@@ -110,15 +110,15 @@ pub(super) fn stored_hash(mut file: &File, found: Hash, expected: &Hash) -> io::
 pub(super) fn copy<E: From<io::Error>>(
     (from, size): (&File, u64),
     to: &File,
-    meter: &Meter<'_>,
+    progress: &Progress,
     blame: impl Fn(io::Error) -> E,
 ) -> Result<Copied, E> {
     let is_shared = rustix::fs::ioctl_ficlone(to, from).is_ok();
     let (hash, size) = if is_shared {
-        pass(to, size, meter, |_, _| Ok(())).map_err(&blame)?
+        pass(to, size, progress, |_, _| Ok(())).map_err(&blame)?
     } else {
         require_room(from, to).map_err(&blame)?;
-        pass(from, size, meter, |chunk, offset| to.write_all_at(chunk, offset).map_err(&blame))?
+        pass(from, size, progress, |chunk, offset| to.write_all_at(chunk, offset).map_err(&blame))?
     };
     to.set_len(size).map(|()| Copied { hash, size, is_shared }).map_err(blame)
 }
@@ -142,7 +142,6 @@ fn require_room(from: &File, to: &File) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
 
     use super::*;
 
@@ -151,9 +150,7 @@ mod tests {
         let file = tempfile::tempfile().unwrap();
         if has_holes { file.set_len(size) } else { file.write_all_at(&vec![0; size as usize], 0) }.unwrap();
         marks.iter().for_each(|at| file.write_all_at(b"x", *at).unwrap());
-        let progress = Arc::new(drop) as _;
-        let (hash, read) =
-            pass::<io::Error>(&file, u64::MAX, &Meter::new("", &progress), |_, _| Ok(())).unwrap();
+        let (hash, read) = pass::<io::Error>(&file, u64::MAX, &Progress::quiet(), |_, _| Ok(())).unwrap();
         assert_eq!(read, size);
         (hash, file)
     }

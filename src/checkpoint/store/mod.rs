@@ -139,8 +139,9 @@ impl History {
         let take = || {
             let lock = File::options().create(true).append(true).open(&path)?;
             if lock.try_lock().is_err() {
-                progress("waiting for another checkpoint or restore of this workspace".into());
+                progress.report("waiting for another checkpoint or restore of this workspace");
                 lock.lock()?;
+                progress.finish();
             }
             Ok(lock)
         };

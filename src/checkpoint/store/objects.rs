@@ -5,15 +5,14 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use blake3::Hash;
 
 use super::pack::{self, Span};
 use super::{DAMAGED, LARGE_FILES, PACKS, failed, large, names_in};
-use crate::checkpoint::meter::Meter;
 use crate::checkpoint::tree::{self, Entry};
 use crate::error::{Error, ErrorCode, Result};
+use crate::progress::Progress;
 
 pub(in crate::checkpoint) struct Objects {
     directory: PathBuf,
@@ -28,8 +27,8 @@ pub(super) enum Place {
     Large,
 }
 
-fn hash_of(file: &File, meter: &Meter<'_>) -> io::Result<Hash> {
-    large::pass(file, u64::MAX, meter, |_, _| Ok(())).map(|(hash, _)| hash)
+fn hash_of(file: &File, progress: &Progress) -> io::Result<Hash> {
+    large::pass(file, u64::MAX, progress, |_, _| Ok(())).map(|(hash, _)| hash)
 }
 
 impl Objects {
@@ -97,7 +96,7 @@ impl Objects {
         self.checked(hash, |file, place| {
             let Place::Packed { span, .. } = place else {
                 let whole = Span { offset: 0, length: file.metadata()?.len() };
-                let found = hash_of(file, &Meter::new("", &(Arc::new(drop) as _)))?;
+                let found = hash_of(file, &Progress::quiet())?;
                 return Ok((large::stored_hash(file, found, hash)?, pack::read(file, whole)?));
             };
             pack::read(file, span).map(|bytes| (blake3::hash(&bytes), bytes))
@@ -120,29 +119,28 @@ impl Objects {
     }
 
     /// The hash that a large file would get if it were stored now; see [`large::stored_hash`].
-    pub fn rehash(&self, hash: &Hash, meter: &Meter<'_>) -> Option<Hash> {
-        File::open(self.path(hash, Place::Large)).and_then(|file| hash_of(&file, meter)).ok()
+    pub fn rehash(&self, hash: &Hash, progress: &Progress) -> Option<Hash> {
+        File::open(self.path(hash, Place::Large)).and_then(|file| hash_of(&file, progress)).ok()
     }
 
-    pub fn verify(&self, hash: &Hash, meter: &Meter<'_>) -> Result<()> {
-        meter.count(1, 0);
+    pub fn verify(&self, hash: &Hash, progress: &Progress) -> Result<()> {
+        progress.count(1, 0);
         match self.is_large(hash) {
-            true => {
-                self.checked(hash, |file, _| Ok((large::stored_hash(file, hash_of(file, meter)?, hash)?, ())))
-            }
-            false => self.read(hash).map(|bytes| meter.count(0, bytes.len() as u64)),
+            true => self
+                .checked(hash, |file, _| Ok((large::stored_hash(file, hash_of(file, progress)?, hash)?, ()))),
+            false => self.read(hash).map(|bytes| progress.count(0, bytes.len() as u64)),
         }
     }
 
     /// Fills an empty file.
-    pub fn copy_to(&self, hash: &Hash, mut to: &File, meter: &Meter<'_>) -> io::Result<()> {
+    pub fn copy_to(&self, hash: &Hash, mut to: &File, progress: &Progress) -> io::Result<()> {
         if !self.is_large(hash) {
             let bytes = self.read(hash).map_err(io::Error::other)?;
-            meter.count(0, bytes.len() as u64);
+            progress.count(0, bytes.len() as u64);
             return to.write_all(&bytes);
         }
         let from = File::open(self.path(hash, Place::Large))?;
-        let found = large::copy((&from, u64::MAX), to, meter, |error| error)?.hash;
+        let found = large::copy((&from, u64::MAX), to, progress, |error| error)?.hash;
         if large::stored_hash(&from, found, hash)? == *hash {
             Ok(())
         } else {

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use blake3::Hash;
@@ -13,6 +12,7 @@ use super::{Batch, FORMAT, History, LARGE_FILES, PACKS, RECORDS, Record, failed,
 use crate::checkpoint::tree::Node;
 use crate::error::Result;
 use crate::host::store::{check_format, remove_tree};
+use crate::progress::Progress;
 
 pub(crate) enum Pruned {
     InUse,
@@ -54,7 +54,7 @@ pub(crate) fn prune(directory: &Path, age: Option<Duration>) -> Result<Pruned> {
 }
 
 fn collect(history: &History, kept: &[Record]) -> Result<()> {
-    let (turn, objects) = (history.turn(&(Arc::new(drop) as _))?, history.objects()?);
+    let (turn, objects) = (history.turn(&Progress::quiet())?, history.objects()?);
     let mut pending: Vec<Node> = kept.iter().map(Record::root).collect();
     let repositories = kept.iter().filter_map(|it| it.repository.as_ref());
     pending.extend(repositories.map(|it| Node::Directory { mode: it.mode, tree: it.tree }));

@@ -71,7 +71,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
 async fn run_on(backend: &dyn Backend, config: &Config, args: Args, has_started: &Cell<bool>) -> Result<u8> {
     let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors)
         .map_err(|error| Error::io("inspect stdio", error))?;
-    let warm = launch::start(backend, config, Some(wiring.take_lent()), None).await?;
+    let warm = launch::start(backend, config, Some(wiring.take_lent()), Default::default()).await?;
     let session = Session::new(Sandbox::begin(warm)?);
     // The guest gets its set-up now, and proves its confinement while we get the command ready.
     tokio::task::yield_now().await;
@@ -146,6 +146,7 @@ async fn run_in(
     }
     let signals = Signals::listen().map_err(|error| Error::io("listen for signals", error))?;
     has_started.set(true);
+    crate::operator::clear_progress(None);
     let (started, proof) = tokio::join!(session.start(command), sandbox.proved());
     let mut process = match proof.map(|()| started)? {
         Ok(process) => process,

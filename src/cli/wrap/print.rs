@@ -12,6 +12,7 @@ use super::file::{File, REMOTE};
 use super::{Args, Plan, ServerFlags, absolute, listen};
 use crate::backend;
 use crate::cli::client_config::{is_path, over_http, text, variables};
+use crate::cli::logging::{Verbosity, from_command_on};
 use crate::cli::{own_path, say};
 use crate::error::{Error, Result};
 use crate::policy::{Settings, paths};
@@ -165,8 +166,8 @@ fn is_list(flag: &Arg) -> bool {
 
 /// Those that are on our own command line, with their paths made absolute.
 fn given_flags() -> Result<Vec<Flag>> {
-    let matches =
-        Args::augment_args(clap::Command::new("")).try_get_matches_from(std::env::args_os().skip(1));
+    let matches = Verbosity::augment_args(Args::augment_args(clap::Command::new("")))
+        .try_get_matches_from(from_command_on());
     let (matches, mut flags) = (matches.map_err(Error::invalid)?, Vec::new());
     for flag in known_flags() {
         let (id, name) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());

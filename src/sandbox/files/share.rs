@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Files;
 use crate::error::{Error, Result};
 use crate::plan::Workspace;
+use crate::progress::Progress;
 
 impl Files<'_> {
     /// Shows a directory of the cache under its own last name, and returns its path inside. Nothing there
@@ -21,7 +22,8 @@ impl Files<'_> {
             match plan.workspace {
                 Workspace::Mounted | Workspace::InPlace => self.0.instance().share(&real, &target).await?,
                 Workspace::Copied => {
-                    crate::progress::announce("copying the packages to the sandbox");
+                    let progress = Progress::default();
+                    progress.report("copying the packages to the sandbox");
                     self.push(&real, &target).await?;
                 }
             }

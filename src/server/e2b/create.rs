@@ -142,9 +142,7 @@ impl Server {
                 && session.is_running()
                 && !server.lacks_charts.swap(true, Ordering::Relaxed)
             {
-                crate::progress::announce(format!(
-                    "warning: until a restart, results have no `chart`: {error}"
-                ));
+                crate::operator::warn(format!("until a restart, results have no `chart`: {error}"));
             }
             Ok(())
         });

@@ -121,14 +121,13 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (reports, mut to_report) = tokio::sync::mpsc::channel(1);
         let token = context.meta.get_progress_token();
-        // A report that finds the last one still unsent is dropped: a newer one will follow.
-        let progress =
-            token.as_ref().map(|_| Arc::new(move |message| _ = reports.try_send(message)) as Progress);
+        let progress = token.as_ref().map(|_| Progress::quiet());
+        let mut lines = progress.as_ref().map(Progress::follow);
         let report = async {
             let mut count = 0.0;
-            while let (Some(token), Some(message)) = (&token, to_report.recv().await) {
+            while let (Some(token), Some(lines)) = (&token, &mut lines) {
+                let message = lines.next().await;
                 count += 1.0;
                 let _ = context
                     .peer

@@ -2,7 +2,6 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::fmt::Display;
-use std::io::Write;
 use std::sync::{Arc, Mutex};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
@@ -18,7 +17,7 @@ const MAX_REMEMBERED: usize = 256;
 pub(super) type Sink = Arc<dyn Fn(&str) + Send + Sync>;
 
 pub(super) fn to_stderr() -> Sink {
-    Arc::new(|line| _ = std::io::stderr().write_all(format!("{line}\n").as_bytes()))
+    Arc::new(crate::operator::write_line)
 }
 
 pub(super) struct Log {

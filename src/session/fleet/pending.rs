@@ -8,6 +8,7 @@ use super::preparation::{Preparation, Preparations, Wait};
 use crate::backend;
 use crate::error::{Error, Result};
 use crate::policy::Config;
+use crate::progress::Progress;
 use crate::sandbox::WarmSandbox;
 use crate::session::launch;
 use crate::sync::lock;
@@ -23,12 +24,12 @@ impl Pending {
     pub fn start(config: &Config, images: &Preparations) -> Result<Self> {
         let (backend, image) = (backend::select(config)?, images.join(config)?);
         let warm = Arc::new(Mutex::new(None));
-        let (config, made) = (config.clone(), warm.clone());
-        let (preparation, work) = Preparation::start("the sandbox", |progress| async move {
+        let (config, made, progress) = (config.clone(), warm.clone(), Progress::default());
+        let (preparation, work) = Preparation::start("the sandbox", progress.clone(), async move {
             if let Some(image) = image {
                 image.finish(&Wait::default()).await?;
             }
-            let warm = launch::start(&*backend, &config, None, Some(progress)).await?;
+            let warm = launch::start(&*backend, &config, None, progress).await?;
             *lock(&made) = Some(warm);
             Ok(())
         });

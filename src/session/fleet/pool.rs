@@ -192,7 +192,7 @@ impl Pool {
             let (_, pause, told) = state.setback.take().unwrap_or((now, UPKEEP_INTERVAL, String::new()));
             let (pause, reason) = ((pause * 2).min(LONGEST_PAUSE), failure.to_string());
             if reason != told {
-                crate::progress::announce(format!("warning: --warm cannot keep a sandbox ready: {reason}"));
+                crate::operator::warn(format!("--warm cannot keep a sandbox ready: {reason}"));
             }
             state.setback = Some((now + pause, pause, reason));
         } else if let Some((until, ..)) = state.setback

@@ -1,6 +1,6 @@
 //! Waiting for an image or a sandbox, for a caller who cannot wait for ever.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -10,7 +10,7 @@ use crate::backend;
 use crate::error::{ErrorCode, Result};
 use crate::policy::Config;
 use crate::policy::image::Recipe;
-use crate::progress::{self, Progress};
+use crate::progress::Progress;
 use crate::session::packages;
 use crate::sync::lock;
 
@@ -23,12 +23,11 @@ pub(crate) struct Wait {
 
 /// Work that goes on when its callers give up, so that their next try finds it done.
 #[derive(Clone)]
-pub(super) struct Preparation(watch::Receiver<State>, &'static str);
-
-#[derive(Default)]
-struct State {
-    last_line: Option<String>,
-    outcome: Option<Result<()>>,
+pub(super) struct Preparation {
+    /// Completes "still preparing ...".
+    subject: &'static str,
+    progress: Progress,
+    outcome: watch::Receiver<Option<Result<()>>>,
 }
 
 /// The pulls and builds that are under way.
@@ -45,9 +44,9 @@ impl Preparations {
         if let Some((_, preparation)) = known.iter().find(|(recipe, _)| *recipe == image) {
             return Ok(Some(preparation.clone()));
         }
-        let (preparation, state, progress) = Preparation::new("the sandbox's image");
-        let Some(work) = backend.prepare(&image, progress) else { return Ok(None) };
-        tokio::spawn(conclude(work, state));
+        let progress = Progress::default();
+        let Some(work) = backend.prepare(&image, progress.clone()) else { return Ok(None) };
+        let (preparation, _) = Preparation::start("the sandbox's image", progress, work);
         known.push((image, preparation.clone()));
         Ok(Some(preparation))
     }
@@ -60,65 +59,52 @@ impl Preparations {
     }
 }
 
-async fn conclude(work: impl Future<Output = Result<()>>, state: watch::Sender<State>) {
-    let outcome = work.await;
-    state.send_modify(|state| state.outcome = Some(outcome));
-}
-
 impl Preparation {
-    /// `subject` completes "still preparing ...".
-    fn new(subject: &'static str) -> (Self, watch::Sender<State>, Progress) {
-        let (state, this) = watch::channel(State::default());
-        let lines = state.clone();
-        let report = Arc::new(move |line: String| {
-            progress::announce(&line);
-            lines.send_modify(|state| state.last_line = Some(line));
+    /// `work` reports to `progress`.
+    pub fn start(
+        subject: &'static str,
+        progress: Progress,
+        work: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> (Self, JoinHandle<()>) {
+        let (done, outcome) = watch::channel(None);
+        let this = Self { subject, progress: progress.clone(), outcome };
+        let task = tokio::spawn(async move {
+            done.send_replace(Some(work.await));
+            progress.finish();
         });
-        (Self(this, subject), state, report)
-    }
-
-    pub fn start<F>(subject: &'static str, work: impl FnOnce(Progress) -> F) -> (Self, JoinHandle<()>)
-    where
-        F: Future<Output = Result<()>> + Send + 'static,
-    {
-        let (this, state, progress) = Self::new(subject);
-        (this, tokio::spawn(conclude(work(progress), state)))
+        (this, task)
     }
 
     pub async fn finish(mut self, wait: &Wait) -> Result<()> {
+        let mut lines = self.progress.follow();
         let follow = async {
             loop {
-                let (line, outcome) = {
-                    let state = self.0.borrow_and_update();
-                    (state.last_line.clone(), state.outcome.clone())
-                };
-                if let Some(outcome) = outcome {
-                    return outcome;
+                tokio::select! {
+                    biased;
+                    outcome = self.outcome.wait_for(Option::is_some) => return outcome.ok().and_then(|it| it.clone()),
+                    line = lines.next() => wait.progress.iter().for_each(|caller| caller.report(&line)),
                 }
-                wait.progress.iter().zip(line).for_each(|(report, line)| report(line));
-                self.0
-                    .changed()
-                    .await
-                    .map_err(|_| ErrorCode::SandboxNotRunning.because("the launch was cancelled"))?;
             }
         };
-        let outcome = tokio::time::timeout(wait.limit.unwrap_or(Duration::MAX), follow).await;
-        outcome.unwrap_or_else(|_| {
-            let line =
-                self.0.borrow().last_line.as_ref().map(|line| format!(" ({line})")).unwrap_or_default();
-            Err(ErrorCode::Preparing
-                .because(format!("still preparing {}{line}", self.1))
-                .advise("nothing was run; the work goes on, so make the same call again"))
-        })
+        let Ok(outcome) = tokio::time::timeout(wait.limit.unwrap_or(Duration::MAX), follow).await else {
+            let line = self.progress.latest().map(|line| format!(" ({line})")).unwrap_or_default();
+            return Err(ErrorCode::Preparing
+                .because(format!("still preparing {}{line}", self.subject))
+                .advise("nothing was run; the work goes on, so make the same call again"));
+        };
+        outcome.unwrap_or_else(|| Err(ErrorCode::SandboxNotRunning.because("the launch was cancelled")))
     }
 
     /// Whether it turns out to be slow work such as a pull, and not just a look at what is there.
     pub async fn takes_long(mut self) -> bool {
-        let state = self.0.wait_for(|state| state.last_line.is_some() || state.outcome.is_some()).await;
-        state.is_ok_and(|state| state.outcome.is_none())
+        tokio::select! {
+            biased;
+            _ = self.outcome.wait_for(Option::is_some) => false,
+            () = self.progress.under_way() => true,
+        }
     }
 
     pub fn outcome(&self) -> Option<Result<()>> {
-        self.0.borrow().outcome.clone()
+        self.outcome.borrow().clone()
     }
 }

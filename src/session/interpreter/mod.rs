@@ -113,6 +113,7 @@ impl Contexts {
     /// which then exits as it would after a script.
     pub fn execute(&self, context: Option<&Context>, cell: Cell) -> Result<Execution> {
         cell.check()?;
+        self.python.sandbox.diagnostics().hide_variables(&cell.env);
         self.python.sandbox.audit().record("cell", || {
             let (kind, source) = match &cell.source {
                 Source::Code(code) => ("code", code.into()),

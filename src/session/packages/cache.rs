@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
-use super::InstallStatus;
 use crate::error::{Error, Result};
 use crate::host::store::{Lease, Store, remove_tree};
+use crate::progress::Progress;
 
 const COMPLETE: &str = "complete";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -30,7 +30,7 @@ pub(crate) struct Cached {
 pub(crate) async fn cached<F: Future<Output = Result<()>>>(
     kind: &str,
     key: &impl serde::Serialize,
-    progress: &InstallStatus,
+    progress: &Progress,
     make: impl FnOnce(PathBuf) -> F,
 ) -> Result<Cached> {
     let name = format!("{kind}-{}", digest(key));
@@ -62,7 +62,7 @@ pub(crate) fn digest(key: &impl serde::Serialize) -> String {
     blake3::hash(&serde_json::to_vec(key).unwrap_or_default()).to_hex()[..32].into()
 }
 
-async fn lock(path: &Path, progress: &InstallStatus) -> io::Result<File> {
+async fn lock(path: &Path, progress: &Progress) -> io::Result<File> {
     let (file, mut told) = (File::create(path)?, false);
     loop {
         match file.try_lock() {

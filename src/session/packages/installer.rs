@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::InstallStatus;
 use crate::error::{ErrorCode, Result};
 use crate::policy::Config;
+use crate::progress::Progress;
 use crate::sandbox::files::Files;
 use crate::sandbox::{Command, Event, Exit, Process, Sandbox};
 use crate::session::log::Log;
@@ -28,7 +28,7 @@ impl InstallSandbox {
 
     /// Fails with what the program said, and what the gateway refused it. `what` completes "cannot
     /// install ...".
-    pub async fn run(&self, what: &str, command: Command, progress: &InstallStatus) -> Result<()> {
+    pub async fn run(&self, what: &str, command: Command, progress: &Progress) -> Result<()> {
         let process = self.0.spawn(command.has_input(false).merge_stderr()).await?;
         let (mut said, mut line) = (Log::default(), Vec::new());
         let exit = follow(process, &[], |bytes| {
@@ -36,7 +36,7 @@ impl InstallSandbox {
                 line.extend(part);
                 if line.ends_with(b"\n") || line.len() > MAX_LINE_BYTES {
                     match String::from_utf8_lossy(&line).strip_prefix(PROGRESS) {
-                        Some(step) => progress.report(&without_credentials(step.trim_end())),
+                        Some(step) => progress.report(without_credentials(step.trim_end())),
                         None => said.push(&line),
                     }
                     line.clear();

@@ -8,11 +8,12 @@ use serde_json::json;
 
 use super::probe::{Python, python3};
 use super::requirement::{Requirement, is_by_name, name_of};
-use super::{Cached, InstallSandbox, InstallStatus, cached, source, without_credentials};
+use super::{Cached, InstallSandbox, cached, source, without_credentials};
 use crate::error::{Error, ErrorCode, Result, describe};
 use crate::host::toolchains::pip::Index;
 use crate::plan::Workspace;
 use crate::policy::{Config, Policy, paths};
+use crate::progress::Progress;
 use crate::sandbox::Command;
 
 /// Changes whenever `install.py` comes to make something else of the same job.
@@ -96,11 +97,11 @@ impl Order {
         config: &Config,
         python: &Python,
         base: Option<&Set>,
-        progress: &InstallStatus,
+        progress: &Progress,
     ) -> Result<Set> {
         let key = (self.key(), &python.identity, base.and_then(|it| it.cached.path.file_name()));
         let make = |path: PathBuf| async move {
-            progress.report(&format!("installing {} for Python {}", self.words(), python.version));
+            progress.report(format!("installing {} for Python {}", self.words(), python.version));
             let installer = Box::pin(self.install(config, python, base, progress)).await?;
             progress.report("saving them in the cache");
             installer.deliver("set", &path).await
@@ -127,7 +128,7 @@ impl Order {
         config: &Config,
         wanted: &Python,
         base: Option<&Set>,
-        progress: &InstallStatus,
+        progress: &Progress,
     ) -> Result<InstallSandbox> {
         let mounts = crate::backend::capabilities(config)?.workspace != Workspace::Copied;
         let local = if mounts { &self.index.local[..] } else { &[] };

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use super::InstallSandbox;
 use super::probe::Python;
 use super::set::same_python;
-use super::{InstallSandbox, InstallStatus};
 use crate::error::Result;
 use crate::host::store::Store;
 use crate::policy::{Config, Policy};
+use crate::progress::Progress;
 use crate::sandbox::Command;
 
 /// Where `install.py` leaves a package's source, with the wheels that building it needs.
@@ -22,11 +23,11 @@ pub(super) async fn build(
     installer: &InstallSandbox,
     config: &Config,
     python: &Python,
-    progress: &InstallStatus,
+    progress: &Progress,
 ) -> Result<bool> {
     let Ok(name) = installer.files().read(Path::new(TO_BUILD).join("name")).await else { return Ok(false) };
     let name = format!("{:.100}", String::from_utf8_lossy(&name));
-    progress.report(&format!("building {name}, without the network"));
+    progress.report(format!("building {name}, without the network"));
     let (scratch, builder) =
         (Store::locate()?.scratch()?, InstallSandbox::launch(config.derive(Policy::for_offline_work)).await?);
     let [source, wheels] = [TO_BUILD, BUILT].map(|name| scratch.path.join(name));

@@ -19,9 +19,10 @@ use crate::checkpoint::{
     check_name, unknown,
 };
 use crate::error::{Error, ErrorCode, Result};
+use crate::operator;
 use crate::plan::{self, Source};
 use crate::policy::{Config, GitMode, SandboxMode};
-use crate::progress::{Progress, announce};
+use crate::progress::Progress;
 use crate::sandbox::Sandbox;
 use crate::sync::on_thread;
 use host_copy::HostCopy;
@@ -69,13 +70,13 @@ pub(super) async fn checkpoint_first(config: &Config) -> Result<()> {
     let save = || {
         let checkpoints = Checkpoints::for_user(History::open(&access.root)?, access)?;
         let saved = checkpoints.save(None, Origin::Run, None)?;
-        announce(format!(
+        operator::tell(format!(
             "checkpoint {} holds {}",
             saved.record.label.name,
             counted(saved.record.files, "file")
         ));
-        saved.omissions().iter().for_each(announce);
-        saved.warnings.iter().for_each(|warning| announce(format!("warning: {warning}")));
+        saved.omissions().iter().for_each(operator::tell);
+        saved.warnings.iter().for_each(operator::warn);
         Ok(checkpoints.history.hold())
     };
     let done = once.get_or_try_init(|| on_thread(save)).await;

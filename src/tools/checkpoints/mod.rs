@@ -3,7 +3,6 @@
 mod fork;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,7 +16,6 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::progress::Progress;
 use crate::session::Session;
 use crate::session::undo::Scope;
-use crate::sync::lock;
 pub(super) use fork::{fork, source};
 
 const MAX_LISTED: usize = 1000;
@@ -41,10 +39,9 @@ async fn see_through<T: Send + 'static, F>(context: &Context, work: impl FnOnce(
 where
     F: Future<Output = Result<T>> + Send + 'static,
 {
-    let status = Arc::new(Mutex::new("working on the checkpoint".to_owned()));
-    let latest = status.clone();
-    let task = tokio::spawn(work(Arc::new(move |line| *lock(&latest) = line)));
-    let done = context.wait(None, || lock(&status).clone(), task).await;
+    let progress = Progress::quiet();
+    let status = || progress.latest().unwrap_or("working on the checkpoint".into());
+    let done = context.wait(None, status, tokio::spawn(work(progress.clone()))).await;
     done.and_then(Result::ok)
         .unwrap_or_else(|| Err(ErrorCode::Internal.because("the checkpoint's work broke off")))
 }

@@ -11,10 +11,10 @@ use tokio::time::Instant;
 use super::transcript::{Ran, Transcript};
 use crate::error::{ErrorCode, Result};
 use crate::policy::paths::normalize;
+use crate::progress::Progress;
 use crate::sandbox::Killed;
 use crate::session::Session;
 use crate::session::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
-use crate::session::packages::InstallStatus;
 use crate::sync::lock;
 
 /// Of the runs that have ended with no call there to hear it, the newest are kept.
@@ -41,7 +41,7 @@ pub(super) struct Run {
     name: String,
     is_throw_away: bool,
     called: Instant,
-    installs: [InstallStatus; 2],
+    installs: [Progress; 2],
     transcript: watch::Sender<Transcript>,
     wish: watch::Sender<Wish>,
     /// No call waits for it any more.
@@ -92,7 +92,7 @@ impl Runs {
             },
             is_throw_away: context.is_none(),
             called: Instant::now(),
-            installs: [session.python().progress.clone(), InstallStatus::default()],
+            installs: [session.python().progress.clone(), Progress::default()],
             transcript: watch::Sender::default(),
             wish: watch::Sender::new(Wish::Finish),
             was_left: false.into(),
@@ -203,12 +203,13 @@ impl Run {
             }
             session.python().add_packages(&packages, &self.installs[1]).await
         };
-        tokio::select! {
+        let prepared = tokio::select! {
             biased;
-            _ = wish.wait_for(|it| *it > Wish::Finish) => return Ok(stopped),
-            prepared = prepare => prepared?,
-        }
+            _ = wish.wait_for(|it| *it > Wish::Finish) => None,
+            prepared = prepare => Some(prepared),
+        };
         self.installs[1].finish();
+        let Some(()) = prepared.transpose()? else { return Ok(stopped) };
         let mut execution = session.contexts().execute(context.as_ref(), cell)?;
         let interrupter = execution.interrupter();
         let forward = async {
@@ -237,7 +238,7 @@ impl Run {
     }
 
     fn install_step(&self) -> Option<String> {
-        self.installs.iter().find_map(InstallStatus::step)
+        self.installs.iter().find_map(Progress::latest)
     }
 
     /// For a progress report.

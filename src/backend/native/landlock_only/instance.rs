@@ -15,7 +15,7 @@ use super::super::cgroup::Cgroup;
 use super::super::limits;
 use super::promises;
 use crate::backend::{BoxFuture, Enforcement, Instance};
-use crate::error::{Error, ErrorCode, Result};
+use crate::error::{Error, Result};
 use crate::host::random_hex;
 use crate::host::store::remove_tree;
 use crate::sync::lock;
@@ -81,7 +81,7 @@ impl Instance for Supervised {
                 link_into_place(&directory, &staged, &target)
                     .map_err(|error| Error::io(format!("share {}", directory.display()), error))
             };
-            tokio::task::spawn_blocking(share).await.map_err(|error| ErrorCode::Internal.because(error))?
+            tokio::task::spawn_blocking(share).await.map_err(Error::internal)?
         })
     }
 

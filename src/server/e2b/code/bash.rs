@@ -75,6 +75,7 @@ impl Context {
         let request = request(code, env)?;
         let fields =
             || serde_json::json!({"language": "bash", "code": code, "env": Vec::from_iter(env.keys())});
+        session.sandbox().diagnostics().hide(env.values());
         session.audit().record("cell", fields)?;
         let (events, received) = mpsc::channel(2);
         let (generation, session, cwd) = (lock(&self.current).clone(), session.clone(), self.cwd.clone());

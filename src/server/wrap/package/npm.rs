@@ -11,10 +11,11 @@ use super::Request;
 use crate::error::{Error, ErrorCode, Result};
 use crate::host::toolchains::npm::Registry;
 use crate::policy::{Config, Policy};
+use crate::progress::Progress;
 use crate::sandbox::Command;
 use crate::server::wrap::log::Log;
 use crate::session::packages::generation::{self, Renewal};
-use crate::session::packages::{Cached, InstallSandbox, InstallStatus, cached, without_credentials};
+use crate::session::packages::{Cached, InstallSandbox, cached, without_credentials};
 
 /// Changes whenever the same request comes to make something else.
 const FORMAT: u32 = 1;
@@ -68,7 +69,7 @@ impl Modules {
         let policy = &config.policy;
         let mut registry = Registry::read(&policy.untrusted(), npx);
         request.registry.iter().for_each(|url| registry.add("registry", url.clone(), &policy.untrusted()));
-        let (words, progress) = (without_credentials(&request.packages.join(", ")), InstallStatus::default());
+        let (words, progress) = (without_credentials(&request.packages.join(", ")), Progress::default());
         // Packages hold binaries for one system, and what they build is for one Node.
         let system = format!("{:?} {:?}", policy.provider.backend, policy.image.base);
         let key = (FORMAT, &words, without_credentials(&registry.sources()), system);
@@ -97,7 +98,7 @@ struct Job<'a> {
     config: &'a Config,
     npx: Option<&'a Path>,
     words: &'a str,
-    progress: &'a InstallStatus,
+    progress: &'a Progress,
 }
 
 impl Job<'_> {
@@ -140,7 +141,7 @@ impl Job<'_> {
     }
 
     async fn download(&self, packages: &[String], registry: &Registry, target: PathBuf) -> Result<()> {
-        self.progress.report(&format!("downloading {}", self.words));
+        self.progress.report(format!("downloading {}", self.words));
         let installer = self.launch(Policy::for_download).await?;
         let sandbox = &installer.0;
         sandbox.audit().record("install", || json!({"packages": self.words, "registry": "npm"}))?;
@@ -181,7 +182,7 @@ impl Job<'_> {
             .and_then(|it| Some(it.with_file_name("node").canonicalize().ok()?.ancestors().nth(2)?.into()));
         let headers = prefix.unwrap_or(PathBuf::from("/usr/local"));
         for name in scripted {
-            self.progress.report(&format!("running the install scripts of {name}, with no network"));
+            self.progress.report(format!("running the install scripts of {name}, with no network"));
             let env = [("npm_config_nodedir", &*headers.to_string_lossy())];
             // Many of them only fetch an extra, which the server may do without.
             if let Err(error) =
