@@ -330,7 +330,7 @@ def test_git_config_stays_protected_after_the_host_has_replaced_it(host):
     client = wrapped(host, "--workspace", host.workspace)
     host.outside("git config user.name Someone").ok()
     assert "Read-only" in complaint(client, "open('.git/config', 'a')")
-    evaluate(client, "Path('.git/commondir').write_text('..')")
+    assert "Read-only" in complaint(client, "Path('.git/commondir').write_text('..')")
     logged(client, "commondir")
 
 

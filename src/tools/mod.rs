@@ -312,7 +312,7 @@ impl ToolSet {
     /// Ends every sandbox, and returns the warnings that no call has reported.
     #[must_use = "a warning may tell of lost changes"]
     pub async fn close(&self) -> Vec<Warning> {
-        self.runs.close();
+        self.runs.close().await;
         self.fleet.close().await
     }
 }

@@ -73,10 +73,15 @@ impl ParkedCopies {
     /// buy a runaway more time there.
     pub fn give_way_to(&mut self, command: &[Process], commands: &[Process]) -> bool {
         self.forget_ended();
-        if self.waiting.is_empty() {
+        if self.waiting.is_empty() && self.leaving.is_empty() {
             return false;
         }
         let held: u64 = command.iter().map(bytes_of).sum();
+        // On a busy machine, the memory of those that were told may still be on its way back.
+        let leaving: u64 = commands.iter().filter(|it| self.is_leaving(it.pid)).map(bytes_of).sum();
+        if leaving > held / 16 {
+            return true;
+        }
         self.waiting.iter().map(bytes_of).sum::<u64>() > held / 16 && self.give_way(commands, held / 4)
     }
 }

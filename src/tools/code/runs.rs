@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::transcript::{Ran, Transcript};
@@ -32,6 +33,8 @@ pub(in crate::tools) struct Runs {
     /// For the sandboxes of `--stateless`.
     slots: Arc<Semaphore>,
     most: u32,
+    /// Those of the runs that have a slot.
+    own_sessions: Arc<Mutex<Vec<Session>>>,
 }
 
 pub(super) struct Run {
@@ -59,13 +62,22 @@ enum Wish {
 
 impl Runs {
     pub fn new(most: u32) -> Self {
-        Self { all: Mutex::default(), slots: Arc::new(Semaphore::new(most as usize)), most }
+        Self {
+            all: Mutex::default(),
+            slots: Arc::new(Semaphore::new(most as usize)),
+            most,
+            own_sessions: Arc::default(),
+        }
     }
 
-    /// Interrupts them all, which ends the sandboxes that are their own.
-    pub fn close(&self) {
+    /// Interrupts them all, and returns when the sandboxes that are their own are gone.
+    pub async fn close(&self) {
         self.slots.close();
         lock(&self.all).drain(..).for_each(|run| run.interrupt());
+        let own = std::mem::take(&mut *lock(&self.own_sessions));
+        JoinSet::from_iter(own.into_iter().map(|it| async move { it.close_or_warn().await }))
+            .join_all()
+            .await;
     }
 
     pub(super) fn reserve(&self) -> Result<OwnedSemaphorePermit> {
@@ -109,12 +121,14 @@ impl Runs {
         all.extract_if(.., unheard).take(surplus).for_each(drop);
         all.push(run.clone());
 
-        let (this, session) = (run.clone(), session.clone());
+        lock(&self.own_sessions).extend(slot.is_some().then(|| session.clone()));
+        let (this, session, own_sessions) = (run.clone(), session.clone(), self.own_sessions.clone());
         tokio::spawn(async move {
             let outcome = Box::pin(this.perform(&session, context, work)).await;
             let mut hints = this.transcript.borrow().hints(&session);
             if let Some(_slot) = slot {
                 session.close_or_warn().await;
+                lock(&own_sessions).retain(|it| it.id() != session.id());
                 hints.extend(session.sandbox().take_warning_texts().await);
             }
             this.transcript.send_modify(|it| it.end(outcome, hints));
