@@ -14,14 +14,14 @@ use crate::sync::lock;
 
 const SPINNER_TICK: Duration = Duration::from_millis(100);
 /// How long a server waits for room on stderr, before it takes the reader for gone.
-const READER_PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const READER_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 static IS_SERVER: OnceLock<bool> = OnceLock::new();
 /// With the owner of its line.
 static SPINNER: Mutex<Option<(usize, ProgressBar)>> = Mutex::new(None);
 
 /// The command line calls this. Without it, [`tell`], [`warn`] and [`show_progress`] keep quiet, as a library must.
-pub(crate) fn attend(is_server: bool) {
+pub(crate) fn enable(is_server: bool) {
     let _ = IS_SERVER.set(is_server);
 }
 
@@ -45,8 +45,8 @@ pub(crate) fn say(message: impl Display) {
 pub(crate) fn write_line(line: &str) {
     static DROPPED: Mutex<u64> = Mutex::new(0);
     let mut dropped = lock(&DROPPED);
-    let patience = if *dropped == 0 { READER_PATIENCE } else { Timespec::default() };
-    let wait_for_room = || poll(&mut [PollFd::new(&stderr(), PollFlags::OUT)], Some(&patience));
+    let timeout = if *dropped == 0 { READER_TIMEOUT } else { Timespec::default() };
+    let wait_for_room = || poll(&mut [PollFd::new(&stderr(), PollFlags::OUT)], Some(&timeout));
     if IS_SERVER.get() == Some(&true) && rustix::io::retry_on_intr(wait_for_room) == Ok(0) {
         *dropped += 1;
         return;

@@ -30,7 +30,7 @@ pub(super) fn from_command_on() -> impl Iterator<Item = OsString> {
 
 /// Installs no subscriber unless there is something to show.
 pub(super) fn start(Verbosity { verbose }: Verbosity, is_server: bool) -> Result<()> {
-    operator::attend(is_server);
+    operator::enable(is_server);
     let mut levels = [if is_server { LevelFilter::INFO } else { LevelFilter::OFF }; TARGETS.len()];
     apply(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy(), &mut levels)?;
     let least = match verbose {

@@ -44,9 +44,9 @@ mod frames {
     use serde::de::DeserializeOwned;
     use serde_json::json;
 
-    use super::super::{in_pieces, streams};
     use crate::e2b_wire::connect::{self, Code, Decoder, Frame};
     use crate::e2b_wire::process::{Start, StreamInput, Update};
+    use crate::fuzz_target::{in_pieces, streams};
 
     /// The frames up to the first fault, and whether there was one.
     fn decode<'a, T: DeserializeOwned>(pieces: impl Iterator<Item = &'a [u8]>) -> (Vec<Frame<T>>, bool) {
