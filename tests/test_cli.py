@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 
 import pytest
 
@@ -51,6 +52,40 @@ def test_help_and_version(host):
     assert {"run", "mcp", "doctor"} <= set(host.tideyard("--help").ok().split())
     assert "--workspace" in host.tideyard("run", "--help").ok()
     assert re.match(r"tideyard \d+\.\d+\.\d+", host.tideyard("--version").ok())
+
+
+@pytest.mark.only_as("user")
+def test_short_help_fits_on_a_screen_and_is_true(host):
+    def help_of(*arguments):
+        return host.tideyard(*arguments, env={"COLUMNS": "80"}).ok()
+
+    commands = re.findall(r"^  (?!help)([a-z]+)  ", help_of("-h"), re.MULTILINE)
+    assert {"run", "explain", "completions"} <= set(commands)
+    examples = []
+    for command in [[], *([it] for it in commands)]:
+        short, long = help_of(*command, "-h"), help_of(*command, "--help")
+        assert len(short.splitlines()) <= 24, short
+        assert max(map(len, short.splitlines())) <= 80, short
+        assert "--help" in short
+        for flag in re.findall(r"^  (--[a-z-]+)", short, re.MULTILINE):
+            assert re.search(rf"^ +{flag}\b", long, re.MULTILINE), (command, flag)
+        examples += re.findall(r"^  tideyard (.*)", short, re.MULTILINE)
+    assert len(examples) >= 15
+    for example in examples:
+        # Flags and values are checked in order, so a mistake is found before this one.
+        flags = shlex.split(example.split(" -- ")[0])
+        assert "Usage:" in help_of(*flags, "-h"), example
+
+
+@pytest.mark.only_as("user")
+@pytest.mark.parametrize("command", ["run", "explain", "wrap", "serve"])
+def test_long_help_is_grouped_and_lists_no_refused_flag(host, command):
+    text = host.tideyard(command, "--help").ok()
+    assert {"Git:", "Network:", "Limits:", "Kubernetes:", "Modal:"} <= set(text.splitlines())
+    listed = set(re.findall(r"^ {6}(--[a-z-]+)", text, re.MULTILINE))
+    assert "--memory" in listed
+    assert not listed & {"--allow-install", "--max-gpus"}
+    assert ("--workspace" in listed, "--warm" in listed) == (command != "serve", command == "serve")
 
 
 @pytest.mark.only_as("user")

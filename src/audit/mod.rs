@@ -47,6 +47,20 @@ impl Audit {
         Ok(Self { sandbox: Some(id.into()), diagnostics, ..Self::open(policy)? })
     }
 
+    /// Fails as [`Self::open`] would, but makes no file and wakes no pipe's reader.
+    pub fn check(policy: &Policy) -> Result<()> {
+        let is_writable = |path: &Path| rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok();
+        let has_no_effect = |log: &PathBuf| match log.metadata() {
+            Ok(found) => found.is_file() || found.is_dir(),
+            Err(_) => !log.is_symlink() && !log.parent().is_some_and(is_writable),
+        };
+        if policy.audit_log.as_ref().is_some_and(has_no_effect) {
+            Self::open(policy).map(drop)
+        } else {
+            Ok(())
+        }
+    }
+
     pub fn is_on(&self) -> bool {
         self.file.is_some()
     }

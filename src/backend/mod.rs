@@ -70,7 +70,12 @@ pub(crate) trait Backend: Send + Sync {
     /// Whether its guests can take seccomp notifications, read their callers' memory, and be handed the host's
     /// descriptors, as the git broker needs.
     fn has_room_for_broker(&self) -> BoxFuture<'_, bool> {
-        Box::pin(async { false })
+        Box::pin(async { self.may_have_broker() })
+    }
+
+    /// The same, as far as it can be told without asking an engine.
+    fn may_have_broker(&self) -> bool {
+        false
     }
 
     fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>>;

@@ -18,7 +18,7 @@ const SECRET_NAMES: [&str; 4] = ["TOKEN", "KEY", "SECRET", "PASSWORD"];
 
 #[derive(clap::Args)]
 pub(super) struct Verbosity {
-    /// Show each step, command and connection on stderr; -vv adds each mount
+    /// Log each step, command and connection; -vv adds each mount
     #[arg(short, long, global = true, action = clap::ArgAction::Count)]
     verbose: u8,
 }

@@ -5,6 +5,10 @@ use std::ffi::OsString;
 use crate::error::{Error, Result};
 use crate::policy::{GitMode, Policy, Settings};
 
+pub(super) const NOT_FOR_RUN: &[&str] =
+    &["--allow-install", "--max-gpus", "--max-sandboxes", "--volume", "--warm"];
+pub(super) const NOT_FOR_WRAP: &[&str] = &["--allow-install", "--max-gpus", "--volume", "--warm"];
+
 /// The `--` before a command may be left out. But then a value that no flag has taken would become the
 /// program: `run --network true -- make` would run `true`, and succeed.
 pub(super) fn refuse_stray(command: &[OsString]) -> Result<()> {

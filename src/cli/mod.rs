@@ -5,6 +5,8 @@ mod clean;
 #[cfg(feature = "mcp")]
 mod client_config;
 mod doctor;
+mod explain;
+mod help;
 mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;
@@ -42,6 +44,8 @@ struct Cli {
 enum Command {
     /// Run one command in a sandbox, or without one a shell
     Run(run::Args),
+    /// Show what `run` would see and reach with these flags, and why
+    Explain(explain::Args),
     /// Give an MCP client a sandboxed terminal and files
     #[cfg(feature = "mcp")]
     Mcp(mcp::Args),
@@ -53,13 +57,13 @@ enum Command {
     Serve(serve::Args),
     /// Save the workspace as it is, to come back to
     Checkpoint(checkpoint::SaveArgs),
-    /// Show what has changed since a checkpoint, as a summary and a patch
+    /// Show the changes since a checkpoint, as a summary and a patch
     Diff(checkpoint::DiffArgs),
     /// Bring back a checkpoint's files, after saving the present ones
     Restore(checkpoint::Args),
     /// Show what this host can enforce, and the remedy for each gap
     Doctor(doctor::Args),
-    /// Free the cache; homes, volumes and checkpoints go only where they are named
+    /// Free the cache, and if asked homes, volumes or checkpoints
     Clean(clean::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
@@ -83,7 +87,7 @@ pub fn main() -> u8 {
             let _ = error.print();
             Ok(if is_run { run::REFUSED } else { BAD_USAGE })
         }
-        Err(help) => printed(help.print()).map(|()| 0),
+        Err(plain) => printed(help::requested().unwrap_or(plain).print()).map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {
         say(&error);
@@ -110,6 +114,7 @@ fn execute(command: Command) -> Result<u8> {
         #[cfg(feature = "serve")]
         Command::Serve(args) => runtime.block_on(serve::run(args)),
         Command::Doctor(args) => runtime.block_on(doctor::run(&args)),
+        Command::Explain(args) => explain::run(args),
         Command::Checkpoint(args) => checkpoint::save(args),
         Command::Diff(args) => checkpoint::diff(args),
         Command::Restore(args) => checkpoint::restore(args),

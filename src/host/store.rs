@@ -34,8 +34,8 @@ impl Store {
     }
 
     /// The home that lasts between runs with the same workspace and `grants`.
-    pub fn home(&self, workspace: &Path, grants: &blake3::Hash) -> Result<Lease> {
-        self.lease(Path::new("homes").join(labelled(workspace, grants)))
+    pub fn home_name(workspace: &Path, grants: &blake3::Hash) -> PathBuf {
+        Path::new("homes").join(labelled(workspace, grants))
     }
 
     /// Where the checkpoints of a workspace are, if it has any.
@@ -52,8 +52,14 @@ impl Store {
         self.lease(Path::new("quarantine").join(labelled(owner, &blake3::hash(owner.as_os_str().as_bytes()))))
     }
 
-    pub fn volume(&self, name: &str) -> Result<Lease> {
-        self.lease(Path::new("volumes").join(name))
+    pub fn volume_name(name: &str) -> PathBuf {
+        Path::new("volumes").join(name)
+    }
+
+    /// Refuses data of another format, and marks nothing.
+    pub fn check(&self) -> Result<()> {
+        let is_marked = self.data.join("FORMAT").metadata().is_ok_and(|it| it.len() > 0);
+        if is_marked { check_format(&self.data, FORMAT) } else { Ok(()) }
     }
 
     /// All homes, all volumes, or all workspaces' checkpoints.
@@ -78,7 +84,7 @@ impl Store {
         children(&self.cache.join("packages"))
     }
 
-    fn lease(&self, name: PathBuf) -> Result<Lease> {
+    pub fn lease(&self, name: PathBuf) -> Result<Lease> {
         check_format(&self.data, FORMAT)?;
         let path = self.data.join(name);
         let lease = Lease::take(&path);
@@ -286,7 +292,7 @@ mod tests {
     #[test]
     fn a_newer_format_is_refused() {
         let root = tempfile::tempdir().unwrap();
-        let home = || store(&root).home(Path::new("/project"), &blake3::hash(b""));
+        let home = || store(&root).lease(Store::home_name(Path::new("/project"), &blake3::hash(b"")));
         home().unwrap();
         fs::write(store(&root).data.join("FORMAT"), "2\n").unwrap();
         assert!(home().unwrap_err().to_string().contains("upgrade"));

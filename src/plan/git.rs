@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::{Access, Guard, Plan, Rootfs, Source, Workspace};
 use crate::host::children;
@@ -20,6 +21,8 @@ pub(crate) struct GitPlan {
     pub scope: Scope,
     /// Present if there is a broker.
     pub rules: Option<Rules>,
+    /// What the host's git would load or run, as it was at the start.
+    pub(super) survey: Arc<Survey>,
 }
 
 /// What was found before the rest of the plan is made.
@@ -185,7 +188,7 @@ impl Plan {
         let workspace = (self.workdir.clone(), self.host_workdir.clone());
         let rules = has_broker.then_some(Rules { reach, untrusted, workspace, ..rules });
         self.brokered = rules.as_ref().map(|_| self.view.brokered(&self.host_workdir, &self.workdir));
-        Some(GitPlan { scope, rules })
+        Some(GitPlan { scope, rules, survey: survey.into() })
     }
 
     fn broker_repositories(&mut self, policy: &Policy, survey: &Survey) -> Rules {

@@ -9,6 +9,7 @@ mod in_place;
 mod mounts;
 mod planner;
 mod python;
+mod sight;
 mod storage;
 mod toolchains;
 mod view;
@@ -27,6 +28,7 @@ use crate::policy::paths::{Link, Untrusted};
 use crate::policy::{Gpus, Limits, NetworkMode, Provider, SandboxMode};
 pub(crate) use git::GitPlan;
 pub(crate) use mounts::{Access, Guard, Mount, Source, is_private};
+pub(crate) use sight::{Reason, Seen, Sight};
 pub(crate) use storage::Storage;
 use view::{View, moved};
 

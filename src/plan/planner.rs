@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use super::environment::inherited;
 use super::view::View;
 use super::{
-    Access, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Rootfs, Source, Storage, Target, USER, Workspace, home,
+    Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Reason, Rootfs, Source, Storage, Target, USER,
+    Workspace, home,
 };
 use crate::error::{Error, Result};
 use crate::host::git::Repository;
@@ -30,11 +31,21 @@ impl Plan {
         let host_home = real_home.as_ref().map_or(named_home, |it| it.real.clone());
         let mut this = Self::empty(policy, target, &host_home);
         this.links.extend(real_home.into_iter().flat_map(|it| it.links));
+        // A launch has no use for the reasons.
+        let is_dry = storage.is_dry();
+        let attribute = |this: &mut Self, reason| {
+            if is_dry {
+                this.view.attribute(reason);
+            }
+        };
         this.add_grants(policy, &store)?;
+        attribute(&mut this, Reason::Grant);
         if target.workspace != Workspace::Copied {
             this.add_private_directories(policy, &store, storage)?;
         }
+        attribute(&mut this, Reason::Home);
         let repositories = this.add_repository(policy, target.has_broker);
+        attribute(&mut this, Reason::Git);
         match target.rootfs {
             Rootfs::Host => this.add_toolchains(policy, &host_home, &repositories.programs(policy)),
             Rootfs::Image => {
@@ -42,12 +53,17 @@ impl Plan {
                 this.move_workspace(policy)?;
             }
         }
+        attribute(&mut this, Reason::Toolchain(None));
         if target.workspace == Workspace::Mounted {
             this.add_chosen_directories(policy, &store, storage)?;
         }
+        attribute(&mut this, Reason::Home);
         this.add_git_settings(policy, &repositories);
+        attribute(&mut this, Reason::Git);
         this.protect_own_files(policy, &store, storage)?;
+        attribute(&mut this, Reason::OwnFiles);
         this.git = this.guard_repositories(policy, repositories);
+        attribute(&mut this, Reason::Git);
         this.env.extend(
             [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
                 .map(|(name, value)| (OsString::from(name), value.to_owned())),
@@ -229,6 +245,9 @@ impl Plan {
             .chain(&policy.audit_log)
             .chain(&policy.protected_files)
             .for_each(|file| self.view.protect(file));
+        if let Some(log) = policy.audit_log.as_ref().filter(|_| storage.is_dry()) {
+            self.view.anticipate(log, Guard::ReadOnly);
+        }
         policy.hidden_files.iter().for_each(|file| self.view.hide(file));
         // Later runs read this file unasked, so it must not be made from inside either.
         if let Some(file) = crate::policy::default_config_path()
@@ -236,6 +255,9 @@ impl Plan {
         {
             if self.view.writable_root(&real).is_some() && !real.starts_with(&self.host_workdir) {
                 storage.make(directory)?;
+                if storage.is_dry() {
+                    self.view.anticipate(directory, Guard::ReadOnly);
+                }
             }
             [directory, &file]
                 .into_iter()
@@ -250,6 +272,9 @@ impl Plan {
                 storage.make(directory)?;
             }
             self.view.hide(directory);
+            if storage.is_dry() {
+                self.view.anticipate(directory, Guard::HideDirectory);
+            }
         }
         Ok(())
     }

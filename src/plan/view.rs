@@ -1,9 +1,9 @@
 //! The mounts that make up what a sandbox sees, and the guards that narrow them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::{Access, Guard, Mount, Source};
+use super::{Access, Guard, Mount, Reason, Source};
 use crate::host::git::{Reach, Right};
 use crate::policy::paths::{self, Resolved, is_system_path};
 
@@ -18,11 +18,13 @@ pub(crate) struct View {
     shows_system: bool,
     mounts: BTreeMap<PathBuf, Source>,
     guards: BTreeMap<PathBuf, Guard>,
+    /// Why each mount (`false`) and guard (`true`) is there. Only a dry plan has these.
+    reasons: BTreeMap<(PathBuf, bool), Reason>,
 }
 
 impl View {
     pub fn new(shows_system: bool) -> Self {
-        Self { shows_system, mounts: BTreeMap::new(), guards: BTreeMap::new() }
+        Self { shows_system, mounts: BTreeMap::new(), guards: BTreeMap::new(), reasons: BTreeMap::new() }
     }
 
     pub fn mount(&mut self, target: &Path, source: Source) {
@@ -45,6 +47,46 @@ impl View {
     /// The innermost mount that holds a path inside the sandbox.
     pub fn enclosing(&self, target: &Path) -> Option<(&PathBuf, &Source)> {
         target.ancestors().find_map(|ancestor| self.mounts.get_key_value(ancestor))
+    }
+
+    /// The mounts (`false`), and the guards (`true`) that do more than pin.
+    fn entries(&self) -> impl Iterator<Item = (&PathBuf, bool)> {
+        let guards = self.guards.iter().filter(|(_, guard)| **guard != Guard::Pin);
+        self.mounts.keys().map(|path| (path, false)).chain(guards.map(|(path, _)| (path, true)))
+    }
+
+    pub fn places(&self) -> BTreeSet<&PathBuf> {
+        self.entries().map(|(path, _)| path).collect()
+    }
+
+    /// Gives this reason to all that has none yet.
+    pub fn attribute(&mut self, reason: Reason) {
+        for key in Vec::from_iter(self.entries().map(|(path, is_guard)| (path.clone(), is_guard))) {
+            self.reasons.entry(key).or_insert(reason);
+        }
+    }
+
+    /// The mount or guard that decides what can be done at a path, with its place and its reason.
+    pub fn cover<'a>(&self, real: &'a Path) -> Option<(&'a Path, Source, Reason)> {
+        real.ancestors().find_map(|at| {
+            let guard = self.guards.get(at).filter(|guard| **guard != Guard::Pin);
+            let source = match guard {
+                Some(guard) => Source::Guard { path: at.into(), guard: *guard },
+                None => self.mounts.get(at)?.clone(),
+            };
+            Some((at, source, *self.reasons.get(&(at.into(), guard.is_some()))?))
+        })
+    }
+
+    /// Guards a missing path that a launch would have made by now.
+    pub fn anticipate(&mut self, path: &Path, guard: Guard) {
+        let Some(real) = paths::resolve_new(path).ok().filter(|it| !it.exists() && self.shows(it)) else {
+            return;
+        };
+        self.guard(&real, guard);
+        if guard == Guard::HideDirectory {
+            self.guards.insert(real, guard);
+        }
     }
 
     /// Whether the host's file of this name is what the sandbox sees there.

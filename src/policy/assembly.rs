@@ -1,5 +1,6 @@
 //! Makes a config from its settings, and refuses those that contradict each other.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use super::file::ConfigFile;
 use super::grants::{existing, grant, workspace};
 use super::network::Network;
 use super::paths::{self, Resolved};
+use super::settings::Keys;
 use super::variables::variable;
 use super::{
     Backend, Config, FleetLimits, Gpus, Home, Limits, Policy, Provider, SandboxMode, Settings, distinct,
@@ -41,6 +43,12 @@ impl Config {
             Some(file) => error.advise(format!("the setting may be from {}", file.display())),
             None => error,
         })
+    }
+
+    /// The config with one more flag, which is named without its dashes.
+    pub(crate) fn with_flag(&self, name: &str, value: &OsStr) -> Result<Self> {
+        let flag = Keys::new().parse(name, value).map_err(Error::invalid)?;
+        Self::from_settings(flag.over(Settings::clone(&self.settings)), self.file.clone())
     }
 
     pub(super) fn from_settings(settings: Settings, file: Arc<ConfigFile>) -> Result<Self> {

@@ -78,6 +78,26 @@ impl Config {
         Self { policy: Arc::new(derive(&self.policy)), ..self.clone() }
     }
 
+    /// `flag` as the highest layer that `gives` it has it: among `flags`, in the template, or in the file.
+    pub(crate) fn origin(
+        &self,
+        flags: &Settings,
+        flag: &str,
+        gives: impl Fn(&Settings) -> bool,
+    ) -> Option<String> {
+        let template = self.settings.template.as_ref();
+        if gives(flags) {
+            Some(flag.into())
+        } else if let Some(name) = template.filter(|name| self.file.template(name).is_ok_and(|it| gives(&it)))
+        {
+            Some(format!("{flag} in template {name}"))
+        } else {
+            self.file()
+                .filter(|_| gives(&self.file.settings))
+                .map(|file| format!("{flag} in {}", file.display()))
+        }
+    }
+
     /// Whether `git` was asked for, and is not just the default.
     pub(crate) fn names_git_mode(&self) -> bool {
         self.settings.git.is_some()

@@ -16,149 +16,160 @@ use super::{image, limits, paths, units};
 use crate::choice::Choice;
 use crate::error::suggestion;
 
+// The headings of `--help`.
+const FILES: &str = "Files and variables";
+const GIT: &str = "Git";
+const NETWORK: &str = "Network";
+const LIMITS: &str = "Limits";
+const PYTHON: &str = "Python and packages";
+const SERVERS: &str = "A server's callers";
+const BACKEND: &str = "Back end and image";
+const MODAL: &str = "Modal";
+const CONFIG: &str = "Config and logs";
+
 #[derive(Args, Clone, Debug, Default)]
-#[command(next_help_heading = "Sandbox", mut_args(as_switch))]
+#[command(mut_args(as_switch))]
 pub(crate) struct Settings {
     /// The one project directory [default: for `run`, the current directory; else an empty one]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help_heading = FILES)]
     pub workspace: Option<PathBuf>,
 
     /// Whether the workspace is writable [default: workspace-write]
-    #[arg(long, value_name = "MODE", value_parser = SandboxMode::parser())]
+    #[arg(long, value_name = "MODE", value_parser = SandboxMode::parser(), help_heading = FILES)]
     pub sandbox_mode: Option<SandboxMode>,
 
     /// A file or directory that commands may read (repeatable)
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", help_heading = FILES)]
     pub readable_root: Vec<PathBuf>,
 
     /// A file or directory that commands may read and write (repeatable)
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", help_heading = FILES)]
     pub writable_root: Vec<PathBuf>,
 
     /// What commands may do to the git repository [default: protect]
-    #[arg(long, value_name = "MODE", value_parser = GitMode::parser())]
+    #[arg(long, value_name = "MODE", value_parser = GitMode::parser(), help_heading = GIT)]
     pub git: Option<GitMode>,
 
     /// Hide the toolchains on PATH (pyenv, uv, venv, conda, nvm, rustup, go)
-    #[arg(long, value_name = SWITCH)]
+    #[arg(long, value_name = SWITCH, help_heading = FILES)]
     pub no_toolchains: Option<bool>,
 
     /// Set a variable, or without a value pass on yours (repeatable)
-    #[arg(long, value_name = "KEY[=VALUE]")]
+    #[arg(long, value_name = "KEY[=VALUE]", help_heading = FILES)]
     pub env: Vec<OsString>,
 
     /// Allow any public address; the host's loopback and private ranges stay closed
-    #[arg(long, value_name = SWITCH)]
+    #[arg(long, value_name = SWITCH, help_heading = NETWORK)]
     pub network: Option<bool>,
 
     /// Allow no network access, whatever a template or the config file says
-    #[arg(long, value_name = SWITCH)]
+    #[arg(long, value_name = SWITCH, help_heading = NETWORK)]
     pub no_network: Option<bool>,
 
     /// Allow a host, *.example.com or localhost:PORT; without a port, 80 and 443 (repeatable)
-    #[arg(long, value_name = "HOST[:PORT]")]
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = NETWORK)]
     pub allow_host: Vec<Rule>,
 
     /// Insist on one kind of gateway [default: transparent where possible]
-    #[arg(long, value_name = "MODE", value_parser = NetworkMode::parser())]
+    #[arg(long, value_name = "MODE", value_parser = NetworkMode::parser(), help_heading = NETWORK)]
     pub network_mode: Option<NetworkMode>,
 
     /// Make a port of the sandbox reachable on the host's loopback; HOSTPORT 0 picks one (repeatable)
-    #[arg(long, value_name = "[HOSTPORT:]PORT")]
+    #[arg(long, value_name = "[HOSTPORT:]PORT", help_heading = NETWORK)]
     pub publish: Vec<Publication>,
 
     /// The most memory for each sandbox, such as 512m or 2G
-    #[arg(long, value_name = "SIZE", value_parser = limits::parse_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = limits::parse_memory, help_heading = LIMITS)]
     pub memory: Option<u64>,
 
     /// The most that each sandbox may add to the disk, such as 500m or 10G [default: all but the host's reserve]
-    #[arg(long, value_name = "SIZE", value_parser = limits::parse_disk)]
+    #[arg(long, value_name = "SIZE", value_parser = limits::parse_disk, help_heading = LIMITS)]
     pub disk: Option<u64>,
 
     /// The most cores for each sandbox
-    #[arg(long, value_name = "N", value_parser = limits::parse_cpus)]
+    #[arg(long, value_name = "N", value_parser = limits::parse_cpus, help_heading = LIMITS)]
     pub cpus: Option<f64>,
 
     /// The most processes and threads in each sandbox [default: 4096]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = LIMITS)]
     pub max_processes: Option<u32>,
 
     /// The longest that a sandbox lives
-    #[arg(long, value_name = "SECS", value_parser = units::time_limit)]
+    #[arg(long, value_name = "SECS", value_parser = units::time_limit, help_heading = LIMITS)]
     pub lifetime: Option<Duration>,
 
     /// Use a throw-away home in place of the workspace's lasting one
-    #[arg(long, value_name = SWITCH)]
+    #[arg(long, value_name = SWITCH, help_heading = FILES)]
     pub fresh_home: Option<bool>,
 
     /// A lasting volume that a server's callers may mount (repeatable)
-    #[arg(long, value_name = "NAME", value_parser = super::grants::volume_name)]
+    #[arg(long, value_name = "NAME", value_parser = super::grants::volume_name, help_heading = SERVERS)]
     pub volume: Vec<String>,
 
     /// A Python requirement, which is installed once and cached (repeatable)
-    #[arg(long, value_name = "SPEC")]
+    #[arg(long, value_name = "SPEC", help_heading = PYTHON)]
     pub package: Vec<String>,
     /// Let callers ask for Python packages too: by name and version, and only wheels
-    #[arg(long, value_name = SWITCH)]
+    #[arg(long, value_name = SWITCH, help_heading = SERVERS)]
     pub allow_install: Option<bool>,
     /// Let commands be root inside, so that `sudo apt-get` works (not on native)
-    #[arg(long, value_name = SWITCH)]
+    #[arg(long, value_name = SWITCH, help_heading = BACKEND)]
     pub allow_root: Option<bool>,
     /// The most sandboxes that a server's callers may launch at once [default: 256; 8 in a cloud]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = SERVERS)]
     pub max_sandboxes: Option<u32>,
     /// How many of those to keep started ahead, for launches that ask for nothing special [default: 0]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = SERVERS)]
     pub warm: Option<u32>,
 
     /// Where sandboxes run [default: native]
-    #[arg(long, value_name = "NAME", value_parser = Backend::parser())]
+    #[arg(long, value_name = "NAME", value_parser = Backend::parser(), help_heading = BACKEND)]
     pub backend: Option<Backend>,
 
     /// The kernel mechanisms to use [default: namespaces]
-    #[arg(long, value_name = "LEVEL", value_parser = IsolationLevel::parser())]
+    #[arg(long, value_name = "LEVEL", value_parser = IsolationLevel::parser(), help_heading = BACKEND)]
     pub isolation: Option<IsolationLevel>,
 
     /// The container image, or the E2B template [default: python:3.13-slim; base]
-    #[arg(long, value_name = "REF", value_parser = image::reference)]
+    #[arg(long, value_name = "REF", value_parser = image::reference, help_heading = BACKEND)]
     pub image: Option<String>,
     /// Use the official image of this Python, such as 3.12
-    #[arg(long, value_name = "X.Y", value_parser = image::python_version)]
+    #[arg(long, value_name = "X.Y", value_parser = image::python_version, help_heading = PYTHON)]
     pub python_version: Option<String>,
     /// Build the image from this file, once for each content
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = BACKEND)]
     pub containerfile: Option<PathBuf>,
     /// A Debian package to add to the image, which is built once (repeatable)
-    #[arg(long, value_name = "NAME", value_parser = image::apt_package)]
+    #[arg(long, value_name = "NAME", value_parser = image::apt_package, help_heading = PYTHON)]
     pub apt_package: Vec<String>,
     /// The engine's OCI runtime to use, such as runsc, or the pods' RuntimeClass
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help_heading = BACKEND)]
     pub runtime: Option<String>,
     /// A guest for another architecture, from `tideyard doctor --write-guest` there
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = BACKEND)]
     pub guest_binary: Option<PathBuf>,
     /// The most GPUs that all of a server's sandboxes may hold [default: 0]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = SERVERS)]
     pub max_gpus: Option<u32>,
     /// The app at Modal that sandboxes belong to [default: tideyard]
-    #[arg(long, value_name = "NAME", value_parser = super::modal::name)]
+    #[arg(long, value_name = "NAME", value_parser = super::modal::name, help_heading = MODAL)]
     pub modal_app: Option<String>,
     /// A secret that is stored at Modal, whose variables every command gets (repeatable)
-    #[arg(long, value_name = "NAME", value_parser = super::modal::name)]
+    #[arg(long, value_name = "NAME", value_parser = super::modal::name, help_heading = MODAL)]
     pub modal_secret: Vec<String>,
     /// Checkpoint the workspace before anything runs, for `tideyard diff` and `tideyard restore`
-    #[arg(long, value_name = SWITCH)]
+    #[arg(long, value_name = SWITCH, help_heading = FILES)]
     pub checkpoint: Option<bool>,
     /// Append each command, tool call and connection decision to this file, as JSON Lines
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = CONFIG)]
     pub audit_log: Option<PathBuf>,
 
     /// A named set of these settings: data-science, or one from the config file
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help_heading = CONFIG)]
     pub template: Option<String>,
 
     /// A TOML file of these settings [default: ~/.config/tideyard/config.toml]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = CONFIG)]
     pub config: Option<PathBuf>,
 
     #[command(flatten)]

@@ -192,11 +192,14 @@ impl Backend for Containers {
             Some(is_our_kernel && (runtime.is_some() || limits::shares_kernel(&info.default_runtime?)))
         };
         Box::pin(async move {
-            super::native::has_room_for_broker()
-                && runtime.is_none_or(limits::shares_kernel)
-                && Program::of(&self.provider).is_ok_and(|guest| guest.is_for_our_architecture())
-                && (self.kind == Kind::Podman || docker_agrees().await == Some(true))
+            self.may_have_broker() && (self.kind == Kind::Podman || docker_agrees().await == Some(true))
         })
+    }
+
+    fn may_have_broker(&self) -> bool {
+        super::native::has_room_for_broker()
+            && self.provider.runtime.as_deref().is_none_or(limits::shares_kernel)
+            && Program::of(&self.provider).is_ok_and(|guest| guest.is_for_our_architecture())
     }
 
     fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {

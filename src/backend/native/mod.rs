@@ -173,8 +173,8 @@ impl Backend for Native {
         }
     }
 
-    fn has_room_for_broker(&self) -> BoxFuture<'_, bool> {
-        Box::pin(async { listener::has_room_for_broker() })
+    fn may_have_broker(&self) -> bool {
+        listener::has_room_for_broker()
     }
 
     fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {

@@ -41,15 +41,15 @@ pub(super) struct Args {
     settings: Settings,
 }
 
+pub(super) fn config(flags: &Settings) -> Result<Config> {
+    let reason = "`run` has none; --package installs a package, and --writable-root keeps files";
+    misuse::refuse_unusable(flags, misuse::NOT_FOR_RUN, reason)?;
+    load_config(flags.clone(), Settings { workspace: Some(".".into()), ..Settings::default() })
+}
+
 pub(super) async fn run(args: Args) -> Result<u8> {
     misuse::refuse_stray(&args.command)?;
-    misuse::refuse_unusable(
-        &args.settings,
-        &["--allow-install", "--max-gpus", "--max-sandboxes", "--volume", "--warm"],
-        "`run` has none; --package installs a package, and --writable-root keeps files",
-    )?;
-    let config =
-        load_config(args.settings.clone(), Settings { workspace: Some(".".into()), ..Settings::default() })?;
+    let config = config(&args.settings)?;
     let (backend, has_started) = (backend::select(&config)?, Cell::new(false));
     let work = run_on(&*backend, &config, args, &has_started);
     if backend.capabilities().workspace != Workspace::Copied {

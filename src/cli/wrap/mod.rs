@@ -121,7 +121,7 @@ impl Plan {
     fn into_server(mut self, hidden: &[PathBuf]) -> Result<Server> {
         misuse::refuse_unusable(
             &self.settings,
-            &["--allow-install", "--max-gpus", "--volume", "--warm"],
+            misuse::NOT_FOR_WRAP,
             "those of `wrap` cannot; --package installs a package, and --writable-root keeps files",
         )?;
         let from_files =

@@ -33,6 +33,7 @@ use crate::guest::wire::notify::{BrokerRequest, MAX_BROKER_FRAME, WRITING_INTERV
 use crate::guest::wire::take_frame;
 use crate::policy::paths::Untrusted;
 use crate::sync::lock;
+use names::Class;
 pub(crate) use names::is_for_worktrees;
 pub(super) use names::is_state;
 use writer::Writer;
@@ -52,6 +53,29 @@ impl Rules {
     fn on_host(&self, inside: &Path) -> PathBuf {
         let (seen, real) = &self.workspace;
         inside.strip_prefix(seen).map_or(inside.into(), |rest| real.iter().chain(rest).collect())
+    }
+
+    /// The git directory that holds a path of the host's, the name in it, and what may be written there.
+    fn classify<'a>(&self, path: &'a Path) -> Option<(&Brokered, &'a Path, Class)> {
+        let repositories = self.repositories.iter().filter(|it| path.starts_with(&it.directory));
+        let repository = repositories.max_by_key(|it| &it.directory)?;
+        let name = path.strip_prefix(&repository.directory).ok()?;
+        let own = repository.worktree.as_ref().and_then(|it| path.strip_prefix(it).ok());
+        let is_closed = self.closed.iter().any(|it| path.starts_with(it))
+            || (repository.worktree.is_some() && name.parent().is_some() && !names::is_shared(name))
+            || own.is_some_and(|name| name.as_os_str().eq_ignore_ascii_case("gitdir"));
+        Some((
+            repository,
+            name,
+            if is_closed { Class::Closed } else { names::classify(&repository.directory, name) },
+        ))
+    }
+
+    /// Whether the broker would make any write at this path, or below it if it is a git directory.
+    pub fn may_admit(&self, path: &Path) -> bool {
+        self.classify(path).is_some_and(|(_, name, class)| {
+            name.as_os_str().is_empty() || !matches!(class, Class::Unknown | Class::Closed)
+        })
     }
 }
 

@@ -144,14 +144,8 @@ impl Writer {
     fn find(&mut self, inside: &Path) -> io::Result<Target> {
         let path = self.rules.on_host(inside);
         let is_plain = path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
-        let repositories =
-            self.rules.repositories.iter().filter(|it| is_plain && path.starts_with(&it.directory));
-        let repository = repositories.max_by_key(|it| &it.directory).ok_or(Errno::ROFS)?;
-        let name = path.strip_prefix(&repository.directory).map_err(|_| Errno::ROFS)?;
+        let (repository, name, class) = self.rules.classify(&path).filter(|_| is_plain).ok_or(Errno::ROFS)?;
         let own = repository.worktree.as_ref().and_then(|it| path.strip_prefix(it).ok());
-        let is_closed = self.rules.closed.iter().any(|it| path.starts_with(it))
-            || (repository.worktree.is_some() && name.parent().is_some() && !names::is_shared(name))
-            || own.is_some_and(|name| name.as_os_str().eq_ignore_ascii_case("gitdir"));
 
         let inode = repository.directory.symlink_metadata()?.ino();
         if self.roots.get(&repository.directory).is_none_or(|(known, _)| *known != inode) {
@@ -159,7 +153,7 @@ impl Writer {
         }
         let (_, root) = self.roots.get(&repository.directory).ok_or(Errno::ROFS)?;
         Ok(Target {
-            class: if is_closed { Class::Closed } else { names::classify(&repository.directory, name) },
+            class,
             is_essential: names::is_essential(own.unwrap_or(name)),
             is_in_modules: names::is_in_modules(name),
             entry: Entry {

@@ -1,0 +1,108 @@
+//! The whole plan, with the origin of each part.
+
+use std::ffi::{OsStr, OsString};
+
+use super::Subject;
+use super::report::{Report, Row, shown, word};
+use crate::plan::{Rootfs, Seen};
+use crate::policy::Limits;
+use crate::policy::image::Base;
+use crate::policy::units::show_size;
+
+/// The row of the setting that has this field and, with hyphens, this flag.
+macro_rules! setting {
+    ($subject:ident, $field:ident, $value:expr) => {{
+        let name = stringify!($field).replace('_', "-");
+        let origin = $subject.origin(&format!("--{name}"), |it| it.$field.iter().next().is_some());
+        Row::new(name, $value, origin)
+    }};
+}
+
+impl Subject {
+    pub(super) fn overview(&self) -> Report {
+        let file = |seen: &Seen| Row::new(self.plan.inside(&seen.real), word(seen.sight), self.cause(seen));
+        let variables = self.plan.environment(Default::default());
+        Report {
+            settings: self.settings(),
+            files: self.plan.sights().iter().map(file).collect(),
+            network: self.network(),
+            limits: self.limits(),
+            variables: variables.iter().map(|(name, value)| self.variable(name, value)).collect(),
+        }
+    }
+
+    fn settings(&self) -> Vec<Row> {
+        let (plan, policy) = (&self.plan, &self.config.policy);
+        let mut rows = vec![setting!(self, backend, plan.provider.backend)];
+        rows.push(match (plan.rootfs, &plan.image.base) {
+            (Rootfs::Host, _) => setting!(self, isolation, plan.provider.isolation),
+            (_, Base::Default) => Row::new("image", "the back end's", "default"),
+            (_, Base::Named(name)) => setting!(self, image, name),
+            (_, Base::Python(version)) => setting!(self, python_version, version),
+            (_, Base::Containerfile(path)) => setting!(self, containerfile, shown(path)),
+        });
+        rows.extend(plan.provider.runtime.iter().map(|name| setting!(self, runtime, name)));
+        rows.extend(plan.allow_root.then(|| setting!(self, allow_root, true)));
+        rows.extend([setting!(self, git, policy.git), setting!(self, fresh_home, policy.home.is_fresh)]);
+        rows.extend(plan.network_mode.map(|mode| setting!(self, network_mode, mode)));
+        rows.extend(policy.audit_log.iter().map(|path| setting!(self, audit_log, shown(path))));
+        for name in &plan.image.apt_packages {
+            rows.push(Row::new(
+                "apt-package",
+                name,
+                self.origin("--apt-package", |it| it.apt_package.contains(name)),
+            ));
+        }
+        for spec in &policy.packages {
+            // A URL may hold a token.
+            let name = spec.split_once("://").map_or(spec.clone(), |(start, _)| format!("{start}://..."));
+            rows.push(Row::new("package", name, self.origin("--package", |it| it.package.contains(spec))));
+        }
+        rows
+    }
+
+    fn network(&self) -> Vec<Row> {
+        let network = &self.plan.network;
+        let mut rows = Vec::from_iter(
+            network.open.then(|| Row::new("any public address", "allowed", self.open_network())),
+        );
+        for rule in &network.rules {
+            let origin = self.origin("--allow-host", |it| it.allow_host.contains(rule));
+            rows.push(Row::new(rule.to_string(), "allowed", origin));
+        }
+        let rest = if network.is_on() { "any other host" } else { "any host" };
+        rows.push(Row::new(rest, "denied", self.closed_network().unwrap_or("default".into())));
+        for port in &self.config.policy.publish {
+            let origin = self.origin("--publish", |it| it.publish.contains(port));
+            rows.push(Row::new(format!("port {}", port.port), "published", origin));
+        }
+        rows
+    }
+
+    fn limits(&self) -> Vec<Row> {
+        let Limits { memory, disk, cpus, processes, lifetime } = self.plan.limits;
+        let or_none = |limit: Option<String>| limit.unwrap_or("none".into());
+        vec![
+            setting!(self, memory, or_none(memory.map(show_size))),
+            setting!(self, disk, disk.map_or("all but the host's reserve".into(), show_size)),
+            setting!(self, cpus, or_none(cpus.map(|it| it.to_string()))),
+            setting!(self, max_processes, processes),
+            setting!(self, lifetime, or_none(lifetime.map(|it| format!("{} s", it.as_secs_f64())))),
+        ]
+    }
+
+    /// The value, which may be a secret, is only compared.
+    fn variable(&self, name: &OsStr, value: &OsStr) -> Row {
+        let names_it = |entry: &OsString| {
+            entry.as_encoded_bytes().split(|byte| *byte == b'=').next() == Some(name.as_encoded_bytes())
+        };
+        let given = self.config.origin(&self.flags, "--env", |it| it.env.iter().any(names_it));
+        let found = match name.to_str() {
+            Some("HOME" | "USER" | "LOGNAME" | "TMPDIR") => "default",
+            _ if std::env::var_os(name).is_some_and(|ours| ours == value) => "your environment",
+            Some("PATH" | "LANG") => "default",
+            _ => "a toolchain or CA bundle",
+        };
+        Row::new(name, "set", given.unwrap_or(found.into()))
+    }
+}

@@ -1,0 +1,145 @@
+//! What `-h` and `--help` add to the flags' own descriptions. None of it is set up unless help is asked for.
+
+use clap::{Arg, Command, CommandFactory};
+
+use super::{Cli, misuse};
+
+/// The help that this process's arguments ask for.
+pub(super) fn requested() -> Option<clap::Error> {
+    let mut cli = Cli::command()
+        .after_help("Start with `tideyard run`. Each command has -h, and --help with all its flags.");
+    cli.build();
+    cli.mut_subcommands(with_page).try_get_matches().err()
+}
+
+/// A command with the sandbox flags has too many for a screen, so its `-h` has only the `common` ones.
+struct Page {
+    command: &'static str,
+    common: &'static [(&'static str, &'static str)],
+    examples: &'static [&'static str],
+    refused: &'static [&'static str],
+}
+
+const WORKSPACE: (&str, &str) = ("--workspace DIR", "The project [default: an empty directory]");
+const READABLE: (&str, &str) = ("--readable-root PATH", "Let commands read this too");
+const WRITABLE: (&str, &str) = ("--writable-root PATH", "Let commands write this too");
+const HOST: (&str, &str) = ("--allow-host HOST[:PORT]", "Let commands connect to this host");
+const NETWORK: (&str, &str) = ("--network", "Let commands connect to any public address");
+const ENV: (&str, &str) = ("--env KEY[=VALUE]", "Set a variable, or pass on yours");
+const MEMORY: (&str, &str) = ("--memory SIZE", "The most memory, such as 2G");
+const BACKEND: (&str, &str) = ("--backend NAME", "native, docker, podman, kubernetes, e2b or modal");
+const PRINT_CONFIG: (&str, &str) = ("--print-config", "Print the JSON for an MCP client");
+
+const PAGES: &[Page] = &[
+    Page {
+        command: "run",
+        common: &[
+            ("--workspace DIR", "The project [default: the current directory]"),
+            READABLE,
+            WRITABLE,
+            HOST,
+            NETWORK,
+            ENV,
+            MEMORY,
+            ("--timeout SECS", "Kill the command after this long"),
+            ("--checkpoint", "Save the workspace first, for `tideyard restore`"),
+            BACKEND,
+        ],
+        examples: &[
+            "-- make test",
+            "--allow-host api.example.com --env API_KEY -- python3 sync.py",
+            "--checkpoint --memory 2G -- ./agent.sh",
+        ],
+        refused: misuse::NOT_FOR_RUN,
+    },
+    Page {
+        command: "explain",
+        common: &[
+            ("--path PATH", "Could a command read or write this?"),
+            ("--host HOST[:PORT]", "Could a command connect to this?"),
+            ("--json", "Print JSON"),
+            READABLE,
+            WRITABLE,
+            HOST,
+            ("--template NAME", "A named set of flags from the config file"),
+            BACKEND,
+        ],
+        examples: &[
+            "--template data-science",
+            "--path ~/.ssh --path .git/hooks/pre-commit",
+            "--allow-host '*.example.com' --host api.example.com:8443",
+        ],
+        refused: misuse::NOT_FOR_RUN,
+    },
+    Page {
+        command: "mcp",
+        common: &[
+            WORKSPACE,
+            READABLE,
+            WRITABLE,
+            HOST,
+            ENV,
+            MEMORY,
+            ("--tools GROUP,...", "The groups of tools to offer [default: all]"),
+            PRINT_CONFIG,
+            BACKEND,
+        ],
+        examples: &["--workspace . --print-config", "--workspace . --template data-science"],
+        refused: &[],
+    },
+    Page {
+        command: "wrap",
+        common: &[
+            WORKSPACE,
+            READABLE,
+            HOST,
+            ENV,
+            ("--deny-tool GLOB", "Hide the tools that match"),
+            ("--mcp-config FILE", "Take the servers from a client's JSON file"),
+            ("--listen ADDR", "Serve HTTP in place of stdio"),
+            PRINT_CONFIG,
+        ],
+        examples: &["-- npx -y @modelcontextprotocol/server-memory", "--mcp-config .mcp.json --print-config"],
+        refused: misuse::NOT_FOR_WRAP,
+    },
+    Page {
+        command: "serve",
+        common: &[
+            ("--listen ADDR", "Where to listen [default: 49980]"),
+            READABLE,
+            HOST,
+            NETWORK,
+            MEMORY,
+            ("--max-sandboxes N", "The most sandboxes at once"),
+            ("--warm N", "How many of those to keep started ahead"),
+            BACKEND,
+        ],
+        examples: &["--network --template data-science", "--listen 8080 --backend podman --warm 2"],
+        refused: &["--allow-install", "--checkpoint", "--max-gpus", "--publish", "--workspace"],
+    },
+    Page { command: "checkpoint", common: &[], examples: &["before-upgrade", "--list"], refused: &[] },
+    Page {
+        command: "diff",
+        common: &[],
+        examples: &["--summary", "before-upgrade --path src"],
+        refused: &[],
+    },
+    Page { command: "restore", common: &[], examples: &["before-upgrade --path src"], refused: &[] },
+    Page { command: "clean", common: &[], examples: &["--homes --older-than 30d"], refused: &[] },
+];
+
+fn with_page(command: Command) -> Command {
+    let Some(page) = PAGES.iter().find(|it| it.command == command.get_name()) else { return command };
+    let examples = page.examples.iter().map(|it| format!("\n  tideyard {} {it}", page.command));
+    let examples = format!("Examples:{}", String::from_iter(examples));
+    if page.common.is_empty() {
+        return command.after_help(examples);
+    }
+    let common = String::from_iter(page.common.iter().map(|(flag, text)| format!("  {flag:26}{text}\n")));
+    let pointer = format!("`tideyard {} --help` lists all the flags.", page.command);
+    let is_refused = |flag: &Arg| page.refused.iter().any(|it| it.strip_prefix("--") == flag.get_long());
+    command
+        .mut_args(|flag| if is_refused(&flag) { flag.hide(true) } else { flag.hide_short_help(true) })
+        .after_help(format!("Common options:\n{common}\n{examples}\n\n{pointer}"))
+        .after_long_help(examples)
+}
