@@ -70,10 +70,14 @@ impl Runs {
         }
     }
 
-    /// Interrupts them all, and returns when the sandboxes that are their own are gone.
-    pub async fn close(&self) {
+    fn interrupt_all(&self) {
         self.slots.close();
         lock(&self.all).drain(..).for_each(|run| run.interrupt());
+    }
+
+    /// Interrupts them all, and returns when the sandboxes that are their own are gone.
+    pub async fn close(&self) {
+        self.interrupt_all();
         let own = std::mem::take(&mut *lock(&self.own_sessions));
         JoinSet::from_iter(own.into_iter().map(|it| async move { it.close_or_warn().await }))
             .join_all()
@@ -196,7 +200,7 @@ impl Runs {
 
 impl Drop for Runs {
     fn drop(&mut self) {
-        self.close();
+        self.interrupt_all();
     }
 }
 
