@@ -12,7 +12,7 @@ use crate::policy::{GitMode, Policy, SandboxMode};
 pub(crate) fn process_limit(policy: &Policy) -> String {
     format!(
         "the sandbox reached its limit of {} processes and threads (--max-processes); a command that holds \
-             most of them is killed when another needs room",
+         most of them is killed when another needs room",
         policy.limits.processes
     )
 }
@@ -46,45 +46,45 @@ pub(crate) fn protection(sandbox: &Sandbox, refusal: &str) -> String {
         };
         return format!(
             "{file} is read-only, since an editor or an agent on the host starts the programs that it names; \
-                 change it on the host, or start Tideyard with --writable-root {file}{git}"
+             change it on the host, or start Tideyard with --writable-root {file}{git}"
         );
     }
     match (sandbox.policy().mode, sandbox.policy().git) {
-            (SandboxMode::ReadOnly, _) => write_limit(sandbox),
-            (_, GitMode::ReadOnly) => {
-                "the git repository is read-only; --git protect allows commits, and --git write everything".into()
-            }
-            (_, GitMode::Protect) => "a protected path was hit: git's hooks, the settings that make it run a program, and \
-                                      Tideyard's own files are read-only, because the host runs what they say. Everyday \
-                                      git works; make this change on the host, or start Tideyard with --git write"
-                .into(),
-            (_, GitMode::Write) => "a protected path was hit: Tideyard's own files cannot be changed from inside".into(),
+        (SandboxMode::ReadOnly, _) => write_limit(sandbox),
+        (_, GitMode::ReadOnly) => {
+            "the git repository is read-only; --git protect allows commits, and --git write everything".into()
         }
+        (_, GitMode::Protect) => "a protected path was hit: git's hooks, the settings that make it run a program, and \
+                                  Tideyard's own files are read-only, because the host runs what they say. Everyday \
+                                  git works; make this change on the host, or start Tideyard with --git write"
+            .into(),
+        (_, GitMode::Write) => "a protected path was hit: Tideyard's own files cannot be changed from inside".into(),
+    }
 }
 
 pub(crate) fn write_limit(sandbox: &Sandbox) -> String {
     match sandbox.policy().mode {
-            SandboxMode::ReadOnly if sandbox.plan().workspace == Workspace::InPlace => {
-                "the workspace is read-only, and all but the grants, the home and $TMPDIR is closed; \
-                 --sandbox-mode workspace-write, --readable-root or --writable-root would allow more"
-                    .into()
-            }
-            _ if sandbox.plan().workspace == Workspace::InPlace => {
-                "at this level of --isolation, all but the grants, the home and $TMPDIR is closed, /tmp and /dev/shm too; \
-                 --readable-root and --writable-root open another path"
-                    .into()
-            }
-            SandboxMode::ReadOnly => {
-                "the workspace is read-only, and only /tmp, the home and the writable roots are \
-                                      not; --sandbox-mode workspace-write or --writable-root would allow more"
-                    .into()
-            }
-            SandboxMode::WorkspaceWrite => format!(
-                "only the workspace ({}), /tmp, the home and the writable roots can be written; --writable-root \
-                 grants another path",
-                sandbox.workspace().display()
-            ),
+        SandboxMode::ReadOnly if sandbox.plan().workspace == Workspace::InPlace => {
+            "the workspace is read-only, and all but the grants, the home and $TMPDIR is closed; \
+             --sandbox-mode workspace-write, --readable-root or --writable-root would allow more"
+                .into()
         }
+        _ if sandbox.plan().workspace == Workspace::InPlace => {
+            "at this level of --isolation, all but the grants, the home and $TMPDIR is closed, /tmp and /dev/shm too; \
+             --readable-root and --writable-root open another path"
+                .into()
+        }
+        SandboxMode::ReadOnly => {
+            "the workspace is read-only, and only /tmp, the home and the writable roots are \
+             not; --sandbox-mode workspace-write or --writable-root would allow more"
+                .into()
+        }
+        SandboxMode::WorkspaceWrite => format!(
+            "only the workspace ({}), /tmp, the home and the writable roots can be written; --writable-root \
+             grants another path",
+            sandbox.workspace().display()
+        ),
+    }
 }
 
 pub(crate) fn client_settings_in(text: &str) -> Option<&'static str> {

@@ -50,7 +50,7 @@ impl Sandbox {
     }
 
     pub(super) async fn finish_git_guard(&self) {
-        if let Some(guard) = self.git_guard().cloned() {
+        if let Some(guard) = self.0.git_guard.clone() {
             let _ = tokio::task::spawn_blocking(move || guard.finish()).await;
         }
     }

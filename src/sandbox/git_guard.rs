@@ -20,13 +20,13 @@ const MAX_ANNOUNCED: usize = 100;
 /// How long after its link has ended a sandbox's processes are surely gone.
 const END_TIMEOUT: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
+/// It is finished when it is dropped, if not before.
 pub(crate) struct GitGuard {
     pub watch: Watch,
-    broker: Option<Arc<Broker>>,
+    broker: Option<Broker>,
 }
 
-/// Who is told.
+/// Where reports go.
 pub(super) struct Audience {
     pub notices: Notices,
     pub audit: Audit,
@@ -57,8 +57,8 @@ impl GitGuard {
         let broker = plan.rules.zip(writes).map(|(rules, writes)| {
             let socket =
                 socket.ok_or_else(|| ErrorCode::Internal.because("the back end has no socket for git"))?;
-            let broker = Broker::start(socket, rules, writes, watch.clone(), report);
-            broker.map(Arc::new).map_err(|error| Error::io("start the git broker", error))
+            Broker::start(socket, rules, writes, watch.clone(), report)
+                .map_err(|error| Error::io("start the git broker", error))
         });
         Ok((Self { watch, broker: broker.transpose()? }, Orders(orders)))
     }
@@ -80,12 +80,9 @@ impl GitGuard {
     }
 }
 
-/// Finishes a guard when the sandbox is dropped.
-pub(super) struct Finisher(pub GitGuard);
-
-impl Drop for Finisher {
+impl Drop for GitGuard {
     fn drop(&mut self) {
-        self.0.finish();
+        self.finish();
     }
 }
 

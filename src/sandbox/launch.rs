@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::git_guard::{Audience, Finisher, GitGuard};
+use super::git_guard::{Audience, GitGuard};
 use super::{GUEST_TIMEOUT, Inner, Sandbox, WarmSandbox, reserve};
 use crate::audit::{Notices, WarningKind};
 use crate::backend::{self, Interception};
@@ -26,24 +26,13 @@ impl Sandbox {
     /// Starts the gateway and the git guards, and sends the guest its config. Requests may be sent at once,
     /// since the guest refuses them all unless [`Self::proved`] succeeds.
     pub fn begin(mut warm: WarmSandbox) -> Result<Self> {
-        let WarmSandbox {
-            id,
-            config,
-            plan,
-            env,
-            capabilities,
-            audit,
-            control,
-            guest_config,
-            interception,
-            ..
-        } = warm;
+        let WarmSandbox { id, config, plan, env, control, guest_config, interception, .. } = warm;
         let (policy, link, notices) = (config.policy.clone(), warm.link.take(), Notices::default());
         warm.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
-        audit.diagnostics.hide(warm.instance.secrets());
+        warm.audit.diagnostics.hide(warm.instance.secrets());
         let audit = match warm.instance.secrets() {
-            [] => audit,
-            secrets => audit.hiding(secrets),
+            [] => warm.audit,
+            secrets => warm.audit.hiding(secrets),
         };
         let Interception { is_bypassed: bypasses_gateway, keeps_plain_http, is_open, .. } = interception;
         let leads_to_gateway = |name: &OsStr| {
@@ -59,25 +48,15 @@ impl Sandbox {
         });
         let (git_guard, orders) =
             git_guard.transpose().inspect_err(|_| link.end("it could not start"))?.unzip();
+        // An image's proxy settings must not beat the gateway's, though the operator's may.
+        let proxies = gateway.variables().into_iter();
+        let proxies = proxies.filter(|(name, _)| leads_to_gateway(name) && !policy.env.contains_key(name));
+        let seeds = plan.seeds.iter().map(|(path, bytes)| (plan.home.join(path), Blob(bytes.clone())));
         let setup = Setup {
-            // An image's proxy settings must not beat the gateway's, though the operator's may.
-            env: env
-                .clone()
-                .into_iter()
-                .chain(
-                    gateway
-                        .variables()
-                        .into_iter()
-                        .filter(|(name, _)| leads_to_gateway(name) && !policy.env.contains_key(name)),
-                )
-                .collect(),
+            env: env.clone().into_iter().chain(proxies).collect(),
             ports: gateway.guest_ports(),
             workdir: plan.workdir.clone(),
-            seeds: plan
-                .seeds
-                .iter()
-                .map(|(path, bytes)| (plan.home.join(path), Blob(bytes.clone())))
-                .collect(),
+            seeds: seeds.collect(),
             max_processes: policy.limits.processes,
             memory_is_limited: policy.limits.memory.is_some(),
             memory: policy.limits.memory.filter(|_| guest_config.watches_memory),
@@ -97,7 +76,7 @@ impl Sandbox {
             config,
             plan,
             env,
-            capabilities,
+            capabilities: warm.capabilities,
             link,
             control: control.into(),
             is_shutting_down: false.into(),
@@ -107,7 +86,7 @@ impl Sandbox {
             granted: warm.granted,
             shared: Default::default(),
             writing: Default::default(),
-            git_guard: git_guard.map(Finisher),
+            git_guard: git_guard.map(Arc::new),
             notices,
             audit,
             gateway,

@@ -81,7 +81,7 @@ struct Inner {
     gateway: Gateway,
     // In this order: the processes must be gone before their directories are removed.
     instance: Box<dyn Instance>,
-    git_guard: Option<git_guard::Finisher>,
+    git_guard: Option<Arc<GitGuard>>,
     storage: Arc<Mutex<Option<Storage>>>,
 }
 
@@ -150,7 +150,7 @@ impl Sandbox {
     }
 
     pub fn git_guard(&self) -> Option<&GitGuard> {
-        self.0.git_guard.as_ref().map(|it| &it.0)
+        self.0.git_guard.as_deref()
     }
 
     pub fn files(&self) -> Files<'_> {

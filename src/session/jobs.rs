@@ -180,12 +180,10 @@ impl Job {
         })?;
         if close {
             // A terminal has no end, only Ctrl-D, and after part of a line the first one just sends that.
-            let presses = if self.is_terminal && bytes.last().is_some_and(|last| !b"\r\n".contains(last)) {
-                2
-            } else {
-                1
-            };
-            (0..presses).for_each(|_| self.handle.end_input());
+            if self.is_terminal && bytes.last().is_some_and(|last| !b"\r\n".contains(last)) {
+                self.handle.end_input();
+            }
+            self.handle.end_input();
             *open = self.is_terminal;
         }
         Ok(())

@@ -23,7 +23,7 @@ pub(crate) struct PythonEnvironment {
     pub sandbox: Sandbox,
     /// Of the policy's packages.
     pub progress: Progress,
-    /// The making of the base. One that has failed stays here until a caller has been told.
+    /// The install of the base. A failure stays here until a caller has been told.
     base: Mutex<Option<watch::Receiver<Outcome>>>,
     /// What callers have asked for so far. It is held while that is installed.
     asked: tokio::sync::Mutex<Vec<String>>,

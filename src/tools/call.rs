@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use crate::error::{ErrorCode, Result};
 use crate::progress::Progress;
 use crate::session::Session;
-use crate::session::fleet::Fleet;
-use crate::session::fleet::Wait;
+use crate::session::fleet::{Fleet, Wait};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What every tool works with.
+#[derive(Clone)]
 pub(super) struct Context {
     pub fleet: Arc<Fleet>,
     pub runs: Arc<super::code::Runs>,

@@ -12,7 +12,7 @@ use super::{Call, Image, Registry, Reply, SideEffect, append_line, shown};
 use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result, printable};
 use crate::policy::paths::normalize;
-use crate::sandbox::files::MAX_FILE_BYTES;
+use crate::sandbox::files::{Entry, MAX_FILE_BYTES};
 use crate::session::log::{REPLY_CHARACTERS, decode};
 
 const MAX_ENTRIES: u32 = 1000;
@@ -56,32 +56,23 @@ struct ReadFile {
     encoding: Option<Encoding>,
 }
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 struct Contents {
     content: String,
     /// Of the whole file, in bytes.
     size: u64,
     /// What was asked for did not fit in one reply.
     truncated: bool,
-    #[serde(skip)]
-    note: Option<String>,
-    #[serde(skip)]
-    image: Option<Image>,
 }
 
-impl Reply for Contents {
-    fn text(&self) -> String {
-        self.note
-            .as_ref()
-            .map_or_else(|| self.content.clone(), |note| append_line(self.content.clone(), note))
-    }
-
-    fn take_images(&mut self) -> Vec<Image> {
-        self.image.take().into_iter().collect()
+impl Contents {
+    fn with_note(self, note: Option<String>) -> Reply<Self> {
+        let text = note.iter().fold(self.content.clone(), |text, note| append_line(text, note));
+        Reply::new(text, self)
     }
 }
 
-async fn read_file(call: Call, args: ReadFile) -> Result<Contents> {
+async fn read_file(call: Call, args: ReadFile) -> Result<Reply<Contents>> {
     let (path, first_line) = (Path::new(&args.path), args.start_line.unwrap_or(1));
     if first_line == 0 || args.line_count == Some(0) {
         return Err(Error::invalid("`start_line` and `line_count` must be 1 or more"));
@@ -100,13 +91,9 @@ async fn read_file(call: Call, args: ReadFile) -> Result<Contents> {
                 ))
                 .advise("scale it down with a command"));
         }
-        let note = Some(format!("[{media_type}, {size} bytes]"));
-        return Ok(Contents {
-            size,
-            note,
-            image: Some(Image { media_type: media_type.into(), bytes }),
-            ..Contents::default()
-        });
+        let contents = Contents { content: String::new(), size, truncated: false };
+        let image = Image { media_type: media_type.into(), bytes };
+        return Ok(Reply::new(format!("[{media_type}, {size} bytes]"), contents).with_images(vec![image]));
     }
     let lines =
         bytes.split_inclusive(|byte| *byte == b'\n').take(args.line_count.unwrap_or(u64::MAX) as usize);
@@ -116,7 +103,7 @@ async fn read_file(call: Call, args: ReadFile) -> Result<Contents> {
         let note = (used < wanted.len())
             .then(|| format!("[truncated: {used} of {size} bytes; read the rest with a command]"));
         let content = BASE64_STANDARD.encode(&wanted[..used]);
-        return Ok(Contents { content, size, truncated: note.is_some(), note, image: None });
+        return Ok(Contents { content, size, truncated: note.is_some() }.with_note(note));
     }
     let (mut content, used) = decode(wanted, REPLY_CHARACTERS, true);
     if content.as_bytes() != &wanted[..used] || content.contains('\0') {
@@ -141,7 +128,7 @@ async fn read_file(call: Call, args: ReadFile) -> Result<Contents> {
         }
         _ => content.is_empty().then(|| "[the file is empty]".into()),
     };
-    Ok(Contents { content, size, truncated, note, image: None })
+    Ok(Contents { content, size, truncated }.with_note(note))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -158,13 +145,7 @@ struct Written {
     size: usize,
 }
 
-impl Reply for Written {
-    fn text(&self) -> String {
-        format!("Wrote {} bytes to {}.", self.size, self.path)
-    }
-}
-
-async fn write_file(call: Call, args: WriteFile) -> Result<Written> {
+async fn write_file(call: Call, args: WriteFile) -> Result<Reply<Written>> {
     let mut bytes = args.content.into_bytes();
     if args.encoding == Some(Encoding::Base64) {
         bytes.retain(|byte| !byte.is_ascii_whitespace());
@@ -179,7 +160,7 @@ async fn write_file(call: Call, args: WriteFile) -> Result<Written> {
             "{path} is in the sandbox's own home, so the user will not see it; --writable-root grants a directory of theirs"
         ));
     }
-    Ok(Written { path, size: bytes.len() })
+    Ok(Reply::new(format!("Wrote {} bytes to {path}.", bytes.len()), Written { path, size: bytes.len() }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -196,19 +177,14 @@ struct Edited {
     replacements: usize,
 }
 
-impl Reply for Edited {
-    fn text(&self) -> String {
-        format!("Made {} replacement(s) in {}.", self.replacements, self.path)
-    }
-}
-
-async fn edit_file(call: Call, args: EditFile) -> Result<Edited> {
+async fn edit_file(call: Call, args: EditFile) -> Result<Reply<Edited>> {
     if args.old_text.is_empty() {
         return Err(Error::invalid("`old_text` is empty; write_file makes or replaces a whole file"));
     }
     let replacements =
         call.session.files().edit(Path::new(&args.path), |contents| replace(contents, &args)).await?;
-    Ok(Edited { path: absolute(&call, &args.path), replacements })
+    let path = absolute(&call, &args.path);
+    Ok(Reply::new(format!("Made {replacements} replacement(s) in {path}."), Edited { path, replacements }))
 }
 
 /// Works on bytes, so that the rest of a file in another encoding stays as it is.
@@ -271,20 +247,7 @@ struct Listing {
     truncated: bool,
 }
 
-impl Reply for Listing {
-    fn text(&self) -> String {
-        let line = |entry: &ListedEntry| match entry.r#type {
-            "file" => format!("{} ({} bytes)", printable(&entry.name), entry.size),
-            "directory" => format!("{}/", printable(&entry.name)),
-            other => format!("{} ({other})", printable(&entry.name)),
-        };
-        let mut lines: Vec<String> = self.entries.iter().map(line).collect();
-        lines.extend(self.truncated.then(|| "[truncated; list a subdirectory, or fewer levels]".into()));
-        if lines.is_empty() { "[the directory is empty]".into() } else { lines.join("\n") }
-    }
-}
-
-async fn list_directory(call: Call, args: ListDirectory) -> Result<Listing> {
+async fn list_directory(call: Call, args: ListDirectory) -> Result<Reply<Listing>> {
     let (path, depth) =
         (args.path.filter(|path| !path.is_empty()).unwrap_or_else(|| ".".into()), args.depth.unwrap_or(1));
     if depth == 0 {
@@ -298,9 +261,17 @@ async fn list_directory(call: Call, args: ListDirectory) -> Result<Listing> {
         characters <= REPLY_CHARACTERS
     });
     entries.sort_by(|a, b| a.path.cmp(&b.path));
-    let entries =
-        entries.iter().map(|it| ListedEntry { name: shown(&it.path), r#type: it.kind, size: it.size });
-    Ok(Listing { truncated: entries.len() < found, entries: entries.collect() })
+    let listed = |it: &Entry| ListedEntry { name: shown(&it.path), r#type: it.kind, size: it.size };
+    let (entries, truncated) = (Vec::from_iter(entries.iter().map(listed)), entries.len() < found);
+    let line = |entry: &ListedEntry| match entry.r#type {
+        "file" => format!("{} ({} bytes)", printable(&entry.name), entry.size),
+        "directory" => format!("{}/", printable(&entry.name)),
+        other => format!("{} ({other})", printable(&entry.name)),
+    };
+    let mut lines: Vec<String> = entries.iter().map(line).collect();
+    lines.extend(truncated.then(|| "[truncated; list a subdirectory, or fewer levels]".into()));
+    let text = if lines.is_empty() { "[the directory is empty]".into() } else { lines.join("\n") };
+    Ok(Reply::new(text, Listing { entries, truncated }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -313,19 +284,12 @@ struct MakeDirectory {
 #[derive(Serialize, JsonSchema)]
 struct Changed {
     path: String,
-    #[serde(skip)]
-    verb: &'static str,
 }
 
-impl Reply for Changed {
-    fn text(&self) -> String {
-        format!("{} {}.", self.verb, self.path)
-    }
-}
-
-async fn make_directory(call: Call, args: MakeDirectory) -> Result<Changed> {
+async fn make_directory(call: Call, args: MakeDirectory) -> Result<Reply<Changed>> {
     call.session.files().make_directory(Path::new(&args.path), args.parents == Some(true)).await?;
-    Ok(Changed { path: absolute(&call, &args.path), verb: "Made" })
+    let path = absolute(&call, &args.path);
+    Ok(Reply::new(format!("Made {path}."), Changed { path }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -335,9 +299,10 @@ struct RemovePath {
     recursive: Option<bool>,
 }
 
-async fn remove_path(call: Call, args: RemovePath) -> Result<Changed> {
+async fn remove_path(call: Call, args: RemovePath) -> Result<Reply<Changed>> {
     call.session.files().remove(Path::new(&args.path), args.recursive == Some(true)).await?;
-    Ok(Changed { path: absolute(&call, &args.path), verb: "Removed" })
+    let path = absolute(&call, &args.path);
+    Ok(Reply::new(format!("Removed {path}."), Changed { path }))
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::plan::{Rootfs, Workspace};
 use crate::policy::paths::Resolved;
 use crate::policy::{GitMode, NetworkMode, Policy, SandboxMode};
+use crate::sandbox::Sandbox;
 
 pub(super) fn register(registry: &mut Registry) {
     let description = "Show what the sandbox allows: its workspace, paths, network, toolchains and limits.";
@@ -134,83 +135,67 @@ pub(super) struct Info {
     volumes: BTreeMap<String, String>,
 }
 
-impl Reply for Info {
-    fn text(&self) -> String {
-        let fields = serde_json::to_value(self).unwrap_or_default();
-        let line = |(name, value): (&String, &serde_json::Value)| match value.as_str() {
-            Some(text) => format!("{name}: {text}"),
-            None => format!("{name}: {value}"),
-        };
-        fields.as_object().into_iter().flatten().map(line).collect::<Vec<_>>().join("\n")
-    }
+async fn workspace_info(call: Call, _: NoArguments) -> Result<Reply<Info>> {
+    let info = describe(call.session.sandbox());
+    let fields = serde_json::to_value(&info).unwrap_or_default();
+    let line = |(name, value): (&String, &serde_json::Value)| match value.as_str() {
+        Some(text) => format!("{name}: {text}"),
+        None => format!("{name}: {value}"),
+    };
+    let lines: Vec<String> = fields.as_object().into_iter().flatten().map(line).collect();
+    Ok(Reply::new(lines.join("\n"), info))
 }
 
-pub(super) async fn workspace_info(Call { session, .. }: Call, _: NoArguments) -> Result<Info> {
-    let (policy, capabilities) = (session.policy(), session.sandbox().capabilities());
-    let (limits, enforcement) = (policy.limits, session.sandbox().instance().enforcement());
-    let number = |value: f64| {
-        if value.fract() == 0.0 { Some((value as u64).into()) } else { serde_json::Number::from_f64(value) }
-    };
-    Ok(Info {
-        workspace: shown(session.workspace()),
-        home: shown(&session.plan().home),
+pub(super) fn describe(sandbox: &Sandbox) -> Info {
+    let (policy, plan, capabilities) = (sandbox.policy(), sandbox.plan(), sandbox.capabilities());
+    Info {
+        workspace: shown(sandbox.workspace()),
+        home: shown(&plan.home),
         sandbox_mode: Word(policy.mode),
         git: Word(if capabilities.workspace == Workspace::InPlace { GitMode::Write } else { policy.git }),
-        network_access: policy.network.is_on() || session.sandbox().has_open_network(),
+        network_access: policy.network.is_on() || sandbox.has_open_network(),
         allowed_hosts: allowed_hosts(policy),
-        network_mode: match session.sandbox().gateway().mode() {
-            _ if session.sandbox().has_open_network() => "open",
+        network_mode: match sandbox.gateway().mode() {
+            _ if sandbox.has_open_network() => "open",
             None => "off",
-            _ if session.sandbox().bypasses_gateway() => "provider",
+            _ if sandbox.bypasses_gateway() => "provider",
             Some(NetworkMode::Transparent) => "transparent",
             Some(NetworkMode::Proxy) => "proxy",
         },
-        exposed_ports: session
-            .sandbox()
-            .gateway()
-            .published()
-            .map(|(port, url)| (port.to_string(), url))
-            .collect(),
+        exposed_ports: sandbox.gateway().published().map(|(port, url)| (port.to_string(), url)).collect(),
         backend: capabilities.name,
         isolation: capabilities.level,
         mechanisms: capabilities.mechanisms,
-        gaps: session.sandbox().instance().gaps(),
+        gaps: sandbox.instance().gaps(),
         readable_roots: paths(&policy.readable_roots),
         writable_roots: paths(&policy.writable_roots),
-        protected_paths: session.plan().protected_paths().map(|path| shown(&path)).collect(),
-        toolchains: session
-            .plan()
+        protected_paths: plan.protected_paths().map(|path| shown(&path)).collect(),
+        toolchains: plan
             .toolchains
             .iter()
             .map(|(path, kind)| Toolchain { kind, path: shown(path) })
             .collect(),
-        limits: [
-            ("memory", Limit { value: limits.memory.map(Into::into), enforced_by: enforcement.memory }),
-            (
-                "disk",
-                Limit {
-                    value: limits.disk.map(Into::into),
-                    enforced_by: match (limits.disk, capabilities.workspace != Workspace::Copied) {
-                        (Some(_), _) => "sampling by the guest",
-                        (None, true) => "sampling by the guest, which keeps the host's reserve",
-                        (None, false) => "the size of the machine's disk",
-                    },
-                },
-            ),
-            ("cpus", Limit { value: limits.cpus.and_then(number), enforced_by: enforcement.cpus }),
-            (
-                "max_processes",
-                Limit { value: Some(limits.processes.into()), enforced_by: enforcement.processes },
-            ),
-            (
-                "lifetime_seconds",
-                Limit {
-                    value: limits.lifetime.and_then(|it| number(it.as_secs_f64())),
-                    enforced_by: "a timer on the host",
-                },
-            ),
-        ]
-        .into(),
+        limits: limits(sandbox),
         volumes: policy.volumes.iter().map(|(path, name)| (shown(path), name.clone())).collect(),
-    })
+    }
+}
+
+fn limits(sandbox: &Sandbox) -> BTreeMap<&'static str, Limit> {
+    let (limits, enforcement) = (sandbox.policy().limits, sandbox.instance().enforcement());
+    let number = |value: f64| {
+        if value.fract() == 0.0 { Some((value as u64).into()) } else { serde_json::Number::from_f64(value) }
+    };
+    let disk_enforcement = match (limits.disk, sandbox.capabilities().workspace) {
+        (Some(_), _) => "sampling by the guest",
+        (None, Workspace::Copied) => "the size of the machine's disk",
+        (None, _) => "sampling by the guest, which keeps the host's reserve",
+    };
+    let rows = [
+        ("memory", limits.memory.map(Into::into), enforcement.memory),
+        ("disk", limits.disk.map(Into::into), disk_enforcement),
+        ("cpus", limits.cpus.and_then(number), enforcement.cpus),
+        ("max_processes", Some(limits.processes.into()), enforcement.processes),
+        ("lifetime_seconds", limits.lifetime.and_then(|it| number(it.as_secs_f64())), "a timer on the host"),
+    ];
+    rows.map(|(name, value, enforced_by)| (name, Limit { value, enforced_by })).into()
 }

@@ -165,15 +165,13 @@ impl ToolSetBuilder {
             }
         }
         let audit = Audit::open(policy)?;
-        Ok(ToolSet {
-            registry,
-            can,
-            audit,
-            groups: self.groups,
+        let context = Context {
             yield_after: self.yield_after,
             runs: Arc::new(code::Runs::new(self.config.fleet.max_sandboxes)),
             fleet: Arc::new(Fleet::new(self.config, Default::default())),
-        })
+            progress: None,
+        };
+        Ok(ToolSet { registry, can, audit, groups: self.groups, context })
     }
 }
 
@@ -197,9 +195,7 @@ pub struct ToolSet {
     can: Capabilities,
     audit: Audit,
     groups: Vec<ToolGroup>,
-    yield_after: Option<Duration>,
-    runs: Arc<code::Runs>,
-    fleet: Arc<Fleet>,
+    context: Context,
 }
 
 impl ToolSet {
@@ -254,7 +250,7 @@ impl ToolSet {
 
     /// The policy that is the ceiling for every call.
     pub(crate) fn policy(&self) -> &Policy {
-        self.fleet.policy()
+        self.context.fleet.policy()
     }
 
     /// What a model should know of the sandbox, for its system prompt.
@@ -264,12 +260,12 @@ impl ToolSet {
 
     /// The default sandbox. The first use starts it, and checks it with canaries.
     pub async fn sandbox(&self) -> Result<Session> {
-        self.fleet.default_session().await
+        self.context.fleet.default_session().await
     }
 
     /// Starts the default sandbox and its installs, unless its image takes long to get.
     pub(crate) async fn start(&self) -> Result<Option<Session>> {
-        let session = self.fleet.start_unless_slow().await?;
+        let session = self.context.fleet.start_unless_slow().await?;
         session.iter().try_for_each(|it| it.python().begin_installs()).map(|()| session)
     }
 
@@ -286,7 +282,7 @@ impl ToolSet {
         arguments: Value,
         progress: Option<Progress>,
     ) -> Result<ToolOutput> {
-        record::tool_call(&self.audit, &self.fleet, name, &arguments)?;
+        record::tool_call(&self.audit, &self.context.fleet, name, &arguments)?;
         let Some(index) = self.tools().iter().position(|tool| tool.name == name) else {
             let name = format!("{name:.64}");
             let nearest = suggestion(&name, self.tools().iter().map(|tool| tool.name.as_str()));
@@ -297,22 +293,13 @@ impl ToolSet {
             Value::Null => Object::new(),
             _ => return Err(Error::invalid("the arguments must be a JSON object")),
         };
-        self.registry.call(index, self.context(progress), arguments).await
-    }
-
-    fn context(&self, progress: Option<Progress>) -> Context {
-        Context {
-            fleet: self.fleet.clone(),
-            runs: self.runs.clone(),
-            yield_after: self.yield_after,
-            progress,
-        }
+        self.registry.call(index, Context { progress, ..self.context.clone() }, arguments).await
     }
 
     /// Ends every sandbox, and returns the warnings that no call has reported.
     #[must_use = "a warning may tell of lost changes"]
     pub async fn close(&self) -> Vec<Warning> {
-        self.runs.close().await;
-        self.fleet.close().await
+        self.context.runs.close().await;
+        self.context.fleet.close().await
     }
 }

@@ -1,10 +1,10 @@
 //! Turns a typed function into a tool: its schemas, its arguments and its result.
 
 use schemars::JsonSchema;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::reply::render;
 use super::schema::{self, Object};
 use super::{Call, Context, Reply, SideEffect, Tool, ToolOutput};
 use crate::backend::BoxFuture;
@@ -16,10 +16,15 @@ pub(super) trait Arguments: DeserializeOwned + JsonSchema + Send + 'static {}
 
 impl<T: DeserializeOwned + JsonSchema + Send + 'static> Arguments for T {}
 
-/// What a tool's function returns.
-pub(super) trait Work<R>: Future<Output = Result<R>> + Send + 'static {}
+/// The type of a tool's structured result.
+pub(super) trait Structured: Serialize + JsonSchema + Send + 'static {}
 
-impl<R, F: Future<Output = Result<R>> + Send + 'static> Work<R> for F {}
+impl<T: Serialize + JsonSchema + Send + 'static> Structured for T {}
+
+/// What a tool's function returns.
+pub(super) trait Work<R>: Future<Output = Result<Reply<R>>> + Send + 'static {}
+
+impl<R, F: Future<Output = Result<Reply<R>>> + Send + 'static> Work<R> for F {}
 
 type Handler = Box<dyn Fn(Context, Object) -> BoxFuture<'static, Result<ToolOutput>> + Send + Sync>;
 
@@ -40,7 +45,7 @@ impl Registry {
         self.handlers[index](context, arguments).await
     }
 
-    fn describe<A: Arguments, R: Reply>(
+    fn describe<A: Arguments, R: Structured>(
         &mut self,
         name: &'static str,
         side_effect: SideEffect,
@@ -48,19 +53,14 @@ impl Registry {
     ) -> &mut Object {
         let (mut input_schema, mut output_schema) = (schema::for_arguments::<A>(), schema::for_result::<R>());
         input_schema.insert("additionalProperties".into(), false.into());
-        schema::add_property(
-            &mut output_schema,
-            "warnings",
-            json!({"type": "array", "items": {"type": "string"}}),
-        );
-        &mut self
-            .tools
-            .push_mut(Tool { name: name.into(), description, input_schema, output_schema, side_effect })
-            .input_schema
+        let warnings = json!({"type": "array", "items": {"type": "string"}});
+        schema::add_property(&mut output_schema, "warnings", warnings);
+        let tool = Tool { name: name.into(), description, input_schema, output_schema, side_effect };
+        &mut self.tools.push_mut(tool).input_schema
     }
 
     /// A tool that acts in no particular sandbox.
-    pub fn add_general<A: Arguments, R: Reply, F: Work<R>>(
+    pub fn add_general<A: Arguments, R: Structured, F: Work<R>>(
         &mut self,
         name: &'static str,
         effect: SideEffect,
@@ -69,12 +69,12 @@ impl Registry {
     ) {
         self.describe::<A, R>(name, effect, description.into());
         self.handlers.push(Box::new(move |context, arguments| {
-            Box::pin(async move { render(run(context, schema::parse(arguments)?).await?, Vec::new()) })
+            Box::pin(async move { run(context, schema::parse(arguments)?).await?.render(Vec::new()) })
         }));
     }
 
     /// A tool that acts in the default sandbox, unless it is given another's id.
-    pub fn add<A: Arguments, R: Reply, F: Work<R>>(
+    pub fn add<A: Arguments, R: Structured, F: Work<R>>(
         &mut self,
         name: &'static str,
         effect: SideEffect,
@@ -87,7 +87,7 @@ impl Registry {
     }
 
     /// A tool that must be given a sandbox's id.
-    pub fn add_addressed<A: Arguments, R: Reply, F: Work<R>>(
+    pub fn add_addressed<A: Arguments, R: Structured, F: Work<R>>(
         &mut self,
         name: &'static str,
         effect: SideEffect,
@@ -103,7 +103,7 @@ impl Registry {
     }
 }
 
-fn in_sandbox<A: Arguments, R: Reply, F: Work<R>>(run: fn(Call, A) -> F, needs_id: bool) -> Handler {
+fn in_sandbox<A: Arguments, R: Structured, F: Work<R>>(run: fn(Call, A) -> F, needs_id: bool) -> Handler {
     Box::new(move |mut context, mut arguments| {
         Box::pin(async move {
             let id = match arguments.remove(SANDBOX_ID).unwrap_or_default() {
@@ -121,7 +121,7 @@ fn in_sandbox<A: Arguments, R: Reply, F: Work<R>>(run: fn(Call, A) -> F, needs_i
             let session = context.fleet.get(id.as_deref()).await?;
             let reply = run(Call { session: session.clone(), context }, arguments).await?;
             session.copy_back().await;
-            render(reply, session.sandbox().take_warning_texts().await)
+            reply.render(session.sandbox().take_warning_texts().await)
         })
     })
 }

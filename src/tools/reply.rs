@@ -1,36 +1,45 @@
 //! A tool's result, as JSON and as text.
 
-use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{Image, ToolOutput};
-use crate::error::{ErrorCode, Result, printable};
+use crate::error::{Error, Result, printable};
 
-/// A tool's typed result.
-pub(super) trait Reply: Serialize + JsonSchema + Send + 'static {
-    fn text(&self) -> String;
-
-    fn take_images(&mut self) -> Vec<Image> {
-        Vec::new()
-    }
-
+/// A tool's typed result, and the same as text.
+pub(super) struct Reply<T> {
+    text: String,
+    result: T,
+    images: Vec<Image>,
     /// Warnings about this call in particular.
-    fn warnings(&self) -> &[String] {
-        &[]
-    }
+    warnings: Vec<String>,
 }
 
-pub(super) fn render(mut reply: impl Reply, mut warnings: Vec<String>) -> Result<ToolOutput> {
-    let mut structured = serde_json::to_value(&reply).map_err(|error| ErrorCode::Internal.because(error))?;
-    let mut text = reply.text();
-    warnings.extend(reply.warnings().iter().map(|warning| printable(warning)));
-    for warning in &warnings {
-        text = append_line(text, &format!("warning: {warning}"));
+impl<T: Serialize> Reply<T> {
+    pub fn new(text: impl Into<String>, result: T) -> Self {
+        Self { text: text.into(), result, images: Vec::new(), warnings: Vec::new() }
     }
-    if !warnings.is_empty() {
-        structured["warnings"] = warnings.into();
+
+    pub fn with_images(self, images: Vec<Image>) -> Self {
+        Self { images, ..self }
     }
-    Ok(ToolOutput { structured, text, images: reply.take_images() })
+
+    pub fn with_warnings(self, warnings: Vec<String>) -> Self {
+        Self { warnings, ..self }
+    }
+
+    /// `warnings` are the sandbox's, and come before the call's own.
+    pub fn render(self, mut warnings: Vec<String>) -> Result<ToolOutput> {
+        let mut structured = serde_json::to_value(&self.result).map_err(Error::internal)?;
+        let mut text = self.text;
+        warnings.extend(self.warnings.iter().map(|warning| printable(warning)));
+        for warning in &warnings {
+            text = append_line(text, &format!("warning: {warning}"));
+        }
+        if !warnings.is_empty() {
+            structured["warnings"] = warnings.into();
+        }
+        Ok(ToolOutput { structured, text, images: self.images })
+    }
 }
 
 pub(super) fn append_line(mut text: String, line: &str) -> String {

@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_e
 use serde_json::json;
 
 use super::picture::picture_type;
-use super::{Call, NoArguments, PACKAGES_URI, ToolGroup, ToolSet, info, shown};
+use super::{Call, PACKAGES_URI, ToolGroup, ToolSet, info, shown};
 use crate::error::{ErrorCode, Result};
 use crate::sandbox::files::Entry;
 use crate::session::Session;
@@ -61,8 +61,8 @@ impl ToolSet {
                 "packages",
                 "The Python version, and every installed package.",
             ));
-            let entries =
-                self.fleet.get(None).await?.files().list(".".as_ref(), 2, 5 * LISTED_FILES as u32).await?;
+            let session = self.context.fleet.get(None).await?;
+            let entries = session.files().list(".".as_ref(), 2, 5 * LISTED_FILES as u32).await?;
             let is_noise = |name: &OsStr| {
                 name.as_bytes().starts_with(b".") || name == "__pycache__" || name == "node_modules"
             };
@@ -86,15 +86,14 @@ impl ToolSet {
 
     pub(crate) async fn read_resource(&self, uri: &str) -> Result<Contents> {
         self.audit.record("resource_read", || json!({"uri": format!("{uri:.4096}")}))?;
-        let session = self.fleet.get(None).await?;
+        let session = self.context.fleet.get(None).await?;
         match (uri, uri.strip_prefix(FILES)) {
             (POLICY, _) => {
-                let context = self.context(None);
-                let described = info::workspace_info(Call { session, context }, NoArguments {}).await?;
+                let described = info::describe(session.sandbox());
                 Ok(Contents { media_type: "application/json", body: Ok(format!("{:#}", json!(described))) })
             }
             (PACKAGES_URI, _) if self.shows_files() => {
-                Call { session: session.clone(), context: self.context(None) }.prepared().await?;
+                Call { session: session.clone(), context: self.context.clone() }.prepared().await?;
                 let python = session.python().survey().await?;
                 let lines: String =
                     python.packages.iter().map(|(name, it)| format!("{name}=={it}\n")).collect();

@@ -31,38 +31,25 @@ pub(super) fn register(registry: &mut Registry, config: &Config, can: &Capabilit
         launch += " Leave out `workdir`: here the result tells it.";
     }
     let limits = config.policy.limits;
+    let gpus = Some(config.fleet.max_gpus).filter(|count| can.has_gpus && *count > 0);
     let facts = [
         ("Templates", config.templates().collect::<Vec<_>>().join(", ")),
         ("Volumes", config.fleet.volumes.join(", ")),
-        (
-            "GPUs",
-            if can.has_gpus && config.fleet.max_gpus > 0 {
-                config.fleet.max_gpus.to_string()
-            } else {
-                String::new()
-            },
-        ),
+        ("GPUs", gpus.map(|count| count.to_string()).unwrap_or_default()),
         ("Most memory", limits.memory.map(show_size).unwrap_or_default()),
         ("Most disk", limits.disk.map(show_size).unwrap_or_default()),
         ("Most cpu", limits.cpus.map(|cpus| cpus.to_string()).unwrap_or_default()),
         ("Longest lifetime", limits.lifetime.map(|it| format!("{} s", it.as_secs_f64())).unwrap_or_default()),
     ];
-    launch.extend(
-        facts
-            .into_iter()
-            .filter(|(_, it)| !it.is_empty())
-            .map(|(name, it)| format!(" {name}: {}.", super::info::abridged(it))),
-    );
+    for (name, fact) in facts.into_iter().filter(|(_, fact)| !fact.is_empty()) {
+        launch += &format!(" {name}: {}.", super::info::abridged(fact));
+    }
     registry.add_general("launch_sandbox", SideEffect::Additive, launch, launch_sandbox);
     let execute = "Run a program in a launched sandbox, with no shell, and wait for it. Returns stdout and stderr \
                    apart. For work that takes more than 45 s use run_command.";
     registry.add_addressed("execute_command", SideEffect::Execute, execute, execute_command);
-    registry.add_general(
-        "list_sandboxes",
-        SideEffect::ReadOnly,
-        "List the launched sandboxes.",
-        list_sandboxes,
-    );
+    let list = "List the launched sandboxes.";
+    registry.add_general("list_sandboxes", SideEffect::ReadOnly, list, list_sandboxes);
     let extend = "Make a launched sandbox live for `timeout_seconds` from now.";
     registry.add_addressed("extend_sandbox", SideEffect::Additive, extend, extend_sandbox);
     let terminate = "End a launched sandbox. Its files are deleted; its volumes stay.";
@@ -120,26 +107,9 @@ struct Launched {
     status: Status,
     workdir: String,
     expires_at: Option<String>,
-    #[serde(skip)]
-    warnings: Vec<String>,
 }
 
-impl Reply for Launched {
-    fn text(&self) -> String {
-        format!(
-            "Launched {} in {}. It expires at {}.",
-            self.sandbox_id,
-            self.workdir,
-            self.expires_at.as_deref().unwrap_or("no time")
-        )
-    }
-
-    fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
-}
-
-async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Launched> {
+async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Reply<Launched>> {
     let source = match &args.from_checkpoint {
         Some(name) => Some(super::checkpoints::source(&mut context, name).await?),
         None => None,
@@ -161,17 +131,16 @@ async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Launched> 
         gpus: Gpus { count: args.gpu_count.unwrap_or(args.gpu_type.is_some().into()), model: args.gpu_type },
         ..Request::default()
     };
-    let session = context.fleet.launch_within(request, lifetime, &context.wait_limit()).await?;
+    let session = context.fleet.launch(request, lifetime, &context.wait_limit()).await?;
     if let Some(source) = source {
         super::checkpoints::fork(&context, &session, source).await?;
     }
-    Ok(Launched {
-        sandbox_id: session.id().into(),
-        status: Status::Running,
-        workdir: shown(session.workspace()),
-        expires_at: timestamp(session.expires_at()),
-        warnings: session.sandbox().take_warning_texts().await,
-    })
+    let (sandbox_id, workdir) = (session.id().to_owned(), shown(session.workspace()));
+    let expires_at = timestamp(session.expires_at());
+    let expiry = expires_at.as_deref().unwrap_or("no time");
+    let text = format!("Launched {sandbox_id} in {workdir}. It expires at {expiry}.");
+    let launched = Launched { sandbox_id, status: Status::Running, workdir, expires_at };
+    Ok(Reply::new(text, launched).with_warnings(session.sandbox().take_warning_texts().await))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -196,31 +165,9 @@ struct Executed {
     killed: Option<Word<Killed>>,
     #[serde(skip_serializing_if = "is_zero")]
     omitted_bytes: u64,
-    #[serde(skip)]
-    hints: Vec<String>,
 }
 
-impl Reply for Executed {
-    fn text(&self) -> String {
-        let mut text = self.stdout.clone();
-        if !self.stderr.is_empty() {
-            text = append_line(text, "[stderr]\n") + &self.stderr;
-        }
-        append_line(
-            text,
-            &self.killed.map_or_else(
-                || format!("[exit code {}]", self.returncode),
-                |Word(it)| format!("[{}]", kill_words(it)),
-            ),
-        )
-    }
-
-    fn warnings(&self) -> &[String] {
-        &self.hints
-    }
-}
-
-async fn execute_command(mut call: Call, args: Execute) -> Result<Executed> {
+async fn execute_command(mut call: Call, args: Execute) -> Result<Reply<Executed>> {
     let timeout = time_limit(args.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT))?;
     if args.command.first().is_none_or(String::is_empty) {
         return Err(Error::invalid("`command` must start with a program's name"));
@@ -233,15 +180,23 @@ async fn execute_command(mut call: Call, args: Execute) -> Result<Executed> {
     let ending =
         state.ending.clone().ok_or_else(|| ErrorCode::Internal.because("the command has no ending"))?;
     let [stdout, stderr] = Log::share([&state.stdout, &state.stderr]);
-    Ok(Executed {
+    let mut text = stdout.text.clone();
+    if !stderr.text.is_empty() {
+        text = append_line(text, "[stderr]\n") + &stderr.text;
+    }
+    let last_line = match ending.killed {
+        Some(killed) => format!("[{}]", kill_words(killed)),
+        None => format!("[exit code {}]", ending.exit.code()),
+    };
+    let executed = Executed {
         omitted_bytes: stdout.omitted + stderr.omitted,
         stdout: stdout.text,
         stderr: stderr.text,
         returncode: ending.exit.code(),
         execution_time: ending.elapsed.as_secs_f64(),
         killed: ending.killed.map(Word),
-        hints: ending.hints,
-    })
+    };
+    Ok(Reply::new(append_line(text, &last_line), executed).with_warnings(ending.hints))
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -257,26 +212,22 @@ struct Sandboxes {
     sandboxes: Vec<Listed>,
 }
 
-impl Reply for Sandboxes {
-    fn text(&self) -> String {
-        let line = |it: &Listed| match (it.status, &it.expires_at) {
-            (Status::Running, Some(time)) => format!("{} running until {time}", it.sandbox_id),
-            (Status::Running, None) => format!("{} running", it.sandbox_id),
-            (Status::Stopped, _) => format!("{} stopped", it.sandbox_id),
-        };
-        let lines: Vec<String> = self.sandboxes.iter().map(line).collect();
-        if lines.is_empty() { "No sandbox has been launched.".into() } else { lines.join("\n") }
-    }
-}
-
-async fn list_sandboxes(context: Context, _: NoArguments) -> Result<Sandboxes> {
+async fn list_sandboxes(context: Context, _: NoArguments) -> Result<Reply<Sandboxes>> {
     let sandboxes = context.fleet.list().into_iter().map(|it| Listed {
         sandbox_id: it.id().into(),
         status: if it.running { Status::Running } else { Status::Stopped },
         backend: it.backend,
         expires_at: timestamp(it.expires_at),
     });
-    Ok(Sandboxes { sandboxes: sandboxes.collect() })
+    let sandboxes: Vec<Listed> = sandboxes.collect();
+    let line = |it: &Listed| match (it.status, &it.expires_at) {
+        (Status::Running, Some(time)) => format!("{} running until {time}", it.sandbox_id),
+        (Status::Running, None) => format!("{} running", it.sandbox_id),
+        (Status::Stopped, _) => format!("{} stopped", it.sandbox_id),
+    };
+    let lines: Vec<String> = sandboxes.iter().map(line).collect();
+    let text = if lines.is_empty() { "No sandbox has been launched.".into() } else { lines.join("\n") };
+    Ok(Reply::new(text, Sandboxes { sandboxes }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -289,15 +240,10 @@ struct Extended {
     expires_at: String,
 }
 
-impl Reply for Extended {
-    fn text(&self) -> String {
-        format!("It now expires at {}.", self.expires_at)
-    }
-}
-
-async fn extend_sandbox(call: Call, args: Extend) -> Result<Extended> {
+async fn extend_sandbox(call: Call, args: Extend) -> Result<Reply<Extended>> {
     let expiry = call.session.extend(seconds("timeout_seconds", args.timeout_seconds, LIFETIMES)?).await?;
-    Ok(Extended { expires_at: timestamp(Some(expiry)).unwrap_or_default() })
+    let expires_at = timestamp(Some(expiry)).unwrap_or_default();
+    Ok(Reply::new(format!("It now expires at {expires_at}."), Extended { expires_at }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -310,14 +256,9 @@ struct Terminated {
     status: Status,
 }
 
-impl Reply for Terminated {
-    fn text(&self) -> String {
-        "Stopped.".into()
-    }
-}
-
-async fn terminate_sandbox(context: Context, args: Terminate) -> Result<Terminated> {
-    context.fleet.terminate(&args.sandbox_id).await.map(|()| Terminated { status: Status::Stopped })
+async fn terminate_sandbox(context: Context, args: Terminate) -> Result<Reply<Terminated>> {
+    context.fleet.terminate(&args.sandbox_id).await?;
+    Ok(Reply::new("Stopped.", Terminated { status: Status::Stopped }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -332,36 +273,22 @@ struct Transfer {
 struct Transferred {
     /// Of all files, in bytes.
     size: u64,
-    #[serde(skip)]
-    warnings: Vec<String>,
 }
 
-impl Reply for Transferred {
-    fn text(&self) -> String {
-        format!("Copied {} bytes.", self.size)
-    }
-
-    fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
+fn transferred(size: u64) -> Reply<Transferred> {
+    Reply::new(format!("Copied {size} bytes."), Transferred { size })
 }
 
-async fn push_file(call: Call, args: Transfer) -> Result<Transferred> {
-    let local =
-        call.context.fleet.default_session().await?.files().granted(Path::new(&args.local_path), false)?;
-    Ok(Transferred {
-        size: call.session.files().push_from(local, Path::new(&args.sandbox_path)).await?,
-        warnings: Vec::new(),
-    })
-}
-
-async fn pull_file(call: Call, args: Transfer) -> Result<Transferred> {
+async fn push_file(call: Call, args: Transfer) -> Result<Reply<Transferred>> {
     let default = call.context.fleet.default_session().await?;
-    let size = call
-        .session
-        .files()
-        .pull_to(Path::new(&args.sandbox_path), default.files().granted(Path::new(&args.local_path), true)?)
-        .await?;
+    let local = default.files().granted(Path::new(&args.local_path), false)?;
+    call.session.files().push_from(local, Path::new(&args.sandbox_path)).await.map(transferred)
+}
+
+async fn pull_file(call: Call, args: Transfer) -> Result<Reply<Transferred>> {
+    let default = call.context.fleet.default_session().await?;
+    let local = default.files().granted(Path::new(&args.local_path), true)?;
+    let size = call.session.files().pull_to(Path::new(&args.sandbox_path), local).await?;
     // A pull can plant something for the host's git, just as a command can.
-    Ok(Transferred { size, warnings: default.sandbox().take_warning_texts().await })
+    Ok(transferred(size).with_warnings(default.sandbox().take_warning_texts().await))
 }

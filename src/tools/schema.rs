@@ -51,19 +51,13 @@ pub(super) fn add_property(schema: &mut Object, name: &str, property: Value) {
 }
 
 pub(super) fn refuse_unknown(tool: &str, schema: &Object, arguments: &Object) -> Result<()> {
-    let known = || {
-        schema
-            .get("properties")
-            .and_then(Value::as_object)
-            .into_iter()
-            .flat_map(Map::keys)
-            .map(String::as_str)
-    };
-    match arguments.keys().find(|name| !known().any(|it| it == *name)) {
+    let properties = schema.get("properties").and_then(Value::as_object);
+    let known: Vec<&str> = properties.into_iter().flat_map(Map::keys).map(String::as_str).collect();
+    match arguments.keys().find(|name| !known.contains(&name.as_str())) {
         Some(name) => Err(Error::invalid(format!(
             "{tool} has no argument `{name:.64}` (it takes: {}){}",
-            known().collect::<Vec<_>>().join(", "),
-            suggestion(&format!("{name:.64}"), known())
+            known.join(", "),
+            suggestion(&format!("{name:.64}"), known.iter().copied())
         ))),
         None => Ok(()),
     }

@@ -15,7 +15,7 @@ use crate::plan::Workspace;
 use crate::policy::Policy;
 use crate::sandbox::{Command, Killed};
 use crate::session::jobs::{Job, State};
-use crate::session::log::REPLY_CHARACTERS;
+use crate::session::log::{Page, REPLY_CHARACTERS};
 
 pub(super) fn register(
     registry: &mut Registry,
@@ -70,8 +70,6 @@ struct Status {
     exit_code: Option<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
     killed: Option<Word<Killed>>,
-    #[serde(skip)]
-    hints: Vec<String>,
 }
 
 impl Status {
@@ -81,7 +79,6 @@ impl Status {
             running: ending.is_none(),
             exit_code: ending.filter(|it| it.killed.is_none()).map(|it| it.exit.code()),
             killed: ending.and_then(|it| it.killed).map(Word),
-            hints: ending.map(|it| it.hints.clone()).unwrap_or_default(),
         }
     }
 
@@ -92,6 +89,10 @@ impl Status {
             (None, None) => "running".into(),
         }
     }
+}
+
+fn hints(state: &State) -> Vec<String> {
+    state.ending.iter().flat_map(|ending| ending.hints.clone()).collect()
 }
 
 fn shell(call: &Call, script: &str, env: Option<BTreeMap<String, String>>) -> Result<Command> {
@@ -133,24 +134,7 @@ struct Ran {
     next_offset: Option<u64>,
 }
 
-impl Reply for Ran {
-    fn text(&self) -> String {
-        let status = match self.next_offset.filter(|_| self.status.running) {
-            Some(since) => format!(
-                "[still running; go on with read_output(process_id=\"{}\", since={since}, wait_seconds=40)]",
-                self.process_id
-            ),
-            None => format!("[{}]", self.status.words()),
-        };
-        append_line(self.output.clone(), &status)
-    }
-
-    fn warnings(&self) -> &[String] {
-        &self.status.hints
-    }
-}
-
-async fn run_command(mut call: Call, args: RunCommand) -> Result<Ran> {
+async fn run_command(mut call: Call, args: RunCommand) -> Result<Reply<Ran>> {
     let timeout = time_limit(args.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT))?;
     let command = shell(&call, &args.command, args.env)?.has_input(args.stdin.is_some());
     let job = call.start_job(&args.command, command, args.cwd, Some(timeout)).await?;
@@ -163,7 +147,14 @@ async fn run_command(mut call: Call, args: RunCommand) -> Result<Ran> {
     let note =
         |since| format!("; read_output(process_id=\"{}\", since={since}) has what is still kept", job.id);
     let clip = state.stdout.clip(REPLY_CHARACTERS, note);
-    Ok(Ran {
+    let last_line = match status.running {
+        true => format!(
+            "[still running; go on with read_output(process_id=\"{}\", since={}, wait_seconds=40)]",
+            job.id, clip.next_offset
+        ),
+        false => format!("[{}]", status.words()),
+    };
+    let ran = Ran {
         next_offset: (status.running || clip.omitted > 0).then_some(clip.next_offset),
         status,
         cwd: shown(&job.cwd),
@@ -171,7 +162,8 @@ async fn run_command(mut call: Call, args: RunCommand) -> Result<Ran> {
         process_id: job.id.clone(),
         execution_time,
         omitted_bytes: clip.omitted,
-    })
+    };
+    Ok(Reply::new(append_line(ran.output.clone(), &last_line), ran).with_warnings(hints(&state)))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -192,20 +184,15 @@ struct Started {
     running: bool,
 }
 
-impl Reply for Started {
-    fn text(&self) -> String {
-        format!("Started {} in {}.", self.process_id, self.cwd)
-    }
-}
-
-async fn start_process(mut call: Call, args: StartProcess) -> Result<Started> {
+async fn start_process(mut call: Call, args: StartProcess) -> Result<Reply<Started>> {
     let mut command = shell(&call, &args.command, args.env)?;
     if args.pty == Some(true) {
         command = command.terminal((40, 120));
     }
     let job = call.start_job(&args.command, command, args.cwd, None).await?;
     let running = job.state().ending.is_none();
-    Ok(Started { process_id: job.id.clone(), cwd: shown(&job.cwd), running })
+    let (process_id, cwd) = (job.id.clone(), shown(&job.cwd));
+    Ok(Reply::new(format!("Started {process_id} in {cwd}."), Started { process_id, cwd, running }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -225,30 +212,9 @@ struct Output {
     status: Status,
     #[serde(skip_serializing_if = "is_zero")]
     dropped_bytes: u64,
-    #[serde(skip)]
-    unread: u64,
 }
 
-impl Reply for Output {
-    fn text(&self) -> String {
-        let dropped = match self.dropped_bytes {
-            0 => String::new(),
-            count => format!("[{count} earlier bytes are no longer kept]\n"),
-        };
-        let more =
-            if self.unread > 0 { format!("; {} more bytes are waiting", self.unread) } else { String::new() };
-        append_line(
-            dropped + &self.output,
-            &format!("[{}; next_offset {}{more}]", self.status.words(), self.next_offset),
-        )
-    }
-
-    fn warnings(&self) -> &[String] {
-        if self.unread == 0 { &self.status.hints } else { &[] }
-    }
-}
-
-async fn read_output(call: Call, args: ReadOutput) -> Result<Output> {
+async fn read_output(call: Call, args: ReadOutput) -> Result<Reply<Output>> {
     let wait =
         seconds("wait_seconds", args.wait_seconds.unwrap_or_default().min(MAX_TIMEOUT), 0.0..=MAX_TIMEOUT)?;
     let job = call.session.jobs()?.get(&args.process_id)?;
@@ -264,14 +230,16 @@ async fn read_output(call: Call, args: ReadOutput) -> Result<Output> {
         call.wait(&job, Some(call.context.yield_after.map_or(wait, |cap| cap.min(wait))), news).await;
     }
     let state = job.state();
-    let page = state.stdout.page(since);
-    Ok(Output {
-        unread: state.stdout.end() - page.next_offset,
-        output: page.text,
-        next_offset: page.next_offset,
-        status: Status::of(&state),
-        dropped_bytes: page.dropped,
-    })
+    let Page { text: output, next_offset, dropped } = state.stdout.page(since);
+    let (status, unread) = (Status::of(&state), state.stdout.end() - next_offset);
+    let gap = match dropped {
+        0 => String::new(),
+        count => format!("[{count} earlier bytes are no longer kept]\n"),
+    };
+    let more = if unread > 0 { format!("; {unread} more bytes are waiting") } else { String::new() };
+    let text = append_line(gap + &output, &format!("[{}; next_offset {next_offset}{more}]", status.words()));
+    let reply = Reply::new(text, Output { output, next_offset, status, dropped_bytes: dropped });
+    Ok(if unread == 0 { reply.with_warnings(hints(&state)) } else { reply })
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -288,19 +256,10 @@ struct Sent {
     sent: usize,
 }
 
-impl Reply for Sent {
-    fn text(&self) -> String {
-        format!("Sent {} bytes.", self.sent)
-    }
-}
-
-async fn send_input(call: Call, args: SendInput) -> Result<Sent> {
-    call.session
-        .jobs()?
-        .get(&args.process_id)?
-        .send_input(args.text.as_bytes(), args.close == Some(true))
-        .await?;
-    Ok(Sent { sent: args.text.len() })
+async fn send_input(call: Call, args: SendInput) -> Result<Reply<Sent>> {
+    let (job, sent) = (call.session.jobs()?.get(&args.process_id)?, args.text.len());
+    job.send_input(args.text.as_bytes(), args.close == Some(true)).await?;
+    Ok(Reply::new(format!("Sent {sent} bytes."), Sent { sent }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -320,18 +279,11 @@ struct Stopped {
     status: StopStatus,
 }
 
-impl Reply for Stopped {
-    fn text(&self) -> String {
-        match self.status {
-            StopStatus::Stopped => "Stopped.".into(),
-            StopStatus::AlreadyExited => "It had already exited.".into(),
-        }
-    }
-}
-
-async fn stop_process(call: Call, args: StopProcess) -> Result<Stopped> {
-    let stopped = call.session.jobs()?.get(&args.process_id)?.stop().await?;
-    Ok(Stopped { status: if stopped { StopStatus::Stopped } else { StopStatus::AlreadyExited } })
+async fn stop_process(call: Call, args: StopProcess) -> Result<Reply<Stopped>> {
+    Ok(match call.session.jobs()?.get(&args.process_id)?.stop().await? {
+        true => Reply::new("Stopped.", Stopped { status: StopStatus::Stopped }),
+        false => Reply::new("It had already exited.", Stopped { status: StopStatus::AlreadyExited }),
+    })
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -348,24 +300,19 @@ struct Processes {
     processes: Vec<Listed>,
 }
 
-impl Reply for Processes {
-    fn text(&self) -> String {
-        let line = |it: &Listed| {
-            format!("{} [{}] {:.120}", it.process_id, it.status.words(), printable(&it.command))
-        };
-        let lines: Vec<String> = self.processes.iter().map(line).collect();
-        if lines.is_empty() { "No processes.".into() } else { lines.join("\n") }
-    }
-}
-
-async fn list_processes(call: Call, _: NoArguments) -> Result<Processes> {
+async fn list_processes(call: Call, _: NoArguments) -> Result<Reply<Processes>> {
     let describe = |job: &Job| Listed {
         process_id: job.id.clone(),
         command: job.command.clone(),
         cwd: shown(&job.cwd),
         status: Status::of(&job.state()),
     };
-    Ok(Processes { processes: call.session.jobs()?.all().iter().map(|job| describe(job)).collect() })
+    let processes: Vec<Listed> = call.session.jobs()?.all().iter().map(|job| describe(job)).collect();
+    let line =
+        |it: &Listed| format!("{} [{}] {:.120}", it.process_id, it.status.words(), printable(&it.command));
+    let lines: Vec<String> = processes.iter().map(line).collect();
+    let text = if lines.is_empty() { "No processes.".into() } else { lines.join("\n") };
+    Ok(Reply::new(text, Processes { processes }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -378,12 +325,7 @@ struct Exposed {
     url: String,
 }
 
-impl Reply for Exposed {
-    fn text(&self) -> String {
-        self.url.clone()
-    }
-}
-
-async fn expose_port(call: Call, args: ExposePort) -> Result<Exposed> {
-    Ok(Exposed { url: format!("http://{}", call.session.expose_port(args.port).await?) })
+async fn expose_port(call: Call, args: ExposePort) -> Result<Reply<Exposed>> {
+    let url = format!("http://{}", call.session.expose_port(args.port).await?);
+    Ok(Reply::new(url.clone(), Exposed { url }))
 }

@@ -14,7 +14,7 @@ use super::{Sandbox, advice};
 use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result, describe};
 use crate::guest::wire::{self, CHUNK, EntryKind, FileOperation, Outcome, Request, Stage, ToHost, Wire};
-use crate::link::Channel;
+use crate::link::{Channel, Sender};
 use crate::plan::Workspace;
 use crate::policy::paths::{is_system_path, normalize};
 
@@ -62,7 +62,7 @@ pub(super) fn code_for(errno: i32) -> ErrorCode {
 }
 
 /// Reads a channel to its outcome. A guest may send no more than `limit` bytes.
-pub(crate) async fn collect(channel: &mut Channel, limit: u64) -> Result<(Vec<u8>, Outcome)> {
+pub(super) async fn collect(channel: &mut Channel, limit: u64) -> Result<(Vec<u8>, Outcome)> {
     let mut output = Vec::new();
     loop {
         match channel.answer().await? {
@@ -73,6 +73,13 @@ pub(crate) async fn collect(channel: &mut Channel, limit: u64) -> Result<(Vec<u8
             _ => return Err(ErrorCode::Io.because("the sandbox's answer is not what was asked for")),
         }
     }
+}
+
+/// Sends a piece of a file. An empty one marks its end.
+async fn send_chunk(sender: &Sender, piece: &[u8]) -> Result<(), ()> {
+    let mut framed = Vec::with_capacity(piece.len() + 4);
+    wire::write_chunk(piece, &mut framed).map_err(drop)?;
+    sender.write(&framed, None).await.map_err(drop)
 }
 
 impl Files<'_> {
@@ -90,14 +97,8 @@ impl Files<'_> {
 
     /// Up to `max_bytes` from the start of a line, and the size of the whole file.
     pub async fn read_part(&self, path: &Path, skip_lines: u64, max_bytes: u64) -> Result<(Vec<u8>, u64)> {
-        self.perform(
-            "read",
-            path,
-            |path| FileOperation::Read { path, skip_lines, max_bytes },
-            None,
-            max_bytes,
-        )
-        .await
+        self.perform("read", path, |path| FileOperation::Read { path, skip_lines, max_bytes }, max_bytes)
+            .await
     }
 
     /// Replaces a file in one step, or makes it and its parents.
@@ -115,18 +116,28 @@ impl Files<'_> {
 
     async fn replace(&self, path: &Path, contents: &[u8]) -> Result<()> {
         if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            return Err(self.file_error(
-                "write",
-                &self.0.plan().resolve(path),
-                Stage::FileOperation,
-                libc::EISDIR,
-            ));
+            let path = self.0.plan().resolve(path);
+            return Err(self.file_error("write", &path, Stage::FileOperation, libc::EISDIR));
         }
-        let (write, limit) = (|path| FileOperation::Write { path }, wire::SPLIT_LINK.len() as u64);
-        if self.perform("write", path, write, Some(contents), limit).await?.0 == wire::SPLIT_LINK {
+        let (mut channel, path) = self.open(path, |path| FileOperation::Write { path })?;
+        let sender = channel.sender();
+        let send = async {
+            for piece in contents.chunks(CHUNK - 4).chain([&[][..]]) {
+                // If the guest stops reading, its outcome says why.
+                if send_chunk(&sender, piece).await.is_err() {
+                    break;
+                }
+            }
+            std::future::pending().await
+        };
+        let (output, _) = tokio::select! {
+            answer = self.answer("write", &path, &mut channel, wire::SPLIT_LINK.len() as u64) => answer?,
+            never = send => never,
+        };
+        if output == wire::SPLIT_LINK {
             let warning = format!(
                 "{} had other hard links, which keep the old contents; to change them all, write to it with a command",
-                normalize(&self.0.plan().resolve(path)).display()
+                normalize(&path).display()
             );
             self.0.notices().add(WarningKind::Files, &warning);
         }
@@ -135,26 +146,19 @@ impl Files<'_> {
 
     pub async fn list(&self, path: &Path, depth: u32, limit: u32) -> Result<Vec<Entry>> {
         let max_bytes = u64::from(limit) * 2 * MAX_PATH_BYTES as u64;
-        let (bytes, _) = self
-            .perform("list", path, |path| FileOperation::List { path, depth, limit }, None, max_bytes)
-            .await?;
+        let (bytes, _) =
+            self.perform("list", path, |path| FileOperation::List { path, depth, limit }, max_bytes).await?;
         let mut rest = &bytes[..];
-        Ok(std::iter::from_fn(|| wire::Entry::take(&mut rest))
-            .map(Entry::from)
-            .take(limit as usize)
-            .collect())
+        let entries = std::iter::from_fn(|| wire::Entry::take(&mut rest));
+        Ok(entries.map(Entry::from).take(limit as usize).collect())
     }
 
     pub async fn make_directory(&self, path: &Path, parents: bool) -> Result<()> {
-        self.perform("make", path, |path| FileOperation::MakeDirectory { path, parents }, None, 0)
-            .await
-            .map(drop)
+        self.perform("make", path, |path| FileOperation::MakeDirectory { path, parents }, 0).await.map(drop)
     }
 
     pub async fn remove(&self, path: &Path, recursive: bool) -> Result<()> {
-        self.perform("remove", path, |path| FileOperation::Remove { path, recursive }, None, 0)
-            .await
-            .map(drop)
+        self.perform("remove", path, |path| FileOperation::Remove { path, recursive }, 0).await.map(drop)
     }
 
     async fn perform(
@@ -162,31 +166,32 @@ impl Files<'_> {
         verb: &str,
         path: &Path,
         operation: impl FnOnce(PathBuf) -> FileOperation,
-        input: Option<&[u8]>,
         limit: u64,
     ) -> Result<(Vec<u8>, u64)> {
+        let (mut channel, path) = self.open(path, operation)?;
+        self.answer(verb, &path, &mut channel, limit).await
+    }
+
+    /// Starts an operation, and returns the absolute path that it was given.
+    fn open(
+        &self,
+        path: &Path,
+        operation: impl FnOnce(PathBuf) -> FileOperation,
+    ) -> Result<(Channel, PathBuf)> {
         let path = self.checked_path(path)?;
-        let mut channel = self.0.open(Request::File { operation: operation(path.clone()) })?;
-        let sender = channel.sender();
-        let send = async {
-            let mut framed = Vec::new();
-            let end = input.map(|_| &[][..]);
-            for chunk in input.unwrap_or_default().chunks(CHUNK - 4).chain(end) {
-                framed.clear();
-                // If the guest stops reading, its outcome says why.
-                if wire::write_chunk(chunk, &mut framed).is_err()
-                    || sender.write(&framed, None).await.is_err()
-                {
-                    break;
-                }
-            }
-            std::future::pending().await
-        };
-        let (output, outcome) = tokio::select! {
-            result = collect(&mut channel, limit) => result?,
-            never = send => never,
-        };
-        Ok((output, self.size_or_error(verb, &path, &outcome)?))
+        Ok((self.0.open(Request::File { operation: operation(path.clone()) })?, path))
+    }
+
+    /// Up to `limit` bytes of an operation's output, and the size that it reports.
+    async fn answer(
+        &self,
+        verb: &str,
+        path: &Path,
+        channel: &mut Channel,
+        limit: u64,
+    ) -> Result<(Vec<u8>, u64)> {
+        let (output, outcome) = collect(channel, limit).await?;
+        Ok((output, self.size_or_error(verb, path, &outcome)?))
     }
 
     /// Fails too if the workspace has been replaced, since no path into it then means what it says.
@@ -202,7 +207,7 @@ impl Files<'_> {
         }
     }
 
-    pub fn size_or_error(&self, verb: &str, path: &Path, outcome: &Outcome) -> Result<u64> {
+    fn size_or_error(&self, verb: &str, path: &Path, outcome: &Outcome) -> Result<u64> {
         match *outcome {
             Outcome::Done { size } => Ok(size),
             Outcome::Failed { stage, errno } => Err(self.file_error(verb, path, stage, errno)),

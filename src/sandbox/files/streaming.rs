@@ -4,10 +4,10 @@ use std::io;
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
-use super::code_for;
 use super::records::{Change, Labels, Metadata, Record};
+use super::{code_for, send_chunk};
 use crate::error::{Error, ErrorCode, Result, describe};
-use crate::guest::wire::{self, CHUNK, FileOperation, MAX_RECORD, Outcome, Request, Stage, ToHost};
+use crate::guest::wire::{self, CHUNK, FileOperation, MAX_RECORD, Outcome, Stage, ToHost};
 use crate::link::{Channel, Sender};
 use crate::policy::paths::is_system_path;
 use crate::sandbox::{Sandbox, advice};
@@ -50,9 +50,8 @@ impl FileApi {
         path: &Path,
         operation: impl FnOnce(PathBuf) -> FileOperation,
     ) -> Result<Operation> {
-        let path = self.sandbox.files().checked_path(path)?;
-        let request = Request::File { operation: operation(path.clone()) };
-        Ok(Operation { channel: self.sandbox.open(request)?, sandbox: self.sandbox.clone(), verb, path })
+        let (channel, path) = self.sandbox.files().open(path, operation)?;
+        Ok(Operation { channel, sandbox: self.sandbox.clone(), verb, path })
     }
 
     pub fn read(&self, path: &Path) -> Result<Operation> {
@@ -196,10 +195,4 @@ impl Upload {
         let _ = send_chunk(&self.0.sender(), &[]).await;
         self.0.done().await
     }
-}
-
-async fn send_chunk(sender: &Sender, piece: &[u8]) -> Result<(), ()> {
-    let mut framed = Vec::with_capacity(piece.len() + 4);
-    wire::write_chunk(piece, &mut framed).map_err(drop)?;
-    sender.write(&framed, None).await.map_err(drop)
 }

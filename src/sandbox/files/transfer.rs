@@ -6,17 +6,21 @@ use std::path::{Path, PathBuf};
 
 use tokio::sync::mpsc;
 
-use super::{Files, code_for, collect};
+use super::{Files, code_for};
 use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result, describe};
-use crate::guest::wire::{CHUNK, FileOperation, Outcome, Request, ToHost};
+use crate::guest::wire::listing::MirrorStep;
+use crate::guest::wire::{CHUNK, FileOperation, Outcome, Request, ToHost, Wire};
 use crate::host::confined::{Confined, Copied};
+use crate::link::Channel;
 use crate::plan::{Access, Source, is_private};
 use crate::policy::paths::{self, normalize};
 use crate::sandbox::advice;
 
 /// Chunks on their way between the runtime and the thread that does the host's file work.
 const QUEUE: usize = 4;
+/// About a million files.
+const MAX_LISTING_BYTES: u64 = 128 << 20;
 
 struct Outgoing(mpsc::Sender<Vec<u8>>);
 
@@ -63,9 +67,7 @@ impl Files<'_> {
         path: &Path,
         pack: impl FnOnce(&Confined, &mut dyn Write, &mut Copied) -> io::Result<()> + Send + 'static,
     ) -> Result<u64> {
-        let path = self.checked_path(path)?;
-        let mut channel =
-            self.0.open(Request::File { operation: FileOperation::Unpack { path: path.clone() } })?;
+        let (mut channel, path) = self.open(path, |path| FileOperation::Unpack { path })?;
         let ((chunks, mut packed), sender) = (mpsc::channel(QUEUE), channel.sender());
         let packing = on_host("read", local, move |local, copied| {
             pack(local, &mut BufWriter::with_capacity(CHUNK, Outgoing(chunks)), copied)
@@ -79,26 +81,41 @@ impl Files<'_> {
             }
             Ok(())
         };
-        let unpacking = async { self.size_or_error("write", &path, &collect(&mut channel, 0).await?.1) };
+        let unpacking = self.answer("write", &path, &mut channel, 0);
         let (copied, (), _) = tokio::try_join!(packing, send, unpacking)?;
         Ok(self.report(&copied, "they cannot be read, or are devices, pipes or sockets"))
     }
 
     pub async fn pull_to(&self, path: &Path, local: Confined) -> Result<u64> {
-        let path = self.checked_path(path)?;
-        let request = Request::File { operation: FileOperation::Pack { path: path.clone() } };
-        self.pull_with(request, &path, local, Confined::unpack).await
+        let (channel, path) = self.open(path, |path| FileOperation::Pack { path })?;
+        self.pull_with(channel, &path, local, Confined::unpack).await
     }
 
-    /// `request` sends the archive, of what is at `path`, and `unpack` reads it.
+    /// Starts a step of keeping a copy of the workspace up to date.
+    pub fn open_mirror(&self, step: MirrorStep) -> Result<Channel> {
+        self.0.open(Request::Mirror { root: self.0.workspace().into(), step })
+    }
+
+    /// Runs such a step to its end, and returns its output.
+    pub async fn mirror(&self, verb: &str, step: MirrorStep) -> Result<Vec<u8>> {
+        let mut channel = self.open_mirror(step)?;
+        Ok(self.answer(verb, self.0.workspace(), &mut channel, MAX_LISTING_BYTES).await?.0)
+    }
+
+    /// Runs a step that lists the workspace, and decodes the listing.
+    pub async fn listing<T: Wire>(&self, step: MirrorStep) -> Result<T> {
+        let bytes = self.mirror("list", step).await?;
+        T::take(&mut &bytes[..]).ok_or_else(|| ErrorCode::Io.because("the sandbox's listing is malformed"))
+    }
+
+    /// `channel` carries the archive, of what is at `path`, and `unpack` reads it.
     pub async fn pull_with(
         &self,
-        request: Request,
+        mut channel: Channel,
         path: &Path,
         local: Confined,
         unpack: impl FnOnce(&Confined, &mut dyn Read, &mut Copied) -> io::Result<()> + Send + 'static,
     ) -> Result<u64> {
-        let mut channel = self.0.open(request)?;
         let (chunks, received) = mpsc::channel(QUEUE);
         let unpacking = on_host("write", local, |local, copied| {
             unpack(local, &mut Incoming(received, Default::default()), copied)
@@ -214,7 +231,7 @@ where
         let path: PathBuf = local.root.iter().chain(&local.path).chain(&copied.current).collect();
         outcome.map(|()| copied).map_err(|error| host_error(verb, &path, &error))
     });
-    async { task.await.map_err(|error| ErrorCode::Internal.because(error))? }
+    async { task.await.map_err(Error::internal)? }
 }
 
 fn host_error(verb: &str, path: &Path, error: &io::Error) -> Error {

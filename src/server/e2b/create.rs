@@ -17,6 +17,7 @@ use crate::error::{ErrorCode, suggestion};
 use crate::policy::network::Narrowing;
 use crate::policy::{Config, Policy, Request};
 use crate::session::Session;
+use crate::session::fleet::Wait;
 use crate::sync::lock;
 
 /// E2B's template ids, each with the Tideyard template that it maps to. The config file's take precedence.
@@ -89,7 +90,8 @@ impl Server {
         };
         // The fleet checks this against the operator's --lifetime. After that, `Instance` enforces the timeout.
         let lifetime = requested.timeout.map(|it| Duration::from_secs(it.max(1).into()));
-        let session = self.fleet.launch(request, lifetime).await.map_err(|error| match error.code() {
+        let launched = self.fleet.launch(request, lifetime, &Wait::default()).await;
+        let session = launched.map_err(|error| match error.code() {
             ErrorCode::LimitReached if self.all().len() >= ceiling.fleet.max_sandboxes as usize => Refusal::new(
                 StatusCode::TOO_MANY_REQUESTS,
                 format!(

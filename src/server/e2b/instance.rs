@@ -61,6 +61,10 @@ fn seconds(count: u32) -> Duration {
     Duration::from_secs(count.into())
 }
 
+fn auto_resumes(requested: &NewSandbox) -> bool {
+    requested.auto_resume.as_ref().is_some_and(|it| it.enabled)
+}
+
 impl Schedule {
     fn due(&self) -> Option<Instant> {
         if self.is_paused { self.retention.map(|it| self.end.0 + seconds(it)) } else { Some(self.end.0) }
@@ -170,7 +174,7 @@ impl Instance {
             allow_internet_access: requested.allow_internet_access,
             network: requested.network.clone(),
             lifecycle: Some(Lifecycle {
-                auto_resume: requested.auto_resume.as_ref().is_some_and(|it| it.enabled),
+                auto_resume: auto_resumes(&requested),
                 on_timeout: if requested.auto_pause == Some(true) { "pause" } else { "kill" }.into(),
             }),
             volume_mounts: requested.volume_mounts.clone().unwrap_or_default(),
@@ -232,18 +236,11 @@ impl Instance {
         if !self.is_paused() {
             return Ok(());
         }
-        let (resumes, timeout) = {
-            let requested = lock(&self.requested);
-            (
-                requested.auto_resume.as_ref().is_some_and(|it| it.enabled),
-                requested.timeout.unwrap_or_default(),
-            )
-        };
-        if !resumes {
+        if !auto_resumes(&lock(&self.requested)) {
             return Err(Refusal::gone(self.session.id(), ": it is paused, and connecting resumes it"));
         }
         // In a task of its own, so that a client that gives up does not leave it half done.
-        let this = self.clone();
+        let (this, timeout) = (self.clone(), lock(&self.requested).timeout.unwrap_or_default());
         let resumed = tokio::spawn(async move { this.resume(timeout.max(DEFAULT_TIMEOUT)).await }).await;
         Ok(resumed.unwrap_or(Ok(true)).map(drop)?)
     }

@@ -40,7 +40,7 @@ use crate::e2b_wire::{ENVD_PORT, INTERPRETER_PORT, header};
 use crate::error::Result;
 use crate::policy::Config;
 use crate::server::http::{HEALTH_PATH, PortHost, Token, text};
-use crate::session::fleet::Fleet;
+use crate::session::fleet::{Fleet, Wait};
 use crate::sync::lock;
 use instance::Instance;
 use reply::{Refusal, Reply};
@@ -73,7 +73,7 @@ impl Server {
         tokio::task::spawn_blocking(|| {
             crate::host::store::Store::locate().map(|it| it.remove_abandoned_scratch())
         });
-        let session = self.fleet.launch(create::plain_request(), None).await?;
+        let session = self.fleet.launch(create::plain_request(), None, &Wait::default()).await?;
         let outcome =
             crate::sandbox::self_check(session.sandbox()).await.map(|()| session.notices().take_texts());
         self.fleet.terminate(session.id()).await.and(outcome)

@@ -29,13 +29,13 @@ async fn start(instance: Arc<Instance>, mut call: Call) -> RpcResult {
     let (start, user) = (call.single_message().await?, User::of_call(&call.headers)?);
     let reader = commands::start(instance, start, user, call.timeout).await?;
     let deadline = reader.deadline(call.deadline());
-    call.stream_until(deadline, &update(Event::Keepalive(Empty {})), |sink| reader.copy_to(sink))
+    call.stream(deadline, &update(Event::Keepalive(Empty {})), |sink| reader.copy_to(sink))
 }
 
 async fn attach(instance: Arc<Instance>, mut call: Call) -> RpcResult {
     let target: Target = call.single_message().await?;
     let reader = instance.commands.find(target.process.as_ref())?.read();
-    call.stream(&update(Event::Keepalive(Empty {})), |sink| reader.copy_to(sink))
+    call.stream(call.deadline(), &update(Event::Keepalive(Empty {})), |sink| reader.copy_to(sink))
 }
 
 async fn list(instance: Arc<Instance>, call: Call) -> RpcResult {

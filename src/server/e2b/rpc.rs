@@ -143,17 +143,9 @@ impl Call {
     }
 
     /// Answers with the frames that `produce` sends, and with `keepalive` as often as the caller asked.
-    pub fn stream<F>(self, keepalive: &impl Serialize, produce: impl FnOnce(BodySender) -> F) -> RpcResult
-    where
-        F: Future<Output = RpcResult<()>> + Send + 'static,
-    {
-        let deadline = self.deadline();
-        self.stream_until(deadline, keepalive, produce)
-    }
-
-    /// The same, with another deadline than the call's own.
-    pub fn stream_until<F>(
-        self,
+    /// It ends with a failure once `deadline` completes.
+    pub fn stream<F>(
+        &self,
         deadline: impl Future<Output = Failure> + Send + 'static,
         keepalive: &impl Serialize,
         produce: impl FnOnce(BodySender) -> F,

@@ -57,7 +57,7 @@ async fn begin(files: &FileApi, user: User, watch: &Watch) -> RpcResult<Records<
 
 pub async fn stream(files: &FileApi, user: User, mut call: Call) -> RpcResult {
     let mut changes = begin(files, user, &call.single_message().await?).await?;
-    call.stream(&WatchUpdate::Keepalive(Empty {}), async move |sink| {
+    call.stream(call.deadline(), &WatchUpdate::Keepalive(Empty {}), async move |sink| {
         sink.send(connect::message(&WatchUpdate::Start(Empty {}))).await;
         loop {
             if let Some((event, _)) = next(&mut changes).await? {

@@ -1,7 +1,6 @@
 //! The MCP server: the tool set, translated for rmcp.
 
 mod backpressure;
-mod catalogue;
 #[cfg(feature = "http")]
 pub(crate) mod http;
 pub(crate) mod stdio;
@@ -13,15 +12,17 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams,
-    GetPromptResponse, Implementation, ListPromptsResult, ListResourceTemplatesResult, ListResourcesResult,
-    ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, ReadResourceRequestParams,
-    ReadResourceResponse, ServerCapabilities, ServerConfig, SubscriptionFilter, ToolAnnotations,
+    GetPromptResponse, GetPromptResult, Implementation, ListPromptsResult, ListResourceTemplatesResult,
+    ListResourcesResult, ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, Prompt,
+    PromptArgument, PromptMessage, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult,
+    Resource, ResourceContents, ResourceTemplate, Role, ServerCapabilities, ServerConfig, SubscriptionFilter,
+    ToolAnnotations,
 };
 use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::error::ErrorCode;
+use crate::error::{Error, ErrorCode};
 use crate::progress::Progress;
 use crate::tools::{SideEffect, Tool, ToolOutput, ToolSet};
 
@@ -32,10 +33,9 @@ impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         let mut capabilities =
             ServerCapabilities::builder().enable_prompts().enable_resources().enable_tools().build();
-        capabilities
-            .tools
-            .iter_mut()
-            .for_each(|it| it.list_changed = self.0.awaits_packages().then_some(true));
+        if let Some(tools) = &mut capabilities.tools {
+            tools.list_changed = self.0.awaits_packages().then_some(true);
+        }
         ServerConfig::new(capabilities)
             .with_server_info(Implementation::new("tideyard", env!("CARGO_PKG_VERSION")))
             .with_instructions(self.0.instructions())
@@ -81,7 +81,13 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListResourcesResult, ErrorData> {
-        catalogue::resources(&self.0).await
+        let all = self.0.resources().await.map_err(failure)?.into_iter().map(|it| {
+            let mut resource = Resource::new(it.uri, it.name);
+            (resource.description, resource.size) = (it.description.map(Into::into), it.size);
+            resource.mime_type = it.media_type.map(Into::into);
+            resource
+        });
+        Ok(ListResourcesResult::with_all_items(all.collect()))
     }
 
     async fn list_resource_templates(
@@ -89,7 +95,10 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListResourceTemplatesResult, ErrorData> {
-        Ok(catalogue::templates(&self.0))
+        let all = self.0.resource_templates().into_iter().map(|it| {
+            ResourceTemplate::new(it.uri, it.name).with_description(it.description.unwrap_or_default())
+        });
+        Ok(ListResourceTemplatesResult::with_all_items(all.collect()))
     }
 
     async fn read_resource(
@@ -97,7 +106,18 @@ impl ServerHandler for Server {
         request: ReadResourceRequestParams,
         _: RequestContext<RoleServer>,
     ) -> Result<ReadResourceResponse, ErrorData> {
-        catalogue::read(&self.0, &request.uri).await.map(Into::into)
+        let uri = request.uri.as_str();
+        let contents = self.0.read_resource(uri).await.map_err(|error| match error.code() {
+            ErrorCode::NotFound => {
+                ErrorData::resource_not_found(error.to_string(), Some(json!({"uri": uri})))
+            }
+            _ => failure(error),
+        })?;
+        let body = match contents.body {
+            Ok(text) => ResourceContents::text(text, uri),
+            Err(bytes) => ResourceContents::blob(BASE64_STANDARD.encode(bytes), uri),
+        };
+        Ok(ReadResourceResult::new(vec![body.with_mime_type(contents.media_type)]).into())
     }
 
     async fn list_prompts(
@@ -105,7 +125,15 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListPromptsResult, ErrorData> {
-        Ok(catalogue::prompts(&self.0))
+        let all = self.0.prompts().map(|prompt| {
+            let arguments = prompt.arguments.iter().map(|it| {
+                PromptArgument::new(it.name)
+                    .with_description(it.description)
+                    .with_required(it.default.is_none())
+            });
+            Prompt::new(prompt.name, Some(prompt.description), Some(arguments.collect()))
+        });
+        Ok(ListPromptsResult::with_all_items(all.collect()))
     }
 
     async fn get_prompt(
@@ -113,7 +141,10 @@ impl ServerHandler for Server {
         request: GetPromptRequestParams,
         _: RequestContext<RoleServer>,
     ) -> Result<GetPromptResponse, ErrorData> {
-        catalogue::prompt(&self.0, request).map(Into::into)
+        let arguments = request.arguments.unwrap_or_default();
+        let (prompt, text) = self.0.prompt(&request.name, &arguments).map_err(failure)?;
+        let messages = vec![PromptMessage::new_text(Role::User, text)];
+        Ok(GetPromptResult::new(messages).with_description(prompt.description).into())
     }
 
     async fn call_tool(
@@ -129,21 +160,17 @@ impl ServerHandler for Server {
             while let (Some(token), Some(lines)) = (&token, &mut lines) {
                 let message = lines.next().await;
                 count += 1.0;
-                let _ = context
-                    .peer
-                    .notify_progress(
-                        ProgressNotificationParam::new(token.clone(), count).with_message(message),
-                    )
-                    .await;
+                let step = ProgressNotificationParam::new(token.clone(), count).with_message(message);
+                let _ = context.peer.notify_progress(step).await;
             }
-            context.ct.cancelled().await;
+            std::future::pending().await
         };
         let arguments = request.arguments.map_or(Value::Null, Value::Object);
         let outcome = tokio::select! {
             biased;
             () = context.ct.cancelled() => return Err(ErrorData::internal_error("the call was cancelled", None)),
             outcome = self.0.call_with(&request.name, arguments, progress) => outcome,
-            () = report => return Err(ErrorData::internal_error("the call was cancelled", None)),
+            never = report => never,
         };
         match outcome {
             Ok(output) => Ok(success(output).into()),
@@ -169,6 +196,17 @@ impl Server {
         rmcp::model::Tool::new(tool.name.clone(), tool.description.clone(), tool.input_schema.clone())
             .with_raw_output_schema(Arc::new(tool.output_schema.clone()))
             .with_annotations(annotations)
+    }
+}
+
+fn failure(error: Error) -> ErrorData {
+    let message = format!("{}: {error}", error.code());
+    match error.code() {
+        ErrorCode::InvalidArgument
+        | ErrorCode::OutsideWorkspace
+        | ErrorCode::PermissionDenied
+        | ErrorCode::TooLarge => ErrorData::invalid_params(message, None),
+        _ => ErrorData::internal_error(message, None),
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::child::Child;
 use super::failure::Failure;
@@ -26,10 +27,11 @@ pub(crate) struct Launcher {
     program: Program,
     was_checked: AtomicBool,
     /// What may keep the server from starting.
-    cautions: Mutex<Vec<String>>,
-    last_failure: Mutex<Option<Failure>>,
+    pub(super) cautions: Mutex<Vec<String>>,
+    /// The failure of the child that ended last, if it had one.
+    pub(super) last_failure: Mutex<Option<Failure>>,
     running: watch::Sender<u32>,
-    stopping: watch::Sender<bool>,
+    pub(super) stopping: CancellationToken,
 }
 
 /// Counts one child against the limit, until it is dropped.
@@ -61,7 +63,7 @@ impl Launcher {
             cautions: Mutex::new(server.caution().into_iter().collect()),
             last_failure: Mutex::default(),
             running: watch::Sender::new(0),
-            stopping: watch::Sender::new(false),
+            stopping: CancellationToken::new(),
         }))
     }
 
@@ -94,7 +96,7 @@ impl Launcher {
     pub(super) async fn start(self: &Arc<Self>) -> Result<Child, Failure> {
         let child = tokio::select! {
             biased;
-            () = self.stopped() => return Err(ErrorCode::NotRunning.because("the server is being stopped").into()),
+            () = self.stopping.cancelled() => return Err(ErrorCode::NotRunning.because("the server is being stopped").into()),
             child = self.spawn() => child,
         };
         Ok(child.inspect_err(|error| self.log.say(error))?)
@@ -102,8 +104,8 @@ impl Launcher {
 
     pub(super) async fn spawn(self: &Arc<Self>) -> Result<Child> {
         let limit = self.program.config.fleet.max_sandboxes;
-        let take_place = |count: &mut u32| (*count < limit).then(|| *count += 1).is_some();
-        if !self.running.send_if_modified(take_place) {
+        let take_slot = |count: &mut u32| (*count < limit).then(|| *count += 1).is_some();
+        if !self.running.send_if_modified(take_slot) {
             return Err(ErrorCode::LimitReached
                 .because(format!("{limit} copies of the server are in use, one for each session"))
                 .advise("end a session, or raise --max-sandboxes"));
@@ -122,30 +124,9 @@ impl Launcher {
         }
     }
 
-    /// Keeps the failure of the child that ended last, if it had one.
-    pub(super) fn record_exit(&self, failure: Option<Failure>) {
-        *lock(&self.last_failure) = failure;
-    }
-
-    pub(super) fn cautions(&self) -> Vec<String> {
-        lock(&self.cautions).clone()
-    }
-
-    pub(super) fn last_failure(&self) -> Option<Failure> {
-        lock(&self.last_failure).clone()
-    }
-
-    pub(super) async fn stopped(&self) {
-        let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
-    }
-
-    pub(super) fn begin_stop(&self) {
-        self.stopping.send_replace(true);
-    }
-
     /// Ends every child, and returns when their sandboxes are gone.
     pub async fn stop(&self) {
-        self.begin_stop();
+        self.stopping.cancel();
         let _ = self.running.subscribe().wait_for(|count| *count == 0).await;
     }
 }

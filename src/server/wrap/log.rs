@@ -16,10 +16,6 @@ const MAX_REMEMBERED: usize = 256;
 
 pub(super) type Sink = Arc<dyn Fn(&str) + Send + Sync>;
 
-pub(super) fn to_stderr() -> Sink {
-    Arc::new(crate::operator::write_line)
-}
-
 pub(super) struct Log {
     sink: Sink,
     name: String,

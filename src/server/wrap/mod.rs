@@ -52,6 +52,7 @@ use crate::error::Result;
 use crate::policy::Config;
 use crate::sandbox::Command;
 use crate::session::child::{ChildInput, ChildOutput};
+use crate::sync::lock;
 use failure::Failure;
 use launcher::Launcher;
 pub use message::Message;
@@ -92,7 +93,7 @@ impl Server {
             allowed_tools: Vec::new(),
             denied_tools: Vec::new(),
             chain: Default::default(),
-            sink: log::to_stderr(),
+            sink: Arc::new(crate::operator::write_line),
         }
     }
 
@@ -174,13 +175,13 @@ impl Connection {
     /// is gone. Fails, with its exit code and the end of its stderr, if it had died before.
     pub async fn disconnect(self) -> Result<()> {
         self.launcher.stop().await;
-        self.launcher.last_failure().map_or(Ok(()), |failure| Err(failure.into()))
+        lock(&self.launcher.last_failure).clone().map_or(Ok(()), |failure| Err(failure.into()))
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.launcher.begin_stop();
+        self.launcher.stopping.cancel();
     }
 }
 

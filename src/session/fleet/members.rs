@@ -72,17 +72,14 @@ impl Members {
         let ended = || self.ended.iter().find(|(summary, _)| summary.id() == id);
         let reason = match self.running.get(id) {
             Some((session, _)) if session.is_running() => return Ok(session.clone()),
-            Some((session, _)) => Some(session.sandbox().link().not_running()),
-            None => ended().map(|(_, reason)| Error::clone(reason)),
+            Some((session, _)) => session.sandbox().link().not_running(),
+            None if let Some((_, reason)) = ended() => Error::clone(reason),
+            None => {
+                let unknown = ErrorCode::UnknownSandbox.because(format!("no sandbox has the id {id:.64?}"));
+                return Err(unknown.advise("list_sandboxes shows the ids"));
+            }
         };
-        Err(reason.map_or_else(
-            || {
-                ErrorCode::UnknownSandbox
-                    .because(format!("no sandbox has the id {id:.64?}"))
-                    .advise("list_sandboxes shows the ids")
-            },
-            |reason| reason.advise("launch_sandbox starts a new one"),
-        ))
+        Err(reason.advise("launch_sandbox starts a new one"))
     }
 
     /// In the order of their launch.

@@ -17,6 +17,7 @@ use crate::audit::Warning;
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::{Config, Policy, Request};
+use crate::sandbox::Sandbox;
 use crate::sync::lock;
 use members::Members;
 pub(crate) use members::Summary;
@@ -43,7 +44,7 @@ fn shut_down() -> Error {
 }
 
 /// Its share is free only once the back end has ended it, since until then it may cost money.
-async fn clear_away(members: &Mutex<Members>, id: &str, reason: &str) {
+async fn end_and_retire(members: &Mutex<Members>, id: &str, reason: &str) {
     let session = lock(members).running.get(id).map(|(session, _)| session.clone());
     if let Some(session) = session {
         session.end(reason).await;
@@ -110,16 +111,7 @@ impl Fleet {
         lock(&self.members).find(id)
     }
 
-    pub async fn launch(&self, request: Request, lifetime: Option<Duration>) -> Result<Session> {
-        self.launch_within(request, lifetime, &Wait::default()).await
-    }
-
-    pub async fn launch_within(
-        &self,
-        request: Request,
-        lifetime: Option<Duration>,
-        wait: &Wait,
-    ) -> Result<Session> {
+    pub async fn launch(&self, request: Request, lifetime: Option<Duration>, wait: &Wait) -> Result<Session> {
         if self.shares_roots() {
             self.default_session().await?;
         }
@@ -153,13 +145,13 @@ impl Fleet {
             return Err(shut_down());
         }
         members.running.insert(session.id().into(), (session.clone(), share));
-        // However it comes to end, it is cleared away. Waiting for that keeps nothing alive.
+        // However it comes to end, it is retired. Waiting for that keeps nothing alive.
         let (link, id, members) =
             (session.sandbox().link().clone(), session.id().to_owned(), Arc::downgrade(&self.members));
         tokio::spawn(async move {
             link.ended().await;
             if let Some(members) = members.upgrade() {
-                Box::pin(clear_away(&members, &id, "it was closed")).await;
+                Box::pin(end_and_retire(&members, &id, Sandbox::CLOSED)).await;
             }
             // After the last of a run of endings, the memory that they have freed goes back to the host.
             drop(link);
@@ -186,7 +178,9 @@ impl Fleet {
             Some(spare) => (spare, false),
             None => {
                 let share = self.share(config.policy.gpus.count).await?;
-                self.pool.images.finish(config, wait).await?;
+                if let Some(image) = self.pool.images.join(config)? {
+                    image.finish(wait).await?;
+                }
                 if !backend.queues_launches() {
                     return Ok((Session::launch(config).await?, share));
                 }
@@ -216,7 +210,7 @@ impl Fleet {
             let outcome = self.pool.share(gpus).await;
             let is_full = outcome.as_ref().is_err_and(|error| error.code() == ErrorCode::LimitReached);
             let Some(id) = is_full.then(|| lock(&self.members).ending()).flatten() else { return outcome };
-            Box::pin(clear_away(&self.members, &id, "it was closed")).await;
+            Box::pin(end_and_retire(&self.members, &id, Sandbox::CLOSED)).await;
         }
     }
 
@@ -242,7 +236,7 @@ impl Fleet {
     pub async fn terminate(&self, id: &str) -> Result<()> {
         match self.find(id) {
             Err(error) if error.code() == ErrorCode::UnknownSandbox => return Err(error),
-            _ => clear_away(&self.members, id, "it was terminated").await,
+            _ => end_and_retire(&self.members, id, "it was terminated").await,
         }
         Ok(())
     }

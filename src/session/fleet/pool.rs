@@ -19,7 +19,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a sandbox is kept for a caller who was told to ask again.
 const CALLERS_TIME: Duration = Duration::from_secs(300);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// How many warm sandboxs are made at once, so that a large pool does not crowd out the launches.
+/// How many warm sandboxes are made at once, so that a large pool does not crowd out the launches.
 const AT_ONCE: usize = 16;
 
 /// A slot of `--max-sandboxes`, and a part of `--max-gpus`.
@@ -84,7 +84,7 @@ impl Pool {
         self.slots.is_closed()
     }
 
-    /// Brings the warm sandboxs up to their number, and keeps them there.
+    /// Brings the warm sandboxes up to their number, and keeps them there.
     pub fn keep_warm(self: &Arc<Self>, usual: impl FnOnce() -> Option<(Request, Config)>) {
         let mut state = lock(&self.state);
         state.usual = state.usual.take().or_else(usual);
@@ -111,7 +111,7 @@ impl Pool {
 
     /// A share for a sandbox with so many GPUs. If none is free, a spare sandbox gives up its own.
     pub async fn share(&self, gpus: u32) -> Result<Share> {
-        let gpus = self.gpus(gpus, self.limits.max_gpus).await?;
+        let gpus = self.gpus(gpus).await?;
         let displaced = {
             let mut state = lock(&self.state);
             match self.slots.clone().try_acquire_owned() {
@@ -130,7 +130,8 @@ impl Pool {
         Ok([slot, gpus])
     }
 
-    async fn gpus(&self, wanted: u32, most: u32) -> Result<OwnedSemaphorePermit> {
+    async fn gpus(&self, wanted: u32) -> Result<OwnedSemaphorePermit> {
+        let most = self.limits.max_gpus;
         loop {
             let displaced = {
                 let spares = &mut lock(&self.state).spares;

@@ -50,13 +50,6 @@ impl Preparations {
         known.push((image, preparation.clone()));
         Ok(Some(preparation))
     }
-
-    pub async fn finish(&self, config: &Config, wait: &Wait) -> Result<()> {
-        match self.join(config)? {
-            Some(preparation) => preparation.finish(wait).await,
-            None => Ok(()),
-        }
-    }
 }
 
 impl Preparation {

@@ -136,17 +136,7 @@ impl Event {
 /// A reader that is slow holds the cell up.
 pub(crate) struct Execution {
     pub(super) events: mpsc::Receiver<Result<Event>>,
-    pub(super) interrupter: Interrupter,
-}
-
-#[derive(Clone)]
-pub(crate) struct Interrupter(pub(super) watch::Sender<bool>);
-
-impl Interrupter {
-    /// Raises `KeyboardInterrupt` in the cell. If that does not end it soon, the interpreter is killed.
-    pub fn interrupt(&self) {
-        self.0.send_replace(true);
-    }
+    pub(super) interrupted: watch::Sender<bool>,
 }
 
 impl Execution {
@@ -157,13 +147,14 @@ impl Execution {
         self.events.recv().await.unwrap_or_else(gone)
     }
 
-    pub fn interrupter(&self) -> Interrupter {
-        self.interrupter.clone()
+    /// Raises `KeyboardInterrupt` in the cell. If that does not end it soon, the interpreter is killed.
+    pub fn interrupt(&self) {
+        self.interrupted.send_replace(true);
     }
 }
 
 impl Drop for Execution {
     fn drop(&mut self) {
-        self.interrupter.interrupt();
+        self.interrupt();
     }
 }

@@ -21,7 +21,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::python::PythonEnvironment;
 use crate::error::{Error, ErrorCode, Result};
 use crate::sync::lock;
-pub(crate) use cell::{Cell, Ending, Event, Exception, Execution, Interrupter, Rich, Source};
+pub(crate) use cell::{Cell, Ending, Event, Exception, Execution, Rich, Source};
 use worker::{Audience, Order, Reset, Worker};
 
 /// The name of the context that a caller gets who names none.
@@ -94,9 +94,8 @@ impl Contexts {
     }
 
     /// Makes a context with a random id, and starts its interpreter.
-    pub async fn create(&self, cwd: Option<&Path>) -> Result<Context> {
-        let context =
-            self.get_or_make(&crate::host::random_hex(16)?, cwd.unwrap_or(self.python.sandbox.workspace()))?;
+    pub async fn create(&self, cwd: &Path) -> Result<Context> {
+        let context = self.get_or_make(&crate::host::random_hex(16)?, cwd)?;
         let (reply, replied) = oneshot::channel();
         let _ = context.orders.send(Order::Start(self.python.clone(), reply));
         let started = replied.await.unwrap_or(Ok(()));
@@ -129,6 +128,6 @@ impl Contexts {
         let audience = Audience { events, interrupted: interrupts.subscribe() };
         // If the context was removed, the execution says so.
         let _ = context.orders.send(Order::Run(self.python.clone(), cell, audience));
-        Ok(Execution { events: received, interrupter: Interrupter(interrupts) })
+        Ok(Execution { events: received, interrupted: interrupts })
     }
 }

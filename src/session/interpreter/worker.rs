@@ -30,7 +30,7 @@ pub(super) struct Audience {
     pub interrupted: watch::Receiver<bool>,
 }
 
-/// What overtakes the orders.
+/// Handled at once, ahead of any queued [`Order`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Reset {
     Restart,

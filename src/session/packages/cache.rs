@@ -21,7 +21,7 @@ static MAKERS: Semaphore = Semaphore::const_new(4);
 
 /// `tideyard clean` leaves the directory alone for as long as this is kept.
 pub(crate) struct Cached {
-    /// Its last name is unique, as `Sandbox::share` needs.
+    /// Its last name is unique, as `Files::share` needs.
     pub path: PathBuf,
     _lease: Lease,
 }

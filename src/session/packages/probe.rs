@@ -1,4 +1,4 @@
-//! Finds out about a sandbox's Python, from inside. What it says is the sandbox's word, and no more.
+//! Finds out about a sandbox's Python, from inside. The answer comes from the sandbox, and is not trusted.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

@@ -4,25 +4,22 @@
 //! changes it. It is brought up to date before each use, which moves only the files that have changed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use crate::audit::WarningKind;
 use crate::checkpoint::report::listed;
 use crate::checkpoint::{Access, Change, DIRECTORY_BITS, FILE_BITS, Node, Workspace, Writer};
-use crate::error::{Error, ErrorCode, Result};
+use crate::error::{Error, Result};
 use crate::guest::wire::archive::{self, Record};
+use crate::guest::wire::copy_chunks;
 use crate::guest::wire::listing::{MirrorStep, Stamp};
-use crate::guest::wire::{Request, Wire, copy_chunks};
-use crate::host::confined::Confined;
+use crate::host::confined::{Confined, Copied};
 use crate::host::store::{Scratch, Store, make_private};
 use crate::sandbox::Sandbox;
-use crate::sandbox::files::collect;
 use crate::sync::on_thread;
 
-/// About a million files.
-const MAX_LISTING_BYTES: u64 = 128 << 20;
 const MAX_PATH_BYTES: usize = 4000;
 /// So many of the longest paths still fit into a request.
 const PATHS_AT_ONCE: usize = 1000;
@@ -43,20 +40,9 @@ fn unsure(mode: u32) -> Stamp {
     Stamp { mode, size: 0, changed: 0 }
 }
 
-async fn step(sandbox: &Sandbox, verb: &str, step: MirrorStep) -> Result<Vec<u8>> {
-    let mut channel = sandbox.open(Request::Mirror { root: sandbox.workspace().into(), step })?;
-    let (bytes, outcome) = collect(&mut channel, MAX_LISTING_BYTES).await?;
-    sandbox.files().size_or_error(verb, sandbox.workspace(), &outcome).map(|_| bytes)
-}
-
-async fn survey_files(sandbox: &Sandbox) -> Result<Survey> {
-    let bytes = step(sandbox, "list", MirrorStep::Survey).await?;
-    Survey::take(&mut &bytes[..]).ok_or_else(|| ErrorCode::Io.because("the sandbox's listing is malformed"))
-}
-
 async fn adjust(sandbox: &Sandbox, steps: Vec<(PathBuf, Option<u32>)>) -> Result<()> {
     for steps in steps.chunks(PATHS_AT_ONCE) {
-        step(sandbox, "restore", MirrorStep::Adjust { steps: steps.into() }).await?;
+        sandbox.files().mirror("restore", MirrorStep::Adjust { steps: steps.into() }).await?;
     }
     Ok(())
 }
@@ -75,12 +61,12 @@ impl HostCopy {
     }
 
     pub async fn pull(&mut self, sandbox: &Sandbox) -> Result<()> {
-        let mut survey = survey_files(sandbox).await?;
+        let mut survey: Survey = sandbox.files().listing(MirrorStep::Survey).await?;
         if survey.0.iter().any(|(_, stamp)| stamp.changed == 0) {
             tokio::time::sleep(SETTLING).await;
-            survey = survey_files(sandbox).await?;
+            survey = sandbox.files().listing(MirrorStep::Survey).await?;
         }
-        // A listing is the sandbox's word.
+        // The sandbox may list any path that it likes.
         let is_plain = |path: &Path| {
             (1..MAX_PATH_BYTES).contains(&path.as_os_str().len())
                 && path.components().all(|part| matches!(part, Component::Normal(_)))
@@ -130,31 +116,29 @@ impl HostCopy {
         self.known.extend(files.iter().map(|(path, stamp)| (path.clone(), unsure(stamp.mode))));
         let mut awaited: BTreeSet<PathBuf> = files.iter().map(|(path, _)| path.clone()).collect();
         let step = MirrorStep::Pack { paths: awaited.iter().cloned().collect() };
-        let ((workspace, place), (report, reported)) = (self.open()?, tokio::sync::oneshot::channel());
-        let request = Request::Mirror { root: sandbox.workspace().into(), step };
-        let files_inside = sandbox.files();
-        let unpacking =
-            files_inside.pull_with(request, sandbox.workspace(), place, move |_, mut input, copied| {
-                let mut writer = Writer::new(&workspace);
-                while let Some(Record { path, node }) = archive::read_record(&mut input)? {
-                    path.clone_into(&mut copied.current);
-                    match node {
-                        archive::Node::File { mode } if awaited.remove(&path) => {
-                            writer.file(&path, mode & FILE_BITS, |file| {
-                                copy_chunks(&mut input, file).map(drop)
-                            })?
-                        }
-                        archive::Node::Symlink { target } if awaited.remove(&path) => {
-                            writer.link(&path, &target)?
-                        }
-                        archive::Node::File { .. } => return Err(io::ErrorKind::InvalidData.into()),
-                        _ => {}
+        let ((workspace, local), (report, reported)) = (self.open()?, tokio::sync::oneshot::channel());
+        let unpack = move |_: &Confined, mut input: &mut dyn Read, copied: &mut Copied| {
+            let mut writer = Writer::new(&workspace);
+            while let Some(Record { path, node }) = archive::read_record(&mut input)? {
+                path.clone_into(&mut copied.current);
+                match node {
+                    archive::Node::File { mode } if awaited.remove(&path) => {
+                        writer
+                            .file(&path, mode & FILE_BITS, |file| copy_chunks(&mut input, file).map(drop))?
                     }
+                    archive::Node::Symlink { target } if awaited.remove(&path) => {
+                        writer.link(&path, &target)?
+                    }
+                    archive::Node::File { .. } => return Err(io::ErrorKind::InvalidData.into()),
+                    _ => {}
                 }
-                workspace.settle();
-                report.send(awaited).or(Ok(()))
-            });
-        let missing: BTreeSet<PathBuf> = unpacking.await.map(|_| reported)?.await.unwrap_or_default();
+            }
+            workspace.settle();
+            report.send(awaited).or(Ok(()))
+        };
+        let channel = sandbox.files().open_mirror(step)?;
+        sandbox.files().pull_with(channel, sandbox.workspace(), local, unpack).await?;
+        let missing: BTreeSet<PathBuf> = reported.await.unwrap_or_default();
         self.known.extend(files.iter().filter(|(path, _)| !missing.contains(path)).cloned());
         Ok(missing)
     }
@@ -164,9 +148,9 @@ impl HostCopy {
         let mode_of = |path: &Path| {
             self.known.get(path).filter(|it| it.is_directory()).map(|it| it.mode & DIRECTORY_BITS)
         };
-        let ways: BTreeSet<&Path> =
+        let parents: BTreeSet<&Path> =
             changes.iter().flat_map(|change| change.path.ancestors().skip(1)).collect();
-        let closed = ways.into_iter().filter_map(|path| Some((path.to_owned(), mode_of(path)?)));
+        let closed = parents.into_iter().filter_map(|path| Some((path.to_owned(), mode_of(path)?)));
         let mut modes: BTreeMap<PathBuf, u32> = closed.filter(|(_, mode)| mode & 0o700 != 0o700).collect();
         let mut steps: Vec<_> = modes.iter().map(|(path, mode)| (path.clone(), Some(mode | 0o700))).collect();
         for Change { path, .. } in changes.iter().rev().filter(|change| change.is_in_the_way()) {
@@ -186,9 +170,9 @@ impl HostCopy {
             written.push((path.clone(), node.clone()));
         }
         adjust(sandbox, steps).await?;
-        let (workspace, place) = self.open()?;
+        let (workspace, local) = self.open()?;
         let files = sandbox.files();
-        let pack = files.push_with(place, sandbox.workspace(), move |_, mut out, copied| {
+        let pack = files.push_with(local, sandbox.workspace(), move |_, mut out, copied| {
             for (path, node) in written {
                 path.clone_into(&mut copied.current);
                 match node {

@@ -53,7 +53,7 @@ pub(crate) struct Seed {
     pub withheld: Option<Withheld>,
 }
 
-/// Tells of a path, and whether it is a directory, if a sandbox does not get it.
+/// Takes a path and whether it is a directory, and returns true if a sandbox does not get it.
 pub(crate) type Withheld = Box<dyn FnMut(&Path, bool) -> bool + Send + Sync>;
 
 /// `--checkpoint`: once for a config, however many sandboxes are made from it.
@@ -101,37 +101,28 @@ impl Undo {
         self.hold.get()?.try_clone().ok()
     }
 
-    /// What its history goes by.
+    /// The key of its history in the store: the user's workspace, or else the sandbox's id.
     pub fn history_owner(&self) -> PathBuf {
-        self.sandbox
-            .policy()
-            .workspace
-            .as_ref()
-            .map_or_else(|| self.sandbox.id().into(), |it| it.real.clone())
+        match &self.sandbox.policy().workspace {
+            Some(workspace) => workspace.real.clone(),
+            None => self.sandbox.id().into(),
+        }
     }
 
     /// What lies in the workspace, and is not a part of it for this sandbox.
     fn hidden_paths(&self) -> Vec<PathBuf> {
-        let volumes = self
-            .sandbox
-            .policy()
-            .volumes
-            .keys()
-            .filter_map(|it| it.strip_prefix(self.sandbox.workspace()).ok());
-        self.closed_paths(false)
-            .into_iter()
-            .chain(volumes.filter(|it| it.parent().is_some()).map(Into::into))
-            .chain(self.sandbox.policy().log_in_workspace())
-            .collect()
+        let (policy, mut hidden) = (self.sandbox.policy(), self.closed_paths(false));
+        let volumes = policy.volumes.keys().filter_map(|it| it.strip_prefix(self.sandbox.workspace()).ok());
+        hidden.extend(volumes.filter(|it| it.parent().is_some()).map(PathBuf::from));
+        hidden.extend(policy.log_in_workspace());
+        hidden
     }
 
     fn closed_paths(&self, write: bool) -> Vec<PathBuf> {
-        let Some(root) = self.sandbox.policy().workspace.as_ref().map(|it| &it.real) else {
-            return Vec::new();
-        };
-        let closed =
-            self.sandbox.plan().view.closed_below(root, write).filter_map(|it| it.strip_prefix(root).ok());
-        closed.filter(|it| it.parent().is_some()).map(Into::into).collect()
+        let Some(workspace) = &self.sandbox.policy().workspace else { return Vec::new() };
+        let closed = self.sandbox.plan().view.closed_below(&workspace.real, write);
+        let relative = closed.filter_map(|it| it.strip_prefix(&workspace.real).ok());
+        relative.filter(|it| it.parent().is_some()).map(Into::into).collect()
     }
 
     /// Without whole git directories, which the plan lists for the control files that they lack.
@@ -164,10 +155,8 @@ impl Undo {
         progress: Progress,
     ) -> Result<Checkpoints> {
         self.sandbox.require_running()?;
-        let root = match (
-            &self.sandbox.policy().workspace,
-            self.sandbox.plan().view.enclosing(self.sandbox.workspace()),
-        ) {
+        let (policy, plan) = (self.sandbox.policy(), self.sandbox.plan());
+        let root = match (&policy.workspace, plan.view.enclosing(self.sandbox.workspace())) {
             (Some(workspace), _) => {
                 if let Some(copy) = &self.copy {
                     copy.try_copy_back().await?;
@@ -183,20 +172,20 @@ impl Undo {
                     none => none.insert(HostCopy::new()?.into()),
                 };
                 // Where the host's directories are mounted, only an empty, read-only workspace has none.
-                if self.sandbox.plan().workspace == plan::Workspace::Copied {
+                if plan.workspace == plan::Workspace::Copied {
                     host_copy.pull(&self.sandbox).await?;
                 }
                 host_copy.root.clone()
             }
         };
-        let is_scratch = self.sandbox.policy().workspace.is_none();
+        let is_scratch = policy.workspace.is_none();
         let access = Access {
             root,
             hidden: self.hidden_paths(),
             protected: self.unwritable_paths(),
-            is_read_only: self.sandbox.policy().mode == SandboxMode::ReadOnly,
+            is_read_only: policy.mode == SandboxMode::ReadOnly,
             sandbox_started: Some(self.started),
-            git: self.sandbox.policy().git,
+            git: policy.git,
             git_paths: self.guarded_git_paths(),
             is_scratch,
         };
@@ -251,7 +240,7 @@ impl Undo {
         let mut host_copy = self.host_copy.lock().await;
         let record = self.find_checkpoint(name.as_deref())?;
         let is_named = name.is_some();
-        let (plan, name) = (self.plan_revival(&record, &scope)?, record.label.name.clone());
+        let (revival, name) = (self.plan_revival(&record, &scope)?, record.label.name.clone());
         let checkpoints = self.open_checkpoints(&mut host_copy, progress).await?;
         let (parking, memory) = self.park(self.contexts.all(), true).await?;
         let mut restored = on_thread(move || match scope {
@@ -289,7 +278,7 @@ impl Undo {
             restored.warnings.iter().for_each(|it| self.sandbox.notices().add(WarningKind::Files, it));
             return Err(error);
         }
-        let contexts = self.revive(plan, &parking).await;
+        let contexts = self.revive(revival, &parking).await;
         parking.keep();
         Ok((name, restored, contexts))
     }

@@ -12,19 +12,16 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result};
+use crate::guest::wire::Blob;
 use crate::guest::wire::listing::{self, MirrorStep, Stamp};
-use crate::guest::wire::{Blob, Request, Wire};
 use crate::host::confined::Confined;
 use crate::host::store::Store;
 use crate::plan::Workspace;
 use crate::policy::SandboxMode;
 use crate::sandbox::Sandbox;
-use crate::sandbox::files::collect;
 use crate::sync::{lock, on_thread};
 use ledger::{Content, Ledger};
 
-/// About a million files.
-const MAX_LISTING_BYTES: u64 = 128 << 20;
 /// Of the paths in one request, which has a limit of its own.
 const MAX_REQUEST_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 256;
@@ -92,9 +89,9 @@ impl WorkspaceCopy {
         let failure = outcome.err().map(|error| {
             error.code().because(format!("the workspace's latest changes were not copied back: {error}"))
         });
-        failure
-            .iter()
-            .for_each(|error| self.sandbox.notices().add(WarningKind::LostChanges, &error.to_string()));
+        if let Some(error) = &failure {
+            self.sandbox.notices().add(WarningKind::LostChanges, &error.to_string());
+        }
         *lock(&self.failure) = failure;
     }
 
@@ -103,7 +100,7 @@ impl WorkspaceCopy {
         lock(&self.failure).clone().or(loss).map_or(Ok(()), Err)
     }
 
-    /// Tells of a path, and whether it is a directory, if it stays on the host.
+    /// The result takes a path and whether it is a directory, and returns true if it stays on the host.
     pub async fn withheld(&self) -> impl FnMut(&Path, bool) -> bool + Send + Sync + use<> {
         let ledger = self.state.lock().await.ledger.clone();
         lock(&ledger).refresh_rules();
@@ -130,7 +127,7 @@ impl WorkspaceCopy {
             }
             outcome
         });
-        work.await.map_err(|error| ErrorCode::Internal.because(error))?
+        work.await.map_err(Error::internal)?
     }
 
     /// Runs the host's file work on a thread of its own.
@@ -156,16 +153,13 @@ impl WorkspaceCopy {
             self.fetch_changes(state).await?;
             outgoing = self.with_ledger(state, false, Ledger::outgoing).await?;
         }
+        let (files, workspace) = (self.sandbox.files(), self.sandbox.workspace());
         for path in &outgoing.removed {
             // It is gone already, or is a directory that holds files of the sandbox's own.
-            let _ = self.sandbox.files().remove(path, false).await;
+            let _ = files.remove(path, false).await;
         }
-        let (host, packed) =
-            (self.sandbox.files().granted(self.sandbox.workspace(), false)?, outgoing.clone());
-        self.sandbox
-            .files()
-            .push_with(host, self.sandbox.workspace(), move |host, out, _| packed.pack(host, out))
-            .await?;
+        let (host, packed) = (files.granted(workspace, false)?, outgoing.clone());
+        files.push_with(host, workspace, move |host, out, _| packed.pack(host, out)).await?;
         lock(&state.ledger).sent(outgoing);
         // Git has come to track a file in it, which would seem deleted if the directory were not listed.
         state.skipped.retain(|directory| !lock(&state.ledger).agreed().contains_key(directory));
@@ -182,13 +176,8 @@ impl WorkspaceCopy {
             skip: within_limit(state.skipped.iter().cloned()),
             digests: listing::digests(state.inside.iter(), 1),
         };
-        let mut channel =
-            self.sandbox.open(Request::Mirror { root: self.sandbox.workspace().into(), step })?;
-        let (bytes, outcome) = collect(&mut channel, MAX_LISTING_BYTES).await?;
-        self.sandbox.files().size_or_error("list", self.sandbox.workspace(), &outcome)?;
-        type Answer = ((Blob, Vec<PathBuf>), Vec<(PathBuf, Stamp)>);
-        let ((Blob(differing), unreadable), items) = Answer::take(&mut &bytes[..])
-            .ok_or_else(|| ErrorCode::Io.because("the sandbox's listing is malformed"))?;
+        type Listing = ((Blob, Vec<PathBuf>), Vec<(PathBuf, Stamp)>);
+        let ((Blob(differing), unreadable), items): Listing = self.sandbox.files().listing(step).await?;
         let differing: BTreeSet<u8> = differing.into_iter().collect();
         let mut files = state.inside.clone();
         files.retain(|path, _| !differing.contains(&listing::bucket(path)));
@@ -264,13 +253,10 @@ impl WorkspaceCopy {
             let (paths, scratch) = (within_limit(files.iter().cloned()), Store::locate()?.scratch()?);
             files.drain(..paths.len());
             let staged = || Confined { root: scratch.path.clone(), ..Confined::default() };
-            let request = Request::Mirror {
-                root: self.sandbox.workspace().into(),
-                step: MirrorStep::Pack { paths: paths.clone() },
-            };
+            let channel = self.sandbox.files().open_mirror(MirrorStep::Pack { paths: paths.clone() })?;
             self.sandbox
                 .files()
-                .pull_with(request, self.sandbox.workspace(), staged(), Confined::unpack)
+                .pull_with(channel, self.sandbox.workspace(), staged(), Confined::unpack)
                 .await?;
             let staged = staged();
             self.with_ledger(state, true, move |ledger, host| {
@@ -283,7 +269,7 @@ impl WorkspaceCopy {
     }
 }
 
-/// A listing is the sandbox's word. Some file systems take `.GIT` for `.git`.
+/// The sandbox may list any path that it likes. Some file systems take `.GIT` for `.git`.
 fn is_plain(path: &Path) -> bool {
     let is_name = |part| matches!(part, Component::Normal(name) if !name.eq_ignore_ascii_case(".git"));
     (1..=MAX_DEPTH).contains(&path.components().count())

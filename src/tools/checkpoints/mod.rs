@@ -81,10 +81,6 @@ struct Created {
     contexts: Vec<String>,
     /// What it does not hold.
     left_out: Vec<String>,
-    #[serde(skip)]
-    omissions: Vec<String>,
-    #[serde(skip)]
-    warnings: Vec<String>,
 }
 
 fn with_contexts(files: String, contexts: &[String]) -> String {
@@ -94,33 +90,18 @@ fn with_contexts(files: String, contexts: &[String]) -> String {
     }
 }
 
-impl Reply for Created {
-    fn text(&self) -> String {
-        let held = with_contexts(counted(self.files, "file"), &self.contexts);
-        [vec![format!("Checkpoint {} holds {held}.", self.checkpoint)], self.omissions.clone()]
-            .concat()
-            .join("\n")
-    }
-
-    fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
-}
-
-async fn create_checkpoint(Call { session, context }: Call, args: Create) -> Result<Created> {
-    let (saved, mut contexts) =
+async fn create_checkpoint(Call { session, context }: Call, args: Create) -> Result<Reply<Created>> {
+    let (saved, contexts) =
         see_through(&context, |progress| async move { session.undo().save(args.name, progress).await })
             .await?;
-    contexts.warnings.extend(saved.warnings.clone());
+    let (checkpoint, files) = (saved.record.label.name.clone(), saved.record.files);
+    let held = with_contexts(counted(files, "file"), &contexts.names);
+    let lines = [vec![format!("Checkpoint {checkpoint} holds {held}.")], saved.omissions()].concat();
+    let mut warnings = [contexts.warnings, saved.warnings].concat();
     let left_out = saved.left_out.iter().map(|(path, _)| shown(path)).collect();
-    Ok(Created {
-        omissions: saved.omissions(),
-        checkpoint: saved.record.label.name,
-        files: saved.record.files,
-        contexts: contexts.names,
-        left_out: bounded(left_out, "left_out", &mut contexts.warnings),
-        warnings: contexts.warnings,
-    })
+    let left_out = bounded(left_out, "left_out", &mut warnings);
+    let created = Created { checkpoint, files, contexts: contexts.names, left_out };
+    Ok(Reply::new(lines.join("\n"), created).with_warnings(warnings))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -151,30 +132,9 @@ struct Changes {
     patch: Option<String>,
     /// Oldest first.
     checkpoints: Vec<String>,
-    #[serde(skip)]
-    lines: Vec<String>,
-    #[serde(skip)]
-    warnings: Vec<String>,
 }
 
-impl Reply for Changes {
-    fn text(&self) -> String {
-        let head = format!(
-            "{} since {}",
-            if self.lines.is_empty() { "No changes" } else { "Changes" },
-            self.checkpoint
-        );
-        let all = format!("Checkpoints: {}", self.checkpoints.join(", "));
-        let lines = [&head].into_iter().chain(&self.lines).chain([&all]).chain(&self.patch);
-        lines.map(String::as_str).collect::<Vec<_>>().join("\n")
-    }
-
-    fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
-}
-
-async fn show_changes(Call { session, context }: Call, args: Show) -> Result<Changes> {
+async fn show_changes(Call { session, context }: Call, args: Show) -> Result<Reply<Changes>> {
     let which = (args.checkpoint, chosen(&session, args.paths)?);
     let read = move |record: &Record, diff: &Diff<'_>, hazards: &Hazards, labels: Vec<Label>| {
         let (mut patch, mut warnings) = (args.patch.unwrap_or(false).then(String::new), Vec::new());
@@ -204,15 +164,18 @@ async fn show_changes(Call { session, context }: Call, args: Show) -> Result<Cha
         let changed =
             |it: &Item| Changed { path: named(&it.path), change: it.kind, host_runs_it: it.host_runs_it };
         let not_restorable = diff.not_restorable.iter().map(|path| shown(path)).collect();
-        Ok(Changes {
+        let changes = Changes {
             checkpoint: record.label.name.clone(),
             changes: bounded(items.iter().map(changed).collect(), "changes", &mut warnings),
             not_restorable: bounded(not_restorable, "not_restorable", &mut warnings),
             patch,
             checkpoints: labels.into_iter().skip(older).map(|label| label.name).collect(),
-            lines,
-            warnings,
-        })
+        };
+        let head = if lines.is_empty() { "No changes" } else { "Changes" };
+        lines.insert(0, format!("{head} since {}", changes.checkpoint));
+        lines.push(format!("Checkpoints: {}", changes.checkpoints.join(", ")));
+        lines.extend(changes.patch.clone());
+        Ok(Reply::new(lines.join("\n"), changes).with_warnings(warnings))
     };
     see_through(&context, |progress| async move { session.undo().diff(which, progress, read).await }).await
 }
@@ -234,27 +197,9 @@ struct Restored {
     /// It holds what was there before.
     undo_checkpoint: String,
     contexts: Vec<String>,
-    #[serde(skip)]
-    summary: String,
-    #[serde(skip)]
-    notes: Vec<String>,
-    #[serde(skip)]
-    warnings: Vec<String>,
 }
 
-impl Reply for Restored {
-    fn text(&self) -> String {
-        let Self { checkpoint, undo_checkpoint, summary, .. } = self;
-        let head = format!("Restored from {checkpoint}: {summary}. Restoring {undo_checkpoint} undoes this.");
-        [vec![head], self.notes.clone()].concat().join("\n")
-    }
-
-    fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
-}
-
-async fn restore_checkpoint(Call { session, context }: Call, args: Restore) -> Result<Restored> {
+async fn restore_checkpoint(Call { session, context }: Call, args: Restore) -> Result<Reply<Restored>> {
     let scope = match (args.paths, args.contexts) {
         (None, None) => Scope::Everything,
         (paths, Some(contexts)) if !contexts.is_empty() => {
@@ -273,14 +218,13 @@ async fn restore_checkpoint(Call { session, context }: Call, args: Restore) -> R
     let [files, removed] = [false, true].map(|is_gone| {
         listed(items.iter().filter(|it| (it.kind == Kind::Deleted) == is_gone).map(|it| &it.path))
     });
-    let removed = removed.map(|paths| format!("removed, since they are newer: {paths}"));
-    Ok(Restored {
-        checkpoint,
-        restored: bounded(items.iter().map(|item| named(&item.path)).collect(), "restored", &mut warnings),
-        undo_checkpoint: restored.undo.label.name,
-        summary: with_contexts(files.unwrap_or("no file".into()), &contexts.names),
-        notes: removed.into_iter().chain(restored.untouched).collect(),
-        contexts: contexts.names,
-        warnings,
-    })
+    let summary = with_contexts(files.unwrap_or("no file".into()), &contexts.names);
+    let undo_checkpoint = restored.undo.label.name;
+    let mut lines =
+        vec![format!("Restored from {checkpoint}: {summary}. Restoring {undo_checkpoint} undoes this.")];
+    lines.extend(removed.map(|paths| format!("removed, since they are newer: {paths}")));
+    lines.extend(restored.untouched);
+    let restored = bounded(items.iter().map(|item| named(&item.path)).collect(), "restored", &mut warnings);
+    let result = Restored { checkpoint, restored, undo_checkpoint, contexts: contexts.names };
+    Ok(Reply::new(lines.join("\n"), result).with_warnings(warnings))
 }

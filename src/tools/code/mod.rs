@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::running::{DEFAULT_TIMEOUT, time_limit};
-use super::{Call, Context, Registry, SideEffect};
+use super::{Call, Context, Registry, Reply, SideEffect};
 use crate::error::{Error, Result};
 use crate::policy::Policy;
 use crate::session::Session;
@@ -86,7 +86,7 @@ impl RunCode {
     }
 }
 
-async fn run_code(Call { session, context: call }: Call, mut args: RunCode) -> Result<Ran> {
+async fn run_code(Call { session, context: call }: Call, mut args: RunCode) -> Result<Reply<Ran>> {
     let Some(work) = args.work()? else { return rejoin(&call, Some(&session), &args).await };
     session.policy().check_packages(&work.packages)?;
     let is_script = matches!(work.cell.source, Source::Path(_)) && args.context.is_none();
@@ -105,7 +105,7 @@ async fn run_code(Call { session, context: call }: Call, mut args: RunCode) -> R
     attend(&call, call.runs.start(&session, Some(context), work, None)?).await
 }
 
-async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Ran> {
+async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Reply<Ran>> {
     let Some(work) = args.work()? else { return rejoin(&call, None, &args).await };
     if args.context.is_some() || args.restart == Some(true) || args.interrupt == Some(true) {
         return Err(Error::invalid("this server is --stateless, so there is no context to name or restart")
@@ -119,7 +119,7 @@ async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Ran> {
 }
 
 /// Waits for a run that this call has started, and interrupts it if the call is dropped first.
-async fn attend(call: &Context, run: Arc<Run>) -> Result<Ran> {
+async fn attend(call: &Context, run: Arc<Run>) -> Result<Reply<Ran>> {
     struct InterruptOnDrop<'a>(&'a Runs, &'a Arc<Run>);
     impl Drop for InterruptOnDrop<'_> {
         fn drop(&mut self) {
@@ -132,7 +132,7 @@ async fn attend(call: &Context, run: Arc<Run>) -> Result<Ran> {
     reply
 }
 
-async fn rejoin(call: &Context, session: Option<&Session>, args: &RunCode) -> Result<Ran> {
+async fn rejoin(call: &Context, session: Option<&Session>, args: &RunCode) -> Result<Reply<Ran>> {
     let run = call.runs.find(session, args.context.as_deref())?;
     if args.interrupt == Some(true) {
         run.interrupt();
@@ -140,7 +140,7 @@ async fn rejoin(call: &Context, session: Option<&Session>, args: &RunCode) -> Re
     follow(call, &run).await
 }
 
-async fn follow(call: &Context, run: &Arc<Run>) -> Result<Ran> {
+async fn follow(call: &Context, run: &Arc<Run>) -> Result<Reply<Ran>> {
     call.wait(call.yield_after, || run.status(), run.finished()).await;
     call.runs.report(run)
 }

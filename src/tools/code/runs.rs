@@ -17,6 +17,7 @@ use crate::sandbox::Killed;
 use crate::session::Session;
 use crate::session::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
 use crate::sync::lock;
+use crate::tools::Reply;
 
 /// Of the runs that have ended with no call there to hear it, the newest are kept.
 const UNREAD_RUNS: usize = 32;
@@ -118,7 +119,8 @@ impl Runs {
         for earlier in
             all.extract_if(.., |it| unheard(it) && it.sandbox_id == run.sandbox_id && it.name == run.name)
         {
-            run.transcript.send_modify(|it| it.inherit(earlier.transcript.send_replace(Transcript::read())));
+            let unread = earlier.transcript.send_replace(Transcript::finished());
+            run.transcript.send_modify(|it| it.inherit(unread));
         }
         let surplus =
             all.iter_mut().filter_map(|it| unheard(it).then_some(())).count().saturating_sub(UNREAD_RUNS);
@@ -187,7 +189,7 @@ impl Runs {
     }
 
     /// What has happened since the last report.
-    pub(super) fn report(&self, run: &Arc<Run>) -> Result<Ran> {
+    pub(super) fn report(&self, run: &Arc<Run>) -> Result<Reply<Ran>> {
         run.was_left.store(true, Ordering::Relaxed);
         if run.has_ended() {
             self.forget(run);
@@ -229,22 +231,19 @@ impl Run {
         self.installs[1].finish();
         let Some(()) = prepared.transpose()? else { return Ok(stopped) };
         let mut execution = session.contexts().execute(context.as_ref(), cell)?;
-        let interrupter = execution.interrupter();
-        let forward = async {
-            let _ = wish.wait_for(|it| *it > Wish::Finish).await;
-            interrupter.interrupt();
-            let _ = wish.wait_for(|it| *it == Wish::Abandon).await;
-        };
-        let record = async {
-            loop {
-                match execution.next().await? {
+        loop {
+            tokio::select! {
+                event = execution.next() => match event? {
                     Event::Ended(ending) => return Ok(ending),
                     // Only the end is waited for.
                     event => _ = self.transcript.send_if_modified(|it| (it.record(event), false).1),
-                }
+                },
+                Ok(()) = wish.changed() => match *wish.borrow() {
+                    Wish::Abandon => return Ok(stopped),
+                    _ => execution.interrupt(),
+                },
             }
-        };
-        tokio::select! { ending = record => ending, () = forward => Ok(stopped) }
+        }
     }
 
     fn has_ended(&self) -> bool {

@@ -6,8 +6,7 @@ use tokio::time::Instant;
 
 use crate::choice::Word;
 use crate::error::Result;
-use crate::sandbox::Killed;
-use crate::sandbox::Stream;
+use crate::sandbox::{Killed, Stream};
 use crate::session::Session;
 use crate::session::hints::TAIL_BYTES;
 use crate::session::interpreter::{Ending, Event, Exception, Rich};
@@ -62,7 +61,7 @@ fn text_of(log: &Log) -> String {
 
 impl Transcript {
     /// One that has ended, and has nothing more to say.
-    pub fn read() -> Self {
+    pub fn finished() -> Self {
         Self { outcome: Some(Ok(Ending::default())), ..Self::default() }
     }
 
@@ -117,7 +116,7 @@ impl Transcript {
         hints
     }
 
-    pub fn report(&mut self, context: &str, lasts: bool, install_step: Option<String>) -> Result<Ran> {
+    pub fn report(&mut self, context: &str, lasts: bool, install_step: Option<String>) -> Result<Reply<Ran>> {
         let ending = self.outcome.clone().transpose()?;
         let mut unread = std::mem::take(&mut self.unread);
         let (error, empty) = (unread.error.as_ref(), Log::default());
@@ -143,7 +142,7 @@ impl Transcript {
             ));
         }
         let running_for = || self.started.map(|it| it.elapsed()).unwrap_or_default();
-        Ok(Ran {
+        let ran = Ran {
             stdout,
             stderr,
             result: unread.result.map(|_| result),
@@ -152,13 +151,12 @@ impl Transcript {
             execution_time: ending.map_or_else(running_for, |it| it.elapsed).as_secs_f64(),
             killed: ending.and_then(|it| it.killed).map(Word),
             state_lost: unread.state_lost,
-            state_kept: lasts && !unread.state_lost,
             omitted_bytes,
             context: ending.is_none().then(|| context.into()),
             preparing: install_step.filter(|_| ending.is_none()),
-            images,
-            hints: unread.hints,
-        })
+        };
+        let text = ran.text(lasts && !unread.state_lost, images.len());
+        Ok(Reply::new(text, ran).with_images(images).with_warnings(unread.hints))
     }
 }
 
@@ -210,16 +208,10 @@ pub(super) struct Ran {
     /// What the install that it waits for is doing.
     #[serde(skip_serializing_if = "Option::is_none")]
     preparing: Option<String>,
-    #[serde(skip)]
-    state_kept: bool,
-    #[serde(skip)]
-    images: Vec<Image>,
-    #[serde(skip)]
-    hints: Vec<String>,
 }
 
-impl Reply for Ran {
-    fn text(&self) -> String {
+impl Ran {
+    fn text(&self, state_kept: bool, pictures: usize) -> String {
         let stderr = (!self.stderr.is_empty()).then(|| format!("[stderr]\n{}", self.stderr));
         let result = self.result.as_ref().map(|it| match self.stdout.is_empty() && stderr.is_none() {
             true => it.clone(),
@@ -230,26 +222,18 @@ impl Reply for Ran {
             format!("[still {state}; wait for it with run_code(context={context:?}), without code]")
         });
         let killed = self.killed.map(|Word(killed)| match killed {
-            Killed::Timeout if self.state_kept => {
+            Killed::Timeout if state_kept => {
                 "[killed: timeout; the variables are kept; raise timeout_seconds]".into()
             }
             Killed::Timeout => "[killed: timeout; raise timeout_seconds]".into(),
             other => format!("[{}]", kill_words(other)),
         });
         let lost = "[state_lost: the context has restarted, and its earlier variables and imports are gone]";
-        let pictures = (!self.images.is_empty()).then(|| format!("[pictures: {}]", self.images.len()));
+        let pictures = (pictures > 0).then(|| format!("[pictures: {pictures}]"));
         let traceback = self.error.as_ref().map(|it| it.traceback.clone());
         let parts =
             [stderr, result, traceback, pictures, waiting, killed, self.state_lost.then(|| lost.into())];
         let text = parts.iter().flatten().fold(self.stdout.clone(), |text, part| append_line(text, part));
         if text.is_empty() { "[no output]".into() } else { text }
-    }
-
-    fn take_images(&mut self) -> Vec<Image> {
-        std::mem::take(&mut self.images)
-    }
-
-    fn warnings(&self) -> &[String] {
-        &self.hints
     }
 }

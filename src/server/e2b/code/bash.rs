@@ -14,6 +14,7 @@ use crate::host::random_hex;
 use crate::sandbox::{self, Command, Process, Stream};
 use crate::session::Session;
 use crate::session::interpreter::{Ending, Event};
+use crate::session::log::decode;
 use crate::sync::lock;
 
 const DRIVER: &str = include_str!("driver.sh");
@@ -192,21 +193,17 @@ impl Shell {
 fn take_output(held: &mut Vec<u8>, mark: &[u8], is_all: bool) -> (String, Option<u8>) {
     let whole = mark.len() + STATUS_DIGITS;
     let could_be_mark = |at: &usize| held[*at..].iter().zip(mark).all(|(ours, theirs)| ours == theirs);
-    let (length, status) = match memchr::memchr_iter(0, held).find(could_be_mark) {
+    let mark_at = memchr::memchr_iter(0, held).find(could_be_mark);
+    let (length, status) = match mark_at {
         Some(at) if held.len() >= at + whole => {
             let digits = str::from_utf8(&held[at + mark.len()..at + whole]).ok();
             (at, Some(digits.and_then(|it| it.parse().ok()).unwrap_or(u8::MAX)))
         }
-        _ if is_all => (held.len(), None),
-        Some(at) => (at, None),
-        None => {
-            let tail = held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-            let is_unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-            (held.len() - if is_unfinished { tail.len() } else { 0 }, None)
-        }
+        Some(at) if !is_all => (at, None),
+        _ => (held.len(), None),
     };
-    let text = String::from_utf8_lossy(&held[..length]).into_owned();
-    held.drain(..length + status.map_or(0, |_| whole));
+    let (text, used) = decode(&held[..length], usize::MAX, is_all || mark_at.is_some());
+    held.drain(..used + status.map_or(0, |_| whole));
     (text, status)
 }
 

@@ -132,7 +132,7 @@ impl Table {
             return Err(Refusal::invalid(format!("cwd '{}' is no directory", cwd.display())));
         }
         let engine = match language {
-            Language::Python => Engine::Python(session.contexts().create(Some(&cwd)).await?),
+            Language::Python => Engine::Python(session.contexts().create(&cwd).await?),
             Language::Bash => Engine::Bash(bash::Context::new(cwd.clone())),
         };
         Ok(lock(&self.0).push_mut(Context { id: random_hex(16)?, cwd, is_default: false, engine }).clone())

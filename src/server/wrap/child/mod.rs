@@ -126,7 +126,7 @@ impl Child {
             let status = relay.run(process, &mut requests, to_refuse).await;
             let outcome = relay.shut_down(status, requests).await;
             let output = relay.output;
-            launcher.record_exit(outcome.clone().err());
+            *lock(&launcher.last_failure) = outcome.clone().err();
             drop(slot);
             ending.send_replace(Some(outcome));
             drop(output);
@@ -149,7 +149,7 @@ impl Relay<'_> {
         let supervise = async {
             let cause = tokio::select! {
                 () = self.feed(stdin, requests, refusals) => Cause::NotNeeded,
-                () = self.launcher.stopped() => Cause::NotNeeded,
+                () = self.launcher.stopping.cancelled() => Cause::NotNeeded,
                 () = self.output.closed() => Cause::NotNeeded,
                 () = self.ready_timeout() => Cause::ReadyTimeout,
             };
@@ -161,7 +161,7 @@ impl Relay<'_> {
                 };
                 tokio::select! {
                     () = last_replies => {}
-                    () = self.launcher.stopped() => {}
+                    () = self.launcher.stopping.cancelled() => {}
                     () = self.output.closed() => {}
                     () = self.ready_timeout() => self.state.send_modify(|state| state.cause = Some(Cause::ReadyTimeout)),
                 }
@@ -268,7 +268,7 @@ impl Relay<'_> {
             Err(error) => error,
         };
         let stderr = lock(&self.tail).text();
-        let mut advice = if state.has_answered { Vec::new() } else { self.launcher.cautions() };
+        let mut advice = if state.has_answered { Vec::new() } else { lock(&self.launcher.cautions).clone() };
         for hint in warnings.into_iter().chain(hints::for_output(self.session, &stderr)) {
             if !advice.contains(&hint) {
                 advice.push(hint);

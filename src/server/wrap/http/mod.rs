@@ -4,7 +4,6 @@ mod headers;
 mod streamable;
 
 use std::collections::HashMap;
-use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -24,7 +23,7 @@ use super::message::{Frame, Id, METHOD_NOT_FOUND};
 use super::pool::{Pool, PooledChild};
 use super::session::{self, Input, Source};
 use super::{Message, handshake, queue};
-use crate::error::ErrorCode;
+use crate::error::{Error, ErrorCode};
 use crate::server::rpc::framing::{INVALID_REQUEST, PARSE_ERROR, error_reply};
 use crate::server::rpc::http::{SESSION_HEADER, SseSessions, event_stream, json, read_body};
 use crate::sync::lock;
@@ -96,8 +95,8 @@ fn streamed(first: Option<Message>, rest: queue::Receiver, busy: Option<Busy>) -
 
 impl Endpoint {
     async fn reap(self: Arc<Self>, idle_timeout: Duration) {
-        let (mut stopped, interval) = (pin!(self.launcher.stopped()), REAPING_INTERVAL.min(idle_timeout / 2));
-        while tokio::time::timeout(interval, &mut stopped).await.is_err() {
+        let interval = REAPING_INTERVAL.min(idle_timeout / 2);
+        while tokio::time::timeout(interval, self.launcher.stopping.cancelled()).await.is_err() {
             lock(&self.sessions).retain(|_, session| !session.is_abandoned(idle_timeout));
             let children = self.pool.children();
             let idle = children.iter().filter(|pooled| pooled.activity.idle_for() >= Some(idle_timeout));
@@ -191,7 +190,7 @@ impl Endpoint {
         // A start goes on if its client gives up, so that the next try finds the child ready.
         let (this, request) = (self.clone(), request.clone());
         let start = tokio::spawn(async move { this.pool.child_for(&request, this.make_room()).await });
-        start.await.unwrap_or_else(|error| Err(ErrorCode::Internal.because(error).into()))
+        start.await.unwrap_or_else(|error| Err(Error::internal(error).into()))
     }
 
     /// Serves a request until it is answered, or its client hangs up.
