@@ -18,6 +18,7 @@ pub(crate) mod native;
 mod remote;
 mod replaced;
 mod seccomp;
+mod share;
 mod support;
 mod tmpfs;
 

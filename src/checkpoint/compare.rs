@@ -11,9 +11,9 @@ use super::scan::{MAX_DEPTH, Snapshot};
 use super::stamps::Stamp;
 use super::store::{Objects, Record};
 use super::tree::{self, Entry, Node, Reason};
-use super::workspace::{Workspace, has_moved, kind};
+use super::workspace::{Workspace, has_moved};
 use crate::error::{Error, ErrorCode, Result};
-use crate::host::confined::{READ, SEARCH};
+use crate::host::confined::{READ, SEARCH, kind};
 
 /// One path that differs. A directory that is on both sides differs only by its mode.
 #[derive(Clone, Debug)]
@@ -93,8 +93,7 @@ impl Walk<'_> {
 
     /// A misspelled path must not look like one that has not changed.
     fn check(&self, record: &Record, path: &Path) -> Result<()> {
-        let (mut then, mut now, mut here) =
-            (Some(record.root()), Some(&record.root()).cloned(), PathBuf::new());
+        let (mut then, mut now, mut here) = (Some(record.root()), Some(record.root()), PathBuf::new());
         for name in path {
             let listing = then.as_ref().filter(|it| it.is_directory()).and_then(Node::object);
             let listing = listing.map(|tree| self.objects.tree(tree)).transpose()?.unwrap_or_default();

@@ -29,26 +29,16 @@ const WRITE_BACK: Duration = Duration::from_secs(40);
 const MAX_DOUBTED: u32 = 256;
 
 /// Trouble with one of the workspace's files need not end a scan. Trouble with the store does.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
 pub(super) enum Failure {
-    Workspace(io::Error),
-    Store(Error),
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Workspace(error)
-    }
+    Workspace(#[from] io::Error),
+    Store(#[from] Error),
 }
 
 impl From<rustix::io::Errno> for Failure {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::Workspace(errno.into())
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Store(error)
     }
 }
 

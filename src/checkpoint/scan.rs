@@ -14,9 +14,9 @@ use super::report::listed;
 use super::stamps::{Cache, Stamp};
 use super::store::{Batch, Objects, Record, Turn};
 use super::tree::{self, DIRECTORY_BITS, Entry, FILE_BITS, Node, Reason};
-use super::workspace::{Identity, Workspace, has_moved, is_mount_point, kind};
+use super::workspace::{Identity, Workspace, has_moved, is_mount_point};
 use crate::error::{Error, Result};
-use crate::host::confined::{READ, SEARCH};
+use crate::host::confined::{READ, SEARCH, kind};
 use crate::host::ignored::{MAX_FILE_BYTES, Outer, Rules};
 use crate::progress::Progress;
 use crate::sync::lock;
@@ -144,14 +144,14 @@ struct Scan<'a> {
 impl Scan<'_> {
     fn run(&self, guide: Guide) -> Result<Snapshot> {
         let queue = Mutex::new(Queue { waiting: vec![(PathBuf::new(), guide)], ..Queue::default() });
-        let (threads, stirred) =
+        let (threads, changed) =
             (std::thread::available_parallelism().map_or(1, usize::from), Condvar::new());
         std::thread::scope(|scope| {
             // Where no thread can be had, this one does it all.
             for _ in 1..threads.min(MAX_THREADS) {
-                let _ = std::thread::Builder::new().spawn_scoped(scope, || self.work(&queue, &stirred));
+                let _ = std::thread::Builder::new().spawn_scoped(scope, || self.work(&queue, &changed));
             }
-            self.work(&queue, &stirred);
+            self.work(&queue, &changed);
         });
         let Queue { mut done, failure, .. } = queue.into_inner().unwrap_or_else(PoisonError::into_inner);
         failure.map_or(Ok(()), Err)?;
@@ -177,22 +177,22 @@ impl Scan<'_> {
         Ok(Snapshot { mode, tree, stamps, ..snapshot })
     }
 
-    fn work(&self, queue: &Mutex<Queue>, stirred: &Condvar) {
+    fn work(&self, queue: &Mutex<Queue>, changed: &Condvar) {
         let mut state = lock(queue);
         while state.failure.is_none() && (state.running > 0 || !state.waiting.is_empty()) {
             let Some((path, guide)) = state.waiting.pop() else {
-                state = stirred.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state = changed.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
             state.running += 1;
             drop(state);
             let found = |inner, guide| {
                 lock(queue).waiting.push((inner, guide));
-                stirred.notify_one();
+                changed.notify_one();
             };
             let listed = match self.list(&path, guide, found) {
                 Ok(listing) => Ok(Ok(listing)),
-                Err(failure) => self.excuse(&path, failure).map(Err),
+                Err(failure) => self.classify(&path, failure).map(Err),
             };
             state = lock(queue);
             state.running -= 1;
@@ -201,10 +201,11 @@ impl Scan<'_> {
                 Err(error) => state.failure = Some(error),
             }
         }
-        stirred.notify_all();
+        changed.notify_all();
     }
 
-    fn excuse(&self, path: &Path, failure: Failure) -> Result<Missing> {
+    /// What a listing shows for a path that failed, unless the failure ends the scan.
+    fn classify(&self, path: &Path, failure: Failure) -> Result<Missing> {
         match failure {
             Failure::Store(error) => Err(error),
             Failure::Workspace(error) if has_moved(&error) => Ok(None),
@@ -295,7 +296,7 @@ impl Scan<'_> {
             };
             let node = match look() {
                 Ok(node) => Some(node),
-                Err(failure) => self.excuse(&path.join(&name), failure)?.map(Node::LeftOut),
+                Err(failure) => self.classify(&path.join(&name), failure)?.map(Node::LeftOut),
             };
             entries.extend(node.map(|node| Entry { name, node, stamp }));
         }

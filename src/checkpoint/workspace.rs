@@ -8,20 +8,18 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat, StatxAttributes, StatxFlags,
-};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, RawDir, Stat, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 
 use super::tree::DIRECTORY_BITS;
 use crate::error::{Error, Result};
-use crate::host::confined::{Confined, READ, SEARCH};
+use crate::host::confined::{Confined, READ, SEARCH, kind, open_at, read_link};
 use crate::host::store::Store;
 use crate::policy::GitMode;
 use crate::sync::lock;
@@ -55,26 +53,10 @@ pub(crate) struct Workspace {
     pub(super) modes: Mutex<BTreeMap<PathBuf, u32>>,
 }
 
-fn open_at(directory: impl AsFd, path: &Path, flags: OFlags) -> io::Result<(OwnedFd, Stat)> {
-    let fd = rustix::fs::openat2(
-        directory,
-        path,
-        flags | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )?;
-    let status = rustix::fs::fstat(&fd)?;
-    Ok((fd, status))
-}
-
 /// `fchmod` takes no handle that was opened without rights.
 fn set_mode(handle: &OwnedFd, mode: u32) -> io::Result<()> {
     let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
     Ok(rustix::fs::chmod(path, Mode::from_raw_mode(mode))?)
-}
-
-pub(super) fn kind(status: &Stat) -> FileType {
-    FileType::from_raw_mode(status.st_mode)
 }
 
 /// The device would not tell: a bind mount keeps it, and a subvolume has its own.
@@ -258,11 +240,10 @@ impl Workspace {
     }
 
     pub(super) fn link(directory: &OwnedFd, name: &OsStr) -> io::Result<PathBuf> {
-        match rustix::fs::readlinkat(directory, name, Vec::new()) {
-            Ok(target) => Ok(std::ffi::OsString::from_vec(target.into_bytes()).into()),
+        match read_link(directory, name) {
             // It is no link any more.
             Err(Errno::INVAL) => Err(Errno::NXIO.into()),
-            Err(errno) => Err(errno.into()),
+            target => Ok(target?),
         }
     }
 }

@@ -11,8 +11,8 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::stamps::Stamp;
-use super::workspace::{Workspace, kind};
-use crate::host::confined::{SEARCH, WRITE, write_new};
+use super::workspace::Workspace;
+use crate::host::confined::{SEARCH, WRITE, kind, unlink, write_new};
 use crate::sync::lock;
 
 /// Directories get their modes from [`Workspace::settle`].
@@ -70,8 +70,7 @@ impl<'a> Writer<'a> {
     /// Removes what is there, if anything is. A directory must be empty.
     pub fn remove(&mut self, path: &Path) -> io::Result<()> {
         let (directory, name, Some(found)) = self.reach(path)? else { return Ok(()) };
-        let flags = if kind(&found) == FileType::Directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        rustix::fs::unlinkat(directory, name, flags)?;
+        unlink(directory, name, &found)?;
         lock(&self.workspace.modes).remove(path);
         Ok(())
     }

@@ -105,12 +105,8 @@ impl Gatekeeper {
             }
             let meant = if Reach::PublicOrPrivate.admits(address) { host.clone() } else { address.into() };
             let kind = if reach.admits(address) { "this host's own address" } else { "not public" };
-            self.deny(
-                host,
-                port,
-                &format!("it resolves to {address}, which is {kind}"),
-                Rule::allowing(&meant, port),
-            );
+            let reason = format!("it resolves to {address}, which is {kind}");
+            self.deny(host, port, &reason, Rule::allowing(&meant, port));
             return Err(Refusal::Denied);
         }
         let fields = || json!({"host": host.to_string(), "port": port, "decision": "allowed"});
@@ -132,12 +128,8 @@ impl Gatekeeper {
         let port = Some(destination.port);
         match violation {
             Violation::Site(site) => {
-                self.deny(
-                    site,
-                    port,
-                    &format!("a connection to {destination} asked for it"),
-                    Rule::allowing(site, port).filter(|_| self.network.decide(site, port).is_none()),
-                );
+                let remedy = Rule::allowing(site, port).filter(|_| self.network.decide(site, port).is_none());
+                self.deny(site, port, &format!("a connection to {destination} asked for it"), remedy);
             }
             Violation::Unclear(what) => {
                 self.deny(&destination.host, port, &format!("the connection carried {what}"), None)

@@ -20,7 +20,7 @@ const TOO_LONG: Violation = Violation::Unclear("a request head or a TLS hello of
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Violation {
     Site(Host),
-    /// Completes "it sent ...".
+    /// Completes "the connection carried ...".
     Unclear(&'static str),
 }
 
@@ -185,11 +185,11 @@ impl<'a> Inspector<'a> {
             State::Hello => match tls::read_hello(bytes) {
                 Hello::Incomplete => return Ok(None),
                 Hello::Malformed => return Err(Violation::Unclear("a malformed TLS hello")),
-                Hello::Names(names) => (
-                    names.iter().try_for_each(|name| self.check_server_name(name)).map(|()| 0)?,
+                Hello::Names(names) => {
+                    names.iter().try_for_each(|name| self.check_server_name(name))?;
                     // To a server that speaks no TLS, it may be the start of a method.
-                    State::Lines,
-                ),
+                    (0, State::Lines)
+                }
             },
             State::Head if self.form == Form::AsSent && bytes.starts_with(http2::PREFACE) => {
                 self.body_sniffer = None;

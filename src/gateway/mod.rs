@@ -28,12 +28,12 @@ mod upstream;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::net::{TcpListener, UdpSocket};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -43,11 +43,11 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Request, ToHost};
 use crate::link::Link;
 use crate::policy::NetworkMode;
-use crate::policy::network::{Destination, Host, Network};
+use crate::policy::network::{Host, Network};
 use crate::sync::lock;
 use connections::{Connection, Connections};
 use gatekeeper::Gatekeeper;
-use proxy::{Dialect, Opening};
+use proxy::Opening;
 use socket_table::{Ports, TableSource};
 use stream::End;
 
@@ -103,12 +103,12 @@ impl Gateway {
         };
         gateway.check_rules()?;
         let failed = |error| Error::io("start the network gateway", error);
-        sockets.queries.map(|socket| gateway.answer_queries(socket)).transpose().map_err(failed)?;
-        sockets
-            .connections
-            .map(|listener| gateway.accept_redirected(listener))
-            .transpose()
-            .map_err(failed)?;
+        if let Some(socket) = sockets.queries {
+            gateway.answer_queries(socket).map_err(failed)?;
+        }
+        if let Some(listener) = sockets.connections {
+            gateway.accept_redirected(listener).map_err(failed)?;
+        }
         Ok(gateway)
     }
 
@@ -208,31 +208,15 @@ impl Gateway {
     fn accept_redirected(&self, listener: OwnedFd) -> io::Result<()> {
         stream::forgo_pacing(&listener);
         let (listener, keeper) = (Arc::new(TcpListener::from_std(listener.into())?), self.keeper.clone());
-        self.listen(
-            TableSource::Sandbox(self.link.clone()),
-            move || {
-                let listener = listener.clone();
-                async move {
-                    loop {
-                        let (socket, client) = accept(listener.clone()).await;
-                        if let Ok(wanted) = rustix::net::sockopt::ip_original_dst(&socket) {
-                            return Some((
-                                (socket, wanted),
-                                Ports { local: client.port(), remote: wanted.port() },
-                            ));
-                        }
-                    }
-                }
-            },
-            move |(socket, wanted), connection, sent| {
-                let keeper = keeper.clone();
-                async move {
-                    let destination = Destination { host: keeper.host_at(*wanted.ip()), port: wanted.port() };
-                    let opening = Opening { destination, dialect: Dialect::Transparent, unread: Vec::new() };
-                    keeper.serve(socket.into(), opening, &connection, sent).await;
-                }
-            },
-        );
+        let clients = TableSource::Sandbox(self.link.clone());
+        let accept = move || next_redirected(listener.clone());
+        self.listen(clients, accept, move |(socket, wanted), connection, sent| {
+            let keeper = keeper.clone();
+            async move {
+                let opening = Opening::transparent(keeper.host_at(*wanted.ip()), wanted.port());
+                keeper.serve(socket.into(), opening, &connection, sent).await;
+            }
+        });
         Ok(())
     }
 
@@ -248,27 +232,19 @@ impl Gateway {
                     Some((End::from(channel), Ports { local: client_port, remote: port }))
                 }
             };
-            self.listen(
-                TableSource::Sandbox(self.link.clone()),
-                accept,
-                move |mut client, connection, sent| {
-                    let keeper = keeper.clone();
-                    async move {
-                        let destination = Destination { host: Host::Loopback, port };
-                        let opening = match port {
-                            PROXY_PORT => proxy::read_opening(&mut client).await,
-                            _ => Some(Opening {
-                                destination,
-                                dialect: Dialect::Transparent,
-                                unread: Vec::new(),
-                            }),
-                        };
-                        if let Some(opening) = opening {
-                            keeper.serve(client, opening, &connection, sent).await;
-                        }
+            let clients = TableSource::Sandbox(self.link.clone());
+            self.listen(clients, accept, move |mut client, connection, sent| {
+                let keeper = keeper.clone();
+                async move {
+                    let opening = match port {
+                        PROXY_PORT => proxy::read_opening(&mut client).await,
+                        _ => Some(Opening::transparent(Host::Loopback, port)),
+                    };
+                    if let Some(opening) = opening {
+                        keeper.serve(client, opening, &connection, sent).await;
                     }
-                },
-            );
+                }
+            });
         }
     }
 
@@ -312,7 +288,17 @@ impl Gateway {
     }
 }
 
-async fn accept(listener: Arc<TcpListener>) -> (tokio::net::TcpStream, SocketAddr) {
+/// The next connection, with the address that its client wanted.
+async fn next_redirected(listener: Arc<TcpListener>) -> Option<((TcpStream, SocketAddrV4), Ports)> {
+    loop {
+        let (socket, client) = accept(listener.clone()).await;
+        if let Ok(wanted) = rustix::net::sockopt::ip_original_dst(&socket) {
+            return Some(((socket, wanted), Ports { local: client.port(), remote: wanted.port() }));
+        }
+    }
+}
+
+async fn accept(listener: Arc<TcpListener>) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok(accepted) => return accepted,

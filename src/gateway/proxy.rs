@@ -27,6 +27,12 @@ pub(super) struct Opening {
     pub unread: Vec<u8>,
 }
 
+impl Opening {
+    pub fn transparent(host: Host, port: u16) -> Self {
+        Self { destination: Destination { host, port }, dialect: Dialect::Transparent, unread: Vec::new() }
+    }
+}
+
 impl Dialect {
     pub fn granted(self) -> &'static [u8] {
         match self {

@@ -1,6 +1,6 @@
 //! Carries a connection's bytes both ways.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use super::connections::{Connection, Phase};
 use super::inspect::{self, Inspector, Violation};
@@ -32,9 +32,12 @@ pub(super) async fn outbound(
         pump(&mut inner.source, &outer.sink, early, Some(inspector), Some(connection)).await
     };
     let answers = async {
-        let Some(first) = first_answer(&mut outer.source, &inner.sink, &other_protocol).await? else {
+        let first = outer.source.read().await.or(Err(Abort::Broken))?;
+        if first.is_empty() {
+            inner.sink.finish();
             return Ok(());
-        };
+        }
+        other_protocol.store(inspect::is_other_protocol(&first), Ordering::Relaxed);
         pump(&mut outer.source, &inner.sink, first, None, None).await
     };
     let outcome = both(requests, answers, connection).await;
@@ -50,21 +53,6 @@ pub(super) async fn inbound([mut inner, mut outer]: [End; 2], connection: &Conne
     };
     let outcome = both(requests, answers, connection).await;
     conclude([inner, outer], outcome, drop).await;
-}
-
-/// `None` if the server ends without one.
-async fn first_answer(
-    from: &mut Source,
-    to: &Sink,
-    other_protocol: &AtomicBool,
-) -> Result<Option<Vec<u8>>, Abort> {
-    let bytes = from.read().await.or(Err(Abort::Broken))?;
-    if bytes.is_empty() {
-        to.finish();
-        return Ok(None);
-    }
-    other_protocol.store(inspect::is_other_protocol(&bytes), Ordering::Relaxed);
-    Ok(Some(bytes))
 }
 
 /// Returns whether the client is still there.

@@ -21,8 +21,8 @@ pub(crate) struct Channel {
 #[derive(Clone)]
 pub(crate) struct Sender {
     pub(super) link: Link,
-    id: u32,
-    credit: Arc<Semaphore>,
+    pub(super) id: u32,
+    pub(super) credit: Arc<Semaphore>,
     pub(super) time_limit: TimeLimit,
 }
 
@@ -35,14 +35,8 @@ pub(crate) enum WriteError {
 }
 
 impl Channel {
-    pub(super) fn new(
-        link: Link,
-        id: u32,
-        credit: Arc<Semaphore>,
-        time_limit: TimeLimit,
-        events: mpsc::UnboundedReceiver<ToHost>,
-    ) -> Self {
-        Self { sender: Sender { link, id, credit, time_limit }, events, consumed: 0 }
+    pub(super) fn new(sender: Sender, events: mpsc::UnboundedReceiver<ToHost>) -> Self {
+        Self { sender, events, consumed: 0 }
     }
 
     pub fn sender(&self) -> Sender {

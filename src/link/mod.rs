@@ -192,7 +192,7 @@ impl Link {
             seen: Vec::new(),
         };
         state.slots.insert(id, slot);
-        Channel::new(self.clone(), id, credit, time_limit, receiver)
+        Channel::new(Sender { link: self.clone(), id, credit, time_limit }, receiver)
     }
 
     fn send(&self, id: u32, message: &ToGuest) {

@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::policy::image::Containerfile;
 use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
+use crate::sync::on_thread;
 
 const REPOSITORY: &str = "localhost/tideyard";
 const TAIL_LINES: usize = 5;
@@ -91,9 +92,8 @@ pub(super) async fn from_file(
             .because(format!("{} copies files that a sandbox can change into a build, which has the network", file.display()))
             .advise("move it and those files to a directory of their own, or build the image yourself and name it with --image"));
     }
-    let build =
-        tokio::task::spawn_blocking(move || Build::new(&text, directory.as_deref(), Network::Default));
-    build.await.map_err(Error::internal)??.run(engine, progress).await
+    let build = on_thread(move || Build::new(&text, directory.as_deref(), Network::Default));
+    build.await?.run(engine, progress).await
 }
 
 /// The images that it starts from, but for its own stages.

@@ -4,7 +4,7 @@
 
 use std::ffi::OsStr;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
@@ -29,11 +29,7 @@ fn files(kind: Kind) -> Vec<PathBuf> {
     let (mut files, home) = (Vec::new(), paths::home().unwrap_or_default());
     if kind == Kind::Podman {
         files.push(directory_from("REGISTRY_AUTH_FILE", &runtime_directory(), "containers/auth.json"));
-        files.push(
-            Path::new("/run/containers")
-                .join(rustix::process::geteuid().as_raw().to_string())
-                .join("auth.json"),
-        );
+        files.push(format!("/run/containers/{}/auth.json", rustix::process::geteuid().as_raw()).into());
         files.push(directory_from("XDG_CONFIG_HOME", &home, ".config").join("containers/auth.json"));
     }
     files.push(docker_directory().join("config.json"));

@@ -206,11 +206,8 @@ fn usual_sockets(kind: Kind) -> Vec<PathBuf> {
 }
 
 pub(super) fn runtime_directory() -> PathBuf {
-    paths::directory_from(
-        "XDG_RUNTIME_DIR",
-        Path::new("/run/user"),
-        &rustix::process::geteuid().as_raw().to_string(),
-    )
+    let uid = rustix::process::geteuid().as_raw().to_string();
+    paths::directory_from("XDG_RUNTIME_DIR", Path::new("/run/user"), &uid)
 }
 
 pub(super) fn docker_directory() -> PathBuf {

@@ -112,11 +112,8 @@ async fn pull(engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
     progress.report(format!("pulling the image {name}"));
     // Without a tag, Docker would pull them all.
     let has_version = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
-    let options = CreateImageOptionsBuilder::new().from_image(&if has_version {
-        name.into()
-    } else {
-        format!("{name}:latest")
-    });
+    let tagged = if has_version { name.into() } else { format!("{name}:latest") };
+    let options = CreateImageOptionsBuilder::new().from_image(&tagged);
     let mut reports =
         engine.api.create_image(Some(options.build()), None, credentials::for_image(engine, name).await);
     let (mut layers, mut reported) = (HashMap::new(), Instant::now());

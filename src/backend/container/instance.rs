@@ -14,11 +14,13 @@ use super::engine::{Engine, status_of};
 use super::limits::Enforced;
 use super::mounts::Stage;
 use crate::backend::replaced::Replaceable;
+use crate::backend::share::link_tree;
 use crate::backend::{BoxFuture, Enforcement, Instance, finish_on_own_thread};
 use crate::error::{Error, Result};
 use crate::guest::wire::CLEAN_UP;
 use crate::host::git::{Endpoint, Opener, open_directory};
 use crate::plan::Source;
+use crate::sync::on_thread;
 
 /// Its value is the sandbox's id.
 pub(super) const LABEL: &str = "tideyard.sandbox";
@@ -29,7 +31,7 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(20);
 pub(super) struct Container {
     pub engine: Engine,
     pub name: String,
-    /// The guest has work to do at its end: it gives root's files to the user.
+    /// The guest must be left to exit, since it then gives root's files to the user.
     ends_by_itself: bool,
     is_removed: AtomicBool,
 }
@@ -130,13 +132,12 @@ impl Instance for Running {
         Some((Endpoint::Listening(self.broker_socket.take()?), Box::new(open_directory)))
     }
 
+    /// No mount can be added to a running container, but files can be to a directory that it has.
     fn share<'a>(&'a self, directory: &'a Path, target: &'a Path) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async move {
-            let linked = tokio::task::spawn_blocking(self.stage.sharer(directory, target)).await;
-            linked
-                .unwrap_or_else(|error| Err(error.into()))
-                .map_err(|error| Error::io(format!("share {}", directory.display()), error))
-        })
+        let (from, to) = (directory.to_owned(), self.stage.own(target));
+        Box::pin(on_thread(move || {
+            link_tree(&from, &to).map_err(|error| Error::io(format!("share {}", from.display()), error))
+        }))
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {

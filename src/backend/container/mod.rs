@@ -111,18 +111,11 @@ impl Containers {
         let mounts = [plan.mounts.clone(), engine.hide_socket(plan)].concat();
         let ids = settings::ids(&engine, plan);
         let replaceable = Replaceable::among(&mounts);
-        let stage = Stage::set(plan, &mounts, &program, ids)?;
+        let stage = Stage::new(plan, &mounts, &program, ids)?;
         let broker_socket = plan.brokered.as_ref().map(|_| stage.listen_for_broker()).transpose();
         let broker_socket = broker_socket.map_err(|error| Error::io("listen for the git broker", error))?;
-        let wanted = settings::container(
-            self.kind,
-            plan,
-            &image,
-            stage.binds(self.kind)?,
-            ids,
-            &id,
-            resources.clone(),
-        );
+        let binds = stage.binds(self.kind)?;
+        let wanted = settings::container(self.kind, plan, &image, binds, ids, &id, resources.clone());
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, plan.allow_root);
         let (engine, name) = (&container.engine, &container.name);

@@ -4,16 +4,17 @@ use std::fs;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, lchown};
+use std::os::unix::fs::{PermissionsExt, fchown, lchown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use bollard::models::{Mount as Bind, MountType};
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
+use rustix::fs::{Mode, OFlags};
 
 use super::Kind;
 use crate::backend::account_files;
 use crate::backend::guest_program::{EMBEDDED, Program};
+use crate::backend::share::make_directory;
 use crate::error::{Error, Result};
 use crate::guest::wire::{GUEST_PATH, OWNED_LIST};
 use crate::host::store::{Scratch, Store};
@@ -41,11 +42,11 @@ struct Placed {
 }
 
 impl Stage {
-    pub fn set(plan: &Plan, mounts: &[Mount], guest: &Program, ids: (u32, u32)) -> Result<Self> {
+    pub fn new(plan: &Plan, mounts: &[Mount], guest: &Program, ids: (u32, u32)) -> Result<Self> {
         let owner = (rustix::process::geteuid().is_root() && ids.0 != 0).then_some(ids);
         let mut stage =
             Self { scratch: Store::locate()?.scratch()?, owner, placed: Vec::new(), notices: Vec::new() };
-        let outcome = stage.add_own_files(plan, guest, ids, plan.allow_root).and_then(|()| {
+        let outcome = stage.add_own_files(plan, guest, ids).and_then(|()| {
             let mut mounts: Vec<&Mount> = mounts.iter().collect();
             mounts.sort_by_key(|mount| &mount.target);
             mounts.into_iter().try_for_each(|mount| stage.add(mount))
@@ -58,17 +59,11 @@ impl Stage {
     }
 
     /// The host's side of a path in [`OWN`].
-    fn own(&self, inside: impl AsRef<Path>) -> PathBuf {
+    pub fn own(&self, inside: impl AsRef<Path>) -> PathBuf {
         self.scratch.path.join(inside.as_ref().strip_prefix("/").unwrap_or(inside.as_ref()))
     }
 
-    fn add_own_files(
-        &mut self,
-        plan: &Plan,
-        guest: &Program,
-        (uid, gid): (u32, u32),
-        has_root: bool,
-    ) -> io::Result<()> {
+    fn add_own_files(&mut self, plan: &Plan, guest: &Program, (uid, gid): (u32, u32)) -> io::Result<()> {
         [OWN, SHARED].iter().try_for_each(|path| make_directory(&self.own(path)))?;
         make_file(&self.own(GUEST_PATH), &guest.bytes, 0o755)?;
         match guest.bytes == EMBEDDED {
@@ -76,7 +71,7 @@ impl Stage {
             false => make_file(&self.hosts_guest(), EMBEDDED, 0o755)?,
         }
         self.place(self.own(OWN), Path::new(OWN), false, true)?;
-        if has_root {
+        if plan.allow_root {
             let is_users = |it: &&Mount| {
                 matches!(
                     it.source,
@@ -85,13 +80,11 @@ impl Stage {
                         | Source::Empty { .. }
                 )
             };
-            let owned =
-                plan.mounts.iter().filter(is_users).flat_map(|it| [it.target.as_os_str().as_bytes(), b"\0"]);
-            return make_file(
-                &self.own(OWNED_LIST),
-                &[format!("{uid}\0{gid}\0").into_bytes(), owned.collect::<Vec<_>>().concat()].concat(),
-                0o644,
-            );
+            let mut list = format!("{uid}\0{gid}\0").into_bytes();
+            for mount in plan.mounts.iter().filter(is_users) {
+                list.extend([mount.target.as_os_str().as_bytes(), b"\0"].concat());
+            }
+            return make_file(&self.own(OWNED_LIST), &list, 0o644);
         }
         // With root, packages add accounts, so there the guest edits the image's own files.
         for (target, text) in account_files(uid, gid, &plan.home) {
@@ -178,13 +171,7 @@ impl Stage {
             }
             parent = rustix::fs::openat(&parent, name, flags, Mode::from_raw_mode(0o644))?;
             if let Some((uid, gid)) = self.owner {
-                rustix::fs::chownat(
-                    &parent,
-                    "",
-                    Some(Uid::from_raw(uid)),
-                    Some(Gid::from_raw(gid)),
-                    AtFlags::EMPTY_PATH,
-                )?;
+                fchown(&parent, Some(uid), Some(gid))?;
             }
         }
         Ok(())
@@ -220,28 +207,6 @@ impl Stage {
         }
         Ok((structured, joined))
     }
-
-    /// No mount can be added to a running container, but files can be to a directory that it has.
-    pub fn sharer(&self, directory: &Path, target: &Path) -> impl FnOnce() -> io::Result<()> + use<> {
-        let mut pending = vec![(directory.to_owned(), self.own(target))];
-        move || {
-            while let Some((from, to)) = pending.pop() {
-                if from.symlink_metadata()?.is_dir() {
-                    make_directory(&to)?;
-                    for entry in fs::read_dir(&from)? {
-                        pending.push(entry.map(|entry| (entry.path(), to.join(entry.file_name())))?);
-                    }
-                } else if to.symlink_metadata().is_err() {
-                    fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop))?;
-                }
-            }
-            Ok(())
-        }
-    }
-}
-
-fn make_directory(path: &Path) -> io::Result<()> {
-    fs::create_dir_all(path).and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o755)))
 }
 
 fn make_file(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {

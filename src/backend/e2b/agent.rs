@@ -13,7 +13,7 @@ use tokio_util::io::StreamReader;
 use super::api::{Api, REQUEST_TIMEOUT, backoff, checked, json, retried, retry_after};
 use super::lease::Deadline;
 use crate::backend::BoxFuture;
-use crate::backend::remote::Attach;
+use crate::backend::remote::{Attach, SOCKET};
 use crate::e2b_wire::connect::{self, Decoder, Frame};
 use crate::e2b_wire::control::Sandbox;
 use crate::e2b_wire::header;
@@ -26,7 +26,6 @@ use crate::link::{Reader, Writer};
 use crate::plan::USER;
 
 const GUEST: &str = "/tmp/.tideyard-guest";
-const SOCKET: &str = "tideyard-guest";
 const MAX_EVENT_BYTES: usize = 4 << 20;
 const MAX_INPUT_BYTES: usize = 512 << 10;
 const START_TRIES: u32 = 6;
@@ -69,14 +68,10 @@ impl Events {
                 Some(Frame::End(failure)) => {
                     return Err(io::Error::other(failure.unwrap_or_default().message));
                 }
-                None => self.decoder.feed(
-                    &self
-                        .response
-                        .chunk()
-                        .await
-                        .map_err(io::Error::other)?
-                        .ok_or(io::ErrorKind::UnexpectedEof)?,
-                ),
+                None => {
+                    let chunk = self.response.chunk().await.map_err(io::Error::other)?;
+                    self.decoder.feed(&chunk.ok_or(io::ErrorKind::UnexpectedEof)?);
+                }
             }
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 
+use crate::backend::remote::{enable_tls, root_cause};
 use crate::e2b_wire::control::{Change, Detail, NewSandbox, Sandbox};
 use crate::e2b_wire::{ENVD_PORT, header};
 use crate::error::{Error, ErrorCode, Result};
@@ -59,7 +60,7 @@ pub(super) struct Api {
 impl Api {
     pub fn new(address: Address) -> Result<Self> {
         address.key()?;
-        crate::backend::remote::enable_tls();
+        enable_tls();
         let builder = Client::builder().user_agent(concat!("tideyard/", env!("CARGO_PKG_VERSION")));
         // A redirect would carry the key to wherever it led.
         let builder =
@@ -208,10 +209,8 @@ pub(super) async fn checked(attempt: &str, outcome: reqwest::Result<Response>) -
 }
 
 fn unreachable(place: &str, error: reqwest::Error) -> Error {
-    let first: &dyn std::error::Error = &error;
-    let cause = std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first);
     ErrorCode::BackendUnavailable
-        .because(format!("cannot reach E2B at {place}: {cause}"))
+        .because(format!("cannot reach E2B at {place}: {}", root_cause(&error)))
         .caused_by(error.without_url())
         .advise("check the network, E2B_API_URL, E2B_SANDBOX_URL and E2B_DOMAIN")
 }

@@ -22,7 +22,7 @@ pub(super) struct Deadline(Arc<OnceLock<Cutoff>>);
 
 struct Cutoff {
     at: Instant,
-    /// The longest that the plan lets a sandbox run.
+    /// The longest that the account's plan lets a sandbox run.
     lifetime: Duration,
 }
 
@@ -36,7 +36,7 @@ impl Deadline {
         ))
     }
 
-    /// Names the plan's limit, if that is why the sandbox is gone.
+    /// Names the account's limit, if that is why the sandbox is gone.
     pub fn explain(&self, error: Error) -> Error {
         match self.0.get().filter(|it| Instant::now() + TOLERANCE >= it.at) {
             Some(Cutoff { lifetime, .. }) if error.code() == ErrorCode::SandboxNotRunning => {
@@ -51,7 +51,7 @@ impl Deadline {
 
 /// A renewal that fails has three more chances. If the sandbox goes, its stream says so.
 ///
-/// E2B cuts a renewal short at the plan's limit and still answers 204, so the end is read back.
+/// E2B cuts a renewal short at the account's limit and still answers 204, so the end is read back.
 pub(super) async fn renew(api: Api, id: String, deadline: Deadline) {
     let created = Instant::now();
     loop {

@@ -11,6 +11,7 @@ use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 
 use super::plugin;
+use crate::backend::remote::{enable_tls, root_cause};
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::paths::{self, Untrusted};
 
@@ -84,7 +85,7 @@ impl Access {
 
 /// This blocks while a credential plugin runs.
 pub(super) fn client(config: &Config) -> Result<Client, kube::Error> {
-    crate::backend::remote::enable_tls();
+    enable_tls();
     if config.proxy_url.is_some() {
         return config.clone().try_into();
     }
@@ -105,9 +106,9 @@ pub(super) fn client(config: &Config) -> Result<Client, kube::Error> {
     Ok(Client::new(service, &config.default_namespace))
 }
 
-/// The libraries wrap a cause in layers that say nothing.
+/// The root cause in words, without the tokens that it may quote.
 pub(super) fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
-    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let cause = root_cause(error);
     let text = match cause.downcast_ref::<AuthError>() {
         // The crate would quote its stdout, which may hold a token.
         Some(AuthError::AuthExecRun { out, .. }) => {

@@ -53,8 +53,8 @@ impl Api {
         Ok(Self { client, config, retry_time: TIMEOUT, has_answered: Arc::default() })
     }
 
-    /// The same, for those who try again by themselves.
-    pub fn hasty(&self) -> Self {
+    /// For callers that try again by themselves.
+    pub fn without_retries(&self) -> Self {
         Self { retry_time: Duration::ZERO, ..self.clone() }
     }
 
@@ -127,7 +127,7 @@ impl Api {
         let request = request.map_err(Error::internal)?;
         let (began, mut pause) = (Instant::now(), Duration::from_millis(50));
         loop {
-            let (error, may_pass) = match timeout(REQUEST_TIMEOUT, attempt(request.clone())).await {
+            let (error, is_transient) = match timeout(REQUEST_TIMEOUT, attempt(request.clone())).await {
                 Ok(Ok(answer)) => {
                     self.has_answered.store(true, Ordering::Relaxed);
                     return Ok(answer);
@@ -142,7 +142,7 @@ impl Api {
                 }
                 Err(_) => (self.unreachable("it does not answer"), false),
             };
-            if !may_pass || began.elapsed() + pause > self.retry_time {
+            if !is_transient || began.elapsed() + pause > self.retry_time {
                 return Err(error);
             }
             sleep(pause).await;

@@ -10,7 +10,7 @@ use crate::backend::BoxFuture;
 use crate::error::Result;
 use crate::link::Writer;
 
-/// The check begins with the first write, which is when the pod gets its user.
+/// The check begins with the first write, which is when a caller first uses the pod.
 pub(super) fn after(check: impl Future<Output = Result<()>> + Send + 'static, writer: Writer) -> Writer {
     Box::new(Gate::Checking(Box::pin(async { check.await.map(|()| writer) })))
 }

@@ -17,7 +17,7 @@ use super::manifest;
 use super::startup::not_started;
 use super::status::{DELETED, Status};
 use crate::backend::BoxFuture;
-use crate::backend::remote::Attach;
+use crate::backend::remote::{Attach, SOCKET};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{ATTACH, GUEST_PATH, REACH, SERVE};
 use crate::link::{Reader, Writer};
@@ -26,7 +26,6 @@ use crate::sync::lock;
 
 pub(super) const CONTAINER: &str = "sandbox";
 pub(super) const DIRECTORY: &str = "/.tideyard";
-const SOCKET: &str = "tideyard-guest";
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(60);
 const TRIES: u32 = 4;
 
@@ -45,7 +44,7 @@ pub(super) fn delivery_script(bytes: usize) -> String {
     )
 }
 
-pub(super) fn unfit(plan: &Plan, cause: &str) -> Error {
+pub(super) fn unusable_image(plan: &Plan, cause: &str) -> Error {
     ErrorCode::Unsupported
         .because(format!("the guest cannot start in the image {}: {}", manifest::image(plan), cause.trim()))
         .advise("an image needs /bin/sh, with chmod, head, sleep and wc on its PATH")
@@ -76,7 +75,7 @@ impl Guest {
                 Ok(connection) => match timeout(SCRIPT_TIMEOUT, finish(connection.into(), input)).await {
                     Ok(Ok(output)) => return Ok(output),
                     Ok(Err((_, complaint))) if !complaint.is_empty() => {
-                        return Err(unfit(plan, &complaint));
+                        return Err(unusable_image(plan, &complaint));
                     }
                     Ok(Err((cause, _))) => not_started(&cause.to_string()),
                     Err(_) => return Err(not_started("its pod does not answer")),
@@ -89,7 +88,7 @@ impl Guest {
             sleep(Duration::from_millis(500) * tries).await;
             match self.status(api).await? {
                 Status::Ended(reason) => return Err(not_started(&reason)),
-                Status::Exited(message) => return Err(unfit(plan, &message)),
+                Status::Exited(message) => return Err(unusable_image(plan, &message)),
                 _ if tries == TRIES => return Err(failure),
                 _ => {}
             }
@@ -126,7 +125,7 @@ impl Attach for Guest {
     fn attach(&self) -> BoxFuture<'_, Result<(Reader, Writer)>> {
         Box::pin(async {
             let (api, gone) =
-                (self.0.api.hasty(), |reason: &str| ErrorCode::SandboxNotRunning.because(reason));
+                (self.0.api.without_retries(), |reason: &str| ErrorCode::SandboxNotRunning.because(reason));
             if self.0.has_attached.swap(true, Ordering::Relaxed) {
                 match self.status(&api).await? {
                     Status::Ended(reason) => return Err(gone(&reason)),

@@ -127,7 +127,7 @@ impl Job {
     }
 
     async fn keep(self: Arc<Self>) {
-        let (api, interval) = (self.api.hasty(), self.term / 6);
+        let (api, interval) = (self.api.without_retries(), self.term / 6);
         let mut pause = interval;
         while !self.has_lapsed.load(Ordering::Relaxed) {
             let _ = timeout(pause, self.has_leftovers.notified()).await;
@@ -157,7 +157,7 @@ impl Job {
     }
 
     async fn end(&self, api: &Api) {
-        let api = api.hasty();
+        let api = api.without_retries();
         let deleted = async { api.delete(JOBS, &self.name).await.and(self.clear(&api).await) };
         if !matches!(timeout(LAST_TIMEOUT, deleted).await, Ok(Ok(()))) {
             let (name, seconds) = (&self.name, self.term.as_secs());

@@ -142,7 +142,7 @@ pub(super) async fn finding() -> Finding {
     let answer = async {
         let api = Api::new(Access::of(&Config::builder().build()?)?.load(&Default::default()).await?.into())
             .await?
-            .hasty();
+            .without_retries();
         let found = format!("answers at {}, for the namespace {}", api.config.cluster_url, api.namespace());
         match api.list(NETWORK_POLICIES, None).await {
             Err(error) if error.code() == ErrorCode::PermissionDenied => {

@@ -45,7 +45,7 @@ impl Instance for Pod {
             if lease.is_none() {
                 return;
             }
-            match timeout(REMOVAL_TIMEOUT, self.job.api.hasty().delete(PODS, &self.name)).await {
+            match timeout(REMOVAL_TIMEOUT, self.job.api.without_retries().delete(PODS, &self.name)).await {
                 Ok(Ok(())) => _ = timeout(REMOVAL_TIMEOUT, self.guest.detached()).await,
                 _ => self.job.discard(&self.name),
             }

@@ -51,7 +51,7 @@ pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progr
         let (line, remedy) = match Status::of(&pod) {
             Status::Running => return Ok(pod),
             Status::Ended(reason) => return Err(not_started(&reason)),
-            Status::Exited(message) => return Err(guest::unfit(plan, &message)),
+            Status::Exited(message) => return Err(guest::unusable_image(plan, &message)),
             Status::NoImage(why) => return Err(no_image(plan, &why)),
             Status::PullFailed(why) => {
                 // The first message has the registry's words, which older kubelets then replace.
@@ -66,9 +66,9 @@ pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progr
                 format!("its pod is unschedulable: {why}"),
                 Some("ask for less, or where nodes are added on demand raise --k8s-start-timeout"),
             ),
-            Status::Failing(why) => (format!("its pod cannot start: {why}"), Some(ASK_THE_NODE)),
+            Status::Failing(why) => (format!("its pod cannot start: {why}"), Some(SEE_EVENTS)),
             Status::Starting if event["type"] == "Warning" && event["reason"] != "FailedScheduling" => {
-                (format!("its pod cannot start: {message}"), Some(ASK_THE_NODE))
+                (format!("its pod cannot start: {message}"), Some(SEE_EVENTS))
             }
             Status::Starting if event["reason"] == "Pulling" => (message, None),
             Status::Starting => (String::new(), None),
@@ -79,9 +79,7 @@ pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progr
         }
         if began.elapsed() > LONGEST.max(limit * 2) {
             let waited = began.elapsed().as_secs();
-            return Err(
-                not_started(&format!("its pod is still pending after {waited} s")).advise(ASK_THE_NODE)
-            );
+            return Err(not_started(&format!("its pod is still pending after {waited} s")).advise(SEE_EVENTS));
         }
         if !line.is_empty() && line != told && began.elapsed() >= QUIET {
             progress.report(format!("waiting for the sandbox: {line}"));
@@ -90,7 +88,7 @@ pub(super) async fn running(api: &Api, name: &str, plan: &Plan, progress: &Progr
     }
 }
 
-const ASK_THE_NODE: &str = "`kubectl get events` in the namespace may say more";
+const SEE_EVENTS: &str = "`kubectl get events` in the namespace may say more";
 
 pub(super) fn not_started(reason: &str) -> Error {
     ErrorCode::BackendUnavailable.because(format!("the sandbox did not start: {reason}"))
@@ -104,7 +102,7 @@ fn no_image(plan: &Plan, why: &str) -> Error {
 
 /// Events only add to what we can say, so it is no failure if they cannot be read.
 async fn last_event(api: &Api, pod: &str) -> Value {
-    let events = api.hasty().list(EVENTS, Some(format!("involvedObject.name={pod}"))).await;
+    let events = api.without_retries().list(EVENTS, Some(format!("involvedObject.name={pod}"))).await;
     latest(events.unwrap_or_default())
 }
 

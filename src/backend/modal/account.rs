@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tonic::metadata::AsciiMetadataValue;
 
-use super::channel::Place;
+use super::channel::ServerUrl;
 use crate::error::{Error, Result};
 use crate::policy::{Config, paths, read_text};
 
@@ -14,7 +14,7 @@ const FILE_VARIABLE: &str = "MODAL_CONFIG_PATH";
 #[derive(Clone)]
 pub(super) struct Account {
     /// The first that answers is used.
-    pub servers: Vec<Place>,
+    pub servers: Vec<ServerUrl>,
     pub token_id: AsciiMetadataValue,
     pub token_secret: AsciiMetadataValue,
     /// Where those two came from, in words.
@@ -44,7 +44,7 @@ impl Account {
             (token("token_id")?, token("token_secret")?);
         let (urls, origin) = source.get("server_url")?.unwrap_or((OWN_SERVERS.into(), String::new()));
         let place =
-            |url: &str| Place::parse(url.trim()).map_err(|it| Error::invalid(format!("{origin} {it}")));
+            |url: &str| ServerUrl::parse(url.trim()).map_err(|it| Error::invalid(format!("{origin} {it}")));
         let text = |key| source.get(key).map(|found| found.map(|(value, _)| value));
         let certificates = source.get("extra_ca_cert_file")?;
         Ok(Self {

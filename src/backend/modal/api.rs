@@ -8,7 +8,7 @@ use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 use tonic::{Code, Status};
 
 use super::account::Account;
-use super::channel::{Channel, Place};
+use super::channel::{Channel, ServerUrl};
 use super::messages::{AppGetOrCreateRequest, AuthTokenGetRequest, Method, ObjectCreationType, control};
 use super::retry::Tries;
 use crate::error::{Error, ErrorCode, Result};
@@ -25,7 +25,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(25);
 #[derive(Clone)]
 pub(super) struct Api {
     pub account: Arc<Account>,
-    pub server: Place,
+    pub server: ServerUrl,
     pub channel: Channel,
     token: Arc<Mutex<Option<(Instant, String)>>>,
 }

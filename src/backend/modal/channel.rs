@@ -17,6 +17,7 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Uri};
 use tonic::{Extensions, Request, Status, Streaming};
 
 use super::messages::{Many, Method};
+use crate::backend::remote::{enable_tls, root_cause};
 use crate::sync::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,16 +29,16 @@ const MAX_REPLY_BYTES: usize = 32 << 20;
 
 /// A server that a token may be sent to.
 #[derive(Clone)]
-pub(super) struct Place(Uri);
+pub(super) struct ServerUrl(Uri);
 
-impl Place {
+impl ServerUrl {
     /// The complaint leaves out the URL, which may hold a password.
     pub fn parse(url: &str) -> Result<Self, &'static str> {
         let is_plain = |uri: &Uri| uri.host().is_some_and(|it| !it.is_empty()) && !url.contains('@');
-        let place = url.parse().ok().filter(is_plain).map(Self);
-        match place.as_ref().and_then(|it| Some((it, it.0.scheme_str()?))) {
-            Some((place, "https")) => Ok(place.clone()),
-            Some((place, "http")) if place.is_local() => Ok(place.clone()),
+        let server = url.parse().ok().filter(is_plain).map(Self);
+        match server.as_ref().and_then(|it| Some((it, it.0.scheme_str()?))) {
+            Some((server, "https")) => Ok(server.clone()),
+            Some((server, "http")) if server.is_local() => Ok(server.clone()),
             Some((_, "http")) => Err("would carry the token unencrypted; use https, or the loopback"),
             _ => Err("is no server's URL; write it as https://HOST[:PORT]"),
         }
@@ -52,7 +53,7 @@ impl Place {
     }
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for ServerUrl {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.0.to_string().trim_end_matches('/'))
     }
@@ -63,20 +64,20 @@ impl std::fmt::Display for Place {
 pub(super) struct Channel(Grpc<tonic::transport::Channel>);
 
 impl Channel {
-    pub async fn open(place: &Place, certificates: Option<&str>) -> Result<Self, Status> {
-        let mut endpoint = Endpoint::from(place.0.clone())
+    pub async fn open(server: &ServerUrl, certificates: Option<&str>) -> Result<Self, Status> {
+        let mut endpoint = Endpoint::from(server.0.clone())
             .user_agent(concat!("tideyard/", env!("CARGO_PKG_VERSION")))
             .map_err(unreachable)?
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT);
-        if place.0.scheme_str() == Some("https") {
-            crate::backend::remote::enable_tls();
-            let roots = ClientTlsConfig::new().with_native_roots().domain_name(place.host());
+        if server.0.scheme_str() == Some("https") {
+            enable_tls();
+            let roots = ClientTlsConfig::new().with_native_roots().domain_name(server.host());
             let roots = roots.ca_certificates(certificates.map(Certificate::from_pem));
             endpoint = endpoint.tls_config(roots.timeout(CONNECT_TIMEOUT)).map_err(unreachable)?;
         }
-        let channel = match Matcher::from_env().intercept(&place.0).filter(|_| !place.is_local()) {
+        let channel = match Matcher::from_env().intercept(&server.0).filter(|_| !server.is_local()) {
             Some(proxy) => {
                 let mut direct = HttpConnector::new();
                 direct.set_nodelay(true);
@@ -153,9 +154,7 @@ pub(super) fn decode<R: Message + Default>(bytes: Bytes) -> Result<R, Status> {
 }
 
 fn unreachable(error: tonic::transport::Error) -> Status {
-    let first: &dyn std::error::Error = &error;
-    let cause = std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first);
-    Status::unavailable(cause.to_string())
+    Status::unavailable(root_cause(&error).to_string())
 }
 
 /// Leaves the messages to the caller, so that tonic's client is compiled once and not for each call.
@@ -202,10 +201,10 @@ mod tests {
     #[test]
     fn a_token_travels_encrypted_or_on_the_loopback() {
         for good in ["https://a.test", "https://a.test:8443/", "http://127.0.0.1:1", "http://[::1]:1"] {
-            assert_eq!(Place::parse(good).unwrap().to_string(), good.trim_end_matches('/'));
+            assert_eq!(ServerUrl::parse(good).unwrap().to_string(), good.trim_end_matches('/'));
         }
         for bad in ["", "a.test", "a.test:443", "http://a.test", "unix:///a", "https://me:pw@a.test"] {
-            assert!(Place::parse(bad).is_err(), "{bad}");
+            assert!(ServerUrl::parse(bad).is_err(), "{bad}");
         }
     }
 }

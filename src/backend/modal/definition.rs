@@ -121,11 +121,8 @@ async fn secrets(api: &Api, plan: &Plan) -> Result<Vec<String>> {
         };
         let remedy = "check --modal-secret and MODAL_ENVIRONMENT, or make it with `modal secret create`";
         let reply = api.call(control::SecretGetOrCreate, &request).await;
-        ids.push(
-            reply
-                .map_err(|it| api.failed_to_find(&format!("find the secret `{name}`"), &it, remedy))?
-                .secret_id,
-        );
+        let failed = |status| api.failed_to_find(&format!("find the secret `{name}`"), &status, remedy);
+        ids.push(reply.map_err(failed)?.secret_id);
     }
     Ok(ids)
 }

@@ -10,7 +10,7 @@ use tonic::metadata::MetadataMap;
 use tonic::{Status, Streaming};
 
 use super::api::put;
-use super::channel::{Channel, Place, decode};
+use super::channel::{Channel, ServerUrl, decode};
 use super::machine::{Machine, Task};
 use super::messages::{
     Method, TaskExecStartRequest, TaskExecStderrConfig, TaskExecStdinWriteRequest,
@@ -38,15 +38,15 @@ impl Router {
             None => machine.access(&task.id).await?,
         };
         // A server elsewhere has no business with this machine's own ports.
-        let place =
-            Place::parse(&access.url).ok().filter(|it| !it.is_local() || machine.api.server.is_local());
-        let place = place.ok_or_else(|| Status::unimplemented("its router's address is no https URL"))?;
+        let url =
+            ServerUrl::parse(&access.url).ok().filter(|it| !it.is_local() || machine.api.server.is_local());
+        let url = url.ok_or_else(|| Status::unimplemented("its router's address is no https URL"))?;
         let mut tries = Tries::new();
         let channel = loop {
-            match Channel::open(&place, machine.api.account.certificates.as_deref()).await {
+            match Channel::open(&url, machine.api.account.certificates.as_deref()).await {
                 Ok(channel) => break channel,
                 Err(status) => {
-                    let status = Status::unavailable(format!("{place}: {}", status.message()));
+                    let status = Status::unavailable(format!("{url}: {}", status.message()));
                     if let Err(status) = tries.pause(status).await {
                         machine.allow_for_start(status, deadline).await?;
                         tries = Tries::new();

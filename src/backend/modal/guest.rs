@@ -18,8 +18,8 @@ use tonic::Status;
 use super::exec::{Exec, MAX_WRITE_BYTES, Router};
 use super::machine::{Machine, Task};
 use super::messages::TaskExecStdioFileDescriptor::{Stderr, Stdout};
-use super::retry::is_passing;
-use crate::backend::remote::{self, Attach};
+use super::retry::is_transient;
+use crate::backend::remote::{self, Attach, SOCKET};
 use crate::backend::{BoxFuture, account_entries};
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{AS_USER, ATTACH, READY_LINE, SERVE, SUDO_DIRECTORY};
@@ -27,7 +27,6 @@ use crate::link::{Reader, Writer};
 use crate::plan::Plan;
 
 const GUEST: &str = "/tmp/.tideyard-guest";
-const SOCKET: &str = "tideyard-guest";
 /// Whom commands run as. Modal starts everything as root, and few images have an account of this number.
 const USER_ID: u32 = 1789;
 /// As long as the SDK waits for a sandbox that has its place, but does not answer yet.
@@ -84,7 +83,7 @@ impl Guest {
         };
         Err(match (failure, machine.wait(Duration::ZERO).await.ok().flatten()) {
             // A sandbox that we cannot reach ends for lack of the guest, so either may be the cause.
-            (Err(status), Some(reason)) if is_passing(&status) => {
+            (Err(status), Some(reason)) if is_transient(&status) => {
                 machine.api.failed(&format!("take the guest ({reason})"), &status)
             }
             (_, Some(cause)) | (Ok(cause), None) => not_started(&cause),

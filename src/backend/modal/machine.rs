@@ -12,7 +12,7 @@ use super::messages::{
     SandboxGetTaskIdRequest, SandboxTerminateRequest, SandboxWaitRequest, TaskGetCommandRouterAccessRequest,
     control,
 };
-use super::retry::is_passing;
+use super::retry::is_transient;
 use crate::error::{ErrorCode, Result};
 
 /// As long as the SDK waits for a machine.
@@ -50,7 +50,7 @@ impl Machine {
         }
     }
 
-    /// Waits until Modal has found it a place.
+    /// Waits until Modal has scheduled it on a machine.
     pub async fn scheduled(&self, mut task: Task) -> Result<Task> {
         let (request, started) = (SandboxGetTaskIdRequest { sandbox_id: self.id.clone() }, Instant::now());
         while task.id.is_empty() {
@@ -67,7 +67,7 @@ impl Machine {
                 // The service holds the call while the sandbox is queued.
                 Err(status) if status.code() == Code::DeadlineExceeded => {}
                 // A place in the queue is worth more than a few tries.
-                Err(status) if is_passing(&status) && started.elapsed() < QUEUE_TIMEOUT => {}
+                Err(status) if is_transient(&status) && started.elapsed() < QUEUE_TIMEOUT => {}
                 Err(status) => return Err(self.api.failed("start the sandbox", &status)),
             }
             if task.id.is_empty() {
@@ -84,8 +84,8 @@ impl Machine {
 
     /// Pauses if the failure may only mean that the sandbox is still starting, or else gives it back.
     pub async fn allow_for_start(&self, status: Status, deadline: Instant) -> Result<(), Status> {
-        let may_pass = is_passing(&status) && Instant::now() < deadline;
-        if !may_pass || matches!(self.wait(Duration::ZERO).await, Ok(Some(_))) {
+        let may_retry = is_transient(&status) && Instant::now() < deadline;
+        if !may_retry || matches!(self.wait(Duration::ZERO).await, Ok(Some(_))) {
             return Err(status);
         }
         sleep(QUEUE_INTERVAL).await;

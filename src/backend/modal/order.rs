@@ -11,7 +11,7 @@ use super::machine::{Machine, Task};
 use super::messages::{
     Sandbox, SandboxCreateRequest, SandboxCreateV2Request, SandboxTag, SecretSource, control,
 };
-use super::retry::is_passing;
+use super::retry::is_transient;
 use crate::backend::finish_on_own_thread;
 use crate::error::Result;
 use crate::guest::wire::session::ABANDONED_SECONDS;
@@ -68,7 +68,7 @@ impl Order {
         self.key.earlier_tries = 1;
         match self.send().await {
             Ok((machine, _)) => machine.terminate().await,
-            Err(status) if is_passing(&status) => Err(self.api.failed("take a launch back", &status)),
+            Err(status) if is_transient(&status) => Err(self.api.failed("take a launch back", &status)),
             // Modal has made none.
             Err(_) => Ok(()),
         }

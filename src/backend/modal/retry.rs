@@ -44,7 +44,7 @@ impl Tries {
                 self.throttled += 1;
                 sleep(pause).await;
             }
-            None if is_passing(&status) && self.failed < RETRIES && !is_hopeless => {
+            None if is_transient(&status) && self.failed < RETRIES && !is_hopeless => {
                 sleep(FIRST_PAUSE * (1 << self.failed)).await;
                 self.failed += 1;
             }
@@ -54,7 +54,7 @@ impl Tries {
     }
 }
 
-pub(super) fn is_passing(status: &Status) -> bool {
+pub(super) fn is_transient(status: &Status) -> bool {
     matches!(
         status.code(),
         Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Internal | Code::Unknown

@@ -10,29 +10,29 @@ use crate::error::{Error, ErrorCode, describe};
 #[derive(Debug, thiserror::Error)]
 pub(super) enum SetupError {
     #[error("this kernel has no Landlock ({})", describe(.0))]
-    NoLandlock(io::Error),
+    NoLandlock(#[source] io::Error),
     #[error("Landlock, on which this level rests, is not available ({})", describe(.0))]
-    OnlyLandlock(io::Error),
+    OnlyLandlock(#[source] io::Error),
     #[error("cannot start the sandbox's supervisor: {}", describe(.0))]
-    Supervisor(io::Error),
+    Supervisor(#[source] io::Error),
     #[error("cannot hold the guest program in memory: {}", describe(.0))]
-    GuestImage(io::Error),
+    GuestImage(#[source] io::Error),
     #[error("cannot make the sandbox's descriptors: {}", describe(.0))]
-    Descriptors(io::Error),
+    Descriptors(#[source] io::Error),
     #[error("cannot create a user namespace: {}", describe(.0))]
-    Namespaces(io::Error),
+    Namespaces(#[source] io::Error),
     #[error("cannot map the user namespace's ids: {}", describe(.0))]
-    IdMaps(io::Error),
+    IdMaps(#[source] io::Error),
     #[error("cannot set up the sandbox's cgroup: {}", describe(.0))]
-    Cgroup(io::Error),
+    Cgroup(#[source] io::Error),
     #[error("cannot give {} to the sandbox's user: {}", .0.display(), describe(.1))]
-    Chown(PathBuf, io::Error),
+    Chown(PathBuf, #[source] io::Error),
     #[error("cannot prepare the mount of {}: {}", .0.display(), describe(.1))]
-    Tree(PathBuf, io::Error),
+    Tree(PathBuf, #[source] io::Error),
     #[error("cannot make an ID-mapped mount of {}: {}", .0.display(), describe(.1))]
-    MappedTree(PathBuf, io::Error),
+    MappedTree(PathBuf, #[source] io::Error),
     #[error("cannot {}: {}", .0, describe(.1))]
-    Step(Box<Step>, io::Error),
+    Step(Box<Step>, #[source] io::Error),
 }
 
 const RUN_UNPRIVILEGED: &str = "run Tideyard as an ordinary user";
@@ -41,20 +41,7 @@ const IN_A_CONTAINER: &str = "in a container, start it with `--security-opt secc
 
 impl SetupError {
     fn errno(&self) -> Option<i32> {
-        match self {
-            Self::NoLandlock(error)
-            | Self::OnlyLandlock(error)
-            | Self::Supervisor(error)
-            | Self::GuestImage(error)
-            | Self::Descriptors(error)
-            | Self::Namespaces(error)
-            | Self::IdMaps(error)
-            | Self::Cgroup(error)
-            | Self::Chown(_, error)
-            | Self::Tree(_, error)
-            | Self::MappedTree(_, error)
-            | Self::Step(_, error) => error.raw_os_error(),
-        }
+        std::error::Error::source(self)?.downcast_ref::<io::Error>()?.raw_os_error()
     }
 
     fn diagnose(&self) -> (ErrorCode, String) {

@@ -1,4 +1,4 @@
-//! The steps that a list of steps is made of.
+//! The steps with which the cloned child builds a sandbox.
 
 use std::ffi::{CStr, CString};
 use std::fmt;

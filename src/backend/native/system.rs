@@ -1,4 +1,4 @@
-//! What the plan needs to know of the host's own directories.
+//! What a launch's steps need to know of the host's own directories.
 
 use std::fs;
 use std::path::{Path, PathBuf};

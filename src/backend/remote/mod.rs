@@ -6,6 +6,7 @@
 
 mod resume;
 
+use std::error::Error;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -14,6 +15,14 @@ use crate::guest::wire::Claim;
 use crate::plan::Plan;
 use crate::policy::NetworkMode;
 pub(super) use resume::{Attach, connect};
+
+/// The socket's name, by which the guest that attaches finds the one that serves.
+pub(super) const SOCKET: &str = "tideyard-guest";
+
+/// The libraries wrap a cause in layers that say nothing.
+pub(super) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    error.source().map_or(error, root_cause)
+}
 
 /// The workspace and the home, which the back end must make, writable for commands.
 pub(super) fn directories(plan: &Plan) -> [&Path; 2] {
@@ -42,7 +51,7 @@ pub(super) enum Egress {
 }
 
 impl Egress {
-    /// The policy is passed on only where a provider can enforce exactly that, and no log must see it.
+    /// The rules are passed on only if a provider can enforce them exactly, and no audit log needs the traffic.
     pub fn of(plan: &Plan) -> Self {
         let network = &plan.network;
         let rules = network.rules.iter().map(ToString::to_string);

@@ -110,10 +110,8 @@ impl Stack {
                 }
                 3 => {
                     let length = take_varint(&mut records)?;
-                    self.refs.insert(
-                        path,
-                        format!("ref: {}", String::from_utf8_lossy(records.split_off(..length)?)),
-                    )
+                    let target = String::from_utf8_lossy(records.split_off(..length)?);
+                    self.refs.insert(path, format!("ref: {target}"))
                 }
                 _ => return None,
             };

@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{AtFlags, Dir, FileType, OFlags};
 use rustix::io::Errno;
 
-use super::{Confined, READ, SEARCH};
+use super::{Confined, READ, SEARCH, kind, read_link};
 use crate::guest::wire::archive::{self, Node, Record};
 use crate::guest::wire::copy_chunks;
 
@@ -37,13 +37,8 @@ impl Confined {
     /// Writes the file or tree as an archive.
     pub fn pack(&self, out: &mut impl Write, copied: &mut Copied) -> io::Result<()> {
         let (directory, _) = self.descend(self.path.parent().unwrap_or(Path::new("")), None)?;
-        self.pack_entry(
-            &directory,
-            self.path.file_name().unwrap_or(".".as_ref()),
-            Path::new(""),
-            out,
-            copied,
-        )?;
+        let name = self.path.file_name().unwrap_or(".".as_ref());
+        self.pack_entry(&directory, name, Path::new(""), out, copied)?;
         archive::write_record("", Node::End, out)?;
         out.flush()
     }
@@ -58,16 +53,11 @@ impl Confined {
     ) -> io::Result<()> {
         path.clone_into(&mut copied.current);
         let is_top = path.as_os_str().is_empty();
-        let found = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)
-            .map(|it| FileType::from_raw_mode(it.st_mode));
+        let found = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).map(|it| kind(&it));
         let opened = match found {
             Ok(FileType::Symlink) if !is_top => {
-                let target = rustix::fs::readlinkat(directory, name, Vec::new())?;
-                return archive::write_record(
-                    path,
-                    Node::Symlink { target: OsStr::from_bytes(target.as_bytes()).into() },
-                    out,
-                );
+                let target = read_link(directory, name)?;
+                return archive::write_record(path, Node::Symlink { target }, out);
             }
             Ok(FileType::RegularFile) => self.open(directory, name, OFlags::RDONLY, READ),
             Ok(FileType::Directory) if path.iter().count() < MAX_DEPTH => {
@@ -76,7 +66,7 @@ impl Confined {
             Ok(_) => Err(Errno::NXIO.into()),
             Err(errno) => Err(errno.into()),
         };
-        match opened.map(|(fd, status)| (fd, FileType::from_raw_mode(status.st_mode), status.st_mode)) {
+        match opened.map(|(fd, status)| (fd, kind(&status), status.st_mode)) {
             Ok((file, FileType::RegularFile, mode)) => {
                 copied.size += archive::write_file(path, mode, &mut File::from(file), out)?
             }

@@ -43,6 +43,28 @@ pub(crate) enum Found {
     Link(PathBuf),
 }
 
+/// Follows no link.
+pub(crate) fn open_at(directory: impl AsFd, path: &Path, flags: OFlags) -> io::Result<(OwnedFd, Stat)> {
+    let flags = flags | OFlags::CLOEXEC;
+    let fd = rustix::fs::openat2(directory, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+    let status = rustix::fs::fstat(&fd)?;
+    Ok((fd, status))
+}
+
+pub(crate) fn kind(status: &Stat) -> FileType {
+    FileType::from_raw_mode(status.st_mode)
+}
+
+pub(crate) fn read_link(directory: &OwnedFd, name: &OsStr) -> rustix::io::Result<PathBuf> {
+    Ok(OsStr::from_bytes(rustix::fs::readlinkat(directory, name, Vec::new())?.as_bytes()).into())
+}
+
+/// Removes what has this `status`. A directory must be empty.
+pub(crate) fn unlink(directory: &OwnedFd, name: &OsStr, status: &Stat) -> io::Result<()> {
+    let flags = if kind(status) == FileType::Directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+    Ok(rustix::fs::unlinkat(directory, name, flags)?)
+}
+
 impl Confined {
     /// A closed file fails as a read-only mount would.
     pub fn admit(&self, status: &Stat, access: u32) -> io::Result<()> {
@@ -66,9 +88,7 @@ impl Confined {
         flags: OFlags,
         access: u32,
     ) -> io::Result<(OwnedFd, Stat)> {
-        let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-        let fd = rustix::fs::openat2(directory, name, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
-        let status = rustix::fs::fstat(&fd)?;
+        let (fd, status) = open_at(directory, name.as_ref(), flags | OFlags::NONBLOCK | OFlags::NOCTTY)?;
         self.admit(&status, access).map(|()| (fd, status))
     }
 
@@ -91,13 +111,8 @@ impl Confined {
 
     pub fn hand_over(&self, directory: &OwnedFd, name: &OsStr) -> io::Result<()> {
         let Some(Some((uid, gid))) = self.acting_for else { return Ok(()) };
-        Ok(rustix::fs::chownat(
-            directory,
-            name,
-            Some(Uid::from_raw(uid)),
-            Some(Gid::from_raw(gid)),
-            AtFlags::SYMLINK_NOFOLLOW,
-        )?)
+        let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+        Ok(rustix::fs::chownat(directory, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
     /// This and the next few take a path below the root. Returns what `fill` does.
@@ -132,23 +147,16 @@ impl Confined {
         let (directory, name) = self.parent_of(path, WRITE)?;
         let status = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
         self.admit(&status, 0)?;
-        let is_directory = FileType::from_raw_mode(status.st_mode) == FileType::Directory;
-        Ok(rustix::fs::unlinkat(
-            directory,
-            name,
-            if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() },
-        )?)
+        unlink(&directory, name, &status)
     }
 
     /// Opens what is at a path, if anything is.
     pub fn find(&self, path: &Path) -> io::Result<Option<Found>> {
         let found = self.parent_of(path, 0).and_then(|(directory, name)| {
             let status = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
-            match FileType::from_raw_mode(status.st_mode) {
+            match kind(&status) {
                 FileType::Directory => self.admit(&status, 0).map(|()| Found::Directory),
-                FileType::Symlink => Ok(Found::Link(
-                    OsStr::from_bytes(rustix::fs::readlinkat(directory, name, Vec::new())?.as_bytes()).into(),
-                )),
+                FileType::Symlink => Ok(Found::Link(read_link(&directory, name)?)),
                 FileType::RegularFile => Ok(Found::File(
                     self.open(directory, name, OFlags::RDONLY, READ)?.0.into(),
                     status.st_mode & 0o777,
@@ -179,20 +187,17 @@ impl Confined {
         path: &Path,
         make: impl FnOnce(&OwnedFd, &OsStr, Option<u32>) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
-            return Err(Errno::ISDIR.into());
-        };
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ISDIR)?;
         let (directory, status) = self.descend(parent, Some(0o755))?;
         self.admit(&status, WRITE)?;
         let old = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW).ok();
         if let Some(old) = old {
             self.admit(&old, 0)?;
-            if FileType::from_raw_mode(old.st_mode) == FileType::Directory {
+            if kind(&old) == FileType::Directory {
                 return Err(Errno::ISDIR.into());
             }
         }
-        let mode =
-            old.map(|old| old.st_mode).filter(|mode| FileType::from_raw_mode(*mode) == FileType::RegularFile);
+        let mode = old.filter(|old| kind(old) == FileType::RegularFile).map(|old| old.st_mode);
         self.stage(&directory, name, |staged| make(&directory, staged, mode))
     }
 
@@ -226,11 +231,6 @@ pub(crate) fn write_new(
         return fill(&mut open(name, OFlags::CREATE | OFlags::EXCL)?.into());
     };
     fill(&mut file)?;
-    Ok(rustix::fs::linkat(
-        CWD,
-        format!("/proc/self/fd/{}", file.as_raw_fd()),
-        directory,
-        name,
-        AtFlags::SYMLINK_FOLLOW,
-    )?)
+    let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+    Ok(rustix::fs::linkat(CWD, unnamed, directory, name, AtFlags::SYMLINK_FOLLOW)?)
 }

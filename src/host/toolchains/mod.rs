@@ -200,6 +200,11 @@ impl Finder<'_> {
     }
 }
 
+/// Our environment, without the variables that are not UTF-8.
+fn text_variables() -> impl Iterator<Item = (String, String)> {
+    env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+}
+
 /// Reads a file of the user's, unless a sandbox could have written it.
 fn read_trusted(untrusted: &Untrusted, path: &Path) -> Option<Vec<u8>> {
     read_bounded(&untrusted.trusted(path)?.real, MAX_SETTINGS_BYTES)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::read_trusted;
+use super::{read_trusted, text_variables};
 use crate::policy::paths::{self, Untrusted, expand_home};
 
 /// Besides those for one scope or one host, the settings that decide which files are found.
@@ -42,19 +42,13 @@ impl Registry {
             let lines = text.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines());
             lines.filter_map(assignment).for_each(|(name, value)| this.add(&name, value, untrusted));
         }
-        for (name, value) in
-            env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
-        {
-            match name.split_at_checked("npm_config_".len()) {
-                Some((prefix, name)) if prefix.eq_ignore_ascii_case("npm_config_") && !value.is_empty() => {
-                    let is_plain = !name.starts_with(['/', '_']);
-                    this.add(
-                        &if is_plain { name.to_lowercase().replace('_', "-") } else { name.into() },
-                        value,
-                        untrusted,
-                    );
-                }
-                _ => {}
+        for (name, value) in text_variables().filter(|(_, value)| !value.is_empty()) {
+            if let Some((prefix, name)) = name.split_at_checked("npm_config_".len())
+                && prefix.eq_ignore_ascii_case("npm_config_")
+            {
+                let is_plain = !name.starts_with(['/', '_']);
+                let name = if is_plain { name.to_lowercase().replace('_', "-") } else { name.into() };
+                this.add(&name, value, untrusted);
             }
         }
         this

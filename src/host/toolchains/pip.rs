@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
-use super::{Finder, read_trusted};
+use super::{Finder, read_trusted, text_variables};
 use crate::host::directory_from;
 use crate::policy::paths::{self, Resolved, Untrusted, expand_home, is_system_path};
 
@@ -69,18 +69,11 @@ impl Index {
         this.files.extend(read_trusted(untrusted, &netrc).map(|it| ("~/.netrc", it)));
         if !this.settings.contains_key("index-url") {
             let file = directory_from("XDG_CONFIG_HOME", &home, ".config").join("uv/uv.toml");
-            let files = env::var_os("UV_CONFIG_FILE")
-                .map(PathBuf::from)
-                .into_iter()
-                .chain([file, "/etc/uv/uv.toml".into()]);
-            this.files.extend(
-                files.into_iter().find_map(|it| read_trusted(untrusted, &it)).map(|it| ("uv.toml", it)),
-            );
-            let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-                name.into_string().ok().zip(value.into_string().ok())
-            };
+            let named = env::var_os("UV_CONFIG_FILE").map(PathBuf::from);
+            let mut files = named.into_iter().chain([file, "/etc/uv/uv.toml".into()]);
+            this.files.extend(files.find_map(|it| read_trusted(untrusted, &it)).map(|it| ("uv.toml", it)));
             let is_wanted = |name: &str| UV_VARIABLES.contains(&name) || name.starts_with("UV_INDEX_");
-            this.uv_variables = env::vars_os().filter_map(text).filter(|(name, _)| is_wanted(name)).collect();
+            this.uv_variables = text_variables().filter(|(name, _)| is_wanted(name)).collect();
         }
         this
     }
@@ -177,9 +170,8 @@ fn read_settings(untrusted: &Untrusted, home: &Path) -> Settings {
     let texts: Vec<_> = texts.map(|it| String::from_utf8_lossy(&it).replace('\u{feff}', "")).collect();
     let written =
         ["global", "install"].into_iter().flat_map(|name| texts.iter().flat_map(move |it| section(it, name)));
-    let variables = env::vars_os().filter_map(|(name, value)| {
-        Some((name.to_str()?.strip_prefix("PIP_")?.to_owned(), value.into_string().ok()?))
-    });
+    let variables =
+        text_variables().filter_map(|(name, value)| Some((name.strip_prefix("PIP_")?.to_owned(), value)));
     let mut settings = Settings::new();
     for (name, value) in written.chain(variables).filter(|(_, value)| !value.trim().is_empty()) {
         let name = name.to_lowercase().replace('_', "-");
@@ -199,11 +191,9 @@ fn section(text: &str, wanted: &str) -> Vec<(String, String)> {
     for line in text.lines().filter(|it| !it.trim().is_empty() && !it.trim_start().starts_with(['#', ';'])) {
         let (indent, line) = (line.len() - line.trim_start().len(), line.trim());
         if key_indent.is_some_and(|key| indent > key) {
-            pairs
-                .last_mut()
-                .filter(|_| is_inside)
-                .into_iter()
-                .for_each(|(_, value)| value.extend([" ", line]));
+            if is_inside && let Some((_, value)) = pairs.last_mut() {
+                value.extend([" ", line]);
+            }
         } else if let Some((name, _)) = line.strip_prefix('[').and_then(|it| it.split_once(']')) {
             (is_inside, key_indent) = (name == wanted, None);
         } else if let Some((name, value)) = line.split_once(['=', ':']) {

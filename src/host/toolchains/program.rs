@@ -125,10 +125,7 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
 /// What follows `#!` on the first line.
 fn shebang(program: &Resolved) -> Option<String> {
     let mut start = Vec::new();
-    File::open(program.real.is_file().then_some(&program.real)?)
-        .ok()?
-        .take(256)
-        .read_to_end(&mut start)
-        .ok()?;
+    let file = File::open(program.real.is_file().then_some(&program.real)?).ok()?;
+    file.take(256).read_to_end(&mut start).ok()?;
     Some(String::from_utf8_lossy(start.strip_prefix(b"#!")?).lines().next()?.to_owned())
 }

@@ -14,11 +14,12 @@ use rustix::process::Pid;
 use super::super::cgroup::Cgroup;
 use super::super::limits;
 use super::promises;
+use crate::backend::share::link_tree;
 use crate::backend::{BoxFuture, Enforcement, Instance};
 use crate::error::{Error, Result};
 use crate::host::random_hex;
 use crate::host::store::remove_tree;
-use crate::sync::lock;
+use crate::sync::{lock, on_thread};
 
 pub(super) struct Supervised {
     supervisor: Arc<Supervisor>,
@@ -81,7 +82,7 @@ impl Instance for Supervised {
                 link_into_place(&directory, &staged, &target)
                     .map_err(|error| Error::io(format!("share {}", directory.display()), error))
             };
-            tokio::task::spawn_blocking(share).await.map_err(Error::internal)?
+            on_thread(share).await
         })
     }
 
@@ -112,23 +113,4 @@ fn link_into_place(directory: &Path, staged: &Path, target: &Path) -> io::Result
         let _ = remove_tree(staged);
         if target.exists() { Ok(()) } else { Err(error) }
     })
-}
-
-fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
-    let mut pending = vec![(from.to_owned(), to.to_owned())];
-    while let Some((from, to)) = pending.pop() {
-        fs::create_dir(&to)?;
-        for entry in fs::read_dir(from)? {
-            let entry = entry?;
-            let (kind, old, new) = (entry.file_type()?, entry.path(), to.join(entry.file_name()));
-            if kind.is_dir() {
-                pending.push((old, new));
-            } else if kind.is_symlink() {
-                std::os::unix::fs::symlink(fs::read_link(old)?, new)?;
-            } else if fs::hard_link(&old, &new).is_err() {
-                fs::copy(old, new)?;
-            }
-        }
-    }
-    Ok(())
 }

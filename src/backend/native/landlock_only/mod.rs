@@ -15,8 +15,6 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use rustix::process::Pid;
-
 use super::failure::SetupError;
 use super::landlock::{self, ABI_WITH_SCOPES, ABI_WITH_SOCKETS, ABI_WITH_TRUNCATION, Rights};
 use super::{Native, cgroup, image, limits, report};
@@ -123,28 +121,24 @@ fn start(plan: &Plan, is_alone: bool, abi: u32) -> Result<(Supervised, UnixStrea
         let limit = u64::from(plan.limits.processes);
         cgroup::Cgroup::cap_processes(&mut cgroups, limit + limit / 8 + 64);
     }
-    let orders = Orders {
-        cgroups: cgroups.iter().map(cgroup::Cgroup::members).collect(),
-        ..orders(plan, Grants::of(plan, abi)?, abi, cores.is_limit)
-    };
+    let orders = orders(plan, &cgroups, abi, cores.is_limit)?;
 
     let (mut ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
     let lifeline = ours.try_clone().map_err(SetupError::Descriptors)?;
     let supervised = Supervised::new(spawn_supervisor(theirs.into())?, lifeline, cgroups, abi);
     // The supervisor starts nothing before it has its orders, so all that follows it inherits this.
-    bind_to_cores(supervised.pid(), cores)?;
+    if cores.is_limit {
+        rustix::thread::sched_setaffinity(Some(supervised.pid()), &cores.set)
+            .map_err(|errno| Error::io("set the CPU affinity", errno))?;
+    }
     let mut frame = wire::GREETING.to_vec();
     wire::put_frame(CONTROL, &orders, &mut frame);
     ours.write_all(&frame).map_err(SetupError::Supervisor)?;
     Ok((supervised, ours))
 }
 
-fn bind_to_cores(pid: Pid, cores: limits::Cores) -> Result<()> {
-    let bind = || rustix::thread::sched_setaffinity(Some(pid), &cores.set);
-    cores.is_limit.then(bind).transpose().map(drop).map_err(|errno| Error::io("set the CPU affinity", errno))
-}
-
-fn orders(plan: &Plan, grants: Grants, abi: u32, no_affinity: bool) -> Orders {
+fn orders(plan: &Plan, cgroups: &[cgroup::Cgroup], abi: u32, no_affinity: bool) -> Result<Orders> {
+    let grants = Grants::of(plan, abi)?;
     let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity });
     let (referring_filter, calls) = unshared::compile(unshared::Covered {
         truncation: abi >= ABI_WITH_TRUNCATION,
@@ -152,18 +146,18 @@ fn orders(plan: &Plan, grants: Grants, abi: u32, no_affinity: bool) -> Orders {
         unix_sockets: abi >= ABI_WITH_SOCKETS,
         has_network: plan.network.is_on(),
     });
-    Orders {
+    Ok(Orders {
         handled: landlock::handled_rights(abi),
         scopes: landlock::scopes(abi),
         rules: grants.rules.into_iter().map(|(path, rights)| (path, rights.bits(abi))).collect(),
         terminal_rights: Rights::WriteDevices.bits(abi),
         writable: grants.writable,
         links: grants.links,
-        cgroups: Vec::new(),
+        cgroups: cgroups.iter().map(cgroup::Cgroup::members).collect(),
         filter: Blob(seccomp::encode(&filter)),
         referring_filter: Blob(seccomp::encode(&referring_filter)),
         calls,
-    }
+    })
 }
 
 fn spawn_supervisor(link: OwnedFd) -> Result<std::process::Child, SetupError> {
