@@ -8,8 +8,8 @@ use crate::fuzz_target::{Target, block_on, in_pieces, streams};
 use crate::guest::wire::listing::Stamp;
 use crate::guest::wire::session::Session;
 use crate::guest::wire::{
-    self, Blob, Change, ChangeKind, Entry, EntryKind, MAX_GUEST_FRAME, Outcome, Request, Spawn, Stage,
-    Status, Stream, ToGuest, ToHost, Usage, WINDOW, Wire,
+    self, Blob, Change, ChangeKind, Entry, EntryKind, MAX_GUEST_FRAME, Outcome, Request, Stage, Status,
+    Stream, ToGuest, ToHost, Usage, WINDOW, Wire,
 };
 use crate::link::Link;
 use crate::sandbox::Command;

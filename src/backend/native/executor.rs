@@ -35,7 +35,7 @@ struct Executor<'a> {
 /// `AwaitHost` that ends the one before.
 pub(super) type Later = [OnceLock<Vec<Step>>; 2];
 
-/// The whole plan. A part is looked at only when the iterator gets there.
+/// All the steps. A part is looked at only when the iterator gets there.
 pub(super) fn steps<'a>(first: &'a [Step], later: &'a Later) -> impl Iterator<Item = &'a Step> {
     first.iter().chain(later.iter().filter_map(OnceLock::get).flatten())
 }
