@@ -142,6 +142,9 @@ impl BrokerClient {
     /// large tree, so it is shown each other repository before that is first written.
     fn made(&mut self, path: PathBuf) -> Option<PathBuf> {
         const MAX_SHOWN: usize = 1024;
+        if !self.may_be_gits(&path) {
+            return None;
+        }
         let mark =
             path.ancestors().find(|it| it.ends_with(".git")).or(path.ends_with("HEAD").then_some(&path));
         let site = mark.and_then(Path::parent).map(Path::to_owned);
@@ -157,8 +160,7 @@ impl BrokerClient {
 
     /// The path without links, if it lies where the broker makes the writes.
     fn brokered(&self, path: PathBuf) -> Option<PathBuf> {
-        // Every write of the sandbox comes by here, and most are settled by their spelling.
-        match self.innermost(&normalize(&path)) {
+        match self.may_be_gits(&path).then(|| self.innermost(&normalize(&path)))? {
             Some(true) => {}
             None if path.iter().any(|name| name.as_bytes().ends_with(b".git")) => {}
             _ => return None,
@@ -168,6 +170,14 @@ impl BrokerClient {
             None => path.canonicalize().ok()?,
         };
         self.innermost(&real)?.then_some(real)
+    }
+
+    /// Every write of the sandbox comes by here, and most are settled by one pass over their bytes.
+    fn may_be_gits(&self, path: &Path) -> bool {
+        let brokered = self.directories.iter().filter(|it| it.1).map(|it| it.0.as_os_str().as_bytes());
+        let mut names = path.as_os_str().as_bytes().split(|byte| *byte == b'/').filter(|it| !it.is_empty());
+        names
+            .any(|it| it.ends_with(b".git") || it == b"HEAD" || brokered.clone().any(|dir| dir.ends_with(it)))
     }
 
     fn innermost(&self, path: &Path) -> Option<bool> {
