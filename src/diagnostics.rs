@@ -1,7 +1,9 @@
 //! The `tracing` events about a sandbox. All pass through here, so that none holds a secret.
 
+use std::collections::BTreeSet;
 use std::fmt::{Arguments, Display};
-use std::sync::{Arc, Mutex};
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 
 use tracing::Level;
@@ -20,42 +22,73 @@ pub(crate) const TARGETS: [&str; 5] = [SANDBOX, LAUNCH, COMMAND, NETWORK, ERROR]
 const MIN_SECRET_BYTES: usize = 4;
 const REDACTED: &str = "[redacted]";
 
-/// Values to keep out of a log. In lower case, and the longest first, since one may hold another.
+/// Our own variables with these in their names are hidden too, though no sandbox is given them.
+const SECRET_NAMES: [&str; 4] = ["TOKEN", "KEY", "SECRET", "PASS"];
+
+static OWN_SECRETS: LazyLock<Secrets> = LazyLock::new(|| {
+    let mut secrets = Secrets::default();
+    for (name, value) in std::env::vars_os() {
+        let (name, value) = (name.to_string_lossy().to_ascii_uppercase(), value.to_string_lossy());
+        secrets.add(SECRET_NAMES.iter().any(|it| name.contains(it)).then_some(&value));
+        secrets.add(passwords(&value));
+    }
+    secrets
+});
+
+/// Values to keep out of a log, in lower case, since that is how a host name is logged.
 #[derive(Clone, Default)]
-pub(crate) struct Secrets(Vec<String>);
+pub(crate) struct Secrets(BTreeSet<String>);
 
 impl Secrets {
+    /// Of a URL, the password is also hidden where it stands alone.
     pub fn add(&mut self, values: impl IntoIterator<Item = impl AsRef<str>>) {
         for value in values.into_iter().map(|value| value.as_ref().to_ascii_lowercase()) {
-            let can_be_secret = value.len() >= MIN_SECRET_BYTES && value != "true" && value != "false";
-            if can_be_secret && !self.0.contains(&value) {
-                self.0.insert(self.0.partition_point(|it| it.len() > value.len()), value);
-            }
+            let can_be_secret = |it: &&str| it.len() >= MIN_SECRET_BYTES && !["true", "false"].contains(it);
+            self.0.extend(passwords(&value).chain([&*value]).filter(can_be_secret).map(String::from));
         }
     }
 
-    /// Without regard to case, since a host name is logged in lower case.
-    pub fn redact(&self, text: &mut String) {
-        for secret in &self.0 {
-            let places: Vec<_> = text.to_ascii_lowercase().match_indices(secret).map(|(at, _)| at).collect();
-            places.iter().rev().for_each(|at| text.replace_range(*at..at + secret.len(), REDACTED));
-        }
+    pub fn redact(&self, text: &str) -> String {
+        without(text, self.places(text))
     }
 
-    /// Also hides the credentials in URLs, and makes the text printable.
-    pub fn clean(&self, mut text: String) -> String {
-        self.redact(&mut text);
-        let mut parts = text.split("://");
-        let mut clean = parts.next().unwrap_or_default().to_owned();
-        for part in parts {
-            let authority = part.split(['/', ' ', '\n']).next().unwrap_or_default();
-            clean += &match authority.rfind('@') {
-                Some(at) => format!("://{REDACTED}{}", &part[at..]),
-                None => format!("://{part}"),
-            };
-        }
-        printable(&clean)
+    /// Also hides our own secrets and the credentials in URLs, and makes the text printable.
+    pub fn clean(&self, text: &str) -> String {
+        let places = [self.places(text), OWN_SECRETS.places(text), credentials(text).collect()];
+        printable(&without(text, places.concat()))
     }
+
+    fn places(&self, text: &str) -> Vec<Range<usize>> {
+        let text = text.to_ascii_lowercase();
+        self.0.iter().flat_map(|it| text.match_indices(it)).map(|(at, it)| at..at + it.len()).collect()
+    }
+}
+
+/// All places are found before any is replaced, since one secret may overlap another.
+fn without(text: &str, mut places: Vec<Range<usize>>) -> String {
+    places.sort_by_key(|place| place.start);
+    let (mut shown, mut done) = (String::new(), 0);
+    for place in places {
+        if place.start >= done {
+            shown.extend([&text[done..place.start], REDACTED]);
+        }
+        done = done.max(place.end);
+    }
+    shown + &text[done..]
+}
+
+/// Where each URL has its `USER[:PASSWORD]`. People leave a `/` in a password unescaped.
+fn credentials(text: &str) -> impl Iterator<Item = Range<usize>> {
+    let starts = text.match_indices("://").map(|(at, mark)| at + mark.len());
+    starts.zip(text.split("://").skip(1)).filter_map(|(start, rest)| {
+        let url = rest.split([' ', '\n']).next()?;
+        let authority = url.split('/').next().filter(|it| !it.contains(':')).unwrap_or(url);
+        Some(start..start + authority.rfind('@')?)
+    })
+}
+
+fn passwords(text: &str) -> impl Iterator<Item = &str> {
+    credentials(text).filter_map(|place| Some(text[place].split_once(':')?.1))
 }
 
 /// Clones share their secrets.
@@ -70,7 +103,7 @@ macro_rules! emit {
     ($this:ident, $target:expr, $level:expr, $message:expr) => {
         // Without a subscriber, `event!` alone would hand the event to the `log` crate.
         if tracing::enabled!(target: $target, $level) {
-            let message = lock(&$this.secrets).clean($message.to_string());
+            let message = lock(&$this.secrets).clean(&$message.to_string());
             tracing::event!(target: $target, $level, sandbox = &*$this.sandbox, "{message}");
         }
     };

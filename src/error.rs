@@ -167,6 +167,14 @@ pub(crate) fn describe(error: &io::Error) -> String {
     text.split(" (os error ").next().unwrap_or(&text).to_owned()
 }
 
+/// The libraries wrap a cause in layers that say nothing.
+#[cfg(any(feature = "containers", feature = "_remote"))]
+pub(crate) fn root_cause<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> &'a (dyn std::error::Error + 'static) {
+    error.source().map_or(error, root_cause)
+}
+
 /// Spells out the characters that a terminal would act on. Names in our messages may come from a
 /// sandbox, which must not be able to move the cursor, forge a line or reorder text through them.
 pub(crate) fn printable(text: &str) -> String {

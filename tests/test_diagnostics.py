@@ -4,6 +4,7 @@ import fcntl
 import io
 import os
 import re
+import socket
 
 import pytest
 from e2b import Sandbox
@@ -100,6 +101,33 @@ def test_run_shows_no_secret(host, flags, env):
     log = host.inside(command, f"--env=A={CANARY}", *flags, env=env).err
     assert_has(log, re.escape("command 1: true [redacted] https://[redacted]@a.test/x [redacted]"))
     assert not re.search(f"{CANARY}|url-password|own-token", log, re.IGNORECASE)
+
+
+@pytest.mark.parametrize(
+    ("variable", "word", "shown"),
+    [
+        ("MODE=prod", "ghp_prodAAAABBBB", "[redacted]"),
+        ("A=BBBB-tail", "ghp_prodAAAABBBB-tail", "[redacted]"),
+        ("A=1", "https://me:ab/cd@a.test/", "https://[redacted]@a.test/"),
+        ("A=1", "https://a.test/@scope", "https://a.test/@scope"),
+        ("DB=postgres://me:db-word@a.test/db", "db-word", "[redacted]"),
+        ("A=1", "proxy-word", "[redacted]"),
+    ],
+)
+def test_no_part_of_a_secret_is_left(host, variable, word, shown):
+    env = {"GH_TOKEN": "ghp_prodAAAABBBB", "HTTPS_PROXY": "http://me:proxy-word@127.0.0.1:1"}
+    log = host.inside(["true", word], f"--env={variable}", "-v", env=env).err
+    assert_has(log, re.escape(f"command 1: true {shown}"))
+
+
+def test_engines_address_is_shown_without_its_password(host):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        env = {"DOCKER_HOST": f"tcp://me:{CANARY}@{address}"}
+        log = host.tideyard("run", "-v", "--backend", "docker", "--", "true", env=env).err
+    assert f"tcp://{address}, which DOCKER_HOST names: Connection refused" in log
+    assert CANARY not in log
 
 
 @EVERYTHING

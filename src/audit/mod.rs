@@ -103,7 +103,7 @@ impl Audit {
 
     fn redact(&self, value: &mut Value) {
         match value {
-            Value::String(text) => self.secrets.redact(text),
+            Value::String(text) => *text = self.secrets.redact(text),
             Value::Array(values) => values.iter_mut().for_each(|value| self.redact(value)),
             Value::Object(fields) => fields.values_mut().for_each(|value| self.redact(value)),
             _ => {}

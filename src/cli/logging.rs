@@ -13,8 +13,6 @@ use crate::error::{Error, Result};
 use crate::operator;
 
 const VARIABLE: &str = "TIDEYARD_LOG";
-/// Our own variables with these in their names are hidden too, though no sandbox is given them.
-const SECRET_NAMES: [&str; 4] = ["TOKEN", "KEY", "SECRET", "PASSWORD"];
 
 #[derive(clap::Args)]
 pub(super) struct Verbosity {
@@ -40,16 +38,10 @@ pub(super) fn start(Verbosity { verbose }: Verbosity, is_server: bool) -> Result
     };
     let levels = levels.map(|level| level.max(least));
     let Some(most) = levels.into_iter().max().filter(|most| *most != LevelFilter::OFF) else { return Ok(()) };
-    let mut secrets = Secrets::default();
-    for (name, value) in std::env::vars_os() {
-        if SECRET_NAMES.iter().any(|it| name.to_string_lossy().to_ascii_uppercase().contains(it)) {
-            secrets.add([value.to_string_lossy()]);
-        }
-    }
     // No other target can be named: the events of hyper and its kin hold headers and bodies.
     let targets = TARGETS.into_iter().zip(levels).collect();
     // A program that embeds the command line may have its own.
-    let _ = tracing::subscriber::set_global_default(Printer { targets, most, secrets });
+    let _ = tracing::subscriber::set_global_default(Printer { targets, most });
     Ok(())
 }
 
@@ -90,7 +82,6 @@ pub(super) fn show_causes(error: &Error) {
 struct Printer {
     targets: Targets,
     most: LevelFilter,
-    secrets: Secrets,
 }
 
 impl Subscriber for Printer {
@@ -105,7 +96,7 @@ impl Subscriber for Printer {
     fn event(&self, event: &Event<'_>) {
         let mut line = Line::default();
         event.record(&mut line);
-        operator::say(line.subject + &self.secrets.clean(line.message));
+        operator::say(line.subject + &Secrets::default().clean(&line.message));
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

@@ -145,7 +145,8 @@ impl Sandbox {
         self.diagnostics().command(|| {
             // Unquoted, since a secret that was escaped would not be recognised.
             let shell = if command.is_shell() { " (shell)" } else { "" };
-            format!("command {number}{shell}: {}", command.words().join(" ".as_ref()).display())
+            let words = command.words().join(" ".as_ref());
+            format!("command {number}{shell}: {}", words.to_string_lossy().trim_start_matches("-c -- "))
         });
 
         let (started, timeout) = (Instant::now(), command.timeout);

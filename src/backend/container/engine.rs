@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 
 use super::Kind;
 use super::service::Service;
-use crate::error::{Error, ErrorCode, Result, describe};
+use crate::error::{Error, ErrorCode, Result, describe, root_cause};
 use crate::plan::{Guard, Mount, Plan, Source};
 use crate::policy::paths::{self, Untrusted};
 
@@ -44,6 +44,7 @@ impl Engine {
     pub async fn listening(kind: Kind, runtime: Option<&str>) -> Result<Option<Self>> {
         let name = kind.name();
         if let Some((url, origin)) = named_address(kind)? {
+            let url = without_credentials(url);
             return Self::at(kind, url.clone()).await.map(Some).map_err(|cause| {
                 ErrorCode::BackendUnavailable
                     .because(format!("{name} does not answer at {url}, which {origin} names: {cause}"))
@@ -89,7 +90,7 @@ impl Engine {
             }
             None if url.starts_with("tcp://") && env::var_os("DOCKER_TLS_VERIFY").is_none_or(|it| it.is_empty()) => {
                 let api = api()?;
-                let options = api.info().await.map_err(|error| error.to_string())?.security_options;
+                let options = api.info().await.map_err(|error| root_cause(&error).to_string())?.security_options;
                 (api, options.into_iter().flatten().any(|option| option.contains("rootless")))
             }
             None => return Err("the workspace is mounted, so the engine must be on this machine, at unix:// or at tcp:// without TLS".into()),
@@ -154,6 +155,12 @@ pub(super) fn status_of(error: &ApiError) -> Option<u16> {
         ApiError::DockerResponseServerError { status_code, .. } => Some(*status_code),
         _ => None,
     }
+}
+
+/// No engine is sent them, and the address is shown in messages.
+fn without_credentials(url: String) -> String {
+    let parts = url.split_once("://").filter(|(scheme, _)| *scheme != "unix");
+    parts.and_then(|(scheme, rest)| Some(format!("{scheme}://{}", rest.rsplit_once('@')?.1))).unwrap_or(url)
 }
 
 fn client(url: &str) -> Result<Docker, ApiError> {

@@ -6,7 +6,6 @@
 
 mod resume;
 
-use std::error::Error;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -18,11 +17,6 @@ pub(super) use resume::{Attach, connect};
 
 /// The socket's name, by which the guest that attaches finds the one that serves.
 pub(super) const SOCKET: &str = "tideyard-guest";
-
-/// The libraries wrap a cause in layers that say nothing.
-pub(super) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
-    error.source().map_or(error, root_cause)
-}
 
 /// The workspace and the home, which the back end must make, writable for commands.
 pub(super) fn directories(plan: &Plan) -> [&Path; 2] {
