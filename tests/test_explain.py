@@ -196,10 +196,25 @@ def test_nothing_is_started_or_written(host, files, name):
         "--isolation landlock --network",
         "--audit-log /usr/log",
         "--template none",
+        "--allow-host a.test",
     ],
 )
 @pytest.mark.only_as("user")
 def test_refusals_are_those_of_run(host, flags):
+    host.env["HTTPS_PROXY"] = "socks5://127.0.0.1:1"
     explained = host.tideyard("explain", *flags.split())
     ran = host.tideyard("run", *flags.split(), "--", "true")
     assert (explained.code, ran.code, explained.err) == (2, 125, ran.err)
+
+
+@pytest.mark.only_as("user")
+def test_config_file_is_blamed_only_for_what_it_holds(host):
+    file = host.elsewhere / "tideyard.toml"
+    for text, flags, is_blamed in [
+        ('readable-root = ["/missing"]', [], True),
+        ("no-network = true", ["--readable-root", "/missing"], False),
+    ]:
+        file.write_text(text)
+        result = host.tideyard("explain", "--config", file, *flags)
+        assert "/missing" in result.err
+        assert (f"may be from {file}" in result.err) == is_blamed

@@ -50,6 +50,7 @@ use gatekeeper::Gatekeeper;
 use proxy::Opening;
 use socket_table::{Ports, TableSource};
 use stream::End;
+pub(crate) use upstream::Upstream;
 
 /// Where the guest listens as a proxy.
 const PROXY_PORT: u16 = 61080;
@@ -80,8 +81,7 @@ impl Gateway {
         audit: &Audit,
         notices: &Notices,
     ) -> Result<Self> {
-        let upstream =
-            if network.is_on() { upstream::Upstream::from_environment()? } else { Default::default() };
+        let upstream = Upstream::from_environment(network)?;
         let mode = if sockets.connections.is_some() { NetworkMode::Transparent } else { NetworkMode::Proxy };
         let gateway = Self {
             keeper: Arc::new(Gatekeeper {

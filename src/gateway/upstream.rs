@@ -10,10 +10,10 @@ use tokio::net::TcpStream;
 
 use super::http::Form;
 use crate::error::{Error, Result, describe};
-use crate::policy::network::{Destination, Host};
+use crate::policy::network::{Destination, Host, Network};
 
 #[derive(Default)]
-pub(super) struct Upstream {
+pub(crate) struct Upstream {
     https: Option<Proxy>,
     http: Option<Proxy>,
     exceptions: Vec<String>,
@@ -26,7 +26,10 @@ pub(super) struct Proxy {
 }
 
 impl Upstream {
-    pub fn from_environment() -> Result<Self> {
+    pub fn from_environment(network: &Network) -> Result<Self> {
+        if !network.is_on() {
+            return Ok(Self::default());
+        }
         Self::new(|name| {
             [name.to_lowercase(), name.into()]
                 .iter()
@@ -53,7 +56,7 @@ impl Upstream {
     }
 
     /// Where a proxy is the way out, it is so for every port.
-    pub fn proxy_for(&self, destination: &Destination) -> Option<&Proxy> {
+    pub(super) fn proxy_for(&self, destination: &Destination) -> Option<&Proxy> {
         let is_local = matches!(destination.host, Host::Loopback)
             || matches!(destination.host, Host::Address(it) if it.is_loopback());
         let proxy = self.http.as_ref().filter(|_| destination.port == 80).or(self.https.as_ref());

@@ -32,16 +32,21 @@ impl Config {
         let template =
             flags.template.as_ref().or(config.settings.template.as_ref()).map(|name| config.template(name));
         let asks_for_checkpoint = flags.checkpoint == Some(true);
+        let without_file = flags.clone().over(defaults.clone());
         let settings = flags
             .over(template.transpose()?.unwrap_or_default().over(config.settings.clone().over(defaults)));
         // In the config file, it is for the commands that have a workspace.
         if asks_for_checkpoint && settings.workspace.is_none() {
             return Err(Error::invalid("--checkpoint has no project to save; name one with --workspace"));
         }
-        let file = config.path.clone();
-        Self::from_settings(settings, Arc::new(config)).map_err(|error| match file {
-            Some(file) => error.advise(format!("the setting may be from {}", file.display())),
-            None => error,
+        let config = Arc::new(config);
+        Self::from_settings(settings, config.clone()).map_err(|error| match &config.path {
+            Some(file)
+                if Self::from_settings(without_file, config.clone()).err().as_ref() != Some(&error) =>
+            {
+                error.advise(format!("the setting may be from {}", file.display()))
+            }
+            _ => error,
         })
     }
 

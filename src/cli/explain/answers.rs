@@ -105,6 +105,7 @@ impl Subject {
         let note = match reach {
             Reach::Public => Some("only at a public address that is not this machine's"),
             Reach::PublicOrPrivate => Some("at a public or a private address, and not at the loopback"),
+            _ if *host == Host::Loopback => Some("inside, at localhost or 127.0.0.1, and not at ::1"),
             Reach::Local | Reach::AsGiven => None,
         };
         let row = Row::new(name, allowed(network, host, port).unwrap_or_default(), origin);
@@ -152,7 +153,7 @@ fn allowed(network: &Network, host: &Host, port: Option<u16>) -> Option<String> 
 
 fn meaning(sight: Sight) -> Option<&'static str> {
     match sight {
-        Sight::Private => Some("the host's is hidden, and what is written there stays in the sandbox"),
+        Sight::Private => Some("the host's is hidden, and no write there reaches it"),
         Sight::ThroughGit => Some("only git's own harmless writes go through"),
         Sight::Watched => {
             Some("a write succeeds, and what would make the host run a program is then taken out")

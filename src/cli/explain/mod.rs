@@ -10,6 +10,7 @@ use super::{print, run};
 use crate::audit::Audit;
 use crate::backend;
 use crate::error::Result;
+use crate::gateway::Upstream;
 use crate::plan::{Plan, Storage, Target};
 use crate::policy::network::Host;
 use crate::policy::{Config, Settings};
@@ -68,5 +69,7 @@ fn plan(config: &Config) -> Result<Plan> {
     let can = backend.capabilities();
     let target =
         Target { rootfs: can.rootfs, workspace: can.workspace, has_broker: backend.may_have_broker() };
-    Plan::new(&config.policy, target, &mut Storage::dry())
+    let plan = Plan::new(&config.policy, target, &mut Storage::dry())?;
+    Upstream::from_environment(&plan.network)?;
+    Ok(plan)
 }

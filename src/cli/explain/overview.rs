@@ -44,6 +44,7 @@ impl Subject {
         rows.extend(plan.provider.runtime.iter().map(|name| setting!(self, runtime, name)));
         rows.extend(plan.allow_root.then(|| setting!(self, allow_root, true)));
         rows.extend([setting!(self, git, policy.git), setting!(self, fresh_home, policy.home.is_fresh)]);
+        rows.extend(self.config.first_checkpoint.iter().map(|_| setting!(self, checkpoint, true)));
         rows.extend(plan.network_mode.map(|mode| setting!(self, network_mode, mode)));
         rows.extend(policy.audit_log.iter().map(|path| setting!(self, audit_log, shown(path))));
         for name in &plan.image.apt_packages {
@@ -74,7 +75,11 @@ impl Subject {
         rows.push(Row::new(rest, "denied", self.closed_network().unwrap_or("default".into())));
         for port in &self.config.policy.publish {
             let origin = self.origin("--publish", |it| it.publish.contains(port));
-            rows.push(Row::new(format!("port {}", port.port), "published", origin));
+            let value = match port.host_port {
+                0 => "published on a free port".into(),
+                number => format!("published on {number}"),
+            };
+            rows.push(Row::new(format!("port {}", port.port), value, origin));
         }
         rows
     }

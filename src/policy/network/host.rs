@@ -77,6 +77,9 @@ impl Host {
 }
 
 pub(super) fn split_port(text: &str) -> Result<(&str, Option<u16>), &'static str> {
+    if text.contains('/') {
+        return Err("give a host, as in api.example.com or api.example.com:8443, not a URL or a range");
+    }
     match text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.ends_with(']')) {
         Some((host, port)) => Ok((host, Some(parse_port(port)?))),
         None => Ok((text, None)),

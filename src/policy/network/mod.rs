@@ -165,9 +165,6 @@ impl FromStr for Rule {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if text.contains('/') {
-            return Err("give a host, as in api.example.com or api.example.com:8443, not a URL or a range");
-        }
         let (host, port) = host::split_port(text)?;
         Self { pattern: Pattern::parse(host)?, port }.checked()
     }
