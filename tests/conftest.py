@@ -46,7 +46,9 @@ def applies(test, backend):
         return False
     if only := test.get_closest_marker("only_on"):
         return backend.id in only.args
-    only = not test.get_closest_marker("as_root_too") and test.get_closest_marker("only_as")
+    # The nearer of the two decides.
+    users = next((it for it in test.iter_markers() if it.name in ("only_as", "as_root_too")), None)
+    only = users if users and users.name == "only_as" else None
     right_user = not only or backend.user_name in only.args
     if backend.name == "native":
         return right_user

@@ -13,7 +13,7 @@ import time
 held = []
 for _ in range({mebibytes} // 4):
     held.append(bytes([{number}]) * (4 << 20))
-    time.sleep(0.004)
+    time.sleep(0.025)
 """
 
 

@@ -222,7 +222,9 @@ def test_launch_that_is_given_up_before_the_answer_leaves_nothing_there(host, mo
 def test_sandbox_lasts_no_longer_than_its_guest(host, modal):
     """That is the lease: the guest gives up on a Tideyard that was killed."""
     sleeper = Sleeper()
-    relay = "$(cut -d' ' -f4 /proc/$PPID/stat)"
+    # The command's parent is its reaper, whose parent is the guest.
+    guest = "$(cut -d' ' -f4 /proc/$PPID/stat)"
+    relay = f"$(cut -d' ' -f4 /proc/{guest}/stat)"
     process = host.spawn(host.run_argv(f"{sleeper} & read go; kill -KILL {relay}; wait"))
     sleeper.wait_started()
     (sandbox,) = modal.running()
