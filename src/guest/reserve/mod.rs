@@ -220,9 +220,13 @@ impl Watch {
         {
             let mut trees = self.inspect(reapers);
             let over_quota = finished.and_then(|scan| self.end_scan(&scan));
+            let all = Vec::from_iter(trees.values().flatten().copied());
+            let gives_way = |command: &Vec<_>| parked::copies().give_way_to(command, &all);
+            // A write to a page that a parked copy shares takes memory, though no process grows by it.
+            for (_, command) in trees.iter().filter(|(channel, _)| self.saw_memory_drained(**channel)) {
+                gives_way(command);
+            }
             for (channel, shortage) in over_quota.into_iter().chain(self.judge()) {
-                let all = || Vec::from_iter(trees.values().flatten().copied());
-                let gives_way = |command: &Vec<_>| parked::copies().give_way_to(command, &all());
                 if shortage == Shortage::Memory && trees.get(&channel).is_some_and(gives_way) {
                     continue;
                 }
@@ -365,6 +369,14 @@ impl Watch {
         }
         self.pools.iter_mut().for_each(|pool| pool.uninspected = pool.level.left);
         trees
+    }
+
+    fn saw_memory_drained(&self, channel: u32) -> bool {
+        let records = self.accounts.get(&channel).into_iter().flat_map(|account| &account.records);
+        self.pools
+            .iter()
+            .zip(records)
+            .any(|(pool, it)| pool.volume().is_none() && it.saw_it_drained(pool.level))
     }
 
     /// For each pool, the command that has grown most of those that are to be killed.
