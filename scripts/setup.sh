@@ -36,6 +36,8 @@ declare -A SYSTEM_PACKAGES=(
     [runc]=runc
     [runsc]=runsc
     [setpriv]=util-linux
+    [ssh-agent]=openssh-client
+    [sshd]=openssh-server
     [strace]=strace
     [vim]=vim
 )

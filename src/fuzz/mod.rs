@@ -21,6 +21,7 @@ pub fn targets() -> Vec<Target> {
         crate::checkpoint::fuzz::TARGETS,
         crate::checkpoint::reftable_fuzz::TARGETS,
         crate::gateway::fuzz::TARGETS,
+        crate::gateway::ssh_agent_fuzz::TARGETS,
         crate::session::interpreter::fuzz::TARGETS,
         crate::host::git::fuzz::TARGETS,
         #[cfg(feature = "wrap")]

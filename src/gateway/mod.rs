@@ -21,6 +21,7 @@ mod publish;
 mod relay;
 mod sniff;
 mod socket_table;
+mod ssh_agent;
 mod stream;
 mod tls;
 mod upstream;
@@ -49,6 +50,8 @@ use connections::{Connection, Connections};
 use gatekeeper::Gatekeeper;
 use proxy::Opening;
 use socket_table::{Ports, TableSource};
+#[cfg(any(test, fuzzing))]
+pub(crate) use ssh_agent::request::fuzz as ssh_agent_fuzz;
 use stream::End;
 pub(crate) use upstream::Upstream;
 

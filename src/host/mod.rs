@@ -6,6 +6,7 @@ pub(crate) mod confined;
 pub(crate) mod git;
 pub(crate) mod ignored;
 pub(crate) mod reserve;
+pub(crate) mod ssh;
 pub(crate) mod store;
 pub(crate) mod toolchains;
 

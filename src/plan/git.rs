@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Access, Guard, Plan, Rootfs, Source, Workspace};
+use crate::error::Result;
 use crate::host::children;
 use crate::host::clients::SETTINGS_FILES;
 use crate::host::git::{self, Brokered, Repository, Right, Rules, Scope, Survey, UserConfig, WorkTree};
@@ -33,6 +34,8 @@ pub(super) struct Repositories {
     tops: Vec<PathBuf>,
     survey: Survey,
     has_broker: bool,
+    /// Commits inside are signed as the user's own would be.
+    signs_inside: bool,
 }
 
 impl Repositories {
@@ -69,7 +72,7 @@ impl Plan {
         };
         tops.retain(|_| is_exposed);
         let survey = Survey::of(tops.iter().map(PathBuf::as_path), &user, &untrusted);
-        Repositories { user, untrusted, tops, survey, has_broker }
+        Repositories { user, untrusted, tops, survey, has_broker, signs_inside: false }
     }
 
     /// Returns the writable ones. With `is_whole`, a linked worktree gets all of the main git directory.
@@ -106,7 +109,7 @@ impl Plan {
     }
 
     /// The workspace must have its place inside by now.
-    pub(super) fn add_git_settings(&mut self, policy: &Policy, found: &Repositories) {
+    pub(super) fn add_git_settings(&mut self, policy: &Policy, found: &mut Repositories) -> Result<()> {
         let has_repository = policy.workspace.is_some() && self.workspace != Workspace::Copied;
         let hooks = if has_repository { found.user.hooks(&found.untrusted) } else { Default::default() };
         for hook in &hooks.shown {
@@ -125,14 +128,22 @@ impl Plan {
         }
         let directory = hooks.directory.map(|path| self.inside(&path));
         let is_partial = matches!(self.repository, Repository::Worktree { .. });
-        self.seeds.extend(found.user.seeds(&found.untrusted, directory.as_deref(), is_partial));
+        let signing = self.add_ssh_agent(policy, &found.user, &found.untrusted)?;
+        found.signs_inside = signing.is_some();
+        self.seeds.extend(found.user.seeds(
+            &found.untrusted,
+            directory.as_deref(),
+            is_partial,
+            signing.as_ref(),
+        ));
+        Ok(())
     }
 
     /// Comes last, since a git directory's guard takes the place of those in it.
     pub(super) fn guard_repositories(
         &mut self,
         policy: &Policy,
-        Repositories { user, untrusted, tops, survey, has_broker }: Repositories,
+        Repositories { user, untrusted, tops, survey, has_broker, signs_inside }: Repositories,
     ) -> Option<GitPlan> {
         tops.first()?;
         let directory = self.repository.directory(&self.host_workdir);
@@ -177,7 +188,9 @@ impl Plan {
             trees: tops.iter().filter(is_tree).cloned().collect(),
             brokered: rules.repositories.iter().map(|it| it.directory.clone()).collect(),
             undoes_git: policy.git != GitMode::Write,
-            signed_log: directory.filter(|_| user.signs_commits()).map(|it| it.join("logs/HEAD")),
+            signed_log: directory
+                .filter(|_| user.signs_commits() && !signs_inside)
+                .map(|it| it.join("logs/HEAD")),
             guards: reach.guards(),
             reach: reach.clone(),
             untrusted: untrusted.clone(),

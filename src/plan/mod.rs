@@ -10,6 +10,7 @@ mod mounts;
 mod planner;
 mod python;
 mod sight;
+mod ssh;
 mod storage;
 mod toolchains;
 mod view;
@@ -110,6 +111,7 @@ pub(crate) struct Plan {
     pub limits: Limits,
     pub gpus: Gpus,
     pub allow_root: bool,
+    pub ssh_agent: Option<ssh::SshAgent>,
 
     /// Laid over an image's own; see [`Self::environment`].
     #[serde(skip)]

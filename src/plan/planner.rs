@@ -44,7 +44,7 @@ impl Plan {
             this.add_private_directories(policy, &store, storage)?;
         }
         attribute(&mut this, Reason::Home);
-        let repositories = this.add_repository(policy, target.has_broker);
+        let mut repositories = this.add_repository(policy, target.has_broker);
         attribute(&mut this, Reason::Git);
         match target.rootfs {
             Rootfs::Host => this.add_toolchains(policy, &host_home, &repositories.programs(policy)),
@@ -58,7 +58,7 @@ impl Plan {
             this.add_chosen_directories(policy, &store, storage)?;
         }
         attribute(&mut this, Reason::Home);
-        this.add_git_settings(policy, &repositories);
+        this.add_git_settings(policy, &mut repositories)?;
         attribute(&mut this, Reason::Git);
         this.protect_own_files(policy, &store, storage)?;
         attribute(&mut this, Reason::OwnFiles);
@@ -69,6 +69,7 @@ impl Plan {
                 .map(|(name, value)| (OsString::from(name), value.to_owned())),
         );
         this.env.extend(policy.env.clone());
+        this.env.extend(this.ssh_agent.iter().map(|it| ("SSH_AUTH_SOCK".into(), it.inside.clone().into())));
         if target.workspace == Workspace::InPlace && policy.network.is_on() {
             this.pass_on_proxy();
         }
@@ -105,6 +106,7 @@ impl Plan {
             limits: policy.limits,
             gpus: policy.gpus.clone(),
             allow_root: policy.allow_root,
+            ssh_agent: None,
             env: inherited(rootfs),
             seeds: Vec::new(),
             untrusted: policy.untrusted(),

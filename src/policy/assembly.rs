@@ -128,6 +128,7 @@ impl Policy {
             protected_files: file.path.iter().chain(recipes).cloned().collect(),
             hidden_files: Vec::new(),
             git: settings.git.unwrap_or_default(),
+            ssh_agent: settings.ssh_agent == Some(true),
             toolchains: settings.no_toolchains != Some(true),
             programs: Vec::new(),
             home: Home { is_fresh: settings.fresh_home == Some(true), ..Home::default() },

@@ -86,6 +86,11 @@ impl PolicyBuilder {
         self.with(|it| it.git = Some(mode))
     }
 
+    /// Whether the agent at `SSH_AUTH_SOCK` lists its keys and signs for the sandbox, for ssh logins and commits.
+    pub fn ssh_agent(self, forwarded: bool) -> Self {
+        self.with(|it| it.ssh_agent = Some(forwarded))
+    }
+
     /// Whether the toolchains on `PATH` are readable, as they are by default.
     pub fn toolchains(self, shown: bool) -> Self {
         self.with(|it| it.no_toolchains = Some(!shown))

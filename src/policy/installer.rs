@@ -18,6 +18,7 @@ impl Policy {
             protected_files: self.protected_files.clone(),
             hidden_files: self.hidden_files.clone(),
             git: self.git,
+            ssh_agent: false,
             toolchains: self.toolchains,
             programs: Vec::new(),
             home: Home::default(),

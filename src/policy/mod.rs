@@ -68,6 +68,7 @@ pub(crate) struct Policy {
     /// Files of the operator's that no sandbox may read.
     pub hidden_files: Vec<PathBuf>,
     pub git: GitMode,
+    pub ssh_agent: bool,
     pub toolchains: bool,
     /// Programs of the host's to make readable, with what they need.
     pub programs: Vec<PathBuf>,

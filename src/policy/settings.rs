@@ -50,6 +50,10 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "MODE", value_parser = GitMode::parser(), help_heading = GIT)]
     pub git: Option<GitMode>,
 
+    /// Let your ssh agent list its keys and sign, for ssh logins and for commits
+    #[arg(long, value_name = SWITCH, help_heading = GIT)]
+    pub ssh_agent: Option<bool>,
+
     /// Hide the toolchains on PATH (pyenv, uv, venv, conda, nvm, rustup, go)
     #[arg(long, value_name = SWITCH, help_heading = FILES)]
     pub no_toolchains: Option<bool>,
@@ -218,6 +222,7 @@ impl Settings {
         merged!(
             workspace sandbox_mode git no_toolchains network no_network network_mode memory disk cpus max_processes
             lifetime fresh_home checkpoint allow_install allow_root max_sandboxes backend isolation audit_log template config
+            ssh_agent
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret
         )

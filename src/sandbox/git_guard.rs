@@ -173,7 +173,8 @@ impl Audience {
                 shown(path)
             ),
             Report::Unsigned => "your git config asks for signed commits, but your key stays outside, so commits made \
-                                 in the sandbox are not signed; `git rebase --force-rebase BASE` on the host signs them"
+                                 in the sandbox are not signed; `git rebase --force-rebase BASE` on the host signs them, and \
+                                 with --ssh-agent the sandbox does, if gpg.format is ssh and user.signingKey has a public half"
                 .into(),
             Report::End { reason } => format!("the sandbox was ended, since {reason}; --git write allows that"),
             Report::GuardLost => return None,

@@ -55,6 +55,7 @@ impl Sandbox {
         let setup = Setup {
             env: env.clone().into_iter().chain(proxies).collect(),
             ports: gateway.guest_ports(),
+            agent_socket: plan.ssh_agent.as_ref().map(|it| it.inside.clone()),
             workdir: plan.workdir.clone(),
             seeds: seeds.collect(),
             max_processes: policy.limits.processes,
@@ -95,6 +96,11 @@ impl Sandbox {
         }));
         orders.into_iter().for_each(|it| it.follow(sandbox.downgrade(), sandbox.0.link.clone()));
         sandbox.0.gateway.accept_from_guest();
+        sandbox
+            .plan()
+            .ssh_agent
+            .iter()
+            .for_each(|it| sandbox.0.gateway.forward_ssh_agent(it.on_host.clone()));
         policy.publish.iter().try_for_each(|it| sandbox.0.gateway.publish(*it).map(drop))?;
         Ok(sandbox)
     }

@@ -3,6 +3,8 @@
 //! The kernel tells a program "Read-only file system", and nobody why. So the end of a command's
 //! output is searched for such words, and the result names the rule and the flag that lifts it.
 
+mod credentials;
+
 use crate::audit::WarningKind;
 use crate::host::git::{Repository, WorkTree};
 use crate::plan::{Rootfs, Workspace};
@@ -32,6 +34,7 @@ pub(crate) fn for_output(sandbox: &Sandbox, output: &[u8]) -> Vec<String> {
     if MISSING_OBJECTS.iter().any(|words| output.contains(words)) {
         hints.extend(missing_objects(sandbox));
     }
+    hints.extend(credentials::for_output(sandbox.policy(), &output));
     // Where the gateway gets the queries, it names the host itself.
     let unheard = if sandbox.plan().rootfs == Rootfs::Host && sandbox.plan().workspace == Workspace::Mounted {
         &[]

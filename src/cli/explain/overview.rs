@@ -44,6 +44,7 @@ impl Subject {
         rows.extend(plan.provider.runtime.iter().map(|name| setting!(self, runtime, name)));
         rows.extend(plan.allow_root.then(|| setting!(self, allow_root, true)));
         rows.extend([setting!(self, git, policy.git), setting!(self, fresh_home, policy.home.is_fresh)]);
+        rows.extend(policy.ssh_agent.then(|| setting!(self, ssh_agent, true)));
         rows.extend(self.config.first_checkpoint.iter().map(|_| setting!(self, checkpoint, true)));
         rows.extend(plan.network_mode.map(|mode| setting!(self, network_mode, mode)));
         rows.extend(policy.audit_log.iter().map(|path| setting!(self, audit_log, shown(path))));
@@ -104,6 +105,7 @@ impl Subject {
         let given = self.config.origin(&self.flags, "--env", |it| it.env.iter().any(names_it));
         let found = match name.to_str() {
             Some("HOME" | "USER" | "LOGNAME" | "TMPDIR") => "default",
+            Some("SSH_AUTH_SOCK") => "--ssh-agent",
             _ if std::env::var_os(name).is_some_and(|ours| ours == value) => "your environment",
             Some("PATH" | "LANG") => "default",
             _ => "a toolchain or CA bundle",

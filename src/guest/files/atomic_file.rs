@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -99,5 +99,12 @@ pub fn seed(path: &Path, contents: &[u8]) -> io::Result<()> {
         Ok(old) if old.len() == contents.len() as u64 && fs::read(path)? == contents => return Ok(()),
         _ => {}
     }
-    replace(path, |file| file.write_all(contents)).map(drop)
+    replace(path, |file| {
+        // ssh refuses a config that a umask such as 002 has left writable by the group.
+        if path.iter().any(|name| name == ".ssh" || name == "ssh") {
+            file.set_permissions(fs::Permissions::from_mode(0o600))?;
+        }
+        file.write_all(contents)
+    })
+    .map(drop)
 }

@@ -7,7 +7,6 @@ mod stream;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
-use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -43,7 +42,8 @@ struct Server {
     postponed: BTreeMap<u32, VecDeque<ToGuest>>,
     /// The reaper that was killed to make room, and until when its tree is waited for.
     evicted: Option<(i32, Instant)>,
-    listeners: BTreeMap<u16, TcpListener>,
+    listeners: BTreeMap<u16, sockets::Listener>,
+    agent_listener: Option<sockets::Listener>,
     /// Channels on which something may have changed.
     changed: BTreeSet<u32>,
     shutting_down: bool,
@@ -77,6 +77,7 @@ pub fn serve(link: [File; 2], broker_socket: Option<UnixStream>) -> io::Result<(
         postponed: BTreeMap::new(),
         evicted: None,
         listeners: BTreeMap::new(),
+        agent_listener: None,
         changed: BTreeSet::new(),
         shutting_down: false,
         broker_socket,
@@ -201,7 +202,7 @@ impl Server {
             return self.tasks.get(&channel).is_some_and(Task::is_pruning);
         };
         match request {
-            Request::Ping | Request::Connect { .. } | Request::Accept { .. } => false,
+            Request::Ping | Request::Connect { .. } | Request::Accept { .. } | Request::AcceptAgent => false,
             _ if self.tasks.values().any(Task::is_pruning) => true,
             Request::Spawn { .. } => !self.reserve.is_ready(false) || !self.make_room(),
             Request::File { operation } => self.reserve.governs(operation) && !self.reserve.is_ready(true),
@@ -289,6 +290,9 @@ impl Server {
             Request::Connect { port } => Task::for_socket(sockets::connect(port)?),
             Request::Accept { port } => {
                 Task::for_listener(self.listeners.get(&port).ok_or(io::ErrorKind::NotFound)?)
+            }
+            Request::AcceptAgent => {
+                Task::for_listener(self.agent_listener.as_ref().ok_or(io::ErrorKind::NotFound)?)
             }
         }
     }

@@ -47,6 +47,11 @@ impl Server {
                 sockets::listen(port).map_err(|error| format!("cannot listen on port {port}: {error}"))?;
             self.listeners.insert(port, listener);
         }
+        if let Some(path) = setup.agent_socket {
+            let listener = sockets::listen_at(&path);
+            self.agent_listener =
+                Some(listener.map_err(|error| format!("cannot listen at {}: {error}", path.display()))?);
+        }
         let process_limit = u64::from(setup.max_processes) + u64::from(wire::own_processes(has_thread));
         self.limits = Limits::new(setup.max_processes, process_limit, setup.memory);
         self.reserve = Watch::new(setup.resources);

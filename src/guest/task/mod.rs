@@ -7,13 +7,13 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::mem::{Discriminant, discriminant};
-use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use super::limits::parked;
 use super::side_terminal::SideTerminal;
+use super::sockets::{Listener, Socket};
 use super::sys;
 use super::tree::{self, Process, Pruning, Tree};
 use super::wire::{Outcome, Stream, ToGuest, ToHost};
@@ -64,8 +64,8 @@ pub struct Task {
     /// When the reaper is killed, unless it has reported the command's end.
     report_by: Option<Instant>,
     /// Present until a connection has been accepted from it.
-    listener: Option<TcpListener>,
-    socket: Option<TcpStream>,
+    listener: Option<Listener>,
+    socket: Option<Socket>,
 }
 
 fn nonblocking(fd: impl Into<OwnedFd>) -> io::Result<File> {
@@ -79,13 +79,12 @@ impl Task {
         Self { phase: Phase::Starting, is_command: true, ..Self::default() }
     }
 
-    pub fn for_listener(listener: &TcpListener) -> io::Result<Self> {
+    pub fn for_listener(listener: &Listener) -> io::Result<Self> {
         Ok(Self { listener: Some(listener.try_clone()?), ..Self::default() })
     }
 
-    pub fn for_socket(socket: TcpStream) -> io::Result<Self> {
-        socket.set_nodelay(true)?;
-        let (input, output) = (nonblocking(socket.try_clone()?)?, nonblocking(socket.try_clone()?)?);
+    pub fn for_socket(socket: Socket) -> io::Result<Self> {
+        let (input, output) = (nonblocking(socket.duplicate()?)?, nonblocking(socket.duplicate()?)?);
         Ok(Self {
             input: Some(input),
             outputs: vec![(Stream::Stdout, output)],

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Instant;
 
 use super::super::side_terminal::SideTerminal;
+use super::super::sockets::{Listener, Socket};
 use super::super::sys::{self, POLLIN, POLLOUT};
 use super::super::wire::{self, Blob, CHUNK, MAX_GUEST_FRAME, MIN_FRAME_COST, Outcome, ToHost, WINDOW};
 use super::{Phase, Task};
@@ -30,7 +30,7 @@ impl Task {
         let input = self.input.iter().filter(|_| !self.unwritten.is_empty());
         let outputs = self.outputs.iter().map(|(_, file)| file).filter(|_| self.may_send());
         let readable = self.reports.iter().chain(outputs).map(File::as_raw_fd);
-        let readable = readable.chain(self.listener.iter().map(TcpListener::as_raw_fd));
+        let readable = readable.chain(self.listener.iter().map(Listener::descriptor));
         let side_terminal = self.side_terminal.iter().filter(|_| self.may_send());
         let readable = readable.chain(side_terminal.map(SideTerminal::descriptor));
         input.map(|file| (file.as_raw_fd(), POLLOUT)).chain(readable.map(|fd| (fd, POLLIN)))
@@ -51,10 +51,10 @@ impl Task {
 
     fn pump_connection(&mut self, buffer: &mut [u8], send: &mut impl FnMut(&ToHost)) -> bool {
         if let Some(listener) = &self.listener {
-            let Ok((socket, client)) = listener.accept() else { return true };
+            let Ok((socket, client_port)) = listener.accept() else { return true };
             let Ok(accepted) = Self::for_socket(socket) else { return true };
             *self = accepted;
-            send(&ToHost::Connected { client_port: client.port() });
+            send(&ToHost::Connected { client_port });
         }
         self.write_input(send);
         self.read_outputs(buffer, send);
@@ -147,7 +147,7 @@ impl Task {
             }
         }
         if self.input_ended && self.input.take().is_some() {
-            self.socket.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Write));
+            self.socket.iter().for_each(Socket::finish);
         }
     }
 

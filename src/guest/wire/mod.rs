@@ -144,6 +144,8 @@ wire! {
         resources: Resources,
         /// Ports of the loopback to listen on, for `Accept`.
         ports: Vec<u16>,
+        /// A Unix socket to listen on, for `AcceptAgent`.
+        agent_socket: Option<PathBuf>,
         /// The soft limit on descriptors that commands start with.
         descriptor_limit: u64,
         /// What must hold before the guest takes a request.
@@ -190,6 +192,8 @@ wire! {
         5 => Mirror { root: PathBuf, step: listing::MirrorStep },
         /// Does nothing, and is closed at once.
         6 => Ping,
+        /// Like `Accept`, for the socket that stands for the host's ssh agent.
+        7 => AcceptAgent,
     }
 }
 

@@ -4,14 +4,14 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::config::{self, put_setting};
 use super::survey::HOOKS;
 use super::work_tree::{WorkTree, is_true, user_config_directory};
-use crate::host::read_bounded;
+use crate::host::{read_bounded, ssh};
 use crate::policy::paths::{self, Resolved, Untrusted};
 
 const IDENTITY: [&str; 6] =
@@ -19,6 +19,9 @@ const IDENTITY: [&str; 6] =
 const CARRIED: &str = "user.useconfigonly init.defaultbranch core.autocrlf core.eol core.safecrlf core.commentchar \
     core.whitespace apply.whitespace commit.cleanup i18n.commitencoding merge.ff merge.log merge.renormalize \
     pull.ff pull.rebase rebase.autosquash";
+/// Carried where the user signs with ssh, and the sandbox has their agent.
+const SIGNING: &str = "gpg.format commit.gpgsign tag.gpgsign tag.forcesignannotated push.gpgsign \
+    gpg.ssh.defaultkeycommand";
 /// These name programs, which then run in the sandbox.
 const CARRIED_SECTIONS: [&str; 3] = ["filter", "hook", "trailer"];
 /// Each key that names a file of patterns, and that file's usual name.
@@ -44,6 +47,9 @@ pub(crate) struct Hooks {
     pub shown: Vec<Resolved>,
 }
 
+/// The settings with which git signs inside, through the ssh agent.
+pub(crate) struct Signing(Vec<(&'static str, OsString)>);
+
 impl UserConfig {
     pub fn read(tree: &WorkTree) -> Self {
         let (settings, sources) = tree.user_settings();
@@ -67,6 +73,23 @@ impl UserConfig {
 
     pub fn signs_commits(&self) -> bool {
         self.values("commit.gpgsign").any(is_true)
+    }
+
+    /// `None` unless the user signs with ssh, and with a key whose public half can be found. `gpg.ssh.program`
+    /// stays outside, since `ssh-keygen` signs with any agent.
+    pub fn ssh_signing(&self, seeds: &mut ssh::Seeds<'_>, untrusted: &Untrusted) -> Option<Signing> {
+        self.values("gpg.format").next().filter(|it| *it == "ssh" && self.is_trusted(untrusted))?;
+        let carried = |key: &'static str| Some((key, self.values(key).next()?.to_owned()));
+        let mut settings = Vec::from_iter(SIGNING.split_whitespace().filter_map(carried));
+        if let Some(key) = self.values("user.signingkey").next() {
+            settings.push(("user.signingkey", seeds.add_signing_key(key.to_str()?)?.into()));
+        }
+        for key in ["gpg.ssh.allowedsignersfile", "gpg.ssh.revocationfile"] {
+            // One that cannot be copied may be in the workspace, where git finds it by the same name.
+            let copy = self.path(key).and_then(|path| seeds.add_key_list(&path));
+            settings.extend(copy.map(|path| (key, path.into())).or_else(|| carried(key)));
+        }
+        Some(Signing(settings))
     }
 
     pub fn hooks(&self, untrusted: &Untrusted) -> Hooks {
@@ -118,6 +141,7 @@ impl UserConfig {
         untrusted: &Untrusted,
         hooks: Option<&Path>,
         partial_view: bool,
+        signing: Option<&Signing>,
     ) -> Vec<(PathBuf, Vec<u8>)> {
         let mut config = b"# Written by Tideyard at each start. Put changes in ~/.gitconfig.\n".to_vec();
         for key in IDENTITY.into_iter().chain(CARRIED.split_whitespace()) {
@@ -127,6 +151,8 @@ impl UserConfig {
         }
         let programs = self.merged.settings.iter().filter(|it| is_program_setting(it));
         programs.for_each(|it| put_setting(&it.key, &it.value, &mut config));
+        let signing = signing.iter().flat_map(|it| &it.0);
+        signing.for_each(|(key, value)| put_setting(key, value.as_bytes(), &mut config));
         self.require_filters(&mut config);
         hooks.iter().for_each(|path| put_setting("core.hooksPath", path.as_os_str().as_bytes(), &mut config));
         // A granted repository may seem another user's, and whatever it runs, it runs in the sandbox.

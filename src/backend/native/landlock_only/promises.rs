@@ -31,6 +31,7 @@ pub(super) fn check(config: &Config) -> Result<()> {
         ("--allow-host", !policy.network.rules.is_empty(), NO_NETWORK, drop_hosts),
         ("--network-mode", needs_gateway && policy.network_mode.is_some(), NO_NETWORK, DROP),
         ("--publish", !policy.publish.is_empty(), NO_NETWORK, DROP),
+        ("--ssh-agent", policy.ssh_agent, "a socket for it would open the host's other sockets too", DROP),
         ("--volume", !config.fleet.volumes.is_empty(), NO_MOUNTS, DROP),
         ("the /home/user of `tideyard serve`", policy.home.path.is_some(), NO_MOUNTS, "use `tideyard mcp`"),
         ("`workdir`", policy.workdir.is_some(), NO_MOUNTS, DROP),
