@@ -14,6 +14,7 @@ declare -A SYSTEM_PACKAGES=(
     [busybox]=busybox-static
     [bwrap]=bubblewrap
     [cc]=build-essential
+    [chromium]=chromium
     [containerd]=containerd
     [curl]=curl
     [docker-registry]=docker-registry
@@ -38,6 +39,7 @@ declare -A SYSTEM_PACKAGES=(
     [setpriv]=util-linux
     [ssh-agent]=openssh-client
     [sshd]=openssh-server
+    [ssh]=openssh-client
     [strace]=strace
     [vim]=vim
 )

@@ -102,9 +102,9 @@ class TestAnyImage:
 
 class TestMounts:
     @pytest.mark.portable(sampled=False)
-    def test_engine_adds_no_writable_directory_of_its_own(self, host):
-        script = "for it in /run /tmp /var/tmp; do touch $it/file && echo $it; done"
-        assert host.inside(script).out == "/tmp\n"
+    def test_every_temporary_directory_is_a_part_of_the_memory_limit(self, host):
+        script = "touch /run/a /tmp/a /var/tmp/a && df -m --output=size /run /tmp /var/tmp"
+        assert host.inside(script, "--memory=256m").ok().split()[1:] == ["16", "128", "16"]
 
     def test_path_with_a_colon_and_a_comma_works_on_docker_and_is_refused_by_podman(self, host):
         host.workspace = host.mkdir(host.home / "a:b,c")

@@ -6,6 +6,7 @@ released/ has an archive for each version of the formats, and none is ever rewri
 """
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ git = "read-only"
 no-toolchains = true
 lifetime = "10m"
 """
-# Each has a home of its own.
+# In format 1, each had a home of its own.
 COMMANDS = {
     "plain": ["run"],
     "wide": ["run", "--template", "wide"],
@@ -92,6 +93,23 @@ def store(machine, archive):
         file.write(packed.stdout)
 
 
+def check_homes(machine):
+    """The last that a writable run used is the workspace's now, and the others have names."""
+    # The archive's times are whole seconds, so the order is given again.
+    for mark in machine.root.glob("home/.local/share/tideyard/homes/project-*/files/mark"):
+        used = 1e9 + list(COMMANDS).index(mark.read_text().strip())
+        for path in mark.parents[:2]:
+            os.utime(path, (used, used))
+    read = ["--", "sh", "-c", "cat ~/mark"]
+    first = machine.host.outside(machine.argv("run", *read))
+    assert (first.ok(), "one home" in first.err) == ("open", True)
+    others = re.findall(r"project-\w{24}", first.err)
+    assert [machine.tideyard("run", "--home", it, *read) for it in others] == ["wide", "plain"]
+    for home, command in COMMANDS.items():
+        result = machine.host.outside(machine.argv(*command, *read))
+        assert (result.ok(), result.err) == (home if home == "read-only" else "open", "")
+
+
 def names():
     new = os.environ.get("WRITE_RELEASED")
     return [new] if new else sorted(it.name.split(".")[0] for it in RELEASED.glob("*.tar.gz"))
@@ -116,8 +134,7 @@ def test_checkpoints_homes_volumes_and_config_of_a_release_still_open(host, name
             "link": ("lrwxrwxrwx", "directory/small"),
             "pipe": ("prw-r--r--", None),
         }
-    for home, command in COMMANDS.items():
-        assert machine.tideyard(*command, "--", "sh", "-c", "cat ~/mark") == home
+    check_homes(machine)
     assert '"found":"wrapped"' in machine.wrapped()
     assert machine.in_volume("cat /v/mark") == "kept"
     settings = "touch /mnt/out/made; echo $MODE $(cat /mnt/shared/note)"

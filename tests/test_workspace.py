@@ -199,14 +199,6 @@ def test_home_is_private(host):
 
 
 @pytest.mark.requires("mounts")
-def test_home_lasts_between_runs_with_the_same_grants(host):
-    host.inside("echo warm > ~/cache").ok()
-    assert host.inside("cat ~/cache").ok() == "warm"
-    assert host.inside("cat ~/cache", cwd=host.elsewhere).failed
-    assert host.inside("cat ~/cache", "--readable-root", host.elsewhere).failed
-
-
-@pytest.mark.requires("mounts")
 def test_fresh_home_is_thrown_away(host):
     host.inside("touch ~/lasting").ok()
     host.inside("test ! -e ~/lasting && touch ~/passing", "--fresh-home").ok()

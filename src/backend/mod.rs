@@ -45,7 +45,7 @@ pub(crate) use capabilities::{Capabilities, Enforcement};
 pub(crate) use catalog::locations;
 pub(crate) use catalog::{capabilities, findings, select};
 pub(crate) use finding::{Finding, Status};
-pub(crate) use native::{prepare_process, release_memory};
+pub(crate) use native::{prepare_process, release_memory, stop_as_job};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 

@@ -16,14 +16,13 @@ use crate::guest::wire::supervisor::Subject;
 
 /// Numbers that the libc crate does not have on every architecture.
 const SYS_FCHMODAT2: c_long = 452;
+const SYS_SETXATTRAT: c_long = 463;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 
 const FORBIDDEN: &[&[c_long]] = &[
     // The kernel's keyrings belong to the user, not to a namespace.
     &[libc::SYS_keyctl, libc::SYS_add_key, libc::SYS_request_key],
-    // Rearranging mounts could uncover what a guard covers.
-    &[libc::SYS_mount, libc::SYS_umount2, libc::SYS_pivot_root, libc::SYS_setns, libc::SYS_mount_setattr],
-    &[libc::SYS_open_tree, SYS_OPEN_TREE_ATTR, libc::SYS_move_mount, libc::SYS_fsopen, libc::SYS_fspick],
+    &[libc::SYS_setns],
     // Opens a file without walking a path to it.
     &[libc::SYS_open_by_handle_at],
     // The usual tools of kernel exploits, which few other programs need.
@@ -31,6 +30,20 @@ const FORBIDDEN: &[&[c_long]] = &[
     // The host's log.
     &[libc::SYS_syslog],
 ];
+
+/// Rearranging mounts could uncover what a guard covers. In a nested user namespace, the kernel locks ours.
+const MOUNTS: [c_long; 3] = [libc::SYS_mount, libc::SYS_umount2, libc::SYS_pivot_root];
+const NEWER_MOUNTS: [c_long; 6] = [
+    libc::SYS_mount_setattr,
+    libc::SYS_open_tree,
+    SYS_OPEN_TREE_ATTR,
+    libc::SYS_move_mount,
+    libc::SYS_fsopen,
+    libc::SYS_fspick,
+];
+
+const SET_ATTRIBUTES: [c_long; 4] =
+    [libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, SYS_SETXATTRAT];
 
 /// Calls whose arguments a filter cannot read. They look absent, so programs use the older ones. Some have no
 /// older way than `openat2`, which is therefore left to [`notify`].
@@ -64,6 +77,17 @@ pub(super) struct Extras {
     pub no_set_id: bool,
     /// Where the affinity is what limits the CPUs.
     pub no_affinity: bool,
+    /// Present if programs may make user namespaces, and mount in them.
+    pub nesting: Option<Nesting>,
+}
+
+/// What a nested namespace's capabilities would let reach the host, and so is denied.
+#[derive(Clone, Copy)]
+pub(super) struct Nesting {
+    /// Its root can mount the cgroup that it is in, and change that if it is the same user's.
+    pub no_cgroups: bool,
+    /// Its root can give a file capabilities. Where the sandbox's files are root's, those would hold on the host.
+    pub no_attributes: bool,
 }
 
 /// The kernel's `sock_filter`.
@@ -107,13 +131,26 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
         [argument(1), if_any_of([libc::TIOCSTI, libc::TIOCLINUX].map(|it| it as u32), refuse(EPERM))];
     filter.extend(if_any_of([libc::SYS_ioctl], unless_allowed(injects.concat())));
     // A new user namespace gives capabilities back, and with them most of the kernel's attack surface.
-    let nests = [argument(0), if_any_bit(libc::CLONE_NEWUSER, refuse(EPERM))];
+    let namespaces = match extras.nesting {
+        None => libc::CLONE_NEWUSER,
+        Some(Nesting { no_cgroups: true, .. }) => libc::CLONE_NEWCGROUP,
+        Some(_) => 0,
+    };
+    let nests = [argument(0), if_any_bit(namespaces, refuse(EPERM))];
     filter.extend(if_any_of([libc::SYS_clone, libc::SYS_unshare], unless_allowed(nests.concat())));
     filter.extend(if_any_of([libc::SYS_socket, libc::SYS_socketpair], usual_families()));
 
     let affinity = extras.no_affinity.then_some(libc::SYS_sched_setaffinity);
-    filter.extend(if_any_of(FORBIDDEN.concat().into_iter().chain(affinity), refuse(EPERM)));
-    filter.extend(if_any_of(OPAQUE.iter().copied(), refuse(ENOSYS)));
+    let (mut forbidden, mut absent) = (FORBIDDEN.concat(), OPAQUE.to_vec());
+    match extras.nesting {
+        None => forbidden.extend(MOUNTS.into_iter().chain(NEWER_MOUNTS)),
+        Some(_) => absent.extend(NEWER_MOUNTS),
+    }
+    if extras.nesting.is_some_and(|it| it.no_attributes) {
+        filter.extend(if_any_of(SET_ATTRIBUTES, refuse(libc::EOPNOTSUPP)));
+    }
+    filter.extend(if_any_of(forbidden.into_iter().chain(affinity), refuse(EPERM)));
+    filter.extend(if_any_of(absent, refuse(ENOSYS)));
     unless_allowed(filter)
 }
 
@@ -186,6 +223,8 @@ mod tests {
 
     #[test]
     fn every_jump_fits_its_byte() {
-        assert!(compile(Extras { no_set_id: true, no_affinity: true }).len() < 256);
+        for nesting in [None, Some(Nesting { no_cgroups: true, no_attributes: true })] {
+            assert!(compile(Extras { no_set_id: true, no_affinity: true, nesting }).len() < 256);
+        }
     }
 }

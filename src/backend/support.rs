@@ -48,6 +48,8 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
         ("`gpu_count`", policy.gpus.count > 0, can.has_gpus, CONTAINERS),
         ("--readable-root", !policy.readable_roots.is_empty(), has_mounts, COPIES),
         ("--writable-root", !policy.writable_roots.is_empty(), has_mounts, COPIES),
+        ("--home", policy.home.chosen.is_some(), has_mounts, "no home lasts there, so drop it"),
+        ("--allow-nested", policy.allow_nested, !has_image, NATIVE),
         ("--volume", !config.fleet.volumes.is_empty(), can.has_volumes, "drop it, or use another back end"),
         (
             "--disk",

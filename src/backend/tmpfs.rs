@@ -18,6 +18,12 @@ impl TmpfsSize {
         Self { bytes: Self::tmp(limits).bytes / 2 }
     }
 
+    /// For /var/tmp and /run in a container, where they cannot be parts of the file system of /tmp.
+    #[cfg(feature = "containers")]
+    pub fn small(limits: &Limits) -> Self {
+        Self { bytes: Self::tmp(limits).bytes / 8 }
+    }
+
     /// An inode takes about a kilobyte, which the size does not count.
     pub fn inodes(self) -> u64 {
         self.bytes / 4096

@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::{print, say};
 use crate::checkpoint::{Pruned, prune};
 use crate::error::{Error, Result, printable};
-use crate::host::store::{Store, remove_unless_leased};
+use crate::host::store::{Store, last_use, remove_unless_leased};
 use crate::policy::units;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Also delete the lasting homes of workspaces
+    /// Also delete the lasting homes, named ones too
     #[arg(long)]
     homes: bool,
 
@@ -35,10 +35,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     // A running Tideyard's scratch space is no news.
     let lasting = store.package_entries().chain(stored.into_iter().flatten());
     for (path, is_stored) in store.scratch_areas().map(|it| (it, false)).chain(lasting.map(|it| (it, true))) {
-        // A Tideyard that was killed could not mark the end of its use.
-        let changes = [path.clone(), path.join("files")]
-            .map(|it| it.symlink_metadata().and_then(|it| it.modified()).ok());
-        let age = changes.into_iter().flatten().max().and_then(|used| used.elapsed().ok());
+        let age = last_use(&path).and_then(|used| used.elapsed().ok());
         if args.older_than.is_some_and(|limit| age.unwrap_or_default() < limit) {
             continue;
         }

@@ -10,6 +10,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 
 use super::sys::{self, Execution};
@@ -67,13 +68,19 @@ fn take_lent(number: i32) -> io::Result<OwnedFd> {
 
 fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, reporter: Reporter) {
     sys::block_all_signals();
+    let has_job_control = spawn.has_job_control;
     let (leader, cwd) = match launch(spawn, standard, defaults) {
         Ok(started) => started,
         Err(outcome) => return reporter.finish(outcome),
     };
     reporter.send(&ToHost::Started { pid: leader, cwd });
-    while let Some((pid, status)) = sys::reap(true) {
-        if pid as u32 == leader {
+    while let Some((pid, status)) = if has_job_control { sys::next_child_change() } else { sys::reap(true) } {
+        if pid as u32 == leader && status.stopped_signal().is_some() {
+            // A program that has asked to be traced stops for us too.
+            if has_job_control {
+                reporter.send(&ToHost::Stopped { resumes: 0 });
+            }
+        } else if pid as u32 == leader {
             reporter.finish(Outcome::of(status));
             // The guest is often woken on this core, and should not have to wait for our exit.
             std::thread::yield_now();
@@ -111,12 +118,17 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
     }
     let attached = [spawn.stdin, spawn.stdout, spawn.stderr];
     let terminal = attached.iter().position(|attach| *attach == Attach::Terminal).map(|fd| fd as i32);
+    // The kernel discards Ctrl-Z for a group that has no parent in its session.
+    let is_job = spawn.has_job_control;
+    if let Some(fd) = terminal.filter(|_| is_job) {
+        sys::control_terminal(standard[fd as usize].as_raw_fd()).map_err(at(Stage::Prepare))?;
+    }
     let execute = |program: &Path, argv: &[OsString]| {
         let program = &sys::c_path(program)?;
         let argv = &c_strings(argv.iter().map(|word| word.as_bytes().into()))?;
         let env =
             &c_strings(env.iter().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'=')))?;
-        Execution { program, argv, env, standard: &standard, terminal }.start()
+        Execution { program, argv, env, standard: &standard, terminal, is_job }.start()
     };
     sys::set_descriptor_limit(defaults.descriptor_limit);
     let started = match execute(&program, &argv) {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::Read;
 use std::time::{Duration, Instant};
 
 use super::sys;
@@ -20,6 +21,7 @@ pub struct Process {
     pub cpu_ticks: u64,
     /// It has exited, and waits to be collected.
     pub is_zombie: bool,
+    pub is_stopped: bool,
 }
 
 #[derive(Default)]
@@ -68,6 +70,14 @@ impl Tree {
 
 pub fn find(pid: i32) -> Option<Process> {
     parse(pid, &fs::read(format!("/proc/{pid}/stat")).ok()?)
+}
+
+/// Its start, with spaces between the words.
+pub fn command_line(pid: i32) -> String {
+    let mut bytes = Vec::new();
+    let _ = fs::File::open(format!("/proc/{pid}/cmdline"))
+        .and_then(|file| file.take(200).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).replace('\0', " ").trim_end().into()
 }
 
 /// Kills the processes, and their groups too: that catches what they forked since the scan.
@@ -134,6 +144,7 @@ fn parse(pid: i32, stat: &[u8]) -> Option<Process> {
         threads: fields.get(17)?.parse().ok()?,
         resident_pages: fields.get(21)?.parse().ok()?,
         cpu_ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
+        is_stopped: fields[0] == "T",
         // Its first thread shows this state also while the others go on.
         is_zombie: fields[0] == "Z" && matches!(fields[17], "0" | "1"),
     })

@@ -8,6 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::SystemTime;
 
 use super::{children, directory_from, random_hex};
 use crate::error::{Error, ErrorCode, Result};
@@ -16,6 +17,17 @@ use crate::sync::lock;
 
 /// The layout of the data directory; see docs/storage.md.
 const FORMAT: &str = "1";
+
+/// Beside a home's files, the list of the mount points that launches have made in it. It also claims the home:
+/// release 0.1.0 wrote none.
+pub(crate) const MOUNT_POINTS: &str = "mount-points";
+
+pub(crate) struct StoredHome {
+    pub name: String,
+    pub path: PathBuf,
+    pub last_used: Option<SystemTime>,
+    pub is_claimed: bool,
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Store {
@@ -33,9 +45,33 @@ impl Store {
         })
     }
 
-    /// The home that lasts between runs with the same workspace and `grants`.
-    pub fn home_name(workspace: &Path, grants: &blake3::Hash) -> PathBuf {
-        Path::new("homes").join(labelled(workspace, grants))
+    pub fn home(&self, name: &str) -> PathBuf {
+        self.data.join("homes").join(name)
+    }
+
+    /// Whoever holds the lock may rename the homes that are not claimed, and claim one.
+    pub fn lock_homes(&self) -> Result<File> {
+        check_format(&self.data, FORMAT)?;
+        let path = self.data.join("homes");
+        let file = make_private(&path).and_then(|()| File::open(&path));
+        file.and_then(|file| file.lock().map(|()| file))
+            .map_err(|error| unusable(&path, error, "XDG_DATA_HOME"))
+    }
+
+    /// The homes whose names differ from this [`labelled`] one in the digest at most.
+    pub fn homes_labelled_like(&self, like: &str) -> Vec<StoredHome> {
+        let label =
+            |name: &str| name.rsplit_once('-').map(|(label, digest)| (label.to_owned(), digest.len()));
+        let describe = |path: PathBuf| {
+            let name = path.file_name()?.to_str().filter(|name| label(name) == label(like))?.to_owned();
+            Some(StoredHome {
+                name,
+                last_used: last_use(&path),
+                is_claimed: path.join(MOUNT_POINTS).exists(),
+                path,
+            })
+        };
+        children(&self.data.join("homes")).filter_map(describe).collect()
     }
 
     /// Where the checkpoints of a workspace are, if it has any.
@@ -144,11 +180,16 @@ pub(crate) fn check_format(directory: &Path, format: &str) -> Result<()> {
 }
 
 /// A name that tells people whose directory it is, and that `digest` makes unique.
-fn labelled(workspace: &Path, digest: &blake3::Hash) -> String {
+pub(crate) fn labelled(workspace: &Path, digest: &blake3::Hash) -> String {
     let label = workspace.file_name().unwrap_or_default().as_bytes().iter();
     let label: String =
         label.take(32).map(|byte| if byte.is_ascii_alphanumeric() { *byte as char } else { '_' }).collect();
     format!("{label}-{}", &digest.to_hex()[..24])
+}
+
+/// Of a leased directory. A Tideyard that was killed could not mark the end of its use, so its files count too.
+pub(crate) fn last_use(path: &Path) -> Option<SystemTime> {
+    [path, &path.join("files")].iter().filter_map(|it| it.symlink_metadata().ok()?.modified().ok()).max()
 }
 
 fn unusable(path: &Path, error: io::Error, variable: &str) -> Error {
@@ -174,13 +215,20 @@ impl Lease {
         self.lock.try_clone()
     }
 
+    /// Does the work only if nobody else has a lease, and lets nobody take one meanwhile.
+    pub fn if_alone(&self, work: impl FnOnce()) -> io::Result<bool> {
+        let is_alone = self.lock.try_lock().map(|()| work()).is_ok();
+        // Even a failed attempt has given up the shared lock.
+        self.lock.lock_shared().map(|()| is_alone)
+    }
+
     fn take(path: &Path) -> io::Result<Self> {
         loop {
             make_private(path)?;
             let attempt = File::open(path).and_then(|lock| {
                 lock.lock_shared()?;
                 // Marks the last use, for `tideyard clean --older-than`.
-                lock.set_modified(std::time::SystemTime::now())?;
+                lock.set_modified(SystemTime::now())?;
                 Ok(Self { path: path.canonicalize()?, lock })
             });
             // Another Tideyard may have removed it between its making and the lock.
@@ -194,7 +242,7 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         // A server that ran for a month has not left its home unused for a month.
-        let _ = self.lock.set_modified(std::time::SystemTime::now());
+        let _ = self.lock.set_modified(SystemTime::now());
     }
 }
 
@@ -292,7 +340,7 @@ mod tests {
     #[test]
     fn a_newer_format_is_refused() {
         let root = tempfile::tempdir().unwrap();
-        let home = || store(&root).lease(Store::home_name(Path::new("/project"), &blake3::hash(b"")));
+        let home = || store(&root).lease(store(&root).home("project"));
         home().unwrap();
         fs::write(store(&root).data.join("FORMAT"), "2\n").unwrap();
         assert!(home().unwrap_err().to_string().contains("upgrade"));

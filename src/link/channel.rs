@@ -52,6 +52,11 @@ impl Channel {
         let message = self.events.recv().await.ok_or_else(|| self.sender.link.not_running())?;
         match &message {
             ToHost::Data { bytes, .. } => self.consumed += MIN_FRAME_COST.max(bytes.0.len() as u32),
+            ToHost::Stopped { .. } | ToHost::Members { .. } => {
+                if let Some(slot) = self.sender.link.state().slots.get_mut(&self.sender.id) {
+                    slot.seen.retain(|kind| *kind != std::mem::discriminant(&message));
+                }
+            }
             ToHost::Panicked { location, message } => {
                 let panic = describe_panic(location, message);
                 return Err(ErrorCode::Internal.because(format!("the sandbox's guest {panic}")));

@@ -316,6 +316,12 @@ impl Link {
                 (slot.unacknowledged + length <= WINDOW).then_some(())?;
                 slot.unacknowledged += length.max(MIN_FRAME_COST);
             }
+            // These may come again, but only one of each waits to be read.
+            ToHost::Stopped { .. } | ToHost::Members { .. }
+                if slot.seen.contains(&std::mem::discriminant(&message)) =>
+            {
+                return Some(());
+            }
             _ if slot.seen.contains(&std::mem::discriminant(&message)) => return None,
             _ => slot.seen.push(std::mem::discriminant(&message)),
         }

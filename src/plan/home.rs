@@ -1,19 +1,95 @@
-//! The identity of a lasting home.
+//! Which home a sandbox gets.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-use super::{Rootfs, Workspace};
+use super::{Plan, Rootfs, Storage, Workspace, earlier_homes};
 use crate::choice::Choice;
+use crate::error::Result;
+use crate::host::store::{Store, labelled};
 use crate::policy::network::Network;
 use crate::policy::{GitMode, Home, Policy, SandboxMode};
 
-/// Runs with different grants get different homes. Otherwise one could leave a secret there for a
-/// run that may send it away, or a start-up script for a run that may write more.
-///
-/// The digest names stored homes, so what goes into it for an existing setting must never change.
-pub(super) fn identity(policy: &Policy, rootfs: Rootfs, access: Workspace) -> blake3::Hash {
+/// A kind, and a value unless it is a switch.
+pub(super) type Grant = (&'static str, OsString);
+pub(super) type Grants = BTreeSet<Grant>;
+
+pub(super) const READ_ONLY: &str = "read-only";
+pub(super) const IN_PLACE: &str = "in-place";
+
+impl Plan {
+    /// The directory on the host.
+    ///
+    /// A writable workspace has one home, since it carries data from run to run by itself. Any other sandbox has one
+    /// for each set of grants. Otherwise a run could leave a secret there for one that may send it away, or a
+    /// start-up script for one that may write more.
+    pub(super) fn provide_home(
+        &self,
+        policy: &Policy,
+        store: &Store,
+        storage: &mut Storage,
+    ) -> Result<PathBuf> {
+        let grants = || grants(policy, self.rootfs, self.workspace);
+        match (&policy.home, &self.project) {
+            (Home { is_fresh: true, .. }, _) | (Home { chosen: None, name: None, .. }, None) => {
+                storage.scratch(store, "home")
+            }
+            (Home { chosen: Some(name), .. }, _) => storage.home(store, name, || Ok(None)),
+            (Home { name: Some(server), .. }, _) => {
+                let name = name_for(server.as_ref(), &grants());
+                storage.home(store, &name, || Ok(news_for_server(store, &name)))
+            }
+            (_, Some(workspace)) if policy.mode == SandboxMode::ReadOnly => {
+                storage.home(store, &name_for(workspace, &grants()), || Ok(None))
+            }
+            (_, Some(workspace)) => {
+                let grants = grants();
+                let name =
+                    name_for(workspace, &grants.iter().filter(|it| is_about_place(it)).cloned().collect());
+                storage.home(store, &name, || earlier_homes::adopt(store, workspace, &grants, &name))
+            }
+        }
+    }
+
+    /// What a launch makes in the home in order to mount on it or to link, relative to the home.
+    pub(super) fn mount_points_in_home(&self) -> BTreeSet<&Path> {
+        let is_in_home = |path: &&PathBuf| {
+            path.parent().and_then(|it| self.view.enclosing(it)).is_some_and(|(mount, _)| *mount == self.home)
+        };
+        let made = self.mounts.iter().map(|it| &it.target).chain(self.links.iter().map(|it| &it.path));
+        made.filter(is_in_home).filter_map(|path| path.strip_prefix(&self.home).ok()).collect()
+    }
+}
+
+/// A server whose flags have changed would otherwise seem to have lost its data.
+fn news_for_server(store: &Store, name: &str) -> Option<String> {
+    let homes = store.homes_labelled_like(name);
+    let last =
+        homes.iter().max_by_key(|it| it.last_used).filter(|_| homes.iter().all(|it| it.name != name))?;
+    Some(format!(
+        "the server gets a new home, since its command or its grants are new; if it may have what the last server \
+         of this name has saved, add --home {}",
+        last.name
+    ))
+}
+
+/// Whether it says whose files a home has and where they are, and not what a sandbox may do.
+pub(super) fn is_about_place((kind, _): &Grant) -> bool {
+    ["workspace", "owner", "image", IN_PLACE].contains(kind)
+}
+
+/// It names stored homes, so what goes into it for an existing setting must never change.
+pub(super) fn name_for(owner: &Path, grants: &Grants) -> String {
+    let mut digest = blake3::Hasher::new();
+    for (kind, value) in grants {
+        digest.update(kind.as_bytes()).update(b"=").update(value.as_encoded_bytes()).update(b"\0");
+    }
+    labelled(owner, &digest.finalize())
+}
+
+fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
     let Policy {
         workspace,
         mode,
@@ -22,7 +98,7 @@ pub(super) fn identity(policy: &Policy, rootfs: Rootfs, access: Workspace) -> bl
         git,
         ssh_agent,
         toolchains,
-        home: Home { name, is_fresh: _, path: _ },
+        home: Home { name, is_fresh: _, chosen: _, is_chosen_for_all: _, path: _ },
         volumes,
         env,
         allow_root,
@@ -38,6 +114,7 @@ pub(super) fn identity(policy: &Policy, rootfs: Rootfs, access: Workspace) -> bl
         packages: _,
         requested_packages: _,
         allow_install: _,
+        allow_nested: _,
         network_mode: _,
         publish: _,
         limits: _,
@@ -46,7 +123,7 @@ pub(super) fn identity(policy: &Policy, rootfs: Rootfs, access: Workspace) -> bl
         // A home's name covers them.
         programs: _,
     } = policy;
-    let mut grants = BTreeSet::<(&str, OsString)>::new();
+    let mut grants = Grants::new();
     for workspace in workspace.iter().map(|it| &it.real) {
         let owner = workspace.metadata().map(|metadata| metadata.uid()).unwrap_or_default();
         grants.extend([("workspace", workspace.into()), ("owner", owner.to_string().into())]);
@@ -62,19 +139,15 @@ pub(super) fn identity(policy: &Policy, rootfs: Rootfs, access: Workspace) -> bl
         grants.insert(("image", format!("{}:{}", provider.backend.name(), image.base).into()));
     }
     let switches = [
-        ("read-only", *mode == SandboxMode::ReadOnly),
+        (READ_ONLY, *mode == SandboxMode::ReadOnly),
         ("git-read-only", *git == GitMode::ReadOnly),
         ("git-write", *git == GitMode::Write),
         ("ssh-agent", *ssh_agent),
         ("no-toolchains", !toolchains),
         ("network", *open),
         ("allow-root", *allow_root),
-        ("in-place", access == Workspace::InPlace),
+        (IN_PLACE, access == Workspace::InPlace),
     ];
     grants.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| (*name, OsString::new())));
-    let mut digest = blake3::Hasher::new();
-    for (kind, value) in grants {
-        digest.update(kind.as_bytes()).update(b"=").update(value.as_encoded_bytes()).update(b"\0");
-    }
-    digest.finalize()
+    grants
 }

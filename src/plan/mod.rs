@@ -2,7 +2,9 @@
 //!
 //! [`Plan::new`] reads the host and starts nothing. A back end builds the sandbox from the result alone.
 
+mod earlier_homes;
 mod environment;
+mod generated_hooks;
 mod git;
 mod home;
 mod in_place;
@@ -28,7 +30,7 @@ use crate::policy::network::Network;
 use crate::policy::paths::{Link, Untrusted};
 use crate::policy::{Gpus, Limits, NetworkMode, Provider, SandboxMode};
 pub(crate) use git::GitPlan;
-pub(crate) use mounts::{Access, Guard, Mount, Source, is_private};
+pub(crate) use mounts::{Access, CopiedFile, Guard, Mount, Source, is_private};
 pub(crate) use sight::{Reason, Seen, Sight};
 pub(crate) use storage::Storage;
 use view::{View, moved};
@@ -89,6 +91,8 @@ pub(crate) struct Plan {
     /// The workspace, as commands see it.
     pub workdir: PathBuf,
     pub home: PathBuf,
+    /// The account's login shell.
+    pub shell: PathBuf,
     /// Where two have the same target, the later one covers the earlier. A copied workspace has no use for them.
     pub mounts: Vec<Mount>,
     /// Links of the host's that lead to some of the mounts.
@@ -112,6 +116,7 @@ pub(crate) struct Plan {
     pub gpus: Gpus,
     pub allow_root: bool,
     pub ssh_agent: Option<ssh::SshAgent>,
+    pub allow_nested: bool,
 
     /// Laid over an image's own; see [`Self::environment`].
     #[serde(skip)]

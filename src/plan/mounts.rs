@@ -16,7 +16,7 @@ impl std::fmt::Display for Mount {
         match &self.source {
             Source::Host { path, access, .. } => write!(f, "from {} ({access:?})", path.display()),
             Source::Tracked { path } | Source::Private { path } => write!(f, "from {}", path.display()),
-            Source::Empty { .. } => write!(f, "in memory"),
+            Source::Empty { .. } | Source::Copy { .. } => write!(f, "in memory"),
             Source::Guard { guard, .. } => write!(f, "guarded ({guard:?})"),
         }
     }
@@ -34,8 +34,20 @@ pub(crate) enum Source {
     Private { path: PathBuf },
     /// A directory in memory, to hold other mounts.
     Empty { writable: bool },
+    /// A writable directory that starts with these files, and goes with the sandbox.
+    Copy {
+        #[serde(skip)]
+        files: Vec<CopiedFile>,
+    },
     /// Restricts what another mount shows at the target. `path` is the same file on the host.
     Guard { path: PathBuf, guard: Guard },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct CopiedFile {
+    pub name: String,
+    pub mode: u32,
+    pub contents: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]

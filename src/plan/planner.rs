@@ -4,11 +4,11 @@ use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::environment::inherited;
+use super::environment::{DEFAULT_SHELL, inherited};
 use super::view::View;
 use super::{
     Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Reason, Rootfs, Source, Storage, Target, USER,
-    Workspace, home,
+    Workspace,
 };
 use crate::error::{Error, Result};
 use crate::host::git::Repository;
@@ -63,7 +63,11 @@ impl Plan {
         this.protect_own_files(policy, &store, storage)?;
         attribute(&mut this, Reason::OwnFiles);
         this.git = this.guard_repositories(policy, repositories);
+        if target.workspace == Workspace::Mounted {
+            this.view.scaffold_if_temporary(&host_home);
+        }
         attribute(&mut this, Reason::Git);
+        this.add_login_shell();
         this.env.extend(
             [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
                 .map(|(name, value)| (OsString::from(name), value.to_owned())),
@@ -75,6 +79,8 @@ impl Plan {
         }
         this.add_python(policy);
         this.mounts = this.view.mounts(&this.host_workdir, &this.workdir);
+        this.copy_generated_hooks();
+        storage.renew_mount_points(this.mount_points_in_home())?;
         Ok(this)
     }
 
@@ -93,6 +99,7 @@ impl Plan {
             host_workdir: workdir.clone(),
             workdir,
             home: policy.home.path.as_deref().unwrap_or(usual_home).into(),
+            shell: DEFAULT_SHELL.into(),
             mounts: Vec::new(),
             links: Default::default(),
             brokered: None,
@@ -107,6 +114,7 @@ impl Plan {
             gpus: policy.gpus.clone(),
             allow_root: policy.allow_root,
             ssh_agent: None,
+            allow_nested: policy.allow_nested,
             env: inherited(rootfs),
             seeds: Vec::new(),
             untrusted: policy.untrusted(),
@@ -174,18 +182,7 @@ impl Plan {
         if is_granted || has_no_place || (self.home == self.workdir && policy.home.path.is_none()) {
             self.home = DISPLACED_HOME.into();
         }
-        let label = policy
-            .home
-            .name
-            .as_deref()
-            .map(Path::new)
-            .or(policy.workspace.as_ref().map(|it| it.real.as_path()));
-        let path = match label.filter(|_| !policy.home.is_fresh) {
-            Some(label) => {
-                storage.home(store, label, &home::identity(policy, self.rootfs, self.workspace))?
-            }
-            None => storage.scratch(store, "home")?,
-        };
+        let path = self.provide_home(policy, store, storage)?;
         if self.workspace == Workspace::InPlace {
             return self.settle_in_place(path, policy, store, storage);
         }

@@ -10,8 +10,17 @@ use super::{Access, Guard, Plan, Rootfs, Source, Workspace, is_private};
 use crate::policy::paths::{self, Link, SYSTEM_PATHS};
 
 /// Every sandbox with mounts has its own of these.
-const OWN: &[&str] =
-    &["/tmp", "/dev", "/proc", "/etc/passwd", "/etc/group", "/etc/hosts", "/etc/resolv.conf"];
+const OWN: &[&str] = &[
+    "/tmp",
+    "/var/tmp",
+    "/run",
+    "/dev",
+    "/proc",
+    "/etc/passwd",
+    "/etc/group",
+    "/etc/hosts",
+    "/etc/resolv.conf",
+];
 /// One without mounts uses the host's.
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
@@ -55,7 +64,7 @@ pub(crate) struct Seen {
 impl Plan {
     /// Each place at which what the sandbox sees changes.
     pub fn sights(&self) -> Vec<Seen> {
-        let system = SYSTEM_PATHS.iter().chain(&OWN[..3]).map(Path::new).filter(|it| it.exists());
+        let system = SYSTEM_PATHS.iter().chain(&OWN[..5]).map(Path::new).filter(|it| it.exists());
         let system = system.filter(|_| self.workspace != Workspace::Copied).map(|it| self.sight_at(it));
         let places = self.view.places().into_iter().map(|it| self.sight_at(it));
         places.chain(system.filter(|it| it.reason == Reason::System)).collect()
@@ -111,7 +120,9 @@ impl Plan {
         let is_in = |places: &[&str]| places.iter().any(|it| real.starts_with(it));
         let Some((at, source, reason)) = self.view.cover(real) else {
             let sight = match self.workspace {
-                Workspace::Mounted if is_in(OWN) => Sight::Private,
+                Workspace::Mounted if is_in(OWN) && !(is_in(&["/run"]) && self.view.shows(real)) => {
+                    Sight::Private
+                }
                 Workspace::InPlace if is_in(DEVICES) => Sight::Writable,
                 Workspace::InPlace if is_in(&["/proc"]) => Sight::ReadOnly,
                 _ if self.view.shows(real) => Sight::ReadOnly,

@@ -1,9 +1,16 @@
 //! The directories on the host that stand behind a sandbox's private ones.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, CWD, FileType, OFlags};
+
 use crate::error::{Error, Result};
-use crate::host::store::{Lease, Scratch, Store, make_private};
+use crate::host::confined;
+use crate::host::store::{Lease, MOUNT_POINTS, Scratch, Store, make_private};
 
 /// Makes the directories that a plan names, and holds them for as long as its sandbox runs. It is the planner's
 /// only way to write.
@@ -11,6 +18,10 @@ use crate::host::store::{Lease, Scratch, Store, make_private};
 pub(crate) struct Storage {
     scratch: Option<Scratch>,
     leases: Vec<Lease>,
+    /// A lasting home's place among the leases, and its list of mount points.
+    home: Option<(usize, Vec<u8>)>,
+    /// What the user should hear about the home.
+    news: Option<String>,
     is_dry: bool,
 }
 
@@ -41,8 +52,53 @@ impl Storage {
         self.make(&path).map(|()| path)
     }
 
-    pub(super) fn home(&mut self, store: &Store, label: &Path, identity: &blake3::Hash) -> Result<PathBuf> {
-        self.keep(store, Store::home_name(label, identity))
+    /// `prepare` runs before the home's first use, under the store's lock, and may have news for the user.
+    pub(super) fn home(
+        &mut self,
+        store: &Store,
+        name: &str,
+        prepare: impl FnOnce() -> Result<Option<String>>,
+    ) -> Result<PathBuf> {
+        let path = store.home(name);
+        if !self.is_dry {
+            let list = path.join(MOUNT_POINTS);
+            let listed = fs::read(&list).ok();
+            if listed.is_none() {
+                let _lock = store.lock_homes()?;
+                if !list.exists() {
+                    self.news = prepare()?;
+                    self.make(&path)?;
+                    fs::write(&list, "")
+                        .map_err(|error| Error::io(format!("make {}", list.display()), error))?;
+                }
+            }
+            self.home = Some((self.leases.len(), listed.unwrap_or_default()));
+        }
+        self.keep(store, path)
+    }
+
+    pub fn take_news(&mut self) -> Option<String> {
+        self.news.take()
+    }
+
+    /// Lists the mount points that this launch makes in a lasting home, and removes those of earlier ones, where
+    /// a file that is no longer granted would seem to be empty. That would unmount it in a running sandbox, so it
+    /// waits for a launch that is alone.
+    pub(super) fn renew_mount_points(&mut self, wanted: BTreeSet<&Path>) -> Result<()> {
+        let Some((lease, list)) = self.home.take() else { return Ok(()) };
+        let (lease, names) = (&self.leases[lease], list.split(|byte| *byte == 0).filter(|it| !it.is_empty()));
+        let listed: BTreeSet<&Path> = names.map(|name| Path::new(OsStr::from_bytes(name))).collect();
+        if listed == wanted {
+            return Ok(());
+        }
+        let files = lease.path.join("files");
+        let tidy = || listed.difference(&wanted).for_each(|it| _ = remove_if_empty(&files.join(it)));
+        let is_tidy = lease.if_alone(tidy).map_err(|error| Error::io("lock the home", error))?;
+        let all = wanted.union(if is_tidy { &wanted } else { &listed });
+        let names = Vec::from_iter(all.map(|it| it.as_os_str().as_bytes()));
+        // On a full disk the list only gets out of date.
+        let _ = fs::write(lease.path.join(MOUNT_POINTS), names.join(&0));
+        Ok(())
     }
 
     pub(super) fn volume(&mut self, store: &Store, name: &str) -> Result<PathBuf> {
@@ -66,4 +122,12 @@ impl Storage {
         }
         make_private(path).map_err(|error| Error::io(format!("make {}", path.display()), error))
     }
+}
+
+/// Or if it is a link. A sandbox has written the way there, so no link is followed.
+fn remove_if_empty(path: &Path) -> Option<()> {
+    let (directory, _) = confined::open_at(CWD, path.parent()?, OFlags::PATH).ok()?;
+    let status = rustix::fs::statat(&directory, path.file_name()?, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+    (confined::kind(&status) != FileType::RegularFile || status.st_size == 0).then_some(())?;
+    confined::unlink(&directory, path.file_name()?, &status).ok()
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Access, Guard, Mount, Reason, Source};
 use crate::host::git::{Reach, Right};
-use crate::policy::paths::{self, Resolved, is_system_path};
+use crate::policy::paths::{self, Resolved, TEMPORARY_PATHS, is_system_path};
 
 /// The path, if it lies in `from`, as it is once that has been moved.
 pub(super) fn moved(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
@@ -212,16 +212,24 @@ impl View {
     /// A grant deep in the private home or /tmp needs directories above it. They are made read-only,
     /// so that a write to `../other-project` fails and does not land somewhere that nobody will look.
     pub fn scaffold(&mut self, home: &Path, target: &Path) {
-        let private = match target.parent().and_then(|parent| self.enclosing(parent)) {
-            Some((mount, _)) if mount == home => home,
-            None => Path::new("/tmp"),
-            _ => return,
-        };
-        let Some(top) = target.strip_prefix(private).ok().and_then(|rest| rest.iter().next()) else { return };
+        if target.parent().and_then(|parent| self.enclosing(parent)).is_none_or(|(mount, _)| mount != home) {
+            return self.scaffold_if_temporary(target);
+        }
+        let top = target.strip_prefix(home).ok().and_then(|rest| rest.iter().next());
         // Programs expect to write next to whatever is granted in ~/.cache or ~/.config.
-        let is_settings = private == home && top.as_encoded_bytes().starts_with(b".");
-        if !is_settings {
-            self.mounts.entry(private.join(top)).or_insert(Source::Empty { writable: false });
+        if let Some(top) = top.filter(|top| !top.as_encoded_bytes().starts_with(b".")) {
+            self.mounts.entry(home.join(top)).or_insert(Source::Empty { writable: false });
+        }
+    }
+
+    /// The same for a path of the host's that lies where the sandbox has its own /tmp, /var/tmp or /run.
+    pub fn scaffold_if_temporary(&mut self, path: &Path) {
+        let top_in =
+            |private: &str| Some(Path::new(private).join(path.strip_prefix(private).ok()?.iter().next()?));
+        if let Some(top) =
+            TEMPORARY_PATHS.into_iter().find_map(top_in).filter(|top| self.enclosing(top).is_none())
+        {
+            self.mount(&top, Source::Empty { writable: false });
         }
     }
 

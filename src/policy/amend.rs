@@ -23,8 +23,10 @@ impl Policy {
         }
     }
 
+    /// Another's server must not get the home that the config file gives to the user's own work.
     pub fn with_home_name(&self, name: String) -> Self {
-        Self { home: Home { name: Some(name), ..self.home.clone() }, ..self.clone() }
+        let chosen = self.home.chosen.clone().filter(|_| !self.home.is_chosen_for_all);
+        Self { home: Home { name: Some(name), chosen, ..self.home.clone() }, ..self.clone() }
     }
 
     pub fn with_programs(&self, programs: Vec<PathBuf>) -> Self {

@@ -81,6 +81,19 @@ impl FleetLimits {
     }
 }
 
+impl Home {
+    fn new(settings: &Settings, file: &ConfigFile) -> Result<Self> {
+        let is_fresh = settings.fresh_home == Some(true);
+        if is_fresh && settings.home.is_some() {
+            return Err(Error::invalid("--home contradicts --fresh-home; drop one of them"));
+        }
+        // The builder's has passed no parser.
+        let chosen =
+            settings.home.as_deref().map(super::grants::home_name).transpose().map_err(Error::invalid)?;
+        Ok(Self { is_fresh, is_chosen_for_all: chosen == file.settings.home, chosen, ..Self::default() })
+    }
+}
+
 impl Provider {
     fn new(settings: &Settings) -> Result<Self> {
         let guest = settings.guest_binary.as_deref().map(|path| existing("--guest-binary", path));
@@ -131,7 +144,7 @@ impl Policy {
             ssh_agent: settings.ssh_agent == Some(true),
             toolchains: settings.no_toolchains != Some(true),
             programs: Vec::new(),
-            home: Home { is_fresh: settings.fresh_home == Some(true), ..Home::default() },
+            home: Home::new(settings, file)?,
             volumes: Default::default(),
             env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,
             secrets: Vec::new(),
@@ -139,6 +152,7 @@ impl Policy {
             requested_packages: Vec::new(),
             allow_install: settings.allow_install == Some(true),
             allow_root: settings.allow_root == Some(true),
+            allow_nested: settings.allow_nested == Some(true),
             network,
             network_mode: settings.network_mode,
             publish: distinct(&settings.publish),

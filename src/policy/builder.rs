@@ -152,6 +152,16 @@ impl PolicyBuilder {
         self.with(|it| it.fresh_home = Some(fresh))
     }
 
+    /// Uses the lasting home of this name, which several workspaces may share.
+    pub fn home(self, name: impl Into<String>) -> Self {
+        self.with(|it| it.home = Some(name.into()))
+    }
+
+    /// Whether programs may build sandboxes of their own. SECURITY.md says what that gives up.
+    pub fn allow_nested(self, allowed: bool) -> Self {
+        self.with(|it| it.allow_nested = Some(allowed))
+    }
+
     /// Whether to checkpoint the workspace before the first sandbox starts, for `tideyard restore`.
     pub fn checkpoint(self, first: bool) -> Self {
         self.with(|it| it.checkpoint = Some(first))

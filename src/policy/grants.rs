@@ -67,6 +67,17 @@ pub(super) fn workspace(path: &Path) -> Result<Resolved> {
 }
 
 /// It becomes a directory's name in the store.
+/// It admits the names that Tideyard itself gives to homes.
+pub(super) fn home_name(name: &str) -> Result<String, &'static str> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    match is_plain && (1..=64).contains(&name.len()) && !name.starts_with(['.', '-']) {
+        true => Ok(name.into()),
+        false => {
+            Err("a home's name is up to 64 letters, digits, dots, hyphens and underscores, and is not a path")
+        }
+    }
+}
+
 pub(super) fn volume_name(name: &str) -> Result<String, &'static str> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
     match name.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_plain && name.len() <= 64 {

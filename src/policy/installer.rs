@@ -29,6 +29,7 @@ impl Policy {
             requested_packages: Vec::new(),
             allow_install: false,
             allow_root: false,
+            allow_nested: false,
             network: Network::default(),
             network_mode: None,
             publish: Vec::new(),

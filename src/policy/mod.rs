@@ -84,6 +84,7 @@ pub(crate) struct Policy {
     pub requested_packages: Vec<String>,
     pub allow_install: bool,
     pub allow_root: bool,
+    pub allow_nested: bool,
     pub network: Network,
     pub network_mode: Option<NetworkMode>,
     pub publish: Vec<Publication>,
@@ -99,7 +100,11 @@ pub(crate) struct Policy {
 #[derive(Clone, Default)]
 pub(crate) struct Home {
     pub is_fresh: bool,
-    /// Gives the sandbox a lasting home of its own, with or without a workspace.
+    /// The operator's choice, which any sandbox may share.
+    pub chosen: Option<String>,
+    /// That choice is the config file's, for every command.
+    pub is_chosen_for_all: bool,
+    /// Gives a wrapped server a lasting home of its own, with or without a workspace.
     pub name: Option<String>,
     /// Where it appears, if not at the back end's usual place.
     pub path: Option<PathBuf>,

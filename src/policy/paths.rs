@@ -8,7 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 use std::{env, fs, io};
 
-pub(crate) use system::{SYSTEM_PATHS, is_system_path, relocated_system_paths};
+pub(crate) use system::{SYSTEM_PATHS, TEMPORARY_PATHS, is_system_path, relocated_system_paths};
 
 /// A path without links, and the links that led there.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -106,6 +106,10 @@ pub(crate) struct Settings {
     #[arg(long, value_name = SWITCH, help_heading = FILES)]
     pub fresh_home: Option<bool>,
 
+    /// Use the lasting home of this name, which several workspaces may share
+    #[arg(long, value_name = "NAME", value_parser = super::grants::home_name, help_heading = FILES)]
+    pub home: Option<String>,
+
     /// A lasting volume that a server's callers may mount (repeatable)
     #[arg(long, value_name = "NAME", value_parser = super::grants::volume_name, help_heading = SERVERS)]
     pub volume: Vec<String>,
@@ -119,6 +123,9 @@ pub(crate) struct Settings {
     /// Let commands be root inside, so that `sudo apt-get` works (not on native)
     #[arg(long, value_name = SWITCH, help_heading = BACKEND)]
     pub allow_root: Option<bool>,
+    /// Let programs build sandboxes of their own, as Chromium and bubblewrap do; this weakens the outer one
+    #[arg(long, value_name = SWITCH, help_heading = BACKEND)]
+    pub allow_nested: Option<bool>,
     /// The most sandboxes that a server's callers may launch at once [default: 256; 8 in a cloud]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = SERVERS)]
     pub max_sandboxes: Option<u32>,
@@ -205,6 +212,9 @@ impl Settings {
         if self.image.is_some() || self.python_version.is_some() || self.containerfile.is_some() {
             (lower.image, lower.python_version, lower.containerfile) = (None, None, None);
         }
+        if self.home.is_some() || self.fresh_home == Some(true) {
+            (lower.home, lower.fresh_home) = (None, None);
+        }
         self.beside(lower)
     }
 
@@ -223,6 +233,7 @@ impl Settings {
             workspace sandbox_mode git no_toolchains network no_network network_mode memory disk cpus max_processes
             lifetime fresh_home checkpoint allow_install allow_root max_sandboxes backend isolation audit_log template config
             ssh_agent
+            home allow_nested
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret
         )

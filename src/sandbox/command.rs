@@ -61,6 +61,7 @@ impl Command {
             stderr: Attach::Channel,
             terminal: None,
             as_root: false,
+            has_job_control: false,
         };
         Self { spawn, timeout: None, input: Vec::new() }
     }
@@ -140,6 +141,12 @@ impl Command {
             Terminal { size: TerminalSize { rows, columns }, raw_output: stdin != stdout }
         });
         self.spawn = Spawn { stdin, stdout, stderr, terminal, ..self.spawn };
+        self
+    }
+
+    /// Lets Ctrl-Z stop it. Its caller must follow [`Handle::stops`](super::Handle::stops), and continue it.
+    pub(crate) fn with_job_control(mut self) -> Self {
+        self.spawn.has_job_control = true;
         self
     }
 

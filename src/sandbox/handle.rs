@@ -38,11 +38,21 @@ pub(crate) struct Handle {
     pub(super) sender: Sender,
     /// The first reason for a kill, and when the KILL is due.
     kill: watch::Sender<Option<(Killed, Instant)>>,
+    pub(super) stops: watch::Sender<Option<u32>>,
+    pub(super) members: watch::Sender<Members>,
+}
+
+/// The processes in a command's tree.
+#[derive(Clone, Default)]
+pub(crate) struct Members {
+    /// Each one's pid and the start of its command line, parents first. There may be more.
+    pub first: Vec<(u32, String)>,
+    pub count: u32,
 }
 
 impl Handle {
     pub(super) fn new(sender: Sender) -> Self {
-        Self { sender, kill: watch::Sender::default() }
+        Self { sender, kill: Default::default(), stops: Default::default(), members: Default::default() }
     }
 
     /// Sends input as fast as it is read. With a `timeout`, gives up once none was read for that long.
@@ -72,6 +82,20 @@ impl Handle {
     /// The same for another process of its tree.
     pub fn signal_member(&self, pid: i32, signal: i32, group: bool) {
         self.sender.send(&ToGuest::SignalMember { pid, signal, group });
+    }
+
+    /// Changes when a signal stops a command that has job control, to the number of SIGCONTs that it had been sent.
+    pub fn stops(&self) -> watch::Receiver<Option<u32>> {
+        self.stops.subscribe()
+    }
+
+    /// Its events must be read meanwhile. It never completes once all of its processes have ended.
+    pub async fn members(&self) -> Members {
+        let mut answer = self.members.subscribe();
+        self.sender.send(&ToGuest::ListMembers);
+        // This cannot fail, since `self` keeps the sending side alive.
+        let _ = answer.changed().await;
+        answer.borrow().clone()
     }
 
     /// Kills the whole tree but these very processes.

@@ -29,6 +29,13 @@ impl Sandbox {
         let WarmSandbox { id, config, plan, env, control, guest_config, interception, .. } = warm;
         let (policy, link, notices) = (config.policy.clone(), warm.link.take(), Notices::default());
         warm.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
+        if let Some(news) = warm.storage.take_news() {
+            notices.add(WarningKind::Files, &news);
+            // A server's warnings go to its caller, and `wrap` prints its own.
+            if !warm.is_alone && policy.home.name.is_none() {
+                crate::operator::warn(news);
+            }
+        }
         warm.audit.diagnostics.hide(warm.instance.secrets());
         let audit = match warm.instance.secrets() {
             [] => warm.audit,

@@ -266,6 +266,11 @@ impl Process {
             match message {
                 ToHost::Data { stream, bytes } => return Ok(Event::Output(stream.into(), bytes.0)),
                 ToHost::WantsKeys => return Ok(Event::WantsKeys),
+                ToHost::Stopped { resumes } => _ = self.handle.stops.send_replace(Some(resumes)),
+                ToHost::Members { first, count } => {
+                    let first = first.into_iter().map(|it| (it.pid, it.command)).collect();
+                    self.handle.members.send_replace(super::Members { first, count });
+                }
                 ToHost::OutOfProcesses => self.warn(advice::process_limit),
                 ToHost::KernelKilled => self.kernel_killed = true,
                 ToHost::OverMemory => {

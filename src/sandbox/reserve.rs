@@ -10,7 +10,7 @@ use super::Killed;
 use crate::guest::wire::{Level, Pace, Resources, Shortage, ToGuest};
 use crate::host::cgroup_memory::{Limited, limited_cgroups};
 use crate::link::Sender;
-use crate::plan::{Access, Plan, Source, Workspace};
+use crate::plan::{Access, Plan, Rootfs, Source, Workspace};
 use crate::policy::Policy;
 use crate::policy::units::show_size;
 use crate::sync::lock;
@@ -22,7 +22,7 @@ pub(super) fn resources(plan: &Plan) -> Resources {
     let keeps_reserve = plan.workspace != Workspace::Copied;
     let mut resources = Resources { keeps_reserve, disk_limit: plan.limits.disk, ..Resources::default() };
     if !keeps_reserve {
-        let own = [plan.workdir.clone(), plan.home.clone(), "/tmp".into()];
+        let own = [plan.workdir.clone(), plan.home.clone(), "/tmp".into(), "/var/tmp".into(), "/run".into()];
         resources.writable.extend(
             own.into_iter().chain(plan.volumes.keys().cloned()).filter(|_| plan.limits.disk.is_some()),
         );
@@ -43,6 +43,13 @@ pub(super) fn resources(plan: &Plan) -> Resources {
     resources.temporary_may_fill = plan.limits.memory.is_some();
     if plan.workspace == Workspace::Mounted {
         resources.temporary = ["/tmp", "/dev/shm"].map(PathBuf::from).into();
+        // On the host's own system, they are on the file system of /tmp. With root, they are the image's.
+        let are_apart = match plan.rootfs {
+            Rootfs::Host => plan.view.enclosing("/tmp".as_ref()).is_some(),
+            Rootfs::Image => !plan.allow_root,
+        };
+        let others = ["/var/tmp", "/run"].map(PathBuf::from).into_iter();
+        resources.temporary.extend(others.filter(|it| are_apart && plan.view.enclosing(it).is_none()));
     }
     resources
 }

@@ -11,12 +11,13 @@ use super::hints::{self, TAIL_BYTES};
 use super::log::Log;
 use crate::error::{Error, ErrorCode, Result};
 use crate::link::WriteError;
-use crate::sandbox::{Event, Exit, Handle, KILL_TIMEOUT, Killed, OUTPUT_LIMIT, Process, Stream};
+use crate::sandbox::{Event, Exit, Handle, KILL_TIMEOUT, Killed, Members, OUTPUT_LIMIT, Process, Stream};
 use crate::sync::lock;
 
 const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a process may leave its input unread before a sender is told so.
 const INPUT_TIMEOUT: Duration = Duration::from_secs(1);
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 /// Of the jobs that are over, the newest are remembered.
 const ENDED_JOBS: usize = 256;
 const COMMAND_CHARACTERS: usize = 1000;
@@ -126,6 +127,18 @@ impl Job {
         let survivors_gone =
             self.until(|state| state.closed || state.ending.as_ref().is_some_and(|it| it.killed.is_none()));
         let _ = tokio::time::timeout(STOP_GRACE + KILL_TIMEOUT, survivors_gone).await;
+    }
+
+    /// What a command that has ended has left running, such as a daemon.
+    pub async fn background(&self) -> Result<Members> {
+        let has_none = |state: &State| state.closed || state.ending.is_none();
+        tokio::select! {
+            biased;
+            () = self.until(has_none) => Ok(Members::default()),
+            members = tokio::time::timeout(LIST_TIMEOUT, self.handle.members()) => {
+                members.map_err(|_| ErrorCode::Io.because("the sandbox did not list its processes"))
+            }
+        }
     }
 
     /// Returns false if nothing was left to stop.

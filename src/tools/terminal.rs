@@ -14,7 +14,7 @@ use crate::error::{Error, Result, printable};
 use crate::plan::Workspace;
 use crate::policy::Policy;
 use crate::sandbox::{Command, Killed};
-use crate::session::jobs::{Job, State};
+use crate::session::jobs::State;
 use crate::session::log::{Page, REPLY_CHARACTERS};
 
 pub(super) fn register(
@@ -50,7 +50,8 @@ pub(super) fn register(
     registry.add("send_input", SideEffect::Execute, send, send_input);
     let stop = "Stop a process and all that it started: TERM, then KILL after 2 s.";
     registry.add("stop_process", SideEffect::Destructive, stop, stop_process);
-    let list = "List the running processes and the most recent ended ones.";
+    let list =
+        "List the running processes and the most recent ended ones, with the daemons that those have left.";
     registry.add("list_processes", SideEffect::ReadOnly, list, list_processes);
     let expose = if has_loopback {
         "Make a server in the sandbox reachable from the user's machine, and return the URL to give them. \
@@ -293,6 +294,15 @@ struct Listed {
     cwd: String,
     #[serde(flatten)]
     status: Status,
+    /// What it has left running after its own end, up to 20. stop_process ends them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    background: Vec<Daemon>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Daemon {
+    pid: u32,
+    command: String,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -301,16 +311,25 @@ struct Processes {
 }
 
 async fn list_processes(call: Call, _: NoArguments) -> Result<Reply<Processes>> {
-    let describe = |job: &Job| Listed {
-        process_id: job.id.clone(),
-        command: job.command.clone(),
-        cwd: shown(&job.cwd),
-        status: Status::of(&job.state()),
-    };
-    let processes: Vec<Listed> = call.session.jobs()?.all().iter().map(|job| describe(job)).collect();
-    let line =
-        |it: &Listed| format!("{} [{}] {:.120}", it.process_id, it.status.words(), printable(&it.command));
-    let lines: Vec<String> = processes.iter().map(line).collect();
+    let (mut processes, mut lines) = (Vec::new(), Vec::new());
+    for job in call.session.jobs()?.all() {
+        let left = job.background().await?;
+        let status = Status::of(&job.state());
+        lines.push(format!("{} [{}] {:.120}", job.id, status.words(), printable(&job.command)));
+        if left.count > 0 {
+            lines.push(format!("  {} still running, which stop_process(\"{}\") ends:", left.count, job.id));
+        }
+        lines.extend(
+            left.first.iter().map(|(pid, command)| format!("  pid {pid}: {:.120}", printable(command))),
+        );
+        processes.push(Listed {
+            process_id: job.id.clone(),
+            command: job.command.clone(),
+            cwd: shown(&job.cwd),
+            status,
+            background: left.first.into_iter().map(|(pid, command)| Daemon { pid, command }).collect(),
+        });
+    }
     let text = if lines.is_empty() { "No processes.".into() } else { lines.join("\n") };
     Ok(Reply::new(text, Processes { processes }))
 }

@@ -87,7 +87,7 @@ impl Stage {
             return make_file(&self.own(OWNED_LIST), &list, 0o644);
         }
         // With root, packages add accounts, so there the guest edits the image's own files.
-        for (target, text) in account_files(uid, gid, &plan.home) {
+        for (target, text) in account_files(uid, gid, &plan.home, &plan.shell) {
             let file = self.unused_path();
             make_file(&file, text.as_bytes(), 0o644)?;
             self.place(file, Path::new(target), false, false)?;
@@ -122,6 +122,15 @@ impl Stage {
             Source::Host { path, access, .. } => (path, *access == Access::Write, false),
             Source::Private { path } => (path, true, true),
             Source::Empty { writable } => make_directory(&new).map(|()| (&new, *writable, true))?,
+            Source::Copy { files } => {
+                make_directory(&new)?;
+                for file in files {
+                    let path = new.join(&file.name);
+                    make_file(&path, &file.contents, file.mode)?;
+                    self.owner.iter().try_for_each(|(uid, gid)| lchown(&path, Some(*uid), Some(*gid)))?;
+                }
+                (&new, true, true)
+            }
             Source::Tracked { path } if path.exists() => (path, false, false),
             Source::Tracked { .. } => make_file(&new, b"", 0o444).map(|()| (&new, false, false))?,
             // An engine would follow the link, and mount what it leads to.

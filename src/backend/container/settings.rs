@@ -6,7 +6,6 @@ use std::path::Path;
 
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig};
 
-use super::Kind;
 use super::engine::Engine;
 use super::image::Image;
 use super::instance::LABEL;
@@ -44,18 +43,28 @@ pub(super) fn ids(engine: &Engine, plan: &Plan) -> (u32, u32) {
     }
 }
 
-/// Beside a read-only root, Podman adds writable ones of any size at /run and /var/tmp, unless those are taken.
-fn in_memory(kind: Kind, plan: &Plan) -> HashMap<String, String> {
-    let size = TmpfsSize::tmp(&plan.limits).bytes;
-    let is_added = |path: &&str| {
-        kind == Kind::Podman && !plan.allow_root && plan.mounts.iter().all(|it| it.target != Path::new(path))
-    };
-    let closed = ["/run", "/var/tmp"].into_iter().filter(is_added).map(|path| (path.into(), "ro".into()));
-    closed.chain([("/tmp".into(), format!("rw,exec,nosuid,nodev,mode=1777,size={size}"))]).collect()
+/// With root, /var/tmp and /run are the image's, where packages expect their own directories.
+fn in_memory(plan: &Plan) -> HashMap<String, String> {
+    let is_free = |path: &&str| !plan.allow_root && plan.mounts.iter().all(|it| it.target != Path::new(path));
+    let small =
+        ["/var/tmp", "/run"].into_iter().filter(is_free).map(|path| (path, TmpfsSize::small(&plan.limits)));
+    let options = |size: TmpfsSize| format!("rw,exec,nosuid,nodev,mode=1777,size={}", size.bytes);
+    small
+        .chain([("/tmp", TmpfsSize::tmp(&plan.limits))])
+        .map(|(path, size)| (path.into(), options(size)))
+        .collect()
+}
+
+fn sysctls() -> HashMap<String, String> {
+    // Docker would turn IPv6 off, and leave ::1 in /etc/hosts.
+    let ipv6 = Path::new("/proc/sys/net/ipv6").exists().then_some("net.ipv6.conf.lo.disable_ipv6");
+    ipv6.into_iter()
+        .chain(["net.ipv4.ip_unprivileged_port_start"])
+        .map(|name| (name.into(), "0".into()))
+        .collect()
 }
 
 pub(super) fn container(
-    kind: Kind,
     plan: &Plan,
     image: &Image,
     (mounts, binds): (Vec<bollard::models::Mount>, Vec<String>),
@@ -69,10 +78,7 @@ pub(super) fn container(
         init: Some(false),
         network_mode: Some("none".into()),
         extra_hosts: list(&[&format!("{HOSTNAME}:127.0.0.1")]),
-        // Docker would turn it off, and leave ::1 in /etc/hosts.
-        sysctls: Path::new("/proc/sys/net/ipv6")
-            .exists()
-            .then(|| [("net.ipv6.conf.lo.disable_ipv6".into(), "0".into())].into()),
+        sysctls: Some(sysctls()),
         // A shared project may be open to the user only through one of these.
         group_add: rustix::process::getgroups()
             .ok()
@@ -84,7 +90,7 @@ pub(super) fn container(
         // The guest sets no-new-privileges: under snap's Docker, a container that starts with it cannot exec.
         security_opt: list(&["label=disable"]),
         readonly_rootfs: Some(!plan.allow_root),
-        tmpfs: Some(in_memory(kind, plan)),
+        tmpfs: Some(in_memory(plan)),
         shm_size: Some(TmpfsSize::shm(&plan.limits).bytes as i64),
         mounts: Some(mounts),
         binds: Some(binds),
@@ -133,13 +139,17 @@ pub(super) fn guest_config(
     let mut sockets = Vec::from_iter(broker.as_ref().and_then(|it| it.address.clone()));
     if guest.is_for_our_architecture() {
         let no_set_id = !plan.allow_root;
-        filter = seccomp::encode(&seccomp::compile(seccomp::Extras { no_set_id, no_affinity: false }));
-        notify = seccomp::notify::compile(no_set_id, broker);
+        filter = seccomp::encode(&seccomp::compile(seccomp::Extras {
+            no_set_id,
+            no_affinity: false,
+            nesting: None,
+        }));
+        notify = seccomp::notify::compile(no_set_id, false, broker);
         claims.push(Claim::SyscallFilter);
     }
     let is_writable_file =
         |it: &&Mount| matches!(it.source, Source::Host { is_directory: false, access: Access::Write, .. });
-    let entries = account_entries(uid, gid, &plan.home).map(|(path, line)| (path.into(), line));
+    let entries = account_entries(uid, gid, &plan.home, &plan.shell).map(|(path, line)| (path.into(), line));
     sockets.extend(plan.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()));
     GuestConfig {
         claims,

@@ -48,7 +48,7 @@ fn user(plan: &Plan) -> Result<u32> {
 pub(super) fn pod(plan: &Plan, name: &str, id: &str, owner: Value, architecture: &str) -> Result<Value> {
     let (settings, uid, [workspace, home]) =
         (&plan.provider.kubernetes, user(plan)?, remote::directories(plan));
-    let [(_, passwd), (_, group)] = account_files(uid, uid, home);
+    let [(_, passwd), (_, group)] = account_files(uid, uid, home, &plan.shell);
     let (volumes, mounts) = storage(plan)?;
     // Root owns the top of a pod's volume, and git distrusts a repository in another's directory.
     let quoted = workspace.to_string_lossy().replace('\'', r"'\''").replace('$', "$$");
@@ -64,6 +64,7 @@ pub(super) fn pod(plan: &Plan, name: &str, id: &str, owner: Value, architecture:
         json!({"key": key, "operator": operator, "value": value, "effect": effect})
     };
     let mut security = pod_security(uid);
+    security["sysctls"] = json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}]);
     if shares_user(plan) {
         (security["fsGroup"], security["fsGroupChangePolicy"]) = (uid.into(), "OnRootMismatch".into());
     }
@@ -151,6 +152,8 @@ fn storage(plan: &Plan) -> Result<(Vec<Value>, Vec<Value>)> {
         Path::new("/tmp"),
         home,
         if workspace == home { IMAGE_WORKSPACE.as_ref() } else { workspace },
+        Path::new("/var/tmp"),
+        Path::new("/run"),
     ];
     let mut names: BTreeMap<PathBuf, String> = BTreeMap::new();
     let mut volumes = BTreeMap::new();

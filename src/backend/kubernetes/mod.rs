@@ -127,7 +127,7 @@ fn guest_config(plan: &Plan, guest: &Program) -> GuestConfig {
     let mut guest_config = remote::guest_config(plan);
     guest_config.claims.push(Claim::Capabilities { at_most: 0 });
     if guest.is_for_our_architecture() {
-        let extras = seccomp::Extras { no_set_id: true, no_affinity: false };
+        let extras = seccomp::Extras { no_set_id: true, no_affinity: false, nesting: None };
         guest_config.filter = seccomp::encode(&seccomp::compile(extras));
         guest_config.claims.push(Claim::SyscallFilter);
     }

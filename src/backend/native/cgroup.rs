@@ -60,6 +60,23 @@ fn claim() -> Option<Delegation> {
     Some(Delegation { directory, memory, cpu, pids })
 }
 
+/// Whether a cgroup that we are in, or one below it, belongs to this user. If that cannot be told, it may.
+pub(super) fn may_belong_to(uid: u32) -> bool {
+    fn holds_any(directory: &Path, uid: u32) -> bool {
+        directory.metadata().is_ok_and(|it| std::os::unix::fs::MetadataExt::uid(&it) == uid)
+            || (fs::read_dir(directory).into_iter().flatten().flatten())
+                .any(|entry| entry.file_type().is_ok_and(|it| it.is_dir()) && holds_any(&entry.path(), uid))
+    }
+    let locate = |line: &str| {
+        let (controllers, own) = line.split_once(':')?.1.split_once(":/")?;
+        let mounts =
+            [controllers.trim_start_matches("name="), "unified"].map(|name| Path::new(MOUNT).join(name));
+        mounts.into_iter().map(|it| it.join(own)).find(|it| it.join("cgroup.procs").exists())
+    };
+    let is_others = |line: &str| locate(line).is_some_and(|directory| !holds_any(&directory, uid));
+    !fs::read_to_string("/proc/self/cgroup").is_ok_and(|membership| membership.lines().all(is_others))
+}
+
 /// In version 1, a cgroup can have children without any change to itself.
 fn own_pids_cgroup_v1() -> Option<PathBuf> {
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;

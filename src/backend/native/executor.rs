@@ -70,12 +70,15 @@ impl<'a> Executor<'a> {
                     Err(_) => Ok(()),
                 }
             }
-            Step::NewRoot => {
-                let root = new_mount(
-                    c"tmpfs",
-                    &[(c"mode", c"0755")],
-                    libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV,
-                )?;
+            Step::Sysctl(path, value) => {
+                let root = self.root.as_ref().ok_or(Errno::BADF)?;
+                let file = rustix::fs::openat(root, *path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+                // None of them confines.
+                let _ = file.and_then(|file| rustix::io::write(file, value.as_bytes()));
+                Ok(())
+            }
+            Step::NewRoot(options) => {
+                let root = new_mount(c"tmpfs", options, libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV)?;
                 // On top of the old root, it hides nothing: absolute paths go on starting underneath.
                 rustix::mount::move_mount(&root, c"", CWD, c"/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
                 (self.root, self.parent) = (Some(root), None);
@@ -257,6 +260,8 @@ fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
     };
     let result = match node {
         Node::Directory => rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)),
+        Node::StickyDirectory => rustix::fs::mkdirat(parent, name, Mode::RWXU)
+            .and_then(|()| rustix::fs::chmodat(parent, name, Mode::from_raw_mode(0o1777), AtFlags::empty())),
         Node::MountPoint => create(0o644).map(drop),
         Node::File { contents, mode } => return rustix::io::write(create(*mode)?, contents).map(drop),
         Node::Symlink(target) => {

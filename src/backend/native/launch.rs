@@ -123,10 +123,17 @@ pub(super) fn clone_tree(
         Ownership::OwnerIfPrivate => crate::plan::is_private(&metadata),
         Ownership::Owner => true,
     };
-    if !mapped || metadata.uid() == identity.on_host.uid {
-        return executor::clone_tree(source.as_fd(), flags, None).map_err(|errno| failed(errno.into()));
+    let as_it_is = || executor::clone_tree(source.as_fd(), flags, None).map_err(|errno| failed(errno.into()));
+    let as_own = || {
+        let mapping = identity.mapping_from(Ids::of(&metadata)).map_err(SetupError::Namespaces)?;
+        executor::clone_tree(source.as_fd(), flags, Some(mapping.as_fd()))
+            .map_err(|errno| SetupError::MappedTree(path(), errno.into()))
+    };
+    match ownership {
+        _ if metadata.uid() == identity.on_host.uid => as_it_is(),
+        _ if mapped => as_own(),
+        // Anybody may read it, but ssh and its like take their settings only from the user's own files.
+        Ownership::OwnerIfPrivate if metadata.is_file() => as_own().or_else(|_| as_it_is()),
+        _ => as_it_is(),
     }
-    let mapping = identity.mapping_from(Ids::of(&metadata)).map_err(SetupError::Namespaces)?;
-    executor::clone_tree(source.as_fd(), flags, Some(mapping.as_fd()))
-        .map_err(|errno| SetupError::MappedTree(path(), errno.into()))
 }

@@ -17,6 +17,7 @@ mod listener;
 mod netlink;
 mod redirect;
 mod report;
+mod ssh;
 mod step;
 mod steps;
 #[allow(unsafe_code)]
@@ -48,8 +49,8 @@ pub(crate) use landlock_only::LandlockOnly;
 pub(super) use listener::has_room_for_broker;
 pub(crate) use report::{apparmor_profile, host_findings};
 use step::Step;
-pub(crate) use sys::{prepare_process, release_memory};
-use system::System;
+pub(crate) use sys::{prepare_process, release_memory, stop_as_job};
+use system::{Quirks, System};
 
 type Started = (Running, UnixStream, Interception, Option<BrokerSetup>);
 
@@ -111,8 +112,9 @@ impl Native {
                     hand_over(plan, &lent, &identity)?;
                 }
                 let renewals = Replaceable::among(&plan.mounts);
+                let exists = |path: &std::path::Path| path.symlink_metadata().is_ok();
                 let mut rest =
-                    builder.finish(plan, landlock_abi, cores, &|path| path.symlink_metadata().is_ok());
+                    builder.finish(plan, landlock_abi, cores, &Quirks::inspect(plan, &identity), &exists);
                 review(&mut rest);
                 child.go_on(rest, &identity)?;
 
@@ -181,6 +183,7 @@ impl Backend for Native {
         let (this, plan) = (*self, plan.clone());
         Box::pin(async move {
             let abi = this.landlock_abi()?;
+            let allows_nested = plan.allow_nested;
             let watches_memory = plan.limits.memory.is_some() && !limits::in_cgroup().0;
             let (running, stream, interception, broker) = match launch.lent {
                 Some(lent) => this.start(&plan, Some(lent), abi, &launch.diagnostics)?,
@@ -205,7 +208,7 @@ impl Backend for Native {
                 guest_config: GuestConfig {
                     claims,
                     watches_memory,
-                    notify: notify::compile(true, broker),
+                    notify: notify::compile(true, allows_nested, broker),
                     ..GuestConfig::default()
                 },
                 instance: Box::new(running),

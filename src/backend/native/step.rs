@@ -8,6 +8,9 @@ use super::identity::Ids;
 use super::landlock::Rights;
 use super::netlink::Messages;
 
+/// Of a new file system.
+pub(super) type Options = Vec<(&'static CStr, CString)>;
+
 /// Paths in the sandbox are absolute, as its programs will see them, and have no links in them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Step {
@@ -30,8 +33,10 @@ pub(super) enum Step {
         listener: SocketAddrV4,
         required: bool,
     },
-    /// An empty file system in memory, which the later steps fill.
-    NewRoot,
+    /// An empty file system in memory with these options, which the later steps fill.
+    NewRoot(Options),
+    /// Sets one of the namespaces' sysctls, where the kernel has it and allows that.
+    Sysctl(&'static CStr, &'static str),
     Make {
         parent: CString,
         name: CString,
@@ -44,7 +49,7 @@ pub(super) enum Step {
     },
     Mount {
         kind: &'static CStr,
-        options: Vec<(&'static CStr, CString)>,
+        options: Options,
         target: CString,
         flags: u64,
     },
@@ -86,6 +91,8 @@ pub(super) enum Transport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Node {
     Directory,
+    /// With the mode of /tmp.
+    StickyDirectory,
     /// An empty file, unless there is one already.
     MountPoint,
     File {
@@ -126,7 +133,8 @@ impl fmt::Display for Step {
             Self::ConfigureLoopback(_) => write!(f, "bring up the loopback interface"),
             Self::Offer(_, address) => write!(f, "listen on {address} for the gateway"),
             Self::Redirect { .. } => write!(f, "redirect connections to the gateway with nftables"),
-            Self::NewRoot => write!(f, "mount the root file system"),
+            Self::NewRoot(_) => write!(f, "mount the root file system"),
+            Self::Sysctl(path, value) => write!(f, "set {} to {value}", text(path)),
             Self::Make { parent, name, .. } => {
                 write!(f, "make {}/{}", text(parent).trim_end_matches('/'), text(name))
             }

@@ -14,14 +14,14 @@ use rustix::thread::UnshareFlags;
 use super::identity::Identity;
 use super::landlock::Rights;
 use super::limits::Cores;
-use super::step::{MountPoint, Node, Origin, Ownership, Step, Transport};
-use super::system::{self, HOSTNAME, System};
-use super::{netlink, redirect};
+use super::step::{MountPoint, Node, Options, Origin, Ownership, Step, Transport};
+use super::system::{self, HOSTNAME, Quirks, System};
+use super::{netlink, redirect, ssh};
 use crate::backend::seccomp;
 use crate::backend::tmpfs::TmpfsSize;
 use crate::plan::{Access, Guard, Mount, Plan, SHARED, Source};
 use crate::policy::NetworkMode;
-use crate::policy::paths::Link;
+use crate::policy::paths::{Link, TEMPORARY_PATHS};
 
 /// The namespaces that only a clone can give. The child makes the others, which take far longer, itself.
 pub(super) const CLONED: i32 = libc::CLONE_NEWUSER | libc::CLONE_NEWPID;
@@ -38,7 +38,8 @@ const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
 const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
 
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
-const DEVICE_LINKS: &[(&str, &str)] = &[
+const LINKS: &[(&str, &str)] = &[
+    ("/var/run", "../run"),
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),
@@ -54,9 +55,15 @@ enum Item<'a> {
     Link(&'a Path),
     File(&'a str),
     Device,
-    Proc,
+    Proc {
+        allows_nested: bool,
+    },
     Terminals,
-    Temporary(TmpfsSize),
+    SharedMemory(TmpfsSize),
+    /// A directory of the root's file system that stays writable. That is cheaper than another file system, and all
+    /// of them share one size.
+    Temporary,
+    Directory,
 }
 
 pub(super) struct Builder {
@@ -95,7 +102,7 @@ impl Builder {
                 required: plan.network_mode.is_some(),
             });
         }
-        steps.push(Step::NewRoot);
+        steps.push(Step::NewRoot(tmpfs_options(TmpfsSize::tmp(&plan.limits), c"0755")));
         let (rules, sealed, mounted, made) = Default::default();
         let mut this = Self { identity, supplied: false, steps, rules, sealed, mounted, made };
         for (path, mode) in [(TRIPWIRE, 0o444), (EMPTY_FILE, 0o444), (UNREADABLE_FILE, 0)] {
@@ -106,14 +113,15 @@ impl Builder {
         this.allow(Path::new(SHARED), Rights::ReadTree);
 
         let built_in = [
-            ("/proc", Item::Proc),
+            ("/proc", Item::Proc { allows_nested: plan.allow_nested }),
             ("/dev/pts", Item::Terminals),
-            ("/dev/shm", Item::Temporary(TmpfsSize::shm(&plan.limits))),
-            ("/tmp", Item::Temporary(TmpfsSize::tmp(&plan.limits))),
+            ("/dev/shm", Item::SharedMemory(TmpfsSize::shm(&plan.limits))),
+            ("/run/lock", Item::Directory),
         ];
         let built_in = (built_in.into_iter())
+            .chain(TEMPORARY_PATHS.map(|path| (path, Item::Temporary)))
             .chain(DEVICES.iter().map(|path| (*path, Item::Device)))
-            .chain(DEVICE_LINKS.iter().map(|(path, target)| (*path, Item::Link(Path::new(target)))));
+            .chain(LINKS.iter().map(|(path, target)| (*path, Item::Link(Path::new(target)))));
         this.place_all(built_in, &system.mounts, &system.links, &|_| true);
         // It takes effect only when the guest is executed, and here the child has time to spare.
         this.steps.extend([Step::DropPrivileges, Step::AwaitHost]);
@@ -127,20 +135,37 @@ impl Builder {
         plan: &Plan,
         landlock_abi: Option<u32>,
         cores: Cores,
+        quirks: &Quirks,
         exists: Exists<'_>,
     ) -> Vec<Step> {
-        let files = system::settings_files(&self.identity, &plan.home);
+        let files = system::settings_files(&self.identity, plan);
         let files = files
             .iter()
             .filter(|(path, _)| exists(Path::new(path)))
-            .map(|(path, text)| (*path, Item::File(text)));
+            .map(|(path, text)| (*path, Item::File(text)))
+            .chain(quirks.ssh.iter().map(|config| (config.path, Item::File(&config.text))));
+        if let Some(config) = quirks.ssh.as_ref().filter(|it| !it.copies.is_empty()) {
+            for (path, text) in &config.copies {
+                self.make(path, Node::File { contents: text.clone().into(), mode: 0o444 });
+            }
+            self.allow(Path::new(ssh::COPIES), Rights::ReadTree);
+        }
+        for path in TEMPORARY_PATHS.map(Path::new) {
+            if plan.mounts.iter().all(|mount| !path.starts_with(&mount.target)) {
+                self.allow(path, Rights::WriteTree);
+            }
+        }
         self.place_all(files, &plan.mounts, &plan.links, exists);
         let Self { mut steps, mut rules, sealed, .. } = self;
         steps.extend(sealed.into_iter().chain([c"/".into()]).map(Step::Seal));
         steps.push(Step::PivotRoot);
         rules.extend([(c"/".into(), Rights::List), (c"/dev".into(), Rights::WriteDevices)]);
         steps.extend(landlock_abi.map(|abi| Step::Landlock { abi, rules }));
-        let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity: cores.is_limit });
+        let filter = seccomp::compile(seccomp::Extras {
+            no_set_id: true,
+            no_affinity: cores.is_limit,
+            nesting: quirks.nesting,
+        });
         steps.extend([Step::BindToCores(cores.set.into()), Step::Seccomp(filter), Step::Execute]);
         steps
     }
@@ -175,24 +200,31 @@ impl Builder {
                 self.make(target, Node::MountPoint);
                 self.bind(Origin::Host(c_path(target)), target, DEVICE);
             }
-            Item::Proc => {
-                self.mount(c"proc", &[], target, WRITABLE | MOUNT_ATTR_NOEXEC);
-                self.bind(Origin::Inside(c"/proc/sys".into()), Path::new("/proc/sys"), READ_ONLY);
+            Item::Proc { allows_nested } => {
+                self.mount(c"proc", &Options::new(), target, WRITABLE | MOUNT_ATTR_NOEXEC);
+                self.steps.push(Step::Sysctl(c"proc/sys/net/ipv4/ip_unprivileged_port_start", "0"));
+                // The kernel gives a nested namespace a new /proc only if no part of ours is covered.
+                match allows_nested {
+                    true => self.steps.push(Step::Sysctl(c"proc/sys/user/max_user_namespaces", "1024")),
+                    false => {
+                        self.bind(Origin::Inside(c"/proc/sys".into()), Path::new("/proc/sys"), READ_ONLY)
+                    }
+                }
             }
             Item::Terminals => {
                 let options = &[(c"ptmxmode", c"0666"), (c"mode", c"0620"), (c"max", c"256")];
                 self.mount(c"devpts", options, target, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC);
             }
-            Item::Temporary(size) => {
-                let limits = [(c"size", size.bytes), (c"nr_inodes", size.inodes())]
-                    .map(|(key, count)| (key, CString::new(count.to_string()).unwrap_or_default()));
-                let options: Vec<_> = limits
-                    .iter()
-                    .map(|(key, count)| (*key, count.as_c_str()))
-                    .chain([(c"mode", c"1777")])
-                    .collect();
-                self.mount(c"tmpfs", &options, target, WRITABLE);
+            Item::SharedMemory(size) => self.mount(c"tmpfs", &tmpfs_options(size, c"1777"), target, WRITABLE),
+            Item::Temporary => {
+                self.make(
+                    target,
+                    if target.ends_with("tmp") { Node::StickyDirectory } else { Node::Directory },
+                );
+                self.bind(Origin::Inside(c_path(target)), target, WRITABLE);
+                self.mounted.push((target.to_owned(), true));
             }
+            Item::Directory => self.make(target, Node::Directory),
         }
     }
 
@@ -222,6 +254,15 @@ impl Builder {
                 self.mount(c"tmpfs", &[(c"mode", c"0755"), (c"size", c"16m")], target, WRITABLE);
                 self.sealed.extend((!writable).then(|| c_path(target)));
             }
+            Source::Copy { files } => {
+                self.mount(c"tmpfs", &[(c"mode", c"0755"), (c"size", c"16m")], target, WRITABLE);
+                for file in files {
+                    self.make(
+                        &target.join(&file.name),
+                        Node::File { contents: file.contents.clone(), mode: file.mode },
+                    );
+                }
+            }
             Source::Tracked { .. } | Source::Guard { .. } => {
                 self.make(target, Node::MountPoint);
                 if let Some((origin, flags)) = renewable(target, source, self.supplied, exists) {
@@ -247,9 +288,15 @@ impl Builder {
         self.steps.push(Step::Bind { origin, target: c_path(target), flags });
     }
 
-    fn mount(&mut self, kind: &'static CStr, options: &[(&'static CStr, &CStr)], target: &Path, flags: u64) {
+    fn mount(
+        &mut self,
+        kind: &'static CStr,
+        options: &[(&'static CStr, impl AsRef<CStr>)],
+        target: &Path,
+        flags: u64,
+    ) {
         self.make(target, Node::Directory);
-        let options = options.iter().map(|(key, value)| (*key, CString::from(*value))).collect();
+        let options = options.iter().map(|(key, value)| (*key, value.as_ref().into())).collect();
         self.steps.push(Step::Mount { kind, options, target: c_path(target), flags });
         self.mounted.push((target.to_owned(), kind == c"tmpfs"));
         self.allow(target, Rights::WriteTree);
@@ -258,6 +305,11 @@ impl Builder {
     fn allow(&mut self, target: &Path, rights: Rights) {
         self.rules.push((c_path(target), rights));
     }
+}
+
+fn tmpfs_options(size: TmpfsSize, mode: &CStr) -> Options {
+    let number = |count: u64| CString::new(count.to_string()).unwrap_or_default();
+    vec![(c"size", number(size.bytes)), (c"nr_inodes", number(size.inodes())), (c"mode", mode.into())]
 }
 
 fn on_host(path: &Path, ownership: Ownership, supplied: bool) -> Origin {
@@ -317,7 +369,7 @@ mod tests {
         let mut plan = Plan::empty(&Config::builder().build().unwrap().policy, target, Path::new("/h"));
         plan.mounts = mounts;
         let (builder, mut steps) = Builder::begin(&plan, identity, &System::default());
-        steps.extend(builder.finish(&plan, Some(4), Cores::default(), &|_| false));
+        steps.extend(builder.finish(&plan, Some(4), Cores::default(), &Quirks::default(), &|_| false));
         steps.iter().map(Step::to_string).collect()
     }
 

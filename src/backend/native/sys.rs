@@ -1,6 +1,6 @@
 //! The system calls that rustix lacks, and the one place where a process is cloned.
 //!
-//! Everything here but [`Child`] and the last two may run between clone and exec. So it never
+//! Everything here but [`Child`] and the last three may run between clone and exec. So it never
 //! allocates, and it stays away from the C library, whose `errno` the child would share with its parent.
 
 use std::ffi::{CStr, c_int, c_long, c_void};
@@ -275,6 +275,26 @@ pub(super) fn drop_capability_bounds() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Stops as Ctrl-Z would stop a process with no handler, and returns once it is continued. In an orphaned process
+/// group, which no shell could continue, the kernel discards the signal. `whole_job` sends it to that group too.
+pub(crate) fn stop_as_job(whole_job: bool) {
+    // SAFETY: all zeros are the default action, and the handler that is put back is the one that was there.
+    unsafe {
+        let (mut action, mut former): (libc::sigaction, libc::sigaction) = std::mem::zeroed();
+        // Ignored at first, since another thread might take the group's signal only after we have gone on.
+        action.sa_sigaction = libc::SIG_IGN;
+        libc::sigaction(libc::SIGTSTP, &action, &mut former);
+        if former.sa_sigaction != libc::SIG_IGN {
+            if whole_job {
+                libc::kill(0, libc::SIGTSTP);
+            }
+            libc::signal(libc::SIGTSTP, libc::SIG_DFL);
+            libc::raise(libc::SIGTSTP);
+        }
+        libc::sigaction(libc::SIGTSTP, &former, ptr::null_mut());
+    }
 }
 
 /// Keeps glibc to one malloc arena. Call it before any thread starts.

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::identity::Identity;
-use crate::plan::{Access, Guard, Mount, Source};
+use super::ssh::SshConfig;
+use crate::backend::seccomp::Nesting;
+use crate::plan::{Access, Guard, Mount, Plan, Source};
 use crate::policy::paths::{Link, Resolved, SYSTEM_PATHS, relocated_system_paths};
 
 pub(super) const HOSTNAME: &str = "tideyard";
@@ -60,9 +62,33 @@ impl System {
     }
 }
 
+/// What only the last part of the steps depends on, and so is read while the child is at work.
+#[derive(Default)]
+pub(super) struct Quirks {
+    pub ssh: Option<SshConfig>,
+    pub nesting: Option<Nesting>,
+}
+
+impl Quirks {
+    pub fn inspect(plan: &Plan, identity: &Identity) -> Self {
+        let is_root = identity.leaves_root || identity.on_host.uid == 0;
+        let nesting = || Nesting {
+            no_cgroups: super::cgroup::may_belong_to(identity.on_host.uid),
+            no_attributes: is_root,
+        };
+        // Where we own /etc, its `ssh` is hidden. And a grant or a guard decides by itself what is there.
+        let is_plain = |config: &SshConfig| {
+            identity.on_host.uid != 0
+                && plan.mounts.iter().all(|it| !Path::new(config.path).starts_with(&it.target))
+        };
+        Self { ssh: SshConfig::read().filter(is_plain), nesting: plan.allow_nested.then(nesting) }
+    }
+}
+
 /// Our own versions of files in /etc. The host's name hosts and resolvers that the sandbox cannot reach.
-pub(super) fn settings_files(identity: &Identity, home: &Path) -> Vec<(&'static str, String)> {
-    let [passwd, group] = crate::backend::account_files(identity.inside.uid, identity.inside.gid, home);
+pub(super) fn settings_files(identity: &Identity, plan: &Plan) -> Vec<(&'static str, String)> {
+    let [passwd, group] =
+        crate::backend::account_files(identity.inside.uid, identity.inside.gid, &plan.home, &plan.shell);
     vec![
         passwd,
         group,

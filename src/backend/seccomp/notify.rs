@@ -46,20 +46,25 @@ const OLDER_WRITES: &[(c_long, FileCall)] = &[];
 
 /// `None` if the sandbox needs no such filter. Writes are handed over only where there is a broker, since
 /// each then takes some microseconds longer.
-pub(in crate::backend) fn compile(no_set_id: bool, broker: Option<BrokerSetup>) -> Option<Notify> {
+pub(in crate::backend) fn compile(
+    no_set_id: bool,
+    allows_nested: bool,
+    broker: Option<BrokerSetup>,
+) -> Option<Notify> {
     let chmods =
         CHMODS.iter().map(|&(number, subject, mode_at)| (number, FileCall::Chmod { subject, mode_at }));
     let mut calls: Vec<(c_long, FileCall)> = chmods.collect();
     calls.extend(no_set_id.then_some((libc::SYS_openat2, FileCall::Openat2)));
     let fallback =
         filter(&calls, false, |call| refuse(if call == FileCall::Openat2 { ENOSYS } else { EPERM }));
-    if broker.is_some() {
-        calls.extend(WRITES.iter().chain(OLDER_WRITES));
-    }
+    let is_wanted =
+        |(_, call): &&(c_long, FileCall)| broker.is_some() || (allows_nested && call.removes_name());
+    calls.extend(WRITES.iter().chain(OLDER_WRITES).filter(is_wanted));
     (no_set_id || broker.is_some()).then(|| Notify {
         filter: filter(&calls, broker.is_some(), |_| vec![verdict(libc::SECCOMP_RET_USER_NOTIF)]),
         calls: calls.iter().map(|(number, call)| (*number as u32, *call)).collect(),
         fallback,
+        allows_nested,
         broker,
     })
 }

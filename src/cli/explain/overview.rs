@@ -45,6 +45,8 @@ impl Subject {
         rows.extend(plan.allow_root.then(|| setting!(self, allow_root, true)));
         rows.extend([setting!(self, git, policy.git), setting!(self, fresh_home, policy.home.is_fresh)]);
         rows.extend(policy.ssh_agent.then(|| setting!(self, ssh_agent, true)));
+        rows.extend(policy.home.chosen.iter().map(|name| setting!(self, home, name)));
+        rows.extend(plan.allow_nested.then(|| setting!(self, allow_nested, true)));
         rows.extend(self.config.first_checkpoint.iter().map(|_| setting!(self, checkpoint, true)));
         rows.extend(plan.network_mode.map(|mode| setting!(self, network_mode, mode)));
         rows.extend(policy.audit_log.iter().map(|path| setting!(self, audit_log, shown(path))));

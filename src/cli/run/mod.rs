@@ -3,6 +3,7 @@
 mod echo;
 mod signals;
 mod stdio;
+mod suspend;
 mod terminal;
 
 use std::cell::Cell;
@@ -135,7 +136,7 @@ async fn run_in(
     };
     let cwd = std::env::current_dir().ok().filter(|cwd| plan.view.shows(cwd)).map(|cwd| plan.inside(&cwd));
     let command = command.cwd(cwd.filter(|cwd| cwd.starts_with(&plan.workdir)).unwrap_or(".".into()));
-    let command = wiring.attach(args.timeout.into_iter().fold(command, Command::timeout));
+    let command = wiring.attach(args.timeout.into_iter().fold(command, Command::timeout)).with_job_control();
     // Until the command starts, a signal must end us.
     let prepare = async {
         session.python().installed(true).await?;
@@ -147,6 +148,7 @@ async fn run_in(
     let signals = Signals::listen().map_err(|error| Error::io("listen for signals", error))?;
     has_started.set(true);
     crate::operator::clear_progress(None);
+    warnings.say(sandbox.notices().take_texts());
     let (started, proof) = tokio::join!(session.start(command), sandbox.proved());
     let mut process = match proof.map(|()| started)? {
         Ok(process) => process,
@@ -161,12 +163,13 @@ async fn run_in(
         Err(failure) => return Err(failure.error),
     };
     let handle = process.handle.clone();
+    let has_terminal = wiring.has_terminal();
     let (mut relay, terminal) = wiring.connect(&handle);
     let exit = tokio::select! {
         exit = follow(&mut process, &mut relay, &terminal) => exit,
         // Its last output may be waiting for a reader that never comes.
         () = handle.killed_for(BRIEF_GRACE * 2) => Ok(Exit::KILLED),
-        never = signals.forward(&handle, &terminal) => match never {},
+        never = signals.forward(sandbox, &handle, &terminal, has_terminal) => match never {},
         // A full-screen program's display would be garbled, so there they wait for its end.
         never = warnings.follow(sandbox), if !terminal.is_wanted() => match never {},
     };

@@ -3,13 +3,19 @@
 use std::convert::Infallible;
 use std::io;
 use std::task::Poll;
+use std::time::Duration;
 
-use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
+use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
 
+use super::suspend::suspend;
 use super::terminal::{self, RawMode};
-use crate::sandbox::Handle;
+use crate::sandbox::{Handle, Sandbox};
 
+/// How long a command gets to restore the screen and stop by itself.
+const STOP_TIMEOUT: Duration = Duration::from_millis(300);
+const FOREGROUND_INTERVAL: Duration = Duration::from_millis(100);
 const HANDLED: [i32; 9] = [SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH, SIGTSTP, SIGCONT];
 
 pub(super) struct Signals(Vec<(i32, Signal)>);
@@ -49,30 +55,51 @@ impl Signals {
         .await
     }
 
-    pub async fn forward(mut self, command: &Handle, raw_mode: &RawMode) -> Infallible {
+    /// With `has_terminal`, there is a user who can continue a command that stops by itself.
+    pub async fn forward(
+        mut self,
+        sandbox: &Sandbox,
+        command: &Handle,
+        raw_mode: &RawMode,
+        has_terminal: bool,
+    ) -> Infallible {
         let to_group = |signal| command.signal(signal, true);
+        let (mut stops, mut resumes, mut expects_continue) = (command.stops(), 0u32, false);
         loop {
-            match self.next().await {
-                SIGWINCH => command.resize(terminal::size()),
-                SIGTSTP => {
-                    to_group(SIGSTOP);
-                    // Lets that go out before we stop too.
-                    tokio::time::sleep(std::time::Duration::from_millis(10)).await;
-                    raw_mode.leave();
-                    let _ = rustix::process::kill_process(
-                        rustix::process::getpid(),
-                        rustix::process::Signal::STOP,
-                    );
-                }
-                SIGCONT => {
+            // A report that has waited behind output may be from before the last SIGCONT.
+            let mut stopped = async || _ = stops.wait_for(|stop| *stop == Some(resumes)).await;
+            let signal = tokio::select! {
+                signal = self.next() => Some(signal),
+                () = stopped(), if has_terminal => None,
+                () = sleep(FOREGROUND_INTERVAL), if raw_mode.awaits_foreground() => {
                     raw_mode.enter();
                     command.resize(terminal::size());
-                    to_group(SIGCONT);
+                    continue;
                 }
-                // A terminal sends these to a whole job, and `kill` the others to one process.
-                signal @ (SIGINT | SIGQUIT) => to_group(signal),
-                signal => command.signal(signal, false),
+            };
+            match signal {
+                None => suspend(sandbox, raw_mode, true).await,
+                Some(SIGTSTP) => {
+                    to_group(SIGTSTP);
+                    // It may ignore that, or its report may wait for a reader that has stopped already.
+                    let _ = timeout(STOP_TIMEOUT, stopped()).await;
+                    suspend(sandbox, raw_mode, false).await;
+                }
+                Some(SIGCONT) if std::mem::take(&mut expects_continue) => continue,
+                Some(SIGCONT) => raw_mode.enter(),
+                Some(signal) => {
+                    match signal {
+                        SIGWINCH => command.resize(terminal::size()),
+                        // A terminal sends these to a whole job, and `kill` the others to one process.
+                        SIGINT | SIGQUIT => to_group(signal),
+                        _ => command.signal(signal, false),
+                    }
+                    continue;
+                }
             }
+            (resumes, expects_continue) = (resumes.wrapping_add(1), signal != Some(SIGCONT));
+            command.resize(terminal::size());
+            to_group(SIGCONT);
         }
     }
 }

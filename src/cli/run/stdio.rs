@@ -110,6 +110,10 @@ impl Wiring {
         std::mem::take(&mut self.lent)
     }
 
+    pub fn has_terminal(&self) -> bool {
+        self.attached.contains(&Attach::Terminal)
+    }
+
     pub fn attach(&self, command: Command) -> Command {
         command.attach(self.attached, terminal::size)
     }

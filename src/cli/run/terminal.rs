@@ -44,6 +44,11 @@ impl RawMode {
         self.wanted.get()
     }
 
+    /// We are in the background, and `fg` sends no signal to a job that is running.
+    pub fn awaits_foreground(&self) -> bool {
+        self.is_wanted() && self.former.borrow().is_none()
+    }
+
     pub fn want(&self) {
         self.wanted.set(true);
         self.enter();

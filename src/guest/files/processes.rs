@@ -29,7 +29,7 @@ fn fields(pid: i32, file: &str) -> Vec<String> {
 
 pub fn measure() -> Usage {
     let (disk_used, disk_size) = sys::disk(c".");
-    let memory = sys::used_bytes(c"/tmp") + sys::used_bytes(c"/dev/shm");
+    let memory = super::super::limits::temporary_bytes();
     let mut usage = Usage { cpu_ms: 0, memory, cached: 0, disk_used, disk_size };
     let number = |fields: &[String], at: usize| fields.get(at).and_then(|it| it.parse().ok()).unwrap_or(0u64);
     for pid in others().into_iter().chain([parent_id() as i32]) {

@@ -16,7 +16,6 @@ use super::wire::{FILL_RATE, LONGEST_PAUSE, sample_time};
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 /// More new threads than this between two looks may be the start of a fork bomb.
 const SURGE: u64 = 8;
-const IN_MEMORY: [&std::ffi::CStr; 2] = [c"/tmp", c"/dev/shm"];
 
 pub struct Limits {
     max_processes: u64,
@@ -121,8 +120,7 @@ impl Limits {
         }
         let Some(limit) = memory else { return excess };
         // Without namespaces, those directories are the host's.
-        let files: u64 =
-            IN_MEMORY.iter().filter(|_| !super::is_supervised()).map(|path| sys::used_bytes(path)).sum();
+        let files = if super::is_supervised() { 0 } else { temporary_bytes() };
         let sum = |totals: &[(u64, i32)]| totals.iter().map(|(bytes, _)| bytes).sum::<u64>();
         // Resident sizes are cheap to get, but count shared pages and mapped files many times over.
         let mut used = files + sum(&totals(&|it| it.resident_pages * sys::page_bytes()));
@@ -143,6 +141,14 @@ impl Limits {
         self.next_check = sample_time(pause.min(longest).max(SHORTEST_PAUSE));
         excess
     }
+}
+
+/// What the sandbox's files in memory take. Some of these directories may share a file system.
+pub fn temporary_bytes() -> u64 {
+    let by_device = [c"/tmp", c"/var/tmp", c"/run", c"/dev/shm"].into_iter().filter_map(|path| {
+        Some((std::os::unix::fs::MetadataExt::dev(&fs::metadata(path.to_str().ok()?).ok()?), path))
+    });
+    BTreeMap::from_iter(by_device).into_values().map(sys::used_bytes).sum()
 }
 
 /// The number of the machine's threads, and the newest pid.

@@ -6,6 +6,7 @@
 
 pub mod caller;
 mod git;
+mod nested;
 pub mod openat2;
 
 use std::fs::{self, Permissions};
@@ -19,6 +20,7 @@ use super::sys::{self, Listener, Notification, Verdict, refusal};
 use super::wire::notify::{FileCall, Notify};
 use caller::{Caller, handle};
 use git::BrokerClient;
+use nested::MountNamespace;
 
 const SETGID: u32 = 0o2000;
 
@@ -26,6 +28,8 @@ struct Handler {
     listener: Arc<Listener>,
     calls: Vec<(u32, FileCall)>,
     broker: Option<BrokerClient>,
+    /// Present if commands may have others.
+    namespace: Option<MountNamespace>,
     /// Commands may become other users, and may set any mode.
     has_root: bool,
     guest: i32,
@@ -35,7 +39,9 @@ struct Handler {
 ///
 /// `inherited` is the broker's socket, unless the set-up has its address.
 pub fn start(notify: Notify, inherited: Option<UnixStream>, has_root: bool) -> Result<bool, String> {
-    let Notify { filter, calls, fallback, broker } = notify;
+    let Notify { filter, calls, fallback, allows_nested, broker } = notify;
+    let namespace =
+        allows_nested.then(|| MountNamespace::own().ok_or("cannot list the mounts")).transpose()?;
     let needs_listener = broker.is_some();
     let no_broker = |error: io::Error| format!("cannot reach the git broker: {error}");
     let broker = broker.map(|setup| {
@@ -48,13 +54,14 @@ pub fn start(notify: Notify, inherited: Option<UnixStream>, has_root: bool) -> R
     let guest = std::process::id() as i32;
     let serve = move || {
         if let Ok(listener) = handed.recv() {
-            Handler { listener: Arc::new(listener), calls, broker, has_root, guest }.serve();
+            Handler { listener: Arc::new(listener), calls, broker, namespace, has_root, guest }.serve();
         }
     };
     spawn(serve).map_err(|error| format!("cannot start a thread: {error}"))?;
     match Listener::load(&filter.0) {
         Ok(listener) => Ok(hand_over.send(listener).is_ok()),
         Err(error) if needs_listener => Err(format!("the git broker needs a seccomp listener: {error}")),
+        Err(error) if allows_nested => Err(format!("--allow-nested needs a seccomp listener: {error}")),
         Err(_) => match sys::load_filter(&fallback.0) {
             Ok(()) => Ok(false),
             Err(error) => Err(format!("cannot load the seccomp filter: {error}")),
@@ -82,6 +89,9 @@ impl Handler {
             let verdict = match call.map(|call| self.announce(&notification, call).map(|()| call)) {
                 None => refusal(sys::ENOSYS),
                 Some(Err(error)) => Err(error),
+                Some(Ok(FileCall::Openat2)) if self.namespace.is_some() => {
+                    openat2::screen(Caller(&notification))
+                }
                 Some(Ok(FileCall::Openat2)) => {
                     openat2::answer(&self.listener, notification);
                     continue;
@@ -107,6 +117,10 @@ impl Handler {
                 self.listener.check_pending(caller.0)?;
                 set_mode(&file, caller.argument(mode_at) as u32).map(|()| Verdict::Done)
             }
+            (Verdict::Proceed, _) => self
+                .namespace
+                .as_ref()
+                .map_or(Ok(Verdict::Proceed), |it| it.judge(&self.listener, caller, call)),
             (verdict, _) => Ok(verdict),
         }
     }

@@ -52,6 +52,13 @@ pub fn answer(listener: &Arc<Listener>, notification: Notification) {
     }
 }
 
+/// Lets the kernel make the call, where sandboxes may be nested: bubblewrap needs real `O_PATH` descriptors, in its
+/// own root. A caller that changes the mode meanwhile gets an empty set-id file, and the kernel clears those bits as
+/// soon as the file grows.
+pub fn screen(caller: Caller<'_>) -> io::Result<Verdict> {
+    if read_how(caller)?.mode & SET_ID == 0 { Ok(Verdict::Proceed) } else { refusal(sys::EPERM) }
+}
+
 fn answer_later(listener: &Arc<Listener>, notification: Notification, request: Request) {
     let (shared, call) = (listener.clone(), notification.clone());
     let wait = move || {

@@ -245,6 +245,11 @@ impl Server {
                     task.expire(grace_ms, &mut self.buffer, send);
                 }
             }
+            ToGuest::ListMembers => {
+                if let Some(members) = self.tasks.get(&channel).map(Task::list_members) {
+                    self.send(channel, &members);
+                }
+            }
             ToGuest::CgroupMemory { level } => self.reserve.set_cgroup_level(level),
             ToGuest::Shutdown => {
                 (self.shutting_down, self.defaults) = (true, None);

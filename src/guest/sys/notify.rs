@@ -183,6 +183,14 @@ pub fn openat2(directory: Option<&File>, name: &CStr, how: OpenHow) -> io::Resul
     }
 }
 
+/// With the flags of `renameat2`.
+pub fn rename(from: &Path, to: &Path, flags: u32) -> io::Result<()> {
+    const SYS_RENAMEAT2: c_long = by_architecture(316, 276);
+    let (from, to) = (super::c_path(from)?, super::c_path(to)?);
+    // SAFETY: both names outlive the call.
+    check(unsafe { c::syscall(SYS_RENAMEAT2, AT_FDCWD, from.as_ptr(), AT_FDCWD, to.as_ptr(), flags) } as c_int).map(drop)
+}
+
 /// Sets the flags that can change after a file was opened, such as `O_NONBLOCK`.
 pub fn set_status_flags(file: &File, flags: i32) -> io::Result<()> {
     const F_SETFL: c_int = 4;

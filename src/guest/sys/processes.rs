@@ -68,10 +68,20 @@ pub fn adopt_orphans() -> io::Result<()> {
 
 /// Collects one ended child. `None` means that there is none, or with `block` that no child is left.
 pub fn reap(block: bool) -> Option<(i32, ExitStatus)> {
+    wait(if block { 0 } else { WNOHANG })
+}
+
+/// Waits until a child ends or stops. `None` means that no child is left.
+pub fn next_child_change() -> Option<(i32, ExitStatus)> {
+    const WUNTRACED: c_int = 2;
+    wait(WUNTRACED)
+}
+
+fn wait(flags: c_int) -> Option<(i32, ExitStatus)> {
     let mut status = 0;
     loop {
         // SAFETY: `status` outlives the call.
-        match check(unsafe { c::waitpid(-1, &mut status, WALL | if block { 0 } else { WNOHANG }) }) {
+        match check(unsafe { c::waitpid(-1, &mut status, WALL | flags) }) {
             Ok(pid) if pid > 0 => return Some((pid, ExitStatus::from_raw(status))),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             _ => return None,

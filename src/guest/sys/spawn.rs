@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::ptr;
 
-use super::{SIGCHLD, c, check, clear_signals, control_terminal};
+use super::{SIGCHLD, c, check, clear_signals, control_terminal, take_foreground};
 
 const STACK_BYTES: usize = 32 << 10;
 
@@ -20,8 +20,10 @@ pub struct Execution<'a> {
     pub env: &'a [CString],
     /// Its stdin, stdout and stderr, none of which has one of those numbers here.
     pub standard: &'a [OwnedFd],
-    /// Which of them is a terminal, whose session it then leads. Otherwise it leads a process group.
+    /// Which of them is a terminal.
     pub terminal: Option<RawFd>,
+    /// It leads a process group in our session, which has that terminal. Otherwise it leads the terminal's session.
+    pub is_job: bool,
 }
 
 struct Attempt<'a> {
@@ -63,12 +65,15 @@ impl Execution<'_> {
 impl Attempt<'_> {
     /// In the child, which must not allocate.
     fn execute(&self) -> io::Result<Infallible> {
-        let Execution { program, standard, terminal, .. } = self.execution;
+        let Execution { program, standard, terminal, is_job, .. } = self.execution;
         for (number, fd) in (0..).zip(*standard) {
             // SAFETY: the child's table of descriptors is a copy.
             check(unsafe { c::dup2(fd.as_raw_fd(), number) })?;
         }
-        terminal.map_or_else(|| check(c::setpgid(0, 0)).map(drop), control_terminal)?;
+        match *terminal {
+            Some(fd) if !is_job => check(c::setsid()).and_then(|_| control_terminal(fd))?,
+            _ => check(c::setpgid(0, 0)).and_then(|_| terminal.map_or(Ok(()), take_foreground))?,
+        }
         clear_signals();
         // SAFETY: both lists end with a null pointer, and the strings outlive the call.
         unsafe { c::execve(program.as_ptr(), self.argv.as_ptr(), self.env.as_ptr()) };

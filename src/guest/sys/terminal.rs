@@ -102,10 +102,17 @@ pub fn resize_terminal(master: &File, size: TerminalSize) {
     unsafe { c::ioctl(master.as_raw_fd(), TIOCSWINSZ, &raw const size) };
 }
 
-/// Makes this process lead a session that the terminal on `fd` controls.
+/// Makes the terminal on `fd` control the session that this process leads.
 pub fn control_terminal(fd: RawFd) -> io::Result<()> {
     const TIOCSCTTY: c_ulong = 0x540e;
-    check(c::setsid())?;
     // SAFETY: the argument is a number.
     check(unsafe { c::ioctl(fd, TIOCSCTTY, 0) }).map(drop)
+}
+
+/// Puts the process group that this process leads in the foreground. SIGTTOU must be blocked.
+pub fn take_foreground(fd: RawFd) -> io::Result<()> {
+    const TIOCSPGRP: c_ulong = 0x5410;
+    let group = std::process::id() as c_int;
+    // SAFETY: the request gets a pointer to the type that the kernel defines for it.
+    check(unsafe { c::ioctl(fd, TIOCSPGRP, &raw const group) }).map(drop)
 }

@@ -16,7 +16,7 @@ use super::side_terminal::SideTerminal;
 use super::sockets::{Listener, Socket};
 use super::sys;
 use super::tree::{self, Process, Pruning, Tree};
-use super::wire::{Outcome, Stream, ToGuest, ToHost};
+use super::wire::{Member, Outcome, Stream, ToGuest, ToHost};
 pub use reporter::Reporter;
 
 /// How long a reaper gets, once the time is up, to report a command that has ended.
@@ -47,6 +47,10 @@ pub struct Task {
     /// The host has been told whether a limit ended the command. Its outcome waits for that.
     pub is_judged: bool,
     pruning: Option<Pruning>,
+    /// The command has stopped, and this much of its output has been sent since. The report waits for the rest.
+    stopped: Option<usize>,
+    /// How many SIGCONTs the host has sent.
+    resumes: u32,
     phase: Phase,
     reports: Option<File>,
     unparsed_reports: Vec<u8>,
@@ -225,6 +229,7 @@ impl Task {
             ToGuest::EndOfInput => self.input_ended = true,
             ToGuest::Credit { bytes } => self.unacknowledged = self.unacknowledged.saturating_sub(bytes),
             ToGuest::Signal { signal, group } => {
+                self.resumes = self.resumes.wrapping_add((signal == sys::SIGCONT).into());
                 self.leader.iter().for_each(|pid| sys::kill(if group { -pid } else { *pid }, signal));
             }
             ToGuest::SignalMember { pid, signal, group } if self.members().iter().any(|it| it.pid == pid) => {
@@ -245,6 +250,18 @@ impl Task {
                 self.unacknowledged = 0;
             }
             _ => {}
+        }
+    }
+
+    /// The answer to [`ToGuest::ListMembers`].
+    pub fn list_members(&self) -> ToHost {
+        const LISTED: usize = 20;
+        let mut members = self.members();
+        members.retain(|it| !it.is_zombie);
+        let describe = |it: &Process| Member { pid: it.pid as u32, command: tree::command_line(it.pid) };
+        ToHost::Members {
+            first: members.iter().take(LISTED).map(describe).collect(),
+            count: members.len() as u32,
         }
     }
 

@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::super::side_terminal::SideTerminal;
 use super::super::sockets::{Listener, Socket};
 use super::super::sys::{self, POLLIN, POLLOUT};
+use super::super::tree;
 use super::super::wire::{self, Blob, CHUNK, MAX_GUEST_FRAME, MIN_FRAME_COST, Outcome, ToHost, WINDOW};
 use super::{Phase, Task};
 
@@ -87,6 +88,12 @@ impl Task {
             (self.input, self.input_is_terminal, self.input_ended) = (master.try_clone().ok(), true, false);
             send(&ToHost::WantsKeys);
         }
+        self.stopped = self.stopped.map(|drained| drained + moved);
+        if self.stopped.take_if(|drained| emptied || *drained > DRAIN_LIMIT).is_some()
+            && self.leader.and_then(tree::find).is_some_and(|it| it.is_stopped)
+        {
+            send(&ToHost::Stopped { resumes: self.resumes });
+        }
         if gone && emptied {
             // Whoever else still holds a pipe was handed it by this tree, and is not waited for.
             self.outputs.clear();
@@ -123,6 +130,7 @@ impl Task {
                     self.told = Some(Vec::new());
                     send(&report);
                 }
+                ToHost::Stopped { .. } => self.stopped = Some(0),
                 ToHost::Panicked { .. } => send(&report),
                 _ => {}
             }

@@ -74,6 +74,8 @@ wire! {
         /// This process is an interpreter's parked copy, which gives way when memory runs short. `memory` is
         /// the sandbox's limit, whoever enforces it.
         15 => Parked { pid: i32, memory: Option<u64> },
+        /// Answered by `Members`.
+        16 => ListMembers,
     }
 }
 
@@ -113,6 +115,19 @@ wire! {
         16 => RunningLow { shortage: Shortage },
         /// The fork that served this channel has panicked, or on the control channel the guest itself.
         17 => Panicked { location: String, message: String },
+        /// A signal has stopped a command that has job control. It comes after the output so far, and says how many
+        /// SIGCONTs the host had sent it by then.
+        18 => Stopped { resumes: u32 },
+        /// The first of the processes in the command's tree, parents before their children, and how many there are.
+        19 => Members { first: Vec<Member>, count: u32 },
+    }
+}
+
+wire! {
+    struct Member {
+        pid: u32,
+        /// The start of its command line.
+        command: String,
     }
 }
 
@@ -212,6 +227,8 @@ wire! {
         terminal: Option<Terminal>,
         /// Only where the policy allows root.
         as_root: bool,
+        /// It is a job in its reaper's session, so that Ctrl-Z can stop it, and its stops are reported.
+        has_job_control: bool,
     }
 }
 

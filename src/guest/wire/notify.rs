@@ -19,6 +19,8 @@ wire! {
         calls: Vec<(u32, FileCall)>,
         /// Refuses instead, where the kernel gives no listener. It will not do if there is a `broker`.
         fallback: Blob,
+        /// Commands may have mount namespaces of their own. The `fallback` will not do then either.
+        allows_nested: bool,
         broker: Option<BrokerSetup>,
     }
 }
@@ -49,6 +51,12 @@ wire! {
         10 => Utimensat,
         /// It may write a file, and git can do without it.
         11 => Other,
+    }
+}
+
+impl FileCall {
+    pub fn removes_name(self) -> bool {
+        matches!(self, Self::Unlink { .. } | Self::Rmdir | Self::Rename { .. })
     }
 }
 

@@ -36,6 +36,9 @@ const RELOCATABLE: &[&str] = &[
     "/etc/localtime",
 ];
 
+/// A sandbox with mounts has its own of these, in memory, and can write them.
+pub(crate) const TEMPORARY_PATHS: [&str; 3] = ["/tmp", "/var/tmp", "/run"];
+
 /// A sandbox has its own of these, or must not see the host's.
 const NEVER_SHOWN: &[&str] = &["/dev", "/proc", "/run", "/sys", "/tmp"];
 

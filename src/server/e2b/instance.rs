@@ -15,7 +15,7 @@ use super::{code, commands, metrics};
 use crate::e2b_wire::control::{self, Detail, Lifecycle, NewSandbox};
 use crate::e2b_wire::header;
 use crate::host::random_hex;
-use crate::sandbox::usage::Frozen;
+use crate::sandbox::Frozen;
 use crate::server::http::{Token, text};
 use crate::session::Session;
 use crate::sync::lock;

@@ -139,7 +139,7 @@ fn start(plan: &Plan, is_alone: bool, abi: u32) -> Result<(Supervised, UnixStrea
 
 fn orders(plan: &Plan, cgroups: &[cgroup::Cgroup], abi: u32, no_affinity: bool) -> Result<Orders> {
     let grants = Grants::of(plan, abi)?;
-    let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity });
+    let filter = seccomp::compile(seccomp::Extras { no_set_id: true, no_affinity, nesting: None });
     let (referring_filter, calls) = unshared::compile(unshared::Covered {
         truncation: abi >= ABI_WITH_TRUNCATION,
         signals: abi >= ABI_WITH_SCOPES,

@@ -34,6 +34,7 @@ pub(super) fn check(config: &Config) -> Result<()> {
         ("--ssh-agent", policy.ssh_agent, "a socket for it would open the host's other sockets too", DROP),
         ("--volume", !config.fleet.volumes.is_empty(), NO_MOUNTS, DROP),
         ("the /home/user of `tideyard serve`", policy.home.path.is_some(), NO_MOUNTS, "use `tideyard mcp`"),
+        ("--allow-nested", policy.allow_nested, "Landlock forbids every mount", DROP),
         ("`workdir`", policy.workdir.is_some(), NO_MOUNTS, DROP),
     ];
     if let Some((name, _, reason, remedy)) = settings.into_iter().find(|(_, asked, ..)| *asked) {

@@ -49,7 +49,7 @@ impl Grants {
                 Source::Guard { path, guard: Guard::HideFile | Guard::HideDirectory } => {
                     this.hidden.push(path.clone())
                 }
-                Source::Guard { .. } | Source::Empty { .. } => {}
+                Source::Guard { .. } | Source::Empty { .. } | Source::Copy { .. } => {}
             }
         }
         this.refuse_holes(plan, &readable)?;

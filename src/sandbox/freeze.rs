@@ -1,0 +1,28 @@
+//! Stops all of a sandbox's processes for a while.
+
+use super::{GUEST_TIMEOUT, Sandbox};
+use crate::error::{ErrorCode, Result};
+use crate::guest::wire::{FileOperation, Outcome, Request, ToGuest, ToHost};
+use crate::link::Channel;
+
+/// Every process of the sandbox is stopped until [`Self::thaw`].
+pub(crate) struct Frozen(Channel);
+
+impl Frozen {
+    /// This is no boundary: a program can have the kernel wake it.
+    pub async fn freeze(sandbox: &Sandbox) -> Result<Self> {
+        let mut frozen = Self(sandbox.open(Request::File { operation: FileOperation::Freeze })?);
+        frozen.expect("stop", |it| matches!(it, ToHost::Data { .. })).await.map(|()| frozen)
+    }
+
+    pub async fn thaw(mut self) -> Result<()> {
+        self.0.sender().send(&ToGuest::EndOfInput);
+        self.expect("continue", |it| matches!(it, ToHost::Finished { outcome: Outcome::Done { .. } })).await
+    }
+
+    async fn expect(&mut self, verb: &str, is_answer: fn(&ToHost) -> bool) -> Result<()> {
+        let answer = tokio::time::timeout(GUEST_TIMEOUT, self.0.next()).await.ok().transpose()?;
+        let failure = || ErrorCode::Io.because(format!("the sandbox could not {verb} its processes"));
+        answer.filter(is_answer).map(drop).ok_or_else(failure)
+    }
+}
