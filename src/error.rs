@@ -168,7 +168,7 @@ pub(crate) fn describe(error: &io::Error) -> String {
 }
 
 /// The libraries wrap a cause in layers that say nothing.
-#[cfg(any(feature = "containers", feature = "_remote"))]
+#[cfg(any(feature = "containers", feature = "secrets", feature = "_remote"))]
 pub(crate) fn root_cause<'a>(
     error: &'a (dyn std::error::Error + 'static),
 ) -> &'a (dyn std::error::Error + 'static) {

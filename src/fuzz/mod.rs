@@ -22,6 +22,8 @@ pub fn targets() -> Vec<Target> {
         crate::checkpoint::reftable_fuzz::TARGETS,
         crate::gateway::fuzz::TARGETS,
         crate::gateway::ssh_agent_fuzz::TARGETS,
+        #[cfg(feature = "secrets")]
+        crate::gateway::opened::fuzz::TARGETS,
         crate::session::interpreter::fuzz::TARGETS,
         crate::host::git::fuzz::TARGETS,
         #[cfg(feature = "wrap")]

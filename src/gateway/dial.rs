@@ -51,19 +51,24 @@ impl Dialer {
         destination: &Destination,
         admits: impl Fn(IpAddr) -> bool,
     ) -> io::Result<Route<'_>> {
-        let addresses = self.addresses(&destination.host);
         if let Some(proxy) = self.upstream.proxy_for(destination) {
             // The proxy wants the name, and picks the address. Refuse what we can see to be wrong.
-            let known =
-                tokio::time::timeout(PROXIED_LOOKUP_TIMEOUT, addresses).await.ok().and_then(Result::ok);
-            let forbidden = known.into_iter().flatten().find(|address| !admits(*address));
+            let known = self.known_addresses(&destination.host).await;
+            let forbidden = known.into_iter().find(|address| !admits(*address));
             return Ok(forbidden.map_or(Route::Proxy(proxy), Route::Forbidden));
         }
-        let (admitted, others): (Vec<_>, Vec<_>) = addresses.await?.into_iter().partition(|it| admits(*it));
+        let addresses = self.addresses(&destination.host).await?;
+        let (admitted, others): (Vec<_>, Vec<_>) = addresses.into_iter().partition(|it| admits(*it));
         Ok(others
             .first()
             .filter(|_| admitted.is_empty())
             .map_or(Route::Direct(admitted), |it| Route::Forbidden(*it)))
+    }
+
+    /// Those that can be learnt without a long wait.
+    pub async fn known_addresses(&self, host: &Host) -> Vec<IpAddr> {
+        let answer = tokio::time::timeout(PROXIED_LOOKUP_TIMEOUT, self.addresses(host)).await;
+        answer.ok().and_then(Result::ok).unwrap_or_default()
     }
 
     async fn addresses(&self, host: &Host) -> io::Result<Vec<IpAddr>> {

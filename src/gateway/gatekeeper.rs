@@ -1,7 +1,7 @@
 //! Takes each look-up and connection through the policy, and records and explains the outcome.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 
@@ -26,11 +26,14 @@ pub(super) struct Gatekeeper {
     pub audit: Audit,
     pub notices: Notices,
     pub made_up: Mutex<MadeUpAddresses>,
+    /// Present if any host has a secret or a rule for requests.
+    #[cfg(feature = "secrets")]
+    pub opener: Option<Arc<super::opened::Opener>>,
 }
 
 const NARROWED: &str = "the sandbox's own network rules forbid it";
 
-enum Refusal {
+pub(super) enum Refusal {
     Denied,
     Unreachable,
 }
@@ -60,7 +63,13 @@ impl Gatekeeper {
     }
 
     /// Serves one connection to its end. `sent` is dropped once the sandbox's last byte has gone out.
-    pub async fn serve(&self, inner: End, opening: Opening, connection: &Connection, sent: impl Sized) {
+    pub async fn serve(
+        self: &Arc<Self>,
+        inner: End,
+        opening: Opening,
+        connection: &Connection,
+        sent: impl Sized,
+    ) {
         let Opening { destination, dialect, unread } = opening;
         connection.enter(Phase::Delivering);
         let opened = tokio::select! {
@@ -79,8 +88,17 @@ impl Gatekeeper {
         };
         // If the client has gone, the relay finds that out.
         let _ = inner.sink.write(dialect.granted()).await;
+        #[cfg(feature = "secrets")]
+        if let Some(opener) = &self.opener
+            && opener.takes(self, &destination, &outer).await
+        {
+            let opening = Opening { destination, dialect, unread };
+            // Boxed, so that other connections do not carry its size.
+            return Box::pin(opener.serve(self, inner, opening, (outer, form), connection, sent)).await;
+        }
         let form = if dialect == Dialect::Forward && form == Form::AsSent { Form::Origin } else { form };
-        let allows = |site: &Host, port| self.allows(site, port);
+        // A host that is opened must not be reached by way of another's address.
+        let allows = |site: &Host, port| self.allows(site, port) && !self.network.opens(site, port);
         let inspector = Inspector::new(&allows, &destination, form);
         relay::outbound([inner, outer.into()], connection, unread, inspector, sent, |violation| {
             self.cut(&destination, &violation)
@@ -88,12 +106,24 @@ impl Gatekeeper {
         .await;
     }
 
-    async fn open(&self, destination: &Destination) -> Result<(tokio::net::TcpStream, Form), Refusal> {
+    pub async fn open(&self, destination: &Destination) -> Result<(tokio::net::TcpStream, Form), Refusal> {
         let (host, port) = (&destination.host, Some(destination.port));
         let Some(reach) = self.network.decide(host, port).filter(|_| self.allows(host, port)) else {
             self.deny_by_rule(host, port);
             return Err(Refusal::Denied);
         };
+        #[cfg(feature = "secrets")]
+        if let Some(opener) = &self.opener
+            && let Some(ruled) = opener.bypassed_by(self, host).await
+        {
+            self.deny(
+                host,
+                port,
+                &format!("it leads to {ruled}, which --allow-request binds; use that name"),
+                None,
+            );
+            return Err(Refusal::Denied);
+        }
         // The host's own services trust what comes from the host, so its address counts as a private one.
         let in_reach = |address| reach.admits(address) && (reach > Reach::Public || !is_own_address(address));
         let admits = |address| in_reach(address) && lock(&self.narrowing).admits_at(host, address);
@@ -124,7 +154,7 @@ impl Gatekeeper {
         })
     }
 
-    fn cut(&self, destination: &Destination, violation: &Violation) {
+    pub fn cut(&self, destination: &Destination, violation: &Violation) {
         let port = Some(destination.port);
         match violation {
             Violation::Site(site) => {
@@ -144,7 +174,7 @@ impl Gatekeeper {
         }
     }
 
-    fn deny(&self, host: &Host, port: Option<u16>, reason: &str, remedy: Option<Rule>) {
+    pub fn deny(&self, host: &Host, port: Option<u16>, reason: &str, remedy: Option<Rule>) {
         // It is denied whether or not that can be recorded.
         let _ = self.audit.record(
             "connection",

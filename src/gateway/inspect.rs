@@ -326,7 +326,7 @@ mod tests {
 
     /// What goes out when the stream arrives in pieces, and why it was cut, if it was.
     fn inspect(form: Form, stream: &[u8], piece: usize) -> (Vec<u8>, Option<Violation>) {
-        let network = Network { open: false, local: false, rules: vec!["good.test".parse().unwrap()] };
+        let network = Network { rules: vec!["good.test".parse().unwrap()], ..Network::default() };
         let destination = Destination { host: Host::parse("good.test").unwrap(), port: 80 };
         let allows = |site: &Host, port| network.decide(site, port).is_some();
         let (mut inspector, mut out) = (Inspector::new(&allows, &destination, form), Vec::new());

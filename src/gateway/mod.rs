@@ -16,6 +16,8 @@ mod inspect;
 #[cfg(feature = "serve")]
 mod inward;
 mod local;
+#[cfg(feature = "secrets")]
+pub(crate) mod opened;
 mod proxy;
 mod publish;
 mod relay;
@@ -43,11 +45,15 @@ use crate::backend::Interception;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Request, ToHost};
 use crate::link::Link;
-use crate::policy::NetworkMode;
-use crate::policy::network::{Host, Network};
+#[cfg(feature = "secrets")]
+use crate::plan::Variables;
+use crate::policy::network::Host;
+use crate::policy::{NetworkMode, Policy};
 use crate::sync::lock;
 use connections::{Connection, Connections};
 use gatekeeper::Gatekeeper;
+#[cfg(feature = "secrets")]
+pub(crate) use opened::HeaderRules;
 use proxy::Opening;
 use socket_table::{Ports, TableSource};
 #[cfg(any(test, fuzzing))]
@@ -78,12 +84,13 @@ pub(crate) struct Gateway {
 
 impl Gateway {
     pub fn start(
-        network: &Network,
+        policy: &Policy,
         sockets: Interception,
         link: &Link,
         audit: &Audit,
         notices: &Notices,
     ) -> Result<Self> {
+        let network = &policy.network;
         let upstream = Upstream::from_environment(network)?;
         let mode = if sockets.connections.is_some() { NetworkMode::Transparent } else { NetworkMode::Proxy };
         let gateway = Self {
@@ -94,6 +101,8 @@ impl Gateway {
                 audit: audit.clone(),
                 notices: notices.clone(),
                 made_up: Mutex::default(),
+                #[cfg(feature = "secrets")]
+                opener: opened::Opener::new(policy)?,
             }),
             link: link.clone(),
             mode: (network.is_on() && !sockets.is_absent).then_some(mode),
@@ -188,6 +197,21 @@ impl Gateway {
             .chain([("NODE_USE_ENV_PROXY".into(), "1")])
             .map(|(name, value)| (name.into(), value.into()))
             .collect()
+    }
+
+    /// Replaces a caller's rules for headers. It takes a policy with `may_set_headers`.
+    #[cfg(feature = "secrets")]
+    #[allow(dead_code, reason = "no server sets headers yet")]
+    pub fn set_header_rules(&self, rules: Arc<dyn HeaderRules>) {
+        self.keeper.opener.iter().for_each(|opener| opener.set_header_rules(rules.clone()));
+    }
+
+    /// Has programs trust the gateway's CA, if it opens any host. Returns the files that `env` then names.
+    /// The operator's own variables, `given`, stay as they are.
+    #[cfg(feature = "secrets")]
+    pub fn add_trust(&self, env: &mut Variables, given: &Variables) -> Vec<(std::path::PathBuf, Vec<u8>)> {
+        let proxy_port = self.has_proxy.then_some(PROXY_PORT);
+        self.keeper.opener.as_ref().map_or_else(Vec::new, |opener| opener.add_trust(env, given, proxy_port))
     }
 
     fn answer_queries(&self, socket: OwnedFd) -> io::Result<()> {

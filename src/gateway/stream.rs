@@ -25,6 +25,7 @@ pub(super) enum Source {
     Guest(Channel),
 }
 
+#[derive(Clone)]
 pub(super) enum Sink {
     Socket(Arc<TcpStream>),
     Guest(Sender),

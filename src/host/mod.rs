@@ -24,7 +24,7 @@ pub(crate) fn machine_memory() -> u64 {
 }
 
 /// Reads a file that a sandbox may have replaced with a pipe, a device or something huge.
-fn read_bounded(path: &Path, limit: u64) -> Option<Vec<u8>> {
+pub(crate) fn read_bounded(path: &Path, limit: u64) -> Option<Vec<u8>> {
     let fits = |metadata: &Metadata| metadata.is_file() && metadata.len() <= limit;
     // Checked before opening, since merely opening a device can have effects, and again after.
     path.metadata().ok().filter(fits)?;

@@ -102,7 +102,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         volumes,
         env,
         allow_root,
-        network: Network { open, rules, local: _ },
+        network: Network { open, rules, secrets, requests, local: _, may_set_headers: _ },
         image,
         provider,
         // None of these lets a sandbox read, write or reach more.
@@ -133,6 +133,10 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
     grants.extend(env.keys().map(|name| ("env", name.clone())));
     grants.extend(volumes.values().map(|name| ("volume", name.into())));
     grants.extend(rules.iter().map(|rule| ("host", rule.to_string().into())));
+    for secret in secrets {
+        grants.extend(secret.hosts.iter().map(|host| ("secret", format!("{}@{host}", secret.name).into())));
+    }
+    grants.extend(requests.iter().map(|rule| ("request", rule.to_string().into())));
     grants.extend(name.iter().map(|name| ("name", name.into())));
     // What one system's programs leave in a home is of no use to another's.
     if rootfs == Rootfs::Image {

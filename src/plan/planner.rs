@@ -72,6 +72,9 @@ impl Plan {
             [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
                 .map(|(name, value)| (OsString::from(name), value.to_owned())),
         );
+        let secrets = policy.network.secrets.iter();
+        this.env
+            .extend(secrets.filter_map(|it| Some((it.variable()?.into(), it.placeholder.clone().into()))));
         this.env.extend(policy.env.clone());
         this.env.extend(this.ssh_agent.iter().map(|it| ("SSH_AUTH_SOCK".into(), it.inside.clone().into())));
         if target.workspace == Workspace::InPlace && policy.network.is_on() {

@@ -35,6 +35,7 @@ impl Config {
         let without_file = flags.clone().over(defaults.clone());
         let settings = flags
             .over(template.transpose()?.unwrap_or_default().over(config.settings.clone().over(defaults)));
+        without_file.refuse_unused_secret_flags(&settings)?;
         // In the config file, it is for the commands that have a workspace.
         if asks_for_checkpoint && settings.workspace.is_none() {
             return Err(Error::invalid("--checkpoint has no project to save; name one with --workspace"));
@@ -112,14 +113,10 @@ impl Policy {
     fn new(settings: &Settings, file: &ConfigFile) -> Result<Self> {
         let roots =
             |flag, paths: &[PathBuf]| paths.iter().map(|path| grant(flag, path)).collect::<Result<Vec<_>>>();
-        let network = Network {
-            open: settings.network == Some(true),
-            rules: distinct(&settings.allow_host),
-            ..Network::default()
-        };
+        let network = Network::new(settings)?;
         if network.is_on() && settings.no_network == Some(true) {
             return Err(Error::invalid(
-                "--no-network contradicts --allow-host and --network; drop one of them",
+                "--no-network contradicts --allow-host and --network, as well as --secret and --allow-request; drop one of them",
             ));
         }
         let limits = Limits {
@@ -165,6 +162,7 @@ impl Policy {
         policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
         policy.secrets = policy.env.values().map(|value| value.to_string_lossy().into()).collect();
         policy.refuse_contradictions()?;
+        policy.guard_secrets()?;
         policy.audit_log = settings.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;
         Ok(policy)
     }

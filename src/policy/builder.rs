@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::config::Credentials;
+use super::network::{SecretFrom, Source, Value, secret_name};
 use super::{Backend, Config, GitMode, IsolationLevel, NetworkMode, SandboxMode, Settings, environment};
 use crate::error::{Error, Result, suggestion};
 
@@ -108,6 +109,8 @@ impl PolicyBuilder {
         self.with(|it| {
             (it.network, it.no_network) = (Some(open), None);
             it.allow_host.retain(|_| open);
+            it.allow_request.retain(|_| open);
+            it.secret.retain(|_| open);
         })
     }
 
@@ -115,6 +118,39 @@ impl PolicyBuilder {
     pub fn allow_host(self, rule: impl AsRef<str>) -> Self {
         let rule = rule.as_ref();
         self.with_checked(format!("allow_host({rule:?})"), rule.parse(), |it, rule| it.allow_host.push(rule))
+    }
+
+    /// Allows a host for such requests only, such as `GET,HEAD api.example.com/v1/**`.
+    pub fn allow_request(self, rule: impl AsRef<str>) -> Self {
+        let rule = rule.as_ref();
+        self.with_checked(format!("allow_request({rule:?})"), rule.parse(), |it, rule| {
+            it.allow_request.push(rule)
+        })
+    }
+
+    /// Takes `NAME@HOST[:PORT][,HOST...]`. The sandbox's variable `NAME` holds a placeholder, which becomes the
+    /// value of this process's in requests to those hosts.
+    pub fn secret(self, secret: impl AsRef<str>) -> Self {
+        self.with_checked("secret".into(), secret.as_ref().parse(), |it, secret| it.secret.push(secret))
+    }
+
+    /// Takes `NAME=file:PATH` or `NAME=command:CMD`: another source of a secret's value.
+    pub fn secret_from(self, source: impl AsRef<str>) -> Self {
+        self.with_checked("secret_from".into(), source.as_ref().parse(), |it, from| it.secret_from.push(from))
+    }
+
+    /// Gives a secret's value itself, which the command line cannot.
+    pub fn secret_value(self, name: impl AsRef<str>, value: impl AsRef<str>) -> Self {
+        let checked = secret_name(name.as_ref()).and_then(|name| {
+            Ok(SecretFrom { name, source: Source::Given(Value::new(value.as_ref().as_bytes())?) })
+        });
+        self.with_checked("secret_value".into(), checked, |it, from| it.secret_from.push(from))
+    }
+
+    /// Puts a secret's value into a URL's query too, where servers may log it.
+    pub fn secret_in_query(self, name: impl AsRef<str>) -> Self {
+        let checked = secret_name(name.as_ref());
+        self.with_checked("secret_in_query".into(), checked, |it, name| it.secret_in_query.push(name))
     }
 
     /// Insists on one kind of gateway.

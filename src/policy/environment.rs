@@ -4,6 +4,8 @@ use super::settings::{Keys, Settings};
 use crate::error::{Error, Result};
 
 const VARIABLE_PREFIX: &str = "TIDEYARD_";
+/// Lists with an item on each line, since the items hold commas.
+const HAVE_COMMAS: [&str; 3] = ["allow-request", "secret", "secret-from"];
 
 /// `TIDEYARD_ALLOW_HOST=a,b` is `--allow-host a --allow-host b`.
 pub(super) fn from_variables(variables: impl Iterator<Item = (String, String)>) -> Result<Settings> {
@@ -26,7 +28,8 @@ pub(super) fn from_variables(variables: impl Iterator<Item = (String, String)>) 
             // Not a setting, and no slip for one: TIDEYARD_TOKEN, TIDEYARD_LOG, or the embedding program's own.
             Err(_) => continue,
         };
-        for item in value.split(|it| is_list && it == ',').map(str::trim) {
+        let separator = if HAVE_COMMAS.contains(&name.as_str()) { '\n' } else { ',' };
+        for item in value.trim().split(|it| is_list && it == separator).map(str::trim) {
             let item = match (
                 item,
                 keys.parse(&name, "true".as_ref()).is_ok() && keys.parse(&name, "1".as_ref()).is_err(),

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::kubernetes::Kubernetes;
 use super::modal::Modal;
-use super::network::Network;
+use super::network::{Network, Secret};
 use super::paths::{Resolved, SYSTEM_PATHS, relocated_system_paths};
 use super::{Config, GitMode, Home, Limits, Policy, Provider, SandboxMode, Settings, check_variable};
 use crate::error::{Error, ErrorCode, Result};
@@ -65,7 +65,10 @@ impl Config {
     /// server was not meant to have.
     fn with_template(&self, name: &str) -> Result<Self> {
         let template = Settings { workspace: None, ..self.file.template(name)? };
-        let new = Self::from_settings(template.over(Settings::clone(&self.settings)), self.file.clone())?;
+        let mut inherited = Settings::clone(&self.settings);
+        // It may bring other programs, so it gets only the secrets that it lists. The built-in one cannot list any.
+        inherited.secret.retain(|_| !self.file.templates.contains_key(name));
+        let new = Self::from_settings(template.over(inherited), self.file.clone())?;
         let passes_on = new.passed_on().any(|name| self.passed_on().all(|own| own != name));
         let adds_volume = new.fleet.volumes.iter().any(|volume| !self.fleet.volumes.contains(volume));
         let widened = [(passes_on, "env"), (adds_volume, "volume")].into_iter();
@@ -176,7 +179,7 @@ impl Policy {
             allow_install,
             allow_root,
             allow_nested,
-            network: Network { open, rules, local: _ },
+            network: Network { open, rules, secrets: own_secrets, requests, local: _, may_set_headers: _ },
             audit_log,
             provider:
                 Provider {
@@ -224,7 +227,14 @@ impl Policy {
         let is_writable = |root| covers(&ceiling.writable_roots, root);
         // Without a workspace, the repositories in the writable roots are all that `git` is about.
         let opens_git = *git != ceiling.git && (*git == GitMode::Write || ceiling.git == GitMode::ReadOnly);
+        let is_granted = |secret: &Secret| ceiling.network.secrets.iter().any(|it| secret.is_within(it));
+        // A host that loses its rules takes any request.
+        let loses = |rule| self.network.is_on() && !requests.contains(rule);
+        let changes_requests = ceiling.network.requests.iter().any(loses)
+            || requests.iter().any(|rule| !ceiling.network.requests.contains(rule));
         [
+            (!own_secrets.iter().all(is_granted), "secret"),
+            (changes_requests, "allow-request"),
             (*open && !ceiling.network.open, "network"),
             (rules.iter().any(|rule| !ceiling.network.rules.contains(rule)), "allow-host"),
             (

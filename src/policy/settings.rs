@@ -11,7 +11,7 @@ use clap::{Arg, ArgAction, Args, Command, FromArgMatches, value_parser};
 
 use super::kubernetes::Kubernetes;
 use super::modes::{Backend, GitMode, IsolationLevel, NetworkMode, SandboxMode};
-use super::network::{Publication, Rule};
+use super::network::{Publication, RequestRule, Rule, SecretFrom, SecretHosts, Source, secret_name};
 use super::{image, limits, paths, units};
 use crate::choice::Choice;
 use crate::error::suggestion;
@@ -20,6 +20,7 @@ use crate::error::suggestion;
 const FILES: &str = "Files and variables";
 const GIT: &str = "Git";
 const NETWORK: &str = "Network";
+const SECRETS: &str = "Secrets";
 const LIMITS: &str = "Limits";
 const PYTHON: &str = "Python and packages";
 const SERVERS: &str = "A server's callers";
@@ -74,6 +75,10 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "HOST[:PORT]", help_heading = NETWORK)]
     pub allow_host: Vec<Rule>,
 
+    /// Allow a host for such requests only, such as 'GET,HEAD api.example.com/v1/**' (repeatable)
+    #[arg(long, value_name = "'METHOD HOST[:PORT]/PATH'", help_heading = NETWORK)]
+    pub allow_request: Vec<RequestRule>,
+
     /// Insist on one kind of gateway [default: transparent where possible]
     #[arg(long, value_name = "MODE", value_parser = NetworkMode::parser(), help_heading = NETWORK)]
     pub network_mode: Option<NetworkMode>,
@@ -81,6 +86,18 @@ pub(crate) struct Settings {
     /// Make a port of the sandbox reachable on the host's loopback; HOSTPORT 0 picks one (repeatable)
     #[arg(long, value_name = "[HOSTPORT:]PORT", help_heading = NETWORK)]
     pub publish: Vec<Publication>,
+
+    /// Set NAME to a placeholder, which becomes your NAME in requests to these hosts; allows them (repeatable)
+    #[arg(long, value_name = "NAME@HOST[:PORT][,...]", help_heading = SECRETS)]
+    pub secret: Vec<SecretHosts>,
+
+    /// Take a secret's value from file:PATH or command:CMD, and not from your variable (repeatable)
+    #[arg(long, value_name = "NAME=SOURCE", help_heading = SECRETS)]
+    pub secret_from: Vec<SecretFrom>,
+
+    /// Put a secret's value into a URL's query too, where servers may log it (repeatable)
+    #[arg(long, value_name = "NAME", value_parser = secret_name, help_heading = SECRETS)]
+    pub secret_in_query: Vec<String>,
 
     /// The most memory for each sandbox, such as 512m or 2G
     #[arg(long, value_name = "SIZE", value_parser = limits::parse_memory, help_heading = LIMITS)]
@@ -204,8 +221,11 @@ impl Settings {
     pub fn over(self, mut lower: Self) -> Self {
         if self.no_network == Some(true) || self.network == Some(false) {
             (lower.network, lower.allow_host) = (None, Vec::new());
+            (lower.secret, lower.allow_request) = (Vec::new(), Vec::new());
         }
-        if self.network == Some(true) || !self.allow_host.is_empty() {
+        let names_hosts =
+            !(self.allow_host.is_empty() && self.secret.is_empty() && self.allow_request.is_empty());
+        if self.network == Some(true) || names_hosts {
             lower.no_network = None;
         }
         // Each of these names the image, so the higher one takes the lower one's place.
@@ -236,6 +256,7 @@ impl Settings {
             home allow_nested
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret
+            allow_request secret secret_from secret_in_query
         )
     }
 
@@ -249,6 +270,11 @@ impl Settings {
             .chain(&mut self.guest_binary);
         for path in singles.chain(&mut self.readable_root).chain(&mut self.writable_root) {
             if !path.as_os_str().is_empty() {
+                *path = base.join(paths::expand_home(path));
+            }
+        }
+        for from in &mut self.secret_from {
+            if let Source::File(path) = &mut from.source {
                 *path = base.join(paths::expand_home(path));
             }
         }

@@ -46,7 +46,7 @@ impl Sandbox {
             let is_for_http = || ["http_proxy", "no_proxy"].iter().any(|it| name.eq_ignore_ascii_case(it));
             !bypasses_gateway || (keeps_plain_http && is_for_http())
         };
-        let gateway = Gateway::start(&policy.network, interception, &link, &audit, &notices)
+        let gateway = Gateway::start(&policy, interception, &link, &audit, &notices)
             .inspect_err(|_| link.end("it could not start"))?;
         let git_guard = plan.git.clone().map(|git| {
             let (notices, audit, workspace) = (notices.clone(), audit.clone(), plan.host_workdir.clone());
@@ -59,8 +59,17 @@ impl Sandbox {
         let proxies = gateway.variables().into_iter();
         let proxies = proxies.filter(|(name, _)| leads_to_gateway(name) && !policy.env.contains_key(name));
         let seeds = plan.seeds.iter().map(|(path, bytes)| (plan.home.join(path), Blob(bytes.clone())));
+        let mut variables = env.clone();
+        variables.extend(proxies);
+        #[cfg(feature = "secrets")]
+        let seeds = seeds.chain(
+            gateway
+                .add_trust(&mut variables, &policy.env)
+                .into_iter()
+                .map(|(path, bytes)| (path, Blob(bytes))),
+        );
         let setup = Setup {
-            env: env.clone().into_iter().chain(proxies).collect(),
+            env: variables.into_iter().collect(),
             ports: gateway.guest_ports(),
             agent_socket: plan.ssh_agent.as_ref().map(|it| it.inside.clone()),
             workdir: plan.workdir.clone(),

@@ -47,7 +47,11 @@ pub(super) fn summary(policy: &Policy, can: &Capabilities) -> String {
 }
 
 fn allowed_hosts(policy: &Policy) -> Vec<String> {
-    policy.network.rules.iter().map(ToString::to_string).collect()
+    texts(&policy.network.rules)
+}
+
+fn texts(items: &[impl ToString]) -> Vec<String> {
+    items.iter().map(ToString::to_string).collect()
 }
 
 /// Keeps a long list from using up the model's context.
@@ -80,6 +84,11 @@ pub(super) fn instructions(policy: &Policy, can: &Capabilities) -> String {
         false => " Nothing else of the host is visible.",
         true => " No other file of the host can be read, and there is no loopback.",
     };
+    let secrets = Vec::from_iter(policy.network.secrets.iter().filter_map(|it| it.variable()));
+    if !secrets.is_empty() {
+        let names = abridged(secrets.join(", "));
+        text += &format!(" These variables hold placeholders, which work as keys in HTTPS headers: {names}.");
+    }
     if policy.allow_root {
         text += " `sudo` works.";
     }
@@ -116,6 +125,10 @@ pub(super) struct Info {
     git: Word<GitMode>,
     network_access: bool,
     allowed_hosts: Vec<String>,
+    /// Hosts, by a secret's name. That variable holds a placeholder, which works as the key in headers sent to them.
+    secrets: BTreeMap<String, Vec<String>>,
+    /// A host that has any of these takes no other request.
+    request_rules: Vec<String>,
     /// off, open (nothing is enforced), transparent, provider, or proxy: only programs that honour HTTPS_PROXY get through.
     network_mode: &'static str,
     /// URLs on the host, by the sandbox's port.
@@ -155,6 +168,8 @@ pub(super) fn describe(sandbox: &Sandbox) -> Info {
         git: Word(if capabilities.workspace == Workspace::InPlace { GitMode::Write } else { policy.git }),
         network_access: policy.network.is_on() || sandbox.has_open_network(),
         allowed_hosts: allowed_hosts(policy),
+        secrets: policy.network.secrets.iter().map(|it| (it.name.clone(), texts(&it.hosts))).collect(),
+        request_rules: texts(&policy.network.requests),
         network_mode: match sandbox.gateway().mode() {
             _ if sandbox.has_open_network() => "open",
             None => "off",

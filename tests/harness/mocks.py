@@ -142,7 +142,21 @@ def _relay(source, target):
 @dataclass
 class Authority:
     bundle: bytes
-    server: ssl.SSLContext
+    certificate_and_key: bytes
+
+    def context(self, *protocols):
+        """For a server that offers these by ALPN."""
+        server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        server.set_alpn_protocols(protocols)
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(self.certificate_and_key)
+            file.flush()
+            server.load_cert_chain(file.name)
+        return server
+
+    @functools.cached_property
+    def server(self):
+        return self.context()
 
 
 @functools.cache
@@ -175,9 +189,4 @@ def authority():
     private = key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(certificate + private)
-        file.flush()
-        server.load_cert_chain(file.name)
-    return Authority(bundle, server)
+    return Authority(bundle, certificate + private)

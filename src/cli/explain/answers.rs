@@ -98,8 +98,7 @@ impl Subject {
             .rules
             .iter()
             .filter(|it| allows(Network { rules: vec![(*it).clone()], ..Network::default() }));
-        let rules =
-            rules.map(|rule| self.origin(&format!("--allow-host {rule}"), |it| it.allow_host.contains(rule)));
+        let rules = rules.map(|rule| self.rule_origin(rule, &format!("--allow-host {rule}")));
         let open = allows(Network { rules: Vec::new(), ..network.clone() }).then(|| self.open_network());
         let origin = Vec::from_iter(open.into_iter().chain(rules)).join(", ");
         let note = match reach {
@@ -109,7 +108,9 @@ impl Subject {
             Reach::Local | Reach::AsGiven => None,
         };
         let row = Row::new(name, allowed(network, host, port).unwrap_or_default(), origin);
-        Row { notes: Vec::from_iter(note.map(String::from)), ..row }
+        let secrets = network.secrets.iter().filter(|it| it.is_for(host, port));
+        let opened = self.opened_notes(network.request_rules(host, port), secrets);
+        Row { notes: note.map(String::from).into_iter().chain(opened).collect(), ..row }
     }
 
     pub(super) fn open_network(&self) -> String {

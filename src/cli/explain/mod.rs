@@ -3,6 +3,7 @@
 mod answers;
 mod overview;
 mod report;
+mod secrets;
 
 use std::path::PathBuf;
 

@@ -71,8 +71,10 @@ impl Subject {
             network.open.then(|| Row::new("any public address", "allowed", self.open_network())),
         );
         for rule in &network.rules {
-            let origin = self.origin("--allow-host", |it| it.allow_host.contains(rule));
-            rows.push(Row::new(rule.to_string(), "allowed", origin));
+            let requests = network.requests.iter().filter(|it| it.binds_all_of(rule));
+            let secrets = network.secrets.iter().filter(|it| it.hosts.contains(rule));
+            let row = Row::new(rule.to_string(), "allowed", self.rule_origin(rule, "--allow-host"));
+            rows.push(Row { notes: self.opened_notes(requests, secrets), ..row });
         }
         let rest = if network.is_on() { "any other host" } else { "any host" };
         rows.push(Row::new(rest, "denied", self.closed_network().unwrap_or("default".into())));
@@ -104,6 +106,9 @@ impl Subject {
         let names_it = |entry: &OsString| {
             entry.as_encoded_bytes().split(|byte| *byte == b'=').next() == Some(name.as_encoded_bytes())
         };
+        if let Some(row) = self.placeholder(name) {
+            return row;
+        }
         let given = self.config.origin(&self.flags, "--env", |it| it.env.iter().any(names_it));
         let found = match name.to_str() {
             Some("HOME" | "USER" | "LOGNAME" | "TMPDIR") => "default",

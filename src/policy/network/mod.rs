@@ -1,8 +1,12 @@
 //! Where a sandbox may connect to, and the one function that decides it.
 
 mod address;
+mod assembly;
 mod host;
 mod narrowing;
+mod path;
+mod requests;
+mod secret;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -11,6 +15,12 @@ use std::str::FromStr;
 use address::{Class, classify};
 pub(crate) use host::{Destination, Host, Name};
 pub(crate) use narrowing::Narrowing;
+pub(crate) use requests::RequestRule;
+#[cfg(feature = "secrets")]
+pub(crate) use requests::WEBSOCKET;
+#[cfg(feature = "secrets")]
+pub(crate) use secret::MAX_VALUE_BYTES;
+pub(crate) use secret::{Secret, SecretFrom, SecretHosts, Source, Value, secret_name};
 
 /// What a rule without a port allows.
 pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
@@ -21,7 +31,12 @@ pub(crate) struct Network {
     pub open: bool,
     /// With `open`: private addresses and the host's loopback too. No flag sets it.
     pub local: bool,
+    /// With the hosts of the secrets and of the request rules.
     pub rules: Vec<Rule>,
+    pub secrets: Vec<Secret>,
+    pub requests: Vec<RequestRule>,
+    /// A caller may have headers set for its hosts while the sandbox runs. No flag sets it.
+    pub may_set_headers: bool,
 }
 
 /// One `--allow-host`.
@@ -95,12 +110,12 @@ impl Network {
 
     /// Every look-up, connection, SNI and Host header is put to this. Without a port, it asks about any.
     pub fn decide(&self, host: &Host, port: Option<u16>) -> Option<Reach> {
-        let granted = self.rules.iter().filter(|rule| port.is_none_or(|port| rule.covers(port)));
-        let by_rule = granted.filter(|rule| rule.pattern.matches(host)).map(|rule| match rule.pattern {
-            Pattern::Exact(Host::Name(_)) => Reach::PublicOrPrivate,
-            Pattern::Exact(_) => Reach::AsGiven,
-            Pattern::Below(_) => Reach::Public,
-        });
+        let by_rule =
+            self.rules.iter().filter(|rule| rule.matches(host, port)).map(|rule| match rule.pattern {
+                Pattern::Exact(Host::Name(_)) => Reach::PublicOrPrivate,
+                Pattern::Exact(_) => Reach::AsGiven,
+                Pattern::Below(_) => Reach::Public,
+            });
         let could_be_public = match host {
             Host::Loopback => false,
             Host::Name(_) => true,
@@ -109,6 +124,15 @@ impl Network {
         let could_be_local = !matches!(host, Host::Address(address) if !Reach::Local.admits(*address));
         let local = (self.open && self.local && could_be_local).then_some(Reach::Local);
         by_rule.chain((self.open && could_be_public).then_some(Reach::Public)).chain(local).max()
+    }
+
+    /// Whether the gateway reads the requests to this host, and so ends its TLS. Without a port, it asks about any.
+    pub fn opens(&self, host: &Host, port: Option<u16>) -> bool {
+        self.secrets.iter().any(|it| it.is_for(host, port)) || self.request_rules(host, port).next().is_some()
+    }
+
+    pub fn opens_any(&self) -> bool {
+        !self.secrets.is_empty() || !self.requests.is_empty() || self.may_set_headers
     }
 
     /// The allowed ports of the host's loopback, each with the address that a sandbox finds it at.
@@ -136,6 +160,11 @@ impl Rule {
         Self { pattern: Pattern::Exact(host.clone()), port }.checked().ok()
     }
 
+    /// Without a port, it asks about any.
+    pub fn matches(&self, host: &Host, port: Option<u16>) -> bool {
+        self.pattern.matches(host) && port.is_none_or(|port| self.covers(port))
+    }
+
     fn covers(&self, port: u16) -> bool {
         self.port.map_or(WEB_PORTS.contains(&port), |allowed| allowed == port)
     }
@@ -156,7 +185,7 @@ impl Rule {
     }
 }
 
-fn is_loopback(host: &Host) -> bool {
+pub(crate) fn is_loopback(host: &Host) -> bool {
     matches!(host, Host::Loopback)
         || matches!(host, Host::Address(address) if classify(*address) == Class::Loopback)
 }
@@ -210,7 +239,11 @@ mod tests {
     use super::*;
 
     fn network(open: bool, rules: &[&str]) -> Network {
-        Network { open, local: false, rules: rules.iter().map(|rule| rule.parse().unwrap()).collect() }
+        Network {
+            open,
+            rules: rules.iter().map(|rule| rule.parse().unwrap()).collect(),
+            ..Network::default()
+        }
     }
 
     #[test]

@@ -28,6 +28,8 @@ pub(super) fn check(config: &Config) -> Result<()> {
     };
     let settings = [
         ("--network", needs_gateway && policy.network.open, NO_NETWORK, drop_hosts),
+        ("--secret", !policy.network.secrets.is_empty(), NO_NETWORK, drop_hosts),
+        ("--allow-request", !policy.network.requests.is_empty(), NO_NETWORK, drop_hosts),
         ("--allow-host", !policy.network.rules.is_empty(), NO_NETWORK, drop_hosts),
         ("--network-mode", needs_gateway && policy.network_mode.is_some(), NO_NETWORK, DROP),
         ("--publish", !policy.publish.is_empty(), NO_NETWORK, DROP),

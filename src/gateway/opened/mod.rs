@@ -1,0 +1,213 @@
+//! The path for hosts that have a secret or a rule for requests: the gateway ends their TLS, and reads their HTTP.
+//!
+//! Each request is parsed, judged, and written anew on a connection of the gateway's own. Nothing on this path
+//! falls back to relaying bytes, so whatever is not understood does not pass.
+
+mod aliases;
+mod authority;
+mod client;
+mod exchange;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+mod origin;
+mod request;
+mod response;
+mod scrub;
+mod source;
+mod swap;
+mod tasks;
+mod trust;
+mod vault;
+mod websocket;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hyper::HeaderMap;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio_rustls::LazyConfigAcceptor;
+
+use super::connections::{Connection, MAX_CONNECTIONS};
+use super::gatekeeper::Gatekeeper;
+use super::http::Form;
+use super::inspect::Violation;
+use super::proxy::{Dialect, Opening};
+use super::stream::End;
+use crate::audit::WarningKind;
+use crate::error::{Result, describe};
+use crate::plan::Variables;
+use crate::policy::Policy;
+use crate::policy::network::{Destination, Host};
+use crate::sync::lock;
+use authority::Authority;
+use exchange::Exchange;
+use tasks::Tasks;
+use trust::Trust;
+use vault::Vault;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+
+trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+/// Headers that a caller has set for its sandbox's HTTPS requests.
+pub(crate) trait HeaderRules: Send + Sync {
+    /// Without a port, it asks about any.
+    fn opens(&self, host: &Host, port: Option<u16>) -> bool;
+    /// Returns what the response is to be scrubbed of, or why the request cannot be sent.
+    fn apply(&self, destination: &Destination, headers: &mut HeaderMap) -> Result<Vec<Hidden>, String>;
+}
+
+/// A value that must not come back, and what takes its place.
+pub(crate) struct Hidden {
+    pub value: String,
+    pub placeholder: String,
+}
+
+/// What one sandbox's opened connections share.
+pub(super) struct Opener {
+    authority: &'static Authority,
+    trust: Arc<Trust>,
+    vault: Vault,
+    header_rules: Mutex<Option<Arc<dyn HeaderRules>>>,
+    /// The addresses at which hosts with rules have been reached.
+    ruled_addresses: Mutex<HashMap<IpAddr, Host>>,
+    /// Each stream of HTTP/2 may need a connection to its server, so those have a limit of their own.
+    server_slots: Arc<Semaphore>,
+}
+
+/// One opened connection: where it leads, and how the client speaks on it.
+struct Site {
+    keeper: Arc<Gatekeeper>,
+    opener: Arc<Opener>,
+    destination: Destination,
+    /// What the server's certificate must be for. Absent for plain HTTP.
+    tls_name: Option<ServerName<'static>>,
+    is_http2: bool,
+}
+
+impl Opener {
+    pub fn new(policy: &Policy) -> Result<Option<Arc<Self>>> {
+        if !policy.network.opens_any() {
+            return Ok(None);
+        }
+        let untrusted = policy.untrusted();
+        Ok(Some(Arc::new(Self {
+            authority: Authority::shared()?,
+            trust: Trust::of_host(&untrusted),
+            vault: Vault::new(&policy.network.secrets, untrusted),
+            header_rules: Mutex::default(),
+            ruled_addresses: Mutex::default(),
+            server_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+        })))
+    }
+
+    pub fn set_header_rules(&self, rules: Arc<dyn HeaderRules>) {
+        *lock(&self.header_rules) = Some(rules);
+    }
+
+    fn header_rules(&self, Destination { host, port }: &Destination) -> Option<Arc<dyn HeaderRules>> {
+        lock(&self.header_rules).clone().filter(|rules| rules.opens(host, Some(*port)))
+    }
+
+    pub fn add_trust(
+        &self,
+        env: &mut Variables,
+        given: &Variables,
+        proxy_port: Option<u16>,
+    ) -> Vec<(PathBuf, Vec<u8>)> {
+        trust::set_variables(env, given, proxy_port);
+        self.trust.files(&self.authority.pem)
+    }
+
+    /// Whether an allowed connection takes this path.
+    pub async fn takes(&self, keeper: &Gatekeeper, destination: &Destination, server: &TcpStream) -> bool {
+        self.note_address(keeper, destination).await;
+        keeper.network.opens(&destination.host, Some(destination.port))
+            || self.header_rules(destination).is_some()
+            || self.may_be_alias(keeper, destination, server).await
+    }
+
+    /// Serves one connection to its end. `dialled` leads to its server already.
+    pub async fn serve(
+        self: &Arc<Self>,
+        keeper: &Arc<Gatekeeper>,
+        inner: End,
+        Opening { destination, dialect, unread }: Opening,
+        dialled: (TcpStream, Form),
+        connection: &Connection,
+        sent: impl Sized,
+    ) {
+        let (keeper, opener) = (keeper.clone(), self.clone());
+        let mut site = Site { keeper, opener, destination, tls_name: None, is_http2: false };
+        let converse = |stream| async move {
+            let Ok(Some(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, site.accept(stream)).await else {
+                return;
+            };
+            let tasks = Tasks::default();
+            Exchange::new(site, dialled, dialect == Dialect::Forward, tasks.spawner()).serve(stream).await;
+        };
+        client::carry(inner, unread, connection, sent, converse).await;
+    }
+}
+
+impl Site {
+    /// Finds out how the client speaks, and ends its TLS if it has any.
+    async fn accept(&mut self, mut stream: client::Stream) -> Option<Box<dyn Io>> {
+        let start = stream.reader_mut().fill_buf().await.ok()?;
+        if *start.first()? != super::tls::HANDSHAKE {
+            self.is_http2 = start.starts_with(b"PRI ");
+            return Some(Box::new(stream));
+        }
+        let hello = LazyConfigAcceptor::new(Default::default(), stream).await;
+        let hello = hello.inspect_err(|_| self.cut(Violation::Unclear("a malformed TLS hello"))).ok()?;
+        let name = self.agreed_name(hello.client_hello().server_name()).map_err(|it| self.cut(it)).ok()?;
+        let config =
+            self.opener.authority.server_config(&name).map_err(|it| self.warn(&it.to_string())).ok()?;
+        let stream = hello.into_stream(config).await.map_err(|error| self.warn_of_handshake(&error)).ok()?;
+        (self.tls_name, self.is_http2) = (Some(name), stream.get_ref().1.alpn_protocol() == Some(b"h2"));
+        Some(Box::new(stream))
+    }
+
+    /// The SNI must name the host that was dialled. An address has none.
+    fn agreed_name(&self, sni: Option<&str>) -> Result<ServerName<'static>, Violation> {
+        let name = match (sni, &self.destination.host) {
+            (None, Host::Address(address)) => return Ok((*address).into()),
+            (None, Host::Loopback) => return Ok(std::net::Ipv4Addr::LOCALHOST.into()),
+            (Some(name), host) if Host::parse(name).as_ref() == Ok(host) => name.trim_end_matches('.'),
+            _ => return Err(Violation::Unclear("a TLS hello that does not name this host")),
+        };
+        name.to_owned().try_into().or(Err(Violation::Unclear("a TLS hello with a malformed name")))
+    }
+
+    fn warn_of_handshake(&self, error: &io::Error) {
+        let destination = &self.destination;
+        self.warn(&match error.get_ref().and_then(|it| it.downcast_ref()) {
+            Some(rustls::Error::PeerIncompatible(_) | rustls::Error::NoApplicationProtocol) => format!(
+                "a client of {destination} does not speak HTTP over TLS 1.2 or 1.3 ({error}), which a host with a \
+                 secret or a request rule needs; use --allow-host alone for it"
+            ),
+            _ => format!(
+                "a client refused the gateway's certificate for {destination} ({}). Tideyard ends the TLS of hosts \
+                 that have a secret or a request rule; have the client trust {}, which SSL_CERT_FILE names",
+                describe(error),
+                trust::bundle_path().display()
+            ),
+        });
+    }
+
+    fn warn(&self, message: &str) {
+        self.keeper.notices.add(WarningKind::Network, message);
+    }
+
+    fn cut(&self, violation: Violation) {
+        self.keeper.cut(&self.destination, &violation);
+    }
+}

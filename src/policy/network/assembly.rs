@@ -1,0 +1,103 @@
+//! Makes a sandbox's network from the settings, and refuses those that would give a secret away.
+
+use std::os::unix::ffi::OsStrExt;
+
+use super::{Network, Secret, Source, Value};
+use crate::error::{Error, Result, describe};
+use crate::policy::{Policy, Settings, distinct, paths};
+
+impl Network {
+    pub(in crate::policy) fn new(settings: &Settings) -> Result<Self> {
+        let names = distinct(&Vec::from_iter(settings.secret.iter().map(|it| &it.name)));
+        let secrets = names.into_iter().map(|name| secret(name, settings)).collect::<Result<Vec<_>>>()?;
+        let requests = distinct(&settings.allow_request);
+        let implied = secrets.iter().flat_map(|it| &it.hosts).chain(requests.iter().map(|it| &it.host));
+        let rules = distinct(&Vec::from_iter(settings.allow_host.iter().chain(implied).cloned()));
+        Ok(Self { open: settings.network == Some(true), rules, secrets, requests, ..Self::default() })
+    }
+}
+
+fn secret(name: &str, settings: &Settings) -> Result<Secret> {
+    let source = match settings.secret_from.iter().rfind(|it| it.name == name).map(|it| &it.source) {
+        Some(Source::File(path)) => {
+            let failed = |cause| {
+                Error::invalid(format!("--secret-from {name}=file:{}: {cause}", path.display()))
+                    .advise("name a file that holds just the value")
+            };
+            let path = std::path::absolute(paths::expand_home(path)).map_err(|it| failed(describe(&it)))?;
+            Value::in_file(&path).map_err(failed)?;
+            Source::File(path)
+        }
+        Some(source) => source.clone(),
+        None => {
+            let value = std::env::var_os(name).ok_or("that variable is not set");
+            Source::Variable(value.and_then(|it| Value::new(it.as_bytes())).map_err(|cause| {
+                Error::invalid(format!("--secret {name}: {cause}"))
+                    .advise(format!("set {name} to the value, or add --secret-from {name}=file:PATH"))
+            })?)
+        }
+    };
+    let hosts = settings.secret.iter().filter(|it| it.name == name).flat_map(|it| it.hosts.clone());
+    let in_query = settings.secret_in_query.iter().any(|it| it == name);
+    Ok(Secret { in_query, ..Secret::new(name.into(), distinct(&Vec::from_iter(hosts)), source) })
+}
+
+impl Policy {
+    /// Closes the other ways by which a secret's value could get in.
+    pub(in crate::policy) fn guard_secrets(&mut self) -> Result<()> {
+        for secret in &self.network.secrets {
+            let refuse = |cause: String| Err(Error::invalid(format!("--secret {}: {cause}", secret.name)));
+            if secret.variable().is_some_and(|name| self.env.contains_key(std::ffi::OsStr::new(name))) {
+                return refuse(format!("--env sets {} too; drop one of them", secret.name));
+            }
+            let on_loopback = |port| secret.is_for(&super::Host::Loopback, Some(port));
+            if let Some(port) = self.publish.iter().map(|it| it.host_port).find(|port| on_loopback(*port)) {
+                return refuse(format!(
+                    "--publish leads localhost:{port} into the sandbox; use another port"
+                ));
+            }
+            if let Source::File(path) = &secret.source {
+                // A mount could hide it only until the host replaces it.
+                let file = paths::resolve_partly(path).0;
+                if self.roots().any(|root| file.real.starts_with(&root.real))
+                    || self.untrusted().planted_link(&file).is_some()
+                {
+                    let path = path.display();
+                    return refuse(format!(
+                        "{path} is in the workspace or a granted root; move it elsewhere"
+                    ));
+                }
+                self.hidden_files.push(path.clone());
+            }
+            self.secrets.extend(secret.source.fixed().map(|value| value.text.clone()));
+        }
+        Ok(())
+    }
+}
+
+impl Settings {
+    /// A config file may say where secrets come from that only some runs use, but a flag must have an effect.
+    pub(in crate::policy) fn refuse_unused_secret_flags(&self, all: &Self) -> Result<()> {
+        let sources = self.secret_from.iter().map(|it| ("--secret-from", &it.name));
+        let mut named = sources.chain(self.secret_in_query.iter().map(|name| ("--secret-in-query", name)));
+        match named.find(|(_, name)| all.secret.iter().all(|it| it.name != **name)) {
+            Some((flag, name)) => Err(Error::invalid(format!("{flag} {name}: there is no such secret"))
+                .advise(format!("add --secret {name}@HOST"))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::policy::Config;
+
+    #[test]
+    fn an_install_sandbox_has_no_secret_and_no_rule() {
+        let builder = Config::builder().secret("KEY@a.test").secret_value("KEY", "canary");
+        let policy = builder.allow_request("GET a.test/**").build().unwrap().policy;
+        assert!(policy.network.opens_any());
+        assert!(!policy.for_download().network.opens_any() && !policy.for_offline_work().network.opens_any());
+        assert!(!format!("{:?}{}", policy.network, serde_json::json!(policy.network)).contains("canary"));
+    }
+}
