@@ -6,6 +6,8 @@ ACTIONLINT=target/actionlint/bin/actionlint
 # tests/harness/node.py looks in these two.
 NODE_PREFIX=target/node
 NPM_PREFIX=target/npm
+# tests/test_code_notebook.py looks here.
+NEWEST_PYTHON_PREFIX=target/python
 # scripts/cluster looks here.
 KUBERNETES_PREFIX=target/kubernetes
 
@@ -101,6 +103,12 @@ install_node() {
             --override-channels --channel conda-forge nodejs=22.22
 }
 
+# Its multiprocessing no longer forks by default.
+install_newest_python() {
+    [[ -x $NEWEST_PYTHON_PREFIX/bin/python3.14 ]] || micromamba create --yes --quiet \
+        --prefix "$PWD/$NEWEST_PYTHON_PREFIX" --override-channels --channel conda-forge python=3.14
+}
+
 # As with the venv, the last copy shows that the install finished.
 install_npm_packages() {
     if cmp -s tests/npm/package-lock.json "$NPM_PREFIX/node_modules/installed.json"; then
@@ -166,6 +174,7 @@ set_up() {
     fi
     make_venv
     install_node || lacking "Node 22 (put it or micromamba on PATH)"
+    install_newest_python || lacking "Python 3.14 (put micromamba on PATH)"
     install_npm_packages || lacking "the npm packages in tests/npm"
     fetch_wheels || lacking "the wheels in src/policy/data_science.txt"
     build_image || lacking "a container image (it is built with mmdebstrap)"

@@ -19,7 +19,11 @@ from harness.host import REPOSITORY
 from harness.index import offer_data_science
 
 # Whichever test comes first installs the template.
-pytestmark = [pytest.mark.only_as("user"), pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.only_as("user"),
+    pytest.mark.timeout(900),
+    pytest.mark.xdist_group("data-science"),
+]
 EXAMPLE = REPOSITORY / "examples/chiller"
 SAMPLE = "chiller6_june2020_sensordata_couchdb.json"
 
@@ -42,7 +46,7 @@ def test_template_has_its_pins_and_shows_tables_and_figures(science):
     described = str(science.request("tools/list").result())
     named = {name for name, version in pins if f"{name} {version}" in described}
     assert named == {name for name, _ in pins}
-    assert len(named) == 7
+    assert len(named) == 14
     others = "import pyarrow, pydantic, seaborn, sklearn.linear_model"
     assert replies(science, cell(science, others))[-1]["error"] is None
 

@@ -180,15 +180,6 @@ def test_large_cell_arrives_whole(server):
     assert value(server, f"len('{'x' * 5_000_000}')") == "5000000"
 
 
-def test_shell_lines_and_the_usual_magics(server):
-    result = cell(server, "%matplotlib inline\nfor n in 1, 2:\n    !echo hi\n'''\n!kept'''")
-    assert (result["stdout"], result["result"]) == ("hi\nhi\n", "'\\n!kept'")
-    assert cell(server, "!n=s; echo {n} $n ${n} {m} $USER")["stdout"] == "2 2 s {m} user\n"
-    assert "exited with 3" in cell(server, "!exit 3")["stderr"]
-    for unknown in ("%timeit 1", "%%bash\necho hi", "y = !ls"):
-        assert "only !command" in cell(server, unknown)["error"]["value"]
-
-
 def test_module_that_a_call_rewrites_is_imported_anew(server):
     for fresh in (False, True):
         for n in "123":

@@ -155,6 +155,7 @@ def test_cell_hears_of_its_sandboxs_end(host, flags):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.xdist_group("data-science")
 def test_default_template_has_the_data_science_packages(host, base_dir):
     offer_data_science(host, base_dir)
     E2bServer(host)

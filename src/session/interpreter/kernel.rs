@@ -13,7 +13,7 @@ use crate::session::log::{Log, decode};
 use crate::session::packages;
 use crate::session::python::PythonEnvironment;
 
-/// The files of `python/`, with a NUL between them.
+/// The files of `python/` that every context runs, with a NUL between them.
 const SOURCE: &str = concat!(
     include_str!("python/link.py"),
     "\0",
@@ -21,9 +21,24 @@ const SOURCE: &str = concat!(
     "\0",
     include_str!("python/imports.py"),
     "\0",
-    include_str!("python/magics.py"),
-    "\0",
     include_str!("python/kernel.py"),
+);
+/// Those that are compiled only once a cell needs them. Each follows its name, with a NUL between all.
+const DEFERRED: &str = concat!(
+    "changes\0",
+    include_str!("python/changes.py"),
+    "\0magics\0",
+    include_str!("python/magics.py"),
+    "\0rich\0",
+    include_str!("python/rich.py"),
+    "\0shell\0",
+    include_str!("python/shell.py"),
+    "\0spawn\0",
+    include_str!("python/spawn.py"),
+    "\0stand_in\0",
+    include_str!("python/stand_in.py"),
+    "\0syntax\0",
+    include_str!("python/syntax.py"),
 );
 const START_TIMEOUT: Duration = Duration::from_secs(40);
 /// Of what is written while no cell runs, this much of each stream waits for the next one.
@@ -76,8 +91,12 @@ impl Kernel {
              if sys.version_info < (3, 9): sys.exit('this is Python ' + sys.version.split()[0])\n\
              sys.path[:] = filter(None, sys.path)\n\
              del sys\n\
-             [exec(compile(file, '<tideyard>', 'exec'), scope) for scope in [{{'__name__': 'tideyard'}}] \
-              for file in __import__('sys').stdin.buffer.read({}).split(b'\\0')]",
+             [exec(compile(file, '<tideyard>', 'exec'), scope) \
+              for read in [__import__('sys').stdin.buffer.read] \
+              for fields in [iter(read({}).split(b'\\0'))] \
+              for scope in [{{'__name__': 'tideyard', 'DEFERRED': dict(zip(fields, fields))}}] \
+              for file in read({}).split(b'\\0')]",
+            DEFERRED.len(),
             SOURCE.len()
         );
         let (sandbox, command) = (&python.sandbox, packages::python3(["-u", "-c", &bootstrap]).cwd(cwd));
@@ -101,7 +120,10 @@ impl Kernel {
         };
         let greeting = async {
             // If it reads none of this, its exit says why.
-            let _ = kernel.handle().write(&[SOURCE.as_bytes(), &marker].concat(), None).await;
+            let _ = kernel
+                .handle()
+                .write(&[DEFERRED.as_bytes(), SOURCE.as_bytes(), &marker].concat(), None)
+                .await;
             kernel.idle(|reply| reply == [b"ready"]).await
         };
         let cause = match tokio::time::timeout(START_TIMEOUT, greeting).await {

@@ -34,7 +34,8 @@ pub(super) fn of_tool(policy: &Policy, yields: bool, is_stateless: bool) -> Stri
     let packages = if policy.allow_install { "" } else { " `packages` is switched off." };
     format!(
         "Run Python in the sandbox's workspace. {state} Returns stdout, stderr, the last expression's value, and \
-         matplotlib figures and PIL images as pictures. Top-level await works; input() does not.{waiting}{packages} \
+         matplotlib figures and PIL images as pictures. Top-level await, !commands and the usual magics work; \
+         input() does not.{waiting}{packages} \
          Example: {{\"code\": \"import statistics\\nreadings = [61.2, 64.8]\\nstatistics.mean(readings)\"}}."
     )
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 
 TYPE_CHECKING = False
@@ -10,12 +9,13 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .link import Link, attempt, encode, flush
+    from .link import Link, attempt, encode, flush, load
+    from .rich import DisplayHandle, figure_forms, image_png, plotly_forms, readable_forms
 
 MAX_FORM_BYTES = 24 << 20
 MAX_MESSAGE_BYTES = 32 << 20
-MAX_PICTURE_SIDE = 2000  # Models refuse much larger ones.
 PICTURES = {"png": "image/png", "jpeg": "image/jpeg"}
+BITMAPS = (*PICTURES.values(), "image/gif", "image/webp")
 FORMS = {
     **PICTURES,
     "html": "text/html",
@@ -40,20 +40,30 @@ class Display:
         self.link = link
         self.all_forms = False
 
-    def display(self, *values: object, raw: bool = False, **_: object) -> None:
+    def display(
+        self, *values: object, raw: bool = False, display_id: object = None, **_: object
+    ) -> DisplayHandle | None:
         """Shows values, such as tables and pictures, in the middle of a cell."""
         for value in values:
             if raw and isinstance(value, dict):
                 self.send("display", value)
             else:
                 self.send("display", self.forms(value))
+        if not display_id:
+            return None
+        load(b"rich")
+        return DisplayHandle(self)
 
     def send(self, kind: str, forms: dict[str, Any]) -> None:
+        if not self.all_forms and "text/plain" not in forms:
+            load(b"rich")
+            forms = readable_forms(None, forms)
         fields, room = [], MAX_MESSAGE_BYTES - 4096
         for name, value in forms.items():
-            if not (self.all_forms or name == "text/plain" or name in PICTURES.values()):
+            if not (self.all_forms or name == "text/plain" or name in BITMAPS):
                 continue
-            data = self.serialise(name, value)
+            is_text = self.all_forms and name in BITMAPS and name not in PICTURES.values()
+            data = self.serialise("" if is_text else name, value)
             if name == "text/plain" and len(data) > MAX_FORM_BYTES // 4:
                 kept = MAX_FORM_BYTES // 8
                 gap = b"\n[%d bytes omitted]\n" % (len(data) - 2 * kept)
@@ -68,7 +78,7 @@ class Display:
 
     @staticmethod
     def serialise(name: str, value: Any) -> bytes:
-        if isinstance(value, str) and name in (*PICTURES.values(), "application/pdf"):
+        if isinstance(value, str) and name in (*BITMAPS, "application/pdf"):
             import binascii
 
             return attempt(binascii.a2b_base64, value) or b""
@@ -81,22 +91,32 @@ class Display:
         return encode(json.dumps(json.loads(text, parse_constant=lambda _: None)))
 
     def forms(self, value: Any) -> dict[str, Any]:
+        if is_instance(value, "plotly.basedatatypes", "BaseFigure"):
+            load(b"rich")
+            return plotly_forms(value, self.all_forms)
         # The E2B API gives a string without its quotes.
         text = value if self.all_forms and type(value) is str else repr(value)
         forms: dict[str, Any] = {"text/plain": text}
         if is_instance(value, "matplotlib.figure", "Figure"):
-            return {**forms, **self.figure(value)}
+            load(b"rich")
+            return {**forms, **figure_forms(value, self.all_forms)}
         if is_instance(value, "PIL.Image", "Image"):
-            return {**forms, "image/png": self.picture(value)}
+            load(b"rich")
+            return {**forms, "image/png": image_png(value, self.all_forms)}
+        # Such a text says nothing, so another form has to.
+        is_opaque = not self.all_forms and text.endswith((">", "(...)")) and "\n" not in text
         # On the class, since some objects make up any attribute that is asked for.
         bundle = attempt(getattr(type(value), "_repr_mimebundle_", None), value, None, None)
         bundle = bundle[0] if isinstance(bundle, tuple) and bundle else bundle
         forms.update(bundle if isinstance(bundle, dict) else {})
-        for short, name in (FORMS if self.all_forms else PICTURES).items():
+        for short, name in (FORMS if self.all_forms or is_opaque else PICTURES).items():
             method = getattr(type(value), f"_repr_{short}_", None)
             form = attempt(method, value) if method and name not in forms else None
             if form is not None:
                 forms[name] = form[0] if isinstance(form, tuple) and form else form
+        if is_opaque and len(forms) > 1:
+            load(b"rich")
+            return readable_forms(value, forms)
         if self.all_forms and is_instance(value, "pandas", "DataFrame"):
             columns = attempt(value.to_dict, orient="list") or {}
             forms["e2b/data"] = {str(name): column for name, column in columns.items()}
@@ -104,31 +124,6 @@ class Display:
             plain = attempt(self.serialise, "application/json", value)
             forms.update({"application/json": plain} if plain else {})
         return forms
-
-    def figure(self, figure: Any) -> dict[str, Any]:
-        dpi = min(figure.dpi, MAX_PICTURE_SIDE / max(figure.get_size_inches()))
-        png = io.BytesIO()
-        try:
-            figure.savefig(png, format="png", dpi=dpi, bbox_inches="tight")
-            chart = attempt(self.chart, figure) if self.all_forms else None
-        finally:
-            if "matplotlib.pyplot" in sys.modules:
-                sys.modules["matplotlib.pyplot"].close(figure)
-        return {"image/png": png.getvalue(), **({"e2b/chart": chart} if chart else {})}
-
-    @staticmethod
-    def chart(figure: Any) -> Any:
-        return __import__("e2b_charts").chart_figure_to_dict(figure)
-
-    def picture(self, image: Any) -> bytes:
-        if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
-            image = image.convert("RGBA" if "A" in image.mode.upper()[-1] else "RGB")
-        if max(image.size) > MAX_PICTURE_SIDE and not self.all_forms:
-            image = image.copy()
-            image.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE))
-        png = io.BytesIO()
-        image.save(png, "PNG")
-        return png.getvalue()
 
     def show_figures(self) -> None:
         pyplot = sys.modules.get("matplotlib.pyplot")
@@ -149,12 +144,30 @@ class Display:
         def show_self(value: object, *_: object, **__: object) -> None:
             self.display(value)
 
+        def show_plotly(figure: Any, *_: object, **__: object) -> None:
+            self.display(__import__("plotly.graph_objects").graph_objects.Figure(figure))
+
+        def publish(data: object, *_: object, **__: object) -> None:
+            self.display(data, raw=True)
+
+        def notebook(module: Any) -> None:
+            vars(module).update(display=self.display, publish_display_data=publish)
+            module.clear_output = lambda wait=False: None
+
+        def progress_bars(widgets: Any) -> None:
+            plain = sys.modules["tqdm.std"]
+            vars(widgets).update(tqdm=plain.tqdm, tqdm_notebook=plain.tqdm, trange=plain.trange)
+
         return {
             "pandas": tables,
+            "tqdm.notebook": progress_bars,
+            "plotly.offline": lambda it: setattr(it, "init_notebook_mode", lambda *_, **__: None),
             "matplotlib.pyplot": lambda it: setattr(
                 it, "show", lambda *_, **__: self.show_figures()
             ),
             "matplotlib.figure": lambda it: setattr(it.Figure, "show", show_self),
             "PIL.Image": lambda it: setattr(it.Image, "show", show_self),
-            "IPython.display": lambda it: setattr(it, "display", self.display),
+            "plotly.io._renderers": lambda it: setattr(it, "show", show_plotly),
+            "IPython.core.display_functions": notebook,
+            "IPython.display": notebook,
         }

@@ -1,4 +1,4 @@
-"""Keeps imports in step with what is installed or rewritten while the interpreter runs."""
+"""The hook that every import passes through."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 class Imports:
     """Adapts some modules once they are loaded, and finds what pip has installed meanwhile."""
 
-    def __init__(self, adapters: dict[str, Callable[[Any], object]]) -> None:
-        self.adapters = adapters
+    def __init__(
+        self, adapters: dict[str, Callable[[Any], object]], stand_in: Callable[[], Any]
+    ) -> None:
+        self.adapters, self.stand_in = adapters, stand_in
         site = sys.modules.get("site")
         self.user_site = site.USER_SITE if site and site.ENABLE_USER_SITE else None
         for name in [name for name in adapters if name in sys.modules]:
@@ -36,6 +38,8 @@ class Imports:
             return None
         others = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
         spec = next(filter(None, (it.find_spec(name, path, target) for it in others)), None)
+        if spec is None and name == "IPython":
+            spec = self.stand_in()
         loader: Any = spec and spec.loader
         # Other kinds of loader serve more than one module.
         if type(loader).__name__ == "SourceFileLoader":
@@ -61,41 +65,3 @@ def add_site(directory: str) -> None:
 
     sys.path.insert(max(first_site(), sys.path.index("") + 1 if "" in sys.path else 0), directory)
     site.addsitedir(directory)
-
-
-def add_packages(site: str) -> None:
-    """Makes a set that was installed for a caller usable here, and in what is started from here."""
-    if site not in sys.path:
-        for name, entry in (("PATH", site.rsplit("/", 3)[0] + "/bin"), ("PYTHONPATH", site)):
-            os.environ[name] = ":".join(filter(None, [entry, os.getenv(name)]))
-    sys.path[:] = [path for path in sys.path if path != site]
-    add_site(site)
-    for entry in os.listdir(site):
-        if entry.endswith(".dist-info") and attempt(is_outdated, site, entry):
-            name = entry.removesuffix(".dist-info")
-            note = f"[{name} is installed, but another version stays imported until a restart]"
-            print(note, file=sys.stderr)
-
-
-def is_outdated(site: str, info: str) -> bool:
-    """Whether a module of this package has been imported from where another version of it is."""
-    with open(f"{site}/{info}/RECORD", encoding="utf-8") as record:
-        names = {line.split(",")[0].split("/")[0].removesuffix(".py") for line in record}
-    for name in names & sys.modules.keys():
-        file = getattr(sys.modules[name], "__file__", None) or ""
-        place = file.removesuffix("/__init__.py").rpartition("/")[0]
-        if place and not os.path.exists(f"{place}/{info}"):
-            return True
-    return False
-
-
-def forget_module(path: str) -> None:
-    """Makes the next import read a file anew. Its bytecode tells times only to the second."""
-    from importlib.util import cache_from_source
-
-    attempt(os.remove, cache_from_source(path))
-    for name, module in list(sys.modules.items()):
-        # Not getattr, which would load a lazy module.
-        scope = attempt(object.__getattribute__, module, "__dict__") or {}
-        if name != "__main__" and scope.get("__file__") == path:
-            del sys.modules[name]

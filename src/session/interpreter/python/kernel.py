@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType, TracebackType
     from typing import Any
 
+    from .changes import add_packages, forget_module
     from .display import MAX_FORM_BYTES, Display
-    from .imports import Imports, add_packages, first_site, forget_module
-    from .link import Link, attempt, flush
-    from .magics import indent_of, shell, without_magic
+    from .imports import Imports, first_site
+    from .link import Link, attempt, flush, load
+    from .shell import Shell
+    from .spawn import share_definitions
+    from .stand_in import stand_in_spec
 
 CO_COROUTINE = 0x80
 
@@ -31,14 +34,23 @@ class Kernel:
         self.shown = Display(self.link)
         self.namespace = vars(sys.modules["__main__"])
         self.sources: dict[str, str] = {}
+        self.definitions: list[str] = []  # The cells that may have some, as plain Python.
+        self.shell: Shell | None = None
         self.futures = 0
         self.loop: AbstractEventLoop | None = None
         self.interruptible = False
         # As in a notebook, a file in the workspace does not shadow the standard library.
         sys.path.insert(first_site(), "")
         sys.argv[:] = [""]
-        sys.meta_path.insert(0, Imports({**self.shown.adapters(), "linecache": self.lend_sources}))
-        vars(builtins).update(display=self.shown.display, __shell__=shell)
+        adapters = {
+            **self.shown.adapters(),
+            "linecache": self.lend_sources,
+            "multiprocessing.context": prefer_fork,
+            "multiprocessing.spawn": self.adapt_spawn,
+            "IPython": lambda it: setattr(it, "get_ipython", self.get_ipython),
+        }
+        sys.meta_path.insert(0, Imports(adapters, self.stand_in))
+        vars(builtins)["display"] = self.shown.display
         for name, number in (("stdout", 1), ("stderr", 2)):
             stream = os.fdopen(number, "w", 1, "utf-8", "backslashreplace", closefd=False)
             vars(sys).update({name: stream, f"__{name}__": stream})
@@ -76,8 +88,31 @@ class Kernel:
             lines = io.StringIO(source + "\n", newline=None).readlines()
             linecache.cache[name] = (len(source), None, lines, name)
 
+    def notebook(self) -> Shell:
+        """`get_ipython` is no builtin, since libraries would then draw widgets for a browser."""
+        if self.shell is None:
+            load(b"changes", b"syntax", b"shell", b"magics")
+            self.shell = Shell(self)
+        self.namespace.setdefault("get_ipython", self.notebook)
+        return self.shell
+
+    def get_ipython(self) -> Shell | None:
+        """As the package IPython has it, where libraries find it too."""
+        caller = sys._getframe(1).f_globals.get("__name__")
+        return self.notebook() if caller in ("__main__", "IPython.core.magic") else None
+
+    def stand_in(self) -> Any:
+        load(b"stand_in")
+        return stand_in_spec(self)
+
+    def adapt_spawn(self, module: Any) -> None:
+        load(b"spawn")
+        share_definitions(self, module)
+
     def run(self, cell: dict[str, list[str]]) -> None:
         self.shown.all_forms = "all_forms" in cell
+        if "packages" in cell or "rewritten" in cell:
+            load(b"changes")
         for directory in cell.get("packages", []):
             add_packages(directory)
         for path in cell.get("rewritten", []):
@@ -124,15 +159,24 @@ class Kernel:
         self.sources[name] = source
         if "linecache" in sys.modules:
             self.lend_sources(sys.modules["linecache"])
-        tree = self.parse(source, name)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
-        body = self.compile(tree, name, "exec")
-        expression = last and self.compile(_ast.Expression(last.value), name, "eval")
-        self.execute(body)
-        value = self.execute(expression) if expression else None
+        if "get_ipython" in source or "IPython" in source:
+            self.notebook()
+        if self.shell:
+            self.shell.before_cell()
+        value = self.run_tree(self.parse(source, name), name)
         if value is not None and not source.rstrip().endswith(";") and os.getpid() == self.link.pid:
             vars(builtins)["_"] = value
             self.shown.send("result", self.shown.forms(value))
+
+    def run_tree(self, tree: Any, name: str, local: Any = None) -> Any:
+        """Returns the value of the last statement, if that is an expression."""
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
+        if self.shell:
+            self.shell.show_expressions(tree)
+        body = self.compile(tree, name, "exec")
+        expression = last and self.compile(_ast.Expression(last.value), name, "eval")
+        self.execute(body, local)
+        return self.execute(expression, local) if expression else None
 
     def run_script(self, path: str, arguments: list[str]) -> None:
         directory = os.path.dirname(os.path.realpath(path))
@@ -146,21 +190,22 @@ class Kernel:
     def parse(self, source: str, name: str) -> Any:
         lines = source.removeprefix("\ufeff").split("\n")
         first = next((it for it in lines if it.strip() and not it.strip().startswith("#")), "")
-        lines = [line.removeprefix(indent_of(first)) for line in lines]
-        while True:
-            try:
-                return self.compile("\n".join(lines), name, "exec", _ast.PyCF_ONLY_AST)
-            except SyntaxError as error:
-                at = (error.lineno or 0) - 1
-                line = without_magic(lines[at]) if 0 <= at < len(lines) else None
-                if line is None:
-                    text = (error.text or "").replace(" ", "")
-                    if text.startswith("%") or "=!" in text or "=%" in text:
-                        error.msg += (
-                            " (of IPython's syntax, only !command, %pip and %matplotlib work)"
-                        )
-                    raise
-                lines[at] = line
+        indent = first[: len(first) - len(first.lstrip())]
+        python = "\n".join([line.removeprefix(indent) for line in lines])
+
+        def tree_of(text: str) -> Any:
+            return self.compile(text, name, "exec", _ast.PyCF_ONLY_AST)
+
+        try:
+            tree = tree_of(python)
+        except SyntaxError:
+            tree = None
+        if tree is None:
+            python = self.notebook().translate(python, tree_of)
+            tree = tree_of(python)
+        if "def " in python or "class " in python or "import " in python:
+            self.definitions.append(python)
+        return tree
 
     def compile(self, source: Any, name: str, mode: str, flags: int = 0) -> Any:
         flags |= self.futures | _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -168,8 +213,8 @@ class Kernel:
         self.futures |= getattr(code, "co_flags", 0) & __future__.annotations.compiler_flag
         return code
 
-    def execute(self, code: CodeType) -> Any:
-        value = eval(code, self.namespace)
+    def execute(self, code: CodeType, local: Any = None) -> Any:
+        value = eval(code, self.namespace, local)
         return self.wait(value) if code.co_flags & CO_COROUTINE else value
 
     def wait(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -218,6 +263,11 @@ class Kernel:
         if isinstance(error, SyntaxError) and error.text is None and error.filename:
             error.text = linecache.getline(error.filename, error.lineno or 0) or None
         return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+
+
+def prefer_fork(context: Any) -> None:
+    """Only a fork has all that the cells have made. It was the default until Python 3.14."""
+    context._default_context._default_context = context._concrete_contexts["fork"]
 
 
 def users_frames(entry: TracebackType | None) -> TracebackType | None:

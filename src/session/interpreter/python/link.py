@@ -12,8 +12,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    DEFERRED: dict[bytes, bytes] = {}  # From kernel.rs: the files that are yet to be run, by name.
+
 MARKER_BYTES = 17
 PIECE_BYTES = 4000  # With its header, no more than a pipe writes in one step.
+
+
+def load(*names: bytes) -> None:
+    for name in filter(DEFERRED.__contains__, names):
+        exec(compile(DEFERRED[name], "<tideyard>", "exec"), globals())
+        del DEFERRED[name]
 
 
 def encode(value: str | bytes) -> bytes:
