@@ -52,6 +52,30 @@ def digest(path):
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+@pytest.mark.portable
+def test_default_sandbox_needs_no_id(host, server):
+    server.output("mkdir /tmp/made && echo plot > /tmp/made/a")
+    assert server.call("pull_file", sandbox_path="/tmp/made", local_path="out")["size"] == 5
+    assert host.read("out/a") == "plot\n"
+    server.call("push_file", local_path="out/a", sandbox_path="/tmp/b")
+    assert server.output("cat /tmp/b out/a") == "plot\nplot"
+
+
+@once
+def test_default_sandbox_copies_nothing_onto_or_into_itself(host, server, canary):
+    inode = host.write("tree/a", "a").stat().st_ino
+    for tool, arguments in (
+        ("push_file", {"local_path": "tree", "sandbox_path": "tree/inner"}),
+        ("pull_file", {"sandbox_path": ".", "local_path": "tree/inner"}),
+    ):
+        assert "into itself" in server.error(tool, **arguments).message
+        assert server.call(tool, local_path="tree/a", sandbox_path="./tree/a")["size"] == 0
+        assert server.error(tool, local_path="gone", sandbox_path="gone").code == "not_found"
+        outside = server.error(tool, local_path=str(canary.path), sandbox_path="tree/a")
+        assert outside.code == "permission_denied"
+    assert (contents(host.path("tree")), host.path("tree/a").stat().st_ino) == ({"a": b"a"}, inode)
+
+
 @pytest.mark.any_engine
 @pytest.mark.portable
 class TestCopying:

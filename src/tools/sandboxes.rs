@@ -1,7 +1,7 @@
 //! The `sandboxes` tools: more sandboxes than the default one, and files to and from them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use schemars::JsonSchema;
@@ -12,10 +12,12 @@ use super::{Call, Context, NoArguments, Registry, Reply, SideEffect, append_line
 use crate::backend::Capabilities;
 use crate::choice::Word;
 use crate::error::{Error, ErrorCode, Result};
+use crate::host::confined::Confined;
 use crate::plan::Workspace;
 use crate::policy::units::show_size;
 use crate::policy::{Config, Gpus, Request};
 use crate::sandbox::{Command, Killed};
+use crate::session::Session;
 use crate::session::log::Log;
 
 const LIFETIMES: std::ops::RangeInclusive<f64> = 0.001..=31_536_000.0;
@@ -54,10 +56,10 @@ pub(super) fn register(registry: &mut Registry, config: &Config, can: &Capabilit
     registry.add_addressed("extend_sandbox", SideEffect::Additive, extend, extend_sandbox);
     let terminate = "End a launched sandbox. Its files are deleted; its volumes stay.";
     registry.add_general("terminate_sandbox", SideEffect::Destructive, terminate, terminate_sandbox);
-    let push = "Copy a file or directory of any size from the user's workspace into a launched sandbox.";
-    registry.add_addressed("push_file", SideEffect::Destructive, push, push_file);
-    let pull = "Copy a file or directory of any size from a launched sandbox into the user's workspace.";
-    registry.add_addressed("pull_file", SideEffect::Destructive, pull, pull_file);
+    let push = "Copy a file or directory of any size from the user's workspace into a sandbox.";
+    registry.add("push_file", SideEffect::Destructive, push, push_file);
+    let pull = "Copy a file or directory of any size from a sandbox into the user's workspace.";
+    registry.add("pull_file", SideEffect::Destructive, pull, pull_file);
 }
 
 /// RFC 3339, in UTC.
@@ -279,15 +281,46 @@ fn transferred(size: u64) -> Reply<Transferred> {
     Reply::new(format!("Copied {size} bytes."), Transferred { size })
 }
 
+/// The default sandbox has the workspace itself, so both ends of a copy can lie there. Returns the local end
+/// and the sandbox's as paths on the host, if they do.
+fn ends_on_host(call: &Call, default: &Session, local: &Confined, inside: &str) -> Option<[PathBuf; 2]> {
+    let is_mounted = call.session.id() == default.id() && default.plan().workspace != Workspace::Copied;
+    let inside = default.plan().resolve(Path::new(inside));
+    let inside = is_mounted.then(|| default.files().granted(&inside, false).ok())??;
+    Some([local, &inside].map(|it| it.root.iter().chain(&it.path).collect()))
+}
+
+/// The reply, if nothing is to be copied.
+fn check_overlap(source: &Path, target: &Path) -> Result<Option<Reply<Transferred>>> {
+    if source == target && source.exists() {
+        let text = "Both paths name the same file, so nothing had to be copied.";
+        Ok(Some(Reply::new(text, Transferred { size: 0 })))
+    } else if target.starts_with(source) && source.is_dir() {
+        Err(Error::invalid("a directory cannot be copied into itself; copy it to a path outside it"))
+    } else {
+        Ok(None)
+    }
+}
+
 async fn push_file(call: Call, args: Transfer) -> Result<Reply<Transferred>> {
     let default = call.context.fleet.default_session().await?;
     let local = default.files().granted(Path::new(&args.local_path), false)?;
+    if let Some([source, target]) = ends_on_host(&call, &default, &local, &args.sandbox_path)
+        && let Some(reply) = check_overlap(&source, &target)?
+    {
+        return Ok(reply);
+    }
     call.session.files().push_from(local, Path::new(&args.sandbox_path)).await.map(transferred)
 }
 
 async fn pull_file(call: Call, args: Transfer) -> Result<Reply<Transferred>> {
     let default = call.context.fleet.default_session().await?;
     let local = default.files().granted(Path::new(&args.local_path), true)?;
+    if let Some([target, source]) = ends_on_host(&call, &default, &local, &args.sandbox_path)
+        && let Some(reply) = check_overlap(&source, &target)?
+    {
+        return Ok(reply);
+    }
     let size = call.session.files().pull_to(Path::new(&args.sandbox_path), local).await?;
     // A pull can plant something for the host's git, just as a command can.
     Ok(transferred(size).with_warnings(default.sandbox().take_warning_texts().await))
