@@ -139,7 +139,11 @@ def test_remote_and_disabled_entries_are_reported_and_left_out(host):
     [
         ("", [], "the file is empty"),
         ('{\n"mcpServers": {"a" {}}}', [], "mcp.json:2: not valid JSON"),
+        ("```json\n{}\n```", [], "remove the ``` lines"),
         ('{"mcpservers": {}}', [], "did you mean `mcpServers`"),
+        ('{"command": "x", "args": []}', [], "one server with no name"),
+        ('{"a": {"command": "x"}, "b": {"comand": "x"}}', ["--server=b"], "did you mean `command`"),
+        ({"command": "x", "cwd": "gone"}, [], "server `a`: `cwd` "),
         ('{"mcpServers": []}', [], "`mcpServers` must be an object"),
         ('{"mcpServers": {"a": {},\n"a": {}}}', [], "mcp.json:2: `a` is there twice"),
         ('{"mcpServers": {"": {"command": "x"}}}', ["--listen=0"], "a name with letters"),
@@ -249,6 +253,53 @@ def test_printing_warns_of_what_it_does_not_confine(host):
     assert "done is wrapped already, so it does not get --readable-root" in log
     assert "boxed: a sandbox cannot reach a container engine" in log
     assert "local of the project /p is left alone, and is not sandboxed" in log
+
+
+def test_servers_at_the_top_level_are_run_and_printed_there(host):
+    servers = {"$schema": "x", "servers": probe(host), "far": {"url": "https://x.test"}}
+    file = host.write(host.root / ".mcp.json", json.dumps(servers))
+    assert evaluate(start(host, file), "1") == 1
+    document, _ = printed(host, file)
+    assert evaluate(run_printed(host, document.pop("servers")), "1") == 1
+    assert document == {name: servers[name] for name in ("$schema", "far")}
+    file = host.write("mixed.json", json.dumps({"mcpServers": {}, "stray": probe(host)}))
+    assert "stray is left alone, and is not sandboxed; move it into" in printed(host, file)[1]
+
+
+def line(command, **keys):
+    program, *arguments = command.split()
+    return {"command": program, "args": arguments, **keys}
+
+
+@pytest.mark.needs("node")
+@pytest.mark.parametrize("flags", [[], ["--listen=8123"]], ids=["stdio", "http"])
+def test_printing_warns_of_each_entry_that_would_not_start_in_its_own_words(host, flags):
+    asks = {} if flags else {"env": {"KEY": "${input:key}"}, "envFile": "${input:file}"}
+    refused = {
+        "is not in a registry": line("uvx --from git+https://x.test/a a", **asks),
+        "github:a/b is not in a registry": line("npx -y github:a/b"),
+        "a@https://github.com/a/b is not": line("yarn dlx a@https://github.com/a/b"),
+        "cannot follow --index-url": line("uvx --index-url=x a"),
+        "asks for --python 2.7": line("uvx --python 2.7 a"),
+        "gone-1-py3-none-any.whl": line("uvx --from /gone-1-py3-none-any.whl a"),
+        "there is no `gone` on PATH": line("gone", **asks),
+        "/gone/server does not exist": line("/gone/server"),
+        "/path/to/index.js does not exist": line("node --no-warnings /path/to/index.js"),
+        "`cwd` /gone": line("cat", cwd="/gone", **asks),
+        "`envFile` /gone": line("cat", envFile="/gone"),
+        "`sandbox.readable_root` /gone": line("cat", sandbox={"readable_root": "/gone"}, **asks),
+        "no `lost` on PATH": line("tideyard wrap -- lost"),
+    }
+    fine = [line(it, **asks) for it in ("npx -y @a/b@1", "npx a@npm:@b/c", "uvx a==1", "cat")]
+    fine += [] if flags else [line("${input:program}"), line("node ${workspaceFolder}/a.js")]
+    servers = {f"s{n}": it for n, it in enumerate([*refused.values(), *fine])}
+    document, log = printed(host, save(host, servers), *flags, env={"TIDEYARD_TOKEN": "t"})
+    assert document["mcpServers"].keys() == servers.keys()
+    warnings = [it for it in log.splitlines() if "warning" in it]
+    for n, (words, warning) in enumerate(zip(refused, warnings, strict=True)):
+        assert f"server `s{n}`: it would not start: " in warning
+        assert words in warning
+    assert "--package" not in log
 
 
 def test_one_command_can_be_printed_too(host):

@@ -5,12 +5,16 @@ import hashlib
 import io
 import json
 import re
+import shlex
 import tarfile
 import zipfile
 
 import pytest
 
-from harness.observe import wait_until
+from harness.client import text_of
+from harness.host import REPOSITORY
+from harness.node import NPM_PREFIX, PACKAGES, find_node
+from harness.observe import snapshot, wait_until
 from harness.toolchains import install_nvm
 from harness.wrap import (
     SOURCE,
@@ -142,17 +146,16 @@ class Registry:
         host.write(host.home / ".npmrc", f"registry={REGISTRY}/\nfetch-retries=0\n")
         host.env["PIP_INDEX_URL"] = f"{REGISTRY}/simple/"
 
-    def npm(self, name, version="1.0.0", **manifest):
+    def npm(self, name, version="1.0.0", files=None, **manifest):
         manifest = {"name": name, "version": version, "bin": {"serve": "index.js"}} | manifest
         packed, path = io.BytesIO(), f"/{name}/-/{version}.tgz"
-        with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-            for file, text in {
-                "package.json": json.dumps(manifest),
-                "index.js": NODE_SERVER,
-            }.items():
+        files = {"package.json": json.dumps(manifest), "index.js": NODE_SERVER} | (files or {})
+        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
+            for file, content in files.items():
+                content = content.encode() if isinstance(content, str) else content
                 entry = tarfile.TarInfo(f"package/{file}")
-                entry.size = len(text)
-                archive.addfile(entry, io.BytesIO(text.encode()))
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
         digest = base64.b64encode(hashlib.sha512(packed.getvalue()).digest()).decode()
         dist = {"tarball": REGISTRY + path, "integrity": f"sha512-{digest}"}
         versions = self.versions.setdefault(name, {})
@@ -218,11 +221,6 @@ def test_npx_package_is_fetched_once_and_runs_offline(host, registry):
     client = check_fetching(host, registry, publish, command, "require('./package.json').version")
     assert evaluate(client, "process.argv.slice(2)") == ["--yes", "a b"]
     assert evaluate(client, "require('pebble/package.json').name") == "pebble"
-    write = (
-        "try { fs.writeFileSync(__dirname + '/x', '') } catch (it) { console.error(it.message) }"
-    )
-    evaluate(client, f"{write}; 1")
-    logged(client, f"keep its data in its home, {host.home}")
 
 
 @pytest.mark.needs("pip")
@@ -312,6 +310,144 @@ def test_server_that_cannot_be_fetched_leaves_the_others_running(host, registry)
     assert evaluate(web.named("good"), "1") == 1
     with pytest.raises(AssertionError, match="cannot install gone"):
         web.named("bad")
+
+
+# What a fetched server saves beside its own script.
+
+
+def append(client, name, text):
+    """Returns all that the file then holds."""
+    file = f"require('path').join(__dirname, '{name}')"
+    return evaluate(client, f"fs.appendFileSync({file}, '{text}'); fs.readFileSync({file}, 'utf8')")
+
+
+@needs_npm
+@pytest.mark.as_root_too
+def test_server_saves_beside_its_script_in_a_copy_of_its_own(host, registry):
+    registry.npm("notes", files={"seed": "s"})
+    command, cache = ["npx", "-y", "notes"], host.home / ".cache/tideyard/packages"
+    both = [ungreeted(host, wrap_argv(host, command=command)) for _ in range(2)]
+    for client in both:
+        client.greet()
+    before = [snapshot(it) for it in cache.glob("*/npm-*")]
+    assert [append(both[n % 2], "memory", n) for n in range(3)] == ["0", "01", "012"]
+    assert [append(client, "seed", "+") for client in both] == ["s+", "s++"]
+    for client in both:
+        client.close()
+    again, other = (wrapped(host, *flags, command=command) for flags in ([], ["--name=other"]))
+    assert [append(again, name, "") for name in ("memory", "seed")] == ["012", "s++"]
+    assert [append(other, name, "") for name in ("memory", "seed")] == ["", "s"]
+    assert [snapshot(it) for it in cache.glob("*/npm-*")] == before != []
+
+
+@needs_npm
+def test_new_version_replaces_only_what_the_server_has_not_written(host, registry):
+    files = dict.fromkeys(["seed", "both", "old/code", "gone/code", "kind/code"], "1")
+    registry.npm("notes", files=files)
+    command = ["npx", "notes"]
+    old = wrapped(host, command=command)
+    for name in ("memory", "seed", "both", "old/data"):
+        append(old, name, "+")
+    registry.npm("notes", "2.0.0", files={"seed": "1", "both": "2", "kind": "2"})
+    new = wrapped(host, "--refresh", command=command)
+    assert evaluate(new, "require('./package.json').version") == "2.0.0"
+    expected = {"memory": "+", "seed": "1+", "both": "1+", "kind": "2", "old/data": "+"}
+    assert {name: append(new, name, "") for name in expected} == expected
+    left = "['old/code', 'gone'].filter((it) => fs.existsSync(__dirname + '/' + it))"
+    assert evaluate(new, left) == []
+    logged(new, "notes/both, which the new version changes too")
+    logged(new, "notes/old/data; that is kept")
+    assert "seed" not in new.log
+    append(old, "memory", "old")
+    assert append(new, "memory", "") == "+old"
+
+    # An emptied cache is filled anew under the same name.
+    old.close(), new.close()
+    host.tideyard("clean").ok()
+    registry.npm("notes", "3.0.0")
+    newest = wrapped(host, command=command)
+    assert evaluate(newest, "require('./package.json').version") == "3.0.0"
+    assert append(newest, "memory", "") == "+old"
+
+
+@needs_npm
+def test_link_in_the_copy_leads_no_update_to_the_hosts_files(host, registry):
+    registry.npm("notes", files={"lib/code": "1"})
+    outside = host.write(host.elsewhere / "lib/code", "1")
+    client = wrapped(host, command=["npx", "notes"])
+    lib = "__dirname + '/lib'"
+    evaluate(
+        client,
+        f"fs.rmSync({lib}, {{recursive: true}}); fs.symlinkSync('{outside.parent}', {lib}); 1",
+    )
+    registry.npm("notes", "2.0.0", files={"lib/code": "2"})
+    client = wrapped(host, "--refresh", command=["npx", "notes"])
+    assert evaluate(client, "require('./package.json').version") == "2.0.0"
+    assert outside.read_text() == "1"
+
+
+@pytest.mark.portable
+@pytest.mark.requires("mounts")
+@pytest.mark.needs("pip")
+@pytest.mark.parametrize("runner", ["uvx", "--package"])
+def test_python_server_saves_beside_its_module_through_a_new_version(host, runner):
+    memory = "Path(__file__).with_name('memory')"
+    save = f"{memory}.open('a', 1).write('+\\n') and {memory}.read_text()"
+    for version, saved in (("1.0", "+\n"), ("2.0", "+\n+\n")):
+        file, content = wheel(version)
+        host.write(host.elsewhere / "wheels" / file, content)
+        env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(host.elsewhere / "wheels")}
+        flags, command = {
+            "uvx": (["--refresh"], ["uvx", "notes-server"]),
+            "--package": ([f"--package=notes-server=={version}"], ["notes-server"]),
+        }[runner]
+        client = wrapped(host, *flags, command=command, env=env)
+        assert evaluate(client, f"[VERSION, {save}]") == [version, saved]
+        client.close()
+
+
+@pytest.mark.needs("pip")
+def test_server_saves_beside_its_module_without_namespaces_too(host):
+    file, content = wheel("1.0")
+    command = ["uvx", "--from", host.write(host.elsewhere / file, content), "notes-server"]
+    save = "os.write(it := os.open(__file__ + '.data', os.O_CREAT | os.O_APPEND | 1), b'+')"
+    for size in (1, 2):
+        client = wrapped(host, "--isolation=landlock", command=command)
+        assert evaluate(client, f"{save} and os.fstat(it).st_size") == size
+
+
+def with_dependencies(directory, found):
+    """Adds an installed package, and those that Node would find for it."""
+    found.add(directory)
+    for name in json.loads((directory / "package.json").read_text()).get("dependencies", {}):
+        places = (it / "node_modules" / name for it in (directory, *directory.parents))
+        if (place := next(it for it in places if it.exists())) not in found:
+            with_dependencies(place, found)
+    return found
+
+
+@needs_npm
+def test_readmes_memory_server_saves_and_remembers(host, registry):
+    find_node(20)
+    line = re.search(
+        r"^tideyard wrap .*server-memory.*", (REPOSITORY / "README.md").read_text(), re.M
+    )
+    # The real package, with its real dependencies bundled, so that npm has one file to fetch.
+    package = PACKAGES / "server-memory"
+    files = {
+        str(file.relative_to(package if directory == package else NPM_PREFIX)): file.read_bytes()
+        for directory in with_dependencies(package, set())
+        for file in directory.rglob("*")
+        if file.is_file() and file.suffix not in (".map", ".ts", ".cts", ".md")
+    }
+    manifest = json.loads(files.pop("package.json"))
+    registry.npm(**manifest | {"files": files, "bundleDependencies": [*manifest["dependencies"]]})
+    entity = {"name": "Ada", "entityType": "person", "observations": ["likes tea"]}
+    for tool, arguments in (("create_entities", {"entities": [entity]}), ("read_graph", {})):
+        client = host.connect([host.binary, *shlex.split(line[0], comments=True)[1:]])
+        result = client.request("tools/call", {"name": tool, "arguments": arguments}).result()
+        assert (result.get("isError"), "likes tea" in text_of(result)) == (None, True), result
+        client.close()
 
 
 @pytest.mark.parametrize("is_the_projects", [False, True])

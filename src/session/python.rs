@@ -5,13 +5,13 @@
 //! the sandbox's home, which pip can add to. What callers ask for later is laid over whichever it is.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tokio::sync::watch;
 
-use super::packages::{self, Order, Python, Set, check_requested, name_of, python3};
+use super::packages::{self, Order, OwnCopy, Placed, Python, Set, check_requested, name_of, python3};
 use crate::error::{ErrorCode, Result};
 use crate::progress::Progress;
 use crate::sandbox::{Command, Sandbox};
@@ -40,6 +40,12 @@ struct Base {
 struct Shared {
     set: Set,
     inside: PathBuf,
+}
+
+/// What a `.pth` file says to add a directory of packages.
+fn site_line(site: &Path) -> String {
+    // Python reads JSON's escapes, and not Rust's.
+    format!("import site; site.addsitedir({})\n", serde_json::json!(site.to_string_lossy()))
 }
 
 impl PythonEnvironment {
@@ -108,9 +114,7 @@ impl PythonEnvironment {
         let this = weak.upgrade().ok_or_else(|| ErrorCode::SandboxNotRunning.because("it was dropped"))?;
         let shared = this.show(set).await?;
         let site = shared.inside.join(&shared.set.site);
-        // Python reads JSON's escapes, and not Rust's.
-        let line = format!("import site; site.addsitedir({})\n", serde_json::json!(site.to_string_lossy()));
-        this.sandbox.files().write(python.layer_site.join("_tideyard_set.pth"), line).await?;
+        this.sandbox.files().write(python.layer_site.join("_tideyard_set.pth"), site_line(&site)).await?;
         if let Some(added) = added {
             let added = this.show(added).await?;
             lock(&this.added).push(added);
@@ -134,6 +138,24 @@ impl PythonEnvironment {
     /// Waits until the sandbox has the packages of its policy.
     pub async fn installed(self: &Arc<Self>, retry: bool) -> Result<()> {
         if self.base_packages().0.is_empty() { Ok(()) } else { self.base(retry).await.map(drop) }
+    }
+
+    /// If the policy has a set that `is_wanted`, has Python import from a writable copy of it.
+    pub async fn import_from_copy(
+        self: &Arc<Self>,
+        copy: &OwnCopy,
+        is_wanted: impl FnOnce(&Set) -> bool,
+    ) -> Result<Option<Placed>> {
+        let base = if self.base_packages().0.is_empty() { Arc::default() } else { self.base(true).await? };
+        let (Some(layer), Some(Shared { set, .. })) = (&base.layer, &base.set) else { return Ok(None) };
+        if !is_wanted(set) {
+            return Ok(None);
+        }
+        let placed = copy.place(&self.sandbox, &set.cached).await?;
+        // Python reads these files in the order of their names, so this one comes before the set's.
+        let file = layer.join(&set.site).join("_tideyard_copy.pth");
+        self.sandbox.files().write(file, site_line(&placed.path.join(&set.site))).await?;
+        Ok(Some(placed))
     }
 
     /// Waits for the packages, and gives a command the variables that lead to them.

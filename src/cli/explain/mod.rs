@@ -64,7 +64,7 @@ impl Subject {
 }
 
 /// The steps of a launch up to the plan, without their effects.
-fn plan(config: &Config) -> Result<Plan> {
+pub(super) fn plan(config: &Config) -> Result<Plan> {
     let backend = backend::select(config)?;
     Audit::check(&config.policy)?;
     let can = backend.capabilities();

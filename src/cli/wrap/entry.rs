@@ -17,6 +17,10 @@ const KEYS: &[&str] = &["command", "args", "env", "envFile", "disabled", "sandbo
 /// The keys of `sandbox` that are not the config file's.
 const OWN_SETTINGS: &[&str] = &["allow-tool", "deny-tool", "ready-timeout"];
 
+/// Stands for a value that only the client knows.
+pub(super) const UNKNOWN: &str = "${}";
+
+#[derive(Clone)]
 pub(super) struct Entry {
     pub name: String,
     /// The JSON pointer of its list.
@@ -41,11 +45,75 @@ fn is_slip(key: &str, known: &str) -> bool {
     strsim::damerau_levenshtein(&known.to_lowercase(), &key.to_lowercase()) <= known.len() / 7 + 1
 }
 
+/// Whether this is a server's entry, and no list of them.
+pub(super) fn is_entry(value: &Value) -> bool {
+    URLS.iter().chain(&["command"]).any(|key| value[key].is_string())
+}
+
 impl Entry {
     pub fn fault(&self, cause: impl Display) -> Error {
-        let (place, cause) =
-            (format!("{}: server `{:.64}`: ", self.file.display(), self.name), cause.to_string());
-        ErrorCode::InvalidArgument.because([&place, cause.strip_prefix(&place).unwrap_or(&cause)].concat())
+        ErrorCode::InvalidArgument.because(self.heading() + &self.cause(cause))
+    }
+
+    fn heading(&self) -> String {
+        format!("{}: server `{:.64}`: ", self.file.display(), self.name)
+    }
+
+    /// A message without the entry's name, and with its keys in place of the flags that they stand for.
+    pub fn cause(&self, message: impl Display) -> String {
+        let message = message.to_string();
+        let key_for = |flag: &str| {
+            let mut settings = self.value["sandbox"].as_object().into_iter().flat_map(Map::keys);
+            let setting = settings.find(|key| flag_name(key) == flag).map(|key| format!("sandbox.{key}"));
+            let own = [("cwd", "cwd"), ("env-file", "envFile"), ("env", "env")].into_iter();
+            let mut own = own.filter(|(name, key)| *name == flag && !self.value[key].is_null());
+            setting.or(own.next().map(|(_, key)| key.into()))
+        };
+        let mut pieces = message.trim_start_matches(&self.heading()).split("--");
+        let mut reworded = pieces.next().unwrap_or_default().to_owned();
+        for piece in pieces {
+            let end = piece.find(|it: char| !it.is_ascii_lowercase() && it != '-').unwrap_or(piece.len());
+            let starts_word = reworded.is_empty() || reworded.ends_with([' ', '(']);
+            match key_for(&piece[..end]).filter(|_| starts_word) {
+                Some(key) => reworded.extend(["`", &key, "`", &piece[end..]]),
+                None => reworded.extend(["--", piece]),
+            }
+        }
+        reworded
+    }
+
+    /// Without the settings that only the client can fill in, and with [`UNKNOWN`] for such words.
+    pub fn as_far_as_known(&self) -> Self {
+        fn prune(value: &mut Value, is_word: bool, is_known: &impl Fn(&str) -> bool) -> bool {
+            match value {
+                Value::String(text) if is_known(text) => {}
+                Value::String(text) if is_word => *text = UNKNOWN.into(),
+                Value::String(_) => return false,
+                Value::Array(list) => list.retain_mut(|it| prune(it, is_word, is_known)),
+                Value::Object(members) => members.retain(|key, it| {
+                    prune(
+                        it,
+                        is_word || ["command", "args", "env", "allow-tool"].contains(&key.as_str()),
+                        is_known,
+                    )
+                }),
+                _ => {}
+            }
+            true
+        }
+        let is_known = |text: &str| {
+            self.expand(text).is_ok() && (self.project().is_some() || !text.contains("${workspaceFolder"))
+        };
+        let mut known = self.clone();
+        prune(&mut known.value, false, &is_known);
+        known
+    }
+
+    /// The project whose own file this is.
+    fn project(&self) -> Option<&Path> {
+        self.directory()
+            .parent()
+            .filter(|_| [".vscode", ".cursor"].iter().any(|it| self.directory().ends_with(it)))
     }
 
     pub fn kind(&self) -> Kind {
@@ -152,8 +220,7 @@ impl Entry {
         let mut expanded = pieces.next().unwrap_or_default().to_owned();
         for piece in pieces {
             let (name, rest) = piece.split_once('}').unwrap_or(("", piece));
-            let in_project = [".vscode", ".cursor"].iter().any(|it| self.directory().ends_with(it));
-            let project = || match self.directory().parent().filter(|_| in_project) {
+            let project = || match self.project() {
                 Some(project) => project.into(),
                 None => std::env::current_dir().unwrap_or_default(),
             };

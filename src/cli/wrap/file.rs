@@ -8,7 +8,7 @@ use jsonc_parser::{CollectOptions, ParseOptions};
 use serde_json::{Map, Value};
 
 use super::Args;
-use super::entry::{Entry, Kind};
+use super::entry::{Entry, Kind, is_entry};
 use crate::cli::say;
 use crate::error::{Error, Result, suggestion};
 use crate::policy::read_text;
@@ -16,6 +16,8 @@ use crate::server::wrap::Server;
 
 /// Where the list is: for Claude Desktop, Cursor and mcp-use; in VS Code's mcp.json; in its settings.
 const PLACES: &[&str] = &["/mcpServers", "/servers", "/mcp/servers"];
+/// Where the file of a Claude Code plugin has it.
+const TOP: &str = "";
 const COMMENT: [char; 3] = ['/', '_', '#'];
 
 pub(super) struct File {
@@ -39,8 +41,11 @@ impl File {
         };
         let parsed =
             jsonc_parser::parse_to_ast(&text, &CollectOptions::default(), &options).map_err(|error| {
-                let advice =
-                    if text.trim_start().starts_with('"') { "; put { and } around it all" } else { "" };
+                let advice = match text.trim_start().chars().next() {
+                    Some('"') => "; put { and } around it all",
+                    Some('`') => "; remove the ``` lines around it",
+                    _ => "",
+                };
                 at(
                     error.range().start,
                     format!("not valid JSON at column {}: {}{advice}", error.column_display(), error.kind()),
@@ -49,8 +54,29 @@ impl File {
         let tree =
             parsed.value.ok_or_else(|| at(0, "the file is empty; it needs an `mcpServers` object".into()))?;
         let written = as_written(&tree).map_err(|(offset, cause)| at(offset, cause))?;
+        let list_at =
+            |place: &&'static str| Some((*place, written.pointer(place).filter(|it| !is_entry(it))?));
+        let mut lists: Vec<_> = PLACES.iter().filter_map(list_at).collect();
+        let members = || written.as_object().into_iter().flatten();
+        let mut at_the_top = members().filter(|(_, it)| is_entry(it)).peekable();
+        if lists.is_empty() && at_the_top.peek().is_some() {
+            lists.push((TOP, &written));
+        } else if let Some((place, _)) = lists.first() {
+            for (name, _) in at_the_top {
+                say(format!(
+                    "warning: {name} is left alone, and is not sandboxed; move it into `{}`",
+                    &place[1..]
+                ));
+            }
+        } else if is_entry(&written) {
+            return Err(at(0, "this is one server with no name; write {\"NAME\": and } around it".into()));
+        } else {
+            let mut hints = members().map(|(key, _)| suggestion(key, ["mcpServers", "servers"]));
+            let hint = hints.find(|hint| !hint.is_empty()).unwrap_or_default();
+            return Err(at(0, format!("there is no `mcpServers` or `servers` object, and no server{hint}")));
+        }
         let mut entries = Vec::<Entry>::new();
-        for (place, list) in PLACES.iter().filter_map(|place| Some((place, written.pointer(place)?))) {
+        for (place, list) in lists {
             let fault = |cause| Error::invalid(format!("{}: {cause}", path.display()));
             let misshapen =
                 || fault(format!("`{}` must be an object, with each server under its name", &place[1..]));
@@ -59,6 +85,10 @@ impl File {
                     return Err(fault(format!(
                         "a server is called `{name:.64}`; give it a name with letters in it"
                     )));
+                }
+                // Such as `$schema`, `inputs` and `sandbox`.
+                if place == TOP && (!entry.is_object() || name == "sandbox" && !is_entry(entry)) {
+                    continue;
                 }
                 // People write comments as members called `//`.
                 if name.starts_with(COMMENT) && !entry.is_object() {
@@ -70,7 +100,7 @@ impl File {
                 entries.push(Entry { name: name.clone(), place, value: entry.clone(), file: path.into() });
             }
         }
-        if written.get("sandbox").is_some() {
+        if written.get("sandbox").is_some_and(|it| !is_entry(it)) {
             say("warning: the `sandbox` at the top of the file has no effect here; put it into each server");
         }
         // Claude Code keeps a list for each project too.
@@ -80,15 +110,6 @@ impl File {
                     "warning: {name} of the project {project} is left alone, and is not sandboxed; move it to that project's .mcp.json, and wrap that"
                 ));
             }
-        }
-        if PLACES.iter().all(|place| written.pointer(place).is_none()) {
-            let keys = written.as_object().into_iter().flat_map(Map::keys);
-            let hint =
-                keys.map(|key| suggestion(key, ["mcpServers", "servers"])).find(|hint| !hint.is_empty());
-            return Err(at(
-                0,
-                format!("there is no `mcpServers` or `servers` object{}", hint.unwrap_or_default()),
-            ));
         }
         Ok(Self { document: tree.into(), entries, path: path.into() })
     }

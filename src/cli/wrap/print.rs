@@ -6,16 +6,17 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Args as _};
 use serde_json::{Map, Value, json};
 
-use super::entry::{Entry, Kind, is_wrapped};
+use super::entry::{Entry, Kind, UNKNOWN, is_wrapped};
 use super::environment::PREFIX;
 use super::file::{File, REMOTE};
 use super::{Args, Plan, ServerFlags, absolute, listen};
 use crate::backend;
 use crate::cli::client_config::{is_path, over_http, text, variables};
 use crate::cli::logging::{Verbosity, from_command_on};
-use crate::cli::{own_path, say};
+use crate::cli::{explain, own_path, say};
 use crate::error::{Error, Result};
 use crate::policy::{Settings, paths};
+use crate::server::wrap::Server;
 
 /// A flag's name, and its value unless it takes none.
 type Flag = (String, Option<String>);
@@ -29,7 +30,10 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
             .own_files()
             .into_iter()
             .try_for_each(|(place, path)| text(path).map(|it| words[place] = it))?;
-        suggest_roots(&server);
+        match foresee_refusal(&server) {
+            Ok(()) => suggest_roots(&server),
+            Err(error) => say(format!("warning: {} would not start: {error}", server.label())),
+        }
         let entry = match args.http.listen {
             Some(address) => over_http(address, &args.http)?,
             None => {
@@ -48,11 +52,18 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
             _ if entry.kind() == Kind::Remote => say(format!("warning: {}: {REMOTE}", entry.name)),
             Some(_) if entry.kind() == Kind::Disabled => {}
             Some(address) => {
+                // Here it is Tideyard that fills in the variables.
+                review(entry, args);
                 *printed = over_http(address, &args.http)?;
                 printed["url"] =
                     format!("{}{}/mcp", args.http.url(address), listen::path_of(&entry.name)).into();
             }
-            None if is_wrapped(&entry.words()?) => report_wrapped(entry)?,
+            None if is_wrapped(&entry.words()?) => {
+                report_wrapped(entry)?;
+                let known = entry.as_far_as_known();
+                let server = known.plan().and_then(|plan| plan.into_server(&[]));
+                server.and_then(|it| foresee_refusal(&it)).unwrap_or_else(|error| warn_of(entry, error));
+            }
             None => {
                 let (mut wrapped, kept) =
                     (route(entry, args)?, printed.as_object().cloned().unwrap_or_default());
@@ -65,25 +76,41 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
     Ok(document)
 }
 
+fn foresee_refusal(server: &Server) -> Result<()> {
+    explain::plan(&server.config)?;
+    server.foresee_refusal()
+}
+
+fn warn_of(entry: &Entry, refusal: Error) {
+    if !refusal.to_string().contains(UNKNOWN) {
+        say(format!("warning: {}", entry.fault(format!("it would not start: {}", entry.cause(refusal)))));
+    }
+}
+
+/// Says what is wrong with an entry, and returns its server if its settings hold.
+fn review(entry: &Entry, args: &Args) -> Option<Server> {
+    let server = entry.plan().and_then(|plan| plan.under(args).into_server(&[]));
+    let server = server.map_err(|error| warn_of(entry, error)).ok()?;
+    match foresee_refusal(&server) {
+        Ok(()) => suggest_roots(&server),
+        Err(error) => warn_of(entry, error),
+    }
+    Some(server)
+}
+
 fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     // A mistake is reported now, but the editor's variables are left for the editor.
     let (_, settings) = entry.flags(|text| Ok(text.into()))?;
     let mut env = variables(args.settings.backend.or(settings.backend).unwrap_or_default(), [])?;
-    let server = entry.plan().and_then(|plan| plan.under(args).into_server(&[]));
-    match server.and_then(|server| backend::select(&server.config).map(|_| server)) {
-        Ok(server) => {
-            env = variables(server.config.policy.provider.backend, server.config.passed_on())?;
-            let file = paths::resolve_partly(&entry.file).0.real;
-            if server.config.policy.roots().any(|root| file.starts_with(&root.real)) {
-                let (name, file) = (&entry.name, file.display());
-                say(format!(
-                    "warning: {name} is granted {file}, with every server's secrets; keep that file elsewhere"
-                ));
-            }
-            suggest_roots(&server);
+    if let Some(server) = review(&entry.as_far_as_known(), args) {
+        env = variables(server.config.policy.provider.backend, server.config.passed_on())?;
+        let file = paths::resolve_partly(&entry.file).0.real;
+        if server.config.policy.roots().any(|root| file.starts_with(&root.real)) {
+            let (name, file) = (&entry.name, file.display());
+            say(format!(
+                "warning: {name} is granted {file}, with every server's secrets; keep that file elsewhere"
+            ));
         }
-        Err(_) if entry.value.to_string().contains("${") => {}
-        Err(error) => say(format!("warning: {}", entry.fault(error))),
     }
     let (given, known) = (given_flags()?, known_flags());
     let (closes, opens) = (&args.settings.no_network, &args.settings.network);
@@ -183,7 +210,7 @@ fn given_flags() -> Result<Vec<Flag>> {
 }
 
 /// Only the user knows whether a server should have a path, and whether it may write there.
-fn suggest_roots(server: &crate::server::wrap::Server) {
+fn suggest_roots(server: &Server) {
     let name = server.label();
     server.caution().iter().for_each(|caution| say(format!("warning: {name}: {caution}")));
     for path in server.ungranted_arguments() {

@@ -33,6 +33,10 @@ fn script_name(path: &Path) -> String {
     file_name(project.unwrap_or(path).as_os_str())
 }
 
+fn is_code(path: &Path) -> bool {
+    path.extension().is_some_and(|it| CODE.iter().any(|known| it == *known))
+}
+
 pub(super) fn is_executable(path: &Path) -> bool {
     path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
 }
@@ -54,6 +58,10 @@ impl Server {
         if name.as_encoded_bytes().contains(&b'/') {
             return Some(self.on_host(name)).filter(|path| path.is_file());
         }
+        self.on_path(name)
+    }
+
+    pub(super) fn on_path(&self, name: &OsStr) -> Option<PathBuf> {
         let own = self.command.variable("PATH");
         let path = own
             .or(self.config.policy.env.get(OsStr::new("PATH")))
@@ -81,7 +89,6 @@ impl Server {
         let first = paths.peek().cloned().filter(|(_, it)| {
             it.is_file() || ["package.json", "__main__.py"].iter().any(|mark| it.join(mark).is_file())
         });
-        let is_code = |path: &Path| path.extension().is_some_and(|it| CODE.iter().any(|known| it == *known));
         // One that comes first may be a flag's value, as in `node --env-file .env index.js`.
         match first {
             Some((1, _)) => first,
@@ -89,13 +96,28 @@ impl Server {
         }
     }
 
-    /// The directory in which `python -m` would find its module, if that is the current one.
-    pub(super) fn module_directory(&self) -> Option<PathBuf> {
+    /// The word that looks like the interpreter's script, whether or not there is such a file.
+    pub(super) fn named_script(&self) -> Option<&Path> {
+        let is_plain = |word: &&OsString| !word.as_encoded_bytes().iter().any(|it| b":=".contains(it));
+        self.interpreter_arguments()
+            .map(|(_, word)| word)
+            .filter(is_plain)
+            .map(Path::new)
+            .find(|it| is_code(it))
+    }
+
+    /// The top-level module that `python -m` is to run.
+    pub(super) fn module(&self) -> Option<&str> {
         let [flag, module, ..] = self.argv().get(self.interpreter_arguments().count() + 1..)? else {
             return None;
         };
         let top = module.to_str().filter(|_| flag == "-m" && file_name(&self.argv()[0]).starts_with("py"))?;
-        let top = top.split('.').next()?;
+        top.split('.').next()
+    }
+
+    /// The directory in which `python -m` would find its module, if that is the current one.
+    pub(super) fn module_directory(&self) -> Option<PathBuf> {
+        let top = self.module()?;
         let is_here =
             [format!("{top}.py"), format!("{top}/__init__.py")].iter().any(|it| self.on_host(it).is_file());
         is_here.then(|| self.on_host("."))

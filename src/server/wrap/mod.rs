@@ -38,6 +38,7 @@ mod pool;
 mod program;
 mod queue;
 mod record;
+mod refusal;
 pub(crate) mod session;
 mod tool_filter;
 

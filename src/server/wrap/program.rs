@@ -16,6 +16,7 @@ use crate::plan::Rootfs;
 use crate::policy::{Config, paths};
 use crate::sandbox::Command;
 use crate::session::Session;
+use crate::session::packages::{OwnCopy, Set};
 
 /// What is needed to start a child.
 pub(super) struct Program {
@@ -31,6 +32,10 @@ pub(super) struct Program {
     copy: Option<Scratch>,
     modules: Option<Modules>,
     is_packaged: bool,
+    /// The module that `python -m` is to run.
+    module: Option<String>,
+    /// What a server from a package runs from.
+    own_copy: OwnCopy,
 }
 
 impl Program {
@@ -54,6 +59,9 @@ impl Program {
         let home = home_name(original, files.iter().map(|(_, path)| path).chain(&module_directory));
         let copy = if shows_host { None } else { copy_of(&needed, &server.config.policy)? };
         let config = server.config.derive(|policy| policy.with_home_name(home).with_programs(needed));
+        let request = original.package().and_then(|(_, request)| request.ok()).unwrap_or_default();
+        let own_copy = OwnCopy::new(&[request.scope(), &original.label()].concat());
+        let module = server.module().map(String::from);
         let (path_arguments, directory) =
             (server.ungranted_arguments(), module_directory.or(server.directory));
         Ok(Self {
@@ -65,6 +73,8 @@ impl Program {
             copy,
             modules,
             is_packaged,
+            module,
+            own_copy,
         })
     }
 
@@ -115,15 +125,30 @@ impl Program {
                 argv[place] = path.into();
             }
         }
-        let Some(modules) = &self.modules else { return Ok(command) };
+        let Some(modules) = &self.modules else {
+            let placed = session.python().import_from_copy(&self.own_copy, |set| self.is_in(set)).await?;
+            let Some(placed) = placed else { return Ok(command) };
+            placed.warnings.iter().for_each(|it| log.warn_once(it));
+            return lead_path(session, command, &placed.path.join("bin")).await;
+        };
         // A desktop client's PATH may not lead to the Node that its full path for npx does.
         if let Some(node) =
             self.config.policy.programs.last().filter(|it| it.ends_with("node")).and_then(|it| it.parent())
         {
             command = lead_path(session, command, node).await?;
         }
-        let programs = session.files().share(&modules.cached.path).await?.join("node_modules/.bin");
-        lead_path(session, command, &programs).await
+        let placed = self.own_copy.place(session.sandbox(), &modules.cached).await?;
+        placed.warnings.iter().for_each(|it| log.warn_once(it));
+        lead_path(session, command, &placed.path.join("node_modules/.bin")).await
+    }
+
+    /// Whether the server itself comes from this set, be that through `uvx` or `--package`.
+    fn is_in(&self, set: &Set) -> bool {
+        let program = self.command.words().first().map(Path::new).filter(|it| it.is_relative());
+        let modules =
+            self.module.iter().flat_map(|it| [set.site.join(it), set.site.join(format!("{it}.py"))]);
+        let mut files = program.map(|it| Path::new("bin").join(it)).into_iter().chain(modules);
+        files.any(|it| set.cached.path.join(it).exists())
     }
 }
 
@@ -144,6 +169,7 @@ async fn fetch(server: &mut Server, runner: Option<&Path>, log: &Log) -> Result<
         return Ok((None, false));
     };
     let request = request?;
+    request.check(ecosystem, &server.config.policy)?;
     let refresh = server.refresh || request.refresh;
     // As npx does, prefer what the project has installed.
     let local =

@@ -26,6 +26,14 @@ pub(crate) struct Cached {
     _lease: Lease,
 }
 
+impl Cached {
+    /// Changes when the directory is made anew under the same name, as it is after `tideyard clean`.
+    pub(super) fn version(&self) -> String {
+        let made = self.path.with_file_name(COMPLETE).metadata().and_then(|it| it.modified()).ok();
+        digest(&(self.path.file_name(), made))
+    }
+}
+
 /// The directory for this `key`. If there is none, `make` must create it at the path that it is given.
 pub(crate) async fn cached<F: Future<Output = Result<()>>>(
     kind: &str,
@@ -62,7 +70,7 @@ pub(crate) fn digest(key: &impl serde::Serialize) -> String {
     blake3::hash(&serde_json::to_vec(key).unwrap_or_default()).to_hex()[..32].into()
 }
 
-async fn lock(path: &Path, progress: &Progress) -> io::Result<File> {
+pub(super) async fn lock(path: &Path, progress: &Progress) -> io::Result<File> {
     let (file, mut told) = (File::create(path)?, false);
     loop {
         match file.try_lock() {

@@ -66,7 +66,7 @@ pub(crate) fn check_requested(requirements: &[String]) -> Result<()> {
     }
 }
 
-pub(super) enum Requirement {
+pub(crate) enum Requirement {
     /// By name, or the URL of a wheel.
     Remote(String),
     /// A wheel on the host.

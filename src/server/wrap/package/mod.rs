@@ -7,10 +7,10 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::policy::Config;
+use crate::policy::{Config, Policy};
 use crate::session::Session;
 use crate::session::packages::generation::Renewal;
-use crate::session::packages::{Order, without_credentials};
+use crate::session::packages::{Order, Requirement, without_credentials};
 pub(super) use npm::Modules;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,8 @@ const RUNNERS: &[(&[&str], Ecosystem)] = &[
     (&["npm", "exec"], Ecosystem::Npm),
     (&["npm", "x"], Ecosystem::Npm),
     (&["pnpm", "dlx"], Ecosystem::Npm),
+    (&["pnpx"], Ecosystem::Npm),
+    (&["yarn", "dlx"], Ecosystem::Npm),
     (&["uvx"], Ecosystem::Python),
     (&["uv", "tool", "run"], Ecosystem::Python),
     (&["pipx", "run"], Ecosystem::Python),
@@ -111,6 +113,48 @@ impl Request {
         self.program.clone().unwrap_or_else(name)
     }
 
+    /// Refuses the packages that cannot be fetched without running their code.
+    pub fn check(&self, ecosystem: Ecosystem, policy: &Policy) -> Result<()> {
+        for package in &self.packages {
+            let remedy = match ecosystem {
+                Ecosystem::Npm if npm::is_source(package) => {
+                    "install its dependencies, and start its script with `node`"
+                }
+                Ecosystem::Python if Requirement::parse(package).is_err() => {
+                    "name a version or a wheel, or install it in a virtual environment and name its program there"
+                }
+                _ => continue,
+            };
+            let package = without_credentials(package);
+            return Err(Error::invalid(format!("{package:.200} is not in a registry, so it is not fetched"))
+                .advise(remedy));
+        }
+        match ecosystem {
+            Ecosystem::Npm => Ok(()),
+            Ecosystem::Python => Order::new(&self.packages, policy)
+                .map(drop)
+                .map_err(|error| error.code().because(error.to_string().trim_start_matches("--package "))),
+        }
+    }
+
+    /// Refuses a `--python` that differs from `found` in a part that both have.
+    pub fn check_python(&self, found: &str) -> Result<()> {
+        let is_other = |wanted: &&String| {
+            wanted.trim_start_matches("python").split('.').zip(found.split('.')).any(|(a, b)| a != b)
+        };
+        match self.python.as_ref().filter(is_other) {
+            Some(wanted) => Err(Error::invalid(format!("the command asks for --python {wanted:.64}, and the sandbox has {found}"))
+                .advise("put that version first on PATH as python3, use an image with --python-version, or drop the option")),
+            None => Ok(()),
+        }
+    }
+
+    /// The first package's npm scope, or nothing.
+    pub fn scope(&self) -> &str {
+        let scoped = self.packages.first().and_then(|it| it.strip_prefix('@'));
+        scoped.and_then(|it| it.split_inclusive('/').next()).unwrap_or_default()
+    }
+
     /// Adds the packages to a config, and installs them.
     pub async fn install_for_python(&self, config: &mut Config, refresh: bool) -> Result<()> {
         *config = config.derive(|policy| policy.with_packages(&self.packages));
@@ -124,14 +168,7 @@ impl Request {
         let session = Session::launch(config).await?;
         let outcome = session.python().survey().await;
         session.close_or_warn().await;
-        let found = outcome?.version;
-        let is_other = |wanted: &&String| {
-            !format!("{found}.").starts_with(&format!("{}.", wanted.trim_start_matches("python")))
-        };
-        if let Some(wanted) = self.python.as_ref().filter(is_other) {
-            return Err(Error::invalid(format!("the command asks for --python {wanted:.64}, and the sandbox has {found}"))
-                .advise("put that version first on PATH as python3, use an image with --python-version, or drop the option"));
-        }
+        self.check_python(&outcome?.version)?;
         renewal.map_or(Ok(()), Renewal::commit)
     }
 }

@@ -29,6 +29,22 @@ const GUARD: &str = r#"require("child_process").ChildProcess.prototype.spawn = (
 };
 "#;
 
+/// Whether npm would take this for a directory or a repository, and not for a package or a tarball.
+pub(super) fn is_source(package: &str) -> bool {
+    let is_name = |name: &str| !name.contains(':') && (name.starts_with('@') || !name.contains('/'));
+    let at = package.match_indices('@').map(|(at, _)| at).find(|at| *at > 0 && is_name(&package[..*at]));
+    let source = at.map_or(package, |at| &package[at + 1..]);
+    match source.split_once(':') {
+        Some(("http" | "https", url)) => {
+            let path = url.split('#').next().unwrap_or_default();
+            let project = path.strip_prefix("//github.com/").map(|it| it.trim_end_matches('/'));
+            path.ends_with(".git") || project.is_some_and(|it| it.matches('/').count() == 1)
+        }
+        Some((scheme, _)) => scheme != "npm",
+        None => source.starts_with('.') || (source.contains('/') && !source.starts_with('@')),
+    }
+}
+
 /// An installed `node_modules`.
 pub(in crate::server::wrap) struct Modules {
     /// The directory that holds it.
@@ -60,12 +76,6 @@ impl Modules {
         refresh: bool,
         log: &Log,
     ) -> Result<Self> {
-        if let Some(local) =
-            request.packages.iter().find(|it| it.starts_with(['.', '/', '~']) || it.starts_with("file:"))
-        {
-            return Err(Error::invalid(format!("{local} is not in a registry, so it is not fetched"))
-                .advise("install its dependencies, and start its script with `node`"));
-        }
         let policy = &config.policy;
         let mut registry = Registry::read(&policy.untrusted(), npx);
         request.registry.iter().for_each(|url| registry.add("registry", url.clone(), &policy.untrusted()));
