@@ -5,6 +5,7 @@ pub(crate) mod clients;
 pub(crate) mod confined;
 pub(crate) mod git;
 pub(crate) mod ignored;
+pub(crate) mod overlay;
 pub(crate) mod reserve;
 pub(crate) mod ssh;
 pub(crate) mod store;

@@ -122,6 +122,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         audit_log: _,
         // A home's name covers them.
         programs: _,
+        caches: _,
     } = policy;
     let mut grants = Grants::new();
     for workspace in workspace.iter().map(|it| &it.real) {

@@ -2,6 +2,7 @@
 //!
 //! [`Plan::new`] reads the host and starts nothing. A back end builds the sandbox from the result alone.
 
+mod caches;
 mod earlier_homes;
 mod environment;
 mod generated_hooks;
@@ -29,6 +30,7 @@ use crate::policy::image::Recipe;
 use crate::policy::network::Network;
 use crate::policy::paths::{Link, Untrusted};
 use crate::policy::{Gpus, Limits, NetworkMode, Provider, SandboxMode};
+pub(crate) use caches::{CACHE_WRITES, Overlay};
 pub(crate) use git::GitPlan;
 pub(crate) use mounts::{Access, CopiedFile, Guard, Mount, Source, is_private};
 pub(crate) use sight::{Reason, Seen, Sight};
@@ -107,6 +109,11 @@ pub(crate) struct Plan {
     pub programs: Vec<PathBuf>,
     /// The kind of each that was found, by its path inside.
     pub toolchains: BTreeMap<PathBuf, &'static str>,
+    /// What the mounts of the host's caches come from.
+    #[serde(skip)]
+    pub overlays: Vec<Overlay>,
+    /// Of the programs on `PATH` in whose place another runs.
+    pub warnings: Vec<String>,
     pub network: Network,
     #[serde(serialize_with = "crate::choice::as_optional_word")]
     pub network_mode: Option<NetworkMode>,

@@ -16,6 +16,7 @@ impl std::fmt::Display for Mount {
         match &self.source {
             Source::Host { path, access, .. } => write!(f, "from {} ({access:?})", path.display()),
             Source::Tracked { path } | Source::Private { path } => write!(f, "from {}", path.display()),
+            Source::Overlaid { path, .. } => write!(f, "from {} (copy on write)", path.display()),
             Source::Empty { .. } | Source::Copy { .. } => write!(f, "in memory"),
             Source::Guard { guard, .. } => write!(f, "guarded ({guard:?})"),
         }
@@ -32,6 +33,9 @@ pub(crate) enum Source {
     Tracked { path: PathBuf },
     /// A writable directory that Tideyard keeps for the sandbox.
     Private { path: PathBuf },
+    /// A directory of the user's, as one of the plan's overlays shows it: writes go to the sandbox's own copy. If
+    /// the kernel refuses the overlay, the directory is left out, or else shown as it is.
+    Overlaid { path: PathBuf, or_read_only: bool },
     /// A directory in memory, to hold other mounts.
     Empty { writable: bool },
     /// A writable directory that starts with these files, and goes with the sandbox.

@@ -47,7 +47,9 @@ impl Plan {
         let mut repositories = this.add_repository(policy, target.has_broker);
         attribute(&mut this, Reason::Git);
         match target.rootfs {
-            Rootfs::Host => this.add_toolchains(policy, &host_home, &repositories.programs(policy)),
+            Rootfs::Host => {
+                this.add_toolchains(policy, &host_home, &repositories.programs(policy), &store, storage)?
+            }
             Rootfs::Image => {
                 this.add_certificates(policy, &host_home);
                 this.move_workspace(policy)?;
@@ -110,6 +112,8 @@ impl Plan {
             roots: policy.roots().map(|root| root.real.clone()).collect(),
             programs: policy.programs.clone(),
             toolchains: Default::default(),
+            overlays: Vec::new(),
+            warnings: Vec::new(),
             network: policy.network.clone(),
             network_mode: policy.network_mode,
             is_audited: policy.audit_log.is_some(),

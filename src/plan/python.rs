@@ -19,7 +19,7 @@ impl Plan {
         self.seeds.push((".pip/pip.conf".into(), [PIP_SETTINGS, retries].concat().into()));
     }
 
-    fn source_of(&self, mount_point: &Path) -> Option<&PathBuf> {
+    pub(super) fn source_of(&self, mount_point: &Path) -> Option<&PathBuf> {
         match self.view.enclosing(mount_point)? {
             (target, Source::Host { path, .. } | Source::Private { path }) if target == mount_point => {
                 Some(path)

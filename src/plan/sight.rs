@@ -31,6 +31,8 @@ pub(crate) enum Sight {
     /// The sandbox has its own there, and not the host's.
     Private,
     ReadOnly,
+    /// It reads the host's, and its writes go to a copy of its own.
+    CopyOnWrite,
     ThroughGit,
     /// No mount can guard it, so what is planted there is taken out afterwards.
     Watched,
@@ -96,7 +98,9 @@ impl Plan {
     /// Where a host's path is mounted under another name, as some toolchains are.
     pub fn alias(&self, real: &Path) -> Option<PathBuf> {
         self.view.sources().find_map(|(target, source)| match source {
-            Source::Host { path, .. } if path != target => super::moved(real, path, target),
+            Source::Host { path, .. } | Source::Overlaid { path, .. } if path != target => {
+                super::moved(real, path, target)
+            }
             _ => None,
         })
     }
@@ -134,6 +138,8 @@ impl Plan {
             Source::Empty { writable: false } => return (Sight::Hidden, Reason::NotGranted, at),
             Source::Empty { .. } | Source::Private { .. } => Sight::Private,
             Source::Guard { guard: Guard::HideFile | Guard::HideDirectory, .. } => Sight::Hidden,
+            Source::Overlaid { path, .. } if path != at || self.is_masked(real) => Sight::Private,
+            Source::Overlaid { .. } => Sight::CopyOnWrite,
             Source::Guard { guard: Guard::Brokered, .. } => Sight::ThroughGit,
             Source::Guard { guard: Guard::Writable, .. } | Source::Host { access: Access::Write, .. } => {
                 Sight::Writable

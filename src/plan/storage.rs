@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, OFlags};
 
 use crate::error::{Error, Result};
-use crate::host::confined;
 use crate::host::store::{Lease, MOUNT_POINTS, Scratch, Store, make_private};
+use crate::host::{confined, overlay};
 
 /// Makes the directories that a plan names, and holds them for as long as its sandbox runs. It is the planner's
 /// only way to write.
@@ -22,6 +22,7 @@ pub(crate) struct Storage {
     home: Option<(usize, Vec<u8>)>,
     /// What the user should hear about the home.
     news: Option<String>,
+    overlay_locks: Vec<File>,
     is_dry: bool,
 }
 
@@ -50,6 +51,34 @@ impl Storage {
         };
         let path = scratch.path.join(name);
         self.make(&path).map(|()| path)
+    }
+
+    /// A file that goes with the sandbox.
+    pub(super) fn scratch_file(&mut self, store: &Store, name: &str, contents: &[u8]) -> Result<PathBuf> {
+        let path = self.scratch(store, "files")?.join(name);
+        if !self.is_dry {
+            fs::write(&path, contents)
+                .map_err(|error| Error::io(format!("write {}", path.display()), error))?;
+        }
+        Ok(path)
+    }
+
+    /// A directory in `parent` that takes this sandbox's writes to an overlay of `lower`, and keeps them for the next.
+    pub(super) fn overlay(&mut self, parent: &Path, lower: &Path) -> Result<PathBuf> {
+        let digest = blake3::hash(lower.as_os_str().as_encoded_bytes()).to_hex();
+        if self.is_dry {
+            return Ok(parent.join(format!("{digest:.16}-0")));
+        }
+        let (path, lock) = overlay::claim(parent, &digest[..16])
+            .map_err(|error| Error::io(format!("use {}", parent.display()), error))?;
+        self.overlay_locks.push(lock);
+        Ok(path)
+    }
+
+    pub(super) fn drop_outdated(&self, upper: &Path, copy: &Path, original: &Path) {
+        if !self.is_dry {
+            overlay::drop_outdated(upper, copy, original);
+        }
     }
 
     /// `prepare` runs before the home's first use, under the store's lock, and may have news for the user.

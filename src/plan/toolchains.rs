@@ -1,25 +1,28 @@
 //! What a sandbox sees of the user's toolchains and CA bundles.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::{Access, Plan, Source, Workspace, in_place};
-use crate::host::toolchains::{Exposure, Finder};
+use super::{Access, Plan, Source, Storage, Workspace, in_place};
+use crate::error::Result;
+use crate::host::read_bounded;
+use crate::host::store::Store;
+use crate::host::toolchains::{Exposure, Extras, Finder, SETTINGS_FILES};
 use crate::policy::Policy;
 use crate::policy::network::Host;
-use crate::policy::paths::Untrusted;
+use crate::policy::paths::{self, Untrusted};
+
+const DERIVED: &str =
+    "Tideyard derives this file from yours at each start. To keep changes, delete this line.";
 
 impl Plan {
     fn find(&self, policy: &Policy, host_home: &Path, search: impl FnOnce(&mut Finder<'_>)) -> Exposure {
-        let mut finder = Finder {
-            untrusted: &policy.untrusted(),
-            home: host_home,
-            inner_home: &self.home,
-            can_reach: &|host| match host.map(Host::parse) {
-                Some(host) => host.is_ok_and(|host| policy.network.decide(&host, None).is_some()),
-                None => policy.network.is_on(),
-            },
-            exposure: Exposure::default(),
+        let untrusted = policy.untrusted();
+        let can_reach = |host: Option<&str>| match host.map(Host::parse) {
+            Some(host) => host.is_ok_and(|host| policy.network.decide(&host, None).is_some()),
+            None => policy.network.is_on(),
         };
+        let mut finder = Finder::new(&untrusted, host_home, &self.home, &can_reach);
         finder.add_certificates();
         search(&mut finder);
         finder.exposure
@@ -50,10 +53,17 @@ impl Plan {
     }
 
     /// `filters` are the programs that the user's git settings start.
-    pub(super) fn add_toolchains(&mut self, policy: &Policy, host_home: &Path, filters: &[PathBuf]) {
+    pub(super) fn add_toolchains(
+        &mut self,
+        policy: &Policy,
+        host_home: &Path,
+        filters: &[PathBuf],
+        store: &Store,
+        storage: &mut Storage,
+    ) -> Result<()> {
         let mut exposure = self.find(policy, host_home, |finder| {
             if policy.toolchains {
-                finder.add_toolchains();
+                finder.add_toolchains(self.project.as_deref(), self.extras(policy));
                 filters.iter().for_each(|program| finder.add_program(program));
             }
             policy.programs.iter().for_each(|program| finder.add_program(program));
@@ -78,5 +88,51 @@ impl Plan {
         self.env.extend(exposure.env);
         self.seeds.extend(exposure.seeds);
         self.toolchains = exposure.found;
+        self.add_settings(exposure.settings);
+        // npm's own prefix is read-only here.
+        self.env.insert("NPM_CONFIG_PREFIX".into(), self.home.join(".local").into());
+        for (number, (path, contents)) in exposure.scrubbed.iter().enumerate() {
+            let Some(real) = paths::real(path).ok().filter(|it| self.view.shows(it) && !granted.contains(it))
+            else {
+                continue;
+            };
+            if self.workspace == Workspace::InPlace {
+                self.view.hide(&real);
+                continue;
+            }
+            let path = storage.scratch_file(store, &number.to_string(), contents)?;
+            self.view.mount(&real, Source::Host { path, is_directory: false, access: Access::Read });
+        }
+        let is_there =
+            |program: &Path| self.view.shows(program) || self.links.iter().any(|it| it.path == program);
+        let unseen =
+            exposure.eclipsed.iter().filter(|it| !(is_there(&it.program) && self.view.shows(&it.real)));
+        self.warnings = unseen.map(|it| it.warning()).collect();
+        self.add_caches(exposure.caches, policy, host_home, storage)
+    }
+
+    fn extras(&self, policy: &Policy) -> Extras {
+        match policy.caches && policy.workspace.is_some() {
+            true if self.can_overlay() => Extras::Caches,
+            true => Extras::ReadOnlyCaches { is_in_place: self.workspace == Workspace::InPlace },
+            false if policy.network.local => Extras::Nothing,
+            false => Extras::Registries,
+        }
+    }
+
+    /// A file that the sandbox has made its own stays. One of ours is emptied when the user's settings go.
+    fn add_settings(&mut self, mut settings: BTreeMap<&str, String>) {
+        for name in SETTINGS_FILES {
+            let (heading, empty) = match name.ends_with(".xml") {
+                true => (format!("<!-- {DERIVED} -->\n"), "<settings/>\n"),
+                false => (format!("# {DERIVED}\n"), ""),
+            };
+            let old = self.source_of(&self.home).and_then(|home| read_bounded(&home.join(name), 1 << 20));
+            let text = settings.remove(name).or(old.as_ref().map(|_| empty.into()));
+            let Some(new) = text.map(|text| [heading.as_bytes(), text.as_bytes()].concat()) else { continue };
+            if old.is_none_or(|old| old.starts_with(heading.as_bytes()) && old != new) {
+                self.seeds.push((name.into(), new));
+            }
+        }
     }
 }

@@ -92,7 +92,7 @@ impl View {
     /// Whether the host's file of this name is what the sandbox sees there.
     pub fn shows(&self, real: &Path) -> bool {
         match self.enclosing(real) {
-            Some((target, Source::Host { path, .. })) => target == path,
+            Some((target, Source::Host { path, .. } | Source::Overlaid { path, .. })) => target == path,
             Some(_) => false,
             None => self.shows_system && is_system_path(real),
         }

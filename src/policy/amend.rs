@@ -29,8 +29,9 @@ impl Policy {
         Self { home: Home { name: Some(name), chosen, ..self.home.clone() }, ..self.clone() }
     }
 
+    /// For a wrapped server, which is somebody else's program even where it is given the workspace.
     pub fn with_programs(&self, programs: Vec<PathBuf>) -> Self {
-        Self { programs, ..self.clone() }
+        Self { programs, caches: false, ..self.clone() }
     }
 
     pub fn with_variable(&self, name: &str, value: OsString) -> Self {

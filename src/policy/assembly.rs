@@ -140,6 +140,7 @@ impl Policy {
             git: settings.git.unwrap_or_default(),
             ssh_agent: settings.ssh_agent == Some(true),
             toolchains: settings.no_toolchains != Some(true),
+            caches: true,
             programs: Vec::new(),
             home: Home::new(settings, file)?,
             volumes: Default::default(),

@@ -20,6 +20,7 @@ impl Policy {
             git: self.git,
             ssh_agent: false,
             toolchains: self.toolchains,
+            caches: false,
             programs: Vec::new(),
             home: Home::default(),
             volumes: Default::default(),

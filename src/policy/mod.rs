@@ -70,6 +70,8 @@ pub(crate) struct Policy {
     pub git: GitMode,
     pub ssh_agent: bool,
     pub toolchains: bool,
+    /// With the toolchains and a workspace come the host's download caches, which may hold private packages.
+    pub caches: bool,
     /// Programs of the host's to make readable, with what they need.
     pub programs: Vec<PathBuf>,
     pub home: Home,

@@ -55,7 +55,7 @@ pub(crate) struct Settings {
     #[arg(long, value_name = SWITCH, help_heading = GIT)]
     pub ssh_agent: Option<bool>,
 
-    /// Hide the toolchains on PATH (pyenv, uv, venv, conda, nvm, rustup, go)
+    /// Hide the toolchains on PATH, and their download caches
     #[arg(long, value_name = SWITCH, help_heading = FILES)]
     pub no_toolchains: Option<bool>,
 

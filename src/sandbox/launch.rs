@@ -36,6 +36,7 @@ impl Sandbox {
                 crate::operator::warn(news);
             }
         }
+        plan.warnings.iter().for_each(|warning| notices.add(WarningKind::Files, warning));
         warm.audit.diagnostics.hide(warm.instance.secrets());
         let audit = match warm.instance.secrets() {
             [] => warm.audit,

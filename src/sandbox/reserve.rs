@@ -10,7 +10,7 @@ use super::Killed;
 use crate::guest::wire::{Level, Pace, Resources, Shortage, ToGuest};
 use crate::host::cgroup_memory::{Limited, limited_cgroups};
 use crate::link::Sender;
-use crate::plan::{Access, Plan, Rootfs, Source, Workspace};
+use crate::plan::{Access, CACHE_WRITES, Plan, Rootfs, Source, Workspace};
 use crate::policy::Policy;
 use crate::policy::units::show_size;
 use crate::sync::lock;
@@ -31,6 +31,7 @@ pub(super) fn resources(plan: &Plan) -> Resources {
     for (path, source) in plan.view.sources() {
         match source {
             Source::Private { .. } | Source::Host { access: Access::Write, .. } => &mut resources.writable,
+            Source::Host { .. } if path.starts_with(CACHE_WRITES) => &mut resources.writable,
             Source::Host { is_directory: true, .. } => &mut resources.read_only,
             _ => continue,
         }

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use super::packages::{self, Order, OwnCopy, Placed, Python, Set, check_requested, name_of, python3};
 use crate::error::{ErrorCode, Result};
+use crate::plan::Rootfs;
 use crate::progress::Progress;
 use crate::sandbox::{Command, Sandbox};
 use crate::sync::lock;
@@ -181,7 +182,14 @@ impl PythonEnvironment {
         let base = if has_set || pip_would_fail { self.base(true).await? } else { Arc::default() };
         let environments: Vec<_> = venv.map(|(venv, _)| venv).into_iter().chain(base.layer.clone()).collect();
         let added = lock(&self.added).last().map(|it| (it.inside.clone(), it.inside.join(&it.set.site)));
-        let user = is_online.then(|| plan.home.join(".local"));
+        // Where installers put programs. If the user's PATH has it, it keeps its place there.
+        let user = Some(plan.home.join(".local"))
+            .filter(|user| std::env::split_paths(&path).all(|it| it != user.join("bin")));
+        let is_inherited =
+            plan.rootfs == Rootfs::Host && !self.sandbox.policy().env.contains_key(OsStr::new("PATH"));
+        let last =
+            user.as_ref().filter(|_| is_inherited && !is_online).map(|it| it.join("bin").into_os_string());
+        let user = user.filter(|_| is_online);
         let prefixes =
             added.iter().map(|(top, _)| top).chain(&environments).chain(base.set.iter().map(|it| &it.inside));
         let programs: Vec<_> = prefixes.chain(&user).map(|it| it.join("bin").into_os_string()).collect();
@@ -191,10 +199,11 @@ impl PythonEnvironment {
             let entries: Vec<_> = others.into_iter().chain([site.into()]).collect();
             command = command.env("PYTHONPATH", entries.join(OsStr::new(":")));
         }
-        if !programs.is_empty() && command.variable("PATH").is_none() {
+        if (!programs.is_empty() || last.is_some()) && command.variable("PATH").is_none() {
             let active = environments.first().filter(|_| command.variable("VIRTUAL_ENV").is_none());
             command = command.envs(active.map(|it| ("VIRTUAL_ENV", it)));
-            command = command.env("PATH", [programs, vec![path]].concat().join(OsStr::new(":")));
+            command = command
+                .env("PATH", [programs, vec![path], Vec::from_iter(last)].concat().join(OsStr::new(":")));
         }
         Ok(command)
     }

@@ -3,11 +3,13 @@
 Big files are hard links to the machine's own, so a test must never write to one that exists.
 """
 
+import io
 import os
 import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,14 @@ import pytest
 from harness.host import REPOSITORY, python
 
 PYENV_STAND_IN = '#!/bin/sh\nexec "{0}/versions/$(cat "{0}/version")/bin/python3" "$@"\n'
+MAVEN_SETTINGS = """<settings xmlns="http://maven.apache.org/SETTINGS/1.0.0">
+  <servers><server><id>corp</id><password>{0}</password></server></servers>
+  <mirrors><mirror>
+    <id>corp</id><mirrorOf>*</mirrorOf><url>https://me:{0}@maven.example.test/</url>
+  </mirror></mirrors>
+  <profiles><profile><id>p</id><properties><sonar.token>{0}</sonar.token></properties></profile></profiles>
+</settings>
+"""
 
 
 def link_file(host, source, target):
@@ -139,3 +149,40 @@ def copy_fetched_itoa(host):
     for path in crates + index:
         copy_file(host, path, host.home / ".cargo/registry" / path.relative_to(real))
     return version
+
+
+def script(host, path, body):
+    return host.write(path, f"#!/bin/sh\n{body}\n", mode=0o755)
+
+
+def stand_ins(host, *programs):
+    """Puts programs on PATH that do nothing."""
+    for name in programs:
+        script(host, host.home / "opt/stand-ins/bin" / name, "true")
+    host.prepend_path(host.home / "opt/stand-ins/bin")
+
+
+def assert_no_canary(host, canaries, *flags):
+    """Not at their own paths, and not in a copy anywhere in the home or in a variable."""
+    paths = " ".join(str(canary.path) for canary in canaries)
+    search = f"cat {paths}; env; grep -rsah canary- ~ /.tideyard; true"
+    outside = host.outside(f"cat {paths}").ok()
+    assert all(canary.secret.strip() in outside for canary in canaries)
+    assert "canary-" not in host.inside(search, *flags).ok()
+
+
+def tool_wheel(host, name):
+    """A package with a program that prints its name."""
+    info = f"{name}-1.0.dist-info"
+    files = {
+        f"{name}.py": f"def main(): print({name!r})\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
+        f"{info}/RECORD": "",
+    }
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+    return host.write(f"{name}-1.0-py3-none-any.whl", packed.getvalue())

@@ -14,7 +14,7 @@ pub(super) enum Message<Fd> {
     /// From the parent: what the child waits for is ready.
     Proceed,
     Descriptor(Fd),
-    /// The child's last, if it fails. `step` counts from the first step of the first part.
+    /// The child's last, unless the step is optional. `step` counts from the first step of the first part.
     Failed {
         step: u32,
         errno: Errno,

@@ -7,7 +7,7 @@ use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -18,7 +18,7 @@ use super::control::{self, Message};
 use super::identity::Ids;
 use super::landlock::{self, Rights};
 use super::netlink::Messages;
-use super::step::{MountPoint, Node, Origin, Step, Transport};
+use super::step::{MountPoint, Node, Origin, STAGE, Step, Transport};
 use super::sys;
 
 /// What a step fails with when the parent has given up.
@@ -27,6 +27,8 @@ pub(super) const ABANDONED: Errno = Errno::CANCELED;
 struct Executor<'a> {
     host: BorrowedFd<'a>,
     root: Option<OwnedFd>,
+    /// The sandbox's root, while the stage has its place.
+    set_aside: Option<OwnedFd>,
     /// The directory in which the last node was made, since the next is often made there too.
     parent: Option<(&'a CStr, OwnedFd)>,
 }
@@ -42,11 +44,14 @@ pub(super) fn steps<'a>(first: &'a [Step], later: &'a Later) -> impl Iterator<It
 
 /// The child's whole life.
 pub(super) fn run(first: &[Step], later: &Later, host: BorrowedFd<'_>) -> Result<()> {
-    let mut executor = Executor { host, root: None, parent: None };
+    let mut executor = Executor { host, root: None, set_aside: None, parent: None };
     for (step, action) in (0..).zip(steps(first, later)) {
-        executor
-            .perform(action)
-            .or_else(|errno| control::send(host, &Message::Failed { step, errno }).and(Err(errno)))?;
+        if let Err(errno) = executor.perform(action) {
+            control::send(host, &Message::Failed { step, errno })?;
+            if !matches!(action, Step::Optional(_)) {
+                return Err(errno);
+            }
+        }
     }
     Ok(())
 }
@@ -93,6 +98,22 @@ impl<'a> Executor<'a> {
             Step::Mount { kind, options, target, flags } => {
                 self.attach(new_mount(kind, options, *flags)?, target)
             }
+            Step::Stage => {
+                let stage = new_mount(c"tmpfs", &[(c"mode", c"0755")], libc::MOUNT_ATTR_NOSUID)?;
+                rustix::mount::move_mount(&stage, c"", CWD, STAGE, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+                (self.set_aside, self.parent) = (self.root.replace(stage), None);
+                Ok(())
+            }
+            Step::Unstage => {
+                (self.root, self.parent) = (self.set_aside.take(), None);
+                Ok(())
+            }
+            Step::Optional(step) => self.perform(step).inspect_err(|_| {
+                // Or a later step would take the bare mount point for what should have been mounted there.
+                if let (Step::Mount { target, .. }, Some(root)) = (&**step, &self.root) {
+                    let _ = relative(target).map(|it| rustix::fs::unlinkat(root, it, AtFlags::REMOVEDIR));
+                }
+            }),
             Step::Seal(target) => {
                 sys::restrict_mount(self.open(target)?.as_fd(), libc::MOUNT_ATTR_RDONLY, None, false)
             }
@@ -145,13 +166,7 @@ impl<'a> Executor<'a> {
     /// Opens a path in the sandbox. A lasting home holds whatever the last run left, so no link is
     /// followed; one at the very end is opened itself.
     fn open(&self, path: &CStr) -> Result<OwnedFd> {
-        let relative =
-            path.to_bytes_with_nul().get(1..).and_then(|rest| CStr::from_bytes_with_nul(rest).ok());
-        let relative = relative.ok_or(Errno::INVAL)?;
-        open_exactly(
-            self.root.as_ref().ok_or(Errno::BADF)?.as_fd(),
-            if relative.is_empty() { c"." } else { relative },
-        )
+        open_exactly(self.root.as_ref().ok_or(Errno::BADF)?.as_fd(), relative(path)?)
     }
 
     fn tree(&self, origin: &Origin, flags: u64) -> Result<OwnedFd> {
@@ -210,6 +225,11 @@ impl<'a> Executor<'a> {
     }
 }
 
+fn relative(path: &CStr) -> Result<&CStr> {
+    let rest = path.to_bytes_with_nul().get(1..).and_then(|rest| CStr::from_bytes_with_nul(rest).ok());
+    rest.map(|rest| if rest.is_empty() { c"." } else { rest }).ok_or(Errno::INVAL)
+}
+
 fn become_user(ids: Ids) -> Result<()> {
     let (uid, gid) = (Uid::from_raw_unchecked(ids.uid), Gid::from_raw_unchecked(ids.gid));
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;
@@ -243,7 +263,10 @@ pub(super) fn clone_tree(
 fn new_mount(kind: &CStr, options: &[(&CStr, impl AsRef<CStr>)], flags: u64) -> Result<OwnedFd> {
     let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in options {
-        rustix::mount::fsconfig_set_string(&context, *key, value.as_ref())?;
+        match value.as_ref() {
+            flag if flag.is_empty() => rustix::mount::fsconfig_set_flag(&context, *key)?,
+            value => rustix::mount::fsconfig_set_string(&context, *key, value)?,
+        }
     }
     rustix::mount::fsconfig_create(&context)?;
     rustix::mount::fsmount(
@@ -264,12 +287,21 @@ fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
             .and_then(|()| rustix::fs::chmodat(parent, name, Mode::from_raw_mode(0o1777), AtFlags::empty())),
         Node::MountPoint => create(0o644).map(drop),
         Node::File { contents, mode } => return rustix::io::write(create(*mode)?, contents).map(drop),
+        Node::Whiteout => rustix::fs::mknodat(parent, name, FileType::CharacterDevice, Mode::empty(), 0),
         Node::Symlink(target) => {
             let link = || rustix::fs::symlinkat(target.as_c_str(), parent, name);
             link().or_else(|errno| {
                 let mut old = [0; 512];
                 match rustix::fs::readlinkat_raw(parent, name, &mut old[..]) {
                     Ok(length) if old.get(..length) != Some(target.as_bytes()) => {
+                        let _ = rustix::fs::unlinkat(parent, name, AtFlags::empty());
+                        link()
+                    }
+                    // The mount point of an earlier run, when the host had a file here.
+                    Err(_)
+                        if rustix::fs::statat(parent, name, AtFlags::empty())
+                            .is_ok_and(|it| it.st_size == 0) =>
+                    {
                         let _ = rustix::fs::unlinkat(parent, name, AtFlags::empty());
                         link()
                     }

@@ -26,44 +26,52 @@ pub(super) struct Underway<'a> {
     later: &'a executor::Later,
 }
 
+#[derive(Default)]
+pub(super) struct Sent {
+    pub sockets: Vec<OwnedFd>,
+    /// Why the first optional step that failed did so. The later ones may depend on it.
+    pub skipped: Option<SetupError>,
+}
+
 /// Runs `first` in a child in new `namespaces`, while `meanwhile` works out the rest of the steps and
-/// supplies what it needs. Returns, once the child has executed the guest or exited, its pidfd and the
-/// sockets that it offered.
+/// supplies what it needs. Returns, once the child has executed the guest or exited, its pidfd and what it
+/// sent.
 pub(super) fn run<T>(
     first: &[Step],
     namespaces: i32,
     meanwhile: impl FnOnce(&Underway<'_>) -> Result<T>,
-) -> Result<(OwnedFd, Vec<OwnedFd>, T)> {
+) -> Result<(OwnedFd, Sent, T)> {
     let later = executor::Later::default();
     let supervise = |child: &Child, socket: BorrowedFd<'_>| {
         let outcome = meanwhile(&Underway { pid: child.pid, socket, later: &later });
         // A child that waits for more will now give up.
         let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
-        let mut sockets = Vec::new();
+        let mut sent = Sent::default();
         while let Some(message) =
             control::receive(socket).map_err(|errno| SetupError::Descriptors(errno.into()))?
         {
             match message {
-                Message::Descriptor(offered) => sockets.push(offered),
+                Message::Descriptor(offered) => sent.sockets.push(offered),
                 // Its own failure came first, and is likely to be the cause of ours.
                 Message::Failed { step, errno } if errno != executor::ABANDONED || outcome.is_ok() => {
                     let step = executor::steps(first, &later).nth(step as usize);
-                    return Err(SetupError::Step(
-                        Box::new(step.unwrap_or(&Step::Execute).clone()),
-                        errno.into(),
-                    )
-                    .into());
+                    let step = step.unwrap_or(&Step::Execute);
+                    let failure = SetupError::Step(Box::new(step.clone()), errno.into());
+                    if !matches!(step, Step::Optional(_)) {
+                        return Err(failure.into());
+                    }
+                    sent.skipped.get_or_insert(failure);
                 }
                 _ => {}
             }
         }
-        outcome.map(|value| (sockets, value))
+        outcome.map(|value| (sent, value))
     };
     let (child, outcome) =
         Child::spawn(namespaces, &|socket| executor::run(first, &later, socket), supervise)
             .map_err(|errno| SetupError::Namespaces(errno.into()))?;
-    let (sockets, value) = outcome.inspect_err(|_| kill_and_collect(child.pidfd.as_fd()))?;
-    Ok((child.pidfd, sockets, value))
+    let (sent, value) = outcome.inspect_err(|_| kill_and_collect(child.pidfd.as_fd()))?;
+    Ok((child.pidfd, sent, value))
 }
 
 impl Underway<'_> {
@@ -90,10 +98,16 @@ impl Underway<'_> {
         let steps = next.map_or(&[][..], |part| part.get_or_init(|| steps));
         self.send(&Message::Proceed)?;
         for step in steps {
+            let (step, is_optional) =
+                if let Step::Optional(step) = step { (&**step, true) } else { (step, false) };
             if let Step::Bind { origin: Origin::Supplied(source, ownership), flags, .. }
             | Step::Rebind { origin: Origin::Supplied(source, ownership), flags, .. } = step
             {
-                self.supply(clone_tree(source, *ownership, *flags, identity)?.as_fd())?;
+                match clone_tree(source, *ownership, *flags, identity) {
+                    // Anything but a descriptor makes the step fail.
+                    Err(_) if is_optional => self.send(&Message::Proceed)?,
+                    tree => self.supply(tree?.as_fd())?,
+                }
             }
         }
         Ok(())

@@ -15,6 +15,7 @@ mod launch;
 mod limits;
 mod listener;
 mod netlink;
+mod overlays;
 mod redirect;
 mod report;
 mod ssh;
@@ -52,7 +53,7 @@ use step::Step;
 pub(crate) use sys::{prepare_process, release_memory, stop_as_job};
 use system::{Quirks, System};
 
-type Started = (Running, UnixStream, Interception, Option<BrokerSetup>);
+type Started = (Running, UnixStream, Interception, Option<BrokerSetup>, Option<SetupError>);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Native {
@@ -97,7 +98,7 @@ impl Native {
         let mut first = steps::namespaces();
         review(&mut first);
 
-        let (pidfd, sockets, (link, renewals, identity, broker)) =
+        let (pidfd, sent, (link, renewals, identity, broker)) =
             launch::run(&first, steps::CLONED, |child| {
                 child.run_beside_us(own_cores);
                 let identity = Identity::choose(plan.project.as_deref());
@@ -133,7 +134,7 @@ impl Native {
                 Ok((ours, renewals, identity, broker.zip(plan.brokered.clone())))
             })?;
         let (broker_socket, directories) = broker.unzip();
-        let mut sockets = sockets.into_iter();
+        let mut sockets = sent.sockets.into_iter();
         let interception =
             Interception { queries: sockets.next(), connections: sockets.next(), ..Interception::default() };
         Ok((
@@ -147,6 +148,7 @@ impl Native {
             link,
             interception,
             directories.map(|directories| BrokerSetup { address: None, directories }),
+            sent.skipped,
         ))
     }
 }
@@ -185,7 +187,7 @@ impl Backend for Native {
             let abi = this.landlock_abi()?;
             let allows_nested = plan.allow_nested;
             let watches_memory = plan.limits.memory.is_some() && !limits::in_cgroup().0;
-            let (running, stream, interception, broker) = match launch.lent {
+            let (running, stream, interception, broker, skipped) = match launch.lent {
                 Some(lent) => this.start(&plan, Some(lent), abi, &launch.diagnostics)?,
                 None => {
                     crate::sync::on_thread(move || this.start(&plan, None, abi, &launch.diagnostics)).await?
@@ -213,7 +215,11 @@ impl Backend for Native {
                 },
                 instance: Box::new(running),
                 interception,
-                notices: abi.and_then(report::rename_gap).into_iter().collect(),
+                notices: abi
+                    .and_then(report::rename_gap)
+                    .into_iter()
+                    .chain(skipped.map(overlays::warning))
+                    .collect(),
             })
         })
     }
@@ -221,11 +227,14 @@ impl Backend for Native {
 
 /// Lets the unprivileged uid use what root made for it.
 fn hand_over(plan: &Plan, lent: &[Option<OwnedFd>], identity: &Identity) -> Result<(), SetupError> {
-    for mount in &plan.mounts {
-        if let Source::Private { path } = &mount.source {
-            std::os::unix::fs::lchown(path, Some(identity.on_host.uid), Some(identity.on_host.gid))
-                .map_err(|error| SetupError::Chown(path.clone(), error))?;
-        }
+    let private = plan.mounts.iter().filter_map(|mount| match &mount.source {
+        Source::Private { path } => Some(path.clone()),
+        _ => None,
+    });
+    let layers = plan.overlays.iter().flat_map(|it| ["", "upper", "work"].map(|name| it.store.join(name)));
+    for path in private.chain(layers) {
+        std::os::unix::fs::lchown(&path, Some(identity.on_host.uid), Some(identity.on_host.gid))
+            .map_err(|error| SetupError::Chown(path, error))?;
     }
     // `> /dev/stderr` opens the pipe anew, which its mode must allow. Only its holders can name it.
     for (pipe, access) in lent.iter().zip([Mode::ROTH, Mode::WOTH, Mode::WOTH]) {

@@ -8,8 +8,11 @@ use super::identity::Ids;
 use super::landlock::Rights;
 use super::netlink::Messages;
 
-/// Of a new file system.
+/// Of a new file system. One with an empty value is a flag.
 pub(super) type Options = Vec<(&'static CStr, CString)>;
+
+/// No grant can lie here, so a mount over it hides nothing that a later step needs.
+pub(super) const STAGE: &CStr = c"/proc";
 
 /// Paths in the sandbox are absolute, as its programs will see them, and have no links in them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +56,11 @@ pub(super) enum Step {
         target: CString,
         flags: u64,
     },
+    /// Until `Unstage`, paths are in a file system in memory at the host's [`STAGE`], which goes with the host's root.
+    Stage,
+    Unstage,
+    /// The sandbox can do without it, so a failure is reported and does not end the launch.
+    Optional(Box<Step>),
     /// Makes one mount read-only, and not those below it.
     Seal(CString),
     /// Switches to the new root, and lets go of the host's.
@@ -100,6 +108,8 @@ pub(super) enum Node {
         mode: u32,
     },
     Symlink(CString),
+    /// Hides its name in an overlay's lower layers.
+    Whiteout,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,6 +155,8 @@ impl fmt::Display for Step {
                 Origin::Inside(_) => write!(f, "protect {}", text(target)),
             },
             Self::Mount { kind, target, .. } => write!(f, "mount {} at {}", text(kind), text(target)),
+            Self::Stage | Self::Unstage => write!(f, "make room for the overlays"),
+            Self::Optional(step) => step.fmt(f),
             Self::Seal(target) => write!(f, "make {} read-only", text(target)),
             Self::PivotRoot => write!(f, "switch to the new root (pivot_root)"),
             Self::DropPrivileges => write!(f, "drop the capabilities"),

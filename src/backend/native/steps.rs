@@ -16,7 +16,7 @@ use super::landlock::Rights;
 use super::limits::Cores;
 use super::step::{MountPoint, Node, Options, Origin, Ownership, Step, Transport};
 use super::system::{self, HOSTNAME, Quirks, System};
-use super::{netlink, redirect, ssh};
+use super::{netlink, overlays, redirect, ssh};
 use crate::backend::seccomp;
 use crate::backend::tmpfs::TmpfsSize;
 use crate::plan::{Access, Guard, Mount, Plan, SHARED, Source};
@@ -33,7 +33,7 @@ const EMPTY_FILE: &str = "/.tideyard/empty";
 const EMPTY_DIRECTORY: &str = "/.tideyard/nothing";
 
 pub(super) const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
-const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
+pub(super) const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
 /// Read-only stops `chmod` on a device, not writing to it.
 const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
 
@@ -76,6 +76,8 @@ pub(super) struct Builder {
     /// The mounts so far, each with whether mount points may be made in it.
     mounted: Vec<(PathBuf, bool)>,
     made: HashSet<PathBuf>,
+    /// Where each of the plan's overlays shows its lower directory.
+    overlaid: Vec<(PathBuf, PathBuf)>,
 }
 
 pub(super) fn namespaces() -> Vec<Step> {
@@ -103,8 +105,8 @@ impl Builder {
             });
         }
         steps.push(Step::NewRoot(tmpfs_options(TmpfsSize::tmp(&plan.limits), c"0755")));
-        let (rules, sealed, mounted, made) = Default::default();
-        let mut this = Self { identity, supplied: false, steps, rules, sealed, mounted, made };
+        let (rules, sealed, mounted, made, overlaid) = Default::default();
+        let mut this = Self { identity, supplied: false, steps, rules, sealed, mounted, made, overlaid };
         for (path, mode) in [(TRIPWIRE, 0o444), (EMPTY_FILE, 0o444), (UNREADABLE_FILE, 0)] {
             this.make(Path::new(path), Node::File { contents: Vec::new(), mode });
         }
@@ -155,6 +157,8 @@ impl Builder {
                 self.allow(path, Rights::WriteTree);
             }
         }
+        self.steps.extend(overlays::steps(&plan.overlays, self.supplied));
+        self.overlaid = overlays::places(&plan.overlays);
         self.place_all(files, &plan.mounts, &plan.links, exists);
         let Self { mut steps, mut rules, sealed, .. } = self;
         steps.extend(sealed.into_iter().chain([c"/".into()]).map(Step::Seal));
@@ -250,6 +254,23 @@ impl Builder {
                 self.mounted.push((target.to_owned(), true));
                 self.allow(target, Rights::WriteTree);
             }
+            Source::Overlaid { path, or_read_only } => {
+                self.make(target, Node::Directory);
+                if *or_read_only {
+                    self.bind(on_host(path, Ownership::OwnerIfPrivate, self.supplied), target, READ_ONLY);
+                }
+                let within =
+                    |(lower, top): &(PathBuf, PathBuf)| Some(top.join(path.strip_prefix(lower).ok()?));
+                let origin = Origin::Host(c_path(&self.overlaid.iter().find_map(within).unwrap_or_default()));
+                let bind = Step::Bind { origin, target: c_path(target), flags: WRITABLE };
+                self.steps.push(Step::Optional(Box::new(bind)));
+                // The home's rule covers what is in it, where an earlier run may have left a file in its place.
+                let is_in_own = |(mount, own): &(PathBuf, bool)| *own && target.starts_with(mount);
+                if *or_read_only || !self.mounted.iter().any(is_in_own) {
+                    self.allow(target, Rights::WriteTree);
+                }
+                self.mounted.push((target.to_owned(), false));
+            }
             Source::Empty { writable } => {
                 self.mount(c"tmpfs", &[(c"mode", c"0755"), (c"size", c"16m")], target, WRITABLE);
                 self.sealed.extend((!writable).then(|| c_path(target)));
@@ -312,7 +333,7 @@ fn tmpfs_options(size: TmpfsSize, mode: &CStr) -> Options {
     vec![(c"size", number(size.bytes)), (c"nr_inodes", number(size.inodes())), (c"mode", mode.into())]
 }
 
-fn on_host(path: &Path, ownership: Ownership, supplied: bool) -> Origin {
+pub(super) fn on_host(path: &Path, ownership: Ownership, supplied: bool) -> Origin {
     if supplied { Origin::Supplied(c_path(path), ownership) } else { Origin::Host(c_path(path)) }
 }
 

@@ -155,6 +155,7 @@ fn allowed(network: &Network, host: &Host, port: Option<u16>) -> Option<String> 
 fn meaning(sight: Sight) -> Option<&'static str> {
     match sight {
         Sight::Private => Some("the host's is hidden, and no write there reaches it"),
+        Sight::CopyOnWrite => Some("writes go to the sandbox's own copy"),
         Sight::ThroughGit => Some("only git's own harmless writes go through"),
         Sight::Watched => {
             Some("a write succeeds, and what would make the host run a program is then taken out")

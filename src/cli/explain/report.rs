@@ -77,6 +77,7 @@ pub(super) fn word(sight: Sight) -> &'static str {
         Sight::Hidden => "hidden",
         Sight::Private => "private",
         Sight::ReadOnly => "read-only",
+        Sight::CopyOnWrite => "copy on write",
         Sight::ThroughGit => "writable through git",
         Sight::Watched => "watched",
         Sight::Copied => "copied",

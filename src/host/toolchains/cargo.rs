@@ -1,57 +1,57 @@
 //! rustup's toolchains, and the crates that the host's cargo has already fetched.
 
 use std::env;
-use std::path::Path;
+use std::path::PathBuf;
 
-use super::{Finder, read_trusted};
+use super::Finder;
+use super::logins::{has_login, in_clone};
 use crate::host::{children, directory_from};
-use crate::policy::paths::Resolved;
 
 /// The tables of cargo's config that decide how a build goes. The others may hold tokens.
 const SHARED_TABLES: &[&str] =
     &["alias", "build", "profile", "registries", "source", "target", "term", "unstable"];
 
 impl Finder<'_> {
-    /// Returns whether the whole directory of programs is now shown.
-    pub(super) fn add_rustup(&mut self, programs: &Resolved) -> bool {
+    pub(super) fn add_rustup(&mut self) {
         let rustup = self.untrusted.trusted(&directory_from("RUSTUP_HOME", self.home, ".rustup"));
         let Some(rustup) =
             rustup.filter(|it| self.is_narrow(&it.real) && it.real.join("toolchains").is_dir())
         else {
-            return false;
+            return;
         };
-        let cargo_home = self.untrusted.trusted(&directory_from("CARGO_HOME", self.home, ".cargo"));
-        // Elsewhere, rustup is one of many programs in a directory that is not ours to show.
-        let is_cargos = programs.real.parent().is_some_and(|parent| {
-            parent.ends_with(".cargo")
-                || parent.ends_with("cargo")
-                || cargo_home.as_ref().is_some_and(|it| it.real == parent)
-        });
-        if is_cargos {
-            self.show(programs.clone());
-        }
         if self.exposure.found.insert(rustup.real.clone(), "rustup").is_some() {
-            return is_cargos;
+            return;
         }
         self.exposure.env.push(("RUSTUP_HOME".into(), rustup.real.clone().into()));
         self.exposure
             .env
             .extend(env::var_os("RUSTUP_TOOLCHAIN").map(|name| ("RUSTUP_TOOLCHAIN".into(), name)));
+        self.version_files.extend(["rust-toolchain", "rust-toolchain.toml"]);
         self.show(rustup);
-
-        if let Some(cargo_home) = cargo_home {
-            let secrets = ["credentials.toml", "credentials", "config.toml", "config"];
-            self.exposure.hidden.extend(secrets.map(|name| cargo_home.real.join(name)));
-            self.add_crates(&cargo_home.real);
-            self.add_cargo_config(&cargo_home.real);
-        }
-        is_cargos
     }
 
-    /// The sandbox has a cargo home of its own. A registry that it cannot reach is shown from the
-    /// host's cache, read-only, and cargo unpacks what it needs; one that it can reach starts empty,
-    /// since cargo must be able to add to it.
-    fn add_crates(&mut self, cargo_home: &Path) {
+    fn cargo_home(&self) -> Option<PathBuf> {
+        let home = self.untrusted.trusted(&directory_from("CARGO_HOME", self.home, ".cargo"))?;
+        self.has_program("cargo").then_some(home.real)
+    }
+
+    pub(super) fn add_cargo_settings(&mut self) {
+        let Some(cargo_home) = self.cargo_home() else { return };
+        let secrets = ["credentials.toml", "credentials", "config.toml", "config"];
+        self.exposure.hidden.extend(secrets.map(|name| cargo_home.join(name)));
+        let text = ["config.toml", "config"].into_iter().find_map(|it| self.read_text(&cargo_home.join(it)));
+        if let Some(config) = text.as_deref().and_then(without_credentials) {
+            self.exposure.seeds.push((".cargo/config.toml".into(), config.into_bytes()));
+        }
+        if !(self.can_reach)(None) {
+            self.exposure.env.push(("CARGO_NET_OFFLINE".into(), "true".into()));
+        }
+    }
+
+    /// A registry that the sandbox cannot reach is shown from the host's cache, read-only, and cargo unpacks what
+    /// it needs into its own home. One that it can reach starts empty, since cargo must be able to add to it.
+    pub(super) fn add_crates(&mut self) {
+        let Some(cargo_home) = self.cargo_home() else { return };
         let online = (self.can_reach)(None);
         let mut shared = Vec::new();
         if online {
@@ -62,21 +62,15 @@ impl Finder<'_> {
                 }
             }
         } else {
-            shared.extend(["registry/index", "registry/cache", "git/db"].map(String::from));
-            self.exposure.env.push(("CARGO_NET_OFFLINE".into(), "true".into()));
+            shared.extend(["registry/index", "registry/cache"].map(String::from));
+            if children(&cargo_home.join("git/db")).all(|clone| in_clone(&clone).is_empty()) {
+                shared.push("git/db".into());
+            }
         }
         for part in shared {
             if let Some(cache) = self.untrusted.trusted(&cargo_home.join(&part)) {
                 self.exposure.binds.insert(self.inner_home.join(".cargo").join(part), cache);
             }
-        }
-    }
-
-    fn add_cargo_config(&mut self, cargo_home: &Path) {
-        let read = |name| String::from_utf8(read_trusted(self.untrusted, &cargo_home.join(name))?).ok();
-        let text = ["config.toml", "config"].into_iter().find_map(read);
-        if let Some(config) = text.as_deref().and_then(without_credentials) {
-            self.exposure.seeds.push((".cargo/config.toml".into(), config.into_bytes()));
         }
     }
 }
@@ -94,11 +88,6 @@ fn without_credentials(config: &str) -> Option<String> {
         }
     }
     Some(config.to_string())
-}
-
-fn has_login(url: &str) -> bool {
-    let authority = url.split_once("://").and_then(|(_, rest)| rest.split('/').next());
-    authority.is_some_and(|authority| authority.contains('@') && !authority.starts_with("git@"))
 }
 
 #[cfg(test)]

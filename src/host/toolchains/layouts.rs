@@ -1,47 +1,242 @@
-//! How each kind of toolchain is laid out on disk.
+//! How each kind of toolchain is laid out on disk. The paths are [patterns](super::pattern) below its root.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::env;
 use std::path::Path;
+
+use super::pattern::{expand, strip_suffix};
 
 pub(super) struct Layout {
     pub kind: &'static str,
-    /// Where its programs are, below its root.
+    /// Where its programs are. A last `**` stands for that directory and all below it.
     programs: &'static [&'static str],
-    /// Paths below the root that must all exist.
+    /// Unless this is empty, the root's path ends in one of these, or is the value of the `$VARIABLE`.
+    at: &'static [&'static str],
+    /// Paths that must all exist.
     marks: &'static [&'static str],
-    /// What a sandbox sees of it; the empty path is all of it.
+    /// What a sandbox sees of it. The empty path is all of it, and `!name` makes an exception.
     pub shown: &'static [&'static str],
     /// Files that may hold credentials, or that fail in a read-only toolchain, as pyenv's hook does
     /// that rewrites its shims after `pip install`.
     pub hidden: &'static [&'static str],
-    /// Passed on from the host.
+    /// Files that are needed, and are shown without the logins in their URLs.
+    pub scrubbed: &'static [&'static str],
+    /// Git directories, which are shown without their credentials.
+    pub clones: &'static [&'static str],
+    /// Maven's settings, which are shown without their servers' passwords.
+    pub maven_settings: &'static [&'static str],
+    /// Links to a program of another toolchain, which this one needs. The first match of each counts.
+    pub linked_programs: &'static [&'static str],
+    /// Links to other toolchains' roots.
+    pub linked_roots: &'static [&'static str],
+    /// Passed on from the host; one that is a path, only if it leads into the root.
     pub variables: &'static [&'static str],
     /// Set to the root.
     pub root_variable: Option<&'static str>,
+    /// The names of the files by which a directory chooses a version for all below it.
+    pub version_files: &'static [&'static str],
+    /// Its installer adds programs to what is shown, so a sandbox that has caches gets a copy of its own.
+    pub takes_installs: bool,
 }
 
+/// Recognised by what is in it.
 const fn prefix(kind: &'static str, marks: &'static [&'static str]) -> Layout {
-    Layout { kind, programs: &["bin"], marks, shown: &[""], hidden: &[], variables: &[], root_variable: None }
+    Layout {
+        kind,
+        programs: &["bin"],
+        at: &[],
+        marks,
+        shown: &[""],
+        hidden: &[],
+        scrubbed: &[],
+        clones: &[],
+        maven_settings: &[],
+        linked_programs: &[],
+        linked_roots: &[],
+        variables: &[],
+        root_variable: None,
+        version_files: &[],
+        takes_installs: false,
+    }
 }
+
+/// Recognised by where it is.
+const fn place(kind: &'static str, at: &'static [&'static str], shown: &'static [&'static str]) -> Layout {
+    Layout { at, shown, ..prefix(kind, &[]) }
+}
+
+/// rbenv, and the managers that are modelled on it.
+const fn like_rbenv(kind: &'static str, marks: &'static [&'static str], root: &'static str) -> Layout {
+    Layout {
+        programs: &["shims", "bin"],
+        hidden: &["vars", "versions/*/etc/npmrc", "versions/*/etc/gemrc"],
+        clones: &[".git", "plugins/*/.git"],
+        root_variable: Some(root),
+        ..prefix(kind, marks)
+    }
+}
+
+const PYENV: Layout = Layout {
+    hidden: &[
+        "pyenv.d/exec/pip-rehash",
+        "vars",
+        "versions/*/pip.conf",
+        "versions/*/.condarc",
+        "versions/*/envs/*/pip.conf",
+    ],
+    variables: &["PYENV_VERSION"],
+    version_files: &[".python-version"],
+    ..like_rbenv("pyenv", &["versions", "libexec/pyenv"], "PYENV_ROOT")
+};
+
+/// What mise has in common with asdf, whose plug-ins it can use.
+const ASDF: Layout = Layout {
+    programs: &["shims", "bin", "installs/**"],
+    hidden: &[
+        "installs/node*/*/etc/npmrc",
+        "installs/python/*/pip.conf",
+        "installs/python/*/.condarc",
+        "installs/ruby/*/etc/gemrc",
+    ],
+    scrubbed: &["installs/pipx-*/*/*/uv-receipt.toml", "installs/pipx-*/*/venvs/*/pipx_metadata.json"],
+    clones: &["plugins/*/.git"],
+    maven_settings: &["installs/maven/*/conf/settings.xml", "installs/maven/*/apache-*/conf/settings.xml"],
+    variables: &["ASDF_DIR", "ASDF_*_VERSION"],
+    root_variable: Some("ASDF_DATA_DIR"),
+    version_files: &[".python-version", ".ruby-version", ".node-version", ".nvmrc"],
+    ..place(
+        "asdf",
+        &[".asdf", "asdf", "asdf-vm", "$ASDF_DATA_DIR", "$ASDF_DIR"],
+        &["shims", "installs", "plugins", "bin", "lib", "libexec", "version.txt"],
+    )
+};
+
+const NODE: Layout = Layout {
+    programs: &["bin", "lib/node_modules/**"],
+    hidden: &["etc/npmrc"],
+    ..prefix("node", &["bin/node", "lib/node_modules"])
+};
+
+const IN_OPT: &[&str] = &["opt/*", "opt/*/*"];
 
 /// The first that matches counts.
 pub(super) const LAYOUTS: &[Layout] = &[
+    // Version managers.
     Layout {
-        programs: &["shims", "bin"],
-        hidden: &["pyenv.d/exec/pip-rehash"],
-        variables: &["PYENV_VERSION"],
-        root_variable: Some("PYENV_ROOT"),
-        ..prefix("pyenv", &["versions", "libexec/pyenv"])
+        at: &["mise", "rtx", "$MISE_DATA_DIR"],
+        shown: &["shims", "installs", "plugins", "http-tarballs"],
+        kind: "mise",
+        linked_programs: &["shims/*"],
+        variables: &["MISE_ENV", "MISE_*_VERSION"],
+        root_variable: Some("MISE_DATA_DIR"),
+        ..ASDF
     },
-    // pyenv itself is installed elsewhere, by the system's package manager.
+    ASDF,
+    Layout {
+        programs: &["bin", "tools/image/**"],
+        hidden: &["tools/image/node/*/etc/npmrc"],
+        linked_programs: &["bin/node"],
+        root_variable: Some("VOLTA_HOME"),
+        ..place("volta", &[".volta", "$VOLTA_HOME"], &["bin", "tools", "layout.v*"])
+    },
     Layout {
         programs: &["shims"],
-        variables: &["PYENV_VERSION"],
-        root_variable: Some("PYENV_ROOT"),
-        ..prefix("pyenv", &["versions", "shims/python3"])
+        root_variable: Some("RYE_HOME"),
+        ..place("rye", &[".rye", "$RYE_HOME"], &["shims", "self", "py", "tools", "uv"])
     },
-    Layout { hidden: &["pip.conf"], variables: &["VIRTUAL_ENV"], ..prefix("venv", &["pyvenv.cfg"]) },
+    Layout {
+        programs: &["bin", "rubies/**", "gems/**"],
+        hidden: &["rubies/*/etc/gemrc"],
+        variables: &["GEM_HOME", "GEM_PATH"],
+        ..place("rvm", &[".rvm"], &["bin", "rubies", "gems", "wrappers", "environments"])
+    },
+    Layout {
+        hidden: &["envs/*/conda-meta/state"],
+        ..place("pixi", &[".pixi", "$PIXI_HOME"], &["bin", "envs"])
+    },
+    place("ghcup", &[".ghcup"], &["bin", "ghc", "hls", "share"]),
+    place("elan", &[".elan"], &["bin", "toolchains", "settings.toml"]),
+    // Where a language's installer puts programs.
+    Layout { takes_installs: true, ..place("cargo", &[".cargo", "$CARGO_HOME"], &["bin"]) },
+    place("deno", &[".deno", "$DENO_INSTALL"], &["bin"]),
+    Layout {
+        programs: &["bin", "install/global/**"],
+        ..place("bun", &[".bun", "$BUN_INSTALL"], &["bin", "install/global/node_modules"])
+    },
+    Layout {
+        programs: &["", "bin"],
+        hidden: &["nodejs/*/etc/npmrc", "global/*/.npmrc"],
+        ..place("pnpm", &["share/pnpm", "$PNPM_HOME"], &["*", "!store"])
+    },
+    Layout { programs: &["node_modules/**"], ..place("yarn", &["yarn/global"], &["node_modules"]) },
+    Layout { programs: &["vendor/bin"], ..place("composer", &["composer", ".composer"], &["vendor"]) },
+    Layout {
+        programs: &["", "tools"],
+        variables: &["DOTNET_ROOT"],
+        ..place(
+            "dotnet",
+            &[".dotnet", "$DOTNET_ROOT"],
+            &["dotnet", "host", "packs", "sdk", "sdk-manifests", "shared", "templates", "tools"],
+        )
+    },
+    // The global prefix is ~/.local, which holds much else.
+    Layout {
+        programs: &["**"],
+        marks: &["package.json"],
+        hidden: &[".npmrc"],
+        ..place("npm", &[".local/lib/node_modules/*", ".local/lib/node_modules/@*/*"], &[""])
+    },
+    Layout {
+        programs: &["bin", "sbin", "Cellar/**"],
+        shown: &[
+            "bin",
+            "sbin",
+            "lib",
+            "include",
+            "share",
+            "opt",
+            "Cellar",
+            "Caskroom",
+            "etc/ca-certificates",
+            "etc/openssl@*/cert.pem",
+            "etc/openssl@*/openssl.cnf",
+            "Homebrew/bin",
+            "Homebrew/Library/Homebrew",
+        ],
+        maven_settings: &["Cellar/maven/*/libexec/conf/settings.xml"],
+        ..prefix("homebrew", &["bin/brew", "Cellar"])
+    },
+    // Also each tool of uv and pipx, and Poetry's own environment.
+    Layout {
+        hidden: &["pip.conf"],
+        scrubbed: &["uv-receipt.toml", "pipx_metadata.json"],
+        linked_programs: &["bin/python"],
+        variables: &["VIRTUAL_ENV"],
+        ..prefix("venv", &["pyvenv.cfg"])
+    },
+    PYENV,
+    // pyenv itself is installed elsewhere, by the system's package manager.
+    Layout { programs: &["shims"], marks: &["versions", "shims/python3"], ..PYENV },
+    Layout {
+        variables: &["RBENV_VERSION"],
+        version_files: &[".ruby-version"],
+        ..like_rbenv("rbenv", &["shims/ruby", "versions"], "RBENV_ROOT")
+    },
+    Layout {
+        variables: &["NODENV_VERSION"],
+        version_files: &[".node-version"],
+        ..like_rbenv("nodenv", &["shims/node", "versions"], "NODENV_ROOT")
+    },
+    Layout {
+        variables: &["GOENV_VERSION"],
+        version_files: &[".go-version"],
+        ..like_rbenv("goenv", &["shims/go", "versions"], "GOENV_ROOT")
+    },
+    Layout {
+        linked_roots: &["versions/*"],
+        variables: &["JENV_VERSION"],
+        version_files: &[".java-version"],
+        ..like_rbenv("jenv", &["shims/java", "versions"], "JENV_ROOT")
+    },
     Layout {
         programs: &["bin", "condabin"],
         hidden: &[
@@ -50,70 +245,85 @@ pub(super) const LAYOUTS: &[Layout] = &[
             ".mambarc",
             "condarc.d",
             "etc/npmrc",
+            "etc/conda/activate.d/env_vars.sh",
             "pip.conf",
             "conda-meta/state",
+            // A channel's token is a part of its URL's path.
+            "pkgs",
+            "envs/*/.condarc",
+            "envs/*/etc/npmrc",
+            "envs/*/etc/conda/activate.d/env_vars.sh",
+            "envs/*/pip.conf",
+            "envs/*/conda-meta/state",
         ],
+        scrubbed: &["conda-meta/history"],
         variables: &["CONDA_PREFIX", "CONDA_DEFAULT_ENV"],
         ..prefix("conda", &["conda-meta"])
     },
-    // One version under nvm, fnm, asdf, mise or n, or an unpacked release.
-    Layout {
-        programs: &["bin", "lib/node_modules"],
-        hidden: &["etc/npmrc"],
-        ..prefix("node", &["bin/node", "lib/node_modules"])
-    },
-    Layout { hidden: &["etc/npmrc"], ..prefix("node", &["bin/node", "include/node"]) },
+    // One version under nvm, fnm or n, or an unpacked release.
+    NODE,
+    Layout { marks: &["bin/node", "include/node"], ..NODE },
     // Where `npm install --global` puts programs if it is given a prefix of its own.
-    Layout { shown: &["bin", "lib/node_modules"], ..prefix("npm", &["lib/node_modules"]) },
+    Layout { kind: "npm", marks: &["lib/node_modules"], shown: &["bin", "lib/node_modules"], ..NODE },
     Layout { hidden: &["pip.conf"], ..prefix("python", &["bin/python3", "lib", "include"]) },
     Layout { variables: &["GOROOT"], ..prefix("go", &["bin/go", "pkg/tool", "src"]) },
+    Layout { takes_installs: true, ..place("go", &["go", "$GOPATH"], &["bin"]) },
     prefix("rust", &["bin/rustc", "lib/rustlib"]),
-    Layout { variables: &["JAVA_HOME"], ..prefix("java", &["bin/java", "release"]) },
-    Layout { shown: &["bin"], ..prefix("bun", &["bin/bun", "install"]) },
+    prefix("java", &["bin/java", "release"]),
+    Layout { maven_settings: &["conf/settings.xml"], ..prefix("maven", &["bin/mvn", "boot"]) },
+    Layout { hidden: &["init.d", "gradle.properties"], ..prefix("gradle", &["bin/gradle", "lib"]) },
+    Layout { hidden: &["etc/gemrc"], ..prefix("ruby", &["bin/ruby", "lib/ruby"]) },
     Layout {
-        programs: &["shims", "bin"],
-        variables: &["RBENV_VERSION"],
-        root_variable: Some("RBENV_ROOT"),
-        ..prefix("rbenv", &["versions", "shims/ruby"])
+        shown: &["bin", "gems", "specifications", "extensions"],
+        variables: &["GEM_HOME", "GEM_PATH"],
+        ..prefix("gems", &["specifications", "gems"])
     },
+    Layout { shown: &["bin"], ..prefix("bun", &["bin/bun", "install"]) },
+    Layout { programs: &[""], at: &["zig*", "zig/*"], ..prefix("zig", &["zig", "lib/std"]) },
     Layout {
-        programs: &["bin", "sbin"],
-        shown: &["bin", "sbin", "lib", "include", "share", "opt", "Cellar"],
-        ..prefix("homebrew", &["bin/brew", "Cellar"])
+        programs: &["platform-tools", "cmdline-tools/*/bin", "build-tools/*", "emulator"],
+        variables: &["ANDROID_HOME", "ANDROID_SDK_ROOT"],
+        ..prefix("android", &["platform-tools", "licenses"])
+    },
+    // Any other SDK, by where its manager keeps it.
+    Layout {
+        hidden: &["init.d", "gradle.properties"],
+        maven_settings: &["conf/settings.xml"],
+        ..place("sdkman", &["candidates/*/*"], &[""])
+    },
+    Layout { variables: &["OPAM_SWITCH_PREFIX"], ..place("opam", &[".opam/*"], &["bin", "lib", "share"]) },
+    // An application that keeps its libraries beside its program, as browsers do.
+    Layout { programs: &[""], at: IN_OPT, hidden: &[".env"], ..prefix("opt", &["lib*.so"]) },
+    // What a prefix has in `etc`, `var` and at its top is settings and data.
+    Layout {
+        programs: &["bin", "sbin", "lib/**", "libexec/**", "share/**"],
+        hidden: &["bin/.env", "bin/setenv.sh"],
+        ..place("opt", IN_OPT, &["bin", "sbin", "lib", "lib64", "libexec", "include", "share"])
     },
 ];
 
-/// Programs that are looked for in the other directories on `PATH`, by name without a version. Those
-/// with a kind are one self-contained file; the others count only as links into a toolchain.
-pub(super) const LOOSE_PROGRAMS: &[(&str, Option<&str>)] = &[
-    ("uv", Some("uv")),
-    ("uvx", Some("uv")),
-    ("deno", Some("deno")),
-    ("python", None),
-    ("pip", None),
-    ("node", None),
-    ("npm", None),
-    ("npx", None),
-    ("go", None),
-    ("poetry", None),
-    ("pdm", None),
-    ("hatch", None),
-    ("ruff", None),
-    ("tox", None),
-];
+/// Programs that are one file and need nothing beside it, each with its kind.
+pub(super) const SINGLE_FILES: &[(&str, &str)] =
+    &[("uv", "uv"), ("uvx", "uv"), ("deno", "deno"), ("mise", "mise"), ("asdf", "asdf"), ("fnm", "fnm")];
 
 impl Layout {
     /// The root of the toolchain whose programs are in `directory`, a real path, if it has this layout.
     pub fn root_of<'a>(&self, directory: &'a Path) -> Option<&'a Path> {
-        // By bytes, since every launch tries every layout on all of `PATH`, and components are slow.
-        let root_above = |programs: &&str| {
-            directory.as_os_str().as_bytes().strip_suffix(programs.as_bytes())?.strip_suffix(b"/")
+        let root_above =
+            |directory, programs| strip_suffix(directory, programs).filter(|it| self.is_root(it));
+        self.programs.iter().find_map(|programs| match programs.strip_suffix("**") {
+            Some(top) => directory.ancestors().find_map(|it| root_above(it, top)),
+            None => root_above(directory, programs),
+        })
+    }
+
+    fn is_root(&self, root: &Path) -> bool {
+        let is_at = |place: &&str| match place.strip_prefix('$') {
+            Some(name) => env::var_os(name).is_some_and(|value| root == Path::new(&value)),
+            None => strip_suffix(root, place).is_some(),
         };
-        let root = match self.programs.iter().find_map(root_above)? {
-            b"" => Path::new("/"),
-            root => Path::new(OsStr::from_bytes(root)),
-        };
-        self.marks.iter().all(|mark| root.join(mark).exists()).then_some(root)
+        (self.at.is_empty() || self.at.iter().any(is_at))
+            && self.marks.iter().all(|mark| expand(root, mark).iter().any(|it| it.exists()))
     }
 }
 
@@ -122,13 +332,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_whole_names_count_as_the_programs_directory() {
-        let layout = Layout { programs: &["bin", "lib/node_modules"], ..prefix("any", &[]) };
+    fn a_root_is_found_from_any_depth_only_where_the_layout_says_so() {
+        let layout = Layout { programs: &["bin", "installs/**"], ..place("any", &["manager"], &[]) };
         let root_of = |directory: &'static str| layout.root_of(Path::new(directory)).and_then(Path::to_str);
-        assert_eq!(root_of("/a/b/bin"), Some("/a/b"));
-        assert_eq!(root_of("/a/lib/node_modules"), Some("/a"));
-        assert_eq!(root_of("/bin"), Some("/"));
-        for other in ["/a/sbin", "/a/zlib/node_modules", "/a/bin/x", "/"] {
+        for directory in ["/a/manager/bin", "/a/manager/installs", "/a/manager/installs/x/1/bin"] {
+            assert_eq!(root_of(directory), Some("/a/manager"));
+        }
+        for other in ["/a/manager/bin/x", "/a/other/bin", "/a/manager", "/"] {
             assert_eq!(root_of(other), None);
         }
     }

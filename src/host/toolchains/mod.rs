@@ -3,12 +3,20 @@
 //! Only directories with a known layout are shown, and never one that a sandbox could have made look
 //! like that. Their credential files are left out.
 
+mod caches;
 mod cargo;
 mod layouts;
+mod logins;
+mod maven;
 #[cfg(feature = "wrap")]
 pub(crate) mod npm;
+mod npmrc;
+mod pattern;
 pub(crate) mod pip;
 mod program;
+mod registries;
+mod search_path;
+mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
@@ -17,7 +25,10 @@ use std::path::{Path, PathBuf};
 
 use super::{directory_from, read_bounded};
 use crate::policy::paths::{Link, Resolved, Untrusted, is_system_path};
-use layouts::{LAYOUTS, LOOSE_PROGRAMS, Layout};
+pub(crate) use caches::Cache;
+use layouts::{LAYOUTS, Layout};
+use pattern::{expand, expand_all, is_named};
+use search_path::Eclipsed;
 
 const MAX_SETTINGS_BYTES: u64 = 8 << 20;
 
@@ -44,22 +55,82 @@ pub(crate) struct Exposure {
     pub hidden: BTreeSet<PathBuf>,
     pub links: BTreeSet<Link>,
     pub env: Vec<(OsString, OsString)>,
-    /// Settings files, relative to the sandbox's home.
+    /// Files for the sandbox's home, by their paths in it.
     pub seeds: Vec<(PathBuf, Vec<u8>)>,
+    /// The same for those of [`SETTINGS_FILES`], which a sandbox may also make its own.
+    pub settings: BTreeMap<&'static str, String>,
+    /// Files in what is shown that hold credentials, each with its contents without them.
+    pub scrubbed: BTreeMap<PathBuf, Vec<u8>>,
+    pub caches: Vec<Cache>,
+    pub eclipsed: Vec<Eclipsed>,
+}
+
+/// The files in a sandbox's home that are derived from the user's.
+pub(crate) const SETTINGS_FILES: &[&str] = &[
+    ".npmrc",
+    ".yarnrc",
+    ".yarnrc.yml",
+    ".config/pnpm/rc",
+    ".config/uv/uv.toml",
+    ".m2/settings.xml",
+    ".tool-versions",
+    ".asdfrc",
+    ".config/mise/config.toml",
+];
+
+/// What a sandbox gets besides the toolchains themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extras {
+    /// For an installer, which is given the registries' settings whole.
+    Nothing,
+    /// The settings of the registries that it can reach.
+    Registries,
+    /// For the user's own workspace: all those settings, and the caches as far as they work read-only.
+    ReadOnlyCaches { is_in_place: bool },
+    /// The same, with every cache.
+    Caches,
 }
 
 pub(crate) struct Finder<'a> {
-    pub untrusted: &'a Untrusted,
+    untrusted: &'a Untrusted,
     /// The user's real home, without links.
-    pub home: &'a Path,
+    home: &'a Path,
     /// Where the sandbox's home appears.
-    pub inner_home: &'a Path,
+    inner_home: &'a Path,
     /// Whether the sandbox may reach a host, or with `None` any host at all.
-    pub can_reach: &'a dyn Fn(Option<&str>) -> bool,
+    can_reach: &'a dyn Fn(Option<&str>) -> bool,
+    /// The sandbox works on the user's own workspace.
+    is_own: bool,
+    /// The real directories on `PATH`, in order.
+    search_path: Vec<PathBuf>,
+    /// Where settings files have moved a cache, by the variable that would do the same.
+    configured: BTreeMap<&'static str, String>,
+    /// The names of those that the toolchains found so far obey.
+    version_files: BTreeSet<&'static str>,
     pub exposure: Exposure,
 }
 
-impl Finder<'_> {
+impl<'a> Finder<'a> {
+    pub fn new(
+        untrusted: &'a Untrusted,
+        home: &'a Path,
+        inner_home: &'a Path,
+        can_reach: &'a dyn Fn(Option<&str>) -> bool,
+    ) -> Self {
+        let (is_own, search_path, configured, version_files, exposure) = Default::default();
+        Self {
+            untrusted,
+            home,
+            inner_home,
+            can_reach,
+            is_own,
+            search_path,
+            configured,
+            version_files,
+            exposure,
+        }
+    }
+
     pub fn add_certificates(&mut self) {
         let named = CA_VARIABLES.iter().filter_map(|name| Some((OsString::from(name), env::var_os(name)?)));
         let named: Vec<_> = named.collect();
@@ -69,29 +140,35 @@ impl Finder<'_> {
         self.exposure.env.extend(named);
     }
 
-    pub fn add_toolchains(&mut self) {
-        let entries: BTreeSet<PathBuf> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-        for entry in &entries {
-            let Some(directory) = self.untrusted.trusted(entry).filter(|it| it.is_directory) else {
-                continue;
-            };
-            let has_rustup = directory.real.ends_with("bin") && directory.real.join("rustup").is_file();
-            if has_rustup && self.add_rustup(&directory) || is_system_path(&directory.real) {
-                continue;
-            }
-            if !self.add_enclosing(&directory) {
-                self.add_loose_programs(&directory);
-            }
-        }
+    pub fn add_toolchains(&mut self, workspace: Option<&Path>, extras: Extras) {
+        self.is_own = matches!(extras, Extras::ReadOnlyCaches { .. } | Extras::Caches);
         self.add_uv_pythons();
-        self.add_go_modules();
+        self.add_search_path();
+        self.add_java_home();
+        self.add_version_files(workspace);
+        self.add_cargo_settings();
         self.add_pip_index();
+        if extras != Extras::Nothing {
+            self.add_registries();
+        }
+        if self.is_own {
+            self.add_user_site(extras == Extras::ReadOnlyCaches { is_in_place: true });
+        }
+        if extras == Extras::Caches {
+            return self.add_caches();
+        }
+        self.exposure.caches.clear();
+        if self.is_own {
+            self.add_read_only_caches();
+        }
     }
 
     /// Shows the toolchain that `inner`, a directory of programs, belongs to.
     fn add_enclosing(&mut self, inner: &Resolved) -> bool {
-        let recognised = LAYOUTS.iter().find_map(|layout| Some((layout, layout.root_of(&inner.real)?)));
-        let Some((layout, root)) = recognised.filter(|(_, root)| self.is_narrow(root)) else { return false };
+        let root_of = |layout: &Layout| layout.root_of(&inner.real).filter(|root| self.is_narrow(root));
+        let Some((layout, root)) = LAYOUTS.iter().find_map(|it| Some((it, root_of(it)?))) else {
+            return false;
+        };
         self.exposure.links.extend(inner.links.iter().cloned());
         if self.exposure.found.insert(root.to_owned(), layout.kind).is_none() {
             self.add_layout(layout, root);
@@ -100,57 +177,86 @@ impl Finder<'_> {
     }
 
     fn add_layout(&mut self, layout: &Layout, root: &Path) {
-        for part in layout.shown {
-            self.show_path(&root.join(part).components().collect::<PathBuf>());
+        let (exceptions, shown): (Vec<&str>, Vec<&str>) =
+            layout.shown.iter().partition(|it| it.starts_with('!'));
+        for part in expand_all(root, &shown) {
+            if !exceptions.iter().any(|name| is_named(&part, &name[1..])) {
+                self.show_path(&part);
+            }
+            if layout.takes_installs && self.exposure.binds.contains_key(&part) {
+                let (kind, targets) = (layout.kind, vec![part.clone()]);
+                self.exposure.caches.push(Cache { kind, real: part, targets, ..Cache::default() });
+            }
         }
-        self.exposure.hidden.extend(layout.hidden.iter().map(|name| root.join(name)));
-        for name in layout.variables {
-            self.exposure.env.extend(env::var_os(name).map(|value| (name.into(), value)));
+        self.leave_out_credentials(layout, root);
+        self.pass_on_variables(layout, root);
+        self.version_files.extend(layout.version_files);
+        for programs in layout.linked_programs {
+            expand(root, programs).iter().take(1).for_each(|it| _ = self.add_linked_program(it));
         }
-        if let Some(name) = layout.root_variable {
-            self.exposure.env.push((name.into(), root.into()));
-        }
-        if layout.kind == "venv" {
-            self.add_linked_program(&root.join("bin/python"));
-        }
+        expand_all(root, layout.linked_roots).iter().for_each(|it| _ = self.add_prefix(it));
     }
 
-    /// For directories such as `~/.local/bin`, which hold much more than toolchains.
-    fn add_loose_programs(&mut self, directory: &Resolved) {
-        for program in super::children(&directory.real) {
-            let name = program.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-            let stem =
-                name.trim_end_matches(|character: char| character.is_ascii_digit() || character == '.');
-            let shown = match LOOSE_PROGRAMS.iter().find(|(known, _)| *known == stem) {
-                Some((_, Some(kind))) => self.add_single_file(&program, kind),
-                Some((_, None)) => self.add_linked_program(&program),
-                None => false,
-            };
-            if shown {
-                self.exposure.links.extend(directory.links.iter().cloned());
+    fn leave_out_credentials(&mut self, layout: &Layout, root: &Path) {
+        self.exposure.hidden.extend(expand_all(root, layout.hidden));
+        for file in expand_all(root, layout.scrubbed) {
+            self.exposure.scrubbed.extend(logins::blanked(&file).map(|contents| (file, contents)));
+        }
+        self.exposure
+            .scrubbed
+            .extend(expand_all(root, layout.clones).iter().flat_map(|it| logins::in_clone(it)));
+        for file in expand_all(root, layout.maven_settings) {
+            match self.read_text(&file).and_then(|it| maven::Settings::read(&it, &|url| self.public_url(url)))
+            {
+                Some(settings) if settings.is_private => {
+                    self.exposure.scrubbed.insert(file, settings.public.into_bytes());
+                }
+                Some(_) => {}
+                None => _ = self.exposure.hidden.insert(file),
             }
         }
     }
 
-    fn add_single_file(&mut self, program: &Path, kind: &'static str) -> bool {
-        let is_namesake = |it: &Resolved| !it.is_directory && it.real.file_name() == program.file_name();
-        let Some(file) = self.untrusted.trusted(program).filter(is_namesake) else { return false };
-        self.exposure.found.insert(file.real.clone(), kind);
-        self.show(file);
-        true
+    fn pass_on_variables(&mut self, layout: &Layout, root: &Path) {
+        let named = layout.variables.iter().flat_map(|pattern| match pattern.contains('*') {
+            true => text_variables().filter(|(name, _)| pattern::matches(pattern, name.as_bytes())).collect(),
+            false => Vec::from_iter(env::var(pattern).ok().map(|value| (pattern.to_string(), value))),
+        });
+        for (name, value) in named {
+            let into_root =
+                |path: PathBuf| self.untrusted.trusted(&path).filter(|it| it.real.starts_with(root));
+            let place = env::split_paths(&value).find_map(into_root);
+            if place.is_some() || !value.starts_with('/') {
+                self.exposure.links.extend(place.into_iter().flat_map(|it| it.links));
+                self.exposure.env.push((name.into(), value.into()));
+            }
+        }
+        self.exposure.env.extend(layout.root_variable.map(|name| (name.into(), root.into())));
     }
 
-    /// Shows the toolchain that a link leads into.
+    /// Shows the toolchain that a program is in or links into. Never another file, since a script may name any.
     fn add_linked_program(&mut self, program: &Path) -> bool {
-        let Some(mut target) = self.untrusted.trusted(program).filter(|it| !it.links.is_empty()) else {
-            return false;
-        };
-        if is_system_path(&target.real) {
-            self.exposure.links.extend(target.links);
-            return true;
+        let Some(target) = self.untrusted.trusted(program) else { return false };
+        let is_known = layouts::SINGLE_FILES.iter().any(|(name, _)| is_named(&target.real, name));
+        (is_known || is_system_path(&target.real) || self.add_toolchain_around(&target))
+            && self.add_target(&target)
+    }
+
+    /// Shows the toolchain that is at `root`, or that this links to.
+    fn add_prefix(&mut self, root: &Path) -> bool {
+        let Some(programs) = self.untrusted.trusted(&root.join("bin")) else { return false };
+        let is_shown = is_system_path(&programs.real) || self.add_enclosing(&programs);
+        self.exposure.links.extend(programs.links.into_iter().filter(|_| is_shown));
+        is_shown
+    }
+
+    /// Maven and Gradle prefer it to the `java` on `PATH`, which in its turn is often a link out of /usr.
+    fn add_java_home(&mut self) {
+        if let Some(home) = env::var_os("JAVA_HOME").filter(|it| self.add_prefix(Path::new(it))) {
+            self.exposure.env.push(("JAVA_HOME".into(), home));
         }
-        // Programs such as npm are links to scripts some levels down in their toolchain.
-        (0..5).any(|_| target.real.pop() && self.add_enclosing(&target))
+        let chosen = std::fs::read_link("/etc/alternatives/java").ok();
+        chosen.filter(|it| !is_system_path(it)).iter().for_each(|java| _ = self.add_linked_program(java));
     }
 
     /// The interpreters that uv has downloaded, which projects' `.venv`s link to.
@@ -168,18 +274,6 @@ impl Finder<'_> {
         }
     }
 
-    /// Go's download cache has the layout of a module proxy, so offline it can stand in for one.
-    fn add_go_modules(&mut self) {
-        let modules = directory_from("GOMODCACHE", &directory_from("GOPATH", self.home, "go"), "pkg/mod");
-        if !(self.can_reach)(None)
-            && let Some(downloads) = self.untrusted.trusted(&modules.join("cache/download"))
-        {
-            let inside = "/.tideyard/go-modules";
-            self.exposure.binds.insert(inside.into(), downloads);
-            self.exposure.env.push(("GOPROXY".into(), format!("file://{inside}").into()));
-        }
-    }
-
     /// Rules out the home, its ancestors and the directories in it that hold a bit of everything.
     fn is_narrow(&self, root: &Path) -> bool {
         !self.home.starts_with(root)
@@ -192,6 +286,23 @@ impl Finder<'_> {
         if let Some(resolved) = self.untrusted.trusted(path).filter(|it| self.is_narrow(&it.real)) {
             self.show(resolved);
         }
+    }
+
+    fn is_shown(&self, real: &Path) -> bool {
+        real.ancestors().any(|it| self.exposure.binds.contains_key(it))
+    }
+
+    fn set(&mut self, file: &'static str, text: String) {
+        self.exposure.settings.extend((!text.is_empty()).then_some((file, text)));
+    }
+
+    fn read_text(&self, file: &Path) -> Option<String> {
+        let text = String::from_utf8(read_trusted(self.untrusted, file)?).ok()?;
+        Some(text.trim_start_matches('\u{feff}').into())
+    }
+
+    fn read_toml(&self, file: &Path) -> Option<toml::Table> {
+        self.read_text(file)?.parse().ok()
     }
 
     fn show(&mut self, resolved: Resolved) {

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::{read_trusted, text_variables};
+use super::npmrc::{assignment, from_variables, is_source};
+use super::read_trusted;
 use crate::policy::paths::{self, Untrusted, expand_home};
 
-/// Besides those for one scope or one host, the settings that decide which files are found.
-const SOURCES: &[&str] = &["registry", "before", "min-release-age", "tag"];
 const OTHERS: &[&str] = &["_auth", "ca", "ca[]", "cert", "key", "legacy-peer-deps", "strict-ssl"];
 /// Settings that name a file, with or without a host before them.
 const FILES: &[&str] = &["cafile", "certfile", "keyfile"];
@@ -42,15 +41,7 @@ impl Registry {
             let lines = text.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines());
             lines.filter_map(assignment).for_each(|(name, value)| this.add(&name, value, untrusted));
         }
-        for (name, value) in text_variables().filter(|(_, value)| !value.is_empty()) {
-            if let Some((prefix, name)) = name.split_at_checked("npm_config_".len())
-                && prefix.eq_ignore_ascii_case("npm_config_")
-            {
-                let is_plain = !name.starts_with(['/', '_']);
-                let name = if is_plain { name.to_lowercase().replace('_', "-") } else { name.into() };
-                this.add(&name, value, untrusted);
-            }
-        }
+        from_variables().for_each(|(name, value)| this.add(&name, value, untrusted));
         this
     }
 
@@ -93,27 +84,4 @@ impl Registry {
         };
         self.settings.iter().map(line).collect()
     }
-}
-
-fn is_source(name: &str) -> bool {
-    SOURCES.contains(&name) || name.starts_with('@') && name.ends_with(":registry")
-}
-
-/// A line of an npmrc file, with its `${VARIABLES}` filled in.
-fn assignment(line: &str) -> Option<(String, String)> {
-    let (name, value) = line.trim().split_once('=').filter(|(name, _)| !name.starts_with([';', '#']))?;
-    let value = match value.trim() {
-        quoted if quoted.starts_with('"') => serde_json::from_str(quoted).unwrap_or_else(|_| quoted.into()),
-        quoted if quoted.starts_with('\'') => quoted.trim_matches('\'').into(),
-        plain => plain.split([';', '#']).next()?.trim_end().to_owned(),
-    };
-    let filled = |text: &str| {
-        let mut pieces = text.split("${");
-        let start = pieces.next().unwrap_or_default().to_owned();
-        pieces.fold(start, |text, piece| match piece.split_once('}') {
-            Some((name, rest)) => text + &env::var(name.trim_end_matches('?')).unwrap_or_default() + rest,
-            None => text + "${" + piece,
-        })
-    };
-    Some((filled(name.trim()), filled(&value)))
 }

@@ -46,10 +46,6 @@ impl Finder<'_> {
         }
     }
 
-    fn is_shown(&self, real: &Path) -> bool {
-        real.ancestors().any(|it| self.exposure.binds.contains_key(it))
-    }
-
     fn add_toolchain_of(&mut self, program: &Path) -> bool {
         let directory = program.parent().and_then(|directory| self.untrusted.trusted(directory));
         let Some(directory) = directory.filter(|it| !is_system_path(&it.real)) else { return false };

@@ -7,7 +7,7 @@ use std::{fs, io};
 use super::arguments::is_executable;
 use crate::error::{Error, Result};
 use crate::host::store::{Scratch, Store};
-use crate::host::toolchains::{Exposure, Finder};
+use crate::host::toolchains::Finder;
 use crate::policy::{Policy, paths};
 
 /// The directory of the scratch space that holds each file under its whole path.
@@ -16,8 +16,8 @@ pub(super) const COPY: &str = "program";
 /// Copies what a sandbox on the host would be shown for these programs.
 pub(super) fn copy_of(programs: &[PathBuf], policy: &Policy) -> Result<Option<Scratch>> {
     let home = paths::resolve_partly(&paths::home().unwrap_or_default()).0.real;
-    let (untrusted, exposure) = (&policy.untrusted(), Exposure::default());
-    let mut finder = Finder { untrusted, home: &home, inner_home: &home, can_reach: &|_| false, exposure };
+    let untrusted = policy.untrusted();
+    let mut finder = Finder::new(&untrusted, &home, &home, &|_| false);
     programs.iter().for_each(|program| finder.add_program(program));
     if let Some((root, kind)) = finder.exposure.found.first_key_value() {
         return Err(Error::invalid(format!(

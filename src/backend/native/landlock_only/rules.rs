@@ -49,7 +49,10 @@ impl Grants {
                 Source::Guard { path, guard: Guard::HideFile | Guard::HideDirectory } => {
                     this.hidden.push(path.clone())
                 }
-                Source::Guard { .. } | Source::Empty { .. } | Source::Copy { .. } => {}
+                Source::Guard { .. }
+                | Source::Empty { .. }
+                | Source::Copy { .. }
+                | Source::Overlaid { .. } => {}
             }
         }
         this.refuse_holes(plan, &readable)?;

@@ -1,0 +1,62 @@
+//! The paths in the tables of layouts and caches. A name may hold one `*`, which also matches a leading dot.
+//!
+//! Every launch tries every layout on all of `PATH`, so these work on bytes, and compile nothing.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::host::children;
+
+pub(super) fn matches(pattern: &str, name: &[u8]) -> bool {
+    match pattern.split_once('*') {
+        Some((start, end)) => {
+            name.strip_prefix(start.as_bytes()).is_some_and(|rest| rest.ends_with(end.as_bytes()))
+        }
+        None => pattern.as_bytes() == name,
+    }
+}
+
+pub(super) fn is_named(path: &Path, pattern: &str) -> bool {
+    path.file_name().is_some_and(|name| matches(pattern, name.as_bytes()))
+}
+
+/// What is left of a real path without the last names, if those match.
+pub(super) fn strip_suffix<'a>(path: &'a Path, pattern: &str) -> Option<&'a Path> {
+    let mut rest = path.as_os_str().as_bytes();
+    for wanted in pattern.rsplit_terminator('/') {
+        let (parent, name) = rest.split_at(rest.iter().rposition(|byte| *byte == b'/')?);
+        rest = matches(wanted, &name[1..]).then_some(parent)?;
+    }
+    Some(if rest.is_empty() { Path::new("/") } else { Path::new(OsStr::from_bytes(rest)) })
+}
+
+/// The paths below `root` that match. Those that end in a plain name may be missing.
+pub(super) fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
+    pattern.split_terminator('/').fold(vec![root.to_owned()], |paths, name| match name.contains('*') {
+        true => paths.iter().flat_map(|it| children(it)).filter(|it| is_named(it, name)).collect(),
+        false => paths.iter().map(|it| it.join(name)).collect(),
+    })
+}
+
+pub(super) fn expand_all(root: &Path, patterns: &[&str]) -> Vec<PathBuf> {
+    patterns.iter().flat_map(|pattern| expand(root, pattern)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_suffix_matches_by_whole_names() {
+        let strip = |path: &'static str, pattern| strip_suffix(Path::new(path), pattern)?.to_str();
+        assert_eq!(strip("/a/b/bin", "bin"), Some("/a/b"));
+        assert_eq!(strip("/a/opt/x-1/bin", "opt/x-*/bin"), Some("/a"));
+        assert_eq!(strip("/a/b", ""), Some("/a/b"));
+        assert_eq!(strip("/bin", "bin"), Some("/"));
+        for other in ["/a/sbin", "/a/bin/x", "/"] {
+            assert_eq!(strip(other, "bin"), None);
+        }
+        assert_eq!(strip("/bin", "*/bin"), None);
+    }
+}

@@ -1,0 +1,195 @@
+//! Tells a sandbox's package managers which registries the user's use, and none of the credentials.
+//!
+//! A cache is keyed by its registry, so these settings matter offline too. Each file is built from a list of what
+//! is known to be harmless, never by taking secrets out.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::path::{Path, PathBuf};
+
+use super::logins::without_logins;
+use super::{Finder, maven, npmrc};
+use crate::host::directory_from;
+
+const NPM_SWITCHES: &[&str] =
+    &["legacy-peer-deps", "ignore-scripts", "save-exact", "engine-strict", "strict-ssl"];
+const UV_KEYS: &[&str] = &["index-strategy", "exclude-newer", "native-tls", "python-preference"];
+const UV_INDEX_KEYS: &[&str] = &["name", "default", "explicit", "format"];
+const GO_PATTERNS: &[&str] = &["GOPRIVATE", "GONOPROXY", "GONOSUMDB", "GOINSECURE", "GOTOOLCHAIN"];
+/// Each holds a URL, or a list of them.
+const URL_VARIABLES: &[&str] = &[
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX",
+    "UV_INDEX_URL",
+    "UV_EXTRA_INDEX_URL",
+    "YARN_REGISTRY",
+    "YARN_NPM_REGISTRY_SERVER",
+    "COREPACK_NPM_REGISTRY",
+    "PLAYWRIGHT_DOWNLOAD_HOST",
+    "MVNW_REPOURL",
+];
+
+impl Finder<'_> {
+    pub(super) fn add_registries(&mut self) {
+        self.add_npm_settings();
+        self.add_yarn_settings();
+        self.add_uv_settings();
+        self.add_go_settings();
+        self.add_maven_settings();
+        for name in URL_VARIABLES {
+            let value = env::var(name).ok().and_then(|it| self.public_urls(&it));
+            self.exposure.env.extend(value.map(|value| (name.into(), value.into())));
+        }
+    }
+
+    /// A URL without its login. Only a sandbox that has the caches learns of a registry that it cannot reach.
+    pub(super) fn public_url(&self, url: &str) -> Option<String> {
+        let url = without_logins(url);
+        let host = url.split_once("://")?.1.split(['/', ':']).next()?;
+        // A query, or a variable that the tool fills in, is likely to be a token.
+        let is_plain = !url.contains(['?', '$', '"']) && !url.contains(char::is_whitespace);
+        (is_plain && (self.is_own || (self.can_reach)(Some(host)))).then_some(url)
+    }
+
+    /// A list keeps its separators, and words such as Go's `direct`.
+    fn public_urls(&self, list: &str) -> Option<String> {
+        const SEPARATORS: [char; 3] = [' ', ',', '|'];
+        let public = |item: &str| {
+            let url = item.trim_end_matches(SEPARATORS);
+            let is_word = url.bytes().all(|byte| byte.is_ascii_lowercase());
+            Some(if is_word { item.into() } else { self.public_url(url)? + &item[url.len()..] })
+        };
+        list.split_inclusive(SEPARATORS).map(public).collect::<Option<String>>().filter(|it| !it.is_empty())
+    }
+
+    pub(super) fn config_home(&self) -> PathBuf {
+        directory_from("XDG_CONFIG_HOME", self.home, ".config")
+    }
+
+    fn add_npm_settings(&mut self) {
+        let named = ["NPM_CONFIG_USERCONFIG", "npm_config_userconfig"].into_iter().find_map(env::var_os);
+        let is_prefix = |kind: &str| ["node", "npm"].contains(&kind);
+        let global = self.exposure.found.iter().filter(|it| is_prefix(it.1)).map(|it| it.0.join("etc/npmrc"));
+        let user =
+            [self.config_home().join("pnpm/rc"), named.map_or(self.home.join(".npmrc"), PathBuf::from)];
+        let texts: Vec<_> = global.chain(user).filter_map(|file| self.read_text(&file)).collect();
+        // What a variable fills in may be a token.
+        let lines =
+            texts.iter().flat_map(|it| it.lines()).filter(|it| !it.replace("${HOME}", "").contains("${"));
+        let settings: BTreeMap<_, _> =
+            lines.filter_map(npmrc::assignment).chain(npmrc::from_variables()).collect();
+        let mut text = String::new();
+        for (name, value) in settings {
+            let kept = match name.as_str() {
+                "cache" => self.configured.insert("npm_config_cache", value).and(None),
+                "cache-dir" => self.configured.insert("npm_config_cache_dir", value).and(None),
+                "store-dir" => self.configured.insert("npm_config_store_dir", value).and(None),
+                name if name.ends_with("registry") && npmrc::is_source(name) => self.public_url(&value),
+                name if self.is_own && (npmrc::is_source(name) || NPM_SWITCHES.contains(&name)) => {
+                    Some(value)
+                }
+                _ => None,
+            };
+            text.extend(kept.map(|value| format!("{name}={value}\n")));
+        }
+        self.set(".npmrc", text);
+    }
+
+    /// pnpm would start a store in the project, since it cannot link from the home; and it reinstalls a project
+    /// whose store has moved. Version 11 reads the variable, and earlier ones the file.
+    pub(super) fn set_pnpm_store(&mut self, store: &Path) {
+        self.exposure.env.push(("pnpm_config_store_dir".into(), store.into()));
+        self.set(".config/pnpm/rc", format!("store-dir={}\n", store.display()));
+    }
+
+    fn add_yarn_settings(&mut self) {
+        let unquoted = |text: &str| text.trim().trim_matches(['"', '\'']).to_owned();
+        let classic = self.read_text(&self.home.join(".yarnrc")).unwrap_or_default();
+        let registry = |line: &str| {
+            let (name, url) = line.split_once(' ').filter(|(name, _)| npmrc::is_source(&unquoted(name)))?;
+            Some(format!("{name} \"{}\"\n", self.public_url(&unquoted(url))?))
+        };
+        let classic = classic.lines().filter_map(registry).collect();
+
+        let (mut berry, mut scopes, mut top, mut scope) = (String::new(), String::new(), "", "");
+        let text = self.read_text(&self.home.join(".yarnrc.yml")).unwrap_or_default();
+        for (key, value) in text.lines().filter_map(|line| line.split_once(':')) {
+            top = if key.starts_with([' ', '#']) { top } else { key };
+            scope = if value.trim().is_empty() { key.trim() } else { scope };
+            let url = self.public_url(&unquoted(value)).filter(|_| key.trim() == "npmRegistryServer");
+            match (top, url) {
+                ("npmRegistryServer", Some(url)) => berry = format!("npmRegistryServer: \"{url}\"\n"),
+                ("npmScopes", Some(url)) => {
+                    scopes += &format!("  {scope}:\n    npmRegistryServer: \"{url}\"\n")
+                }
+                _ => {}
+            }
+        }
+        if !scopes.is_empty() {
+            berry += &format!("npmScopes:\n{scopes}");
+        }
+        self.set(".yarnrc", classic);
+        self.set(".yarnrc.yml", berry);
+    }
+
+    fn add_uv_settings(&mut self) {
+        let file = env::var_os("UV_CONFIG_FILE").map_or(self.config_home().join("uv/uv.toml"), PathBuf::from);
+        let Some(settings) = self.read_toml(&file) else { return };
+        if let Some(directory) = settings.get("cache-dir").and_then(toml::Value::as_str) {
+            self.configured.insert("UV_CACHE_DIR", directory.into());
+        }
+        let url = |value: &toml::Value| Some(toml::Value::from(self.public_url(value.as_str()?)?));
+        let index = |value: &toml::Value| {
+            let mut index = value.as_table()?.clone();
+            index.retain(|key, _| UV_INDEX_KEYS.contains(&key));
+            index.insert("url".into(), url(value.get("url")?)?);
+            Some(toml::Value::from(index))
+        };
+        let kept = |(key, value): (String, toml::Value)| {
+            let value = match key.as_str() {
+                "index-url" => url(&value)?,
+                "extra-index-url" => toml::Value::Array(value.as_array()?.iter().filter_map(url).collect()),
+                "index" => toml::Value::Array(value.as_array()?.iter().filter_map(index).collect()),
+                key if self.is_own && UV_KEYS.contains(&key) => value,
+                _ => return None,
+            };
+            Some((key, value))
+        };
+        let settings: toml::Table = settings.into_iter().filter_map(kept).collect();
+        self.set(".config/uv/uv.toml", settings.to_string());
+    }
+
+    /// From the variables, or from the file that `go env -w` writes.
+    fn add_go_settings(&mut self) {
+        let file = env::var_os("GOENV").map_or(self.config_home().join("go/env"), PathBuf::from);
+        let text = self.read_text(&file).unwrap_or_default();
+        let setting = |name: &str| {
+            let written =
+                || text.lines().find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()));
+            env::var(name).ok().or_else(written)
+        };
+        self.configured
+            .extend(["GOPATH", "GOMODCACHE"].into_iter().filter_map(|it| Some((it, setting(it)?))));
+        let proxy = setting("GOPROXY").and_then(|it| self.public_urls(&it));
+        self.exposure.env.extend(proxy.map(|it| ("GOPROXY".into(), it.into())));
+        if self.is_own {
+            let is_off = setting("GOSUMDB").filter(|it| it == "off").map(|it| (&"GOSUMDB", it));
+            let patterns = GO_PATTERNS.iter().filter_map(|name| Some((name, setting(name)?)));
+            self.exposure.env.extend(patterns.chain(is_off).map(|(name, it)| (name.into(), it.into())));
+        }
+    }
+
+    fn add_maven_settings(&mut self) {
+        let text = self.read_text(&self.home.join(".m2/settings.xml"));
+        let settings = text.and_then(|it| maven::Settings::read(&it, &|url| self.public_url(url)));
+        let options = ["MAVEN_ARGS", "MAVEN_OPTS"].map(|name| env::var(name).unwrap_or_default()).join(" ");
+        let option =
+            options.split(' ').find_map(|it| it.strip_prefix("-Dmaven.repo.local=")).map(String::from);
+        let repository = option.or(settings.as_ref().and_then(|it| it.local_repository.clone()));
+        self.configured.extend(repository.map(|it| ("maven.repo.local", it.replace("${user.home}", "~"))));
+        self.set(
+            ".m2/settings.xml",
+            settings.filter(|it| it.has_sources).map(|it| it.public).unwrap_or_default(),
+        );
+    }
+}
