@@ -31,7 +31,9 @@ def _as_current_user(lab: Lab) -> Iterator[Row]:
     plain = replace(plain, env={**plain.env, "PATH": os.defpath})
     yield BUBBLEWRAP.compare(lab, f"{name}, with no toolchain on `PATH`", plain.time, rounds)
     ten, none = medians(rounds, _in_new_home(lab, "ten").time, _in_new_home(lab, "none").time)
-    yield Row(f"{name}, with ten toolchains and their caches", ten, ("with none", none), at_most(1.5))
+    yield Row(
+        f"{name}, with ten toolchains and their caches", ten, ("with none", none), at_most(1.5)
+    )
     yield SANDLOCK.compare(lab, name, run, rounds, at_most(1))
     yield SRT.compare(lab, name, run, lab.size(5, quick=2))
     if lab.baseline:

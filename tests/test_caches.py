@@ -1,0 +1,278 @@
+"""The host's download caches and registries come along, without credentials and without writes."""
+
+import json
+import os
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from harness import toolchains
+from harness.host import python
+from harness.observe import snapshot
+from harness.toolchains import assert_no_canary, stand_ins
+from harness.wrap import evaluate, wrapped
+
+# Each row: its usual place in the home, the variable that moves it, a download, and the files in or
+# beside it that hold a token.
+CACHES = {
+    "maven": (".m2/repository", None, "a/a.jar", ["../settings-security.xml"]),
+    "gradle": (
+        ".gradle",
+        "GRADLE_USER_HOME",
+        "caches/modules-2/files-2.1/a.jar",
+        ["gradle.properties", "init.d/login.gradle", "daemon/8/daemon.log"],
+    ),
+    "go": ("go/pkg/mod", "GOMODCACHE", "cache/download/a.zip", ["cache/vcs/1/config"]),
+    "cargo": (
+        ".cargo",
+        "CARGO_HOME",
+        "registry/cache/a.crate",
+        ["credentials.toml", "git/db/a/config", "git/checkouts/a/1/.git/config"],
+    ),
+    "npm": (".npm", "npm_config_cache", "_cacache/a", ["_logs/debug.log"]),
+    "pnpm": (".local/share/pnpm/store", "npm_config_store_dir", "v10/files/a", ["../rc"]),
+    "yarn": (".cache/yarn", "YARN_CACHE_FOLDER", "v6/a", []),
+    "pip": (".cache/pip", "PIP_CACHE_DIR", "http-v2/a", []),
+    "uv": (".cache/uv", "UV_CACHE_DIR", "archive-v0/a", ["git-v0/db/a/.git/config"]),
+    "pre-commit": (
+        ".cache/pre-commit",
+        "PRE_COMMIT_HOME",
+        "repo1/hook.py",
+        ["repo1/.git/config", "repo1/.git/FETCH_HEAD", "db.db", "pre-commit.log", "patch17"],
+    ),
+    "playwright": (
+        ".cache/ms-playwright",
+        "PLAYWRIGHT_BROWSERS_PATH",
+        "chromium-1/chrome",
+        ["mcp-chrome/Default/Cookies"],
+    ),
+    "puppeteer": (".cache/puppeteer", "PUPPETEER_CACHE_DIR", "chrome/a", []),
+    "cypress": (".cache/Cypress", "CYPRESS_CACHE_FOLDER", "13/Cypress", []),
+}
+URL = "url = https://me:{}@git.example.test/r\n"
+
+
+@pytest.fixture(autouse=True)
+def programs(host):
+    stand_ins(host, "java", "go", "cargo", "yarn")
+
+
+@pytest.fixture
+def jar(host):
+    return host.write(host.home / ".m2/repository/a/a.jar", "host")
+
+
+@pytest.mark.as_root_too
+@pytest.mark.parametrize("moved", [False, True], ids=["usual", "moved"])
+def test_every_cache_is_read_and_written_privately(host, moved):
+    canaries, downloads, roots = [], [], []
+    for name, (usual, variable, download, secrets) in CACHES.items():
+        root = host.elsewhere / name / "cache" if moved else host.home / usual
+        if moved:
+            host.env |= (
+                {variable: str(root)} if variable else {"MAVEN_OPTS": f"-Dmaven.repo.local={root}"}
+            )
+        host.write(root / download, f"{name}\n", mode=0o600)
+        canaries += [host.plant(os.path.normpath(root / path), URL) for path in secrets]
+        downloads.append(str(host.home / usual / download))
+        roots.append(root)
+    before = [snapshot(root) for root in roots]
+    files = " ".join(downloads)
+
+    first = host.inside(f"cat {files} && for f in {files}; do echo own > $f && touch $f.new; done")
+    assert (first.ok().split(), first.err) == (list(CACHES), "")
+    assert host.inside(f"cat {files}").ok().split() == ["own"] * len(CACHES)
+    assert host.inside(f"cat {files}", "--fresh-home").ok().split() == list(CACHES)
+    assert [snapshot(root) for root in roots] == before
+    assert_no_canary(host, canaries)
+    assert host.inside(f"cat {files}", "--no-toolchains").out == ""
+
+
+@pytest.mark.as_root_too
+def test_two_at_once_write_copies_of_their_own(host, jar):
+    servers = {"one": host.mcp(), "two": host.mcp()}
+    for name, server in servers.items():
+        assert server.call("run_command", command=f"echo {name} >> {jar}")["exit_code"] == 0
+    for name, server in servers.items():
+        assert server.call("run_command", command=f"cat {jar}")["stdout"] == f"host{name}\n"
+    assert jar.read_text() == "host"
+
+
+def test_only_the_users_own_workspace_gets_caches(host, jar):
+    crate = host.write(host.home / ".cargo/registry/cache/r/a.crate", "")
+    check = f"ls {jar} {crate} | wc -l"
+    server = host.mcp()
+    assert server.call("run_command", command=check)["stdout"] == "2\n"
+    launched = server.call("launch_sandbox")["sandbox_id"]
+    assert server.call("run_command", command=check, sandbox_id=launched)["stdout"] == "0\n"
+    assert host.connect([host.binary, "mcp"]).call("run_command", command=check)["stdout"] == "0\n"
+    exists = f"[__import__('os').path.exists(it) for it in ({str(jar)!r}, {str(crate)!r})]"
+    assert evaluate(wrapped(host, "--workspace", host.workspace), exists) == [False, False]
+
+
+def test_nothing_around_a_cache_can_be_reached_through_it(host, jar):
+    key = host.plant(host.home / ".ssh/id_ed25519")
+    host.symlink(jar.with_name("link"), key.path)
+    assert host.outside(["cat", jar.with_name("link")]).ok() == key.secret
+    reads = f"cat {jar.parent}/link {jar.parent}/../../../.ssh/id_ed25519 /proc/*/.ssh/id_ed25519"
+    assert host.inside(reads).out == ""
+    assert_no_canary(host, [key])
+
+
+def test_cache_that_a_sandbox_could_redirect_is_not_shown(host):
+    secret = host.plant(host.elsewhere / "private/token")
+    host.env["PIP_CACHE_DIR"] = str(host.path("cache"))
+    host.inside(["ln", "-s", secret.path.parent, "cache"]).ok()
+    assert_no_canary(host, [secret])
+
+
+def test_granted_cache_stays_as_granted(host, jar):
+    host.inside(f"echo new > {jar}", "--writable-root", host.home / ".m2").ok()
+    assert jar.read_text() == "new\n"
+    assert host.inside(f"echo x > {jar}", "--readable-root", host.home / ".m2").failed
+
+
+def test_mask_holds_after_the_sandbox_has_used_its_place(host):
+    canary = host.plant(host.home / "go/pkg/mod/cache/vcs/1/config", URL)
+    vcs = canary.path.parents[1]
+    host.inside(f"mkdir -p {vcs}/1 && rm -r {vcs}").ok()
+    assert_no_canary(host, [canary])
+
+
+def test_database_opens_without_its_logins_and_follows_the_host(host):
+    database = host.write(host.home / ".cache/pre-commit/db.db", "")
+    read = python(
+        "import sqlite3, sys; db = sqlite3.connect(sys.argv[1])\n"
+        "print(*[url for url, in db.execute('select * from repos')])",
+        database,
+    )
+
+    def add(url):
+        with closing(sqlite3.connect(database)) as connection, connection:
+            connection.execute("create table if not exists repos (repo text primary key)")
+            connection.execute("insert into repos values (?)", [url])
+
+    add("https://token@a.test/")
+    assert host.inside(read).ok() == "https://xxxxx@a.test/"
+    add("https://b.test/")
+    assert sorted(host.inside(read).ok().split()) == ["https://b.test/", "https://xxxxx@a.test/"]
+
+
+def test_clone_works_without_its_credentials(host):
+    clone = host.mkdir(host.home / ".cache/pre-commit/repo1")
+    settings = (
+        "git init -q && git remote add origin https://canary-1@git.example.test/r"
+        " && git config http.extraHeader 'Authorization: canary-2' && git config submodule.s.active 1"
+    )
+    host.outside(settings, cwd=clone).ok()
+    inner = host.plant(clone / ".git/modules/third/party/config", URL)
+    url = host.inside(["git", "-C", clone, "remote", "get-url", "origin"]).ok()
+    assert url == "https://git.example.test/r"
+    assert_no_canary(host, [inner])
+
+
+def test_writes_to_a_cache_count_towards_the_disk_limit(host, jar):
+    command = f"for i in $(seq 200); do head -c 1M /dev/zero > {jar}.$i; sleep 0.02; done"
+    assert host.mcp("--disk", "8M").call("run_command", command=command)["killed"] == "disk_limit"
+
+
+def test_go_installs_into_its_own_copy_of_its_bin(host):
+    tool = toolchains.script(host, host.home / "go/bin/tool", "echo tool")
+    host.prepend_path(tool.parent)
+    assert host.inside(f"cp {tool} {tool}2 && tool2").ok() == "tool"
+    assert not tool.with_name("tool2").exists()
+
+
+def test_file_in_a_caches_place_gives_a_warning_and_no_failure(host):
+    host.inside("echo own > ~/.npm").ok()
+    host.write(host.home / ".npm/_cacache/a", "")
+    result = host.inside("cat ~/.npm")
+    assert result.ok() == "own" and "download caches" in result.err
+
+
+def test_explain_tells_a_cache_from_its_credentials(host):
+    download = host.write(host.home / ".npm/_cacache/a", "")
+    log = host.write(host.home / ".npm/_logs/a", "")
+    assert "copy on write" in host.tideyard("explain", "--path", download).out
+    assert "private" in host.tideyard("explain", "--path", log).out
+    assert not (host.home / ".local/share/tideyard").exists()
+
+
+@pytest.mark.needs("npm")
+def test_npm_installs_offline_what_the_host_has_fetched(host):
+    host.write(host.elsewhere / "p/package.json", '{"name": "p", "version": "1.0.0"}')
+    packed = json.loads(host.outside("npm pack --json", cwd=host.elsewhere / "p").ok())[0]
+    host.outside(["npm", "cache", "add", host.elsewhere / "p" / packed["filename"]]).ok()
+    root = {"dependencies": {"p": "1.0.0"}}
+    url = "https://registry.example.test/p/-/p-1.0.0.tgz"
+    locked = {"version": "1.0.0", "resolved": url, "integrity": packed["integrity"]}
+    host.write("package.json", json.dumps(root))
+    lock = {"lockfileVersion": 3, "packages": {"": root, "node_modules/p": locked}}
+    host.write("package-lock.json", json.dumps(lock))
+    assert host.inside("npm ci --offline", "--no-toolchains").failed
+    host.inside("npm ci --offline").ok()
+
+
+SETTINGS = {
+    ".npmrc": (
+        "registry=https://me:{0}@npm.example.test/\n//npm.example.test/:_authToken={0}\n"
+        "@a:registry=https://a.example.test/\n@b:registry=https://b.example.test/${{TOKEN}}/\n",
+        ["registry=https://npm.example.test/", "@a:registry=https://a.example.test/"],
+    ),
+    ".yarnrc": ('registry "https://yarn.example.test"\n_authToken {}\n', ["yarn.example.test"]),
+    ".yarnrc.yml": (
+        "npmAuthToken: {0}\nnpmScopes:\n  a:\n    npmAuthToken: {0}\n"
+        "    npmRegistryServer: https://a.example.test\n",
+        ['npmScopes:\n  a:\n    npmRegistryServer: "https://a.example.test"'],
+    ),
+    ".config/uv/uv.toml": (
+        '[[index]]\nurl = "https://me:{0}@uv.example.test/simple"\ndefault = true\n'
+        '[[index]]\nurl = "https://other.example.test/?key={0}"\n',
+        ["https://uv.example.test/simple", "default = true"],
+    ),
+    ".m2/settings.xml": (
+        toolchains.MAVEN_SETTINGS,
+        ["<id>corp</id>", "https://maven.example.test/"],
+    ),
+}
+
+
+def test_registries_come_without_their_tokens(host):
+    canaries = [host.plant(host.home / path, text) for path, (text, _) in SETTINGS.items()]
+    go = "GOPROXY=https://me:{}@go.example.test,direct\nGOPRIVATE=corp.test\n"
+    canaries.append(host.plant(host.home / ".config/go/env", go))
+    host.env |= {"TOKEN": "canary-3", "UV_INDEX": "corp=https://canary-4@uv.example.test/"}
+    for path, (_, wanted) in SETTINGS.items():
+        seen = host.inside(["cat", host.home / path]).ok()
+        assert all(text in seen for text in wanted), seen
+    assert host.inside("echo $GOPROXY $GOPRIVATE $UV_INDEX").ok().split() == [
+        "https://go.example.test,direct",
+        "corp.test",
+        "corp=https://uv.example.test/",
+    ]
+    assert_no_canary(host, canaries)
+
+
+def test_other_sandboxes_learn_only_of_registries_that_they_reach(host):
+    host.write(host.home / ".npmrc", "registry=http://localhost:1/\n@a:registry=https://a.test/\n")
+    server = host.connect([host.binary, "mcp", "--allow-host", "localhost:1"])
+    seen = server.call("run_command", command="grep = ~/.npmrc")["stdout"]
+    assert seen == "registry=http://localhost:1/\n"
+
+
+def test_settings_follow_the_hosts_until_the_sandbox_makes_them_its_own(host):
+    npmrc = host.write(host.home / ".npmrc", "registry=https://one.test/\n")
+    assert "one.test" in host.inside(["cat", npmrc]).ok()
+    npmrc.unlink()
+    assert "one.test" not in host.inside(f"cat {npmrc} && echo fund=false > {npmrc}").ok()
+    host.write(npmrc, "registry=https://two.test/\n")
+    assert host.inside(["cat", npmrc]).ok() == "fund=false"
+
+
+def test_without_mounts_cargos_cache_is_read_only_and_the_others_stay_out(host, jar):
+    crate = host.write(host.home / ".cargo/registry/cache/r/a.crate", "crate")
+    flags = ("--isolation", "landlock")
+    assert host.inside("cat ~/.cargo/registry/cache/r/a.crate", *flags).ok() == "crate"
+    assert host.inside(f"echo x > {crate}", *flags).failed
+    assert host.inside(["cat", jar], *flags).failed
