@@ -9,7 +9,7 @@ import pytest
 
 from harness import toolchains
 from harness.host import python
-from harness.observe import snapshot
+from harness.observe import snapshot, wait_until
 from harness.toolchains import assert_no_canary, stand_ins
 from harness.wrap import evaluate, wrapped
 
@@ -95,18 +95,18 @@ def test_two_at_once_write_copies_of_their_own(host, jar):
     for name, server in servers.items():
         assert server.call("run_command", command=f"echo {name} >> {jar}")["exit_code"] == 0
     for name, server in servers.items():
-        assert server.call("run_command", command=f"cat {jar}")["stdout"] == f"host{name}\n"
+        assert server.call("run_command", command=f"cat {jar}")["output"] == f"host{name}\n"
     assert jar.read_text() == "host"
 
 
 def test_only_the_users_own_workspace_gets_caches(host, jar):
     crate = host.write(host.home / ".cargo/registry/cache/r/a.crate", "")
-    check = f"ls {jar} {crate} | wc -l"
+    check = f"ls {jar} {crate} 2>/dev/null | wc -l"
     server = host.mcp()
-    assert server.call("run_command", command=check)["stdout"] == "2\n"
+    assert server.call("run_command", command=check)["output"] == "2\n"
     launched = server.call("launch_sandbox")["sandbox_id"]
-    assert server.call("run_command", command=check, sandbox_id=launched)["stdout"] == "0\n"
-    assert host.connect([host.binary, "mcp"]).call("run_command", command=check)["stdout"] == "0\n"
+    assert server.call("run_command", command=check, sandbox_id=launched)["output"] == "0\n"
+    assert host.connect([host.binary, "mcp"]).call("run_command", command=check)["output"] == "0\n"
     exists = f"[__import__('os').path.exists(it) for it in ({str(jar)!r}, {str(crate)!r})]"
     assert evaluate(wrapped(host, "--workspace", host.workspace), exists) == [False, False]
 
@@ -163,7 +163,8 @@ def test_clone_works_without_its_credentials(host):
     clone = host.mkdir(host.home / ".cache/pre-commit/repo1")
     settings = (
         "git init -q && git remote add origin https://canary-1@git.example.test/r"
-        " && git config http.extraHeader 'Authorization: canary-2' && git config submodule.s.active 1"
+        " && git config http.extraHeader 'Authorization: canary-2'"
+        " && git config submodule.s.active 1"
     )
     host.outside(settings, cwd=clone).ok()
     inner = host.plant(clone / ".git/modules/third/party/config", URL)
@@ -177,6 +178,44 @@ def test_writes_to_a_cache_count_towards_the_disk_limit(host, jar):
     assert host.mcp("--disk", "8M").call("run_command", command=command)["killed"] == "disk_limit"
 
 
+def test_hosts_cache_does_not_count_towards_it(host, jar):
+    host.write(jar, bytes(16 << 20))
+    command = f"head -c 5M /dev/zero > {jar}.new; sleep 0.5"
+    assert host.mcp("--disk", "8M").call("run_command", command=command)["exit_code"] == 0
+
+
+def test_what_mounts_leave_in_the_store_is_swept(host, jar):
+    def spent():
+        return list(host.home.glob(".local/share/tideyard/homes/*/caches/*/work/spent-*"))
+
+    for _ in range(3):
+        host.inside(["true"]).ok()
+    host.mcp().call("run_command", command="true")
+    wait_until(lambda: not spent(), "the sweep")
+
+
+def test_cache_behind_a_link_that_a_toolchain_needs(host):
+    local = host.symlink(host.home / ".local", host.mkdir(host.elsewhere / "local"))
+    toolchains.script(host, local / "share/pnpm/pnpm", "true")
+    package = host.write(local / "share/pnpm/store/v10/a", "package")
+    host.prepend_path(local / "share/pnpm")
+    result = host.inside(f"pnpm && cat {package} && touch {package}")
+    assert (result.ok(), result.err) == ("package", "")
+
+
+@pytest.mark.needs("unshare")
+def test_mount_in_the_home_does_not_cost_the_caches(host, jar):
+    wheel, drive = (
+        host.write(host.home / ".cache/pip/a", "wheel"),
+        host.mkdir(host.home / "my drive"),
+    )
+    inside = host.run_line(f"cat {jar} {wheel} && touch {jar} {wheel}")
+    result = host.outside(
+        ["unshare", "-Urm", "sh", "-c", f"mount -t tmpfs x '{drive}' && {inside}"]
+    )
+    assert (result.ok(), result.err) == ("hostwheel", "")
+
+
 def test_go_installs_into_its_own_copy_of_its_bin(host):
     tool = toolchains.script(host, host.home / "go/bin/tool", "echo tool")
     host.prepend_path(tool.parent)
@@ -188,7 +227,8 @@ def test_file_in_a_caches_place_gives_a_warning_and_no_failure(host):
     host.inside("echo own > ~/.npm").ok()
     host.write(host.home / ".npm/_cacache/a", "")
     result = host.inside("cat ~/.npm")
-    assert result.ok() == "own" and "download caches" in result.err
+    assert result.ok() == "own"
+    assert "download caches" in result.err
 
 
 def test_explain_tells_a_cache_from_its_credentials(host):
@@ -257,7 +297,7 @@ def test_registries_come_without_their_tokens(host):
 def test_other_sandboxes_learn_only_of_registries_that_they_reach(host):
     host.write(host.home / ".npmrc", "registry=http://localhost:1/\n@a:registry=https://a.test/\n")
     server = host.connect([host.binary, "mcp", "--allow-host", "localhost:1"])
-    seen = server.call("run_command", command="grep = ~/.npmrc")["stdout"]
+    seen = server.call("run_command", command="grep = ~/.npmrc")["output"]
     assert seen == "registry=http://localhost:1/\n"
 
 

@@ -160,7 +160,8 @@ def test_script_that_is_withheld_is_named_where_another_runs(host):
 
     result = host.inside(["uname"])
     assert result.ok() == "Linux"
-    assert f"--readable-root {own}" in result.err and "deploy" not in result.err
+    assert f"--readable-root {own}" in result.err
+    assert "deploy" not in result.err
     assert f"--readable-root {own}" in str(
         host.mcp().call("run_command", command="uname")["warnings"]
     )
@@ -194,6 +195,18 @@ def test_what_pip_installed_for_the_user_runs(host):
     host.write(host.home / ".local/bin/greet", f"#!/usr/bin/python3\n{launcher}", mode=0o755)
     host.prepend_path(host.home / ".local/bin")
     assert host.inside(f"greet && touch {site}/own.py").ok() == "hello"
+
+
+def test_prefixs_settings_are_empty_also_after_the_host_replaces_them(host):
+    prefix = host.home / ".nvm/versions/node/v99"
+    host.prepend_path(script(host, prefix / "bin/node", "true").parent)
+    host.mkdir(prefix / "lib/node_modules")
+    npmrc = host.plant(prefix / "etc/npmrc").path
+    server = host.mcp()
+    for _ in range(2):
+        result = server.call("run_command", command=f"cat {npmrc}")
+        assert (result["exit_code"], result["output"]) == (0, "")
+        host.plant(npmrc.with_name("new")).path.rename(npmrc)
 
 
 def test_java_home_is_the_jdk_inside_too(host):
@@ -241,7 +254,8 @@ def test_mavens_own_settings_lose_their_passwords(host):
     host.prepend_path(maven / "bin")
     assert "canary" in host.outside(["mvn"]).ok()
     seen = host.inside(["mvn"]).ok()
-    assert "https://maven.example.test/" in seen and "canary" not in seen
+    assert "https://maven.example.test/" in seen
+    assert "canary" not in seen
 
 
 @pytest.mark.needs("npm")

@@ -41,6 +41,7 @@ impl Replaceable {
 fn host_path(mount: &Mount) -> Option<&Path> {
     match &mount.source {
         Source::Tracked { path } | Source::Guard { path, .. } => Some(path),
+        Source::Scrubbed { .. } => Some(&mount.target),
         _ => None,
     }
 }

@@ -2,12 +2,19 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
 
+use super::children;
 use super::store::{make_private, remove_tree};
+
+const SPENT: &str = "spent-";
+/// From so many on, which take 12 MB, a launch removes more than it adds.
+const MAX_SPENT: u64 = 1024;
 
 /// The first of `NAME-0`, `NAME-1` and so on that no running sandbox has, with the lock that says so. Two mounts of
 /// one upper directory would corrupt it.
@@ -24,17 +31,33 @@ pub(crate) fn claim(parent: &Path, name: &str) -> io::Result<(PathBuf, File)> {
     }
 }
 
-/// A `volatile` mount leaves a mark in its work directory, at which the next one would be refused.
+/// A mount leaves three directories in `work`, with a mark at which the next would be refused. Removing them can take
+/// longer than a whole launch, on a disk that discards freed blocks at once, so they are set aside for [`sweep`].
 fn prepare(store: &Path) -> io::Result<()> {
-    let used = store.join("work/work");
-    match fs::set_permissions(&used, fs::Permissions::from_mode(0o700)) {
-        // The kernel clears away the rest.
-        Ok(()) => {
-            let mark = used.join("incompat/volatile");
-            let outcome = fs::remove_file(mark.join("dirty")).and_then(|()| fs::remove_dir(&mark));
-            outcome.or_else(|_| remove_tree(&used))
+    let work = store.join("work");
+    let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    match fs::rename(work.join("work"), work.join(format!("{SPENT}{}", now.as_nanos()))) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            [store.join("upper"), work].iter().try_for_each(|it| make_private(it))
         }
-        Err(_) => ["upper", "work"].iter().try_for_each(|name| make_private(&store.join(name))),
+        Err(error) => Err(error),
+        Ok(()) => {
+            // Most file systems count a directory's subdirectories among its links. Btrfs always says 1.
+            if !(2..MAX_SPENT).contains(&work.metadata()?.nlink()) {
+                sweep(store, 2);
+            }
+            Ok(())
+        }
+    }
+}
+
+/// Removes what earlier mounts have left, up to a limit. What cannot be removed now is tried again.
+pub(crate) fn sweep(store: &Path, limit: usize) {
+    let is_spent =
+        |path: &PathBuf| path.file_name().is_some_and(|it| it.as_bytes().starts_with(SPENT.as_bytes()));
+    for spent in children(&store.join("work")).filter(is_spent).take(limit) {
+        let _ =
+            fs::set_permissions(&spent, fs::Permissions::from_mode(0o700)).and_then(|()| remove_tree(&spent));
     }
 }
 
@@ -48,5 +71,10 @@ pub(crate) fn drop_outdated(upper: &Path, relative: &Path, original: &Path) -> O
     let original = rustix::fs::statx(CWD, original, AtFlags::empty(), StatxFlags::CTIME).ok()?;
     let made = if copy.stx_mask & StatxFlags::BTIME.bits() == 0 { copy.stx_ctime } else { copy.stx_btime };
     let is_outdated = (made.tv_sec, made.tv_nsec) <= (original.stx_ctime.tv_sec, original.stx_ctime.tv_nsec);
-    is_outdated.then(|| rustix::fs::unlinkat(&parent, name, AtFlags::empty()).ok())?
+    // SQLite would apply the copy's logs to the original.
+    for suffix in ["-journal", "-wal", "-shm", ""].into_iter().filter(|_| is_outdated) {
+        let _ =
+            rustix::fs::unlinkat(&parent, [name.as_bytes(), suffix.as_bytes()].concat(), AtFlags::empty());
+    }
+    Some(())
 }

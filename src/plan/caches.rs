@@ -1,6 +1,6 @@
 //! Gives a sandbox copy-on-write views of the host's download caches.
 //!
-//! An overlay costs as much as forty bind mounts, so one serves all the caches below a directory, usually the
+//! An overlay costs as much as dozens of bind mounts, so one serves all the caches below a directory, usually the
 //! user's home. It is mounted where the sandbox cannot reach it, and only the caches are bound from there.
 
 use std::collections::BTreeMap;
@@ -51,8 +51,13 @@ impl Plan {
         };
         // What the operator has granted by name stays as it was granted.
         let overlaps = |path: &Path, other: &Path| path.starts_with(other) || other.starts_with(path);
-        for cache in &mut caches {
-            cache.targets.retain(|target| !policy.roots().any(|root| overlaps(target, &root.real)));
+        let is_granted = |target: &Path| policy.roots().any(|root| overlaps(target, &root.real));
+        // A link of the host's that the sandbox has leads to the cache by itself.
+        let is_linked = |target: &Path| {
+            self.view.shows(target) || self.links.iter().any(|link| target.starts_with(&link.path))
+        };
+        for Cache { real, targets, .. } in &mut caches {
+            targets.retain(|target| !is_granted(target) && (target == real || !is_linked(target)));
         }
         let holds_ours =
             |cache: &Cache| policy.hidden_files.iter().chain([&stores]).any(|it| overlaps(it, &cache.real));
@@ -62,7 +67,10 @@ impl Plan {
         }
         // An outer one first, so that an inner one shares its overlay, and its masks hold in both.
         caches.sort_by(|a, b| a.real.cmp(&b.real));
-        let mount_points = mount_points();
+        let mut mount_points = mount_points();
+        mount_points.retain(|point| {
+            point.starts_with(host_home) || caches.iter().any(|it| point.starts_with(&it.real))
+        });
         for cache in caches {
             // The kernel refuses a layer that would uncover what is under a mount.
             let is_whole =
@@ -86,7 +94,8 @@ impl Plan {
                 storage.drop_outdated(&overlay.store.join("upper"), &copy, index);
             }
             for target in &cache.targets {
-                let or_read_only = self.view.shows(target);
+                let is_in_cache = matches!(self.view.enclosing(target), Some((_, Source::Overlaid { .. })));
+                let or_read_only = self.view.shows(target) && !is_in_cache;
                 self.view.mount(target, Source::Overlaid { path: cache.real.clone(), or_read_only });
             }
             self.toolchains.entry(cache.real).or_insert(cache.kind);

@@ -17,7 +17,7 @@ impl std::fmt::Display for Mount {
             Source::Host { path, access, .. } => write!(f, "from {} ({access:?})", path.display()),
             Source::Tracked { path } | Source::Private { path } => write!(f, "from {}", path.display()),
             Source::Overlaid { path, .. } => write!(f, "from {} (copy on write)", path.display()),
-            Source::Empty { .. } | Source::Copy { .. } => write!(f, "in memory"),
+            Source::Empty { .. } | Source::Copy { .. } | Source::Scrubbed { .. } => write!(f, "in memory"),
             Source::Guard { guard, .. } => write!(f, "guarded ({guard:?})"),
         }
     }
@@ -36,6 +36,11 @@ pub(crate) enum Source {
     /// A directory of the user's, as one of the plan's overlays shows it: writes go to the sandbox's own copy. If
     /// the kernel refuses the overlay, the directory is left out, or else shown as it is.
     Overlaid { path: PathBuf, or_read_only: bool },
+    /// Covers a toolchain's file at the target with one that lacks its credentials.
+    Scrubbed {
+        #[serde(skip)]
+        contents: Vec<u8>,
+    },
     /// A directory in memory, to hold other mounts.
     Empty { writable: bool },
     /// A writable directory that starts with these files, and goes with the sandbox.

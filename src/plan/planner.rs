@@ -48,7 +48,7 @@ impl Plan {
         attribute(&mut this, Reason::Git);
         match target.rootfs {
             Rootfs::Host => {
-                this.add_toolchains(policy, &host_home, &repositories.programs(policy), &store, storage)?
+                this.add_toolchains(policy, &host_home, &repositories.programs(policy), storage)?
             }
             Rootfs::Image => {
                 this.add_certificates(policy, &host_home);

@@ -140,6 +140,7 @@ impl Plan {
             Source::Guard { guard: Guard::HideFile | Guard::HideDirectory, .. } => Sight::Hidden,
             Source::Overlaid { path, .. } if path != at || self.is_masked(real) => Sight::Private,
             Source::Overlaid { .. } => Sight::CopyOnWrite,
+            Source::Scrubbed { .. } => Sight::Hidden,
             Source::Guard { guard: Guard::Brokered, .. } => Sight::ThroughGit,
             Source::Guard { guard: Guard::Writable, .. } | Source::Host { access: Access::Write, .. } => {
                 Sight::Writable

@@ -53,16 +53,6 @@ impl Storage {
         self.make(&path).map(|()| path)
     }
 
-    /// A file that goes with the sandbox.
-    pub(super) fn scratch_file(&mut self, store: &Store, name: &str, contents: &[u8]) -> Result<PathBuf> {
-        let path = self.scratch(store, "files")?.join(name);
-        if !self.is_dry {
-            fs::write(&path, contents)
-                .map_err(|error| Error::io(format!("write {}", path.display()), error))?;
-        }
-        Ok(path)
-    }
-
     /// A directory in `parent` that takes this sandbox's writes to an overlay of `lower`, and keeps them for the next.
     pub(super) fn overlay(&mut self, parent: &Path, lower: &Path) -> Result<PathBuf> {
         let digest = blake3::hash(lower.as_os_str().as_encoded_bytes()).to_hex();

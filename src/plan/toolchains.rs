@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use super::{Access, Plan, Source, Storage, Workspace, in_place};
 use crate::error::Result;
 use crate::host::read_bounded;
-use crate::host::store::Store;
 use crate::host::toolchains::{Exposure, Extras, Finder, SETTINGS_FILES};
 use crate::policy::Policy;
 use crate::policy::network::Host;
@@ -58,7 +57,6 @@ impl Plan {
         policy: &Policy,
         host_home: &Path,
         filters: &[PathBuf],
-        store: &Store,
         storage: &mut Storage,
     ) -> Result<()> {
         let mut exposure = self.find(policy, host_home, |finder| {
@@ -83,7 +81,21 @@ impl Plan {
         }
         // What the operator has granted by name stays granted.
         let granted = Untrusted(policy.roots().map(|root| root.real.clone()).collect());
-        exposure.hidden.iter().filter(|path| !granted.contains(path)).for_each(|path| self.view.hide(path));
+        let emptied = exposure.hidden.into_iter().map(|path| (path, Vec::new()));
+        for (path, contents) in emptied.chain(exposure.scrubbed).filter(|(path, _)| !granted.contains(path)) {
+            // Programs complain of settings that they cannot read.
+            match paths::resolve(&path).ok().filter(|it| self.view.shows(&it.real)) {
+                Some(file)
+                    if file.real.is_file()
+                        && self.workspace == Workspace::Mounted
+                        && !self.untrusted.contains(&file.real) =>
+                {
+                    self.view.mount(&file.real, Source::Scrubbed { contents });
+                }
+                Some(_) => self.view.hide(&path),
+                None => {}
+            }
+        }
         self.links.extend(exposure.links);
         self.env.extend(exposure.env);
         self.seeds.extend(exposure.seeds);
@@ -91,18 +103,6 @@ impl Plan {
         self.add_settings(exposure.settings);
         // npm's own prefix is read-only here.
         self.env.insert("NPM_CONFIG_PREFIX".into(), self.home.join(".local").into());
-        for (number, (path, contents)) in exposure.scrubbed.iter().enumerate() {
-            let Some(real) = paths::real(path).ok().filter(|it| self.view.shows(it) && !granted.contains(it))
-            else {
-                continue;
-            };
-            if self.workspace == Workspace::InPlace {
-                self.view.hide(&real);
-                continue;
-            }
-            let path = storage.scratch_file(store, &number.to_string(), contents)?;
-            self.view.mount(&real, Source::Host { path, is_directory: false, access: Access::Read });
-        }
         let is_there =
             |program: &Path| self.view.shows(program) || self.links.iter().any(|it| it.path == program);
         let unseen =

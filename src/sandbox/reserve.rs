@@ -32,7 +32,8 @@ pub(super) fn resources(plan: &Plan) -> Resources {
         match source {
             Source::Private { .. } | Source::Host { access: Access::Write, .. } => &mut resources.writable,
             Source::Host { .. } if path.starts_with(CACHE_WRITES) => &mut resources.writable,
-            Source::Host { is_directory: true, .. } => &mut resources.read_only,
+            // What is written to a cache is counted where it lands.
+            Source::Host { is_directory: true, .. } | Source::Overlaid { .. } => &mut resources.read_only,
             _ => continue,
         }
         .push(plan.inside(path));

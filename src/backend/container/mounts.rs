@@ -120,7 +120,9 @@ impl Stage {
         let new = self.unused_path();
         let (path, writable, is_ours) = match source {
             Source::Host { path, access, .. } => (path, *access == Access::Write, false),
-            Source::Overlaid { .. } => return Err(io::ErrorKind::Unsupported.into()),
+            Source::Overlaid { .. } | Source::Scrubbed { .. } => {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
             Source::Private { path } => (path, true, true),
             Source::Empty { writable } => make_directory(&new).map(|()| (&new, *writable, true))?,
             Source::Copy { files } => {

@@ -187,6 +187,7 @@ impl Backend for Native {
             let abi = this.landlock_abi()?;
             let allows_nested = plan.allow_nested;
             let watches_memory = plan.limits.memory.is_some() && !limits::in_cgroup().0;
+            overlays::sweep_later(&plan.overlays);
             let (running, stream, interception, broker, skipped) = match launch.lent {
                 Some(lent) => this.start(&plan, Some(lent), abi, &launch.diagnostics)?,
                 None => {

@@ -5,11 +5,16 @@ use std::collections::BTreeSet;
 use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::failure::SetupError;
 use super::step::{Node, Ownership, STAGE, Step};
 use super::steps::{READ_ONLY, WRITABLE, c_path, on_host};
+use crate::host::overlay::sweep;
 use crate::plan::Overlay;
+
+/// A command that is over sooner does not wait for the disk.
+const SWEEP_DELAY: Duration = Duration::from_millis(200);
 
 fn on_stage(path: &str) -> PathBuf {
     Path::new(OsStr::from_bytes(STAGE.to_bytes())).join(path)
@@ -69,6 +74,16 @@ fn mount(number: usize, overlay: &Overlay, supplied: bool) -> Vec<Step> {
     ];
     steps.extend(optional.map(|step| Step::Optional(Box::new(step))));
     steps
+}
+
+pub(super) fn sweep_later(overlays: &[Overlay]) {
+    for store in overlays.iter().map(|it| it.store.clone()) {
+        tokio::spawn(async move {
+            tokio::time::sleep(SWEEP_DELAY).await;
+            // Not one of the runtime's threads, for which its end would wait.
+            let _ = std::thread::Builder::new().name("sweep".into()).spawn(move || sweep(&store, usize::MAX));
+        });
+    }
 }
 
 pub(super) fn warning(failure: SetupError) -> String {

@@ -245,8 +245,10 @@ impl Builder {
                 };
                 self.make(target, if *is_directory { Node::Directory } else { Node::MountPoint });
                 self.bind(on_host(path, ownership, self.supplied), target, flags);
+                if *access == Access::Write || !self.has_rule_above(target) {
+                    self.allow(target, rights);
+                }
                 self.mounted.push((target.to_owned(), false));
-                self.allow(target, rights);
             }
             Source::Private { path } => {
                 self.make(target, Node::Directory);
@@ -254,8 +256,17 @@ impl Builder {
                 self.mounted.push((target.to_owned(), true));
                 self.allow(target, Rights::WriteTree);
             }
+            Source::Scrubbed { contents } => {
+                let file = scrubbed_copy(target);
+                self.make(&file, Node::File { contents: contents.clone(), mode: 0o444 });
+                self.bind(Origin::Inside(c_path(&file)), target, READ_ONLY);
+            }
             Source::Overlaid { path, or_read_only } => {
+                // An earlier run may have left a file or a link on the way.
+                let first = self.steps.len();
                 self.make(target, Node::Directory);
+                let making = self.steps.split_off(first);
+                self.steps.extend(making.into_iter().map(|step| Step::Optional(Box::new(step))));
                 if *or_read_only {
                     self.bind(on_host(path, Ownership::OwnerIfPrivate, self.supplied), target, READ_ONLY);
                 }
@@ -264,9 +275,7 @@ impl Builder {
                 let origin = Origin::Host(c_path(&self.overlaid.iter().find_map(within).unwrap_or_default()));
                 let bind = Step::Bind { origin, target: c_path(target), flags: WRITABLE };
                 self.steps.push(Step::Optional(Box::new(bind)));
-                // The home's rule covers what is in it, where an earlier run may have left a file in its place.
-                let is_in_own = |(mount, own): &(PathBuf, bool)| *own && target.starts_with(mount);
-                if *or_read_only || !self.mounted.iter().any(is_in_own) {
+                if !self.has_rule_above(target) {
                     self.allow(target, Rights::WriteTree);
                 }
                 self.mounted.push((target.to_owned(), false));
@@ -323,6 +332,11 @@ impl Builder {
         self.allow(target, Rights::WriteTree);
     }
 
+    /// Whether it lies in a directory of the sandbox's own, whose Landlock rule holds for the mounts in it too.
+    fn has_rule_above(&self, target: &Path) -> bool {
+        self.mounted.iter().any(|(mount, own)| *own && target.starts_with(mount))
+    }
+
     fn allow(&mut self, target: &Path, rights: Rights) {
         self.rules.push((c_path(target), rights));
     }
@@ -337,6 +351,11 @@ pub(super) fn on_host(path: &Path, ownership: Ownership, supplied: bool) -> Orig
     if supplied { Origin::Supplied(c_path(path), ownership) } else { Origin::Host(c_path(path)) }
 }
 
+fn scrubbed_copy(target: &Path) -> PathBuf {
+    let digest = blake3::hash(target.as_os_str().as_bytes()).to_hex();
+    Path::new("/.tideyard/scrubbed").join(&digest[..32])
+}
+
 /// How to bind a source that must be bound again when the host replaces its file.
 pub(super) fn renewable(
     target: &Path,
@@ -347,6 +366,7 @@ pub(super) fn renewable(
     let inside = |path: &Path| Origin::Inside(c_path(path));
     Some(match source {
         Source::Tracked { path } if exists(path) => (on_host(path, Ownership::Owner, supplied), READ_ONLY),
+        Source::Scrubbed { .. } => (inside(&scrubbed_copy(target)), READ_ONLY),
         Source::Tracked { .. } => (inside(Path::new(EMPTY_FILE)), READ_ONLY),
         Source::Guard { guard: Guard::Pin, .. } => (inside(target), WRITABLE),
         Source::Guard { guard: Guard::ReadOnly | Guard::Brokered, .. } => (inside(target), READ_ONLY),

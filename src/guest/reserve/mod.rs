@@ -108,7 +108,9 @@ impl Watch {
     /// Other file systems may be mounted in a writable directory. A short command does not wait for this.
     fn find_inner_mounts(&mut self) {
         if !std::mem::replace(&mut self.knows_inner_mounts, true) {
-            for path in pool::writable_mounts_in(&self.resources.writable) {
+            let mut mounts = pool::writable_mounts_in(&self.resources.writable);
+            mounts.retain(|path| !self.resources.read_only.contains(path));
+            for path in mounts {
                 self.add_volume(&path, false);
                 self.resources.writable.push(path);
             }

@@ -79,7 +79,7 @@ const LAYOUTS: &[Layout] = &[
         ..cache("npm", NODE, &["$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"])
     },
     Layout {
-        indexes: &["*/index.db", "*/index.db-wal", "*/index.db-shm"],
+        indexes: &["*/index.db"],
         ..cache(
             "pnpm",
             NODE,

@@ -163,12 +163,14 @@ impl<'a> Finder<'a> {
         }
     }
 
-    /// Shows the toolchain that `inner`, a directory of programs, belongs to.
+    /// The layout and the root of the toolchain that a directory of programs belongs to.
+    fn recognise<'p>(&self, directory: &'p Path) -> Option<(&'static Layout, &'p Path)> {
+        LAYOUTS.iter().find_map(|it| Some((it, it.root_of(directory).filter(|root| self.is_narrow(root))?)))
+    }
+
+    /// Shows that toolchain.
     fn add_enclosing(&mut self, inner: &Resolved) -> bool {
-        let root_of = |layout: &Layout| layout.root_of(&inner.real).filter(|root| self.is_narrow(root));
-        let Some((layout, root)) = LAYOUTS.iter().find_map(|it| Some((it, root_of(it)?))) else {
-            return false;
-        };
+        let Some((layout, root)) = self.recognise(&inner.real) else { return false };
         self.exposure.links.extend(inner.links.iter().cloned());
         if self.exposure.found.insert(root.to_owned(), layout.kind).is_none() {
             self.add_layout(layout, root);

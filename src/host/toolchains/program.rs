@@ -49,6 +49,11 @@ impl Finder<'_> {
     fn add_toolchain_of(&mut self, program: &Path) -> bool {
         let directory = program.parent().and_then(|directory| self.untrusted.trusted(directory));
         let Some(directory) = directory.filter(|it| !is_system_path(&it.real)) else { return false };
+        // A package, or an application in /opt, is code that needs what is beside it, and no toolchain.
+        let is_application = self.recognise(&directory.real).is_some_and(|(layout, _)| layout.kind == "opt");
+        if is_application || directory.real.iter().any(|name| name == "node_modules") {
+            return false;
+        }
         let is_known = self.add_enclosing(&directory);
         if let Some(venv) = directory.real.parent().filter(|it| is_known && it.join("pyvenv.cfg").exists()) {
             self.add_editable_installs(venv);

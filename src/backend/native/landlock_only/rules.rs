@@ -52,7 +52,8 @@ impl Grants {
                 Source::Guard { .. }
                 | Source::Empty { .. }
                 | Source::Copy { .. }
-                | Source::Overlaid { .. } => {}
+                | Source::Overlaid { .. }
+                | Source::Scrubbed { .. } => {}
             }
         }
         this.refuse_holes(plan, &readable)?;
