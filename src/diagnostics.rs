@@ -120,6 +120,17 @@ impl Diagnostics {
         lock(&self.secrets).add(values);
     }
 
+    pub fn clean(&self, text: &str) -> String {
+        lock(&self.secrets).clean(text)
+    }
+
+    /// The same, also without the values of one command's own variables.
+    pub fn clean_with<N>(&self, text: &str, variables: &[(N, std::ffi::OsString)]) -> String {
+        let mut secrets = lock(&self.secrets).clone();
+        secrets.add(variables.iter().map(|(_, value)| value.to_string_lossy()));
+        secrets.clean(text)
+    }
+
     /// For the variables of one command or cell. They are kept only while something could show them.
     pub fn hide_variables<N>(&self, variables: &[(N, std::ffi::OsString)]) {
         if tracing::level_filters::LevelFilter::current() >= Level::DEBUG {

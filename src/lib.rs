@@ -85,7 +85,6 @@ mod plan;
 mod policy;
 mod progress;
 mod sandbox;
-#[cfg(feature = "mcp")]
 mod server;
 mod session;
 mod sync;

@@ -23,7 +23,7 @@ LAYERS = [
 ]
 DEPTH = {module: depth for depth, row in enumerate(LAYERS) for module in row}
 # Files that use a whole session, and so stand above its parts.
-ABOVE_THE_SESSION = {"api", "child", "fleet", "launch", "lying_guest"}
+ABOVE_THE_SESSION = {"api", "child", "fleet", "launch", "lying_guest", "registry"}
 NOT_CODE = re.compile(r"//[^\n]*|r#\".*?\"#|b?'(?:\\.|[^\\'])'|\"(?:\\.|[^\"\\])*\"", re.DOTALL)
 TOKEN = re.compile(r"\w+|::|\S")
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bench import mcp
 from bench.failure import expect
+from bench.groups import control
 from bench.groups.commands import time_call
 from bench.groups.fleet import time_first_result
 from bench.lab import Lab
@@ -68,7 +69,7 @@ def measure(lab: Lab) -> Iterator[Row]:
             yield Row(f"sandboxes on {name}", skipped=reason)
             continue
         with _start(lab, name) as engine:
-            yield _command(engine)
+            yield from _commands(engine)
             yield from _launches(engine)
 
 
@@ -93,17 +94,22 @@ def _start(lab: Lab, name: str) -> Iterator[Engine]:
         yield Engine(lab, name, f"unix://{directory}/run/engine.sock")
 
 
-def _command(engine: Engine) -> Row:
+def _commands(engine: Engine) -> Iterator[Row]:
+    lab = engine.lab
     container = engine.run("--detach", IMAGE, "sleep", "infinity").output().strip()
-    theirs = engine.client("exec", container, "bash", "-c", "true").time
+    rounds, peer = lab.size(50, quick=10), f"`{engine.name} exec`"
     with mcp.connect(engine.server()) as client:
         client.run_true()
-        times = medians(engine.lab.size(50, quick=10), partial(time_call, client), theirs)
+        in_shell = engine.client("exec", container, "bash", "-c", "true").time
+        calls = medians(rounds, partial(time_call, client), in_shell)
+    with control.named_sandbox(lab) as enter:
+        entries = medians(rounds, enter.time, engine.client("exec", container, "true").time)
     engine.client("kill", container).output()
     while engine.containers():
         time.sleep(0.02)
     name = f"`run_command` of `true` on {engine.name}, round trip"
-    return Row(name, times[0], (f"`{engine.name} exec`", times[1]), at_most(0.1))
+    yield Row(name, calls[0], (peer, calls[1]), at_most(0.1))
+    yield Row("`exec -- true` in a native sandbox", entries[0], (peer, entries[1]), at_most(0.15))
 
 
 def _launches(engine: Engine) -> Iterator[Row]:

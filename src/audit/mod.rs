@@ -1,5 +1,6 @@
 //! The audit log, and the warnings that wait for a caller. The host writes both; no guest has a say.
 
+pub(crate) mod journal;
 mod notices;
 
 use std::fs::File;

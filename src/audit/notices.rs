@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
+use super::journal::{Journal, Kind};
 use crate::error::printable;
 use crate::sync::lock;
 
@@ -67,10 +68,22 @@ struct Shared {
     /// The warnings, and how many more of each kind there was no room for.
     pending: Mutex<(Vec<Warning>, BTreeMap<WarningKind, usize>)>,
     added: Notify,
+    journal: Journal,
 }
 
 impl Notices {
+    /// It has the warnings too, whoever has taken them.
+    pub fn journal(&self) -> &Journal {
+        &self.0.journal
+    }
+
     pub fn add(&self, kind: WarningKind, message: &str) {
+        self.0.journal.add(Kind::Warning, message.into());
+        self.add_unjournaled(kind, message);
+    }
+
+    /// For what the journal has in another form.
+    pub fn add_unjournaled(&self, kind: WarningKind, message: &str) {
         let warning = Warning { kind, message: printable(message) };
         let (pending, overflow) = &mut *lock(&self.0.pending);
         match pending.contains(&warning) {

@@ -113,6 +113,8 @@ pub(crate) struct Interception {
     pub queries: Option<OwnedFd>,
     /// Gets the connections, if the policy allows any and the back end could redirect them.
     pub connections: Option<OwnedFd>,
+    /// The operator insists on a proxy, which must then be there from the start, even with no host allowed.
+    pub is_proxy: bool,
     /// The provider enforces the policy, and allowed traffic leaves from there.
     pub is_bypassed: bool,
     /// But for plain HTTP, which the provider cannot judge.
@@ -179,6 +181,17 @@ pub(crate) trait Instance: Send + Sync {
         Box::pin(async {
             Err(crate::error::ErrorCode::Unsupported.because("this back end mounts nothing of the host's"))
         })
+    }
+
+    /// Redirects a running sandbox's connections to these ports of the loopback. With `needs_listener` it has had
+    /// no redirect yet: all its outward connections are then redirected too, to the listener that is returned.
+    fn redirect(&self, _ports: &[std::net::SocketAddrV4], _needs_listener: bool) -> Result<Option<OwnedFd>> {
+        Err(crate::error::ErrorCode::Unsupported.because("this back end cannot redirect connections"))
+    }
+
+    /// The process from which all of the sandbox's descend, if that is a child of ours.
+    fn host_process(&self) -> Option<rustix::process::Pid> {
+        None
     }
 
     /// Values that the provider has given the sandbox, and that no log may show.

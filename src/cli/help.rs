@@ -4,10 +4,20 @@ use clap::{Arg, Command, CommandFactory};
 
 use super::{Cli, misuse};
 
+const FOR_RUNNING: [&str; 7] = ["ps", "exec", "logs", "allow", "deny", "attach", "stop"];
+
 /// The help that this process's arguments ask for.
 pub(super) fn requested() -> Option<clap::Error> {
-    let mut cli = Cli::command()
-        .after_help("Start with `tideyard run`. Each command has -h, and --help with all its flags.");
+    let advice = "Start with `tideyard run`. Each command has -h, and --help with all its flags.";
+    let mut cli = Cli::command().after_help(advice);
+    if !std::env::args_os().any(|word| word == "--help" || word == "help") {
+        // To fit on a screen, `-h` gives these one line, and leaves out the options.
+        cli = FOR_RUNNING.iter().fold(cli, |cli, name| cli.mut_subcommand(name, |it| it.hide(true)));
+        cli = cli.help_template(format!(
+            "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{{subcommands}}\n\nFor sandboxes that are running: {}\n{advice}",
+            FOR_RUNNING.join(", ")
+        ));
+    }
     cli.build();
     cli.mut_subcommands(with_page).try_get_matches().err()
 }
@@ -116,6 +126,13 @@ const PAGES: &[Page] = &[
         ],
         examples: &["--network --template data-science", "--listen 8080 --backend podman --warm 2"],
         refused: &["--allow-install", "--checkpoint", "--max-gpus", "--publish", "--workspace"],
+    },
+    Page { command: "exec", common: &[], examples: &["web", "web -- ps ax"], refused: &[] },
+    Page {
+        command: "allow",
+        common: &[],
+        examples: &["web pypi.org --save", "sb4f localhost:5432"],
+        refused: &[],
     },
     Page { command: "checkpoint", common: &[], examples: &["before-upgrade", "--list"], refused: &[] },
     Page {

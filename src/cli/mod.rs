@@ -4,6 +4,7 @@ mod checkpoint;
 mod clean;
 #[cfg(feature = "mcp")]
 mod client_config;
+mod control;
 mod doctor;
 mod explain;
 mod help;
@@ -55,6 +56,20 @@ enum Command {
     /// Serve the E2B API, for its unmodified SDKs
     #[cfg(feature = "serve")]
     Serve(serve::Args),
+    /// List the running sandboxes
+    Ps(control::PsArgs),
+    /// Run a command or a shell in a running sandbox
+    Exec(run::exec::Args),
+    /// Show a sandbox's recent commands, connections and warnings
+    Logs(control::LogsArgs),
+    /// Let a running sandbox reach a host
+    Allow(control::HostArgs),
+    /// Cut a running sandbox off from a host
+    Deny(control::HostArgs),
+    /// Return to the terminal of a detached sandbox
+    Attach(control::Which),
+    /// End a sandbox
+    Stop(control::Which),
     /// Save the workspace as it is, to come back to
     Checkpoint(checkpoint::SaveArgs),
     /// Show the changes since a checkpoint, as a summary and a patch
@@ -79,7 +94,11 @@ pub fn main() -> u8 {
     crate::backend::prepare_process();
     // `run` passes on its command's exit code, so it keeps one of its own for all of its failures.
     let name = logging::from_command_on().next().unwrap_or_default();
-    let (is_run, is_server) = (name == "run", ["mcp", "serve", "wrap"].iter().any(|it| name == *it));
+    let is_run = ["run", "exec", "attach"].iter().any(|it| name == *it);
+    let is_server = ["mcp", "serve", "wrap"].iter().any(|it| name == *it);
+    if is_server {
+        crate::server::control::offer_all(name.to_string_lossy().into());
+    }
 
     let outcome = match Cli::try_parse() {
         Ok(cli) => logging::start(cli.verbosity, is_server).and_then(|()| execute(cli.command)),
@@ -114,6 +133,13 @@ fn execute(command: Command) -> Result<u8> {
         #[cfg(feature = "serve")]
         Command::Serve(args) => runtime.block_on(serve::run(args)),
         Command::Doctor(args) => runtime.block_on(doctor::run(&args)),
+        Command::Ps(args) => runtime.block_on(control::ps(args)),
+        Command::Exec(args) => runtime.block_on(run::exec::run(args)),
+        Command::Logs(args) => runtime.block_on(control::logs(args)),
+        Command::Allow(args) => runtime.block_on(control::allow(args)),
+        Command::Deny(args) => runtime.block_on(control::deny(args)),
+        Command::Attach(args) => runtime.block_on(run::attach::run(args)),
+        Command::Stop(args) => runtime.block_on(control::stop(args)),
         Command::Explain(args) => explain::run(args),
         Command::Checkpoint(args) => checkpoint::save(args),
         Command::Diff(args) => checkpoint::diff(args),
@@ -125,6 +151,10 @@ fn execute(command: Command) -> Result<u8> {
             print(&String::from_utf8_lossy(&script)).map(|()| 0)
         }
     };
+    runtime.block_on(crate::server::control::close(
+        *outcome.as_ref().unwrap_or(&run::REFUSED),
+        outcome.as_ref().err(),
+    ));
     // A thread that is blocked on stdin would hold up an orderly shutdown for ever.
     runtime.shutdown_background();
     operator::clear_progress(None);
@@ -162,7 +192,9 @@ fn own_path() -> Result<std::path::PathBuf> {
 fn load_config(flags: Settings, defaults: Settings) -> Result<Config> {
     let git = flags.git;
     let config = with_own_config(flags, defaults)?;
-    misuse::refuse_git_without_workspace(git, &config.policy).map(|()| config)
+    misuse::refuse_git_without_workspace(git, &config.policy)?;
+    let saved = config.policy.workspace.as_ref().map(|it| crate::host::saved_hosts::load(&it.real));
+    Ok(config.with_saved_hosts(saved.unwrap_or_default()))
 }
 
 fn with_own_config(mut flags: Settings, defaults: Settings) -> Result<Config> {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use tokio::net::{TcpSocket, TcpStream};
@@ -30,6 +30,8 @@ type Answer = Arc<OnceCell<Vec<IpAddr>>>;
 
 pub(super) struct Dialer {
     upstream: Upstream,
+    /// With the network off, the host's proxy is not looked for until a host is allowed.
+    late_upstream: OnceLock<Upstream>,
     answers: Mutex<HashMap<Name, (Instant, Answer)>>,
     lookups: Semaphore,
 }
@@ -43,7 +45,12 @@ pub(super) enum Route<'a> {
 
 impl Dialer {
     pub fn new(upstream: Upstream) -> Self {
-        Self { upstream, answers: Mutex::default(), lookups: Semaphore::new(CONCURRENT_LOOKUPS) }
+        let (late_upstream, answers) = Default::default();
+        Self { upstream, late_upstream, answers, lookups: Semaphore::new(CONCURRENT_LOOKUPS) }
+    }
+
+    pub fn replace_upstream(&self, upstream: Upstream) {
+        let _ = self.late_upstream.set(upstream);
     }
 
     pub async fn route(
@@ -51,7 +58,7 @@ impl Dialer {
         destination: &Destination,
         admits: impl Fn(IpAddr) -> bool,
     ) -> io::Result<Route<'_>> {
-        if let Some(proxy) = self.upstream.proxy_for(destination) {
+        if let Some(proxy) = self.late_upstream.get().unwrap_or(&self.upstream).proxy_for(destination) {
             // The proxy wants the name, and picks the address. Refuse what we can see to be wrong.
             let known = self.known_addresses(&destination.host).await;
             let forbidden = known.into_iter().find(|address| !admits(*address));

@@ -14,13 +14,16 @@ use super::local::is_own_address;
 use super::proxy::{Dialect, Opening};
 use super::relay;
 use super::stream::End;
+use crate::audit::journal::Kind;
 use crate::audit::{Audit, Notices, WarningKind};
 use crate::error::describe;
 use crate::policy::network::{Destination, Host, Narrowing, Network, Reach, Rule};
 use crate::sync::lock;
 
 pub(super) struct Gatekeeper {
+    /// As it was at the start. What counts now is in `live`.
     pub network: Network,
+    pub live: super::live::Live,
     pub narrowing: Mutex<Narrowing>,
     pub dialer: Dialer,
     pub audit: Audit,
@@ -43,7 +46,9 @@ impl Gatekeeper {
     pub fn look_up(&self, host: &Host, wants_address: bool) -> Option<Ipv4Addr> {
         match host {
             Host::Loopback => Some(Ipv4Addr::LOCALHOST),
-            Host::Name(name) if self.allows(host, None) => Some(lock(&self.made_up).address_of(name)),
+            Host::Name(name) if self.allows(host, None) || self.may_ask_about(host, None) => {
+                Some(lock(&self.made_up).address_of(name))
+            }
             _ => {
                 // Reverse and service look-ups are a resolver's own business, and not worth a warning.
                 wants_address.then(|| self.deny_by_rule(host, None));
@@ -53,7 +58,7 @@ impl Gatekeeper {
     }
 
     fn allows(&self, host: &Host, port: Option<u16>) -> bool {
-        self.network.decide(host, port).is_some() && lock(&self.narrowing).admits(host)
+        self.decide(host, port).is_some() && lock(&self.narrowing).admits(host)
     }
 
     /// The host that the sandbox means by an address.
@@ -108,7 +113,8 @@ impl Gatekeeper {
 
     pub async fn open(&self, destination: &Destination) -> Result<(tokio::net::TcpStream, Form), Refusal> {
         let (host, port) = (&destination.host, Some(destination.port));
-        let Some(reach) = self.network.decide(host, port).filter(|_| self.allows(host, port)) else {
+        self.ask_about(destination).await;
+        let Some(reach) = self.decide(host, port).filter(|_| self.allows(host, port)) else {
             self.deny_by_rule(host, port);
             return Err(Refusal::Denied);
         };
@@ -145,6 +151,7 @@ impl Gatekeeper {
             return Err(Refusal::Denied);
         }
         self.audit.diagnostics.network(format_args!("allowed {destination}"));
+        self.notices.journal().add_about(host, port, Kind::Connection, destination.to_string(), None);
         async { route?.connect(destination).await }.await.map_err(|error| {
             self.notices.add(
                 WarningKind::Network,
@@ -158,7 +165,7 @@ impl Gatekeeper {
         let port = Some(destination.port);
         match violation {
             Violation::Site(site) => {
-                let remedy = Rule::allowing(site, port).filter(|_| self.network.decide(site, port).is_none());
+                let remedy = Rule::allowing(site, port).filter(|_| self.decide(site, port).is_none());
                 self.deny(site, port, &format!("a connection to {destination} asked for it"), remedy);
             }
             Violation::Unclear(what) => {
@@ -168,8 +175,11 @@ impl Gatekeeper {
     }
 
     fn deny_by_rule(&self, host: &Host, port: Option<u16>) {
-        match self.network.decide(host, port) {
+        match self.decide(host, port) {
             Some(_) => self.deny(host, port, NARROWED, None),
+            None if self.live.rules.borrow().denies(host, port) => {
+                self.deny(host, port, "the operator has denied it", None)
+            }
             None => self.deny(host, port, "it is not allowed", Rule::allowing(host, port)),
         }
     }
@@ -182,11 +192,12 @@ impl Gatekeeper {
         );
         let place = port.map_or_else(|| host.to_string(), |port| format!("{host}:{port}"));
         self.audit.diagnostics.network(format_args!("denied {place}: {reason}"));
+        let denial = format!("network access to {place} was denied: {reason}");
+        self.notices.journal().add_about(host, port, Kind::Denial, denial.clone(), remedy.as_ref());
         let ports = if port.is_none() { " on ports 80 and 443 (HOST:PORT for another)" } else { "" };
         let remedy = remedy.map_or(String::new(), |rule| {
             format!("; start Tideyard with --allow-host {rule} to allow it{ports}")
         });
-        self.notices
-            .add(WarningKind::Network, &format!("network access to {place} was denied: {reason}{remedy}"));
+        self.notices.add_unjournaled(WarningKind::Network, &(denial + &remedy));
     }
 }

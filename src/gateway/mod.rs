@@ -15,11 +15,13 @@ mod http2;
 mod inspect;
 #[cfg(feature = "serve")]
 mod inward;
+mod live;
 mod local;
 #[cfg(feature = "secrets")]
 pub(crate) mod opened;
 mod proxy;
 mod publish;
+mod questions;
 mod relay;
 mod sniff;
 mod socket_table;
@@ -47,7 +49,7 @@ use crate::guest::wire::{Request, ToHost};
 use crate::link::Link;
 #[cfg(feature = "secrets")]
 use crate::plan::Variables;
-use crate::policy::network::Host;
+use crate::policy::network::{Host, Network};
 use crate::policy::{NetworkMode, Policy};
 use crate::sync::lock;
 use connections::{Connection, Connections};
@@ -55,6 +57,7 @@ use gatekeeper::Gatekeeper;
 #[cfg(feature = "secrets")]
 pub(crate) use opened::HeaderRules;
 use proxy::Opening;
+pub(crate) use questions::Question;
 use socket_table::{Ports, TableSource};
 #[cfg(any(test, fuzzing))]
 pub(crate) use ssh_agent::request::fuzz as ssh_agent_fuzz;
@@ -96,6 +99,7 @@ impl Gateway {
         let gateway = Self {
             keeper: Arc::new(Gatekeeper {
                 network: network.clone(),
+                live: live::Live::new(network),
                 narrowing: Mutex::default(),
                 dialer: dial::Dialer::new(upstream),
                 audit: audit.clone(),
@@ -107,13 +111,17 @@ impl Gateway {
             link: link.clone(),
             mode: (network.is_on() && !sockets.is_absent).then_some(mode),
             has_proxy: !sockets.is_absent
-                && if network.is_on() { mode == NetworkMode::Proxy } else { sockets.queries.is_none() },
+                && if network.is_on() {
+                    mode == NetworkMode::Proxy
+                } else {
+                    sockets.queries.is_none() || sockets.is_proxy
+                },
             is_absent: sockets.is_absent,
             sending: watch::Sender::new(()),
             tasks: Mutex::default(),
             published: Mutex::default(),
         };
-        gateway.check_rules()?;
+        Self::check_rules(gateway.mode, network)?;
         let failed = |error| Error::io("start the network gateway", error);
         if let Some(socket) = sockets.queries {
             gateway.answer_queries(socket).map_err(failed)?;
@@ -124,10 +132,9 @@ impl Gateway {
         Ok(gateway)
     }
 
-    fn check_rules(&self) -> Result<()> {
-        let network = &self.keeper.network;
+    fn check_rules(mode: Option<NetworkMode>, network: &Network) -> Result<()> {
         let unsupported = |message: String| Err(ErrorCode::Unsupported.because(message));
-        match (self.mode, network.loopback_ports().iter().find(|it| it.port() < 1024 || *it.ip() != Ipv4Addr::LOCALHOST)) {
+        match (mode, network.loopback_ports().iter().find(|it| it.port() < 1024 || *it.ip() != Ipv4Addr::LOCALHOST)) {
             (Some(NetworkMode::Transparent), _) if network.names_ipv6_address() => unsupported(
                 "--allow-host names an IPv6 address, which the transparent gateway does not carry; allow the host by \
                  its name, or add --network-mode proxy"
@@ -143,7 +150,7 @@ impl Gateway {
 
     /// `None` while the network is off.
     pub fn mode(&self) -> Option<NetworkMode> {
-        self.mode
+        self.mode.or(self.keeper.live.mode.get().copied())
     }
 
     /// Replaces the caller's own rules. Connections that are open stay so.
@@ -165,7 +172,7 @@ impl Gateway {
 
     /// No server of the sandbox's can be on a port that leads out of it.
     fn refuse_own_port(&self, port: u16) -> Result<()> {
-        if self.keeper.network.loopback_ports().iter().any(|allowed| allowed.port() == port) {
+        if self.keeper.live.rules.borrow().loopback_ports().iter().any(|allowed| allowed.port() == port) {
             return Err(Error::invalid(format!(
                 "port {port} leads out of the sandbox to the host's, because of --allow-host localhost:{port}; serve on another"
             )));
@@ -241,7 +248,7 @@ impl Gateway {
             let keeper = keeper.clone();
             async move {
                 let opening = Opening::transparent(keeper.host_at(*wanted.ip()), wanted.port());
-                keeper.serve(socket.into(), opening, &connection, sent).await;
+                keeper.serve_until_denied(socket.into(), opening, &connection, sent).await;
             }
         });
         Ok(())
@@ -249,7 +256,11 @@ impl Gateway {
 
     /// Call this once the guest has been told of [`Self::guest_ports`].
     pub fn accept_from_guest(&self) {
-        for port in self.guest_ports() {
+        self.accept_on(self.guest_ports());
+    }
+
+    fn accept_on(&self, ports: Vec<u16>) {
+        for port in ports {
             let (link, keeper) = (self.link.clone(), self.keeper.clone());
             let accept = move || {
                 let channel = link.open(Request::Accept { port });
@@ -268,7 +279,7 @@ impl Gateway {
                         _ => Some(Opening::transparent(Host::Loopback, port)),
                     };
                     if let Some(opening) = opening {
-                        keeper.serve(client, opening, &connection, sent).await;
+                        keeper.serve_until_denied(client, opening, &connection, sent).await;
                     }
                 }
             });
@@ -294,7 +305,7 @@ impl Gateway {
 
     /// Whether connections may be under way that [`Self::drain`] would wait for.
     pub fn carries_traffic(&self) -> bool {
-        self.mode.is_some() || !lock(&self.published).is_empty()
+        self.mode().is_some() || !lock(&self.published).is_empty()
     }
 
     /// A program may send and exit at once, trusting the kernel to deliver. Here that is our job, so
@@ -302,6 +313,7 @@ impl Gateway {
     pub async fn drain(&self) {
         // Lets the listeners take what is waiting for them.
         tokio::task::yield_now().await;
+        self.keeper.live.questions.close(|_, _| true);
         if tokio::time::timeout(DRAIN_TIMEOUT, self.sending.closed()).await.is_err() {
             self.keeper.notices.add(
                 WarningKind::Network,

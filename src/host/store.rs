@@ -79,6 +79,11 @@ impl Store {
         self.data.join("checkpoints").join(labelled(owner, &blake3::hash(owner.as_os_str().as_bytes())))
     }
 
+    /// Where the saved hosts of a workspace are, if it has any.
+    pub fn hosts_of(&self, owner: &Path) -> PathBuf {
+        self.data.join("hosts").join(labelled(owner, &blake3::hash(owner.as_os_str().as_bytes())))
+    }
+
     pub fn checkpoints(&self, owner: &Path) -> Result<Lease> {
         self.lease(self.checkpoints_of(owner))
     }

@@ -102,7 +102,8 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         volumes,
         env,
         allow_root,
-        network: Network { open, rules, secrets, requests, local: _, may_set_headers: _ },
+        // What the operator allows while a sandbox runs, for now or for good, must not cost it its home.
+        network: Network { open, rules, secrets, requests, saved, ask: _, local: _, may_set_headers: _ },
         image,
         provider,
         // None of these lets a sandbox read, write or reach more.
@@ -133,7 +134,8 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
     grants.extend(writable_roots.iter().map(|root| ("write", root.real.clone().into())));
     grants.extend(env.keys().map(|name| ("env", name.clone())));
     grants.extend(volumes.values().map(|name| ("volume", name.into())));
-    grants.extend(rules.iter().map(|rule| ("host", rule.to_string().into())));
+    grants
+        .extend(rules.iter().filter(|it| !saved.contains(it)).map(|rule| ("host", rule.to_string().into())));
     for secret in secrets {
         grants.extend(secret.hosts.iter().map(|host| ("secret", format!("{}@{host}", secret.name).into())));
     }

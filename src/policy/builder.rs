@@ -111,6 +111,7 @@ impl PolicyBuilder {
             it.allow_host.retain(|_| open);
             it.allow_request.retain(|_| open);
             it.secret.retain(|_| open);
+            it.ask = None;
         })
     }
 
@@ -151,6 +152,16 @@ impl PolicyBuilder {
     pub fn secret_in_query(self, name: impl AsRef<str>) -> Self {
         let checked = secret_name(name.as_ref());
         self.with_checked("secret_in_query".into(), checked, |it, name| it.secret_in_query.push(name))
+    }
+
+    /// As `--ask`. Only the `tideyard` command has a way to ask, so in another program a new host is denied.
+    pub fn ask(self, asks: bool) -> Self {
+        self.with(|it| it.ask = Some(asks))
+    }
+
+    /// How long a connection waits for the answer.
+    pub fn ask_timeout(self, time: Duration) -> Self {
+        self.with(|it| it.ask_timeout = Some(time))
     }
 
     /// Insists on one kind of gateway.

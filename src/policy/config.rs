@@ -9,7 +9,8 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 
 use super::file::ConfigFile;
-use super::{Policy, PolicyBuilder, Settings};
+use super::network::{Network, Rule};
+use super::{IsolationLevel, Policy, PolicyBuilder, Settings};
 
 /// What a sandbox may do. The default is an empty workspace, the system's programs and the user's
 /// toolchains, and no network.
@@ -76,6 +77,24 @@ impl Config {
     /// The same, for a sandbox whose policy is derived from this one's.
     pub(crate) fn derive(&self, derive: impl FnOnce(&Policy) -> Policy) -> Self {
         Self { policy: Arc::new(derive(&self.policy)), ..self.clone() }
+    }
+
+    /// Whether no host may be allowed later either.
+    pub(crate) fn forbids_network(&self) -> bool {
+        self.settings.no_network == Some(true)
+    }
+
+    /// Adds the workspace's saved hosts, unless the network was turned off, or has no gateway.
+    pub(crate) fn with_saved_hosts(self, mut saved: Vec<Rule>) -> Self {
+        saved.retain(|rule| !self.policy.network.rules.contains(rule));
+        let is_off = self.forbids_network() || self.settings.network == Some(false);
+        if saved.is_empty() || is_off || self.policy.provider.isolation == IsolationLevel::Landlock {
+            return self;
+        }
+        self.derive(|policy| {
+            let rules = [&policy.network.rules[..], &saved].concat();
+            Policy { network: Network { rules, saved, ..policy.network.clone() }, ..policy.clone() }
+        })
     }
 
     /// `flag` as the highest layer that `gives` it has it: among `flags`, in the template, or in the file.

@@ -180,7 +180,17 @@ impl Policy {
             allow_install,
             allow_root,
             allow_nested,
-            network: Network { open, rules, secrets: own_secrets, requests, local: _, may_set_headers: _ },
+            network:
+                Network {
+                    open,
+                    rules,
+                    secrets: own_secrets,
+                    requests,
+                    ask,
+                    saved: _,
+                    local: _,
+                    may_set_headers: _,
+                },
             audit_log,
             provider:
                 Provider {
@@ -239,6 +249,7 @@ impl Policy {
             (changes_requests, "allow-request"),
             (*open && !ceiling.network.open, "network"),
             (rules.iter().any(|rule| !ceiling.network.rules.contains(rule)), "allow-host"),
+            (ask.is_some() && ceiling.network.ask.is_none(), "ask"),
             (
                 readable_roots.iter().any(|it| !covers(&ceiling.readable_roots, it) && !is_writable(it)),
                 "readable-root",

@@ -79,6 +79,14 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "'METHOD HOST[:PORT]/PATH'", help_heading = NETWORK)]
     pub allow_request: Vec<RequestRule>,
 
+    /// Hold a connection to any other host while you are asked; `tideyard allow` answers
+    #[arg(long, value_name = SWITCH, help_heading = NETWORK)]
+    pub ask: Option<bool>,
+
+    /// How long such a connection waits, before it is denied [default: 60]
+    #[arg(long, value_name = "SECS", value_parser = units::time_limit, help_heading = NETWORK)]
+    pub ask_timeout: Option<Duration>,
+
     /// Insist on one kind of gateway [default: transparent where possible]
     #[arg(long, value_name = "MODE", value_parser = NetworkMode::parser(), help_heading = NETWORK)]
     pub network_mode: Option<NetworkMode>,
@@ -221,11 +229,12 @@ impl Settings {
     pub fn over(self, mut lower: Self) -> Self {
         if self.no_network == Some(true) || self.network == Some(false) {
             (lower.network, lower.allow_host) = (None, Vec::new());
+            lower.ask = None;
             (lower.secret, lower.allow_request) = (Vec::new(), Vec::new());
         }
         let names_hosts =
             !(self.allow_host.is_empty() && self.secret.is_empty() && self.allow_request.is_empty());
-        if self.network == Some(true) || names_hosts {
+        if self.network == Some(true) || self.ask == Some(true) || names_hosts {
             lower.no_network = None;
         }
         // Each of these names the image, so the higher one takes the lower one's place.
@@ -253,6 +262,7 @@ impl Settings {
             workspace sandbox_mode git no_toolchains network no_network network_mode memory disk cpus max_processes
             lifetime fresh_home checkpoint allow_install allow_root max_sandboxes backend isolation audit_log template config
             ssh_agent
+            ask ask_timeout
             home allow_nested
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret

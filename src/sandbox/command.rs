@@ -63,6 +63,10 @@ impl Command {
             as_root: false,
             has_job_control: false,
         };
+        Self::from_spawn(spawn)
+    }
+
+    pub(super) fn from_spawn(spawn: Spawn) -> Self {
         Self { spawn, timeout: None, input: Vec::new() }
     }
 

@@ -1,21 +1,33 @@
 //! Stops all of a sandbox's processes for a while.
 
+use std::sync::atomic::Ordering;
+
 use super::{GUEST_TIMEOUT, Sandbox};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{FileOperation, Outcome, Request, ToGuest, ToHost};
 use crate::link::Channel;
 
 /// Every process of the sandbox is stopped until [`Self::thaw`].
-pub(crate) struct Frozen(Channel);
+pub(crate) struct Frozen(Channel, Sandbox);
+
+impl Sandbox {
+    pub fn is_frozen(&self) -> bool {
+        self.0.is_frozen.load(Ordering::Relaxed)
+    }
+}
 
 impl Frozen {
     /// This is no boundary: a program can have the kernel wake it.
     pub async fn freeze(sandbox: &Sandbox) -> Result<Self> {
-        let mut frozen = Self(sandbox.open(Request::File { operation: FileOperation::Freeze })?);
-        frozen.expect("stop", |it| matches!(it, ToHost::Data { .. })).await.map(|()| frozen)
+        let mut frozen =
+            Self(sandbox.open(Request::File { operation: FileOperation::Freeze })?, sandbox.clone());
+        frozen.expect("stop", |it| matches!(it, ToHost::Data { .. })).await?;
+        sandbox.0.is_frozen.store(true, Ordering::Relaxed);
+        Ok(frozen)
     }
 
     pub async fn thaw(mut self) -> Result<()> {
+        self.1.0.is_frozen.store(false, Ordering::Relaxed);
         self.0.sender().send(&ToGuest::EndOfInput);
         self.expect("continue", |it| matches!(it, ToHost::Finished { outcome: Outcome::Done { .. } })).await
     }

@@ -98,6 +98,7 @@ impl Sandbox {
             link,
             control: control.into(),
             is_shutting_down: false.into(),
+            is_frozen: false.into(),
             commands: 0.into(),
             bypasses_gateway,
             has_open_network: is_open,

@@ -1,6 +1,7 @@
 //! One running sandbox, on whatever back end: its processes, its files, its ports and its end.
 
 pub(crate) mod advice;
+pub(crate) mod caller;
 mod command;
 mod end;
 pub(crate) mod files;
@@ -8,11 +9,11 @@ mod freeze;
 mod git_guard;
 mod granted_directories;
 mod handle;
+mod hosts;
 mod launch;
 mod process;
 mod reserve;
 mod self_check;
-#[cfg(feature = "serve")]
 pub(crate) mod usage;
 mod warm;
 mod warnings;
@@ -67,6 +68,7 @@ struct Inner {
     control: tokio::sync::Mutex<Channel>,
     /// The guest has been told to kill every process.
     is_shutting_down: AtomicBool,
+    is_frozen: AtomicBool,
     /// How many were started. Diagnostics call each by its number.
     commands: AtomicU64,
     /// Allowed traffic leaves through the provider, and not through the gateway.

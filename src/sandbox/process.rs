@@ -251,6 +251,28 @@ fn exit_of(outcome: &Outcome) -> Exit {
 }
 
 impl Process {
+    /// One that another Tideyard process has started, and relays.
+    pub(super) fn of_another(channel: Channel) -> Self {
+        Self {
+            handle: Handle::new(channel.sender()),
+            channel,
+            number: 0,
+            pid: 0,
+            cwd: PathBuf::new(),
+            started: Instant::now(),
+            has_input: true,
+            has_terminal: false,
+            sandbox: WeakSandbox(Default::default()),
+            timer: None,
+            early_exit: None,
+            has_exited: false,
+            over_memory: false,
+            kernel_killed: false,
+            shortage: None,
+            _cgroup_reports: None,
+        }
+    }
+
     /// Fails if the sandbox has ended. Safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
         if let Some(exit) = self.early_exit.take() {

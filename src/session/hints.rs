@@ -41,7 +41,7 @@ pub(crate) fn for_output(sandbox: &Sandbox, output: &[u8]) -> Vec<String> {
     } else {
         LOOKUP_FAILURES
     };
-    if !sandbox.policy().network.is_on()
+    if sandbox.gateway().mode().is_none()
         && ["Network is unreachable", "ENETUNREACH"].iter().chain(unheard).any(|words| output.contains(words))
     {
         hints.push(match sandbox.plan().workspace == Workspace::InPlace {

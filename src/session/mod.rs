@@ -16,6 +16,7 @@ pub(crate) mod log;
 mod lying_guest;
 pub(crate) mod packages;
 pub(crate) mod python;
+pub(crate) mod registry;
 pub(crate) mod undo;
 mod workspace_copy;
 
@@ -65,6 +66,7 @@ impl Session {
             contexts,
             copy,
         }));
+        registry::add(&this);
         let (weak, expiry) = (Arc::downgrade(&this.0), this.lifetime().expiry());
         tokio::spawn(async move {
             if expiry.await
@@ -123,6 +125,7 @@ impl Session {
     /// Starts a caller's command: it goes into the audit log, and waits for the sandbox's packages.
     pub(crate) async fn start(&self, command: Command) -> Result<Process, StartError> {
         self.audit().record("command", || command.audit_fields(self.plan()))?;
+        self.sandbox().journal_command(&command);
         self.sandbox().spawn(self.python().prepare(command).await?).await
     }
 

@@ -38,6 +38,14 @@ pub(super) fn summary(policy: &Policy, can: &Capabilities) -> String {
         _ if policy.provider.kubernetes.allows_open_network() => {
             "The network may be open; workspace_info says.".into()
         }
+        (false, hosts) if policy.network.ask.is_some() => {
+            let others = if hosts.is_empty() {
+                "a host".into()
+            } else {
+                format!("a host other than {}", abridged(hosts))
+            };
+            format!("A connection to {others} waits while the user is asked.")
+        }
         (false, hosts) if hosts.is_empty() => "There is no network access.".into(),
         (false, hosts) => format!("The network reaches only {}.", abridged(hosts)),
         (true, hosts) if hosts.is_empty() => "The network reaches any public address.".into(),
@@ -166,8 +174,8 @@ pub(super) fn describe(sandbox: &Sandbox) -> Info {
         home: shown(&plan.home),
         sandbox_mode: Word(policy.mode),
         git: Word(if capabilities.workspace == Workspace::InPlace { GitMode::Write } else { policy.git }),
-        network_access: policy.network.is_on() || sandbox.has_open_network(),
-        allowed_hosts: allowed_hosts(policy),
+        network_access: sandbox.gateway().mode().is_some() || sandbox.has_open_network(),
+        allowed_hosts: texts(&sandbox.gateway().allowed()),
         secrets: policy.network.secrets.iter().map(|it| (it.name.clone(), texts(&it.hosts))).collect(),
         request_rules: texts(&policy.network.requests),
         network_mode: match sandbox.gateway().mode() {

@@ -253,6 +253,11 @@ impl ToolSet {
         self.context.fleet.policy()
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn max_sandboxes(&self) -> u32 {
+        self.context.fleet.config().fleet.max_sandboxes
+    }
+
     /// What a model should know of the sandbox, for its system prompt.
     pub fn instructions(&self) -> String {
         info::instructions(self.policy(), &self.can)

@@ -1,16 +1,12 @@
 """`tideyard serve`, with the E2B SDKs pointed at it by the variables that it prints."""
 
-import contextlib
 import json
 import os
 import re
-import socket
-import threading
 
 import pytest
 from e2b import CommandExitException, Sandbox
 
-from harness.client import forward, in_background
 from harness.observe import wait_until
 from harness.web import WebServer
 
@@ -22,7 +18,7 @@ class E2bServer(WebServer):
         self.printed = dict(re.findall(r"^export (\w+)=(.*)$", self.log, re.MULTILINE))
         self.env = self.printed | ({"E2B_API_KEY": token} if token else {})
         if host.lab:
-            url = f"http://127.0.0.1:{self._bridge()}"
+            url = f"http://127.0.0.1:{self.bridge()}"
             self.env |= {"E2B_API_URL": url, "E2B_SANDBOX_URL": url}
         self.credentials = {"X-API-Key": self.env["E2B_API_KEY"]}
 
@@ -42,22 +38,6 @@ class E2bServer(WebServer):
         """A request to a sandbox's port by its host name, and with no key."""
         own = {"Host": sandbox.get_host(port), "X-API-Key": None}
         return self.fetch(method, path, body, own | (headers or {}))
-
-    def _bridge(self):
-        """A port on the tests' loopback that leads to the server's in the lab."""
-        listener = self.host.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self.host.callback(listener.shutdown, socket.SHUT_RDWR)
-
-        def accept():
-            with contextlib.suppress(OSError):
-                while True:
-                    ours, theirs = self.host.enter_context(listener.accept()[0]), self.connect()
-                    theirs.settimeout(None)
-                    for ends in (ours, theirs), (theirs, ours):
-                        threading.Thread(target=forward, args=ends, daemon=True).start()
-
-        in_background(accept)
-        return listener.getsockname()[1]
 
 
 def out(sandbox, command, **options):

@@ -5,9 +5,10 @@ import http.client
 import json
 import re
 import socket
+import threading
 from dataclasses import dataclass
 
-from harness.client import DEFAULT_REVISION, HANDSHAKE_REVISIONS, Session, in_background
+from harness.client import DEFAULT_REVISION, HANDSHAKE_REVISIONS, Session, forward, in_background
 from harness.observe import PATIENCE, wait_until
 
 POST_HEADERS = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
@@ -58,6 +59,22 @@ class WebServer:
             return self.host.lab.connect(self.port)
         connection = socket.create_connection(("127.0.0.1", self.port), 2 * PATIENCE)
         return self.host.enter_context(connection)
+
+    def bridge(self):
+        """A port on the tests' loopback that leads to the server's in the lab."""
+        listener = self.host.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.host.callback(listener.shutdown, socket.SHUT_RDWR)
+
+        def accept():
+            with contextlib.suppress(OSError):
+                while True:
+                    ours, theirs = self.host.enter_context(listener.accept()[0]), self.connect()
+                    theirs.settimeout(None)
+                    for ends in (ours, theirs), (theirs, ours):
+                        threading.Thread(target=forward, args=ends, daemon=True).start()
+
+        in_background(accept)
+        return listener.getsockname()[1]
 
     def send(self, method, path, body=None, headers=None):
         """Sends a request with the token, and returns its connection. None leaves a header out."""

@@ -75,6 +75,11 @@ impl<'a> Executor<'a> {
                     Err(_) => Ok(()),
                 }
             }
+            Step::EnterNetwork => {
+                let namespaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::NETWORK;
+                rustix::thread::move_into_thread_name_spaces(self.supplied()?.as_fd(), namespaces)
+            }
+            Step::AddRedirects(rules) => configure(Some(rustix::net::netlink::NETFILTER), rules),
             Step::Sysctl(path, value) => {
                 let root = self.root.as_ref().ok_or(Errno::BADF)?;
                 let file = rustix::fs::openat(root, *path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());

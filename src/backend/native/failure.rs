@@ -67,7 +67,7 @@ impl SetupError {
             (Self::NoLandlock(_), ..) | (_, Some(Step::Landlock { .. }), _) => isolation(
                 "add `landlock` to the kernel's `lsm=` boot option, or accept one layer less with --isolation no-landlock",
             ),
-            (_, Some(Step::Redirect { .. }), _) => (
+            (_, Some(Step::Redirect { .. } | Step::AddRedirects(_)), _) => (
                 ErrorCode::Unsupported,
                 "load the kernel modules nf_tables, nft_chain_nat and nft_redir, or use --network-mode proxy"
                     .into(),

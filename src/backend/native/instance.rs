@@ -1,21 +1,25 @@
 //! A running native sandbox.
 
+use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustix::process::Pid;
+
 use super::cgroup::Cgroup;
 use super::identity::Identity;
-use super::step::{Ownership, Step};
-use super::{launch, steps};
+use super::step::{Ownership, Step, Transport};
+use super::{launch, netlink, redirect, steps};
 use crate::backend::replaced::Replaceable;
 use crate::backend::{BoxFuture, Enforcement, Instance};
 use crate::error::Result;
 use crate::host::git::{Endpoint, Opener, open_directory};
 
 pub(super) struct Running {
+    pub pid: Option<Pid>,
     pub pidfd: Arc<OwnedFd>,
     pub identity: Identity,
     pub renewals: Replaceable,
@@ -83,6 +87,21 @@ impl Instance for Running {
 
     fn share<'a>(&'a self, directory: &'a Path, target: &'a Path) -> BoxFuture<'a, Result<()>> {
         Box::pin(async { self.rebind(steps::share(directory, target, &self.identity)) })
+    }
+
+    fn redirect(&self, ports: &[SocketAddrV4], needs_listener: bool) -> Result<Option<OwnedFd>> {
+        let mut steps = vec![Step::EnterNetwork];
+        // The listener first: a program inside may have taken its port, and then nothing is left half done.
+        steps.extend(needs_listener.then_some(Step::Offer(Transport::Tcp, redirect::CONNECTIONS)));
+        steps.push(Step::AddRedirects(redirect::rules(ports)));
+        steps.extend(needs_listener.then(|| Step::ConfigureLoopback(netlink::default_route())));
+        let (helper, mut sent, ()) = launch::run(&steps, 0, |child| Ok(child.supply(self.pidfd.as_fd())?))?;
+        launch::kill_and_collect(helper.as_fd());
+        Ok(sent.sockets.pop())
+    }
+
+    fn host_process(&self) -> Option<Pid> {
+        self.pid
     }
 
     fn take_memory_kill(&self) -> bool {

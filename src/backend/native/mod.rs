@@ -41,7 +41,7 @@ use crate::error::{Error, Result};
 use crate::guest::wire::Claim;
 use crate::guest::wire::notify::BrokerSetup;
 use crate::plan::{Plan, Rootfs, Source, Workspace};
-use crate::policy::IsolationLevel;
+use crate::policy::{IsolationLevel, NetworkMode};
 use failure::SetupError;
 use identity::Identity;
 use instance::Running;
@@ -98,9 +98,11 @@ impl Native {
         let mut first = steps::namespaces();
         review(&mut first);
 
+        let mut pid = None;
         let (pidfd, sent, (link, renewals, identity, broker)) =
             launch::run(&first, steps::CLONED, |child| {
                 child.run_beside_us(own_cores);
+                pid = Some(child.pid);
                 let identity = Identity::choose(plan.project.as_deref());
                 identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
                 cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
@@ -135,10 +137,15 @@ impl Native {
             })?;
         let (broker_socket, directories) = broker.unzip();
         let mut sockets = sent.sockets.into_iter();
-        let interception =
-            Interception { queries: sockets.next(), connections: sockets.next(), ..Interception::default() };
+        let interception = Interception {
+            queries: sockets.next(),
+            connections: sockets.next(),
+            is_proxy: plan.network_mode == Some(NetworkMode::Proxy),
+            ..Interception::default()
+        };
         Ok((
             Running {
+                pid,
                 pidfd: pidfd.into(),
                 identity,
                 renewals,

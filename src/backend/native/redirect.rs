@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use super::netlink::{CREATE, Messages, OWN_ADDRESS, attribute};
 
-/// Both are bound before any of the sandbox's own programs runs.
+/// Both are bound before any of the sandbox's own programs runs, unless its first host is allowed later.
 pub(super) const QUERIES: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53);
 pub(super) const CONNECTIONS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1021);
 

@@ -36,6 +36,10 @@ pub(super) enum Step {
         listener: SocketAddrV4,
         required: bool,
     },
+    /// Joins the network of a sandbox that is already running. The parent supplies its pidfd.
+    EnterNetwork,
+    /// Makes the table and the chain of `Redirect` if they are missing, and appends these rules.
+    AddRedirects(Messages),
     /// An empty file system in memory with these options, which the later steps fill.
     NewRoot(Options),
     /// Sets one of the namespaces' sysctls, where the kernel has it and allows that.
@@ -142,7 +146,10 @@ impl fmt::Display for Step {
             Self::SetHostname(_) => write!(f, "set the host name"),
             Self::ConfigureLoopback(_) => write!(f, "bring up the loopback interface"),
             Self::Offer(_, address) => write!(f, "listen on {address} for the gateway"),
-            Self::Redirect { .. } => write!(f, "redirect connections to the gateway with nftables"),
+            Self::EnterNetwork => write!(f, "enter the sandbox's network"),
+            Self::Redirect { .. } | Self::AddRedirects(_) => {
+                write!(f, "redirect connections to the gateway with nftables")
+            }
             Self::NewRoot(_) => write!(f, "mount the root file system"),
             Self::Sysctl(path, value) => write!(f, "set {} to {value}", text(path)),
             Self::Make { parent, name, .. } => {

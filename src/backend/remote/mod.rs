@@ -54,7 +54,7 @@ impl Egress {
         let is_plain_name = |name: &String| !name.contains(':') && name.parse::<IpAddr>().is_err();
         match network.open {
             _ if plan.is_audited || plan.network_mode == Some(NetworkMode::Proxy) => Self::Nothing,
-            _ if network.opens_any() => Self::Nothing,
+            _ if network.opens_any() || network.ask.is_some() => Self::Nothing,
             true if names.is_empty() => Self::Public,
             false if !names.is_empty() && names.iter().all(is_plain_name) => Self::Names(names),
             _ => Self::Nothing,

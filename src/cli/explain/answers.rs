@@ -91,6 +91,12 @@ impl Subject {
                 let network = self.with("allow-host", rule.as_ref())?.network;
                 Some(self.change("allow-host", rule.as_ref(), allowed(&network, host, port)?))
             });
+            if network.ask.is_some() && host.could_be_public() {
+                return Row {
+                    changes: Vec::from_iter(change),
+                    ..Row::new(name, "asked about", self.asking())
+                };
+            }
             let origin = self.closed_network().unwrap_or_else(|| "no rule allows it".into());
             return Row { changes: Vec::from_iter(change), ..Row::new(name, "denied", origin) };
         };
@@ -111,6 +117,10 @@ impl Subject {
         let secrets = network.secrets.iter().filter(|it| it.is_for(host, port));
         let opened = self.opened_notes(network.request_rules(host, port), secrets);
         Row { notes: note.map(String::from).into_iter().chain(opened).collect(), ..row }
+    }
+
+    pub(super) fn asking(&self) -> String {
+        self.origin("--ask", |it| it.ask.is_some())
     }
 
     pub(super) fn open_network(&self) -> String {

@@ -76,8 +76,11 @@ impl Subject {
             let row = Row::new(rule.to_string(), "allowed", self.rule_origin(rule, "--allow-host"));
             rows.push(Row { notes: self.opened_notes(requests, secrets), ..row });
         }
-        let rest = if network.is_on() { "any other host" } else { "any host" };
-        rows.push(Row::new(rest, "denied", self.closed_network().unwrap_or("default".into())));
+        let rest = if network.open || !network.rules.is_empty() { "any other host" } else { "any host" };
+        rows.push(match network.ask {
+            Some(time) => Row::new(rest, format!("asked about for {} s", time.as_secs_f64()), self.asking()),
+            None => Row::new(rest, "denied", self.closed_network().unwrap_or("default".into())),
+        });
         for port in &self.config.policy.publish {
             let origin = self.origin("--publish", |it| it.publish.contains(port));
             let value = match port.host_port {

@@ -11,6 +11,7 @@ impl Subject {
     pub(super) fn rule_origin(&self, rule: &Rule, allow_host: &str) -> String {
         let (config, flags) = (&self.config, &self.flags);
         let origins = [
+            self.plan.network.saved.contains(rule).then(|| "saved for this workspace".into()),
             config.origin(flags, allow_host, |it| it.allow_host.contains(rule)),
             config.origin(flags, "--secret", |it| it.secret.iter().any(|it| it.hosts.contains(rule))),
             config.origin(flags, "--allow-request", |it| it.allow_request.iter().any(|it| it.host == *rule)),

@@ -1,6 +1,9 @@
 //! `tideyard run`
 
+pub(super) mod attach;
+mod detach;
 mod echo;
+pub(super) mod exec;
 mod signals;
 mod stdio;
 mod suspend;
@@ -8,6 +11,7 @@ mod terminal;
 
 use std::cell::Cell;
 use std::ffi::OsString;
+use std::io::IsTerminal;
 use std::time::Duration;
 
 use super::{announce_ports, load_config, misuse, say};
@@ -15,7 +19,8 @@ use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
 use crate::plan::Workspace;
 use crate::policy::{Config, Settings, units};
-use crate::sandbox::{BRIEF_GRACE, Command, Event, Exit, Killed, Process, Sandbox};
+use crate::sandbox::{BRIEF_GRACE, Command, Event, Exit, Killed, Process, Sandbox, StartError};
+use crate::server::control;
 use crate::session::{Session, hints, launch};
 use signals::Signals;
 use stdio::{Relay, Wiring};
@@ -29,10 +34,24 @@ const NOT_FOUND: u8 = 127;
 const LINGER: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(super) struct Options {
     /// Kill the command, and all that it started, after this long
     #[arg(long, value_name = "SECS", value_parser = units::time_limit)]
     timeout: Option<Duration>,
+
+    /// A name for the sandbox, for `tideyard exec`, `logs`, `allow` and the like
+    #[arg(long, value_parser = control::parse_name)]
+    name: Option<String>,
+
+    /// Go on without this terminal, and print the sandbox's id; `tideyard attach` returns to it
+    #[arg(long)]
+    detach: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    options: Options,
 
     /// The program and its arguments
     #[arg(value_name = "CMD", trailing_var_arg = true)]
@@ -51,8 +70,28 @@ pub(super) fn config(flags: &Settings) -> Result<Config> {
 pub(super) async fn run(args: Args) -> Result<u8> {
     misuse::refuse_stray(&args.command)?;
     let config = config(&args.settings)?;
-    let (backend, has_started) = (backend::select(&config)?, Cell::new(false));
-    let work = run_on(&*backend, &config, args, &has_started);
+    in_sandbox(&config, Job { options: args.options, command: args.command, at_end: &|_| {} }).await
+}
+
+/// The one command for which this process starts a sandbox.
+pub(super) struct Job<'a> {
+    pub options: Options,
+    /// Empty for a shell.
+    pub command: Vec<OsString>,
+    /// Is called after the sandbox's end and its last warnings. The session's journal has the denied hosts.
+    pub at_end: &'a dyn Fn(&Session),
+}
+
+/// All of `run` after its flags. Under `--detach` this program starts anew, and all before this call is done twice.
+pub(super) async fn in_sandbox(config: &Config, args: Job<'_>) -> Result<u8> {
+    if let Some(name) = &args.options.name {
+        control::require_free_name(name).await?;
+    }
+    if args.options.detach && !detach::is_owner() {
+        return detach::start_owner();
+    }
+    let (backend, has_started) = (backend::select(config)?, Cell::new(false));
+    let work = run_on(&*backend, config, args, &has_started);
     if backend.capabilities().workspace != Workspace::Copied {
         return work.await;
     }
@@ -69,8 +108,13 @@ pub(super) async fn run(args: Args) -> Result<u8> {
 }
 
 /// From `has_started` on, signals are the command's.
-async fn run_on(backend: &dyn Backend, config: &Config, args: Args, has_started: &Cell<bool>) -> Result<u8> {
-    let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors)
+async fn run_on(
+    backend: &dyn Backend,
+    config: &Config,
+    args: Job<'_>,
+    has_started: &Cell<bool>,
+) -> Result<u8> {
+    let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors && !args.options.detach)
         .map_err(|error| Error::io("inspect stdio", error))?;
     let warm = launch::start(backend, config, Some(wiring.take_lent()), Default::default()).await?;
     let session = Session::new(Sandbox::begin(warm)?);
@@ -86,6 +130,7 @@ async fn run_on(backend: &dyn Backend, config: &Config, args: Args, has_started:
     }
     let outcome = outcome.and_then(|ended| ended.conclude(session.sandbox(), &args, &mut warnings));
     warnings.say(session.sandbox().take_warning_texts().await);
+    (args.at_end)(&session);
     if expired && !outcome.as_ref().is_ok_and(|code| *code < 128) {
         say("the sandbox's --lifetime expired, and the command was killed");
         return Ok(TIMED_OUT);
@@ -124,7 +169,7 @@ impl Warnings {
 
 async fn run_in(
     session: &Session,
-    args: &Args,
+    args: &Job<'_>,
     wiring: Wiring,
     warnings: &mut Warnings,
     has_started: &Cell<bool>,
@@ -136,9 +181,15 @@ async fn run_in(
     };
     let cwd = std::env::current_dir().ok().filter(|cwd| plan.view.shows(cwd)).map(|cwd| plan.inside(&cwd));
     let command = command.cwd(cwd.filter(|cwd| cwd.starts_with(&plan.workdir)).unwrap_or(".".into()));
-    let command = wiring.attach(args.timeout.into_iter().fold(command, Command::timeout)).with_job_control();
+    let command = args.options.timeout.into_iter().fold(command, Command::timeout);
+    let command = if args.options.detach {
+        command.terminal(terminal::size())
+    } else {
+        wiring.attach(command).with_job_control()
+    };
     // Until the command starts, a signal must end us.
     let prepare = async {
+        offer(session, &args.options).await?;
         session.python().installed(true).await?;
         session.copy_in().await
     };
@@ -152,16 +203,12 @@ async fn run_in(
     let (started, proof) = tokio::join!(session.start(command), sandbox.proved());
     let mut process = match proof.map(|()| started)? {
         Ok(process) => process,
-        Err(failure) if failure.program_failed => {
-            say(&failure.error);
-            return Ok(Ended::Unstarted(if failure.error.code() == ErrorCode::NotFound {
-                NOT_FOUND
-            } else {
-                CANNOT_RUN
-            }));
-        }
-        Err(failure) => return Err(failure.error),
+        Err(failure) => return unstarted(failure).map(Ended::With),
     };
+    control::set_command(&process.handle);
+    if args.options.detach {
+        return detach::own(session, process, signals).await.map(Ended::With);
+    }
     let handle = process.handle.clone();
     let has_terminal = wiring.has_terminal();
     let (mut relay, terminal) = wiring.connect(&handle);
@@ -169,23 +216,55 @@ async fn run_in(
         exit = follow(&mut process, &mut relay, &terminal) => exit,
         // Its last output may be waiting for a reader that never comes.
         () = handle.killed_for(BRIEF_GRACE * 2) => Ok(Exit::KILLED),
-        never = signals.forward(sandbox, &handle, &terminal, has_terminal) => match never {},
+        never = signals.forward(Some(sandbox), &handle, &terminal, has_terminal) => match never {},
         // A full-screen program's display would be garbled, so there they wait for its end.
         never = warnings.follow(sandbox), if !terminal.is_wanted() => match never {},
     };
     Ok(Ended::Ran { exit: exit?, relay, timed_out: handle.killed() == Some(Killed::Timeout) })
 }
 
+/// Lets `tideyard ps` and its kin reach the sandbox. A run that has not asked for that can do without.
+async fn offer(session: &Session, options: &Options) -> Result<()> {
+    let asks = session.policy().network.ask.is_some();
+    match control::offer_one(session, options.name.as_deref()).await {
+        Err(error) if options.name.is_some() || options.detach => return Err(error),
+        Err(error) if asks => say(format!("warning: nobody can be asked, so new hosts are denied: {error}")),
+        Err(error) => {
+            session.sandbox().diagnostics().start_or_end(format_args!("not listed by `ps`: {error}"))
+        }
+        Ok(()) if asks && std::io::stderr().is_terminal() => {
+            let name = control::questions::short_name(session.id());
+            say(format!("a new host waits for your answer, which is `tideyard allow {name} HOST`"));
+        }
+        Ok(()) => {}
+    }
+    Ok(())
+}
+
+/// The exit code for a program that is to blame itself.
+fn unstarted(StartError { error, program_failed }: StartError) -> Result<u8> {
+    if !program_failed {
+        return Err(error);
+    }
+    say(&error);
+    Ok(if error.code() == ErrorCode::NotFound { NOT_FOUND } else { CANNOT_RUN })
+}
+
 enum Ended {
-    Unstarted(u8),
-    Ran { exit: Exit, relay: Relay, timed_out: bool },
+    /// With this exit code, and nothing to explain.
+    With(u8),
+    Ran {
+        exit: Exit,
+        relay: Relay,
+        timed_out: bool,
+    },
 }
 
 impl Ended {
     /// Explains what there is to explain, and returns our exit code.
-    fn conclude(self, sandbox: &Sandbox, args: &Args, warnings: &mut Warnings) -> Result<u8> {
+    fn conclude(self, sandbox: &Sandbox, args: &Job<'_>, warnings: &mut Warnings) -> Result<u8> {
         let (exit, tail, timed_out) = match self {
-            Self::Unstarted(code) => return Ok(code),
+            Self::With(code) => return Ok(code),
             Self::Ran { exit, relay, timed_out } => (exit, relay.finish()?, timed_out),
         };
         let hints = match tail {
@@ -196,7 +275,7 @@ impl Ended {
             None => Vec::new(),
         };
         warnings.say(hints);
-        if let Some(timeout) = args.timeout.filter(|_| timed_out) {
+        if let Some(timeout) = args.options.timeout.filter(|_| timed_out) {
             say(format!("the command timed out after {} s, and was killed", timeout.as_secs_f64()));
             return Ok(TIMED_OUT);
         }

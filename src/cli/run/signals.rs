@@ -55,10 +55,11 @@ impl Signals {
         .await
     }
 
-    /// With `has_terminal`, there is a user who can continue a command that stops by itself.
+    /// With `has_terminal`, there is a user who can continue a command that stops by itself. `sandbox` is given if
+    /// it is this process's own.
     pub async fn forward(
         mut self,
-        sandbox: &Sandbox,
+        sandbox: Option<&Sandbox>,
         command: &Handle,
         raw_mode: &RawMode,
         has_terminal: bool,

@@ -12,9 +12,14 @@ const SETTLE: Duration = Duration::from_millis(30);
 /// Returns once we are continued, or at once where no shell could do that. With `whole_job`, a script around us
 /// stops too, as it would have if our terminal had seen the key.
 ///
-/// Nothing watches the sandbox meanwhile, so all of it is stopped, and what it has planted is undone first.
-pub(super) async fn suspend(sandbox: &Sandbox, raw_mode: &RawMode, whole_job: bool) {
+/// Nothing watches a `sandbox` of our own meanwhile, so all of it is stopped, and what it has planted is undone first.
+pub(super) async fn suspend(sandbox: Option<&Sandbox>, raw_mode: &RawMode, whole_job: bool) {
     tokio::time::sleep(SETTLE).await;
+    let Some(sandbox) = sandbox else {
+        raw_mode.leave();
+        crate::backend::stop_as_job(whole_job);
+        return raw_mode.enter();
+    };
     let frozen = match Frozen::freeze(sandbox).await {
         Ok(frozen) => frozen,
         Err(error) => return say(error.advise("the command goes on")),

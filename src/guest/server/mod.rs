@@ -294,6 +294,10 @@ impl Server {
             Request::Ping => Ok(Task::default()),
             Request::Connect { port } => Task::for_socket(sockets::connect(port)?),
             Request::Accept { port } => {
+                // A port that was allowed after the set-up.
+                if self.defaults.is_some() && !self.listeners.contains_key(&port) {
+                    self.listeners.insert(port, sockets::listen(port)?);
+                }
                 Task::for_listener(self.listeners.get(&port).ok_or(io::ErrorKind::NotFound)?)
             }
             Request::AcceptAgent => {

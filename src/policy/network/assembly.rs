@@ -1,10 +1,13 @@
 //! Makes a sandbox's network from the settings, and refuses those that would give a secret away.
 
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
 use super::{Network, Secret, Source, Value};
 use crate::error::{Error, Result, describe};
 use crate::policy::{Policy, Settings, distinct, paths};
+
+const DEFAULT_ASK_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Network {
     pub(in crate::policy) fn new(settings: &Settings) -> Result<Self> {
@@ -13,7 +16,11 @@ impl Network {
         let requests = distinct(&settings.allow_request);
         let implied = secrets.iter().flat_map(|it| &it.hosts).chain(requests.iter().map(|it| &it.host));
         let rules = distinct(&Vec::from_iter(settings.allow_host.iter().chain(implied).cloned()));
-        Ok(Self { open: settings.network == Some(true), rules, secrets, requests, ..Self::default() })
+        let open = settings.network == Some(true);
+        // With every public address allowed, there is nothing to ask about.
+        let ask = (settings.ask == Some(true) && !open)
+            .then(|| settings.ask_timeout.unwrap_or(DEFAULT_ASK_TIMEOUT));
+        Ok(Self { open, ask, rules, secrets, requests, ..Self::default() })
     }
 }
 

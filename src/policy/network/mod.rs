@@ -3,6 +3,7 @@
 mod address;
 mod assembly;
 mod host;
+mod live;
 mod narrowing;
 mod path;
 mod requests;
@@ -11,9 +12,11 @@ mod secret;
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::time::Duration;
 
 use address::{Class, classify};
 pub(crate) use host::{Destination, Host, Name};
+pub(crate) use live::{LiveRules, Verdict};
 pub(crate) use narrowing::Narrowing;
 pub(crate) use requests::RequestRule;
 #[cfg(feature = "secrets")]
@@ -37,6 +40,10 @@ pub(crate) struct Network {
     pub requests: Vec<RequestRule>,
     /// A caller may have headers set for its hosts while the sandbox runs. No flag sets it.
     pub may_set_headers: bool,
+    /// Those of the rules that only `tideyard allow --save` has given.
+    pub saved: Vec<Rule>,
+    /// How long a connection to any other host waits for the operator's answer.
+    pub ask: Option<Duration>,
 }
 
 /// One `--allow-host`.
@@ -103,9 +110,19 @@ impl Reach {
     }
 }
 
+impl Host {
+    pub fn could_be_public(&self) -> bool {
+        match self {
+            Self::Loopback => false,
+            Self::Name(_) => true,
+            Self::Address(address) => Reach::Public.admits(*address),
+        }
+    }
+}
+
 impl Network {
     pub fn is_on(&self) -> bool {
-        self.open || !self.rules.is_empty()
+        self.open || !self.rules.is_empty() || self.ask.is_some()
     }
 
     /// Every look-up, connection, SNI and Host header is put to this. Without a port, it asks about any.
@@ -116,14 +133,9 @@ impl Network {
                 Pattern::Exact(_) => Reach::AsGiven,
                 Pattern::Below(_) => Reach::Public,
             });
-        let could_be_public = match host {
-            Host::Loopback => false,
-            Host::Name(_) => true,
-            Host::Address(address) => Reach::Public.admits(*address),
-        };
         let could_be_local = !matches!(host, Host::Address(address) if !Reach::Local.admits(*address));
         let local = (self.open && self.local && could_be_local).then_some(Reach::Local);
-        by_rule.chain((self.open && could_be_public).then_some(Reach::Public)).chain(local).max()
+        by_rule.chain((self.open && host.could_be_public()).then_some(Reach::Public)).chain(local).max()
     }
 
     /// Whether the gateway reads the requests to this host, and so ends its TLS. Without a port, it asks about any.

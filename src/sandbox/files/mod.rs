@@ -1,9 +1,7 @@
 //! File operations. The guest performs them, so they can touch exactly what a command can.
 
-#[cfg(feature = "serve")]
 pub(crate) mod records;
 mod share;
-#[cfg(feature = "serve")]
 pub(crate) mod streaming;
 mod transfer;
 

@@ -15,6 +15,7 @@ mod instance;
 mod listing;
 mod metrics;
 mod process;
+mod prometheus;
 mod proxy;
 mod reply;
 mod rpc;
@@ -111,6 +112,7 @@ pub(crate) fn routes(server: Arc<Server>) -> Router {
     let api = Router::new()
         .route(HEALTH_PATH, any("ok\n"))
         .route(transfer::PATH, any(signed_url))
+        .route(crate::server::control::metrics::PATH, axum::routing::get(prometheus::page))
         .fallback_service(control.layer(from_fn_with_state(server.clone(), control::authorize)))
         .with_state(server.clone());
     let services = Services { server, api, envd: envd::routes(), interpreter: merge_slashes(code::routes()) };

@@ -78,12 +78,11 @@ impl Guard {
         let is_own = Origin::parse(&format!("http://{authority}")).is_ok_and(|own| own == *origin);
         is_own || self.cors.contains(origin) || self.public.as_ref() == Some(origin)
     }
+}
 
-    fn admits_token(&self, headers: &HeaderMap) -> bool {
-        let given = text(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        self.token.admits(given.map(|(_, given)| given))
-    }
+pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = text(headers, header::AUTHORIZATION)?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token)
 }
 
 fn refusal(status: StatusCode, message: &'static str) -> Response {
@@ -110,7 +109,7 @@ pub(super) async fn check(State(guard): State<Arc<Guard>>, mut request: Request,
     }
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
-    } else if request.uri().path() == HEALTH_PATH || guard.admits_token(headers) {
+    } else if request.uri().path() == HEALTH_PATH || guard.token.admits(bearer(headers)) {
         next.run(request).await
     } else {
         let advice = "send `Authorization: Bearer TOKEN`, with the token from TIDEYARD_TOKEN or the server's first lines\n";

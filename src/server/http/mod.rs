@@ -20,7 +20,7 @@ pub(crate) use guard::Token;
 #[cfg(any(feature = "serve", feature = "wrap"))]
 pub(crate) use guard::text;
 #[cfg(feature = "serve")]
-pub(crate) use guard::{HEALTH_PATH, PortHost};
+pub(crate) use guard::{HEALTH_PATH, PortHost, bearer};
 
 const TOKEN_VARIABLE: &str = "TIDEYARD_TOKEN";
 

@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Server;
 use super::transport::{self, Inbox};
+use crate::server::control::metrics;
 use crate::server::rpc::framing::{self, MAX_MESSAGE_BYTES};
 use crate::server::rpc::http::{SESSION_HEADER, SseSessions, json, read_body};
 use crate::sync::lock;
@@ -41,7 +42,7 @@ struct Shared {
 
 /// `shutdown` ends the streams that clients keep open.
 pub(crate) fn routes(tools: Arc<ToolSet>, path_prefix: &str, shutdown: CancellationToken) -> Router {
-    let server = Server(tools);
+    let (limit, server) = (tools.max_sandboxes(), Server(tools));
     // Host and Origin are checked for all routes, before a request gets here.
     let config = StreamableHttpServerConfig::default()
         .disable_allowed_hosts()
@@ -55,6 +56,7 @@ pub(crate) fn routes(tools: Arc<ToolSet>, path_prefix: &str, shutdown: Cancellat
         .route("/mcp", any(streamable_request))
         .route("/sse", get(open_events))
         .route("/message", post(post_message))
+        .route(metrics::PATH, get(move || metrics::page(limit)))
         .with_state(Arc::new(Shared {
             server,
             streamable,

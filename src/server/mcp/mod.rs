@@ -1,6 +1,7 @@
 //! The MCP server: the tool set, translated for rmcp.
 
 mod backpressure;
+mod elicitation;
 #[cfg(feature = "http")]
 pub(crate) mod http;
 pub(crate) mod stdio;
@@ -20,11 +21,12 @@ use rmcp::model::{
 };
 use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::error::{Error, ErrorCode};
 use crate::progress::Progress;
 use crate::tools::{SideEffect, Tool, ToolOutput, ToolSet};
+use elicitation::Step;
 
 #[derive(Clone)]
 struct Server(Arc<ToolSet>);
@@ -165,11 +167,13 @@ impl ServerHandler for Server {
             }
             std::future::pending().await
         };
-        let arguments = request.arguments.map_or(Value::Null, Value::Object);
         let outcome = tokio::select! {
             biased;
             () = context.ct.cancelled() => return Err(ErrorData::internal_error("the call was cancelled", None)),
-            outcome = self.0.call_with(&request.name, arguments, progress) => outcome,
+            step = elicitation::call(self.0.clone(), request, progress, &context) => match step? {
+                Step::Done(outcome) => outcome,
+                Step::NeedsInput(request) => return Ok(request.into()),
+            },
             never = report => never,
         };
         match outcome {

@@ -4,6 +4,8 @@
 //! of 2025-03-26 requires.
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rmcp::RoleServer;
 use rmcp::model::{ClientJsonRpcMessage, RequestId, ServerJsonRpcMessage};
@@ -30,6 +32,8 @@ pub(super) struct Inbox {
 struct Outbox {
     lines: mpsc::Sender<String>,
     batches: Batches<Value>,
+    /// We have sent a request of our own.
+    has_asked: Arc<AtomicBool>,
 }
 
 struct Session {
@@ -41,7 +45,7 @@ struct Session {
 /// Returns the inbox, the messages for the client, and the future that runs the session.
 pub(super) fn session(server: Server) -> (Inbox, mpsc::Receiver<String>, impl Future<Output = ()>) {
     let ((messages, incoming), (lines, outgoing)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
-    let outbox = Outbox { lines, batches: Batches::default() };
+    let outbox = Outbox { lines, batches: Batches::default(), has_asked: Arc::default() };
     let session =
         Session { messages: incoming, outbox: outbox.clone(), backpressure: Backpressure::default() };
     let work = async move {
@@ -81,8 +85,9 @@ impl Inbox {
             let _ = self.outbox.settle(&message["params"]["requestId"], None).await;
         }
         match ClientJsonRpcMessage::deserialize(&message) {
-            // This server sends no requests, so nothing waits for an answer.
-            Ok(ClientJsonRpcMessage::Response(_) | ClientJsonRpcMessage::Error(_)) => {}
+            // Nothing waits for this, and before the handshake rmcp would end the session for it.
+            Ok(ClientJsonRpcMessage::Response(_) | ClientJsonRpcMessage::Error(_))
+                if !self.outbox.has_asked.load(Ordering::Relaxed) => {}
             Ok(parsed) => {
                 drop(message);
                 let _ = self.messages.send(parsed).await;
@@ -117,9 +122,13 @@ impl Transport<RoleServer> for Session {
         &mut self,
         message: ServerJsonRpcMessage,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        let is_request = matches!(message, ServerJsonRpcMessage::Request(_));
+        self.outbox.has_asked.fetch_or(is_request, Ordering::Relaxed);
         // As text, a message that has to wait takes a fraction of the memory.
         let prepared = serde_json::to_value(message).map(|message| {
-            let (id, text) = (message["id"].clone(), message.to_string());
+            // Our own ids have nothing to do with the client's.
+            let (id, text) =
+                (if is_request { Value::Null } else { message["id"].clone() }, message.to_string());
             (self.backpressure.sending(text.len(), RequestId::deserialize(&id).ok()), id, text)
         });
         let outbox = self.outbox.clone();

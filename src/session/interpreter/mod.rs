@@ -113,6 +113,10 @@ impl Contexts {
     pub fn execute(&self, context: Option<&Context>, cell: Cell) -> Result<Execution> {
         cell.check()?;
         self.python.sandbox.diagnostics().hide_variables(&cell.env);
+        match &cell.source {
+            Source::Code(code) => self.python.sandbox.journal_code(code, &cell.env),
+            Source::Path(path) => self.python.sandbox.journal_code(&path.to_string_lossy(), &cell.env),
+        }
         self.python.sandbox.audit().record("cell", || {
             let (kind, source) = match &cell.source {
                 Source::Code(code) => ("code", code.into()),

@@ -25,6 +25,7 @@ pub(super) struct Supervised {
     supervisor: Arc<Supervisor>,
     reported_kills: AtomicU64,
     abi: u32,
+    pid: Pid,
 }
 
 struct Supervisor {
@@ -46,12 +47,13 @@ impl Supervisor {
 
 impl Supervised {
     pub fn new(process: Child, lifeline: UnixStream, cgroups: Vec<Cgroup>, abi: u32) -> Self {
+        let pid = Pid::from_child(&process);
         let supervisor = Arc::new(Supervisor { process: process.into(), lifeline, cgroups });
-        Self { supervisor, reported_kills: 0.into(), abi }
+        Self { supervisor, reported_kills: 0.into(), abi, pid }
     }
 
     pub fn pid(&self) -> Pid {
-        Pid::from_child(&lock(&self.supervisor.process))
+        self.pid
     }
 }
 
@@ -67,6 +69,10 @@ pub(in super::super) fn enforcement() -> Enforcement {
 impl Instance for Supervised {
     fn enforcement(&self) -> Enforcement {
         enforcement()
+    }
+
+    fn host_process(&self) -> Option<Pid> {
+        Some(self.pid)
     }
 
     fn gaps(&self) -> Vec<String> {

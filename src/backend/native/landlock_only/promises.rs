@@ -31,6 +31,7 @@ pub(super) fn check(config: &Config) -> Result<()> {
         ("--secret", !policy.network.secrets.is_empty(), NO_NETWORK, drop_hosts),
         ("--allow-request", !policy.network.requests.is_empty(), NO_NETWORK, drop_hosts),
         ("--allow-host", !policy.network.rules.is_empty(), NO_NETWORK, drop_hosts),
+        ("--ask", policy.network.ask.is_some(), NO_NETWORK, DROP),
         ("--network-mode", needs_gateway && policy.network_mode.is_some(), NO_NETWORK, DROP),
         ("--publish", !policy.publish.is_empty(), NO_NETWORK, DROP),
         ("--ssh-agent", policy.ssh_agent, "a socket for it would open the host's other sockets too", DROP),
