@@ -51,6 +51,11 @@ def test_a_home_that_cannot_be_given_is_refused(host, flags):
     assert (result.code, "--home" in result.err) == (TIDEYARD_FAILED, True)
 
 
+def test_serve_refuses_a_home_for_its_callers(host):
+    result = host.tideyard("serve", "--home=work", "--listen=127.0.0.1:0")
+    assert (result.code != 0, "--home: each sandbox" in result.err) == (True, True)
+
+
 def test_the_config_files_home_gives_way_to_a_flag_and_is_no_wrapped_servers(host):
     host.write(host.home / ".config/tideyard/config.toml", 'home = "work"\n')
     host.inside("echo kept > ~/mark").ok()

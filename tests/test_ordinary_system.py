@@ -8,6 +8,7 @@ import pytest
 from harness.host import SYSTEM_PATH, python
 from harness.observe import Sleeper
 from harness.repos import git, make_repository
+from harness.sandboxes import Launched
 
 pytestmark = pytest.mark.as_root_too
 BACKENDS_WITH_A_SYSTEM_OF_OURS = (
@@ -33,6 +34,12 @@ def test_var_tmp_and_run_are_private_and_low_ports_are_free(host):
     host.inside(python(f"{listen}; assert not any(map(os.path.exists, sys.argv[1:]))", *names)).ok()
 
 
+@pytest.mark.portable
+@pytest.mark.only_on("podman")
+def test_run_is_writable_for_an_account_that_is_not_root(server):
+    assert Launched(server).output("touch /run/file /var/tmp/file && id -u") != "0"
+
+
 def test_var_tmp_and_run_share_the_size_of_tmp(host):
     fill = "head -c 24M /dev/zero > {}/file"
     host.inside(" && ".join(map(fill.format, ("/var/tmp", "/run"))), "--memory=128m").ok()
@@ -46,11 +53,16 @@ def test_the_rest_of_the_root_stays_read_only(host):
     assert host.inside("touch /file /var/file /.tideyard/file").err.count("Read-only") == 3
 
 
-def test_login_shell_is_the_users_if_the_sandbox_has_it(host):
+def test_account_has_the_users_name_and_shell_where_those_will_do(host):
     hidden = host.write(host.elsewhere / "fish", "", mode=0o755)
-    for shell, wanted in (("/bin/bash", "/bin/bash"), (hidden, "/bin/sh")):
-        script = "getent passwd $(id -u) | cut -d: -f7; printenv SHELL"
-        assert host.inside(script, env={"SHELL": str(shell)}).ok().split() == [wanted] * 2
+    script = "getent passwd $(id -u) | cut -d: -f1,7; echo $LOGNAME:$(printenv SHELL)"
+    for name, shell, wanted in (
+        ("tess", "/bin/bash", "tess:/bin/bash"),
+        ("root", hidden, "user:/bin/sh"),
+        ("a:x:0", "/usr/sbin/nologin", "user:/bin/sh"),
+    ):
+        result = host.inside(script, env={"USER": name, "SHELL": str(shell)})
+        assert result.ok().split() == [wanted] * 2
 
 
 @pytest.mark.needs("ssh")

@@ -36,9 +36,20 @@ def state(pid):
 
 @pytest.mark.portable
 def test_an_editor_suspends_itself_and_gets_its_keys_back(host, shell):
+    edit(host, shell)
+
+
+@pytest.mark.portable
+@pytest.mark.only_on("docker")
+@pytest.mark.needs("runsc")
+def test_it_does_under_gvisor_too(host, shell):
+    edit(host, shell, "--runtime=runsc")
+
+
+def edit(host, shell, *flags):
     host.write("editor.py", EDITOR)
     before = shell.settings()
-    shell.type(f"{host.run_line(['python3', 'editor.py'])}\r")
+    shell.type(f"{host.run_line(['python3', 'editor.py'], *flags)}\r")
     for key in "\x1as":
         shell.expect("editing")
         shell.type(key)

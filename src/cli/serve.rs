@@ -76,6 +76,10 @@ fn refuse_what_cannot_apply(flags: &Settings) -> Result<()> {
         )
         .advise("--readable-root and --writable-root show a directory to all of them"));
     }
+    if flags.home.is_some() {
+        return Err(Error::invalid("--home: each sandbox of `serve` has an empty /home/user of its own")
+            .advise("--volume keeps files from one sandbox to the next"));
+    }
     if !flags.publish.is_empty() {
         return Err(Error::invalid("--publish: the sandboxes of `serve` cannot share a port")
             .advise("the SDKs' get_host names any port of any of them"));

@@ -2,14 +2,12 @@
 
 use std::env;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::{Plan, Rootfs, Variables};
 use crate::guest::wire::SUDO_DIRECTORY;
-use crate::policy::paths;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-pub(super) const DEFAULT_SHELL: &str = "/bin/sh";
 
 /// What a sandbox gets of ours. An image has its own programs, and may lack the user's locale.
 pub(super) fn inherited(rootfs: Rootfs) -> Variables {
@@ -24,38 +22,7 @@ fn is_locale_category(name: &str) -> bool {
     name.strip_prefix("LC_").is_some_and(|category| CATEGORIES.split(' ').any(|known| known == category))
 }
 
-/// A service or a desktop program may have no `SHELL`.
-fn users_shell() -> Option<PathBuf> {
-    env::var_os("SHELL").map(PathBuf::from).or_else(|| {
-        let (accounts, uid) =
-            (std::fs::read_to_string("/etc/passwd").ok()?, rustix::process::geteuid().as_raw());
-        let own =
-            accounts.lines().find(|line| line.split(':').nth(2).is_some_and(|it| it.parse() == Ok(uid)))?;
-        own.rsplit(':').next().map(PathBuf::from)
-    })
-}
-
 impl Plan {
-    /// The user's own, if the sandbox sees it. What an image has is not known here.
-    pub(super) fn add_login_shell(&mut self) {
-        if self.rootfs != Rootfs::Host {
-            return;
-        }
-        let is_shell =
-            |path: &PathBuf| path.is_absolute() && !path.ends_with("nologin") && !path.ends_with("false");
-        let is_shown = |path: &PathBuf| {
-            paths::resolve(path).is_ok_and(|it| {
-                let has_links =
-                    it.links.iter().all(|link| self.view.shows(&link.path) || self.links.contains(link));
-                !it.is_directory && has_links && self.view.shows(&it.real)
-            })
-        };
-        if let Some(shell) = users_shell().filter(is_shell).filter(is_shown) {
-            self.shell = shell;
-        }
-        self.env.insert("SHELL".into(), self.shell.clone().into());
-    }
-
     /// What every command gets. An image's own variables are known only once its back end has found it.
     pub fn environment(&self, mut image: Variables) -> Variables {
         if self.rootfs == Rootfs::Image {

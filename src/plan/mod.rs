@@ -9,6 +9,7 @@ mod generated_hooks;
 mod git;
 mod home;
 mod in_place;
+mod login;
 mod mounts;
 mod planner;
 mod python;
@@ -32,12 +33,13 @@ use crate::policy::paths::{Link, Untrusted};
 use crate::policy::{Gpus, Limits, NetworkMode, Provider, SandboxMode};
 pub(crate) use caches::{CACHE_WRITES, Overlay};
 pub(crate) use git::GitPlan;
+pub(crate) use login::Login;
 pub(crate) use mounts::{Access, CopiedFile, Guard, Mount, Source, is_private};
 pub(crate) use sight::{Reason, Seen, Sight};
 pub(crate) use storage::Storage;
 use view::{View, moved};
 
-/// The account that commands run as.
+/// The account that commands run as, unless it has the user's name.
 pub(crate) const USER: &str = "user";
 /// Where directories of the cache appear.
 pub(crate) const SHARED: &str = "/.tideyard/shared";
@@ -93,8 +95,7 @@ pub(crate) struct Plan {
     /// The workspace, as commands see it.
     pub workdir: PathBuf,
     pub home: PathBuf,
-    /// The account's login shell.
-    pub shell: PathBuf,
+    pub login: Login,
     /// Where two have the same target, the later one covers the earlier. A copied workspace has no use for them.
     pub mounts: Vec<Mount>,
     /// Links of the host's that lead to some of the mounts.

@@ -1,14 +1,12 @@
 //! Works out a plan, step by step.
 
 use std::env;
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::environment::{DEFAULT_SHELL, inherited};
+use super::environment::inherited;
 use super::view::View;
 use super::{
-    Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Reason, Rootfs, Source, Storage, Target, USER,
-    Workspace,
+    Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Reason, Rootfs, Source, Storage, Target, Workspace,
 };
 use crate::error::{Error, Result};
 use crate::host::git::Repository;
@@ -69,14 +67,8 @@ impl Plan {
             this.view.scaffold_if_temporary(&host_home);
         }
         attribute(&mut this, Reason::Git);
-        this.add_login_shell();
-        this.env.extend(
-            [("HOME", this.home.as_os_str()), ("USER", USER.as_ref()), ("LOGNAME", USER.as_ref())]
-                .map(|(name, value)| (OsString::from(name), value.to_owned())),
-        );
-        let secrets = policy.network.secrets.iter();
-        this.env
-            .extend(secrets.filter_map(|it| Some((it.variable()?.into(), it.placeholder.clone().into()))));
+        this.add_login(policy);
+        this.env.insert("HOME".into(), this.home.clone().into());
         this.env.extend(policy.env.clone());
         this.env.extend(this.ssh_agent.iter().map(|it| ("SSH_AUTH_SOCK".into(), it.inside.clone().into())));
         if target.workspace == Workspace::InPlace && policy.network.is_on() {
@@ -104,7 +96,7 @@ impl Plan {
             host_workdir: workdir.clone(),
             workdir,
             home: policy.home.path.as_deref().unwrap_or(usual_home).into(),
-            shell: DEFAULT_SHELL.into(),
+            login: Default::default(),
             mounts: Vec::new(),
             links: Default::default(),
             brokered: None,

@@ -115,7 +115,7 @@ impl Containers {
         let broker_socket = plan.brokered.as_ref().map(|_| stage.listen_for_broker()).transpose();
         let broker_socket = broker_socket.map_err(|error| Error::io("listen for the git broker", error))?;
         let binds = stage.binds(self.kind)?;
-        let wanted = settings::container(plan, &image, binds, ids, &id, resources.clone());
+        let wanted = settings::container(self.kind, plan, &image, binds, ids, &id, resources.clone());
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, plan.allow_root);
         let (engine, name) = (&container.engine, &container.name);

@@ -87,7 +87,7 @@ impl Stage {
             return make_file(&self.own(OWNED_LIST), &list, 0o644);
         }
         // With root, packages add accounts, so there the guest edits the image's own files.
-        for (target, text) in account_files(uid, gid, &plan.home, &plan.shell) {
+        for (target, text) in account_files(uid, gid, &plan.home, &plan.login) {
             let file = self.unused_path();
             make_file(&file, text.as_bytes(), 0o644)?;
             self.place(file, Path::new(target), false, false)?;

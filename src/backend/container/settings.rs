@@ -6,6 +6,7 @@ use std::path::Path;
 
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig};
 
+use super::Kind;
 use super::engine::Engine;
 use super::image::Image;
 use super::instance::LABEL;
@@ -44,15 +45,14 @@ pub(super) fn ids(engine: &Engine, plan: &Plan) -> (u32, u32) {
 }
 
 /// With root, /var/tmp and /run are the image's, where packages expect their own directories.
-fn in_memory(plan: &Plan) -> HashMap<String, String> {
-    let is_free = |path: &&str| !plan.allow_root && plan.mounts.iter().all(|it| it.target != Path::new(path));
-    let small =
-        ["/var/tmp", "/run"].into_iter().filter(is_free).map(|path| (path, TmpfsSize::small(&plan.limits)));
+fn in_memory(kind: Kind, plan: &Plan, (uid, gid): (u32, u32)) -> HashMap<String, String> {
     let options = |size: TmpfsSize| format!("rw,exec,nosuid,nodev,mode=1777,size={}", size.bytes);
-    small
-        .chain([("/tmp", TmpfsSize::tmp(&plan.limits))])
-        .map(|(path, size)| (path.into(), options(size)))
-        .collect()
+    // The runtime gives each the mode of the image's directory, and only its owner can write /run.
+    let owner = if kind == Kind::Podman { "U".into() } else { format!("uid={uid},gid={gid}") };
+    let small = format!("{},{owner}", options(TmpfsSize::small(&plan.limits)));
+    let is_free = |path: &&str| !plan.allow_root && plan.mounts.iter().all(|it| it.target != Path::new(path));
+    let others = ["/var/tmp", "/run"].into_iter().filter(is_free).map(|path| (path.into(), small.clone()));
+    others.chain([("/tmp".into(), options(TmpfsSize::tmp(&plan.limits)))]).collect()
 }
 
 fn sysctls() -> HashMap<String, String> {
@@ -65,6 +65,7 @@ fn sysctls() -> HashMap<String, String> {
 }
 
 pub(super) fn container(
+    kind: Kind,
     plan: &Plan,
     image: &Image,
     (mounts, binds): (Vec<bollard::models::Mount>, Vec<String>),
@@ -90,7 +91,7 @@ pub(super) fn container(
         // The guest sets no-new-privileges: under snap's Docker, a container that starts with it cannot exec.
         security_opt: list(&["label=disable"]),
         readonly_rootfs: Some(!plan.allow_root),
-        tmpfs: Some(in_memory(plan)),
+        tmpfs: Some(in_memory(kind, plan, (uid, gid))),
         shm_size: Some(TmpfsSize::shm(&plan.limits).bytes as i64),
         mounts: Some(mounts),
         binds: Some(binds),
@@ -149,7 +150,7 @@ pub(super) fn guest_config(
     }
     let is_writable_file =
         |it: &&Mount| matches!(it.source, Source::Host { is_directory: false, access: Access::Write, .. });
-    let entries = account_entries(uid, gid, &plan.home, &plan.shell).map(|(path, line)| (path.into(), line));
+    let entries = account_entries(uid, gid, &plan.home, &plan.login).map(|(path, line)| (path.into(), line));
     sockets.extend(plan.mounts.iter().filter(is_writable_file).map(|it| it.target.clone()));
     GuestConfig {
         claims,

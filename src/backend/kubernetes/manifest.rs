@@ -48,7 +48,7 @@ fn user(plan: &Plan) -> Result<u32> {
 pub(super) fn pod(plan: &Plan, name: &str, id: &str, owner: Value, architecture: &str) -> Result<Value> {
     let (settings, uid, [workspace, home]) =
         (&plan.provider.kubernetes, user(plan)?, remote::directories(plan));
-    let [(_, passwd), (_, group)] = account_files(uid, uid, home, &plan.shell);
+    let [(_, passwd), (_, group)] = account_files(uid, uid, home, &plan.login);
     let (volumes, mounts) = storage(plan)?;
     // Root owns the top of a pod's volume, and git distrusts a repository in another's directory.
     let quoted = workspace.to_string_lossy().replace('\'', r"'\''").replace('$', "$$");

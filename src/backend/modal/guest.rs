@@ -54,7 +54,7 @@ pub(super) struct Guest {
 impl Guest {
     pub async fn deliver(machine: &Machine, task: Task, program: &[u8], plan: &Plan) -> Result<Self> {
         let directories = remote::directories(plan);
-        let [(_, passwd), (_, group)] = account_entries(USER_ID, USER_ID, directories[1], &plan.shell);
+        let [(_, passwd), (_, group)] = account_entries(USER_ID, USER_ID, directories[1], &plan.login);
         let sudo = format!("{SUDO_DIRECTORY}/sudo");
         let mut command = script(include_str!("deliver.sh"), &[GUEST, &user(plan), &passwd, &group, &sudo]);
         let directories = directories.into_iter().chain(plan.volumes.keys().map(AsRef::as_ref));

@@ -88,7 +88,7 @@ impl Quirks {
 /// Our own versions of files in /etc. The host's name hosts and resolvers that the sandbox cannot reach.
 pub(super) fn settings_files(identity: &Identity, plan: &Plan) -> Vec<(&'static str, String)> {
     let [passwd, group] =
-        crate::backend::account_files(identity.inside.uid, identity.inside.gid, &plan.home, &plan.shell);
+        crate::backend::account_files(identity.inside.uid, identity.inside.gid, &plan.home, &plan.login);
     vec![
         passwd,
         group,

@@ -114,7 +114,7 @@ impl Subject {
         }
         let given = self.config.origin(&self.flags, "--env", |it| it.env.iter().any(names_it));
         let found = match name.to_str() {
-            Some("HOME" | "USER" | "LOGNAME" | "TMPDIR") => "default",
+            Some("HOME" | "USER" | "LOGNAME" | "SHELL" | "TMPDIR") => "default",
             Some("SSH_AUTH_SOCK") => "--ssh-agent",
             _ if std::env::var_os(name).is_some_and(|ours| ours == value) => "your environment",
             Some("PATH" | "LANG") => "default",
