@@ -13,7 +13,7 @@ EDITOR = """
 import os, signal, sys, termios, tty
 while True:
     former = termios.tcgetattr(0)
-    tty.setraw(0)
+    tty.setraw(0, termios.TCSANOW)
     print("editing", flush=True)
     key = os.read(0, 1)
     termios.tcsetattr(0, termios.TCSANOW, former)

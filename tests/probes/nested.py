@@ -3,6 +3,7 @@
 The arguments are a read-only root, and the address and port of a server that is not allowed.
 """
 
+import contextlib
 import ctypes
 import errno
 import json
@@ -84,7 +85,10 @@ attempt("allowed: rmdir by a path of its own", os.rmdir, "/tmp/copy/inner/")
 detached = os.open("/tmp/copy", os.O_RDONLY)
 call("umount2", "/tmp/copy", DETACH)
 attempt("allowed: open in a detached copy", os.open, "program", os.O_WRONLY, dir_fd=detached)
-attempt("write in a detached copy", os.open, ".mcp.json", os.O_WRONLY, dir_fd=detached)
+# A kernel keeps the guard there, or puts a file in its place that discards writes. So only the
+# host's file can tell whether this has worked.
+with contextlib.suppress(OSError):
+    os.write(os.open(".mcp.json", os.O_WRONLY, dir_fd=detached), b"planted")
 kept = os.open(".", os.O_RDONLY)
 if os.fork():
     os.wait()
