@@ -78,7 +78,7 @@ mod tests {
     fn only_logins_go() {
         for (text, clean) in [
             ("url = https://me:p@ss@host/a@b", "url = https://host/a@b"),
-            ("https://token@a,https://b:c@d/", "https://d/"),
+            ("https://token@a,https://b:c@d/", "https://a,https://d/"),
             ("ssh://me:secret@host/r", "ssh://host/r"),
         ] {
             assert_eq!(without_logins(text), clean);
