@@ -193,6 +193,15 @@ pub(crate) fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// As one word of a shell's.
+pub(crate) fn quoted(word: &std::ffi::OsStr) -> String {
+    match word.to_str() {
+        Some(text) if text.chars().all(|it| it.is_alphanumeric() || "/._-:".contains(it)) => text.into(),
+        Some(text) if !text.contains(|it| it == '\'' || is_unprintable(it)) => format!("'{text}'"),
+        _ => format!("$'{}'", word.as_encoded_bytes().escape_ascii()),
+    }
+}
+
 /// "; did you mean `x`?" for the candidate that `given` most likely misspells, or nothing.
 pub(crate) fn suggestion<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     let score = |candidate: &str| {

@@ -76,7 +76,7 @@ def test_working_directory(sandbox):
 def test_root_needs_the_flag_and_other_users_do_not_exist(sandbox):
     assert out(sandbox, "whoami", user="user") == "user"
     assert "--allow-root" in failure(sandbox, "sudo true").stderr
-    assert "--writable-root" in failure(sandbox, "touch /usr/mine").stderr
+    assert "can be written" in failure(sandbox, "touch /usr/mine").stderr
     for act in sandbox.commands.run, sandbox.files.read, sandbox.files.list:
         with pytest.raises(SandboxException, match="--allow-root"):
             act("/tmp", user="root")

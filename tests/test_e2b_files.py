@@ -111,7 +111,7 @@ def test_failures_are_told_apart(host, canary):
     ):
         with pytest.raises(InvalidArgumentException):
             act()
-    with pytest.raises(SandboxException, match="--writable-root"):
+    with pytest.raises(SandboxException, match="can be written"):
         files.write("/usr/mine", bytes(8 << 20))
     with pytest.raises(NotEnoughSpaceException):
         files.write("/tmp/large", bytes(20 << 20))

@@ -25,9 +25,9 @@ def test_the_roots_to_grant_are_named(host, how):
 def test_what_a_sandbox_names_there_is_neither_granted_nor_recommended(host, canary):
     make_repository(host, ".")
     host.inside(f"echo {host.elsewhere} >.git/objects/info/alternates")
-    result = host.mcp().run(f"git log; cat {canary.path}")
-    assert canary.secret not in result["output"]
-    assert "--readable-root" not in warnings_of(result)
+    server = host.mcp()
+    assert "--readable-root" not in warnings_of(server.run("git log"))
+    assert canary.secret not in server.run(f"cat {canary.path}")["output"]
 
 
 @pytest.mark.parametrize("removed_by", ["the sandbox", "the host"])

@@ -32,6 +32,7 @@ use crate::error::Result;
 use crate::guest::wire::notify::Notify;
 use crate::guest::wire::{Account, Claim};
 use crate::host::git::{Endpoint, Opener};
+use crate::host::hidden::Coverer;
 use crate::link::{Reader, Writer};
 use crate::plan::{Plan, Variables};
 use crate::policy::image::Recipe;
@@ -45,7 +46,7 @@ pub(crate) use capabilities::{Capabilities, Enforcement};
 pub(crate) use catalog::locations;
 pub(crate) use catalog::{capabilities, findings, select};
 pub(crate) use finding::{Finding, Status};
-pub(crate) use native::{prepare_process, release_memory, stop_as_job};
+pub(crate) use native::{prepare_process, release_memory, shorten_time_slice, stop_as_job};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
@@ -169,6 +170,11 @@ pub(crate) trait Instance: Send + Sync {
     /// Whether [`Self::renew`] can do more than warn.
     fn renews_guards(&self) -> bool {
         false
+    }
+
+    /// Present if mounts can be added while it runs, as `--hide` needs.
+    fn coverer(&self) -> Option<Coverer> {
+        None
     }
 
     /// The host's end of the socket that [`Plan::brokered`] has asked for.

@@ -13,6 +13,8 @@ const RESTRICTED: &str = "its pods meet the `restricted` level, so put what need
 const NATIVE: &str = "only --backend native has that";
 const MODAL: &str = "only --backend modal has that";
 const NO_SECRETS: &str = "this Tideyard was built without the feature `secrets`, so build it with that";
+const UNCOVERS: &str = "a running container cannot cover a file anew when the host saves it, so use --backend native, or move the \
+                        file out of the workspace";
 const COPIES: &str = "only the workspace is copied to it, so put the files there";
 
 pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
@@ -53,6 +55,7 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
         ("--writable-root", !policy.writable_roots.is_empty(), has_mounts, COPIES),
         ("--home", policy.home.chosen.is_some(), has_mounts, "no home lasts there, so drop it"),
         ("--allow-nested", policy.allow_nested, !has_image, NATIVE),
+        ("--hide", !policy.hide.is_empty(), !has_mounts || provider.backend == Backend::Native, UNCOVERS),
         ("--volume", !config.fleet.volumes.is_empty(), can.has_volumes, "drop it, or use another back end"),
         (
             "--disk",

@@ -39,6 +39,8 @@ pub(super) struct Comparison {
     pub changes: Vec<Change>,
     /// What is left out on one side, and missing or readable on the other.
     pub not_restorable: BTreeSet<PathBuf>,
+    /// What is hidden, and was not there at the checkpoint.
+    pub newly_hidden: Vec<PathBuf>,
     /// The workspace's listings that differ from the checkpoint's.
     pub listings: Vec<Hash>,
 }
@@ -130,6 +132,10 @@ impl Walk<'_> {
             (None, None) | (Some(Node::LeftOut(_)), Some(_)) => return Ok(true),
             (Some(Node::LeftOut(_)), None) if self.is_fork => return Ok(false),
             (None, Some(Node::LeftOut(Reason::Special))) if !is_doomed => return Ok(true),
+            (None, Some(Node::LeftOut(Reason::Hidden))) => {
+                self.found.newly_hidden.push(path.to_owned());
+                return Ok(true);
+            }
             (_, Some(Node::LeftOut(reason))) | (Some(Node::LeftOut(reason)), None)
                 if *reason != Reason::Special =>
             {

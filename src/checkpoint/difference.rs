@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use super::Target;
-use super::compare::{Change, Comparison, compare};
+use super::compare::{Change, Comparison, compare, is_chosen};
 use super::contents::Storing;
-use super::exclusions::is_repository;
+use super::exclusions::{hidden_by, is_repository};
 use super::repository::{Plan, Repository};
 use super::room::Room;
 use super::scan::{Extent, Scanner, Snapshot};
 use super::store::{History, Objects, Origin, Record};
+use super::tree::Node;
 use super::workspace::Workspace;
 use crate::error::Result;
 
@@ -43,7 +44,20 @@ impl<'a> Difference<'a> {
         let is_tight = room.is_tight() && scanner.batch.is_some();
         let storing = |path: &Path| room.storing(path);
         let snapshot = scanner.scan(workspace, Extent::Recorded(record), is_tight.then_some(&storing))?;
-        let found = compare(scanner.objects, record, &snapshot, paths)?;
+        let mut found = compare(scanner.objects, record, &snapshot, paths)?;
+        // A checkpoint that was made without the glob may hold what the host has deleted since.
+        found.changes.retain(|it| {
+            !workspace.reading.hides(&it.path, it.then.as_ref().is_some_and(Node::is_directory))
+        });
+        // The sandbox may have made it, and it may be something that the host runs.
+        let mut hidden_then = hidden_by(record, &workspace.access)?;
+        let mut is_by_glob = |path: &Path| {
+            let whole = workspace.access.root.join(path);
+            workspace.reading.hides(path, whole.is_dir())
+                || hidden_then.as_mut().is_some_and(|it| it.hides(&whole, whole.is_dir()))
+        };
+        let new = std::mem::take(&mut found.newly_hidden);
+        found.not_restorable.extend(new.into_iter().filter(|it| is_chosen(paths, it) && is_by_glob(it)));
         let mut outside = None;
         if let Some((repository, recorded)) = repository.zip(record.repository.as_ref()) {
             // A restore removes no object, so a new one need not be saved.

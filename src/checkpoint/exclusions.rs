@@ -10,11 +10,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use super::report::Hazards;
+use super::store::Record;
 use super::tree::Reason;
 use super::workspace::{Access, Identity, Workspace, identity};
+use crate::error::Result;
 use crate::host::confined::SEARCH;
 use crate::host::git::WorkTree;
+use crate::host::hidden::{Finder, Hidden};
 use crate::host::ignored::{Indexes, Outer, read_file};
+use crate::policy::hide::Hide;
 use crate::policy::paths::normalize;
 use crate::sync::lock;
 
@@ -25,6 +29,12 @@ pub(super) fn outer_rules(access: &Access) -> Vec<Outer> {
     // Where the workspace itself is ignored, as below a home that is a repository, all of it would be.
     outer.retain(|it| !it.ignores_all());
     outer
+}
+
+/// The globs of `--hide` with which a checkpoint was made, if it had any.
+pub(super) fn hidden_by(record: &Record, access: &Access) -> Result<Option<Finder>> {
+    let hide = Hide::new(&record.hide, vec![access.root.clone()])?;
+    Ok((!hide.is_empty()).then(|| Finder::new(Hidden::new(hide, Vec::new()))))
 }
 
 /// The ignored directories among what a scan has left out, in order.

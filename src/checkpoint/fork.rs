@@ -55,6 +55,7 @@ impl Checkpoints {
             identity: None,
             repository: None,
             sandbox_written: Vec::new(),
+            hide: Vec::new(),
             memory: None,
             ..record.clone()
         };

@@ -240,6 +240,7 @@ impl Checkpoints {
             identity: self.workspace.identity(),
             repository: outside.map(|(repository, snapshot)| repository.record(snapshot, restored)),
             sandbox_written: planted::unvouched(suspects, &self.history, objects),
+            hide: self.workspace.access.hide.hide.texts(),
             memory: None,
         }
     }

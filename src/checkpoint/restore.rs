@@ -239,7 +239,8 @@ impl<'a> Restore<'a> {
 /// Takes out the changes that may not be undone, and returns their paths.
 fn spare_protected(workspace: &Workspace, changes: &mut Vec<Change>) -> Vec<PathBuf> {
     let is_spared = |change: &mut Change| {
-        let holds_one = || workspace.access.protected.iter().any(|path| path.starts_with(&change.path));
+        let mut closed = workspace.access.protected.iter().chain(&workspace.access.hidden);
+        let mut holds_one = || closed.any(|path| path.starts_with(&change.path));
         workspace.is_protected(&change.path) || (change.is_in_the_way() && holds_one())
     };
     changes.extract_if(.., is_spared).map(|change| change.path).collect()

@@ -1,6 +1,7 @@
 //! Walks a workspace on several threads, and gives its listings and their hashes.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -9,7 +10,7 @@ use blake3::Hash;
 use rustix::fs::{AtFlags, FileType};
 
 use super::contents::{Contents, Failure, Storing};
-use super::exclusions::{Tracked, is_repository, was_ignored};
+use super::exclusions::{Tracked, hidden_by, is_repository, was_ignored};
 use super::report::listed;
 use super::stamps::{Cache, Stamp};
 use super::store::{Batch, Objects, Record, Turn};
@@ -17,6 +18,7 @@ use super::tree::{self, DIRECTORY_BITS, Entry, FILE_BITS, Node, Reason};
 use super::workspace::{Identity, Workspace, has_moved, is_mount_point};
 use crate::error::{Error, Result};
 use crate::host::confined::{READ, SEARCH, kind};
+use crate::host::hidden::Finder;
 use crate::host::ignored::{MAX_FILE_BYTES, Outer, Rules};
 use crate::progress::Progress;
 use crate::sync::lock;
@@ -94,6 +96,10 @@ impl Scanner<'_> {
             cache: Cache::parse(&stamps),
             tracked: Tracked::default(),
             ignored,
+            hidden_then: match extent {
+                Extent::Recorded(record) => hidden_by(record, &workspace.access)?.map(Mutex::new),
+                _ => None,
+            },
         };
         let snapshot = scan.run(guide).inspect_err(|_| _ = workspace.settle())?;
         if snapshot.stamps != stamps {
@@ -139,6 +145,8 @@ struct Scan<'a> {
     tracked: Tracked,
     /// The directories that the checkpoint whose exclusions count has left out as ignored.
     ignored: &'a [Identity],
+    /// What that checkpoint would have hidden. A restore must not take a secret that came later for a stray file.
+    hidden_then: Option<Mutex<Finder>>,
 }
 
 impl Scan<'_> {
@@ -263,6 +271,9 @@ impl Scan<'_> {
                 let status = rustix::fs::statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW)?;
                 stamp = Some(Stamp::of(&status));
                 workspace.reading.admit(&status, 0)?;
+                if self.hides(path, &name, kind(&status) == FileType::Directory, then.is_none()) {
+                    return Ok(Node::LeftOut(Reason::Hidden));
+                }
                 Ok(match (kind(&status), then) {
                     (_, Some(Node::LeftOut(reason))) if *reason != Reason::Special => Node::LeftOut(*reason),
                     (FileType::RegularFile, _) => {
@@ -302,6 +313,15 @@ impl Scan<'_> {
         }
         self.contents.progress.count(entries.len() as u64, 0);
         Ok(Listing { mode: status.st_mode & DIRECTORY_BITS, entries, stamps })
+    }
+
+    /// `is_new`: the checkpoint that the scan goes by has nothing there.
+    fn hides(&self, directory: &Path, name: &OsStr, is_directory: bool, is_new: bool) -> bool {
+        let Workspace { access, reading, .. } = self.contents.workspace;
+        let by_record =
+            |finder| lock::<Finder>(finder).hides(&access.root.join(directory).join(name), is_directory);
+        (!access.hide.hide.is_empty() && reading.hides(&directory.join(name), is_directory))
+            || (is_new && self.hidden_then.as_ref().is_some_and(by_record))
     }
 
     /// For a directory in one that has the `outer` guide. `then` is what a checkpoint has there.

@@ -20,8 +20,9 @@ use rustix::io::Errno;
 use super::tree::DIRECTORY_BITS;
 use crate::error::{Error, Result};
 use crate::host::confined::{Confined, READ, SEARCH, kind, open_at, read_link};
+use crate::host::hidden::{Finder, Hidden};
 use crate::host::store::Store;
-use crate::policy::GitMode;
+use crate::policy::{GitMode, Policy};
 use crate::sync::lock;
 
 /// What may be done in a workspace, and for whom.
@@ -31,6 +32,8 @@ pub(crate) struct Access {
     pub root: PathBuf,
     /// What is neither read nor written, relative to the root. Tideyard's store is added to it.
     pub hidden: Vec<PathBuf>,
+    /// The same, by `--hide`.
+    pub hide: Hidden,
     /// What is read, but not written.
     pub protected: Vec<PathBuf>,
     pub is_read_only: bool,
@@ -42,6 +45,14 @@ pub(crate) struct Access {
     pub git_paths: Vec<PathBuf>,
     /// It is Tideyard's own, and the directories around it say nothing about it.
     pub is_scratch: bool,
+}
+
+impl Access {
+    /// For the user, in the workspace at `root`, leaving out what no sandbox with this policy sees.
+    pub fn for_user(policy: &Policy, root: PathBuf) -> Result<Self> {
+        let (hidden, hide) = (Vec::from_iter(policy.log_in_workspace()), Hidden::of(policy).search()?);
+        Ok(Self { root, hidden, hide, ..Self::default() })
+    }
 }
 
 pub(crate) struct Workspace {
@@ -114,8 +125,12 @@ impl Workspace {
         let store = Store::locate()?;
         let own = [store.data, store.cache].into_iter().filter_map(|it| it.canonicalize().ok());
         access.hidden.extend(own.filter_map(|it| Some(it.strip_prefix(&access.root).ok()?.to_owned())));
+        let found = access.hide.existing().filter_map(|(path, _)| path.strip_prefix(&access.root).ok());
+        access.hidden.extend(found.map(Path::to_owned));
         let owner = Some((status.st_uid, status.st_gid));
         let confined = |closed: &[&[PathBuf]]| Confined {
+            root: access.root.clone(),
+            hidden: Finder::new(access.hide.clone()).into(),
             closed: (closed.iter().copied().flatten())
                 .filter_map(|path| access.root.join(path).symlink_metadata().ok())
                 .map(|it| (it.dev(), it.ino()))

@@ -62,9 +62,8 @@ impl Place {
         let flags = Settings { workspace: self.workspace, ..Settings::default() };
         let policy =
             load_config(flags, Settings { workspace: Some(".".into()), ..Settings::default() })?.policy;
-        let hidden = Vec::from_iter(policy.log_in_workspace());
         let root = policy.workspace.clone().ok_or_else(|| Error::invalid("there is no workspace"))?.real;
-        Ok(Access { root, hidden, ..Access::default() })
+        Access::for_user(&policy, root)
     }
 }
 

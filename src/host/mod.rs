@@ -4,6 +4,7 @@ pub(crate) mod cgroup_memory;
 pub(crate) mod clients;
 pub(crate) mod confined;
 pub(crate) mod git;
+pub(crate) mod hidden;
 pub(crate) mod ignored;
 pub(crate) mod overlay;
 pub(crate) mod processes;

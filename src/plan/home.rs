@@ -111,6 +111,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         written_by_others: _,
         protected_files: _,
         hidden_files: _,
+        hide: _,
         secrets: _,
         packages: _,
         requested_packages: _,

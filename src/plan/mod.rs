@@ -27,6 +27,7 @@ use serde::Serialize;
 
 use crate::choice::as_word;
 use crate::host::git::Repository;
+use crate::host::hidden::Hidden;
 use crate::policy::image::Recipe;
 use crate::policy::network::Network;
 use crate::policy::paths::{Link, Untrusted};
@@ -138,6 +139,9 @@ pub(crate) struct Plan {
     /// The mounts and guards in the host's paths, for work that the host does on the sandbox's behalf.
     #[serde(skip)]
     pub view: View,
+    /// What `--hide` is to hide. Only a dry plan has searched for it, since a sandbox does so as it begins to watch.
+    #[serde(skip)]
+    pub hidden: Hidden,
     /// The workspace as the view has it: the project is there under its path on the host.
     #[serde(skip)]
     pub host_workdir: PathBuf,

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::host::git::Repository;
+use crate::host::hidden::Hidden;
 use crate::host::store::Store;
 use crate::policy::{Policy, SandboxMode, paths};
 
@@ -75,6 +76,9 @@ impl Plan {
             this.pass_on_proxy();
         }
         this.add_python(policy);
+        if is_dry {
+            this.hidden = std::mem::take(&mut this.hidden).search()?;
+        }
         this.mounts = this.view.mounts(&this.host_workdir, &this.workdir);
         this.copy_generated_hooks();
         storage.renew_mount_points(this.mount_points_in_home())?;
@@ -118,6 +122,7 @@ impl Plan {
             seeds: Vec::new(),
             untrusted: policy.untrusted(),
             view: View::new(rootfs == Rootfs::Host),
+            hidden: Hidden::of(policy),
             repository: Repository::None,
             git_paths: Vec::new(),
             git: None,

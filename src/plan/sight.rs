@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access as Permission;
 
 use super::{Access, Guard, Plan, Rootfs, Source, Workspace, is_private};
+use crate::host::hidden::Finder;
 use crate::policy::paths::{self, Link, SYSTEM_PATHS};
 
 /// Every sandbox with mounts has its own of these.
@@ -51,6 +52,7 @@ pub(crate) enum Reason {
     Git,
     ClientSettings,
     OwnFiles,
+    Hide,
     FileMode,
 }
 
@@ -63,19 +65,32 @@ pub(crate) struct Seen {
     pub at: PathBuf,
 }
 
+impl Seen {
+    fn hidden(real: &Path, at: &Path) -> Self {
+        Self { sight: Sight::Hidden, reason: Reason::Hide, real: real.into(), at: at.into() }
+    }
+}
+
 impl Plan {
     /// Each place at which what the sandbox sees changes.
     pub fn sights(&self) -> Vec<Seen> {
         let system = SYSTEM_PATHS.iter().chain(&OWN[..5]).map(Path::new).filter(|it| it.exists());
         let system = system.filter(|_| self.workspace != Workspace::Copied).map(|it| self.sight_at(it));
         let places = self.view.places().into_iter().map(|it| self.sight_at(it));
-        places.chain(system.filter(|it| it.reason == Reason::System)).collect()
+        let hidden = self.hidden.existing().map(|(path, _)| Seen::hidden(path, path));
+        places.chain(hidden).chain(system.filter(|it| it.reason == Reason::System)).collect()
     }
 
     /// What a command finds under the name of a host's path, which need not exist.
     pub fn sight(&self, path: &Path) -> io::Result<Seen> {
         let mut links = Vec::new();
         let real = follow(&std::path::absolute(path)?, &mut links)?;
+        let mut finder = Finder::new(self.hidden.clone());
+        for path in links.iter().map(|it| &it.path).chain([&real]) {
+            if let Some((at, _)) = finder.cause(path, path.is_dir() && !path.is_symlink()) {
+                return Ok(Seen::hidden(&real, at));
+            }
+        }
         let system_links = || paths::relocated_system_paths().iter().flat_map(|it| &it.links);
         let is_there = |link: &&Link| match self.rootfs {
             Rootfs::Host => {

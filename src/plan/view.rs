@@ -74,7 +74,8 @@ impl View {
                 Some(guard) => Source::Guard { path: at.into(), guard: *guard },
                 None => self.mounts.get(at)?.clone(),
             };
-            Some((at, source, *self.reasons.get(&(at.into(), guard.is_some()))?))
+            let reason = self.reasons.get(&(at.into(), guard.is_some()));
+            Some((at, source, reason.copied().unwrap_or(Reason::Grant)))
         })
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::file::ConfigFile;
 use super::grants::{existing, grant, workspace};
+use super::hide::Hide;
 use super::network::Network;
 use super::paths::{self, Resolved};
 use super::settings::Keys;
@@ -137,6 +138,7 @@ impl Policy {
             written_by_others: Vec::new(),
             protected_files: file.path.iter().chain(recipes).cloned().collect(),
             hidden_files: Vec::new(),
+            hide: Hide::default(),
             git: settings.git.unwrap_or_default(),
             ssh_agent: settings.ssh_agent == Some(true),
             toolchains: settings.no_toolchains != Some(true),
@@ -162,6 +164,8 @@ impl Policy {
         };
         policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
         policy.secrets = policy.env.values().map(|value| value.to_string_lossy().into()).collect();
+        policy.hide =
+            Hide::new(&distinct(&settings.hide), policy.roots().map(|it| it.real.clone()).collect())?;
         policy.refuse_contradictions()?;
         policy.guard_secrets()?;
         policy.audit_log = settings.audit_log.as_deref().map(|path| policy.log_path(path)).transpose()?;

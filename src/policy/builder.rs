@@ -77,6 +77,12 @@ impl PolicyBuilder {
         self.with(|it| it.readable_root.push(path.into()))
     }
 
+    /// Hides what matches in the workspace or a root. The glob is written as a line of `.gitignore` is, and
+    /// `ignored:` before it hides only files that git ignores.
+    pub fn hide(self, glob: impl Into<String>) -> Self {
+        self.with(|it| it.hide.push(glob.into()))
+    }
+
     /// Adds a file or directory that commands may read and write.
     pub fn writable_root(self, path: impl Into<PathBuf>) -> Self {
         self.with(|it| it.writable_root.push(path.into()))

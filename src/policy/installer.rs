@@ -17,6 +17,7 @@ impl Policy {
             written_by_others: self.untrusted().0,
             protected_files: self.protected_files.clone(),
             hidden_files: self.hidden_files.clone(),
+            hide: Default::default(),
             git: self.git,
             ssh_agent: false,
             toolchains: self.toolchains,

@@ -10,6 +10,7 @@ mod config;
 mod environment;
 mod file;
 mod grants;
+pub(crate) mod hide;
 pub(crate) mod image;
 mod installer;
 pub(crate) mod kubernetes;
@@ -23,6 +24,7 @@ mod settings;
 mod text;
 pub(crate) mod units;
 mod variables;
+mod widen;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -67,6 +69,7 @@ pub(crate) struct Policy {
     pub protected_files: Vec<PathBuf>,
     /// Files of the operator's that no sandbox may read.
     pub hidden_files: Vec<PathBuf>,
+    pub hide: hide::Hide,
     pub git: GitMode,
     pub ssh_agent: bool,
     pub toolchains: bool,

@@ -70,8 +70,11 @@ impl Config {
         inherited.secret.retain(|_| !self.file.templates.contains_key(name));
         let new = Self::from_settings(template.over(inherited), self.file.clone())?;
         let passes_on = new.passed_on().any(|name| self.passed_on().all(|own| own != name));
+        let opens_hidden = !self.policy.hide.is_empty()
+            && new.policy.roots().any(|root| self.policy.roots().all(|own| own.real != root.real));
         let adds_volume = new.fleet.volumes.iter().any(|volume| !self.fleet.volumes.contains(volume));
-        let widened = [(passes_on, "env"), (adds_volume, "volume")].into_iter();
+        let widened =
+            [(passes_on, "env"), (adds_volume, "volume"), (opens_hidden, "readable-root")].into_iter();
         if let Some((_, flag)) =
             widened.chain(new.policy.wider_than(&self.policy)).find(|(is_wider, _)| *is_wider)
         {
@@ -143,6 +146,7 @@ impl Policy {
             written_by_others: ceiling.untrusted().0,
             protected_files: self.protected_files.clone(),
             hidden_files: self.hidden_files.clone(),
+            hide: self.hide.clone(),
             git: self.git,
             ssh_agent: self.ssh_agent,
             toolchains: self.toolchains,
@@ -216,6 +220,8 @@ impl Policy {
             protected_files: _,
             hidden_files: _,
             programs: _,
+            // A template can only add globs, and `with_template` lets it name no root that would open a match.
+            hide: _,
             // These are what a template is for. They reach nothing of the host's.
             env: _,
             secrets: _,

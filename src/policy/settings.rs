@@ -47,6 +47,11 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "PATH", help_heading = FILES)]
     pub writable_root: Vec<PathBuf>,
 
+    /// Hide what matches in the workspace or a root, as a line of .gitignore would; `ignored:GLOB` hides only
+    /// files that git ignores (repeatable)
+    #[arg(long, value_name = "GLOB", help_heading = FILES)]
+    pub hide: Vec<String>,
+
     /// What commands may do to the git repository [default: protect]
     #[arg(long, value_name = "MODE", value_parser = GitMode::parser(), help_heading = GIT)]
     pub git: Option<GitMode>,
@@ -267,6 +272,7 @@ impl Settings {
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret
             allow_request secret secret_from secret_in_query
+            hide
         )
     }
 

@@ -1,5 +1,8 @@
 //! The words for a limit or a refusal: the rule, and the flag that lifts it.
 
+pub(crate) mod remedies;
+mod sensitive;
+
 use std::path::Path;
 
 use super::Sandbox;
@@ -8,6 +11,8 @@ use crate::plan::Workspace;
 use crate::policy::paths::normalize;
 use crate::policy::units::show_size;
 use crate::policy::{GitMode, Policy, SandboxMode};
+
+pub(crate) const HIDDEN: &str = "--hide hides it, so it cannot be read, changed or moved";
 
 pub(crate) fn process_limit(policy: &Policy) -> String {
     format!(
@@ -27,10 +32,14 @@ pub(crate) fn write_refusal(sandbox: &Sandbox, path: &Path) -> String {
     let path = normalize(path);
     if path == sandbox.workspace() {
         "the workspace itself cannot be removed; remove what is in it".into()
+    } else if let Some(hint) = remedies::hidden(sandbox, &path, true) {
+        hint
     } else if sandbox.plan().protected_paths().any(|it| path.starts_with(&it) || it.starts_with(&path)) {
         protection(sandbox, &path.to_string_lossy())
-    } else {
+    } else if path.starts_with(sandbox.workspace()) {
         write_limit(sandbox)
+    } else {
+        remedies::unwritable(sandbox, &path).unwrap_or_else(|| remedies::no_remedy(sandbox))
     }
 }
 
@@ -76,7 +85,7 @@ pub(crate) fn write_limit(sandbox: &Sandbox) -> String {
         }
         SandboxMode::ReadOnly => {
             "the workspace is read-only, and only /tmp, the home and the writable roots are \
-             not; --sandbox-mode workspace-write or --writable-root would allow more"
+             not; --sandbox-mode workspace-write opens it"
                 .into()
         }
         SandboxMode::WorkspaceWrite => format!(

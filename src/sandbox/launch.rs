@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::git_guard::{Audience, GitGuard};
-use super::{GUEST_TIMEOUT, Inner, Sandbox, WarmSandbox, reserve};
+use super::{GUEST_TIMEOUT, Inner, Sandbox, WarmSandbox, hiding, reserve};
 use crate::audit::{Notices, WarningKind};
 use crate::backend::{self, Interception};
 use crate::error::{ErrorCode, Result};
@@ -49,7 +49,10 @@ impl Sandbox {
         };
         let gateway = Gateway::start(&policy, interception, &link, &audit, &notices)
             .inspect_err(|_| link.end("it could not start"))?;
-        let git_guard = plan.git.clone().map(|git| {
+        let hiding = hiding::start(&plan, &*warm.instance, &link, &notices)
+            .inspect_err(|_| link.end("it could not start"))?;
+        let git_guard = plan.git.clone().map(|mut git| {
+            git.rules.iter_mut().for_each(|it| it.index_filter = hiding.as_ref().map(|it| it.index_filter()));
             let (notices, audit, workspace) = (notices.clone(), audit.clone(), plan.host_workdir.clone());
             let audience = Audience { notices, audit, workspace, tells_operator: !warm.is_alone };
             GitGuard::start(git, warm.instance.take_broker_socket(), audience)
@@ -103,6 +106,7 @@ impl Sandbox {
             bypasses_gateway,
             has_open_network: is_open,
             granted: warm.granted,
+            hiding,
             shared: Default::default(),
             writing: Default::default(),
             git_guard: git_guard.map(Arc::new),

@@ -9,6 +9,7 @@ mod freeze;
 mod git_guard;
 mod granted_directories;
 mod handle;
+mod hiding;
 mod hosts;
 mod launch;
 mod process;
@@ -76,6 +77,7 @@ struct Inner {
     /// Nothing keeps programs from going round the gateway.
     has_open_network: bool,
     granted: GrantedDirectories,
+    hiding: Option<crate::host::hidden::Watch>,
     /// The host directories that were shared, by their paths inside.
     shared: tokio::sync::Mutex<BTreeSet<PathBuf>>,
     /// Makes edits of one file, which read and then write it, happen one after the other.
@@ -190,6 +192,7 @@ impl Sandbox {
     /// Guards again the files that the host has replaced.
     pub fn renew_guards(&self) -> Result<()> {
         let warnings = self.0.instance.renew()?;
+        self.0.hiding.iter().try_for_each(|it| it.catch_up())?;
         warnings.iter().for_each(|it| self.0.notices.add(WarningKind::Isolation, it));
         if let Some(guard) = self.git_guard().filter(|_| self.0.instance.renews_guards()) {
             guard.watch.restore_guards();

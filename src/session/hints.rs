@@ -4,6 +4,10 @@
 //! output is searched for such words, and the result names the rule and the flag that lifts it.
 
 mod credentials;
+mod paths;
+mod words;
+
+use std::path::Path;
 
 use crate::audit::WarningKind;
 use crate::host::git::{Repository, WorkTree};
@@ -11,23 +15,63 @@ use crate::plan::{Rootfs, Workspace};
 use crate::policy::GitMode;
 use crate::policy::units::show_size;
 use crate::sandbox::Sandbox;
-use crate::sandbox::advice::{client_settings_in, process_limit, protection, write_limit};
+use crate::sandbox::advice::{process_limit, protection, remedies};
+use words::has_any;
 
 /// How much of the end of the output is searched.
 pub(crate) const TAIL_BYTES: usize = 4096;
 
-const READ_ONLY: &str = "Read-only file system";
-const BUSY: &str = "Device or resource busy";
+/// Of each kind. The sandbox decides what its output says.
+const MAX_HINTS: usize = 3;
+
 const NO_MORE: &str = "Resource temporarily unavailable";
 const LOOKUP_FAILURES: &[&str] =
     &["Could not resolve", "in name resolution", "Temporary failure resolving", "EAI_AGAIN", "bad address"];
 const MISSING_OBJECTS: &[&str] = &["alternate object", "info/alternates", "bad object"];
-const CONFIG_FAILURES: &[&str] =
-    &["could not write config file", "could not lock config file", "update of config-file failed"];
+const REFUSALS: &[&str] =
+    &["onnection refused", "ECONNREFUSED", "Failed to connect", "Can't connect", "Could not connect"];
+/// What `sudo`, `su` and package managers say.
+const NO_ROOT: &[&str] =
+    &["sudo: ", "su: Authentication", "su: must be", "are you root?", "requires superuser privilege"];
+/// What bubblewrap, Chromium, Firefox and Nix say.
+const NO_NESTING: &[&str] = &[
+    "No permissions to create",
+    "Creating new namespace failed",
+    "No usable sandbox",
+    "Failed to move to new namespace",
+    "SUID sandbox helper",
+    "setuid sandbox is not running as root",
+    "CanCreateUserNamespace",
+    "does not support the kernel namespaces",
+];
+
+/// What was run, as far as that is known.
+pub(crate) struct Attempt<'a> {
+    pub command: &'a str,
+    /// In the sandbox, from the workspace.
+    pub cwd: &'a Path,
+}
 
 pub(crate) fn for_output(sandbox: &Sandbox, output: &[u8]) -> Vec<String> {
+    for_attempt(sandbox, &Attempt { command: "", cwd: Path::new("") }, output)
+}
+
+pub(crate) fn for_attempt(sandbox: &Sandbox, attempt: &Attempt<'_>, output: &[u8]) -> Vec<String> {
     let output = String::from_utf8_lossy(output);
-    let mut hints = Vec::new();
+    let mut hints = first_few(paths::in_output(sandbox, attempt, &output));
+    let programs =
+        output.lines().filter_map(words::missing_program).filter(|it| *it != "sudo").take(MAX_HINTS);
+    hints.extend(first_few(programs.filter_map(|name| remedies::missing_program(sandbox, name))));
+    if has_any(&output, REFUSALS) {
+        let ports = [&*output, attempt.command].map(words::local_ports).concat();
+        hints.extend(remedies::closed_port(sandbox, &ports));
+    }
+    if has_any(&output, NO_ROOT) {
+        hints.extend(remedies::no_root(sandbox));
+    }
+    if has_any(&output, NO_NESTING) || (output.contains("unshare failed") && nests(attempt.command)) {
+        hints.extend(remedies::no_nesting(sandbox));
+    }
     if output.contains("not a git repository") {
         hints.extend(missing_repository(sandbox));
     }
@@ -64,37 +108,53 @@ pub(crate) fn for_output(sandbox: &Sandbox, output: &[u8]) -> Vec<String> {
             show_size(bytes)
         ));
     }
-    let refusals = || output.lines().filter(|line| line.contains(READ_ONLY) || line.contains(BUSY));
-    let names_protected = |line: &str| {
-        let mut names = sandbox
-            .plan()
-            .protected_paths()
-            .filter_map(|path| Some(path.strip_prefix(sandbox.workspace()).ok()?.to_str()?.to_owned()));
-        line.contains(".git") || names.any(|name| line.contains(&name))
-    };
-    // The broker says itself what it has refused, and why.
-    let has_broker =
-        sandbox.git_guard().is_some_and(|it| it.has_broker()) && sandbox.policy().git == GitMode::Protect;
-    if let Some(line) = refusals().find(|line| names_protected(line) || client_settings_in(line).is_some()) {
-        hints.extend((!(has_broker && line.contains(".git/"))).then(|| protection(sandbox, line)));
-    } else if !has_broker && CONFIG_FAILURES.iter().any(|words| output.contains(words)) {
-        hints.push(protection(sandbox, ""));
-    } else if output.contains(READ_ONLY) {
-        hints.push(write_limit(sandbox));
-    }
-    if sandbox.plan().workspace == Workspace::InPlace && output.contains("Permission denied") {
-        hints.push(write_limit(sandbox));
-    }
     hints
 }
 
 /// For a failed command whose output went straight to the caller, so that only its words are known.
-pub(crate) fn for_command(sandbox: &Sandbox, command: &str) -> Vec<String> {
-    let mentions =
-        |word: &str| command.split(|it: char| it.is_whitespace() || it == '/').any(|it| it == word);
-    let guarded = || (sandbox.policy().git == GitMode::ReadOnly).then(|| protection(sandbox, ""));
-    let missing = || missing_repository(sandbox).or_else(|| missing_objects(sandbox));
-    mentions("git").then(|| missing().or_else(guarded)).flatten().into_iter().collect()
+pub(crate) fn for_command(sandbox: &Sandbox, attempt: &Attempt<'_>, code: u8) -> Vec<String> {
+    const NOT_FOUND: u8 = 127;
+    let programs = || words::programs(attempt.command).map(|it| it.rsplit('/').next().unwrap_or(it));
+    let mut hints = first_few(paths::in_command(sandbox, attempt));
+    if code == NOT_FOUND {
+        let missing = programs().filter(|it| *it != "sudo").take(MAX_HINTS);
+        hints.extend(first_few(missing.filter_map(|name| remedies::missing_program(sandbox, name))));
+    }
+    let ports = words::local_ports(attempt.command);
+    if !ports.is_empty() {
+        hints.extend(remedies::closed_port(sandbox, &ports));
+    }
+    if programs().any(|it| it == "sudo") {
+        hints.extend(remedies::no_root(sandbox));
+    }
+    if nests(attempt.command) {
+        hints.extend(remedies::no_nesting(sandbox));
+    }
+    if attempt.command.split(|it: char| it.is_whitespace() || it == '/').any(|it| it == "git") {
+        let guarded = || (sandbox.policy().git == GitMode::ReadOnly).then(|| protection(sandbox, ""));
+        hints.extend(missing_repository(sandbox).or_else(|| missing_objects(sandbox)).or_else(guarded));
+    }
+    hints
+}
+
+fn first_few(hints: impl IntoIterator<Item = String>) -> Vec<String> {
+    let mut few = Vec::new();
+    for hint in hints {
+        if few.len() < MAX_HINTS && !few.contains(&hint) {
+            few.push(hint);
+        }
+    }
+    few
+}
+
+/// Whether it makes a user namespace. Without one, `unshare` fails on the host too.
+fn nests(command: &str) -> bool {
+    let is_for_users = |word: &str| match word.strip_prefix("--") {
+        Some(long) => long == "user" || long.starts_with("map-"),
+        None => word.starts_with('-') && word.contains(['U', 'r']),
+    };
+    words::programs(command)
+        .any(|it| it == "bwrap" || (it == "unshare" && command.split(' ').any(is_for_users)))
 }
 
 fn missing_repository(sandbox: &Sandbox) -> Option<String> {

@@ -242,7 +242,8 @@ impl Job {
         self.state.send_modify(|state| {
             (state.stdout.complete, state.stderr.complete) = (true, true);
             let output = [state.stdout.tail(TAIL_BYTES), state.stderr.tail(TAIL_BYTES)].concat();
-            let hints = sandbox.iter().flat_map(|sandbox| hints::for_output(sandbox, &output)).collect();
+            let attempt = hints::Attempt { command: &self.command, cwd: &self.cwd };
+            let hints = sandbox.iter().flat_map(|it| hints::for_attempt(it, &attempt, &output)).collect();
             state.ending = Some(Ending { exit, killed, elapsed: self.started.elapsed(), hints, failure });
         });
     }

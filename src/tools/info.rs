@@ -97,6 +97,9 @@ pub(super) fn instructions(policy: &Policy, can: &Capabilities) -> String {
         let names = abridged(secrets.join(", "));
         text += &format!(" These variables hold placeholders, which work as keys in HTTPS headers: {names}.");
     }
+    if !policy.hide.is_empty() {
+        text += &format!(" Hidden on purpose: {}.", abridged(policy.hide.texts().join(", ")));
+    }
     if policy.allow_root {
         text += " `sudo` works.";
     }
@@ -149,6 +152,10 @@ pub(super) struct Info {
     readable_roots: Vec<String>,
     writable_roots: Vec<String>,
     protected_paths: Vec<String>,
+    /// The globs of --hide.
+    hide: Vec<String>,
+    /// The first 100 paths that they hide now.
+    hidden_paths: Vec<String>,
     toolchains: Vec<Toolchain>,
     /// memory (in bytes), cpus, max_processes and lifetime_seconds.
     limits: BTreeMap<&'static str, Limit>,
@@ -193,6 +200,11 @@ pub(super) fn describe(sandbox: &Sandbox) -> Info {
         readable_roots: paths(&policy.readable_roots),
         writable_roots: paths(&policy.writable_roots),
         protected_paths: plan.protected_paths().map(|path| shown(&path)).collect(),
+        hide: policy.hide.texts(),
+        // It fails only once the sandbox has ended.
+        hidden_paths: (sandbox.hidden().unwrap_or_default().existing().take(100))
+            .map(|(path, _)| shown(&plan.inside(path)))
+            .collect(),
         toolchains: plan
             .toolchains
             .iter()

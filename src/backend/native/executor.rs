@@ -143,6 +143,7 @@ impl<'a> Executor<'a> {
             Step::Rebind { origin, target, flags, make } => {
                 self.rebind(origin, target, *flags, make.as_ref())
             }
+            Step::Cover(owner, steps) => super::cover::perform(self.supplied()?.as_fd(), *owner, steps),
         }
     }
 
@@ -235,13 +236,13 @@ fn relative(path: &CStr) -> Result<&CStr> {
     rest.map(|rest| if rest.is_empty() { c"." } else { rest }).ok_or(Errno::INVAL)
 }
 
-fn become_user(ids: Ids) -> Result<()> {
+pub(super) fn become_user(ids: Ids) -> Result<()> {
     let (uid, gid) = (Uid::from_raw_unchecked(ids.uid), Gid::from_raw_unchecked(ids.gid));
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;
     rustix::thread::set_thread_res_uid(uid, uid, uid)
 }
 
-fn open_exactly(directory: BorrowedFd<'_>, path: &CStr) -> Result<OwnedFd> {
+pub(super) fn open_exactly(directory: BorrowedFd<'_>, path: &CStr) -> Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     rustix::fs::openat2(directory, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }

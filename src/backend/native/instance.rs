@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::process::Pid;
 
 use super::cgroup::Cgroup;
+use super::cover::Slots;
 use super::identity::Identity;
 use super::step::{Ownership, Step, Transport};
 use super::{launch, netlink, redirect, steps};
@@ -17,6 +18,7 @@ use crate::backend::replaced::Replaceable;
 use crate::backend::{BoxFuture, Enforcement, Instance};
 use crate::error::Result;
 use crate::host::git::{Endpoint, Opener, open_directory};
+use crate::host::hidden::Coverer;
 
 pub(super) struct Running {
     pub pid: Option<Pid>,
@@ -71,6 +73,16 @@ impl Instance for Running {
 
     fn renews_guards(&self) -> bool {
         true
+    }
+
+    fn coverer(&self) -> Option<Coverer> {
+        let (pidfd, identity, mut slots) = (self.pidfd.clone(), self.identity, Slots::default());
+        Some(Box::new(move |covers| {
+            let step = Step::Cover(identity.inside, covers.into_iter().map(|it| slots.step(it)).collect());
+            let (child, ..) = launch::run(&[step], 0, |child| Ok(child.supply(pidfd.as_fd())?))?;
+            launch::kill_and_collect(child.as_fd());
+            Ok(())
+        }))
     }
 
     fn take_broker_socket(&mut self) -> Option<(Endpoint, Opener)> {

@@ -4,6 +4,7 @@
 
 mod cgroup;
 mod control;
+mod cover;
 mod executor;
 mod failure;
 mod identity;
@@ -50,7 +51,7 @@ pub(crate) use landlock_only::LandlockOnly;
 pub(super) use listener::has_room_for_broker;
 pub(crate) use report::{apparmor_profile, host_findings};
 use step::Step;
-pub(crate) use sys::{prepare_process, release_memory, stop_as_job};
+pub(crate) use sys::{prepare_process, release_memory, shorten_time_slice, stop_as_job};
 use system::{Quirks, System};
 
 type Started = (Running, UnixStream, Interception, Option<BrokerSetup>, Option<SetupError>);

@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString};
 use std::fmt;
 use std::net::SocketAddrV4;
 
+use super::cover::CoverStep;
 use super::identity::Ids;
 use super::landlock::Rights;
 use super::netlink::Messages;
@@ -85,6 +86,8 @@ pub(super) enum Step {
         /// The mount point, if it has to be made first.
         make: Option<MountPoint>,
     },
+    /// In a sandbox that is already running, and belongs to these ids. The parent supplies its pidfd.
+    Cover(Ids, Vec<CoverStep>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -169,6 +172,7 @@ impl fmt::Display for Step {
             Self::DropPrivileges => write!(f, "drop the capabilities"),
             Self::Landlock { .. } => write!(f, "apply the Landlock rules"),
             Self::Seccomp(_) => write!(f, "load the seccomp filter"),
+            Self::Cover(..) => write!(f, "cover what --hide matches"),
             Self::Execute => write!(f, "start the guest"),
         }
     }

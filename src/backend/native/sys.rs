@@ -192,6 +192,25 @@ pub(super) fn restrict_mount(
     set_attributes(mount, &attributes, recursive)
 }
 
+/// Has the calling thread, and the children that it makes, run as soon as they wake on a busy machine. They get
+/// no more CPU time by it. Before Linux 6.12 it has no effect.
+pub(crate) fn shorten_time_slice() {
+    const KEEP_POLICY: u64 = 8;
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: 0,
+        sched_flags: KEEP_POLICY,
+        sched_nice: rustix::process::getpriority_process(None).unwrap_or_default(),
+        sched_priority: 0,
+        // In nanoseconds, and the least that the kernel takes.
+        sched_runtime: 100_000,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the attributes outlive the call, and state their own size.
+    let _ = unsafe { syscall(libc::SYS_sched_setattr, [0, address(&attributes), 0]) };
+}
+
 /// Makes one mount writable again.
 pub(super) fn unseal_mount(mount: BorrowedFd<'_>) -> Result<()> {
     let attributes =

@@ -117,6 +117,9 @@ pub(crate) struct Record {
     /// Git's control files that a sandbox could have written. In order.
     #[serde(default)]
     pub(in crate::checkpoint) sandbox_written: Vec<String>,
+    /// The globs of `--hide` with which it was made.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(in crate::checkpoint) hide: Vec<String>,
     pub memory: Option<Memory>,
 }
 

@@ -3,10 +3,11 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use super::report::{Change, Row, quoted, shown, word};
+use super::report::{Change, Row, shown, word};
 use super::{Subject, plan};
-use crate::error::{Error, Result, describe};
-use crate::plan::{Plan, Reason, Seen, Sight};
+use crate::error::{Error, Result, describe, quoted};
+use crate::host::hidden::{Cause, Finder, is_tracked};
+use crate::plan::{Plan, Reason, Seen, Sight, Workspace};
 use crate::policy::network::{Host, Network, Reach, Rule};
 use crate::policy::{Settings, paths};
 
@@ -26,6 +27,7 @@ impl Subject {
                 .then(|| format!("it is at {} inside", shown(inside))),
             (seen.real.try_exists().is_ok() && !exists).then(|| "it does not exist on the host".into()),
             meaning(seen.sight).map(String::from),
+            self.history_note(&seen),
             self.plan.alias(&seen.real).map(|it| format!("a command can read it at {}", shown(it))),
         ];
         row.notes.extend(notes.into_iter().flatten());
@@ -47,6 +49,12 @@ impl Subject {
             row.changes.extend(change);
         }
         Ok(row)
+    }
+
+    pub(super) fn history_note(&self, seen: &Seen) -> Option<String> {
+        let has_history = seen.reason == Reason::Hide && self.plan.workspace != Workspace::Copied;
+        (has_history && is_tracked(&seen.at))
+            .then(|| "git tracks it, so a command can read what is committed or staged of it".into())
     }
 
     pub(super) fn cause(&self, seen: &Seen) -> String {
@@ -76,6 +84,14 @@ impl Subject {
             Reason::System => "the system".into(),
             Reason::ClientSettings => "editors and agents start programs from it".into(),
             Reason::OwnFiles => "Tideyard's own files".into(),
+            Reason::Hide => match Finder::new(self.plan.hidden.clone()).cause(&seen.at, seen.at.is_dir()) {
+                Some((_, Cause::Glob { text, .. })) => {
+                    self.origin(&format!("--hide {}", quoted(text.as_ref())), |it| it.hide.contains(&text))
+                }
+                Some((_, Cause::SameAs(other))) => format!("--hide, as another name of {}", shown(other)),
+                Some((_, Cause::OnceIgnored)) => "--hide, since git ignored it in an earlier run".into(),
+                _ => "--hide, which cannot search it".into(),
+            },
             Reason::FileMode => "its permissions on the host".into(),
             Reason::NotGranted => "not granted".into(),
         }

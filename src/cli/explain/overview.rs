@@ -20,7 +20,10 @@ macro_rules! setting {
 
 impl Subject {
     pub(super) fn overview(&self) -> Report {
-        let file = |seen: &Seen| Row::new(self.plan.inside(&seen.real), word(seen.sight), self.cause(seen));
+        let file = |seen: &Seen| Row {
+            notes: Vec::from_iter(self.history_note(seen)),
+            ..Row::new(self.plan.inside(&seen.real), word(seen.sight), self.cause(seen))
+        };
         let variables = self.plan.environment(Default::default());
         Report {
             settings: self.settings(),
@@ -50,6 +53,9 @@ impl Subject {
         rows.extend(self.config.first_checkpoint.iter().map(|_| setting!(self, checkpoint, true)));
         rows.extend(plan.network_mode.map(|mode| setting!(self, network_mode, mode)));
         rows.extend(policy.audit_log.iter().map(|path| setting!(self, audit_log, shown(path))));
+        for glob in policy.hide.texts() {
+            rows.push(Row::new("hide", &glob, self.origin("--hide", |it| it.hide.contains(&glob))));
+        }
         for name in &plan.image.apt_packages {
             rows.push(Row::new(
                 "apt-package",

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 
 use serde::Serialize;
 
-use crate::error::{is_unprintable, printable};
+use crate::error::printable;
 use crate::plan::Sight;
 
 #[derive(Default, Serialize)]
@@ -89,13 +89,4 @@ pub(super) fn word(sight: Sight) -> &'static str {
 pub(super) fn shown(text: impl AsRef<OsStr>) -> String {
     let chunks = text.as_ref().as_encoded_bytes().utf8_chunks();
     chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
-}
-
-/// As one word of a shell's.
-pub(super) fn quoted(word: &OsStr) -> String {
-    match word.to_str() {
-        Some(text) if text.chars().all(|it| it.is_alphanumeric() || "/._-:".contains(it)) => text.into(),
-        Some(text) if !text.contains(|it| it == '\'' || is_unprintable(it)) => format!("'{text}'"),
-        _ => format!("$'{}'", word.as_encoded_bytes().escape_ascii()),
-    }
 }

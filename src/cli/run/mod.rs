@@ -12,12 +12,13 @@ mod terminal;
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{announce_ports, load_config, misuse, say};
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
-use crate::plan::Workspace;
+use crate::plan::{Plan, Workspace};
 use crate::policy::{Config, Settings, units};
 use crate::sandbox::{BRIEF_GRACE, Command, Event, Exit, Killed, Process, Sandbox, StartError};
 use crate::server::control;
@@ -179,8 +180,7 @@ async fn run_in(
         [] => Command::interactive_shell(),
         argv => Command::from_argv(argv),
     };
-    let cwd = std::env::current_dir().ok().filter(|cwd| plan.view.shows(cwd)).map(|cwd| plan.inside(&cwd));
-    let command = command.cwd(cwd.filter(|cwd| cwd.starts_with(&plan.workdir)).unwrap_or(".".into()));
+    let command = command.cwd(start_directory(plan));
     let command = args.options.timeout.into_iter().fold(command, Command::timeout);
     let command = if args.options.detach {
         command.terminal(terminal::size())
@@ -250,6 +250,12 @@ fn unstarted(StartError { error, program_failed }: StartError) -> Result<u8> {
     Ok(if error.code() == ErrorCode::NotFound { NOT_FOUND } else { CANNOT_RUN })
 }
 
+/// Ours, if that lies in the workspace.
+fn start_directory(plan: &Plan) -> PathBuf {
+    let cwd = std::env::current_dir().ok().filter(|cwd| plan.view.shows(cwd)).map(|cwd| plan.inside(&cwd));
+    cwd.filter(|cwd| cwd.starts_with(&plan.workdir)).unwrap_or(".".into())
+}
+
 enum Ended {
     /// With this exit code, and nothing to explain.
     With(u8),
@@ -267,14 +273,14 @@ impl Ended {
             Self::With(code) => return Ok(code),
             Self::Ran { exit, relay, timed_out } => (exit, relay.finish()?, timed_out),
         };
-        let hints = match tail {
-            Some(tail) => hints::for_output(sandbox, &tail),
-            None if exit != Exit::Code(0) => {
-                hints::for_command(sandbox, &args.command.join(" ".as_ref()).to_string_lossy())
-            }
-            None => Vec::new(),
-        };
-        warnings.say(hints);
+        if tail.as_ref().map_or(exit != Exit::Code(0), |it| !it.is_empty()) {
+            let (line, cwd) = (args.command.join(" ".as_ref()), start_directory(sandbox.plan()));
+            let attempt = hints::Attempt { command: &line.to_string_lossy(), cwd: &cwd };
+            warnings.say(match tail {
+                Some(tail) => hints::for_attempt(sandbox, &attempt, &tail),
+                None => hints::for_command(sandbox, &attempt, exit.code()),
+            });
+        }
         if let Some(timeout) = args.options.timeout.filter(|_| timed_out) {
             say(format!("the command timed out after {} s, and was killed", timeout.as_secs_f64()));
             return Ok(TIMED_OUT);

@@ -55,6 +55,9 @@ impl Confined {
         let is_top = path.as_os_str().is_empty();
         let found = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).map(|it| kind(&it));
         let opened = match found {
+            Ok(kind) if self.hides(&self.path.join(path), kind == FileType::Directory) => {
+                Err(Errno::ROFS.into())
+            }
             Ok(FileType::Symlink) if !is_top => {
                 let target = read_link(directory, name)?;
                 return archive::write_record(path, Node::Symlink { target }, out);

@@ -11,11 +11,14 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, Uid};
 use rustix::io::Errno;
 
+use super::hidden::Finder;
 use super::reserve::{DiskMeter, Metered};
+use crate::sync::lock;
 pub(crate) use copy::Copied;
 
 pub(crate) const READ: u32 = 4;
@@ -34,6 +37,8 @@ pub(crate) struct Confined {
     /// Set when we are root and the sandbox is not. Whose files it has, if anyone's.
     pub acting_for: Option<Option<(u32, u32)>>,
     pub meter: DiskMeter,
+    /// What is closed by its name, and so also if it comes or is replaced during a copy.
+    pub hidden: Mutex<Finder>,
 }
 
 pub(crate) enum Found {
@@ -81,6 +86,16 @@ impl Confined {
         }
     }
 
+    /// Takes a path below the root.
+    pub fn hides(&self, path: &Path, is_directory: bool) -> bool {
+        let mut finder = lock(&self.hidden);
+        !finder.is_idle() && finder.hides(&self.root.join(path), is_directory)
+    }
+
+    fn admit_name(&self, path: &Path, is_directory: bool) -> io::Result<()> {
+        if self.hides(path, is_directory) { Err(Errno::ROFS.into()) } else { Ok(()) }
+    }
+
     fn open(
         &self,
         directory: impl AsFd,
@@ -94,6 +109,7 @@ impl Confined {
 
     /// Opens a directory below the root. With a mode, makes what is missing.
     fn descend(&self, path: &Path, make: Option<u32>) -> io::Result<(OwnedFd, Stat)> {
+        self.admit_name(path, true)?;
         let mut directory = self.open(CWD, self.root.as_os_str(), OFlags::DIRECTORY, SEARCH)?;
         for name in path {
             directory = match (self.open(&directory.0, name, OFlags::DIRECTORY, SEARCH), make) {
@@ -176,6 +192,7 @@ impl Confined {
 
     fn parent_of<'a>(&self, path: &'a Path, access: u32) -> io::Result<(OwnedFd, &'a OsStr)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ISDIR)?;
+        self.admit_name(path, false)?;
         let (directory, status) = self.descend(parent, None)?;
         self.admit(&status, access).map(|()| (directory, name))
     }
@@ -188,6 +205,7 @@ impl Confined {
         make: impl FnOnce(&OwnedFd, &OsStr, Option<u32>) -> io::Result<()>,
     ) -> io::Result<()> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ISDIR)?;
+        self.admit_name(path, false)?;
         let (directory, status) = self.descend(parent, Some(0o755))?;
         self.admit(&status, WRITE)?;
         let old = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW).ok();

@@ -3,11 +3,14 @@
 //! A sandbox can write an index. So one that git might read otherwise than we do is refused, and nothing
 //! here takes more memory than a stated limit.
 
+mod skip_worktree;
+
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::host::read_bounded;
+pub(crate) use skip_worktree::{IndexFilter, set_skip_worktree};
 
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_PATH_BYTES: usize = 4096;

@@ -29,7 +29,7 @@ use crate::policy::paths::{self, Untrusted};
 pub(crate) use broker::{Broker, Brokered, Endpoint, Opener, Rules, Writes, is_for_worktrees};
 pub(crate) use entry::open_directory;
 pub(crate) use hazard::runs_nothing;
-pub(crate) use index::{Tracked, take_varint};
+pub(crate) use index::{IndexFilter, Tracked, set_skip_worktree, take_varint};
 pub(crate) use reach::{Reach, Right};
 pub(crate) use report::{Report, Reporter};
 pub(crate) use survey::{Survey, looks_bare};

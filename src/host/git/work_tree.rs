@@ -55,7 +55,7 @@ impl WorkTree {
         self.directories.as_ref().map(|it| it.0.as_path())
     }
 
-    fn common(&self) -> Option<&Path> {
+    pub fn common(&self) -> Option<&Path> {
         self.directories.as_ref().map(|it| it.1.as_path())
     }
 

@@ -8,6 +8,7 @@ mod transfer;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::advice::remedies;
 use super::{Sandbox, advice};
 use crate::audit::WarningKind;
 use crate::error::{Error, ErrorCode, Result, describe};
@@ -225,6 +226,21 @@ impl Files<'_> {
         let is_granted = plain.starts_with(self.0.workspace())
             || is_system_path(&plain)
             || self.0.policy().roots().any(|root| plain.starts_with(&root.real));
+        let is_confined = errno == libc::EACCES && self.0.plan().workspace == Workspace::InPlace;
+        let remedy = match errno {
+            libc::EACCES | libc::EBUSY | libc::EROFS | libc::ENOENT => {
+                remedies::hidden(self.0, path, errno == libc::EBUSY)
+            }
+            _ => None,
+        };
+        let remedy = remedy.or_else(|| match verb {
+            _ if errno != libc::ENOENT && !is_confined => None,
+            "write" | "make" => remedies::unwritable(self.0, path),
+            _ => remedies::unseen(self.0, path),
+        });
+        if let Some(remedy) = remedy {
+            return error.advise(remedy);
+        }
         match errno {
             libc::EACCES | libc::EBUSY if verb == "remove" && plain == self.0.workspace() => {
                 error.advise("the workspace itself stays; remove what is in it")
@@ -232,16 +248,21 @@ impl Files<'_> {
             libc::EROFS | libc::EBUSY => error.advise(advice::write_refusal(self.0, path)),
             libc::ENOENT if verb == "make" => error.advise("set `parents` to make the missing ones too"),
             libc::ENOENT if !is_granted => {
-                error.advise("the sandbox sees none of the host's files outside the workspace; --readable-root grants a path")
+                error.advise("the sandbox sees none of the host's files outside the workspace and the roots")
             }
-            libc::ENOENT => error.advise("list_directory shows what is there; a link that leads out of the sandbox dangles"),
-            libc::ENOSPC => error.advise("the disk is full but for the host's reserve; delete what is not needed"),
+            libc::ENOENT => error
+                .advise("list_directory shows what is there; a link that leads out of the sandbox dangles"),
+            libc::ENOSPC => {
+                error.advise("the disk is full but for the host's reserve; delete what is not needed")
+            }
             libc::EDQUOT if self.0.policy().limits.disk.is_some() => {
                 error.advise("that would add more than --disk allows; delete what is not needed")
             }
             libc::EISDIR => error.advise("name a file; list_directory shows what is in a directory"),
             libc::ENOTEMPTY => error.advise("set `recursive` to remove it with all that is in it"),
-            libc::EACCES if self.0.plan().workspace == Workspace::InPlace => error.advise(advice::write_limit(self.0)),
+            libc::EACCES if self.0.plan().workspace == Workspace::InPlace => {
+                error.advise(advice::write_limit(self.0))
+            }
             libc::EACCES => error.advise("its mode or its directory's forbids it"),
             _ => error,
         }

@@ -141,7 +141,7 @@ impl Operation {
                 self.error(code_for(errno), &cause).advise(advice::write_refusal(&self.sandbox, &self.path))
             }
             libc::EACCES if matches!(self.verb, "write" | "make") && is_system_path(&self.path) => {
-                self.error(code_for(errno), &cause).advise(advice::write_limit(&self.sandbox))
+                self.error(code_for(errno), &cause).advise(advice::remedies::no_remedy(&self.sandbox))
             }
             _ => self.error(code_for(errno), &cause),
         }

@@ -12,6 +12,7 @@ use crate::error::{Error, ErrorCode, Result, describe};
 use crate::guest::wire::listing::MirrorStep;
 use crate::guest::wire::{CHUNK, FileOperation, Outcome, Request, ToHost, Wire};
 use crate::host::confined::{Confined, Copied};
+use crate::host::hidden::Finder;
 use crate::link::Channel;
 use crate::plan::{Access, Source, is_private};
 use crate::policy::paths::{self, normalize};
@@ -191,6 +192,12 @@ impl Files<'_> {
                 .because(format!("{} is read-only", named.display()))
                 .advise(advice::write_limit(self.0)));
         }
+        let hidden = self.0.hidden()?;
+        if Finder::new(hidden.clone()).hides(&real, real.is_dir()) {
+            return Err(ErrorCode::PermissionDenied
+                .because(format!("cannot reach {}", named.display()))
+                .advise(advice::HIDDEN));
+        }
         let status = |path: &Path| path.symlink_metadata().ok();
         let owner =
             status(root).filter(|it| access != Access::Read || is_private(it)).map(|it| (it.uid(), it.gid()));
@@ -200,10 +207,12 @@ impl Files<'_> {
             root: directory.to_owned(),
             closed: view
                 .closed_below(root, write)
+                .chain(hidden.paths.keys().map(PathBuf::as_path))
                 .filter_map(status)
                 .map(|it| (it.dev(), it.ino()))
                 .collect(),
             acting_for: rustix::process::geteuid().is_root().then_some(owner),
+            hidden: Finder::new(hidden).into(),
             ..Confined::default()
         })
     }

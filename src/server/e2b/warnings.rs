@@ -66,11 +66,7 @@ fn as_lines(warnings: Vec<String>) -> Option<String> {
 
 /// What the sandbox had to do with a failure, judging by the end of its stderr.
 pub fn hints(session: &Session, stderr: &[u8]) -> Option<String> {
-    let mut hints = crate::session::hints::for_output(session.sandbox(), stderr);
-    if !session.policy().allow_root && memchr::memmem::find(stderr, b"sudo: ").is_some() {
-        hints.push("`sudo` needs --allow-root, on a back end such as docker or podman".into());
-    }
-    as_lines(hints)
+    as_lines(crate::session::hints::for_output(session.sandbox(), stderr))
 }
 
 fn missed() -> String {

@@ -19,6 +19,7 @@ use crate::checkpoint::{
     check_name, unknown,
 };
 use crate::error::{Error, ErrorCode, Result};
+use crate::host::hidden::Finder;
 use crate::operator;
 use crate::plan::{self, Source};
 use crate::policy::{Config, GitMode, SandboxMode};
@@ -65,9 +66,9 @@ pub(super) async fn checkpoint_first(config: &Config) -> Result<()> {
     // So that the log exists, to be left out.
     Audit::open(policy)?;
     let is_read_only = policy.mode == SandboxMode::ReadOnly;
-    let hidden = Vec::from_iter(policy.log_in_workspace());
-    let access = Access { root: workspace.real.clone(), hidden, is_read_only, ..Access::default() };
-    let save = || {
+    let (policy, root) = (policy.clone(), workspace.real.clone());
+    let save = move || {
+        let access = Access { is_read_only, ..Access::for_user(&policy, root)? };
         let checkpoints = Checkpoints::for_user(History::open(&access.root)?, access)?;
         let saved = checkpoints.save(None, Origin::Run, None)?;
         operator::tell(format!(
@@ -182,6 +183,7 @@ impl Undo {
         let access = Access {
             root,
             hidden: self.hidden_paths(),
+            hide: if is_scratch { Default::default() } else { self.sandbox.hidden()? },
             protected: self.unwritable_paths(),
             is_read_only: policy.mode == SandboxMode::ReadOnly,
             sandbox_started: Some(self.started),
@@ -283,15 +285,18 @@ impl Undo {
         Ok((name, restored, contexts))
     }
 
-    pub async fn withheld(&self) -> Withheld {
-        let hidden = self.hidden_paths();
+    pub async fn withheld(&self) -> Result<Withheld> {
+        let (hidden, mut finder) = (self.hidden_paths(), Finder::new(self.sandbox.hidden()?));
+        let root = self.sandbox.plan().project.clone();
         let mut uncopied = match &self.copy {
             Some(copy) => Some(copy.withheld().await),
             None => None,
         };
-        Box::new(move |path, is_directory| {
-            hidden.iter().any(|it| it == path) || uncopied.as_mut().is_some_and(|it| it(path, is_directory))
-        })
+        Ok(Box::new(move |path, is_directory| {
+            hidden.iter().any(|it| it == path)
+                || root.as_ref().is_some_and(|root| finder.hides(&root.join(path), is_directory))
+                || uncopied.as_mut().is_some_and(|it| it(path, is_directory))
+        }))
     }
 
     /// Fills its empty workspace.

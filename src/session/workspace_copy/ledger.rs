@@ -94,7 +94,10 @@ impl Ledger {
             for entry in entries.into_iter().flatten().flatten() {
                 let path = directory.join(entry.file_name());
                 let Some(stamp) = entry.metadata().ok().as_ref().and_then(Stamp::of) else { continue };
-                if entry.file_name() != ".git" && !self.rules.contains(&path, stamp.is_directory()) {
+                if entry.file_name() != ".git"
+                    && !host.hides(&path, stamp.is_directory())
+                    && !self.rules.contains(&path, stamp.is_directory())
+                {
                     pending.extend(stamp.is_directory().then(|| path.clone()));
                     present.insert(path, stamp);
                 }
@@ -162,6 +165,14 @@ impl Ledger {
     /// The outermost of the path and its directories that stays in the sandbox.
     pub fn ignored<'a>(&mut self, path: &'a Path, is_directory: bool) -> Option<&'a Path> {
         if self.agreed.contains_key(path) { None } else { self.rules.outermost(path, is_directory) }
+    }
+
+    /// Says once that what the sandbox has made under a hidden name stays there.
+    pub fn tell_of_hidden(&mut self, path: &Path) {
+        let is_new = !path.ancestors().any(|it| self.told.contains(it));
+        if is_new && self.told.len() < MAX_TOLD && self.told.insert(path.into()) {
+            self.warn(Files, format!("{} was not copied back, since --hide hides that path", path.display()));
+        }
     }
 
     /// Says, once for each, that these are not copied back.

@@ -234,6 +234,10 @@ impl WorkspaceCopy {
                 ledger.refresh_rules();
                 let (mut skipped, mut left) = (BTreeSet::new(), BTreeSet::new());
                 changed.retain(|(path, is_directory)| {
+                    if host.hides(path, *is_directory) {
+                        ledger.tell_of_hidden(path);
+                        return false;
+                    }
                     let ignored = ledger.ignored(path, *is_directory);
                     skipped.extend(ignored.filter(|it| *is_directory || it != path).map(Path::to_owned));
                     left.extend(ignored.map(Path::to_owned));

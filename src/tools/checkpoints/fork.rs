@@ -29,7 +29,7 @@ pub(in crate::tools) async fn source(context: &mut Context, name: &str) -> Resul
         labels.extend(own);
         match &found {
             _ if !has_it => {}
-            None if is_default => return seed(history, name, Some(default.undo().withheld().await)),
+            None if is_default => return seed(history, name, Some(default.undo().withheld().await?)),
             None => found = Some((owner, seed(history, name, None)?)),
             // As a sandbox has that was started from it.
             Some((_, first)) if history.find(Some(name))?.has_files_of(&first.record) => {}

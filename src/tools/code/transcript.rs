@@ -8,7 +8,7 @@ use crate::choice::Word;
 use crate::error::Result;
 use crate::sandbox::{Killed, Stream};
 use crate::session::Session;
-use crate::session::hints::TAIL_BYTES;
+use crate::session::hints::{Attempt, TAIL_BYTES, for_attempt};
 use crate::session::interpreter::{Ending, Event, Exception, Rich};
 use crate::session::log::Log;
 use crate::tools::picture::{MAX_IMAGE_BYTES, picture_type};
@@ -107,7 +107,10 @@ impl Transcript {
         let Unread { stderr, error, .. } = &self.unread;
         let mut output = stderr.tail(TAIL_BYTES);
         output.extend(error.iter().flat_map(|it| text_of(&it.value).into_bytes()).take(TAIL_BYTES));
-        let mut hints = crate::session::hints::for_output(session.sandbox(), &output);
+        // It quotes the line that failed, which may name a port that the error does not.
+        let traceback = String::from_iter(error.iter().map(|it| text_of(&it.traceback)));
+        let attempt = Attempt { command: &traceback, cwd: "".as_ref() };
+        let mut hints = for_attempt(session.sandbox(), &attempt, &output);
         let pip_failed = String::from_utf8_lossy(&output).contains("No matching distribution found");
         let is_missing = error.as_ref().is_some_and(|it| it.name == "ModuleNotFoundError");
         if is_missing || (pip_failed && !session.policy().network.is_on()) {

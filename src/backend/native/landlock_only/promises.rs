@@ -35,6 +35,7 @@ pub(super) fn check(config: &Config) -> Result<()> {
         ("--network-mode", needs_gateway && policy.network_mode.is_some(), NO_NETWORK, DROP),
         ("--publish", !policy.publish.is_empty(), NO_NETWORK, DROP),
         ("--ssh-agent", policy.ssh_agent, "a socket for it would open the host's other sockets too", DROP),
+        ("--hide", !policy.hide.is_empty(), "no part of a granted directory can be closed", DROP),
         ("--volume", !config.fleet.volumes.is_empty(), NO_MOUNTS, DROP),
         ("the /home/user of `tideyard serve`", policy.home.path.is_some(), NO_MOUNTS, "use `tideyard mcp`"),
         ("--allow-nested", policy.allow_nested, "Landlock forbids every mount", DROP),

@@ -47,6 +47,7 @@ pub(crate) struct Rules {
     pub untrusted: Untrusted,
     /// Where the sandbox sees the workspace, and where that is on the host.
     pub workspace: (PathBuf, PathBuf),
+    pub index_filter: Option<super::IndexFilter>,
 }
 
 impl Rules {

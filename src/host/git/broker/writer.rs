@@ -253,7 +253,14 @@ impl Writer {
                 self.rewrites.remove(&from.path);
                 to.replace(&from.read()?, from.status()?.st_mode).and_then(|()| from.unlink())
             }
-            (Class::Data, Class::Data) => from.rename_to(to),
+            (Class::Data, Class::Data) => {
+                match self.rules.index_filter.as_ref().filter(|_| to.name == "index") {
+                    Some(filter) => {
+                        filter.0(&to.path, &|| from.entry.open(OFlags::RDWR, 0), &|| from.rename_to(to))
+                    }
+                    None => from.rename_to(to),
+                }
+            }
             _ => self.refuse(to),
         }
     }

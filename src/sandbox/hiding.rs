@@ -1,0 +1,70 @@
+//! Runs the watch of `--hide` for one sandbox, and tells its users what it finds.
+
+use std::path::Path;
+
+use super::Sandbox;
+use crate::audit::{Notices, WarningKind};
+use crate::backend::{Instance, shorten_time_slice};
+use crate::error::{ErrorCode, Result};
+use crate::host::hidden::{Hidden, News, Watch, marker};
+use crate::link::Link;
+use crate::plan::{Plan, Workspace};
+
+/// `None` if there is nothing that a glob could match in.
+pub(super) fn start(
+    plan: &Plan,
+    instance: &dyn Instance,
+    link: &Link,
+    notices: &Notices,
+) -> Result<Option<Watch>> {
+    if plan.hidden.hide.is_empty() || plan.roots.is_empty() {
+        return Ok(None);
+    }
+    let mounts = match instance.coverer() {
+        Some(coverer) => Some((coverer, plan.view.reach())),
+        None if plan.workspace == Workspace::Copied => None,
+        None => return Err(ErrorCode::Unsupported.because("this back end cannot honour --hide")),
+    };
+    let (link, notices, workspace) = (link.clone(), notices.clone(), plan.host_workdir.clone());
+    let report = move |news: News<'_>| {
+        let shown = |path: &Path| path.strip_prefix(&workspace).unwrap_or(path).display().to_string();
+        let warning = match news {
+            News::Appeared(path) => format!("{} is new, and --hide hides it from now on", shown(path)),
+            News::Unsearchable(path) => format!(
+                "{} is hidden whole, since --hide cannot search it; on the host, make it readable",
+                shown(path)
+            ),
+            News::OnceIgnored(path) => format!(
+                "{} stays hidden, although git no longer ignores it; if that change is yours, delete {}",
+                shown(path),
+                marker(path).unwrap_or_default().display()
+            ),
+            News::Read(path) => format!(
+                "the host replaced {}, and a process read it before it was hidden again; unless that was one of the \
+                 host's, the sandbox has its contents",
+                shown(path)
+            ),
+            News::Tracked { path, is_skipped } => format!(
+                "{} is hidden, but git tracks it, so the sandbox can read what is committed or staged of it{}",
+                shown(path),
+                match is_skipped {
+                    true => "",
+                    false => {
+                        "; `git add -A` and `git stash` fail on it here, since only a whole index that the git \
+                         broker guards (--git protect) can be made to skip it"
+                    }
+                }
+            ),
+            News::Failed(error) => return link.end(&format!("--hide could not be kept up: {error}")),
+        };
+        notices.add(WarningKind::Files, &warning);
+    };
+    Watch::start(plan.hidden.clone(), mounts, shorten_time_slice, report).map(Some)
+}
+
+impl Sandbox {
+    /// What `--hide` hides at this moment, in the host's paths.
+    pub fn hidden(&self) -> Result<Hidden> {
+        self.0.hiding.as_ref().map_or_else(|| Ok(Hidden::default()), Watch::current)
+    }
+}
