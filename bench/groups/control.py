@@ -17,7 +17,8 @@ NAME = "bench"
 
 def measure(lab: Lab) -> Iterator[Row]:
     with named_sandbox(lab) as enter:
-        yield Row("`exec -- true`", *medians(lab.size(200, quick=20), enter.time))
+        (entry,) = medians(lab.size(200, quick=20), enter.time)
+    yield Row("`exec -- true`", entry)
     total, ps = lab.size(1000, quick=100), lab.command(lab.binary, "ps", "--json")
 
     def time_ps() -> float:
