@@ -111,6 +111,8 @@ def test_requests_are_those_of_the_official_sdk(host, proxy, monkeypatch):
         (allow("*.a.test"), False),
         (allow("a.test:8443"), False),
         (["--network", "--audit-log=../log"], False),
+        (["--network", "--allow-request=GET a.test/"], False),
+        (["--network", "--git-credential=a.test"], False),
     ],
 )
 def test_creation_carries_the_network_policy_and_no_variable(host, proxy, flags, internet):

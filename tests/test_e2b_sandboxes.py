@@ -16,7 +16,6 @@ from e2b import (
     SandboxNotRunningException,
     SandboxQuery,
     SandboxState,
-    Secret,
     Template,
     TimeoutException,
     Volume,
@@ -292,10 +291,8 @@ def test_what_is_not_supported_is_named(sandbox):
         ("filesystem-only", lambda: sandbox.pause(mode="filesystem")),
         ("template builds", lambda: Template.build(Template().from_base_image(), "mine")),
         ("volume API", lambda: Volume.create("mine")),
-        ("secrets", lambda: Secret.create("name", "value")),
         ("`mcp`", lambda: Sandbox.create(mcp={"duckduckgo": {}})),
         ("`httpsPorts`", lambda: Sandbox.create(network={"https_ports": [8443]})),
-        ("`rules`", lambda: sandbox.update_network({"rules": {"a.test": []}})),
     ]:
         with pytest.raises(Exception, match=f"does not support.*{words}"):
             call()

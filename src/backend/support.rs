@@ -12,6 +12,7 @@ const CONTAINERS: &str = "that takes a container: use --backend docker or --back
 const RESTRICTED: &str = "its pods meet the `restricted` level, so put what needs root into an --image";
 const NATIVE: &str = "only --backend native has that";
 const MODAL: &str = "only --backend modal has that";
+const OPEN: &str = "programs can go round the gateway under --k8s-allow-open-network, so drop one of them";
 const NO_SECRETS: &str = "this Tideyard was built without the feature `secrets`, so build it with that";
 const UNCOVERS: &str = "a running container cannot cover a file anew when the host saves it, so use --backend native, or move the \
                         file out of the workspace";
@@ -24,6 +25,18 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
     let (has_pods, for_pods) = (provider.backend == Backend::Kubernetes, provider.kubernetes.first_given());
     let settings = [
         (for_pods.unwrap_or_default(), for_pods.is_some(), has_pods, "only --backend kubernetes has that"),
+        (
+            "--git-credential",
+            policy.network.git_logins().next().is_some(),
+            cfg!(feature = "secrets"),
+            NO_SECRETS,
+        ),
+        (
+            "--allow-request",
+            !policy.network.requests.is_empty(),
+            !provider.kubernetes.allows_open_network(),
+            OPEN,
+        ),
         ("--secret", !policy.network.secrets.is_empty(), cfg!(feature = "secrets"), NO_SECRETS),
         ("--allow-request", !policy.network.requests.is_empty(), cfg!(feature = "secrets"), NO_SECRETS),
         ("--allow-root", policy.allow_root, !has_pods, RESTRICTED),

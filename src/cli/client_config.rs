@@ -7,7 +7,8 @@ use clap::Arg;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
-use crate::policy::{Backend, is_wheel_path};
+use crate::policy::network::Source;
+use crate::policy::{Backend, Config, is_wheel_path};
 
 /// Variables that say where things are, and that a desktop client would not pass on.
 const LOCATIONS: &[&str] = &[
@@ -40,6 +41,24 @@ pub(super) fn variables<'a>(
         .collect()
 }
 
+/// The same for a whole config. No secret's value is among them, so it says which the client must supply,
+/// and with what `prefix` to its name.
+pub(super) fn variables_for(config: &Config, prefix: &str) -> Result<Map<String, Value>> {
+    let policy = &config.policy;
+    for secret in policy.network.secrets.iter().filter(|it| matches!(it.source, Source::Variable(_))) {
+        warn_of_withheld(&secret.name, prefix);
+    }
+    let agent = policy.ssh_agent.then(|| OsString::from("SSH_AUTH_SOCK"));
+    variables(policy.provider.backend, config.passed_on().chain(&agent))
+}
+
+pub(super) fn warn_of_withheld(secret: &str, prefix: &str) {
+    super::say(format!(
+        "warning: the value of the secret {secret} is not printed; set {prefix}{secret} in the entry's `env`, or add \
+         --secret-from {secret}=file:PATH"
+    ));
+}
+
 #[cfg(feature = "http")]
 pub(super) fn over_http(
     address: std::net::SocketAddr,
@@ -66,8 +85,15 @@ pub(super) fn text(value: impl Into<OsString>) -> Result<String> {
     })
 }
 
-/// Whether a value of this flag is a path, which a client would resolve from some other directory.
-pub(super) fn is_path(flag: &Arg, value: &str) -> bool {
-    let is_wheel = flag.get_long() == Some("package") && is_wheel_path(value);
-    is_wheel || flag.get_value_parser().type_id() == clap::value_parser!(PathBuf).type_id()
+/// A flag's value, with `absolute` applied to the path in it, which a client would resolve from some other directory.
+pub(super) fn anchored(flag: &Arg, value: &str, absolute: impl Fn(&str) -> Result<String>) -> Result<String> {
+    match (flag.get_long(), value.split_once('=')) {
+        (Some("secret-from"), Some((name, source))) => match source.strip_prefix("file:") {
+            Some(path) => Ok(format!("{name}=file:{}", absolute(path)?)),
+            None => Ok(value.into()),
+        },
+        (Some("package"), _) if is_wheel_path(value) => absolute(value),
+        _ if flag.get_value_parser().type_id() == clap::value_parser!(PathBuf).type_id() => absolute(value),
+        _ => Ok(value.into()),
+    }
 }

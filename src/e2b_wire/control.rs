@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use super::{messages, or_default};
 
+/// By domain.
+pub type Rules = BTreeMap<String, Vec<Rule>>;
+
 messages! {
     pub struct Failure {
         pub code: u16,
@@ -77,7 +80,40 @@ messages! {
         #[serde(skip_serializing_if = "Option::is_none")]
         pub egress_proxy: Option<Value>,
         #[serde(skip_serializing_if = "Option::is_none")]
-        pub rules: Option<BTreeMap<String, Value>>,
+        pub rules: Option<Rules>,
+    }
+
+    pub struct Rule {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub transform: Option<Transform>,
+    }
+
+    pub struct Transform {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub headers: Option<BTreeMap<String, String>>,
+    }
+
+    /// Also the body of an update, which has only `value` and `metadata`.
+    pub struct NewSecret {
+        pub name: String,
+        pub value: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub metadata: Option<BTreeMap<String, String>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub randomized_placeholder: Option<bool>,
+    }
+
+    pub struct Secret {
+        #[serde(rename = "secretID")]
+        pub secret_id: String,
+        pub name: String,
+        pub current_version: u64,
+        pub metadata: BTreeMap<String, String>,
+        pub created_at: String,
+        pub updated_at: String,
+        pub randomized_placeholder: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub placeholder: Option<String>,
     }
 
     /// The answer to a creation or a connection.

@@ -54,8 +54,8 @@ use crate::policy::{NetworkMode, Policy};
 use crate::sync::lock;
 use connections::{Connection, Connections};
 use gatekeeper::Gatekeeper;
-#[cfg(feature = "secrets")]
-pub(crate) use opened::HeaderRules;
+#[cfg(feature = "serve")]
+pub(crate) use opened::{HeaderRules, Hidden, steers_request};
 use proxy::Opening;
 pub(crate) use questions::Question;
 use socket_table::{Ports, TableSource};
@@ -207,8 +207,7 @@ impl Gateway {
     }
 
     /// Replaces a caller's rules for headers. It takes a policy with `may_set_headers`.
-    #[cfg(feature = "secrets")]
-    #[allow(dead_code, reason = "no server sets headers yet")]
+    #[cfg(feature = "serve")]
     pub fn set_header_rules(&self, rules: Arc<dyn HeaderRules>) {
         self.keeper.opener.iter().for_each(|opener| opener.set_header_rules(rules.clone()));
     }

@@ -130,12 +130,8 @@ impl Plan {
         let is_partial = matches!(self.repository, Repository::Worktree { .. });
         let signing = self.add_ssh_agent(policy, &found.user, &found.untrusted)?;
         found.signs_inside = signing.is_some();
-        self.seeds.extend(found.user.seeds(
-            &found.untrusted,
-            directory.as_deref(),
-            is_partial,
-            signing.as_ref(),
-        ));
+        let credentials = [signing.unwrap_or_default(), super::git_credential::settings(policy)?].concat();
+        self.seeds.extend(found.user.seeds(&found.untrusted, directory.as_deref(), is_partial, &credentials));
         Ok(())
     }
 

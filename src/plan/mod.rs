@@ -7,6 +7,7 @@ mod earlier_homes;
 mod environment;
 mod generated_hooks;
 mod git;
+mod git_credential;
 mod home;
 mod in_place;
 mod login;

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::{Plan, Rootfs};
+use super::Plan;
 use crate::error::Result;
-use crate::host::git::{Signing, UserConfig};
+use crate::host::git::{GitSettings, UserConfig};
 use crate::host::{random_hex, ssh};
 use crate::policy::Policy;
 use crate::policy::paths::{Resolved, Untrusted};
@@ -25,7 +25,7 @@ impl Plan {
         policy: &Policy,
         user: &UserConfig,
         untrusted: &Untrusted,
-    ) -> Result<Option<Signing>> {
+    ) -> Result<Option<GitSettings>> {
         if !policy.ssh_agent {
             return Ok(None);
         }
@@ -40,10 +40,6 @@ impl Plan {
         // What the operator has granted there is the user's own, and must not be overwritten.
         if !policy.roots().any(is_in_directory) {
             seeds.add_ssh_directory();
-            // ssh refuses to include a file that is not root's, as none seems to be in a user namespace.
-            if self.rootfs == Rootfs::Host {
-                self.view.hide("/etc/ssh".as_ref());
-            }
         }
         let signing = user.ssh_signing(&mut seeds, untrusted);
         self.seeds.extend(seeds.finish()?);

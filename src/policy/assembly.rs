@@ -117,7 +117,7 @@ impl Policy {
         let network = Network::new(settings)?;
         if network.is_on() && settings.no_network == Some(true) {
             return Err(Error::invalid(
-                "--no-network contradicts --allow-host and --network, as well as --ask, --secret and --allow-request; drop one of them",
+                "--no-network contradicts --allow-host and --network, as well as --ask, --secret, --git-credential and --allow-request; drop one of them",
             ));
         }
         let limits = Limits {

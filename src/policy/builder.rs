@@ -93,6 +93,15 @@ impl PolicyBuilder {
         self.with(|it| it.git = Some(mode))
     }
 
+    /// Lets git fetch and push at `host` or `host:port` over HTTPS, with a login from this user's credential helper
+    /// that the sandbox never sees.
+    pub fn git_credential(self, host: impl AsRef<str>) -> Self {
+        let host = host.as_ref();
+        self.with_checked(format!("git_credential({host:?})"), host.parse(), |it, host| {
+            it.git_credential.push(host)
+        })
+    }
+
     /// Whether the agent at `SSH_AUTH_SOCK` lists its keys and signs for the sandbox, for ssh logins and commits.
     pub fn ssh_agent(self, forwarded: bool) -> Self {
         self.with(|it| it.ssh_agent = Some(forwarded))
@@ -117,6 +126,7 @@ impl PolicyBuilder {
             it.allow_host.retain(|_| open);
             it.allow_request.retain(|_| open);
             it.secret.retain(|_| open);
+            it.git_credential.retain(|_| open);
             it.ask = None;
         })
     }

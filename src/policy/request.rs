@@ -29,6 +29,8 @@ pub(crate) struct Request {
     pub python_version: Option<String>,
     pub gpus: super::Gpus,
     pub home: Option<PathBuf>,
+    /// See [`Network::may_set_headers`].
+    pub may_set_headers: bool,
 }
 
 impl Request {
@@ -67,7 +69,9 @@ impl Config {
         let template = Settings { workspace: None, ..self.file.template(name)? };
         let mut inherited = Settings::clone(&self.settings);
         // It may bring other programs, so it gets only the secrets that it lists. The built-in one cannot list any.
-        inherited.secret.retain(|_| !self.file.templates.contains_key(name));
+        if self.file.templates.contains_key(name) {
+            (inherited.secret, inherited.git_credential, inherited.ssh_agent) = Default::default();
+        }
         let new = Self::from_settings(template.over(inherited), self.file.clone())?;
         let passes_on = new.passed_on().any(|name| self.passed_on().all(|own| own != name));
         let opens_hidden = !self.policy.hide.is_empty()
@@ -161,7 +165,10 @@ impl Policy {
             allow_install: self.allow_install,
             allow_root: self.allow_root,
             allow_nested: self.allow_nested,
-            network: self.network.clone(),
+            network: Network {
+                may_set_headers: request.may_set_headers && self.network.is_on(),
+                ..self.network.clone()
+            },
             network_mode: self.network_mode,
             publish: Vec::new(),
             limits: limits.within(&ceiling.limits)?,
@@ -251,6 +258,7 @@ impl Policy {
         let changes_requests = ceiling.network.requests.iter().any(loses)
             || requests.iter().any(|rule| !ceiling.network.requests.contains(rule));
         [
+            (own_secrets.iter().any(|it| it.variable().is_none() && !is_granted(it)), "git-credential"),
             (!own_secrets.iter().all(is_granted), "secret"),
             (changes_requests, "allow-request"),
             (*open && !ceiling.network.open, "network"),

@@ -11,7 +11,7 @@ use clap::{Arg, ArgAction, Args, Command, FromArgMatches, value_parser};
 
 use super::kubernetes::Kubernetes;
 use super::modes::{Backend, GitMode, IsolationLevel, NetworkMode, SandboxMode};
-use super::network::{Publication, RequestRule, Rule, SecretFrom, SecretHosts, Source, secret_name};
+use super::network::{GitHost, Publication, RequestRule, Rule, SecretFrom, SecretHosts, Source, secret_name};
 use super::{image, limits, paths, units};
 use crate::choice::Choice;
 use crate::error::suggestion;
@@ -55,6 +55,10 @@ pub(crate) struct Settings {
     /// What commands may do to the git repository [default: protect]
     #[arg(long, value_name = "MODE", value_parser = GitMode::parser(), help_heading = GIT)]
     pub git: Option<GitMode>,
+
+    /// Let git use your credential helper's login for this HTTPS host, unseen; allows the host (repeatable)
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = GIT)]
+    pub git_credential: Vec<GitHost>,
 
     /// Let your ssh agent list its keys and sign, for ssh logins and for commits
     #[arg(long, value_name = SWITCH, help_heading = GIT)]
@@ -235,11 +239,9 @@ impl Settings {
         if self.no_network == Some(true) || self.network == Some(false) {
             (lower.network, lower.allow_host) = (None, Vec::new());
             lower.ask = None;
-            (lower.secret, lower.allow_request) = (Vec::new(), Vec::new());
+            (lower.secret, lower.allow_request, lower.git_credential) = Default::default();
         }
-        let names_hosts =
-            !(self.allow_host.is_empty() && self.secret.is_empty() && self.allow_request.is_empty());
-        if self.network == Some(true) || self.ask == Some(true) || names_hosts {
+        if self.network == Some(true) || self.ask == Some(true) || self.names_hosts() {
             lower.no_network = None;
         }
         // Each of these names the image, so the higher one takes the lower one's place.
@@ -250,6 +252,10 @@ impl Settings {
             (lower.home, lower.fresh_home) = (None, None);
         }
         self.beside(lower)
+    }
+
+    pub fn names_hosts(&self) -> bool {
+        self.allow_host.len() + self.allow_request.len() + self.secret.len() + self.git_credential.len() > 0
     }
 
     /// The same within one layer, where a contradiction must stay visible.
@@ -271,7 +277,7 @@ impl Settings {
             home allow_nested
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret
-            allow_request secret secret_from secret_in_query
+            git_credential allow_request secret secret_from secret_in_query
             hide
         )
     }

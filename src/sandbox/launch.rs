@@ -66,12 +66,10 @@ impl Sandbox {
         let mut variables = env.clone();
         variables.extend(proxies);
         #[cfg(feature = "secrets")]
-        let seeds = seeds.chain(
-            gateway
-                .add_trust(&mut variables, &policy.env)
-                .into_iter()
-                .map(|(path, bytes)| (path, Blob(bytes))),
-        );
+        let seeds = {
+            let trust = (!bypasses_gateway).then(|| gateway.add_trust(&mut variables, &policy.env));
+            seeds.chain(trust.into_iter().flatten().map(|(path, bytes)| (path, Blob(bytes))))
+        };
         let setup = Setup {
             env: variables.into_iter().collect(),
             ports: gateway.guest_ports(),

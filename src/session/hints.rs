@@ -132,7 +132,10 @@ pub(crate) fn for_command(sandbox: &Sandbox, attempt: &Attempt<'_>, code: u8) ->
     }
     if attempt.command.split(|it: char| it.is_whitespace() || it == '/').any(|it| it == "git") {
         let guarded = || (sandbox.policy().git == GitMode::ReadOnly).then(|| protection(sandbox, ""));
-        hints.extend(missing_repository(sandbox).or_else(|| missing_objects(sandbox)).or_else(guarded));
+        let login = || credentials::for_command(sandbox.policy(), attempt.command);
+        hints.extend(
+            missing_repository(sandbox).or_else(|| missing_objects(sandbox)).or_else(guarded).or_else(login),
+        );
     }
     hints
 }

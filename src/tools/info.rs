@@ -100,6 +100,13 @@ pub(super) fn instructions(policy: &Policy, can: &Capabilities) -> String {
     if !policy.hide.is_empty() {
         text += &format!(" Hidden on purpose: {}.", abridged(policy.hide.texts().join(", ")));
     }
+    let logins = Vec::from_iter(policy.network.git_logins().map(|(host, _)| host)).join(", ");
+    if !logins.is_empty() {
+        text += &format!(" Git is logged in at {} over HTTPS.", abridged(logins));
+    }
+    if policy.ssh_agent {
+        text += " ssh and git can use the user's ssh agent.";
+    }
     if policy.allow_root {
         text += " `sudo` works.";
     }
@@ -183,7 +190,9 @@ pub(super) fn describe(sandbox: &Sandbox) -> Info {
         git: Word(if capabilities.workspace == Workspace::InPlace { GitMode::Write } else { policy.git }),
         network_access: sandbox.gateway().mode().is_some() || sandbox.has_open_network(),
         allowed_hosts: texts(&sandbox.gateway().allowed()),
-        secrets: policy.network.secrets.iter().map(|it| (it.name.clone(), texts(&it.hosts))).collect(),
+        secrets: (policy.network.secrets.iter())
+            .filter_map(|it| Some((it.variable()?.into(), texts(&it.hosts))))
+            .collect(),
         request_rules: texts(&policy.network.requests),
         network_mode: match sandbox.gateway().mode() {
             _ if sandbox.has_open_network() => "open",

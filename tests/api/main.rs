@@ -5,6 +5,8 @@
 #[cfg(all(feature = "e2b", feature = "serve"))]
 mod copied;
 mod reference;
+#[cfg(feature = "secrets")]
+mod secrets;
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};

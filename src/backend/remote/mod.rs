@@ -54,7 +54,9 @@ impl Egress {
         let is_plain_name = |name: &String| !name.contains(':') && name.parse::<IpAddr>().is_err();
         match network.open {
             _ if plan.is_audited || plan.network_mode == Some(NetworkMode::Proxy) => Self::Nothing,
-            _ if network.opens_any() || network.ask.is_some() => Self::Nothing,
+            // A caller's rules for headers are refused instead, as its other rules are.
+            _ if !network.secrets.is_empty() || !network.requests.is_empty() => Self::Nothing,
+            _ if network.ask.is_some() => Self::Nothing,
             true if names.is_empty() => Self::Public,
             false if !names.is_empty() && names.iter().all(is_plain_name) => Self::Names(names),
             _ => Self::Nothing,

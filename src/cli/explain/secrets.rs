@@ -14,6 +14,8 @@ impl Subject {
             self.plan.network.saved.contains(rule).then(|| "saved for this workspace".into()),
             config.origin(flags, allow_host, |it| it.allow_host.contains(rule)),
             config.origin(flags, "--secret", |it| it.secret.iter().any(|it| it.hosts.contains(rule))),
+            config
+                .origin(flags, "--git-credential", |it| it.git_credential.iter().any(|it| it.rule == *rule)),
             config.origin(flags, "--allow-request", |it| it.allow_request.iter().any(|it| it.host == *rule)),
         ];
         Vec::from_iter(origins.into_iter().flatten()).join(", ")
@@ -25,8 +27,10 @@ impl Subject {
         secrets: impl Iterator<Item = &'a Secret>,
     ) -> Vec<String> {
         let requests = Vec::from_iter(requests.map(|rule| format!("'{rule}'"))).join(", ");
-        let secrets = secrets.map(|Secret { name, in_query, .. }| {
-            format!("it gets the secret {name}, in headers{}", if *in_query { " and queries" } else { "" })
+        let secrets = secrets.map(|secret| match (secret.variable(), secret.in_query) {
+            (Some(name), false) => format!("it gets the secret {name}, in headers"),
+            (Some(name), true) => format!("it gets the secret {name}, in headers and queries"),
+            (None, _) => format!("it gets your login from {}", secret.source),
         });
         let mut notes =
             Vec::from_iter((!requests.is_empty()).then(|| format!("only the requests {requests}")));

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Args;
 #[cfg(feature = "http")]
 use crate::cli::client_config::over_http;
-use crate::cli::client_config::{is_path, text, variables};
+use crate::cli::client_config::{anchored, text, variables_for};
 use crate::cli::own_path;
 use crate::error::{Error, Result};
 use crate::policy::{Config, Settings, paths};
@@ -35,17 +35,18 @@ fn absolute_flags(words: impl Iterator<Item = OsString>) -> Result<Vec<String>> 
         )
     };
     let known = Settings::augment_args(clap::Command::new(""));
-    let names_path = |flag: &str, value: &str| {
-        let name = flag.strip_prefix("--");
-        known.get_arguments().any(|it| name.is_some() && it.get_long() == name && is_path(it, value))
+    let flag = |word: &str| {
+        let name = word.strip_prefix("--")?;
+        known.get_arguments().find(|it| it.get_long() == Some(name) && !it.is_require_equals_set())
     };
     let mut args = Vec::<String>::new();
     for word in words.filter(|word| word != "--print-config").map(text) {
         let word = word?;
-        args.push(match word.split_once('=') {
-            _ if args.last().is_some_and(|flag| names_path(flag, &word)) => absolute(&word)?,
-            Some((flag, path)) if names_path(flag, path) => format!("{flag}={}", absolute(path)?),
-            _ => word,
+        let joined = word.split_once('=').and_then(|(name, value)| Some((name, flag(name)?, value)));
+        args.push(match (args.last().and_then(|last| flag(last)), joined) {
+            (Some(flag), _) => anchored(flag, &word, absolute)?,
+            (None, Some((name, flag, value))) => format!("{name}={}", anchored(flag, value, absolute)?),
+            (None, None) => word.clone(),
         });
     }
     Ok(args)
@@ -53,6 +54,6 @@ fn absolute_flags(words: impl Iterator<Item = OsString>) -> Result<Vec<String>> 
 
 fn over_stdio(config: &Config) -> Result<Value> {
     let args = absolute_flags(env::args_os().skip(1))?;
-    let variables = variables(config.policy.provider.backend, config.passed_on())?;
+    let variables = variables_for(config, "")?;
     Ok(json!({"command": text(own_path()?)?, "args": args, "env": variables}))
 }

@@ -311,7 +311,7 @@ impl Entry {
         let (mut own, settings) = self.flags(expand)?;
         (own.cwd, own.env_file) = (self.path("cwd")?, self.path("envFile")?.into_iter().collect());
         if !is_wrapped(&command) {
-            return Ok(Plan { command, own, settings, env });
+            return Ok(Plan { command, own, settings, env, ..Plan::default() });
         }
         let parser = Args::augment_args(clap::Command::new("wrap").disable_help_flag(true));
         let inner = parser.try_get_matches_from(&command[1..]).and_then(|it| Args::from_arg_matches(&it));
@@ -319,7 +319,13 @@ impl Entry {
         let inner =
             inner.ok_or_else(|| self.fault("it runs `tideyard wrap`, but not as `wrap [FLAGS] -- CMD`"))?;
         let (own, settings) = (own.over(inner.own), inner.settings.over(settings));
-        Ok(Plan { command: inner.command, own, settings, env: environment::unprefixed(env) })
+        Ok(Plan {
+            command: inner.command,
+            own,
+            settings,
+            env: environment::unprefixed(env),
+            ..Plan::default()
+        })
     }
 }
 

@@ -106,11 +106,20 @@ struct Plan {
     own: ServerFlags,
     settings: Settings,
     env: Variables,
+    /// The variables that are secrets' values, even if `--no-network` has dropped those secrets.
+    secrets: Vec<String>,
 }
 
 impl Plan {
     fn under(self, args: &Args) -> Self {
         Self {
+            secrets: self
+                .settings
+                .secret
+                .iter()
+                .chain(&args.settings.secret)
+                .map(|it| it.name.clone())
+                .collect(),
             own: args.own.clone().over(self.own),
             settings: args.settings.clone().over(self.settings),
             ..self
@@ -124,11 +133,15 @@ impl Plan {
             misuse::NOT_FOR_WRAP,
             "those of `wrap` cannot; --package installs a package, and --writable-root keeps files",
         )?;
+        self.secrets.extend(self.settings.secret.iter().map(|it| it.name.clone()));
         let from_files =
             self.own.env_file.iter().map(|file| environment::read(file)).collect::<Result<Vec<_>>>()?;
         for (name, value) in from_files.into_iter().flatten().chain(self.env) {
             check_variable(&name, &value)?;
-            self.settings.env.push([name, value].join("=".as_ref()));
+            match self.secrets.iter().find(|it| name == it.as_str()) {
+                Some(secret) => self.settings.give_secret(secret, &value)?,
+                None => self.settings.env.push([name, value].join("=".as_ref())),
+            }
         }
         let hidden =
             Vec::from_iter(hidden.iter().cloned().chain(self.own.env_file.iter().map(|it| absolute(it))));

@@ -11,7 +11,7 @@ use super::environment::PREFIX;
 use super::file::{File, REMOTE};
 use super::{Args, Plan, ServerFlags, absolute, listen};
 use crate::backend;
-use crate::cli::client_config::{is_path, over_http, text, variables};
+use crate::cli::client_config::{anchored, over_http, text, variables, variables_for, warn_of_withheld};
 use crate::cli::logging::{Verbosity, from_command_on};
 use crate::cli::{explain, own_path, say};
 use crate::error::{Error, Result};
@@ -37,7 +37,7 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
         let entry = match args.http.listen {
             Some(address) => over_http(address, &args.http)?,
             None => {
-                let env = variables(server.config.policy.provider.backend, server.config.passed_on())?;
+                let env = variables_for(&server.config, PREFIX)?;
                 over_stdio(given_flags()?, words, Vec::new(), env)?.into()
             }
         };
@@ -73,7 +73,26 @@ pub(super) fn config(args: &Args, file: Option<File>) -> Result<Value> {
             }
         }
     }
+    for entry in &file.entries {
+        let secrets = entry.as_far_as_known().plan().map(|it| it.settings.secret).unwrap_or_default();
+        let env = document.pointer_mut(entry.place).and_then(|list| list[&entry.name].get_mut("env"));
+        let Some(Value::Object(env)) = env else { continue };
+        env.retain(|name, value| {
+            let name = name.strip_prefix(PREFIX).unwrap_or(name);
+            secrets.iter().all(|it| it.name != name)
+                || may_print_secret(name, value.as_str().unwrap_or_default())
+        });
+    }
     Ok(document)
+}
+
+/// A client fills in `${env:NAME}` or `${input:ID}`, which is no value yet. It warns of any other.
+fn may_print_secret(name: &str, value: &str) -> bool {
+    let is_reference = value.starts_with("${") && value.ends_with('}') && !value.contains(":-");
+    if !is_reference {
+        warn_of_withheld(name, PREFIX);
+    }
+    is_reference
 }
 
 fn foresee_refusal(server: &Server) -> Result<()> {
@@ -103,7 +122,7 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     let (_, settings) = entry.flags(|text| Ok(text.into()))?;
     let mut env = variables(args.settings.backend.or(settings.backend).unwrap_or_default(), [])?;
     if let Some(server) = review(&entry.as_far_as_known(), args) {
-        env = variables(server.config.policy.provider.backend, server.config.passed_on())?;
+        env = variables_for(&server.config, PREFIX)?;
         let file = paths::resolve_partly(&entry.file).0.real;
         if server.config.policy.roots().any(|root| file.starts_with(&root.real)) {
             let (name, file) = (&entry.name, file.display());
@@ -115,8 +134,12 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
     let (given, known) = (given_flags()?, known_flags());
     let (closes, opens) = (&args.settings.no_network, &args.settings.network);
     let is_overridden = |key: &str| match key {
-        "network" | "allow-host" if *closes == Some(true) || *opens == Some(false) => true,
-        "no-network" if *opens == Some(true) || !args.settings.allow_host.is_empty() => true,
+        "network" | "allow-host" | "allow-request" | "secret" | "git-credential"
+            if *closes == Some(true) || *opens == Some(false) =>
+        {
+            true
+        }
+        "no-network" if *opens == Some(true) || args.settings.names_hosts() => true,
         _ => {
             given.iter().any(|(name, _)| name == key)
                 && !known.iter().any(|it| it.get_long() == Some(key) && is_list(it))
@@ -138,14 +161,19 @@ fn route(entry: &Entry, args: &Args) -> Result<Map<String, Value>> {
         };
         let flag = known.iter().find(|it| it.get_long() == Some(&key));
         for value in values {
-            let anchored = || entry.directory().join(paths::expand_home(value.as_ref()));
-            let is_relative = flag.is_some_and(|it| is_path(it, &value)) && !value.starts_with("${");
-            let value = if is_relative { text(anchored())? } else { value };
+            let absolute = |path: &str| match path.starts_with("${") {
+                true => Ok(path.into()),
+                false => text(entry.directory().join(paths::expand_home(path.as_ref()))),
+            };
+            let value = flag.map(|it| anchored(it, &value, absolute)).transpose()?.unwrap_or(value);
             flags.push((key.clone(), Some(value)));
         }
     }
+    let mut own = entry.variables()?;
+    // Without its secret, a value would go to the server as it is.
+    own.retain(|(name, _)| !is_overridden("secret") || settings.secret.iter().all(|it| it.name != *name));
     flags.extend(given);
-    over_stdio(flags, entry.words()?, entry.variables()?, env)
+    over_stdio(flags, entry.words()?, own, env)
 }
 
 fn over_stdio(
@@ -155,11 +183,18 @@ fn over_stdio(
     mut env: Map<String, Value>,
 ) -> Result<Map<String, Value>> {
     let mut words = vec!["wrap".to_owned()];
-    let mut hand_over = |name: &str, value: String| env.insert(format!("{PREFIX}{name}"), value.into());
+    let secrets = flags.iter().filter(|(name, _)| name == "secret");
+    let secrets =
+        Vec::from_iter(secrets.filter_map(|(_, it)| Some(it.as_ref()?.split_once('@')?.0.to_owned())));
+    let mut hand_over = |name: &str, value: String| {
+        if secrets.iter().all(|it| it != name) || may_print_secret(name, &value) {
+            env.insert(format!("{PREFIX}{name}"), value.into());
+        }
+    };
     for flag in flags {
         match (flag.0.as_str(), flag.1) {
             ("env", Some(variable)) => match variable.split_once('=') {
-                Some((name, value)) => _ = hand_over(name, value.into()),
+                Some((name, value)) => hand_over(name, value.into()),
                 None => {
                     let unset =
                         || Error::invalid(format!("--env {variable}: that variable is not set; set it"));
@@ -173,7 +208,7 @@ fn over_stdio(
             (name, Some(value)) => words.extend([format!("--{name}"), value]),
         }
     }
-    own.into_iter().for_each(|(name, value)| _ = hand_over(&name, value));
+    own.into_iter().for_each(|(name, value)| hand_over(&name, value));
     words.extend(["--".to_owned()].into_iter().chain(command));
     let members = [("command", text(own_path()?)?.into()), ("args", words.into()), ("env", env.into())];
     Ok(members.into_iter().map(|(key, value)| (key.into(), value)).collect())
@@ -201,8 +236,7 @@ fn given_flags() -> Result<Vec<Flag>> {
         let values =
             matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine));
         for value in values.into_iter().flatten() {
-            let value = text(value)?;
-            let value = if is_path(&flag, &value) { text(absolute(Path::new(&value)))? } else { value };
+            let value = anchored(&flag, &text(value)?, |path| text(absolute(Path::new(path))))?;
             flags.push((name.into(), Some(value).filter(|_| flag.get_action().takes_values())));
         }
     }

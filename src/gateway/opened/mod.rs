@@ -9,6 +9,7 @@ mod client;
 mod exchange;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod git_credential;
 mod origin;
 mod request;
 mod response;
@@ -48,6 +49,8 @@ use crate::policy::network::{Destination, Host};
 use crate::sync::lock;
 use authority::Authority;
 use exchange::Exchange;
+#[cfg(feature = "serve")]
+pub(crate) use request::steers_request;
 use tasks::Tasks;
 use trust::Trust;
 use vault::Vault;
@@ -109,6 +112,7 @@ impl Opener {
         })))
     }
 
+    #[cfg(feature = "serve")]
     pub fn set_header_rules(&self, rules: Arc<dyn HeaderRules>) {
         *lock(&self.header_rules) = Some(rules);
     }

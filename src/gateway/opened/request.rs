@@ -32,6 +32,13 @@ const HOP_BY_HOP: [&str; 10] = [
     "upgrade",
 ];
 
+/// Whether a header that is set after a request was judged could undo that judgement.
+#[cfg(feature = "serve")]
+pub(crate) fn steers_request(name: &HeaderName) -> bool {
+    let lists = [&["host", "content-length"][..], &METHOD_OVERRIDES, &PATH_OVERRIDES, &HOP_BY_HOP];
+    lists.concat().contains(&&*name.as_str().replace('_', "-"))
+}
+
 /// The items of a header that is a list, in lower case.
 pub(super) fn items(headers: &HeaderMap, name: HeaderName) -> Vec<String> {
     let values = headers.get_all(name).into_iter().flat_map(|it| it.as_bytes().split(|byte| *byte == b','));

@@ -20,7 +20,7 @@ const COMMAND_LIFETIME: Duration = Duration::from_secs(5 * 60);
 pub(super) fn lifetime(source: &Source) -> Duration {
     match source {
         Source::Variable(_) | Source::Given(_) | Source::File(_) => Duration::ZERO,
-        Source::Command(_) => COMMAND_LIFETIME,
+        Source::Command(_) | Source::GitCredential(_) => COMMAND_LIFETIME,
     }
 }
 
@@ -29,6 +29,7 @@ pub(super) async fn read(source: &Source, untrusted: &Untrusted) -> Result<Value
     match source {
         Source::Variable(value) | Source::Given(value) => Ok(value.clone()),
         Source::File(path) => Value::in_file(path),
+        Source::GitCredential(authority) => super::git_credential::read(authority, untrusted).await,
         Source::Command(script) => Ok(Value::new(&run(script, b"", untrusted).await?)?),
     }
 }

@@ -33,7 +33,7 @@ pub(crate) use index::{IndexFilter, Tracked, set_skip_worktree, take_varint};
 pub(crate) use reach::{Reach, Right};
 pub(crate) use report::{Report, Reporter};
 pub(crate) use survey::{Survey, looks_bare};
-pub(crate) use user::{Signing, UserConfig};
+pub(crate) use user::{GitSettings, UserConfig};
 pub(crate) use watch::{Scope, Watch};
 pub(crate) use work_tree::WorkTree;
 

@@ -47,8 +47,8 @@ pub(crate) struct Hooks {
     pub shown: Vec<Resolved>,
 }
 
-/// The settings with which git signs inside, through the ssh agent.
-pub(crate) struct Signing(Vec<(&'static str, OsString)>);
+/// Keys and values for the sandbox's config.
+pub(crate) type GitSettings = Vec<(String, OsString)>;
 
 impl UserConfig {
     pub fn read(tree: &WorkTree) -> Self {
@@ -75,21 +75,37 @@ impl UserConfig {
         self.values("commit.gpgsign").any(is_true)
     }
 
+    /// A config file, or a file that a credential helper's command names, that a sandbox could change.
+    pub fn writable_by_sandbox(&self, untrusted: &Untrusted) -> Option<PathBuf> {
+        let is_helper = |it: &&config::Setting| it.section() == "credential" && it.name() == "helper";
+        let named = self.merged.settings.iter().filter(is_helper).flat_map(|helper| {
+            let command = String::from_utf8_lossy(&helper.value).replace("$HOME/", "~/");
+            let words = command.split([' ', '\t', '!', '=', ';', '"', '\'']);
+            Vec::from_iter(words.map(|word| paths::expand_home(word.as_ref())).filter(|it| it.is_absolute()))
+        });
+        self.sources.iter().cloned().chain(named).find(|path| {
+            let resolved = paths::resolve_partly(path).0;
+            untrusted.contains(&resolved.real) || untrusted.planted_link(&resolved).is_some()
+        })
+    }
+
+    /// With these, git signs through the ssh agent.
+    ///
     /// `None` unless the user signs with ssh, and with a key whose public half can be found. `gpg.ssh.program`
     /// stays outside, since `ssh-keygen` signs with any agent.
-    pub fn ssh_signing(&self, seeds: &mut ssh::Seeds<'_>, untrusted: &Untrusted) -> Option<Signing> {
+    pub fn ssh_signing(&self, seeds: &mut ssh::Seeds<'_>, untrusted: &Untrusted) -> Option<GitSettings> {
         self.values("gpg.format").next().filter(|it| *it == "ssh" && self.is_trusted(untrusted))?;
-        let carried = |key: &'static str| Some((key, self.values(key).next()?.to_owned()));
+        let carried = |key: &str| Some((key.to_owned(), self.values(key).next()?.to_owned()));
         let mut settings = Vec::from_iter(SIGNING.split_whitespace().filter_map(carried));
         if let Some(key) = self.values("user.signingkey").next() {
-            settings.push(("user.signingkey", seeds.add_signing_key(key.to_str()?)?.into()));
+            settings.push(("user.signingkey".into(), seeds.add_signing_key(key.to_str()?)?.into()));
         }
         for key in ["gpg.ssh.allowedsignersfile", "gpg.ssh.revocationfile"] {
             // One that cannot be copied may be in the workspace, where git finds it by the same name.
             let copy = self.path(key).and_then(|path| seeds.add_key_list(&path));
-            settings.extend(copy.map(|path| (key, path.into())).or_else(|| carried(key)));
+            settings.extend(copy.map(|path| (key.into(), path.into())).or_else(|| carried(key)));
         }
-        Some(Signing(settings))
+        Some(settings)
     }
 
     pub fn hooks(&self, untrusted: &Untrusted) -> Hooks {
@@ -141,7 +157,7 @@ impl UserConfig {
         untrusted: &Untrusted,
         hooks: Option<&Path>,
         partial_view: bool,
-        signing: Option<&Signing>,
+        credentials: &GitSettings,
     ) -> Vec<(PathBuf, Vec<u8>)> {
         let mut config = b"# Written by Tideyard at each start. Put changes in ~/.gitconfig.\n".to_vec();
         for key in IDENTITY.into_iter().chain(CARRIED.split_whitespace()) {
@@ -151,8 +167,7 @@ impl UserConfig {
         }
         let programs = self.merged.settings.iter().filter(|it| is_program_setting(it));
         programs.for_each(|it| put_setting(&it.key, &it.value, &mut config));
-        let signing = signing.iter().flat_map(|it| &it.0);
-        signing.for_each(|(key, value)| put_setting(key, value.as_bytes(), &mut config));
+        credentials.iter().for_each(|(key, value)| put_setting(key, value.as_bytes(), &mut config));
         self.require_filters(&mut config);
         hooks.iter().for_each(|path| put_setting("core.hooksPath", path.as_os_str().as_bytes(), &mut config));
         // A granted repository may seem another user's, and whatever it runs, it runs in the sandbox.

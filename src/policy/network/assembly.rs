@@ -12,7 +12,8 @@ const DEFAULT_ASK_TIMEOUT: Duration = Duration::from_secs(60);
 impl Network {
     pub(in crate::policy) fn new(settings: &Settings) -> Result<Self> {
         let names = distinct(&Vec::from_iter(settings.secret.iter().map(|it| &it.name)));
-        let secrets = names.into_iter().map(|name| secret(name, settings)).collect::<Result<Vec<_>>>()?;
+        let mut secrets = names.into_iter().map(|name| secret(name, settings)).collect::<Result<Vec<_>>>()?;
+        secrets.extend(distinct(&settings.git_credential).iter().map(|host| host.secret()));
         let requests = distinct(&settings.allow_request);
         let implied = secrets.iter().flat_map(|it| &it.hosts).chain(requests.iter().map(|it| &it.host));
         let rules = distinct(&Vec::from_iter(settings.allow_host.iter().chain(implied).cloned()));
@@ -83,6 +84,19 @@ impl Policy {
 }
 
 impl Settings {
+    /// Takes a wrapped server's variable for a secret's value. A `--secret-from` beats it, as does a later call.
+    #[cfg(feature = "wrap")]
+    pub fn give_secret(&mut self, name: &str, value: &std::ffi::OsStr) -> Result<()> {
+        if self.secret.iter().all(|it| it.name != name) {
+            return Ok(());
+        }
+        let value = Value::new(value.as_bytes())
+            .map_err(|cause| Error::invalid(format!("--secret {name}: {cause}")))?;
+        let at = self.secret_from.iter().take_while(|it| it.source.fixed().is_some()).count();
+        self.secret_from.insert(at, super::SecretFrom { name: name.into(), source: Source::Given(value) });
+        Ok(())
+    }
+
     /// A config file may say where secrets come from that only some runs use, but a flag must have an effect.
     pub(in crate::policy) fn refuse_unused_secret_flags(&self, all: &Self) -> Result<()> {
         let sources = self.secret_from.iter().map(|it| ("--secret-from", &it.name));

@@ -2,6 +2,7 @@
 
 mod address;
 mod assembly;
+mod git_host;
 mod host;
 mod live;
 mod narrowing;
@@ -15,6 +16,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use address::{Class, classify};
+pub(crate) use git_host::GitHost;
 pub(crate) use host::{Destination, Host, Name};
 pub(crate) use live::{LiveRules, Verdict};
 pub(crate) use narrowing::Narrowing;

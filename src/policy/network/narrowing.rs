@@ -101,6 +101,18 @@ impl Narrowing {
     }
 }
 
+impl Rule {
+    /// On any port.
+    pub fn shares_a_host_with(&self, other: &Self) -> bool {
+        match (&self.pattern, &other.pattern) {
+            (Pattern::Exact(host), pattern) | (pattern, Pattern::Exact(host)) => pattern.matches(host),
+            (Pattern::Below(one), Pattern::Below(other)) => {
+                one == other || one.is_below(other) || other.is_below(one)
+            }
+        }
+    }
+}
+
 impl Network {
     fn reaches_into(&self, range: IpNet) -> bool {
         let names_one = |rule: &Rule| match rule.pattern {

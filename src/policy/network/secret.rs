@@ -34,6 +34,8 @@ pub(crate) enum Source {
     Given(Value),
     File(PathBuf),
     Command(String),
+    /// The user's credential helper, for this `HOST[:PORT]`.
+    GitCredential(String),
 }
 
 /// Fit to be sent in a header.
@@ -60,7 +62,7 @@ impl Secret {
 
     /// The sandbox's variable that holds the placeholder.
     pub fn variable(&self) -> Option<&str> {
-        Some(&self.name)
+        (!matches!(self.source, Source::GitCredential(_))).then_some(&self.name)
     }
 
     /// Without a port, it asks about any.
@@ -93,6 +95,7 @@ impl fmt::Display for Source {
             Self::Given(_) => f.write_str("the given value"),
             Self::File(path) => write!(f, "the file {}", path.display()),
             Self::Command(_) => f.write_str("the command"),
+            Self::GitCredential(_) => f.write_str("git's credential helper"),
         }
     }
 }

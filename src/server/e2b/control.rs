@@ -14,9 +14,10 @@ use axum::{Extension, Json, Router};
 use serde::Deserialize;
 
 use super::create::{narrow, narrowing, refuse_reboot};
+use super::header_rules::HeaderRules;
 use super::instance::{DEFAULT_TIMEOUT, Instance};
 use super::reply::{Refusal, Reply, read_json, read_query};
-use super::{Server, listing};
+use super::{Server, listing, secrets};
 use crate::e2b_wire::control::{Change, Network};
 use crate::e2b_wire::header;
 use crate::server::http::text;
@@ -36,13 +37,12 @@ const V1: Version = Version { prefix: "", default_timeout: 15 };
 const V2: Version = Version { prefix: "/v2", default_timeout: DEFAULT_TIMEOUT };
 
 /// The features of E2B that Tideyard lacks, each by a segment of its path.
-const UNSUPPORTED: [(&str, &str); 8] = [
+const UNSUPPORTED: [(&str, &str); 7] = [
     ("snapshots", "snapshots"),
     ("fork", "forks, which are snapshots"),
     ("templates", "template builds and snapshots; [templates.NAME] in the config file makes a template"),
     ("volumes", "the volume API; --volume NAME makes a volume that sandboxes can mount"),
     ("volumecontent", "the volume API; --volume NAME makes a volume that sandboxes can mount"),
-    ("secrets", "stored secrets"),
     ("logs", "sandbox logs; --audit-log records each command"),
     ("events", "sandbox events; --audit-log records each command"),
 ];
@@ -69,6 +69,7 @@ fn routes_of(version: Version) -> Router<Arc<Server>> {
         .route("/sandboxes/{id}/paused-retention", put(set_retention))
         .route("/sandboxes/{id}/network", put(update_network))
         .route("/sandboxes/{id}/{action}", any(unknown))
+        .merge(secrets::routes())
         .method_not_allowed_fallback(unknown)
         .fallback(unknown)
         .layer(Extension(version))
@@ -213,14 +214,15 @@ fn refuse_resizing(instance: &Instance, change: &Change) -> Reply<()> {
 }
 
 /// Replaces the rules for what goes out, and keeps those for what comes in.
-async fn update_network(Target(instance): Target, body: Body) -> Reply<StatusCode> {
+async fn update_network(server: ServerState, Target(instance): Target, body: Body) -> Reply<StatusCode> {
     let update: Network = read_json(body).await?;
-    narrow(&instance.session, narrowing(&update, update.allow_internet_access, instance.session.policy())?)?;
-    let mut requested = lock(&instance.requested);
+    let (policy, mut requested) = (instance.session.policy(), lock(&instance.requested));
+    let headers = HeaderRules::new(update.rules.as_ref(), &policy.network, &server.secrets)?;
+    narrow(&instance.session, narrowing(&update, update.allow_internet_access, policy)?, headers)?;
     requested.allow_internet_access = update.allow_internet_access;
     let network = requested.network.get_or_insert_default();
-    (network.allow_out, network.deny_out, network.dns_servers) =
-        (update.allow_out, update.deny_out, update.dns_servers);
+    (network.allow_out, network.deny_out, network.dns_servers, network.rules) =
+        (update.allow_out, update.deny_out, update.dns_servers, update.rules);
     Ok(StatusCode::NO_CONTENT)
 }
 

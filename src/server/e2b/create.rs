@@ -9,6 +9,7 @@ use axum::http::StatusCode;
 use tokio::sync::OnceCell;
 
 use super::Server;
+use super::header_rules::HeaderRules;
 use super::instance::Instance;
 use super::reply::{Refusal, Reply};
 use super::user::HOME;
@@ -35,7 +36,12 @@ pub struct Creations(Mutex<HashMap<String, Arc<Creation>>>);
 type Creation = OnceCell<(NewSandbox, Arc<Instance>)>;
 
 pub fn plain_request() -> Request {
-    Request { workdir: Some(HOME.into()), home: Some(HOME.into()), ..Request::default() }
+    Request {
+        workdir: Some(HOME.into()),
+        home: Some(HOME.into()),
+        may_set_headers: true,
+        ..Request::default()
+    }
 }
 
 impl Server {
@@ -54,10 +60,7 @@ impl Server {
         };
         match cell.get_or_try_init(launch).await {
             Ok((first, instance)) if *first == requested => Ok(instance.clone()),
-            Ok(_) => {
-                Err(Refusal::new(StatusCode::CONFLICT, "that Idempotency-Key came with another request")
-                    .with("error_code", "idempotency_request_mismatch"))
-            }
+            Ok(_) => Err(Refusal::idempotency_mismatch()),
             Err(refusal) => {
                 // Unless another request with the key is waiting for its turn.
                 lock(&self.creations.0).retain(|it, cell| it != key || Arc::strong_count(cell) > 2);
@@ -76,6 +79,7 @@ impl Server {
         let ceiling = self.fleet.config();
         let network = requested.network.clone().unwrap_or_default();
         let narrowing = narrowing(&network, requested.allow_internet_access, &ceiling.policy)?;
+        let headers = HeaderRules::new(network.rules.as_ref(), &ceiling.policy.network, &self.secrets)?;
         let template = template(&requested.template_id, ceiling)?;
         let wants_charts =
             template.as_deref() == BUILT_IN[1].1 && requested.template_id.starts_with(BUILT_IN[1].0);
@@ -104,7 +108,7 @@ impl Server {
         })?;
         let timeout = requested.timeout.unwrap_or(default_timeout);
         session.lifetime().extend_to_limit();
-        let installed = match narrow(&session, narrowing) {
+        let installed = match narrow(&session, narrowing, headers) {
             Ok(()) => self.await_packages(&session, wants_charts).await,
             refused => refused,
         };
@@ -199,8 +203,8 @@ pub fn refuse_reboot(keeps_memory: Option<bool>) -> Reply<()> {
     }
 }
 
-pub fn narrow(session: &Session, narrowing: Narrowing) -> crate::error::Result<()> {
-    if session.sandbox().bypasses_gateway() && narrowing.denies_any() {
+pub fn narrow(session: &Session, narrowing: Narrowing, headers: HeaderRules) -> crate::error::Result<()> {
+    if session.sandbox().bypasses_gateway() && (narrowing.denies_any() || !headers.is_empty()) {
         return Err(ErrorCode::Unsupported
             .because("this back end lets traffic out by itself, so a sandbox's own network rules cannot be enforced")
             .advise("with --network-mode proxy they can"));
@@ -211,13 +215,13 @@ pub fn narrow(session: &Session, narrowing: Narrowing) -> crate::error::Result<(
             .advise("they take a cluster that enforces NetworkPolicies"));
     }
     session.sandbox().gateway().narrow(narrowing);
+    session.sandbox().gateway().set_header_rules(Arc::new(headers));
     Ok(())
 }
 
 /// Internet access means what the operator allows, and is never refused, since some SDKs always ask for it.
 pub fn narrowing(network: &Network, internet: Option<bool>, ceiling: &Policy) -> Reply<Narrowing> {
     let unsupported = [
-        (network.rules.as_ref().is_some_and(|it| !it.is_empty()), "rules"),
         (network.egress_proxy.is_some(), "egressProxy"),
         (network.dns_servers.as_ref().is_some_and(|it| !it.is_empty()), "dnsServers"),
         (network.https_ports.as_ref().is_some_and(|it| !it.is_empty()), "httpsPorts"),

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::reply::{Refusal, Reply};
 use super::warnings::Warnings;
-use super::{code, commands, metrics};
+use super::{code, commands, header_rules, metrics};
 use crate::e2b_wire::control::{self, Detail, Lifecycle, NewSandbox};
 use crate::e2b_wire::header;
 use crate::host::random_hex;
@@ -172,7 +172,8 @@ impl Instance {
             expires_at: kept_until.or(self.latest_end).filter(|_| schedule.is_paused).map(shown),
             metadata: requested.metadata.clone(),
             allow_internet_access: requested.allow_internet_access,
-            network: requested.network.clone(),
+            network: (requested.network.clone())
+                .map(|it| control::Network { rules: it.rules.map(header_rules::shown), ..it }),
             lifecycle: Some(Lifecycle {
                 auto_resume: auto_resumes(&requested),
                 on_timeout: if requested.auto_pause == Some(true) { "pause" } else { "kill" }.into(),

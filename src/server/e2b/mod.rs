@@ -11,6 +11,7 @@ mod create;
 mod drain;
 mod envd;
 mod filesystem;
+mod header_rules;
 mod instance;
 mod listing;
 mod metrics;
@@ -19,6 +20,7 @@ mod prometheus;
 mod proxy;
 mod reply;
 mod rpc;
+mod secrets;
 mod transfer;
 mod user;
 mod warnings;
@@ -53,6 +55,7 @@ pub(crate) struct Server {
     domain: String,
     instances: Mutex<HashMap<String, Arc<Instance>>>,
     creations: create::Creations,
+    secrets: secrets::Store,
     /// The charts package could not be installed, so later sandboxes do not try.
     lacks_charts: AtomicBool,
 }
@@ -65,6 +68,7 @@ impl Server {
             domain,
             instances: Mutex::default(),
             creations: Default::default(),
+            secrets: Default::default(),
             lacks_charts: false.into(),
         }
     }

@@ -44,6 +44,11 @@ impl Refusal {
         Self::new(StatusCode::NOT_IMPLEMENTED, message)
     }
 
+    pub fn idempotency_mismatch() -> Self {
+        Self::new(StatusCode::CONFLICT, "that Idempotency-Key came with another request")
+            .with("error_code", "idempotency_request_mismatch")
+    }
+
     /// For traffic to a sandbox. The SDKs know these words.
     pub fn gone(id: &str, more: &str) -> Self {
         Self::new(StatusCode::BAD_GATEWAY, format!("{SANDBOX_NOT_FOUND}{more}")).with("sandboxId", id)

@@ -28,6 +28,7 @@ pub(super) fn check(config: &Config) -> Result<()> {
     };
     let settings = [
         ("--network", needs_gateway && policy.network.open, NO_NETWORK, drop_hosts),
+        ("--git-credential", policy.network.git_logins().next().is_some(), NO_NETWORK, drop_hosts),
         ("--secret", !policy.network.secrets.is_empty(), NO_NETWORK, drop_hosts),
         ("--allow-request", !policy.network.requests.is_empty(), NO_NETWORK, drop_hosts),
         ("--allow-host", !policy.network.rules.is_empty(), NO_NETWORK, drop_hosts),
