@@ -70,6 +70,9 @@ impl Plan {
         attribute(&mut this, Reason::Git);
         this.add_login(policy);
         this.env.insert("HOME".into(), this.home.clone().into());
+        let secrets = policy.network.secrets.iter();
+        this.env
+            .extend(secrets.filter_map(|it| Some((it.variable()?.into(), it.placeholder.clone().into()))));
         this.env.extend(policy.env.clone());
         this.env.extend(this.ssh_agent.iter().map(|it| ("SSH_AUTH_SOCK".into(), it.inside.clone().into())));
         if target.workspace == Workspace::InPlace && policy.network.is_on() {
