@@ -26,7 +26,8 @@ class Peer:
 
     def describe(self, lab: Lab) -> str:
         try:
-            return f"{self.name} {self._command(lab, '--version').output().split()[-1]}"
+            first_line = self._command(lab, "--version").output().strip().partition("\n")[0]
+            return f"{self.name} {first_line.split()[-1]}"
         except (Failure, OSError):
             return f"no {self.name}"
 
@@ -86,4 +87,6 @@ SANDLOCK = Peer("sandlock", FETCHED / "bin/sandlock", _sandlock)
 SRT = Peer("srt", FETCHED / "node_modules/.bin/srt", _srt)
 # A gateway for MCP servers, which only `groups.wrap` runs.
 SUPERGATEWAY = Peer("supergateway", FETCHED / "node_modules/.bin/supergateway", lambda _: [])
-PEERS = (BUBBLEWRAP, SANDLOCK, SRT, SUPERGATEWAY)
+# A proxy that ends TLS, which only `groups.secrets` runs.
+MITMPROXY = Peer("mitmproxy", FETCHED / "mitmproxy/bin/mitmdump", lambda _: [])
+PEERS = (BUBBLEWRAP, SANDLOCK, SRT, SUPERGATEWAY, MITMPROXY)

@@ -252,6 +252,16 @@ fn turning_the_network_off_drops_the_allowed_hosts() {
 }
 
 #[tokio::test]
+async fn a_secrets_value_is_neither_inside_nor_in_debug_output() {
+    let builder = Policy::builder().secret("A@a.test").secret_value("A", "canary-value").secret("B@b.test");
+    let policy = builder.secret_from("B=command:echo canary-value").build().unwrap();
+    let sandbox = Sandbox::launch(&policy).await.unwrap();
+    let output = sandbox.run(Command::shell("test ${A%_*}${B%_*} = tideyardtideyard")).await.unwrap();
+    assert!(output.status.success());
+    assert!(!format!("{policy:?}").contains("canary"));
+}
+
+#[tokio::test]
 async fn a_sandbox_tells_which_level_confines_it() {
     for level in [IsolationLevel::Namespaces, IsolationLevel::Landlock] {
         let sandbox = Sandbox::launch(&Policy::builder().isolation(level).build().unwrap()).await.unwrap();
