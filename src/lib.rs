@@ -48,6 +48,7 @@
     not(all(
         feature = "wrap",
         feature = "serve",
+        feature = "secrets",
         feature = "containers",
         feature = "e2b",
         feature = "modal",

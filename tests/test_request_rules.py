@@ -1,11 +1,12 @@
 """`--allow-request`: a host with rules gets those requests, and no others by any way."""
 
 import json
+from urllib.parse import urlsplit
 
 import pytest
 
-from harness.api import CURL, SECRET, Api, exchange, request, serve_api, statuses
-from harness.lab import API, OTHER_PUBLIC, PUBLIC, allow
+from harness.api import CURL, SECRET, Api, basic, exchange, request, serve_api, statuses
+from harness.lab import API, OTHER_PUBLIC, PRIVATE, PUBLIC, allow
 
 RULES = [f"GET,HEAD {API}/issues/**", f"POST {API}/issues/*/comments"]
 FLAGS = [f"--allow-request={rule}" for rule in RULES]
@@ -133,3 +134,20 @@ def test_each_port_of_the_loopback_is_a_server_of_its_own(host, lab):
     script = f"{CURL} -X DELETE -o /tmp/#1 -w '%{{http_code}} ' 'localhost:{{8080,8081}}/'"
     flags = ["--allow-request=GET localhost:8080/**", *allow("localhost:8081")]
     assert (host.inside(script, *flags).ok(), local.sent("Host")) == ("403 200", ["localhost:8081"])
+
+
+def test_a_wildcards_rule_binds_each_of_its_hosts_and_their_addresses(host, api):
+    delete, bare = request("DELETE /issues/7"), {"to": f"{PUBLIC}:443"}
+    cases = [bare | {"send": delete}, delete, request("GET /issues"), bare | {"send": delete}]
+    answers, _ = exchange(host, cases, "--allow-request=GET *.example.test/issues/**", "--network")
+    assert (statuses(answers), api.lines) == ([403, 403, 200, None], ["GET /issues"])
+
+
+def test_rules_hold_behind_a_proxy_that_gives_no_tunnel_to_port_80(host, lab):
+    proxy = Api(lab, address=PRIVATE, tls=(), plain=(3128,))
+    proxy.routes[urlsplit(f"{API}:80").path] = lambda it: it.reply(b"", 403)
+    host.env["HTTP_PROXY"] = f"http://me:word@{PRIVATE}:3128"
+    script = f"{CURL} -o /tmp/#1 -w '%{{http_code}} ' 'http://{API}/{{issues,admin}}'"
+    assert host.inside(script, *FLAGS).ok() == "200 403"
+    assert proxy.lines == [f"CONNECT {API}:80", f"GET http://{API}:80/issues"]
+    assert proxy.sent("Proxy-Authorization") == [basic("me", "word")] * 2

@@ -50,6 +50,7 @@ def test_an_echo_gets_the_placeholder_back(host, api, version, flags):
     api.routes = {
         "/whole": lambda it: it.reply(ECHO),
         "/long": lambda it: it.reply(padding + ECHO + padding),
+        "/unmeasured": lambda it: (it.start(200, {"Connection": "close"}), it.wfile.write(ECHO)),
         "/bytes": lambda it: it.stream(in_bytes(ECHO)),
         "/gzip": coded("gzip", gzip.compress(ECHO)),
         "/members": coded("gzip", gzip.compress(ECHO[:9]) + gzip.compress(ECHO[9:])),
@@ -57,7 +58,8 @@ def test_an_echo_gets_the_placeholder_back(host, api, version, flags):
         "/both": lambda it: it.stream(in_bytes(gzip.compress(ECHO)), {"Content-Encoding": "gzip"}),
     }
     options = f"--http{version} --compressed {BEARER}"
-    placeholder, answers, _ = fetch(host, api.routes, *flags, options=options)
+    placeholder, answers, errors = fetch(host, api.routes, *flags, options=options)
+    assert errors == ""
     assert answers == [f"<{placeholder}>"] * len(api.routes)
 
 
@@ -103,16 +105,20 @@ def test_no_range_or_encoding_gets_an_echo_past_it(host, api):
     assert {value for it in tricks for value in api.sent(it.split(":")[0])} == {None}
 
 
-@pytest.mark.parametrize("version", ["1.1", "2"])
-def test_each_event_arrives_before_the_next_is_sent(host, api, gateway, version):
-    received = threading.Semaphore(0)
+@pytest.mark.parametrize(("version", "coding"), [("1.1", "identity"), ("2", "deflate")])
+def test_each_event_arrives_before_the_next_is_sent(host, api, gateway, version, coding):
+    received, packer = threading.Semaphore(0), zlib.compressobj()
 
     def events():
         for text in ("one", VALUE[:-1], VALUE):
-            yield f"data: {text}\n\n".encode()
+            event = f"data: {text}\n\n".encode()
+            yield packer.compress(event) + packer.flush(zlib.Z_SYNC_FLUSH) if is_packed else event
             assert received.acquire(timeout=PATIENCE)
+        yield packer.flush() if is_packed else b"\n"
 
-    api.routes["/"] = lambda it: it.stream(events(), {"Content-Type": "text/event-stream"})
+    is_packed = coding == "deflate"
+    headers = {"Content-Type": "text/event-stream", "Content-Encoding": coding}
+    api.routes["/"] = lambda it: it.stream(events(), headers)
     script = f"{CURL} --http{version} -N {BEARER} https://{API}/"
     client, lines = host.spawn(host.run_argv(script, SECRET, *gateway)), []
     for line in filter(bytes.strip, client.stdout):
@@ -147,10 +153,12 @@ def test_streams_of_http2_run_at_once_against_a_server_of_http1(host, api):
 
 
 @pytest.mark.needs("node")
-def test_grpc_streams_both_ways_with_trailers(host, api):
+@pytest.mark.parametrize("url", [f"https://{API}", "http://127.0.0.1:8080"])
+def test_grpc_streams_both_ways_with_trailers(host, lab, api, url):
     api.speak("h2", "http/1.1")
+    lab.serve(api.handle_plain, "127.0.0.1", 8080)
     host.write("client.mjs", (PROBES / "grpc_client.mjs").read_text())
-    seen = json.loads(host.inside(["node", "client.mjs", f"https://{API}"], SECRET).ok())
+    seen = json.loads(host.inside(["node", "client.mjs", url], f"{SECRET},localhost:8080").ok())
     login = f"Bearer {seen['key']}"
     assert seen["body"] == f"\0\0\0\0\x06ask-re\0\0\0\0{chr(len(login))}{login}"
     assert seen["trailers"] == {"grpc-status": "0", "grpc-message": login}
@@ -207,6 +215,17 @@ def test_large_bodies_pass_both_ways_in_little_memory(host, api, version, mode):
     digest = server.output(f"{send} --data-binary @body | sha1sum")
     assert digest.split()[0] == hashlib.sha1(body).hexdigest()
     assert peak() - before < size / 3
+
+
+def test_a_response_that_was_cut_does_not_pass_for_a_whole_one(host, api):
+    def cut(handler):
+        handler.start(200, {"Transfer-Encoding": "chunked", "Connection": "close"})
+        handler.wfile.write(b"5\r\npart\n\r\n")
+
+    api.routes["/"] = cut
+    for version in ("1.1", "2"):
+        assert host.inside(f"{CURL} --http{version} https://{API}/", SECRET).failed
+    assert len(api.requests) == 2
 
 
 def test_a_client_that_has_finished_sending_gets_its_answer(host, lab, gateway):

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import socket
 import struct
 from dataclasses import dataclass, field
 from email.message import Message
@@ -49,7 +50,7 @@ class Api:
         for port in tls:
             lab.serve(self._handle_tls, address, port)
         for port in plain:
-            lab.serve(self._handle, address, port)
+            lab.serve(self.handle_plain, address, port)
 
     def speak(self, *protocols):
         """Over HTTP/2 it is a gRPC server that echoes each message, and then `authorization`."""
@@ -66,6 +67,10 @@ class Api:
         with self.context.wrap_socket(connection, server_side=True) as secured:
             is_http2 = secured.selected_alpn_protocol() == "h2"
             (self._handle_http2 if is_http2 else self._handle)(secured)
+
+    def handle_plain(self, connection):
+        is_http2 = connection.recv(4, socket.MSG_PEEK) == b"PRI "
+        (self._handle_http2 if is_http2 else self._handle)(connection)
 
     def _handle(self, connection):
         self.connections += 1

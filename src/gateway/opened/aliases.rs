@@ -6,7 +6,7 @@ use tokio::net::TcpStream;
 
 use super::Opener;
 use crate::gateway::gatekeeper::Gatekeeper;
-use crate::policy::network::{Destination, Host, RequestRule, is_loopback};
+use crate::policy::network::{Destination, Host, RequestRule, WEB_PORTS, is_loopback};
 use crate::sync::lock;
 
 const MAX_ADDRESSES: usize = 4096;
@@ -41,6 +41,10 @@ impl Opener {
         let network = &keeper.network;
         if network.requests.is_empty() || network.rules.iter().any(|rule| rule.matches(host, Some(*port))) {
             return false;
+        }
+        // Any address may be one of a wildcard's hosts.
+        if matches!(host, Host::Address(_)) {
+            return WEB_PORTS.contains(port) && network.requests.iter().any(RequestRule::is_wildcard);
         }
         // The peer may be the host's proxy, and the name's answer may have changed since the dial.
         let peer = server.peer_addr().map(|it| it.ip());

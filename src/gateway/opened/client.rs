@@ -10,10 +10,11 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use hyper::body::Bytes;
-use tokio::io::{AsyncRead, AsyncWrite, Join, ReadBuf};
+use tokio::io::{AsyncWrite, Join};
 use tokio::sync::mpsc;
 use tokio_util::io::StreamReader;
 
+use super::watched::Watched;
 use super::{Io, Site};
 use crate::gateway::connections::{Connection, Phase};
 use crate::gateway::http::Form;
@@ -127,65 +128,20 @@ impl AsyncWrite for Writer {
 }
 
 /// Fails at an HTTP/1 request that servers could read in two ways. hyper would settle on one of them.
-pub(super) struct Strict {
-    stream: Box<dyn Io>,
-    inspector: Inspector<'static>,
-    site: Arc<Site>,
-    is_upgraded: Arc<AtomicBool>,
-}
-
-impl Strict {
-    pub fn new(stream: Box<dyn Io>, site: Arc<Site>, is_upgraded: Arc<AtomicBool>) -> Self {
-        // The sites that requests name are checked later, where they can be answered.
-        static ANYWHERE: Destination = Destination { host: Host::Loopback, port: 0 };
-        Self { stream, inspector: Inspector::new(&|_, _| true, &ANYWHERE, Form::AsSent), site, is_upgraded }
-    }
-}
-
-impl AsyncRead for Strict {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let start = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        if self.is_upgraded.load(Ordering::Relaxed) {
-            return Poll::Ready(Ok(()));
+pub(super) fn strict(stream: Box<dyn Io>, site: Arc<Site>, is_upgraded: Arc<AtomicBool>) -> impl Io {
+    // The sites that requests name are checked later, where they can be answered.
+    static ANYWHERE: Destination = Destination { host: Host::Loopback, port: 0 };
+    let mut inspector = Inspector::new(&|_, _| true, &ANYWHERE, Form::AsSent);
+    Watched::new(stream, move |read| {
+        let bytes = read?;
+        if is_upgraded.load(Ordering::Relaxed) {
+            return Ok(());
         }
-        let fresh = &buffer.filled()[start..];
-        let unchecked = self.inspector.unchecked().min(fresh.len() as u64);
-        self.inspector.skip(unchecked);
-        Poll::Ready(self.inspector.feed(&fresh[unchecked as usize..]).map(drop).map_err(|violation| {
-            buffer.set_filled(start);
-            self.site.cut(violation);
+        let unchecked = inspector.unchecked().min(bytes.len() as u64);
+        inspector.skip(unchecked);
+        inspector.feed(&bytes[unchecked as usize..]).map(drop).map_err(|violation| {
+            site.cut(violation);
             io::ErrorKind::InvalidData.into()
-        }))
-    }
-}
-
-impl AsyncWrite for Strict {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
-    }
+        })
+    })
 }

@@ -16,13 +16,12 @@ use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::net::TcpStream;
 
-use super::client::Strict;
 use super::origin::{Failure, Origin};
 use super::response::{self, Body};
 use super::scrub::Needles;
 use super::tasks::Spawner;
 use super::vault::Entry;
-use super::{Io, Site, request, swap, websocket};
+use super::{Io, Site, client, request, swap, websocket};
 use crate::audit::WarningKind;
 use crate::gateway::http::{Form, MAX_HEAD_BYTES, MAX_HEADERS};
 use crate::gateway::inspect::Violation;
@@ -65,7 +64,7 @@ impl Exchange {
             builder.max_header_list_size(MAX_HEAD_BYTES as u32);
             builder.serve_connection(TokioIo::new(stream), service).await
         } else {
-            let stream = Strict::new(stream, self.site.clone(), self.is_upgraded.clone());
+            let stream = client::strict(stream, self.site.clone(), self.is_upgraded.clone());
             let mut builder = http1::Builder::new();
             builder
                 .auto_date_header(false)

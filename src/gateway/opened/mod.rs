@@ -19,6 +19,7 @@ mod swap;
 mod tasks;
 mod trust;
 mod vault;
+mod watched;
 mod websocket;
 
 use std::collections::HashMap;

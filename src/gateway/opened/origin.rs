@@ -16,6 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::tasks::Spawner;
+use super::watched::Watched;
 use super::{HANDSHAKE_TIMEOUT, Io, Site};
 use crate::error::{describe, root_cause};
 use crate::gateway::http::Form;
@@ -183,6 +184,11 @@ impl Origin {
             }
         })?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        // Many servers close without TLS's own farewell. HTTP's lengths still show a response that was cut.
+        let stream = Watched::new(stream, |read| match read {
+            Err(error) if error.kind() != std::io::ErrorKind::UnexpectedEof => Err(error),
+            _ => Ok(()),
+        });
         Ok((Box::new(stream), is_http2))
     }
 

@@ -179,12 +179,13 @@ fn java_store(pem: &[u8]) -> Vec<u8> {
     const VERSION: u32 = 2;
     const TRUSTED_CERTIFICATE: u32 = 2;
     let string = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let entries = Vec::from_iter(certificates(pem));
-    let mut store = [MAGIC, VERSION, entries.len() as u32].map(u32::to_be_bytes).concat();
-    store.reserve(pem.len());
-    for (number, der) in entries.iter().enumerate() {
-        let (alias, date, length) = (string(&number.to_string()), [0; 8], (der.len() as u32).to_be_bytes());
-        for field in [&TRUSTED_CERTIFICATE.to_be_bytes()[..], &alias, &date, &string("X.509"), &length, der] {
+    let mut store = Vec::with_capacity(pem.len());
+    store.extend([MAGIC, VERSION, 0].map(u32::to_be_bytes).concat());
+    for (der, count) in certificates(pem).zip(1u32..) {
+        store[8..12].copy_from_slice(&count.to_be_bytes());
+        let (alias, date, length) = (string(&count.to_string()), [0; 8], (der.len() as u32).to_be_bytes());
+        for field in [&TRUSTED_CERTIFICATE.to_be_bytes()[..], &alias, &date, &string("X.509"), &length, &der]
+        {
             store.extend_from_slice(field);
         }
     }

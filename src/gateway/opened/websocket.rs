@@ -73,7 +73,7 @@ impl Frames {
             let Some((first, left)) = self.frame else { break };
             let Some(payload) = rest.split_off(..left.min(MAX_FRAME_BYTES) as usize) else { break };
             let left = left - payload.len() as u64;
-            self.frame = (left > 0).then_some((first & FIN | CONTINUATION, left));
+            self.frame = (left > 0).then_some(((first & FIN) | CONTINUATION, left));
             let first = if left > 0 { first & !FIN } else { first };
             write_frame(first, &self.scrub(first, payload)?, &mut out);
         }

@@ -31,12 +31,16 @@ impl RequestRule {
         }
     }
 
-    /// The host whose addresses stand for the rule's. Of a wildcard's, only its parent's can be known.
+    /// The one machine that it is about, unless it is for a wildcard or the loopback.
     pub fn known_host(&self) -> Option<Host> {
         match &self.host.pattern {
-            Pattern::Exact(host) => Some(host.clone()).filter(|host| !is_loopback(host)),
-            Pattern::Below(parent) => Some(Host::Name(parent.clone())),
+            Pattern::Exact(host) if !is_loopback(host) => Some(host.clone()),
+            _ => None,
         }
+    }
+
+    pub fn is_wildcard(&self) -> bool {
+        matches!(self.host.pattern, Pattern::Below(_))
     }
 }
 
