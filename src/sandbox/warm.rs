@@ -68,7 +68,9 @@ impl WarmSandbox {
         let id = format!("sb{}", crate::host::random_hex((ID_BYTES - 2) / 2)?);
         let (policy, capabilities, is_alone) =
             (config.policy.clone(), backend.capabilities(), lent.is_some());
-        // First, so that the log exists to be protected.
+        #[cfg(feature = "secrets")]
+        crate::gateway::opened::prepare(&policy);
+        // Before the plan, so that the log exists to be protected.
         let audit = Audit::for_sandbox(&policy, &id)?;
         let (diagnostics, began) = (&audit.diagnostics, Instant::now());
         let writes_host = policy.workspace.is_some() || !policy.writable_roots.is_empty();

@@ -26,7 +26,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use hyper::HeaderMap;
@@ -97,6 +97,19 @@ struct Site {
     is_http2: bool,
 }
 
+/// Makes the process's CA and trust files on another thread, while its first such sandbox is being built.
+pub(crate) fn prepare(policy: &Policy) {
+    static FIRST: Once = Once::new();
+    if policy.network.opens_any() {
+        FIRST.call_once(|| {
+            let untrusted = policy.untrusted();
+            let work = move || Authority::shared().map(|it| _ = Trust::of_host(&untrusted).files(it));
+            // If this fails, the gateway does the work itself.
+            let _ = std::thread::Builder::new().spawn(work);
+        });
+    }
+}
+
 impl Opener {
     pub fn new(policy: &Policy) -> Result<Option<Arc<Self>>> {
         if !policy.network.opens_any() {
@@ -129,7 +142,7 @@ impl Opener {
         proxy_port: Option<u16>,
     ) -> Vec<(PathBuf, Vec<u8>)> {
         trust::set_variables(env, given, proxy_port);
-        self.trust.files(&self.authority.pem)
+        self.trust.files(self.authority).to_vec()
     }
 
     /// Whether an allowed connection takes this path.

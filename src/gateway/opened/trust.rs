@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -11,7 +11,7 @@ use rustls::{ClientConfig, RootCertStore};
 use sha1::{Digest, Sha1};
 use tokio::sync::OnceCell;
 
-use super::authority::cryptography;
+use super::authority::{Authority, cryptography};
 use crate::error::{ErrorCode, Result};
 use crate::plan::Variables;
 use crate::policy::paths::{self, Untrusted};
@@ -51,6 +51,7 @@ const EXTRA_VARIABLE: &str = "NODE_EXTRA_CA_CERTS";
 pub(super) struct Trust {
     found: Found,
     config: OnceCell<Arc<ClientConfig>>,
+    files: OnceLock<Vec<(PathBuf, Vec<u8>)>>,
 }
 
 /// As PEM. It is read at the launch, so that a sandbox cannot change what its gateway trusts.
@@ -70,13 +71,12 @@ pub(super) fn bundle_path() -> PathBuf {
 impl Trust {
     /// Sandboxes share it for as long as the host's files stay the same.
     pub fn of_host(untrusted: &Untrusted) -> Arc<Self> {
-        static LAST: Mutex<Weak<Trust>> = Mutex::new(Weak::new());
+        static LAST: Mutex<Option<Arc<Trust>>> = Mutex::new(None);
         let found = Found::read(untrusted);
         let mut last = lock(&LAST);
-        let known = last.upgrade().filter(|last| last.found == found);
-        let this = known.unwrap_or_else(|| Arc::new(Self { found, config: OnceCell::new() }));
-        *last = Arc::downgrade(&this);
-        this
+        last.take_if(|last| last.found != found);
+        last.get_or_insert_with(|| Arc::new(Self { found, config: OnceCell::new(), files: OnceLock::new() }))
+            .clone()
     }
 
     /// Made at the first use, since many sandboxes never need it.
@@ -99,9 +99,15 @@ impl Trust {
         self.config.get_or_try_init(make).await
     }
 
-    /// By their paths in a sandbox.
-    pub fn files(&self, ca: &str) -> Vec<(PathBuf, Vec<u8>)> {
-        let Found { roots, for_clients, for_node, .. } = &self.found;
+    /// By their paths in a sandbox. A process has one authority.
+    pub fn files(&self, authority: &'static Authority) -> &[(PathBuf, Vec<u8>)] {
+        self.files.get_or_init(|| self.found.files(&authority.pem))
+    }
+}
+
+impl Found {
+    fn files(&self, ca: &str) -> Vec<(PathBuf, Vec<u8>)> {
+        let Self { roots, for_clients, for_node, .. } = self;
         let bundle = [ca.as_bytes(), roots, for_clients].concat();
         let files = [
             (JAVA_STORE, java_store(&bundle)),
@@ -110,9 +116,7 @@ impl Trust {
         ];
         files.map(|(name, bytes)| (Path::new(DIRECTORY).join(name), bytes)).into()
     }
-}
 
-impl Found {
     fn read(untrusted: &Untrusted) -> Self {
         let real = |path: &Path| {
             Some(paths::resolve(path).ok().filter(|it| untrusted.planted_link(it).is_none())?.real)
