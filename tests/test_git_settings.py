@@ -44,6 +44,27 @@ class TestLfs:
         assert git(host, "log", "--format=%s") == "first"
 
 
+def test_preferences_and_plain_aliases_come_along_and_tokens_do_not(host):
+    carried = {
+        "alias.last": "log -1 --format=%s",
+        "push.autosetupremote": "true",
+        "pull.ff": "only",
+    }
+    private = {
+        "alias.shell": "!curl -H 'Token: canary'",
+        "alias.option": "-c http.extraHeader=canary fetch",
+        "alias.url": "push https://me:canary@example.test/x",
+        "lfs.url": "https://me:canary@example.test/lfs",
+        "diff.external": "differ --key canary",
+    }
+    for key, value in (carried | private).items():
+        set_globally(host, key, value)
+    subject, *settings = host.inside("git last && git config --list").ok().splitlines()
+    assert subject == "first"
+    assert {f"{key}={value}" for key, value in carried.items()} <= set(settings)
+    assert "canary" not in str(settings)
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_a_filter_of_the_global_attributes(host, named):
     attributes = host.home / ("attributes" if named else ".config/git/attributes")

@@ -1,6 +1,7 @@
 //! The user's own git settings, and those of them that apply inside.
 //!
-//! What decides the contents of a commit is carried over. The rest stays outside, since it may hold tokens.
+//! What decides the contents of a commit is carried over, and so are plain preferences. The rest stays outside,
+//! since it may hold tokens.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -9,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::config::{self, put_setting};
+use super::settings::Effect;
 use super::survey::HOOKS;
 use super::work_tree::{WorkTree, is_true, user_config_directory};
 use crate::host::{read_bounded, ssh};
@@ -17,8 +19,10 @@ use crate::policy::paths::{self, Resolved, Untrusted};
 const IDENTITY: [&str; 6] =
     ["user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email"];
 const CARRIED: &str = "user.useconfigonly init.defaultbranch core.autocrlf core.eol core.safecrlf core.commentchar \
-    core.whitespace apply.whitespace commit.cleanup i18n.commitencoding merge.ff merge.log merge.renormalize \
-    pull.ff pull.rebase rebase.autosquash";
+    core.whitespace apply.whitespace commit.cleanup i18n.commitencoding merge.renormalize";
+/// Of these sections, every setting that is known to run nothing comes along.
+const PREFERENCE_SECTIONS: &str =
+    "advice branch checkout diff fetch grep lfs log merge pull push rebase rerere stash status submodule";
 /// Carried where the user signs with ssh, and the sandbox has their agent.
 const SIGNING: &str = "gpg.format commit.gpgsign tag.gpgsign tag.forcesignannotated push.gpgsign \
     gpg.ssh.defaultkeycommand";
@@ -165,9 +169,9 @@ impl UserConfig {
             let value = variable.as_deref().filter(|_| IDENTITY.contains(&key)).or(self.values(key).next());
             value.iter().for_each(|value| put_setting(key, value.as_bytes(), &mut config));
         }
-        let programs = self.merged.settings.iter().filter(|it| is_program_setting(it));
-        programs.for_each(|it| put_setting(&it.key, &it.value, &mut config));
         credentials.iter().for_each(|(key, value)| put_setting(key, value.as_bytes(), &mut config));
+        let carried = self.merged.settings.iter().filter(|it| is_preference(it) || is_program_setting(it));
+        carried.for_each(|it| put_setting(&it.key, &it.value, &mut config));
         self.require_filters(&mut config);
         hooks.iter().for_each(|path| put_setting("core.hooksPath", path.as_os_str().as_bytes(), &mut config));
         // A granted repository may seem another user's, and whatever it runs, it runs in the sandbox.
@@ -207,6 +211,20 @@ impl UserConfig {
             if !names.contains(&"smudge") && !names.contains(&"process") {
                 put_setting(&format!("filter.{filter}.smudge"), b"cat", config);
             }
+        }
+    }
+}
+
+/// Changes what a command does, and has no room for a token, as a URL or a shell command has.
+fn is_preference(setting: &config::Setting) -> bool {
+    let value = String::from_utf8_lossy(&setting.value);
+    match setting.section() {
+        _ if setting.subsection().is_some() || value.contains("://") => false,
+        // Options before the command, as in `-c http.extraHeader=...`, can set anything.
+        "alias" => value.starts_with(|first: char| first.is_ascii_alphabetic()),
+        section => {
+            PREFERENCE_SECTIONS.split_whitespace().any(|it| it == section)
+                && setting.effect() == Effect::Inert
         }
     }
 }
