@@ -187,5 +187,9 @@ def test_pip_in_a_command_uses_the_users_index_but_never_their_password(host, la
     assert host.inside("pip install -q pebble && pebble", "--network").ok() == "pebble 1.0"
     assert index.downloads
 
-    host.write(host.home / ".config/pip/pip.conf", settings.format("me:hunter2@"))
+    host.write(host.home / ".config/pip/pip.conf", settings.format("me:hunter2@") + trust)
     assert "hunter2" not in host.inside("env; pip config list", "--network").ok()
+    index.add(wheel("stone"))
+    assert host.inside("pip install -q stone && stone", "--network").ok() == "stone 1.0"
+    # Without this, pip would pass over what it has cached from that host.
+    assert host.inside("printenv PIP_TRUSTED_HOST").ok() == "mirror.example.test"

@@ -129,23 +129,24 @@ impl Index {
 }
 
 impl Finder<'_> {
-    /// Points pip in the sandbox at the user's index, if that needs no credentials and can be reached.
+    /// Points pip in the sandbox at the user's index, without its login, if that can be reached.
     pub(super) fn add_pip_index(&mut self) {
-        if !(self.can_reach)(None) {
+        if !self.is_own && !(self.can_reach)(None) {
             return;
         }
-        let is_usable = |url: &&str| {
+        let is_reachable = |url: &String| {
             let host = url.split_once("://").and_then(|(_, rest)| rest.split(['/', ':']).next());
-            !url.contains(['@', '?']) && host.is_some_and(|host| (self.can_reach)(Some(host)))
+            host.is_some_and(|host| (self.can_reach)(Some(host)))
         };
         let settings = read_settings(self.untrusted, self.home);
         let mut lines = Vec::new();
         for (name, variable) in [("index-url", "PIP_INDEX_URL"), ("extra-index-url", "PIP_EXTRA_INDEX_URL")] {
-            let urls: Vec<_> =
-                settings.get(name).iter().flat_map(|it| it.split_whitespace()).filter(is_usable).collect();
+            let urls = settings.get(name).into_iter().flat_map(|it| it.split_whitespace());
+            let urls: Vec<_> = urls.filter_map(|it| self.public_url(it)).filter(is_reachable).collect();
             lines.extend((!urls.is_empty()).then(|| (variable, urls.join(" "))));
         }
-        if let Some(hosts) = settings.get("trusted-host").filter(|_| !lines.is_empty()) {
+        // pip uses its cache for a host without TLS only if that is trusted, so this matters offline too.
+        if let Some(hosts) = settings.get("trusted-host").filter(|_| self.is_own || !lines.is_empty()) {
             lines.push(("PIP_TRUSTED_HOST", hosts.clone()));
         }
         self.exposure.env.extend(lines.into_iter().map(|(name, value)| (name.into(), value.into())));

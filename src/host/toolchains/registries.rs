@@ -11,8 +11,16 @@ use super::logins::without_logins;
 use super::{Finder, maven, npmrc};
 use crate::host::directory_from;
 
-const NPM_SWITCHES: &[&str] =
-    &["legacy-peer-deps", "ignore-scripts", "save-exact", "engine-strict", "strict-ssl"];
+const NPM_SWITCHES: &[&str] = &[
+    "legacy-peer-deps",
+    "ignore-scripts",
+    "save-exact",
+    "engine-strict",
+    "strict-ssl",
+    "audit",
+    "fund",
+    "update-notifier",
+];
 const UV_KEYS: &[&str] = &["index-strategy", "exclude-newer", "native-tls", "python-preference"];
 const UV_INDEX_KEYS: &[&str] = &["name", "default", "explicit", "format"];
 const GO_PATTERNS: &[&str] = &["GOPRIVATE", "GONOPROXY", "GONOSUMDB", "GOINSECURE", "GOTOOLCHAIN"];
