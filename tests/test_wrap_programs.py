@@ -1,20 +1,12 @@
 """How `tideyard wrap` finds a server's program, and fetches what npx and uvx name."""
 
-import base64
-import hashlib
-import io
 import json
 import re
-import shlex
-import tarfile
-import zipfile
 
 import pytest
 
-from harness.client import text_of
-from harness.host import REPOSITORY
-from harness.node import NPM_PREFIX, PACKAGES, find_node
 from harness.observe import snapshot, wait_until
+from harness.registry import NODE_SERVER, PORT, REGISTRY, Registry, wheel
 from harness.toolchains import install_nvm
 from harness.wrap import (
     SOURCE,
@@ -31,18 +23,6 @@ from harness.wrap import (
 
 pytestmark = pytest.mark.only_as("user")
 needs_npm = pytest.mark.needs("node", "npm")
-PORT = 4873
-REGISTRY = f"http://localhost:{PORT}"
-# Like the probe, but its tools evaluate JavaScript.
-NODE_SERVER = """#!/usr/bin/env node
-const fs = require("fs");
-require("readline").createInterface({ input: process.stdin }).on("line", (line) => {
-  const { id, method, params } = JSON.parse(line);
-  const text = method === "tools/call" ? JSON.stringify(eval(params.arguments.code)) : "";
-  const result = { content: [{ type: "text", text }] };
-  if (id) console.log(JSON.stringify({ jsonrpc: "2.0", id, result }));
-});
-"""
 
 
 def started_in(host, directory, *command, flags=()):
@@ -135,54 +115,6 @@ def test_node_project_comes_with_its_modules(host):
 
 
 # npx and uvx.
-
-
-class Registry:
-    """An npm registry and a Python index, on the loopback of the test's own network."""
-
-    def __init__(self, host, lab):
-        self.site = lab.site(address="127.0.0.1", ports=(PORT,))
-        self.versions = {}
-        host.write(host.home / ".npmrc", f"registry={REGISTRY}/\nfetch-retries=0\n")
-        host.env["PIP_INDEX_URL"] = f"{REGISTRY}/simple/"
-
-    def npm(self, name, version="1.0.0", files=None, **manifest):
-        manifest = {"name": name, "version": version, "bin": {"serve": "index.js"}} | manifest
-        packed, path = io.BytesIO(), f"/{name}/-/{version}.tgz"
-        files = {"package.json": json.dumps(manifest), "index.js": NODE_SERVER} | (files or {})
-        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
-            for file, content in files.items():
-                content = content.encode() if isinstance(content, str) else content
-                entry = tarfile.TarInfo(f"package/{file}")
-                entry.size = len(content)
-                archive.addfile(entry, io.BytesIO(content))
-        digest = base64.b64encode(hashlib.sha512(packed.getvalue()).digest()).decode()
-        dist = {"tarball": REGISTRY + path, "integrity": f"sha512-{digest}"}
-        versions = self.versions.setdefault(name, {})
-        versions[version] = manifest | {"dist": dist}
-        listing = json.dumps({"name": name, "dist-tags": {"latest": version}, "versions": versions})
-        self.site.pages[path] = packed.getvalue()
-        for slash in ("%2f", "%2F"):
-            self.site.pages["/" + name.replace("/", slash)] = listing.encode()
-
-    def wheel(self, version):
-        (file, content), pages = wheel(version), self.site.pages
-        pages[f"/{file}"] = content
-        link = f'<a href="/{file}">{file}</a>'.encode()
-        pages["/simple/notes-server/"] = pages.get("/simple/notes-server/", b"") + link
-
-
-def wheel(version):
-    """The name and the contents of a wheel whose program is the probe."""
-    packed, info = io.BytesIO(), f"notes_server-{version}.dist-info"
-    with zipfile.ZipFile(packed, "w") as archive:
-        archive.writestr("notes.py", f"VERSION = {version!r}\n{SOURCE}")
-        metadata = f"Metadata-Version: 2.1\nName: notes-server\nVersion: {version}\n"
-        archive.writestr(f"{info}/METADATA", metadata)
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr(f"{info}/entry_points.txt", "[console_scripts]\nnotes-server = notes:main")
-        archive.writestr(f"{info}/RECORD", "")
-    return f"notes_server-{version}-py3-none-any.whl", packed.getvalue()
 
 
 @pytest.fixture
@@ -414,40 +346,6 @@ def test_server_saves_beside_its_module_without_namespaces_too(host):
     for size in (1, 2):
         client = wrapped(host, "--isolation=landlock", command=command)
         assert evaluate(client, f"{save} and os.fstat(it).st_size") == size
-
-
-def with_dependencies(directory, found):
-    """Adds an installed package, and those that Node would find for it."""
-    found.add(directory)
-    for name in json.loads((directory / "package.json").read_text()).get("dependencies", {}):
-        places = (it / "node_modules" / name for it in (directory, *directory.parents))
-        if (place := next(it for it in places if it.exists())) not in found:
-            with_dependencies(place, found)
-    return found
-
-
-@needs_npm
-def test_readmes_memory_server_saves_and_remembers(host, registry):
-    find_node(20)
-    line = re.search(
-        r"^tideyard wrap .*server-memory.*", (REPOSITORY / "README.md").read_text(), re.M
-    )
-    # The real package, with its real dependencies bundled, so that npm has one file to fetch.
-    package = PACKAGES / "server-memory"
-    files = {
-        str(file.relative_to(package if directory == package else NPM_PREFIX)): file.read_bytes()
-        for directory in with_dependencies(package, set())
-        for file in directory.rglob("*")
-        if file.is_file() and file.suffix not in (".map", ".ts", ".cts", ".md")
-    }
-    manifest = json.loads(files.pop("package.json"))
-    registry.npm(**manifest | {"files": files, "bundleDependencies": [*manifest["dependencies"]]})
-    entity = {"name": "Ada", "entityType": "person", "observations": ["likes tea"]}
-    for tool, arguments in (("create_entities", {"entities": [entity]}), ("read_graph", {})):
-        client = host.connect([host.binary, *shlex.split(line[0], comments=True)[1:]])
-        result = client.request("tools/call", {"name": tool, "arguments": arguments}).result()
-        assert (result.get("isError"), "likes tea" in text_of(result)) == (None, True), result
-        client.close()
 
 
 @pytest.mark.parametrize("is_the_projects", [False, True])

@@ -12,8 +12,8 @@ from harness.web import WebServer
 
 
 class E2bServer(WebServer):
-    def __init__(self, host, *flags, token=None):
-        argv = [host.binary, "serve", "--listen", "127.0.0.1:0", *flags]
+    def __init__(self, host, *flags, token=None, argv=None):
+        argv = argv or [host.binary, "serve", "--listen", "127.0.0.1:0", *flags]
         super().__init__(host, argv=argv, token=token)
         self.printed = dict(re.findall(r"^export (\w+)=(.*)$", self.log, re.MULTILINE))
         self.env = self.printed | ({"E2B_API_KEY": token} if token else {})

@@ -16,7 +16,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-CERTIFIED_NAMES = ("*.example.test", "evil.test")
+CERTIFIED_NAMES = ("*.example.test", "api.example.com", "evil.test")
 
 
 class Dns:

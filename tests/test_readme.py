@@ -1,0 +1,255 @@
+"""Every command in the README runs as printed, and does its job."""
+
+import json
+import re
+import socket
+
+import pytest
+from e2b import Sandbox
+
+from harness import toolchains
+from harness.api import VALUE, Api
+from harness.client import text_of
+from harness.code import cell, replies
+from harness.e2b import E2bServer
+from harness.host import REPOSITORY
+from harness.index import offer_data_science
+from harness.observe import wait_until
+from harness.registry import Registry
+from harness.sandboxes import scratch_directories
+from harness.terminal import Terminal
+from harness.web import WebServer
+
+pytestmark = pytest.mark.only_as("user")
+README = (REPOSITORY / "README.md").read_text()
+BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
+LINES = [line for kind, text in BLOCKS if kind == "sh" for line in text.splitlines()]
+# Those in the text and in comments count too.
+COMMANDS = {
+    *(re.sub(r"\s+#.*", "", line) for line in LINES if line),
+    *re.findall(r"`((?:tideyard |scripts/)[^`]+)`", README),
+}
+# scripts/check-install does the first. The others would start this suite, or take 20 minutes.
+RECOGNISED = {
+    "cargo install --locked --path . && tideyard run -- ls -A . ~",
+    "scripts/test",
+    "scripts/bench",
+    "scripts/compat",
+}
+SYNC = """
+import os
+from urllib.request import Request, urlopen
+login = {"Authorization": "Bearer " + os.environ["API_KEY"]}
+print(login, urlopen(Request("https://api.example.com/", headers=login)).read().decode())
+"""
+checked = set()
+
+
+def checks(pattern):
+    """Gives a test each of the README's commands that `pattern` matches, as `command`."""
+    found = sorted(it for it in COMMANDS if re.fullmatch(pattern, it))
+    assert found, f"the README has no command that matches {pattern!r}"
+    checked.update(found)
+    return pytest.mark.parametrize("command", found, ids=lambda it: re.sub(r"\W+", "-", it)[9:49])
+
+
+def typed(command):
+    """An argv in which the shell expands it, and is then replaced by it."""
+    return ["bash", "-c", f"exec {command}"]
+
+
+@pytest.fixture(autouse=True)
+def _installed(request):
+    if "host" in request.fixturenames:
+        host = request.getfixturevalue("host")
+        host.prepend_path(host.binary.parent)
+        # A container has the network of its engine's rig.
+        if host.backend.name == "native":
+            request.getfixturevalue("lab")
+
+
+def test_no_command_goes_unchecked():
+    assert COMMANDS - checked == RECOGNISED
+    assert [kind for kind, _ in BLOCKS if kind != "sh"] == ["json"]
+
+
+def test_look_around_that_follows_the_install(host):
+    (install,) = (it for it in COMMANDS if it.startswith("cargo install"))
+    host.write("mine.txt", "")
+    host.write(host.home / "diary.txt", "")
+    listing = host.outside(install.partition("&&")[2]).ok()
+    assert "mine.txt" in listing
+    assert "diary.txt" not in listing
+
+
+def check_entry(host, config):
+    """Starts the server as a client would."""
+    entry = json.loads(config)["mcpServers"]["tideyard"]
+    client = host.connect([entry["command"], *entry["args"]], env=entry["env"])
+    client.output("echo made > by-the-agent")
+    assert host.read("by-the-agent") == "made\n"
+
+
+def test_clients_config(host):
+    (config,) = (text for kind, text in BLOCKS if kind == "json")
+    host.symlink(host.home / ".cargo/bin/tideyard", host.binary)
+    check_entry(host, config.replace("/home/me", str(host.home)))
+
+
+@checks(r"tideyard mcp .*--print-config")
+def test_printed_config(host, command):
+    check_entry(host, host.outside(command).ok())
+
+
+@checks("tideyard doctor")
+def test_doctor(host, command):
+    assert "Landlock" in host.outside(command).ok()
+
+
+@checks(r"tideyard doctor --print-apparmor .*")
+def test_apparmor_profile_is_written_and_loaded(host, command):
+    """The stand-in for sudo moves /etc elsewhere, and that for the parser prints what it loads."""
+    host.mkdir(host.elsewhere / "etc/apparmor.d")
+    for name, script in {
+        "sudo": f'exec "${{@/#\\/etc/{host.elsewhere}/etc}}"',
+        "apparmor_parser": '[[ $1 == -r ]] && cp "$2" loaded',
+    }.items():
+        host.write(host.elsewhere / "bin" / name, f"#!/bin/bash\n{script}\n", mode=0o755)
+    host.prepend_path(host.elsewhere / "bin")
+    host.outside(command).ok()
+    assert str(host.binary) in host.read("loaded")
+    assert "userns," in host.read("loaded")
+
+
+@checks("tideyard run")
+def test_shell_can_write_only_this_directory(host, command):
+    terminal = Terminal(host).start(command)
+    terminal.type(f"touch here {host.elsewhere}/there; echo status=$?; exit 0\n")
+    terminal.expect("status=1")
+    assert terminal.wait() == 0
+    assert (host.path("here").exists(), (host.elsewhere / "there").exists()) == (True, False)
+
+
+@checks("tideyard run -- true")
+def test_true(host, command):
+    result = host.outside(command)
+    assert (result.code, result.out, result.err) == (0, "", "")
+
+
+@checks(r"tideyard run .*-- cargo test")
+@pytest.mark.needs("cc")
+def test_cargo_test_with_fetched_crates(host, command):
+    toolchains.install_rustup(host)
+    version = toolchains.copy_fetched_itoa(host)
+    package = 'package = { name = "demo", edition = "2021" }\nlib.doctest = false\n'
+    host.write("Cargo.toml", f'{package}dependencies.itoa = "={version}"\n')
+    host.write("src/lib.rs", '#[test] fn f() { assert_eq!(itoa::Buffer::new().format(7), "7"); }')
+    assert "1 passed" in host.outside(command).ok()
+
+
+@checks(r"tideyard run --secret API_KEY@api\.example\.com -- python3 sync\.py")
+def test_host_gets_the_key_and_the_script_does_not(host, lab, command):
+    api = Api(lab, "api.example.com")
+    lab.trust_sites()
+    host.write("sync.py", SYNC)
+    printed = host.outside(command, env={"API_KEY": VALUE}).ok()
+    assert (printed.split()[-1], VALUE in printed) == ("ok", False)
+    assert api.sent() == [f"Bearer {VALUE}"]
+
+
+@checks(r"tideyard run --checkpoint -- \./agent\.sh")
+def test_checkpoint_then_diff_and_restore(host, command):
+    host.write("notes.txt", "mine\n")
+    host.write("agent.sh", "#!/bin/sh\necho ruined > notes.txt\n", mode=0o755)
+    host.outside(command).ok()
+    assert "+ruined" in host.outside("tideyard diff").ok()
+    host.outside("tideyard restore").ok()
+    assert host.read("notes.txt") == "mine\n"
+
+
+checked.update(["tideyard diff", "tideyard restore"])
+
+
+@checks(r"tideyard explain --path ~/\.ssh --host \S+")
+def test_explain_names_the_flags(host, command):
+    host.plant(host.home / ".ssh/id_ed25519")
+    answer = host.outside(command).ok()
+    assert "--readable-root" in answer
+    assert f"--allow-host {command.split()[-1]}" in answer
+
+
+@checks(r"tideyard run --publish 8000 .*")
+def test_published_server_serves_the_project(host, lab, command):
+    def fetch():
+        try:
+            connection = lab.connect(8000)
+            connection.sendall(b"GET /page.txt HTTP/1.0\r\n\r\n")
+            return connection.recv(1 << 16, socket.MSG_WAITALL)
+        except ConnectionError:
+            return b""
+
+    host.write("page.txt", "published")
+    host.spawn(typed(command))
+    assert wait_until(fetch, "the page", pause=0.1).endswith(b"\r\n\r\npublished")
+
+
+def in_workspace(host, command):
+    """The harness starts servers in /, as desktop clients do."""
+    return ["env", "-C", host.workspace, *typed(command)]
+
+
+@checks(r"tideyard mcp .*--listen 8080 --audit-log ~/agent\.jsonl")
+def test_http_server_logs_its_commands(host, command):
+    server = WebServer(host, argv=in_workspace(host, command))
+    assert server.port == 8080
+    server.client("2025-06-18").output("touch logged")
+    assert host.path("logged").exists()
+    assert "touch logged" in host.read(host.home / "agent.jsonl")
+
+
+@checks(r"tideyard mcp .*--template data-science")
+@pytest.mark.timeout(900)
+def test_data_science_has_pandas_and_plots(host, base_dir, command):
+    offer_data_science(host, base_dir)
+    server = host.connect(in_workspace(host, command))
+    code = "import pandas\nprint(pandas.Series([1, 2]).plot().lines[0].get_ydata().sum())"
+    last = replies(server, cell(server, code))[-1]
+    assert (last["error"], last["stdout"], len(last["images"])) == (None, "3\n", 1)
+
+
+@checks(r"tideyard wrap -- npx -y @modelcontextprotocol/server-memory")
+@pytest.mark.needs("node", "npm")
+def test_memory_server_saves_and_remembers_after_a_restart(host, lab, command):
+    Registry(host, lab).mirror("server-memory")
+    entity = {"name": "Ada", "entityType": "person", "observations": ["likes tea"]}
+    for tool, arguments in (("create_entities", {"entities": [entity]}), ("read_graph", {})):
+        client = host.connect(typed(command))
+        result = client.request("tools/call", {"name": tool, "arguments": arguments}).result()
+        assert (result.get("isError"), "likes tea" in text_of(result)) == (None, True), result
+        client.close()
+
+
+@checks("tideyard serve")
+def test_e2bs_sdk_runs_a_command(host, command):
+    E2bServer(host, argv=typed(command))
+    with Sandbox.create() as sandbox:
+        assert sandbox.commands.run("echo $((6 * 7))").stdout == "42\n"
+
+
+@checks(r"tideyard run --backend podman .*-- sudo id")
+@pytest.mark.portable
+@pytest.mark.only_on("podman")
+def test_sudo_in_a_container(host, command):
+    (host.home / ".config/tideyard/config.toml").unlink()
+    assert host.outside(command).ok().startswith("uid=0(root)")
+
+
+@checks("tideyard clean")
+def test_clean_frees_what_a_killed_server_left(host, command):
+    server = host.mcp("--fresh-home")
+    server.output("true")
+    server.process.kill()
+    server.process.wait()
+    assert scratch_directories(host)
+    host.outside(command).ok()
+    assert not scratch_directories(host)
