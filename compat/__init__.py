@@ -1,0 +1,1 @@
+"""The compatibility suite. docs/compatibility.md has the method."""
