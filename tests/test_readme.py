@@ -10,7 +10,7 @@ from e2b import Sandbox
 from harness import toolchains
 from harness.api import VALUE, Api
 from harness.client import text_of
-from harness.code import cell, replies
+from harness.code import cell, replies, with_pictures
 from harness.e2b import E2bServer
 from harness.host import REPOSITORY
 from harness.index import offer_data_science
@@ -212,9 +212,9 @@ def test_http_server_logs_its_commands(host, command):
 def test_data_science_has_pandas_and_plots(host, base_dir, command):
     offer_data_science(host, base_dir)
     server = host.connect(in_workspace(host, command))
-    code = "import pandas\nprint(pandas.Series([1, 2]).plot().lines[0].get_ydata().sum())"
-    last = replies(server, cell(server, code))[-1]
-    assert (last["error"], last["stdout"], len(last["images"])) == (None, "3\n", 1)
+    assert replies(server, cell(server, "import pandas, matplotlib.pyplot"))[-1]["error"] is None
+    reply, pictures = with_pictures(server, "s = pandas.Series([1, 2]); s.plot(); int(s.sum())")
+    assert (reply["result"], len(pictures)) == ("3", 1)
 
 
 @checks(r"tideyard wrap -- npx -y @modelcontextprotocol/server-memory")
