@@ -114,7 +114,7 @@ def test_store_stays_closed_in_a_readable_home(host):
     (note,) = host.home.glob(".local/share/tideyard/homes/*/files/note")
     assert inside(host, "cat ~/note").ok() == "private"
     beside = host.write(host.home / ".local/share/beside", "open")
-    flags = ["--readable-root", host.home / ".local"]
+    flags = ["--readable-root", host.home / ".local", "--home=other"]
     assert inside(host, f"cat {beside}; touch ~/mine", *flags).ok() == "open"
     assert inside(host, ["cat", note], *flags).failed
 

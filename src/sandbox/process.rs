@@ -234,7 +234,7 @@ impl Sandbox {
                 .advise("choose an image that has it with --image"),
             (Stage::Execute, libc::ENOENT) => ErrorCode::NotFound
                 .because(format!("{program}: command not found in the sandbox, or its interpreter is not"))
-                .advise(advice::remedies::missing_program(self, &program).unwrap_or("check its name".into())),
+                .advise(advice::remedies::missing_program(self, program).unwrap_or("check its name".into())),
             _ => super::files::code_for(errno).because(format!("cannot run {program}: {cause}")),
         }
     }

@@ -1,11 +1,13 @@
 //! Git's index, which a sandbox can write and the host then reads; see [`crate::fuzz`].
 
-use super::index::Index;
+use super::index::{Index, set_skip_worktree};
 use crate::fuzz_target::Target;
 
 pub(crate) const TARGETS: &[Target] = &[Target { name: "git-index", run, samples }];
 
 fn run(bytes: &[u8]) {
+    // An entry gains two bytes of flags, and up to six of padding.
+    assert!(set_skip_worktree(bytes, |_, _| true).is_none_or(|marked| marked.len() <= 2 * bytes.len() + 32));
     for hash_bytes in [20, 32] {
         let Some(index) = Index::parse(bytes.into(), hash_bytes, |_| Some(sample(2, b"a\0", b""))) else {
             continue;
