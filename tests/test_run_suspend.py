@@ -101,6 +101,28 @@ def test_fg_after_bg_gives_the_command_its_keys_again(host, shell):
     sleeper.assert_gone()
 
 
+# With the timer, it would run while the watch on the workspace is stopped.
+ALARM_CLOCK = """
+import ctypes, fcntl, os, signal, struct, sys
+try:
+    fcntl.fcntl(0, fcntl.F_SETSIG, getattr(signal, sys.argv[1]))
+except PermissionError:
+    print("no signal for input", flush=True)
+fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGUSR1)
+event = struct.pack("qii48x", 0, getattr(signal, sys.argv[1]), 0)
+assert ctypes.CDLL("librt.so.1").timer_create(1, event, ctypes.byref(ctypes.c_void_p())) == 0
+os.kill(0, signal.SIGTSTP)
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGCONT", "SIGKILL"])
+def test_run_does_not_stop_while_a_process_could_wake_itself(host, shell, name):
+    host.write("clock.py", ALARM_CLOCK)
+    shell.type(f"{host.run_line(['python3', 'clock.py', name])}; echo code $?\r")
+    shell.expect(r"(?s)no signal for input.*a timer that would wake it.*code 7")
+
+
 def test_with_no_shell_to_continue_it_the_command_goes_on(host):
     terminal = Terminal(host).start(host.run_argv("kill -TSTP 0; exit 7"))
     assert terminal.wait() == 7

@@ -18,6 +18,7 @@ use crate::guest::wire::supervisor::Subject;
 const SYS_FCHMODAT2: c_long = 452;
 const SYS_SETXATTRAT: c_long = 463;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
+const F_SETSIG: c_int = 10;
 
 const FORBIDDEN: &[&[c_long]] = &[
     // The kernel's keyrings belong to the user, not to a namespace.
@@ -130,6 +131,10 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
     let injects =
         [argument(1), if_any_of([libc::TIOCSTI, libc::TIOCLINUX].map(|it| it as u32), refuse(EPERM))];
     filter.extend(if_any_of([libc::SYS_ioctl], unless_allowed(injects.concat())));
+    // With either as the signal for I/O, a stopped sandbox could wake while nothing watches it.
+    let wakes = [argument(2), if_any_of([libc::SIGCONT, libc::SIGKILL], refuse(EPERM))];
+    let wakes = [argument(1), if_any_of([F_SETSIG], wakes.concat())];
+    filter.extend(if_any_of([libc::SYS_fcntl], unless_allowed(wakes.concat())));
     // A new user namespace gives capabilities back, and with them most of the kernel's attack surface.
     let namespaces = match extras.nesting {
         None => libc::CLONE_NEWUSER,

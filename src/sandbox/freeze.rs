@@ -17,7 +17,7 @@ impl Sandbox {
 }
 
 impl Frozen {
-    /// This is no boundary: a program can have the kernel wake it.
+    /// Fails, and stops nothing, if a process could wake itself.
     pub async fn freeze(sandbox: &Sandbox) -> Result<Self> {
         let mut frozen =
             Self(sandbox.open(Request::File { operation: FileOperation::Freeze })?, sandbox.clone());
@@ -34,7 +34,13 @@ impl Frozen {
 
     async fn expect(&mut self, verb: &str, is_answer: fn(&ToHost) -> bool) -> Result<()> {
         let answer = tokio::time::timeout(GUEST_TIMEOUT, self.0.next()).await.ok().transpose()?;
-        let failure = || ErrorCode::Io.because(format!("the sandbox could not {verb} its processes"));
-        answer.filter(is_answer).map(drop).ok_or_else(failure)
+        let cause = match answer {
+            Some(answer) if is_answer(&answer) => return Ok(()),
+            Some(ToHost::Finished { outcome: Outcome::Failed { errno: libc::EBUSY, .. } }) => {
+                ": one keeps running, or has set a timer that would wake it"
+            }
+            _ => "",
+        };
+        Err(ErrorCode::Io.because(format!("the sandbox could not {verb} its processes{cause}")))
     }
 }
