@@ -302,12 +302,50 @@ def test_other_sandboxes_learn_only_of_registries_that_they_reach(host):
 
 
 def test_settings_follow_the_hosts_until_the_sandbox_makes_them_its_own(host):
-    npmrc = host.write(host.home / ".npmrc", "registry=https://one.test/\n")
-    assert "one.test" in host.inside(["cat", npmrc]).ok()
-    npmrc.unlink()
-    assert "one.test" not in host.inside(f"cat {npmrc} && echo fund=false > {npmrc}").ok()
-    host.write(npmrc, "registry=https://two.test/\n")
-    assert host.inside(["cat", npmrc]).ok() == "fund=false"
+    yarnrc = host.write(host.home / ".yarnrc", 'registry "https://one.test/"\n')
+    assert "one.test" in host.inside(["cat", yarnrc]).ok()
+    yarnrc.unlink()
+    assert "one.test" not in host.inside(f"cat {yarnrc} && echo own > {yarnrc}").ok()
+    host.write(yarnrc, 'registry "https://two.test/"\n')
+    assert host.inside(["cat", yarnrc]).ok() == "own"
+
+
+@pytest.mark.needs("npm")
+def test_npms_registry_follows_the_hosts_after_npm_config_set(host):
+    text = "registry=https://{0}.test/\n@a:registry=https://a.{0}.test/\n"
+    npmrc = host.write(host.home / ".npmrc", text.format("one"))
+    host.inside("npm config set fund=false @a:registry=https://own.test/").ok()
+    host.write(npmrc, text.format("two"))
+    assert sorted(host.inside(["cat", npmrc]).ok().split()) == [
+        "@a:registry=https://own.test/",
+        "fund=false",
+        "registry=https://two.test/",
+    ]
+    secret = host.plant(host.elsewhere / "secret")
+    host.inside(["ln", "-sf", secret.path, npmrc]).ok()
+    host.write(npmrc, text.format("three"))
+    assert "canary" not in host.inside(["cat", npmrc]).out
+
+
+def test_npm_registry_with_a_variable_never_becomes_the_public_one(host):
+    withheld = "https://registry-withheld.invalid/"
+    urls = {
+        "registry": ("https://${NPM_HOST}/npm/", "https://npm.test:8443/npm/"),
+        "@login:registry": ("https://me:${TOKEN}@a.test/", "https://a.test/"),
+        "@path:registry": ("https://a.test/${TOKEN}/", withheld),
+        "@query:registry": ("https://a.test/?key=canary", withheld),
+        "@secret:registry": ("https://${TOKEN}.a.test/", withheld),
+        "@more:registry": ("https://${MORE}/", withheld),
+        "@unset:registry": ("https://${UNSET}a.test/", withheld),
+    }
+    host.write(host.home / ".npmrc", "".join(f"{name}={it[0]}\n" for name, it in urls.items()))
+    host.env |= {"NPM_HOST": "npm.test:8443", "TOKEN": "canary", "MORE": "a.test/canary"}
+    result = host.inside("grep = ~/.npmrc")
+    assert set(result.ok().split()) == {f"{name}={it[1]}" for name, it in urls.items()}
+    for name, (_, url) in urls.items():
+        assert (f"npm config set {name} " in result.err) == (url == withheld)
+    host.inside("echo @path:registry=https://a.test/ > ~/.npmrc").ok()
+    assert "@path" not in host.inside(["true"]).err
 
 
 def test_without_mounts_cargos_cache_is_read_only_and_the_others_stay_out(host, jar):

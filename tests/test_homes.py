@@ -87,49 +87,14 @@ def test_a_grant_leaves_no_empty_file_in_the_home_and_keeps_its_mount_while_in_u
     host.inside("test ! -e ~/note").ok()
 
 
-class TestEarlierHomes:
-    """tests/test_released_data.py has real ones. These have digests that no flags give."""
-
-    @staticmethod
-    def earlier(host, digit, mount_point, age):
-        home = homes(host) / f"app-{digit * 24}"
-        host.write(home / "files/mark", digit)
-        host.mkdir(home / "files" / mount_point)
-        for path in (home / "files", home):
-            os.utime(path, (time.time() + 100 - age,) * 2)
-        return home.name
-
-    @pytest.fixture(autouse=True)
-    def workspace(self, host):
-        host.workspace = host.mkdir(host.home / "src/app")
-
-    def test_starts_at_once_adopt_the_last_used_and_one_says_so(self, host):
-        older = self.earlier(host, "1", "src", age=3)
-        self.earlier(host, "2", "src", age=2)
-        anothers = self.earlier(host, "3", "work", age=1)
-        starts = [host.spawn(host.run_argv(MARK)) for _ in range(4)]
-        outputs, errors = zip(*(it.communicate() for it in starts), strict=True)
-        assert outputs == (b"2",) * 4
-        (news,) = filter(None, errors)
-        assert news.decode().endswith(f"{anothers}, {older}\n")
-        assert host.inside(MARK, "--home", older).ok() == "1"
-
-    def test_one_that_may_be_a_namesakes_is_only_named(self, host):
-        name = self.earlier(host, "1", "src", age=1)
-        host.mkdir(host.home / "src/fork/app")
-        result = host.inside(MARK)
-        assert (result.failed, name in result.err) == (True, True)
-        assert host.inside(MARK, "--home", name).ok() == "1"
-
-    @pytest.mark.needs("strace")
-    def test_a_kill_between_the_renames_loses_nothing(self, host):
-        host.inside("printf plain > ~/mark").ok()
-        (plain,) = homes(host).iterdir()
-        (plain / "mount-points").unlink()
-        self.earlier(host, "1", "src", age=1)
-        inject = "inject=?rename,?renameat,renameat2:signal=KILL:when=2"
-        host.outside(["strace", "-o/dev/null", "-e", inject, *host.run_argv(["true"])])
-        assert not plain.exists()
-        result = host.inside(MARK)
-        assert result.ok() == "1"
-        assert host.inside(MARK, "--home", result.err.split()[-1]).ok() == "plain"
+def test_an_earlier_home_that_no_digest_proves_is_only_named(host):
+    """As that of ~/work/app with a root in ~/src. tests/test_released_data.py has real ones."""
+    host.workspace = host.mkdir(host.home / "src/app")
+    home = homes(host) / f"app-{'1' * 24}"
+    host.write(home / "files/mark", "token")
+    host.mkdir(home / "files/src")
+    for path in (home / "files", home):
+        os.utime(path, (time.time() + 100,) * 2)
+    result = host.inside(MARK)
+    assert (result.failed, "a new one" in result.err, home.name in result.err) == (True, True, True)
+    assert host.inside(MARK, "--home", home.name).ok() == "token"

@@ -93,16 +93,20 @@ def store(machine, archive):
         file.write(packed.stdout)
 
 
-def check_homes(machine):
-    """The last that a writable run used is the workspace's now, and the others have names."""
-    # The archive's times are whole seconds, so the order is given again.
+def order_homes(machine, order):
+    """The archive's times are whole seconds, so the order of use is given again."""
     for mark in machine.root.glob("home/.local/share/tideyard/homes/project-*/files/mark"):
-        used = 1e9 + list(COMMANDS).index(mark.read_text().strip())
+        used = 1e9 + order.index(mark.read_text().strip())
         for path in mark.parents[:2]:
             os.utime(path, (used, used))
+
+
+def check_homes(machine):
+    """The last that a writable run used is the workspace's now, and the others have names."""
+    order_homes(machine, list(COMMANDS))
     read = ["--", "sh", "-c", "cat ~/mark"]
     first = machine.host.outside(machine.argv("run", *read))
-    assert (first.ok(), "one home" in first.err) == ("open", True)
+    assert (first.ok(), "the one that it used last" in first.err) == ("open", True)
     others = re.findall(r"project-\w{24}", first.err)
     assert [machine.tideyard("run", "--home", it, *read) for it in others] == ["wide", "plain"]
     for home, command in COMMANDS.items():
@@ -140,6 +144,40 @@ def test_checkpoints_homes_volumes_and_config_of_a_release_still_open(host, name
     settings = "touch /mnt/out/made; echo $MODE $(cat /mnt/shared/note)"
     assert machine.tideyard(*COMMANDS["wide"], "--", "sh", "-c", settings) == "test granted"
     assert (machine.root / "out/made").exists()
+
+
+class TestEarlierHomes:
+    READ = ("--", "sh", "-c", "cat ~/mark")
+
+    @pytest.fixture
+    def machine(self, host):
+        machine, archive = Machine(host), RELEASED / "format-1.tar.gz"
+        host.outside(["tar", "-xzp", "-C", machine.root], input=archive.read_bytes()).ok()
+        order_homes(machine, ["plain", "open", "wide", "read-only"])
+        return machine
+
+    def test_starts_at_once_adopt_one_and_admit_to_a_newer(self, host, machine):
+        starts = [host.spawn(machine.argv("run", *self.READ)) for _ in range(4)]
+        outputs, errors = zip(*(it.communicate() for it in starts), strict=True)
+        assert outputs == (b"open\n",) * 4
+        (news,) = (it.decode() for it in errors if it)
+        assert ("a newer one" in news, "that it used last" in news) == (True, False)
+        newer = re.findall(r"project-\w{24}", news)[0]
+        assert machine.tideyard("run", "--home", newer, *self.READ) == "wide"
+
+    @pytest.mark.needs("strace")
+    def test_a_kill_between_the_renames_loses_nothing(self, host, machine):
+        homes = machine.root / "home/.local/share/tideyard/homes"
+        marks = {it.read_text().strip(): it for it in homes.glob("project-*/files/mark")}
+        plain, adopted = marks["plain"], marks["open"].parents[1].relative_to(machine.root)
+        inject = "inject=?rename,?renameat,renameat2:signal=KILL"
+        strace = ["strace", "-f", "-o/dev/null", "-P", f"/mnt/{adopted}", "-e", inject]
+        host.outside([*strace, *machine.argv("run", "--", "true")])
+        assert marks["open"].exists()
+        assert not plain.exists()
+        result = host.outside(machine.argv("run", *self.READ))
+        assert result.ok() == "open"
+        assert machine.tideyard("run", "--home", result.err.split()[-1], *self.READ) == "plain"
 
 
 def test_a_sparse_file_that_a_release_hashed_zero_by_zero_is_the_same_file(host):

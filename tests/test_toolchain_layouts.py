@@ -170,6 +170,41 @@ def test_script_that_is_withheld_is_named_where_another_runs(host):
     assert (granted.ok(), granted.err) == ("mine", "")
 
 
+def test_link_that_leaves_a_toolchain_is_followed_or_named(host):
+    node = script(host, host.home / "apps/n22/bin/node", "echo v22")
+    host.mkdir(host.home / "apps/n22/lib/node_modules")
+    host.prepend_path(host.symlink(host.home / "opt/tools/bin/node", node).parent)
+    result = host.inside(["node"])
+    assert (result.ok(), result.err) == ("v22", "")
+
+    # As `npm link` leaves it.
+    package = script(host, host.home / "src/tool/cli", "echo mine").parent
+    host.symlink(host.home / ".npm-global/lib/node_modules/tool", package)
+    linked = host.symlink(host.home / ".npm-global/bin/uname", "../lib/node_modules/tool/cli")
+    host.prepend_path(linked.parent)
+    result = host.inside(["uname"])
+    assert (result.ok(), f"--readable-root {linked}," in result.err) == ("Linux", True)
+    granted = host.inside(["uname"], "--readable-root", linked)
+    assert (granted.ok(), granted.err) == ("mine", "")
+
+
+def test_workspaces_link_is_warned_of_and_grants_nothing(host):
+    prefix = host.home / "pythons/3.99"
+    interpreter = script(host, prefix / "bin/python3", "echo 3.99")
+    for name in ("lib", "include"):
+        host.mkdir(prefix / name)
+    link = host.symlink(".venv/bin/python3", interpreter)
+    host.prepend_path(link.parent)
+    result = host.inside(["test", "-e", interpreter])
+    assert (result.code, f"runs in place of {link}," in result.err) == (1, True)
+    assert str(prefix) not in result.err
+    granted = host.inside(["python3"], "--readable-root", prefix)
+    assert (granted.ok(), granted.err) == ("3.99", "")
+    link.unlink()
+    host.symlink(link, "/usr/bin/python3")
+    assert host.inside(["true"]).err == ""
+
+
 def test_compiled_program_is_shown_alone_and_may_become_a_link(host):
     program = host.home / ".local/bin/say"
     toolchains.link_file(host, shutil.which("echo"), program)

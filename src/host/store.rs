@@ -24,7 +24,6 @@ pub(crate) const MOUNT_POINTS: &str = "mount-points";
 
 pub(crate) struct StoredHome {
     pub name: String,
-    pub path: PathBuf,
     pub last_used: Option<SystemTime>,
     pub is_claimed: bool,
 }
@@ -68,7 +67,6 @@ impl Store {
                 name,
                 last_used: last_use(&path),
                 is_claimed: path.join(MOUNT_POINTS).exists(),
-                path,
             })
         };
         children(&self.data.join("homes")).filter_map(describe).collect()

@@ -1,7 +1,7 @@
 //! Release 0.1.0 gave a workspace a home for each set of grants. This makes the last used its one home.
 //!
 //! Such a home has only its name to say whose it is: the workspace's last component, and a digest of the grants.
-//! A home may hold tokens, so one that may be another workspace's is never adopted.
+//! A home may hold tokens, so only one whose digest proves it to be this workspace's is adopted.
 //!
 //! Homes are only renamed, so a kill at any point loses none, and the next start finishes the work.
 
@@ -12,15 +12,12 @@ use std::path::Path;
 use super::home::{Grant, Grants, IN_PLACE, READ_ONLY, is_about_place, name_for};
 use crate::error::{Error, Result};
 use crate::host::random_hex;
-use crate::host::store::{Store, StoredHome};
-use crate::policy::paths;
+use crate::host::store::Store;
 
 /// What could be on or off for a writable workspace.
 const SWITCHES: [&str; 5] = ["git-read-only", "git-write", "no-toolchains", "network", "allow-root"];
 /// Up to this many hosts, roots and variables are tried in every combination, and more only all together.
 const MAX_COMBINED: usize = 5;
-/// How many entries the search for another directory of the workspace's name may read.
-const MAX_SEARCHED: usize = 200_000;
 
 /// Gives the last used of a workspace's homes the name `own`, and returns what the user should hear of that.
 /// Call it under [`Store::lock_homes`].
@@ -32,12 +29,10 @@ pub(super) fn adopt(store: &Store, workspace: &Path, grants: &Grants, own: &str)
     }
     let known = known_names(workspace, grants);
     homes.retain(|home| known.get(&home.name) != Some(&false));
-    let is_native = grants.iter().all(|(kind, _)| !["image", IN_PLACE].contains(kind));
-    let is_ours =
-        |home: &StoredHome| known.contains_key(&home.name) || (is_native && had_mounted(home, workspace));
     // Of two that were used at the same time, the one that needs no renaming.
     homes.sort_by_key(|home| std::cmp::Reverse((home.last_used, home.name == own)));
-    let adopted = homes.iter().position(is_ours).map(|at| homes.remove(at));
+    let proved = homes.iter().position(|home| known.contains_key(&home.name));
+    let adopted = proved.map(|at| homes.remove(at));
 
     if let Some(adopted) = adopted.as_ref().filter(|it| it.name != own) {
         let rename = |from: &str, to: &str| {
@@ -52,7 +47,11 @@ pub(super) fn adopt(store: &Store, workspace: &Path, grants: &Grants, own: &str)
         rename(&adopted.name, own)?;
     }
     let others = Vec::from_iter(homes.iter().map(|home| home.name.as_str())).join(", ");
-    let which = if adopted.is_some() { "the one that it used last" } else { "a new one" };
+    let which = match proved {
+        Some(0) => "the one that it used last",
+        Some(_) => "the last used of those known to be its own, though a newer one may be its own too",
+        None => "a new one",
+    };
     let news = format!("this workspace now has one home, whatever its flags: {which}");
     Ok(match others.is_empty() {
         true => adopted.filter(|it| it.name != own).map(|_| news),
@@ -83,40 +82,4 @@ fn known_names(workspace: &Path, grants: &Grants) -> BTreeMap<String, bool> {
         (name_for(workspace, &grants), is_alike)
     };
     (0..1 << options.len()).map(variant).collect()
-}
-
-/// For a home whose grants cannot be guessed. A workspace such as `~/src/app` has left the mount point `src` in
-/// each of its homes, and that tells them from all others if `~/src` holds no second `app`.
-fn had_mounted(home: &StoredHome, workspace: &Path) -> bool {
-    let Some(users) = paths::home().and_then(|it| it.canonicalize().ok()) else { return false };
-    let Ok(below) = workspace.strip_prefix(&users) else { return false };
-    let Some(top) = below.iter().next().filter(|it| !it.as_encoded_bytes().starts_with(b".")) else {
-        return false;
-    };
-    let born = workspace.metadata().and_then(|it| it.created()).ok();
-    fs::read_dir(home.path.join("files").join(top)).is_ok_and(|mut entries| entries.next().is_none())
-        && born <= home.last_used
-        && is_only_of_its_name(workspace, &users.join(top), below.iter().count() + 1)
-}
-
-/// In `depth` levels below `top`. False too if there is too much to search.
-fn is_only_of_its_name(workspace: &Path, top: &Path, depth: usize) -> bool {
-    let (mut pending, mut searched) = (vec![(top.to_owned(), depth)], 0);
-    while let Some((directory, depth)) = pending.pop() {
-        if directory == workspace {
-            continue;
-        }
-        if directory.file_name() == workspace.file_name() || searched > MAX_SEARCHED {
-            return false;
-        }
-        for entry in
-            (depth > 0).then(|| fs::read_dir(&directory).ok()).flatten().into_iter().flatten().flatten()
-        {
-            searched += 1;
-            if entry.file_type().is_ok_and(|it| it.is_dir()) && entry.file_name() != "node_modules" {
-                pending.push((entry.path(), depth - 1));
-            }
-        }
-    }
-    true
 }

@@ -1,18 +1,24 @@
 //! What a sandbox sees of the user's toolchains and CA bundles.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::{Access, Plan, Source, Storage, Workspace, in_place};
+use super::{Access, Plan, Source, Storage, Workspace, hidden_toolchains, in_place};
 use crate::error::Result;
 use crate::host::read_bounded;
-use crate::host::toolchains::{Exposure, Extras, Finder, SETTINGS_FILES};
+use crate::host::toolchains::{Exposure, Extras, Finder, SETTINGS_FILES, WITHHELD_REGISTRY};
 use crate::policy::Policy;
 use crate::policy::network::Host;
-use crate::policy::paths::{self, Untrusted};
+use crate::policy::paths::{self, Link, Resolved, Untrusted};
 
 const DERIVED: &str =
     "Tideyard derives this file from yours at each start. To keep changes, delete this line.";
+/// In the home: what was last derived for `.npmrc`.
+const LAST_NPMRC: &str = ".npmrc.tideyard";
+const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 
 impl Plan {
     fn find(&self, policy: &Policy, host_home: &Path, search: impl FnOnce(&mut Finder<'_>)) -> Exposure {
@@ -66,6 +72,7 @@ impl Plan {
             }
             policy.programs.iter().for_each(|program| finder.add_program(program));
         });
+        let left_out = hidden_toolchains::leave_out(&mut exposure, &policy.hide, host_home);
         if self.workspace == Workspace::InPlace {
             in_place::leave_in_place(&mut exposure, &self.home);
         }
@@ -104,10 +111,12 @@ impl Plan {
         // npm's own prefix is read-only here.
         self.env.insert("NPM_CONFIG_PREFIX".into(), self.home.join(".local").into());
         let is_there =
-            |program: &Path| self.view.shows(program) || self.links.iter().any(|it| it.path == program);
-        let unseen =
-            exposure.eclipsed.iter().filter(|it| !(is_there(&it.program) && self.view.shows(&it.real)));
-        self.warnings = unseen.map(|it| it.warning()).collect();
+            |link: &Link| self.view.shows(&link.path) || self.links.iter().any(|it| it.path == link.path);
+        let runs = |target: &Resolved| self.view.shows(&target.real) && target.links.iter().all(is_there);
+        let unseen = exposure.eclipsed.iter().filter(|it| !runs(&it.withheld.target));
+        let warnings = Vec::from_iter(unseen.map(|it| it.warning()));
+        self.warnings.extend(warnings);
+        self.warnings.extend(left_out);
         self.add_caches(exposure.caches, policy, host_home, storage)
     }
 
@@ -122,12 +131,15 @@ impl Plan {
 
     /// A file that the sandbox has made its own stays. One of ours is emptied when the user's settings go.
     fn add_settings(&mut self, mut settings: BTreeMap<&str, String>) {
+        self.follow_npm_settings(settings.get(".npmrc").map_or("", String::as_str));
         for name in SETTINGS_FILES {
             let (heading, empty) = match name.ends_with(".xml") {
                 true => (format!("<!-- {DERIVED} -->\n"), "<settings/>\n"),
                 false => (format!("# {DERIVED}\n"), ""),
             };
-            let old = self.source_of(&self.home).and_then(|home| read_bounded(&home.join(name), 1 << 20));
+            let old = self
+                .source_of(&self.home)
+                .and_then(|home| read_bounded(&home.join(name), MAX_SETTINGS_BYTES));
             let text = settings.remove(name).or(old.as_ref().map(|_| empty.into()));
             let Some(new) = text.map(|text| [heading.as_bytes(), text.as_bytes()].concat()) else { continue };
             if old.is_none_or(|old| old.starts_with(heading.as_bytes()) && old != new) {
@@ -135,4 +147,48 @@ impl Plan {
             }
         }
     }
+
+    /// `npm config set` drops the heading with all other comments, so the user's changes also go into an `.npmrc`
+    /// that has none. Bun reads no other file, which rules out passing them as npm's global one.
+    fn follow_npm_settings(&mut self, derived: &str) {
+        if self.view.shows(&self.home.join(".npmrc")) {
+            return;
+        }
+        let read = |name: &str| read_unless_link(&self.source_of(&self.home)?.join(name));
+        let own = read(".npmrc").filter(|it| !it.starts_with(&format!("# {DERIVED}\n")));
+        let last = read(LAST_NPMRC).unwrap_or_default();
+        let merged = own.map(|own| with_changes(&own, &last, derived));
+        let is_in_force = |line: &&str| merged.as_ref().is_none_or(|text| text.lines().any(|it| it == *line));
+        let withheld =
+            derived.lines().filter(is_in_force).filter_map(|it| it.strip_suffix(WITHHELD_REGISTRY));
+        self.warnings.extend(withheld.map(|it| it.trim_end_matches('=')).map(|name| {
+            format!(
+                "the URL of npm's {name} may hold a token or lacks a variable, so installs from it fail; \
+                 run `npm config set {name} URL` in the sandbox"
+            )
+        }));
+        if last != derived {
+            self.seeds.extend(merged.map(|text| (".npmrc".into(), text.into_bytes())));
+            self.seeds.push((LAST_NPMRC.into(), derived.into()));
+        }
+    }
+}
+
+/// Applies the change from `last` to `new` to the lines of `own`. A setting to which `own` gives another value keeps it.
+fn with_changes(own: &str, last: &str, new: &str) -> String {
+    fn name(line: &str) -> Option<&str> {
+        line.split_once('=').map(|(name, _)| name.trim())
+    }
+    let (last, new) = (BTreeSet::from_iter(last.lines()), BTreeSet::from_iter(new.lines()));
+    let kept = Vec::from_iter(own.lines().filter(|line| new.contains(line) || !last.contains(line)));
+    let added = new.difference(&last).filter(|line| kept.iter().all(|it| name(it) != name(line)));
+    kept.iter().chain(added).flat_map(|line| [*line, "\n"]).collect()
+}
+
+/// For a file directly in a sandbox's home whose text goes back to the sandbox, where a link could name one of the host's.
+fn read_unless_link(path: &Path) -> Option<String> {
+    let file =
+        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path).ok()?;
+    file.metadata().ok().filter(|it| it.is_file() && it.len() <= MAX_SETTINGS_BYTES)?;
+    std::io::read_to_string(file.take(MAX_SETTINGS_BYTES)).ok()
 }

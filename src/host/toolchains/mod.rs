@@ -3,6 +3,7 @@
 //! Only directories with a known layout are shown, and never one that a sandbox could have made look
 //! like that. Their credential files are left out.
 
+mod activation;
 mod caches;
 mod cargo;
 mod layouts;
@@ -14,6 +15,7 @@ mod npmrc;
 mod pattern;
 pub(crate) mod pip;
 mod program;
+mod records;
 mod registries;
 mod search_path;
 mod versions;
@@ -28,6 +30,7 @@ use crate::policy::paths::{Link, Resolved, Untrusted, is_system_path};
 pub(crate) use caches::Cache;
 use layouts::{LAYOUTS, Layout};
 use pattern::{expand, expand_all, is_named};
+pub(crate) use registries::WITHHELD_REGISTRY;
 use search_path::Eclipsed;
 
 const MAX_SETTINGS_BYTES: u64 = 8 << 20;
@@ -201,6 +204,9 @@ impl<'a> Finder<'a> {
 
     fn leave_out_credentials(&mut self, layout: &Layout, root: &Path) {
         self.exposure.hidden.extend(expand_all(root, layout.hidden));
+        for file in expand_all(root, layout.activations) {
+            self.exposure.scrubbed.extend(activation::replacement(&file).map(|contents| (file, contents)));
+        }
         for file in expand_all(root, layout.scrubbed) {
             self.exposure.scrubbed.extend(logins::blanked(&file).map(|contents| (file, contents)));
         }

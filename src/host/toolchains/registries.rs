@@ -11,6 +11,11 @@ use super::logins::without_logins;
 use super::{Finder, maven, npmrc};
 use crate::host::directory_from;
 
+/// Stands for an npm registry whose URL cannot be passed on. Without it, npm would ask the public registry for
+/// private packages' names, which anybody can take there.
+pub(crate) const WITHHELD_REGISTRY: &str = "https://registry-withheld.invalid/";
+/// Parts of the names of variables that are not filled in even in a host's name.
+const SECRET_WORDS: &[&str] = &["TOKEN", "KEY", "SECRET", "PASS", "AUTH"];
 const NPM_SWITCHES: &[&str] = &[
     "legacy-peer-deps",
     "ignore-scripts",
@@ -81,18 +86,15 @@ impl Finder<'_> {
         let user =
             [self.config_home().join("pnpm/rc"), named.map_or(self.home.join(".npmrc"), PathBuf::from)];
         let texts: Vec<_> = global.chain(user).filter_map(|file| self.read_text(&file)).collect();
-        // What a variable fills in may be a token.
-        let lines =
-            texts.iter().flat_map(|it| it.lines()).filter(|it| !it.replace("${HOME}", "").contains("${"));
-        let settings: BTreeMap<_, _> =
-            lines.filter_map(npmrc::assignment).chain(npmrc::from_variables()).collect();
+        let lines = texts.iter().flat_map(|it| it.lines());
+        let settings: BTreeMap<_, _> = lines.filter_map(npm_setting).chain(npmrc::from_variables()).collect();
         let mut text = String::new();
         for (name, value) in settings {
             let kept = match name.as_str() {
                 "cache" => self.configured.insert("npm_config_cache", value).and(None),
                 "cache-dir" => self.configured.insert("npm_config_cache_dir", value).and(None),
                 "store-dir" => self.configured.insert("npm_config_store_dir", value).and(None),
-                name if name.ends_with("registry") && npmrc::is_source(name) => self.public_url(&value),
+                name if is_npm_registry(name) => self.npm_registry(&value),
                 name if self.is_own && (npmrc::is_source(name) || NPM_SWITCHES.contains(&name)) => {
                     Some(value)
                 }
@@ -101,6 +103,12 @@ impl Finder<'_> {
             text.extend(kept.map(|value| format!("{name}={value}\n")));
         }
         self.set(".npmrc", text);
+    }
+
+    fn npm_registry(&self, url: &str) -> Option<String> {
+        let is_withheld = url == WITHHELD_REGISTRY || url.contains('?');
+        let fails_closed = !url.is_empty() && (self.is_own || is_withheld && (self.can_reach)(None));
+        self.public_url(url).or_else(|| fails_closed.then(|| WITHHELD_REGISTRY.into()))
     }
 
     /// pnpm would start a store in the project, since it cannot link from the home; and it reinstalls a project
@@ -200,4 +208,35 @@ impl Finder<'_> {
             settings.filter(|it| it.has_sources).map(|it| it.public).unwrap_or_default(),
         );
     }
+}
+
+fn is_npm_registry(name: &str) -> bool {
+    name.ends_with("registry") && npmrc::is_source(name)
+}
+
+/// What a variable fills in may be a token, so only `${HOME}` and those in a registry's host are filled in.
+fn npm_setting(line: &str) -> Option<(String, String)> {
+    if !line.replace("${HOME}", "").contains("${") {
+        return npmrc::assignment(line);
+    }
+    let (name, value) = line.split_once('=').filter(|(name, _)| is_npm_registry(name.trim()))?;
+    let url = value.split([';', '#']).next()?.trim().trim_matches(['"', '\'']);
+    Some((name.trim().into(), with_host_filled(url).unwrap_or_else(|| WITHHELD_REGISTRY.into())))
+}
+
+/// Fails if a variable is unset, is in another part of the URL, or holds more than a host and a port.
+fn with_host_filled(url: &str) -> Option<String> {
+    let url = without_logins(url);
+    let (scheme, rest) = url.split_once("://")?;
+    let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+    let mut pieces = authority.split("${");
+    let mut host = pieces.next()?.to_owned();
+    for piece in pieces {
+        let (name, rest) = piece.split_once('}')?;
+        let is_secret = SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word));
+        host += &env::var(name.trim_end_matches('?')).ok().filter(|it| !it.is_empty() && !is_secret)?;
+        host += rest;
+    }
+    let is_host = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte));
+    Some(format!("{scheme}://{host}/{path}")).filter(|it| is_host && !it.contains('$'))
 }

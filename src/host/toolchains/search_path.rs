@@ -1,7 +1,7 @@
 //! Goes through `PATH`, so that the program which the host finds is the one that a sandbox finds.
 //!
 //! A directory with a known layout is shown with its toolchain. One such as `~/.local/bin` holds a bit of
-//! everything, so its programs are judged one by one.
+//! everything, so its programs are judged one by one. So are the links of the former, which may lead out of it.
 
 use std::collections::BTreeSet;
 use std::env;
@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use super::Finder;
 use super::layouts::SINGLE_FILES;
 use super::pattern::{expand, is_named};
-use crate::policy::paths::{Resolved, is_system_path};
+use crate::policy::paths::{self, Resolved, is_system_path};
 
 /// Of a directory with more programs than this, only [`RUNTIMES`] are looked at, since each takes a mount.
 const MAX_LOOSE_PROGRAMS: usize = 256;
@@ -25,23 +25,38 @@ const WINDOWS_DRIVES: &str = "/mnt/c";
 /// Every snap's program is a link to this one, which needs privileges that no sandbox has.
 const SNAP: &str = "/usr/bin/snap";
 
+/// A program on `PATH` that the search does not show.
+#[derive(Debug)]
+pub(crate) struct Withheld {
+    program: PathBuf,
+    pub target: Resolved,
+    /// A sandbox may have chosen the target, so no warning names it, or a flag that would grant it.
+    is_untrusted: bool,
+}
+
 /// A program that the host would run and that is not shown, where a later one of its name is.
 #[derive(Debug)]
 pub(crate) struct Eclipsed {
-    pub program: PathBuf,
-    pub real: PathBuf,
-    pub substitute: PathBuf,
+    pub withheld: Withheld,
+    substitute: PathBuf,
 }
 
 impl Eclipsed {
     pub fn warning(&self) -> String {
-        let (program, substitute) = (self.program.display(), self.substitute.display());
-        let (cause, remedy) = match self.real == Path::new(SNAP) {
-            true => ("a snap, which cannot run in a sandbox", "install it in another way".into()),
-            false => (
+        let Withheld { program, target, is_untrusted } = &self.withheld;
+        let (program, substitute) = (program.display(), self.substitute.display());
+        let (cause, remedy) = if target.real == Path::new(SNAP) {
+            ("a snap, which cannot run in a sandbox", "install it in another way".into())
+        } else if *is_untrusted {
+            (
+                "reached by a link that a sandbox can write, and such a link grants nothing",
+                "if you know the toolchain that it leads to, put that on PATH or grant it with --readable-root".into(),
+            )
+        } else {
+            (
                 "not part of a known toolchain and may hold secrets",
                 format!("grant it with --readable-root {program}, and likewise what it needs"),
-            ),
+            )
         };
         format!("{substitute} runs in place of {program}, which is {cause}; {remedy}")
     }
@@ -49,9 +64,14 @@ impl Eclipsed {
 
 impl Finder<'_> {
     pub(super) fn add_search_path(&mut self) {
-        let mut mixed = Vec::new();
+        // Unlike `search_path`, `order` also has the directories that a sandbox can write.
+        let (mut order, mut judged, mut withheld) = (Vec::new(), Vec::new(), Vec::new());
         for entry in env::split_paths(&env::var_os("PATH").unwrap_or_default()) {
             let Some(directory) = self.untrusted.trusted(&entry).filter(|it| it.is_directory) else {
+                if entry.is_absolute() && entry.is_dir() && !order.contains(&entry) {
+                    withheld.extend(untrusted_runtimes(&entry));
+                    order.push(entry);
+                }
                 continue;
             };
             // As for Nix's profiles, which are links into its store.
@@ -60,18 +80,22 @@ impl Finder<'_> {
                 continue;
             }
             self.search_path.push(directory.real.clone());
+            order.push(directory.real.clone());
             if directory.real.ends_with("bin") && directory.real.join("rustup").is_file() {
                 self.add_rustup();
             }
             if is_system_path(&directory.real) {
                 // A package manager fills the others, and what it links to is in the system's directories too.
-                mixed.extend(directory.real.ends_with("local/bin").then_some(directory));
-            } else if !self.add_enclosing(&directory) {
-                mixed.push(directory);
+                judged.extend(directory.real.ends_with("local/bin").then_some((directory, true)));
+            } else {
+                let is_shown = self.add_enclosing(&directory);
+                judged.push((directory, is_shown));
             }
         }
-        let withheld: Vec<_> = mixed.iter().flat_map(|it| self.add_loose_programs(it)).collect();
-        self.note_eclipsed(&withheld);
+        for (directory, is_shown) in &judged {
+            withheld.extend(self.add_loose_programs(directory, *is_shown));
+        }
+        self.note_eclipsed(withheld, &order);
     }
 
     pub(super) fn has_program(&self, name: &str) -> bool {
@@ -84,11 +108,10 @@ impl Finder<'_> {
         }
     }
 
-    /// Returns those that cannot be shown.
-    fn add_loose_programs(&mut self, directory: &Resolved) -> Vec<(PathBuf, PathBuf)> {
-        let is_system = is_system_path(&directory.real);
+    /// Returns those that cannot be shown. In a directory that `is_shown`, only a link can be one.
+    fn add_loose_programs(&mut self, directory: &Resolved, is_shown: bool) -> Vec<Withheld> {
         let entries = fs::read_dir(&directory.real).into_iter().flatten().flatten();
-        let may_be_unseen = |kind: fs::FileType| kind.is_symlink() || (kind.is_file() && !is_system);
+        let may_be_unseen = |kind: fs::FileType| kind.is_symlink() || (kind.is_file() && !is_shown);
         let mut programs: Vec<_> =
             entries.filter(|it| it.file_type().is_ok_and(may_be_unseen)).map(|it| it.path()).collect();
         if programs.len() > MAX_LOOSE_PROGRAMS {
@@ -101,7 +124,7 @@ impl Finder<'_> {
             };
             match self.add_target(&target) {
                 true => self.exposure.links.extend(directory.links.iter().cloned()),
-                false => withheld.push((program, target.real)),
+                false => withheld.push(Withheld { program, target, is_untrusted: false }),
             }
         }
         withheld
@@ -161,22 +184,25 @@ impl Finder<'_> {
         }
     }
 
-    fn note_eclipsed(&mut self, withheld: &[(PathBuf, PathBuf)]) {
-        let unseen: BTreeSet<_> = withheld.iter().map(|(program, _)| program).collect();
-        for (program, real) in withheld {
-            let name = program.file_name().unwrap_or_default();
-            let mut namesakes = self.search_path.iter().map(|it| it.join(name)).filter(|it| is_program(it));
-            if namesakes.next().as_ref() == Some(program)
+    fn note_eclipsed(&mut self, withheld: Vec<Withheld>, order: &[PathBuf]) {
+        let unseen: BTreeSet<_> = withheld.iter().map(|it| it.program.clone()).collect();
+        for withheld in withheld {
+            let name = withheld.program.file_name().unwrap_or_default().to_owned();
+            let mut namesakes = order.iter().map(|it| it.join(&name)).filter(|it| is_program(it));
+            if namesakes.next().as_ref() == Some(&withheld.program)
                 && let Some(substitute) = namesakes.find(|it| !unseen.contains(it))
             {
-                self.exposure.eclipsed.push(Eclipsed {
-                    program: program.clone(),
-                    real: real.clone(),
-                    substitute,
-                });
+                self.exposure.eclipsed.push(Eclipsed { withheld, substitute });
             }
         }
     }
+}
+
+/// Those of a directory such as an activated `.venv/bin`. Each runs only if something else shows its target.
+fn untrusted_runtimes(directory: &Path) -> impl Iterator<Item = Withheld> {
+    RUNTIMES.iter().map(|name| directory.join(name)).filter(|it| is_program(it)).filter_map(|program| {
+        Some(Withheld { target: paths::resolve(&program).ok()?, program, is_untrusted: true })
+    })
 }
 
 fn is_program(path: &Path) -> bool {

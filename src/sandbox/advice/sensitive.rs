@@ -10,7 +10,9 @@ use crate::policy::paths;
 const NAMES: &str = ".ssh .gnupg .aws .azure .kube .docker .netrc .pgpass .my.cnf .npmrc .yarnrc .yarnrc.yml .pypirc \
     .gitconfig .password-store .vault-token .terraform.d .terraformrc .oci .s3cfg .boto .modal.toml .databrickscfg \
     .claude .claude.json .codex .gemini .mozilla .thunderbird .pki .Xauthority .envrc .env secrets .secrets keyrings \
-    kubeconfig auth.json token tokens .token";
+    kubeconfig auth.json token tokens .token .kaggle kaggle.json .huggingface .wandb .comet.config .cdsapirc \
+    .dockercfg .condarc .gemrc .hgrc .bunfig.toml .sentryclirc .snowsql .snowflake .dbt .pulumi .fly .netlify .vercel \
+    .wrangler .railway .doppler .gsutil .aliyun .mc .passwd-s3fs .authinfo .msmtprc .fetchmailrc .mylogin.cnf";
 const PARTS: &str =
     "credential password private_key privatekey api_key apikey _token -token token. service-account _history";
 const STARTS: &str = ".env. id_rsa id_dsa id_ecdsa id_ed25519 secrets. client_secret";
@@ -19,7 +21,9 @@ const EXTENSIONS: &str = "pem key p12 pfx jks keystore kdbx gpg env tfstate tfva
 const IN_HOME: &str = ".config/gh .config/hub .config/glab-cli .config/gcloud .config/git .config/containers \
     .config/rclone .config/op .config/sops .config/pip .config/uv .config/github-copilot .config/google-chrome \
     .config/chromium .config/BraveSoftware .config/Code .config/Claude .local/share/keyrings .cargo/credentials.toml \
-    .m2/settings.xml .gradle/gradle.properties .gem/credentials .cache/huggingface/token";
+    .m2/settings.xml .gradle/gradle.properties .gem/credentials .cache/huggingface/token .config/kaggle .config/doctl \
+    .config/hcloud .config/heroku .config/netlify .config/configstore .config/ngrok .config/stripe .config/openstack \
+    .config/pypoetry/auth.toml .config/NuGet .nuget/NuGet .local/share/com.vercel.cli .bundle/config .hex/hex.config";
 const ON_HOST: &str = "/run/user /run/secrets /run/credentials /var/lib/docker /var/lib/kubelet /etc/shadow";
 /// Any other socket, such as an engine's or an agent's, acts with the user's rights.
 const DATABASE_SOCKETS: &str = ".s.PGSQL. mysql mariadb redis mongodb";
