@@ -168,13 +168,18 @@ class TestEarlierHomes:
     @pytest.mark.needs("strace")
     def test_a_kill_between_the_renames_loses_nothing(self, host, machine):
         homes = machine.root / "home/.local/share/tideyard/homes"
-        marks = {it.read_text().strip(): it for it in homes.glob("project-*/files/mark")}
-        plain, adopted = marks["plain"], marks["open"].parents[1].relative_to(machine.root)
-        inject = "inject=?rename,?renameat,renameat2:signal=KILL"
-        strace = ["strace", "-f", "-o/dev/null", "-P", f"/mnt/{adopted}", "-e", inject]
-        host.outside([*strace, *machine.argv("run", "--", "true")])
-        assert marks["open"].exists()
-        assert not plain.exists()
+        marks = homes.glob("project-*/files/mark")
+        earlier = {it.read_text().strip(): it.parents[1] for it in marks}
+        # Learn the workspace's name for its home, and put an older home in the way.
+        machine.tideyard("run", "--", "true")
+        (own,) = set(homes.glob("project-*")) - set(earlier.values())
+        (own / "mount-points").unlink()
+        own.rename(earlier["open"])
+        earlier["plain"].rename(own)
+        order_homes(machine, ["plain", "open", "wide", "read-only"])
+        inject = "inject=?rename,?renameat,renameat2:signal=KILL:when=2"
+        host.outside(["strace", "-o/dev/null", "-e", inject, *machine.argv("run", "--", "true")])
+        assert (own.exists(), earlier["open"].exists()) == (False, True)
         result = host.outside(machine.argv("run", *self.READ))
         assert result.ok() == "open"
         assert machine.tideyard("run", "--home", result.err.split()[-1], *self.READ) == "plain"
