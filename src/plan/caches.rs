@@ -11,8 +11,10 @@ use std::path::{Path, PathBuf};
 
 use super::{Access, Plan, Source, Storage, Workspace};
 use crate::error::Result;
+use crate::host::children;
+use crate::host::store::Store;
 use crate::host::toolchains::Cache;
-use crate::policy::Policy;
+use crate::policy::{Policy, paths};
 
 /// Where the guest finds what a sandbox has written to the caches, so as to count it.
 pub(crate) const CACHE_WRITES: &str = "/.tideyard/cache-writes";
@@ -20,6 +22,9 @@ pub(crate) const CACHE_WRITES: &str = "/.tideyard/cache-writes";
 /// Those on which the kernel takes an upper directory: ext4, XFS, Btrfs, F2FS, bcachefs, ZFS and tmpfs.
 const UPPER_FILE_SYSTEMS: &[u32] =
     &[0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0xca45_1a4e, 0x2fc1_2fc1, 0x0102_1994];
+
+/// Each mask is made anew at each launch.
+const MAX_MASKED_RECORDS: usize = 256;
 
 pub(crate) struct Overlay {
     /// The host's directory, in which nothing is mounted.
@@ -61,7 +66,12 @@ impl Plan {
         }
         let holds_ours =
             |cache: &Cache| policy.hidden_files.iter().chain([&stores]).any(|it| overlaps(it, &cache.real));
-        caches.retain(|cache| !cache.targets.is_empty() && !holds_ours(cache));
+        caches.retain(|cache| !holds_ours(cache));
+        let memory = Store::locate()?.cache.join("scans");
+        caches.retain_mut(|cache| {
+            cache.targets.retain(|target| !self.keeps_own(target));
+            !cache.targets.is_empty() && self.mask_records(cache, &memory, storage.is_dry())
+        });
         if caches.is_empty() {
             return Ok(());
         }
@@ -100,7 +110,61 @@ impl Plan {
             }
             self.toolchains.entry(cache.real).or_insert(cache.kind);
         }
+        for Overlay { masks, .. } in &mut self.overlays {
+            // Nothing can be made below a whiteout. A directory sorts right before what is in it.
+            let mut whiteout: Option<PathBuf> = None;
+            masks.retain(|path, contents| {
+                let is_below = whiteout.as_ref().is_some_and(|it| path.starts_with(it));
+                if !is_below && contents.is_none() {
+                    whiteout = Some(path.clone());
+                }
+                !is_below
+            });
+        }
         Ok(())
+    }
+
+    /// Whether the sandbox's home has files there, which a cache would cover. If so, the user is told.
+    fn keeps_own(&mut self, target: &Path) -> bool {
+        let is_in_home = self.view.enclosing(target).is_some_and(|(at, _)| *at == self.home);
+        let home = self.source_of(&self.home).filter(|_| is_in_home);
+        let Some((home, below)) = home.zip(target.strip_prefix(&self.home).ok()) else { return false };
+        let own = home.join(below);
+        // A sandbox has written the way there, so a link on it could lead anywhere.
+        let is_direct = || paths::real(home).is_ok_and(|it| paths::real(&own).ok() == Some(it.join(below)));
+        let is_kept = children(&own).next().is_some() && is_direct() && holds_files(&own);
+        if is_kept {
+            self.warnings.push(format!(
+                "the sandbox's home has its own {}, so your cache is not shown there; to use yours, move or \
+                 delete that directory in the sandbox",
+                target.display()
+            ));
+        }
+        is_kept
+    }
+
+    /// Leaves out the files that hold a registry's credentials. Returns whether anything is left to show.
+    fn mask_records(&mut self, cache: &mut Cache, memory: &Path, is_dry: bool) -> bool {
+        for records in &cache.records {
+            let (found, is_news) = records.with_credentials(memory, is_dry);
+            let (count, top) = (found.len(), records.top.display());
+            if count <= MAX_MASKED_RECORDS {
+                self.warnings.extend(is_news.then(|| {
+                    format!("registry credentials are in {count} of the files in {top}; those are left out")
+                }));
+                cache.masks.extend(found.into_iter().map(|path| (path, None)));
+                continue;
+            }
+            self.warnings.push(format!(
+                "{top} is left out, since {count} of its files hold registry credentials; take the login out of \
+                 the registry's URL, and clear that cache"
+            ));
+            if records.top == cache.real {
+                return false;
+            }
+            cache.masks.push((records.top.clone(), None));
+        }
+        true
     }
 
     pub(super) fn is_masked(&self, real: &Path) -> bool {
@@ -112,6 +176,19 @@ impl Plan {
     pub fn overlay_of(&self, path: &Path) -> Option<(usize, &Overlay)> {
         self.overlays.iter().enumerate().find(|(_, it)| path.starts_with(&it.lower))
     }
+}
+
+/// Besides npm's logs, and the empty files and directories that mounts leave.
+fn holds_files(directory: &Path) -> bool {
+    let mut pending = vec![directory.to_owned()];
+    while let Some(path) = pending.pop() {
+        match path.symlink_metadata() {
+            Ok(it) if it.is_dir() => pending.extend(children(&path).filter(|it| !it.ends_with("_logs"))),
+            Ok(it) if it.len() > 0 => return true,
+            _ => {}
+        }
+    }
+    false
 }
 
 /// Root's sandboxes need an ID-mapped layer, which came with Linux 5.19.

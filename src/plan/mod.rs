@@ -8,6 +8,7 @@ mod environment;
 mod generated_hooks;
 mod git;
 mod git_credential;
+mod hidden_toolchains;
 mod home;
 mod in_place;
 mod login;

@@ -4,8 +4,10 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use super::Finder;
-use super::logins::{blanked, in_clone};
+use super::logins::{blanked, has_login, in_clone};
 use super::pattern::{expand_all, is_named};
+use super::pip::Index;
+use super::records::Records;
 use crate::host::children;
 use crate::policy::paths::{Resolved, expand_home};
 
@@ -185,6 +187,8 @@ pub(crate) struct Cache {
     pub masks: Vec<(PathBuf, Option<Vec<u8>>)>,
     /// The sandbox's copy of one of these is dropped when the host changes its own.
     pub indexes: Vec<PathBuf>,
+    /// Where its tool keeps requests, some with their credentials.
+    pub records: Vec<Records>,
 }
 
 impl Finder<'_> {
@@ -239,17 +243,51 @@ impl Finder<'_> {
             let mut targets = vec![real.clone(), below(named), below(&self.inner_home.join(usual))];
             targets.sort();
             targets.dedup();
+            let records = self.records(layout.kind, &real);
             self.exposure.caches.push(Cache {
                 kind: layout.kind,
                 targets,
                 masks: masks.iter().filter_map(|(path, it)| Some((moved(path)?, it.clone()))).collect(),
                 indexes: indexes.iter().filter_map(|path| moved(path)).collect(),
+                records,
                 real,
             });
         }
         self.exposure.env.extend(layout.variables.iter().map(|(name, value)| (name.into(), value.into())));
         if layout.kind == "pnpm" {
             self.set_pnpm_store(named);
+        }
+    }
+
+    fn records(&self, kind: &str, real: &Path) -> Vec<Records> {
+        let (tops, is_record): (&[&str], fn(&str) -> bool) = match kind {
+            "npm" => (&["_cacache/index-v5"], |_| true),
+            "maven" => (&[""], |name| name.ends_with(".lastUpdated") || name == "resolver-status.properties"),
+            "pip" => (&["http", "http-v2"], |name| !name.ends_with(".body")),
+            _ => return Vec::new(),
+        };
+        let tops = expand_all(real, tops).into_iter().filter(|it| it.is_dir());
+        tops.map(|top| Records { top, is_record, witnesses: self.witnesses(kind, real) }).collect()
+    }
+
+    /// See [`Records::witnesses`].
+    fn witnesses(&self, kind: &str, real: &Path) -> Option<Vec<PathBuf>> {
+        match kind {
+            // Each response that npm stores, and each entry that it looks up, passes through this directory.
+            "npm" => Some(real.join("_cacache/tmp")).filter(|it| it.is_dir()).map(|it| vec![it]),
+            "maven" => {
+                let settings = self.home.join(".m2/settings.xml");
+                let options = ["MAVEN_ARGS", "MAVEN_OPTS"].into_iter().filter_map(|name| env::var(name).ok());
+                (!options.chain(self.read_text(&settings)).any(has_login)).then(|| vec![settings])
+            }
+            _ => {
+                let index = Index::read(self.untrusted);
+                let mut urls =
+                    ["index-url", "extra-index-url"].into_iter().filter_map(|it| index.settings.get(it));
+                let logs_in = urls.any(|url| has_login(url) || index.files.contains_key("~/.netrc"));
+                let files = [".pip/pip.conf", ".config/pip/pip.conf", ".netrc"];
+                (!logs_in).then(|| files.map(|it| self.home.join(it)).into())
+            }
         }
     }
 

@@ -20,6 +20,8 @@ pub(super) struct Layout {
     pub hidden: &'static [&'static str],
     /// Files that are needed, and are shown without the logins in their URLs.
     pub scrubbed: &'static [&'static str],
+    /// A venv's `activate` scripts, which are shown without the variables that were added to them.
+    pub activations: &'static [&'static str],
     /// Git directories, which are shown without their credentials.
     pub clones: &'static [&'static str],
     /// Maven's settings, which are shown without their servers' passwords.
@@ -48,6 +50,7 @@ const fn prefix(kind: &'static str, marks: &'static [&'static str]) -> Layout {
         shown: &[""],
         hidden: &[],
         scrubbed: &[],
+        activations: &[],
         clones: &[],
         maven_settings: &[],
         linked_programs: &[],
@@ -81,8 +84,14 @@ const PYENV: Layout = Layout {
         "vars",
         "versions/*/pip.conf",
         "versions/*/.condarc",
+        "versions/*/conda-meta",
+        "versions/*/etc/conda",
         "versions/*/envs/*/pip.conf",
+        "versions/*/envs/*/conda-meta",
+        "versions/*/envs/*/etc/conda",
+        "versions/*/envs/*/bin/postactivate",
     ],
+    activations: &["versions/*/envs/*/bin/activate"],
     variables: &["PYENV_VERSION"],
     version_files: &[".python-version"],
     ..like_rbenv("pyenv", &["versions", "libexec/pyenv"], "PYENV_ROOT")
@@ -95,6 +104,8 @@ const ASDF: Layout = Layout {
         "installs/node*/*/etc/npmrc",
         "installs/python/*/pip.conf",
         "installs/python/*/.condarc",
+        "installs/python/*/conda-meta",
+        "installs/python/*/etc/conda",
         "installs/ruby/*/etc/gemrc",
     ],
     scrubbed: &["installs/pipx-*/*/*/uv-receipt.toml", "installs/pipx-*/*/venvs/*/pipx_metadata.json"],
@@ -150,7 +161,7 @@ pub(super) const LAYOUTS: &[Layout] = &[
         ..place("rvm", &[".rvm"], &["bin", "rubies", "gems", "wrappers", "environments"])
     },
     Layout {
-        hidden: &["envs/*/conda-meta/state"],
+        hidden: &["envs/*/conda-meta", "envs/*/etc/conda"],
         ..place("pixi", &[".pixi", "$PIXI_HOME"], &["bin", "envs"])
     },
     place("ghcup", &[".ghcup"], &["bin", "ghc", "hls", "share"]),
@@ -207,7 +218,26 @@ pub(super) const LAYOUTS: &[Layout] = &[
     },
     // Also each tool of uv and pipx, and Poetry's own environment.
     Layout {
-        hidden: &["pip.conf"],
+        // `python -m venv .` makes a whole project the root.
+        shown: &[
+            "bin",
+            "lib",
+            "lib64",
+            "include",
+            "share",
+            "pyvenv.cfg",
+            "uv-receipt.toml",
+            "pipx_metadata.json",
+        ],
+        // virtualenvwrapper's hooks, in which people export their secrets.
+        hidden: &[
+            "bin/preactivate",
+            "bin/postactivate",
+            "bin/predeactivate",
+            "bin/postdeactivate",
+            "bin/.env",
+        ],
+        activations: &["bin/activate", "bin/activate.csh", "bin/activate.fish"],
         scrubbed: &["uv-receipt.toml", "pipx_metadata.json"],
         linked_programs: &["bin/python"],
         variables: &["VIRTUAL_ENV"],
@@ -245,18 +275,18 @@ pub(super) const LAYOUTS: &[Layout] = &[
             ".mambarc",
             "condarc.d",
             "etc/npmrc",
-            "etc/conda/activate.d/env_vars.sh",
+            // Activation scripts, in which people export their secrets.
+            "etc/conda",
             "pip.conf",
-            "conda-meta/state",
             // A channel's token is a part of its URL's path.
+            "conda-meta",
             "pkgs",
             "envs/*/.condarc",
             "envs/*/etc/npmrc",
-            "envs/*/etc/conda/activate.d/env_vars.sh",
+            "envs/*/etc/conda",
             "envs/*/pip.conf",
-            "envs/*/conda-meta/state",
+            "envs/*/conda-meta",
         ],
-        scrubbed: &["conda-meta/history"],
         variables: &["CONDA_PREFIX", "CONDA_DEFAULT_ENV"],
         ..prefix("conda", &["conda-meta"])
     },

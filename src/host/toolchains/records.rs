@@ -1,0 +1,131 @@
+//! Finds the files in a cache that record a request together with its credentials.
+//!
+//! Each version of a file is read once. A launch walks the cache only if there may be a new one that matters.
+
+use std::collections::BTreeSet;
+use std::fs::{self, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::logins::has_login;
+use crate::host::read_bounded;
+use crate::host::store::make_private;
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
+/// A change this recent may be under way, or be followed by another with the same timestamp.
+const SETTLE_SECONDS: i64 = 5;
+/// For credentials that no settings of the user's show, as one in a project's file or on a command line.
+const RESCAN_SECONDS: i64 = 3600;
+
+/// A file's inode and change time.
+type Version = (u64, i64, i64);
+
+#[derive(Debug)]
+pub(crate) struct Records {
+    pub top: PathBuf,
+    pub(super) is_record: fn(&str) -> bool,
+    /// While none of these changes, no credential is added. `None` if one may be added at any time.
+    pub(super) witnesses: Option<Vec<PathBuf>>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+struct Scan {
+    time: i64,
+    witnessed: Option<Vec<Option<Version>>>,
+    found: BTreeSet<PathBuf>,
+}
+
+impl Records {
+    /// The files that hold credentials, and whether any is a new find. `memory` is a directory of ours.
+    pub fn with_credentials(&self, memory: &Path, is_dry: bool) -> (BTreeSet<PathBuf>, bool) {
+        let name = blake3::hash(self.top.as_os_str().as_encoded_bytes()).to_hex();
+        let [summary, clean] = ["scan", "clean"].map(|it| memory.join(format!("{name:.32}.{it}")));
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs() as i64);
+        let witnessed = self.witnessed(now);
+        let last: Scan = load(&summary);
+        if witnessed.is_some()
+            && witnessed == last.witnessed
+            && (0..RESCAN_SECONDS).contains(&(now - last.time))
+        {
+            return (last.found, false);
+        }
+        let known = load(&clean);
+        let (found, versions) = self.walk(&known, now);
+        let scan = Scan { time: now, witnessed, found };
+        if !is_dry {
+            if versions != known {
+                save(&clean, &versions);
+            }
+            if scan.witnessed.is_some() || last.witnessed.is_some() || scan.found != last.found {
+                save(&summary, &scan);
+            }
+        }
+        let is_news = !scan.found.is_subset(&last.found);
+        (scan.found, is_news)
+    }
+
+    fn witnessed(&self, now: i64) -> Option<Vec<Option<Version>>> {
+        let paths = self.witnesses.as_ref()?.iter().chain([&self.top]);
+        let versions = Vec::from_iter(paths.map(|it| it.metadata().ok().as_ref().map(version)));
+        versions.iter().flatten().all(|it| is_settled(it, now)).then_some(versions)
+    }
+
+    /// Also returns the versions that are clean. A file that cannot be examined is not.
+    fn walk(&self, known: &BTreeSet<Version>, now: i64) -> (BTreeSet<PathBuf>, BTreeSet<Version>) {
+        let (mut found, mut clean) = (BTreeSet::new(), BTreeSet::new());
+        let mut pending = vec![self.top.clone()];
+        while let Some(directory) = pending.pop() {
+            for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+                if entry.file_type().is_ok_and(|it| it.is_dir()) {
+                    pending.push(entry.path());
+                } else if (self.is_record)(&entry.file_name().to_string_lossy()) {
+                    let is_clean = |it: &Version| {
+                        known.contains(it)
+                            || read_bounded(&entry.path(), MAX_FILE_BYTES)
+                                .is_some_and(|it| !has_credential(&it))
+                    };
+                    match entry.metadata().ok().as_ref().map(version).filter(is_clean) {
+                        Some(it) => clean.extend(is_settled(&it, now).then_some(it)),
+                        None => _ = found.insert(entry.path()),
+                    }
+                }
+            }
+        }
+        (found, clean)
+    }
+}
+
+fn version(metadata: &Metadata) -> Version {
+    (metadata.ino(), metadata.ctime(), metadata.ctime_nsec())
+}
+
+fn is_settled(version: &Version, now: i64) -> bool {
+    now - version.1 > SETTLE_SECONDS
+}
+
+/// A login in a URL, or the value of a request's header, which is kept if the response had `Vary: Authorization`.
+fn has_credential(record: &[u8]) -> bool {
+    const HEADER: &str = "uthorization";
+    let has_value = |at: usize| {
+        let rest = &record[at + HEADER.len()..];
+        // In MessagePack, the length of the value comes first.
+        let is_scheme = |it: &[u8]| it.starts_with(b"Basic ") || it.starts_with(b"Bearer ");
+        rest.starts_with(b"\":") || (1..=3).filter_map(|skip| rest.get(skip..)).any(is_scheme)
+    };
+    has_login(record) || memchr::memmem::find_iter(record, HEADER).any(has_value)
+}
+
+fn load<T: Default + for<'a> Deserialize<'a>>(file: &Path) -> T {
+    fs::read(file).ok().and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default()
+}
+
+/// What is not saved is found again.
+fn save(file: &Path, value: &impl Serialize) -> Option<()> {
+    make_private(file.parent()?).ok()?;
+    let draft = file.with_extension(crate::host::random_hex(8).ok()?);
+    let saved = fs::write(&draft, serde_json::to_vec(value).ok()?).and_then(|()| fs::rename(&draft, file));
+    saved.or_else(|_| fs::remove_file(&draft)).ok()
+}
