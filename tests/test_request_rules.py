@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from harness.api import CURL, SECRET, Api, basic, exchange, request, serve_api, statuses
+from harness.control import enter, logs, start
 from harness.lab import API, OTHER_PUBLIC, PRIVATE, PUBLIC, allow
 
 RULES = [f"GET,HEAD {API}/issues/**", f"POST {API}/issues/*/comments"]
@@ -151,3 +152,18 @@ def test_rules_hold_behind_a_proxy_that_gives_no_tunnel_to_port_80(host, lab):
     assert host.inside(script, *FLAGS).ok() == "200 403"
     assert proxy.lines == [f"CONNECT {API}:80", f"GET http://{API}:80/issues"]
     assert proxy.sent("Proxy-Authorization") == [basic("me", "word")] * 2
+
+
+def test_allow_is_not_offered_for_a_ruled_host_and_says_that_the_rules_bind(host, api):
+    start(host, *FLAGS, "--ask")
+    assert enter(host, "web", f"{CURL} https://{API}:8443/issues/1").failed
+    (denial,) = logs(host, "web", "denial", "question")
+    assert "--allow-request binds this host" in denial["message"]
+    assert "remedy" not in denial
+    for rule in (f"{API}:22", API):
+        result = host.tideyard("allow", "web", rule)
+        assert result.failed
+        assert f"the request rules still bind {rule}" in result.err
+    host.tideyard("deny", "web", API).ok()
+    host.tideyard("allow", "web", API).ok()
+    assert enter(host, "web", f"{CURL} https://{API}/issues/1").ok() == "ok"

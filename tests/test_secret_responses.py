@@ -9,6 +9,7 @@ import re
 import threading
 import zlib
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -59,8 +60,26 @@ def test_an_echo_gets_the_placeholder_back(host, api, version, flags):
     }
     options = f"--http{version} --compressed {BEARER}"
     placeholder, answers, errors = fetch(host, api.routes, *flags, options=options)
-    assert errors == ""
+    (warning,) = errors.splitlines()
+    assert f"a response from {API}:443 was changed" in warning
     assert answers == [f"<{placeholder}>"] * len(api.routes)
+
+
+def test_the_escapes_of_common_libraries_are_recognised(host, api):
+    value = host.env["KEY"] = "wJalrXUtnFEMI/K7MDENG+bPxRfiCYzz9Q=="
+    forms = [quote(value), value.replace("=", r"\u003d"), value.replace("+", r"\u002B")]
+    api.routes["/"] = lambda it: it.reply(" ".join(forms).encode())
+    placeholder, (answer,), _ = fetch(host, ["/"])
+    assert [it[: len(value)] for it in answer.split()] == [placeholder] * len(forms)
+
+
+def test_a_changed_download_causes_one_warning(host, api):
+    host.env["KEY"] = "postgres"
+    api.routes["/compose"] = lambda it: it.reply(b"image: postgres:16")
+    server = host.mcp(SECRET)
+    results = [server.run(f"{CURL} https://{API}/{it}") for it in ("other", "compose", "compose")]
+    assert ["was changed" in str(it.get("warnings")) for it in results] == [False, True, False]
+    assert ["image: tideyard_" in it["output"] for it in results] == [False, True, True]
 
 
 def test_the_head_and_the_trailers_are_scrubbed(host, api):

@@ -17,6 +17,7 @@ from harness.api import (
 from harness.host import TIDEYARD_FAILED
 from harness.lab import API, OTHER_PUBLIC, PRIVATE, PUBLIC, allow
 from harness.mocks import CompanyProxy, authority
+from harness.toolchains import install_nvm
 
 OTHER = "other.example.test"
 LOGIN = "Authorization: Bearer $KEY"
@@ -84,6 +85,25 @@ def test_only_the_named_variable_gets_a_placeholder(host, api):
     host.env["OTHER_API_KEY"] = "not-granted"
     variables = host.inside("env", SECRET).ok().splitlines()
     assert [it.split("=")[0] for it in variables if "=tideyard_" in it or "_API_" in it] == ["KEY"]
+
+
+def test_a_users_own_login_is_not_displaced_by_a_dummy_key(host, api):
+    host.env["ANTHROPIC_API_KEY"] = "not-granted"
+    script = f"""{CURL} -H "Authorization: Bearer subscription" https://{API}/ > /dev/null
+        env | grep -E '=tideyard_|API_KEY' | cut -d= -f1"""
+    assert host.inside(script, SECRET).ok() == "KEY"
+    assert api.sent() == ["Bearer subscription"]
+    assert VALUE not in str(api.requests[0].headers)
+
+
+@pytest.mark.needs("node")
+def test_a_file_that_the_sandbox_would_see_once_replaced_is_refused(host, api):
+    in_toolchain = host.write(install_nvm(host) / "lib/node_modules/key", VALUE)
+    # The lab has its own /etc/hosts, of one line.
+    for file in ("/etc/hosts", in_toolchain):
+        result = host.outside(host.run_argv("true", SECRET, f"--secret-from=KEY=file:{file}"))
+        assert result.code == TIDEYARD_FAILED, file
+        assert f"{file} is in a system or toolchain directory" in result.err
 
 
 def test_another_allowed_host_gets_the_placeholder_and_stays_unopened(host, lab, api, gateway):
@@ -227,7 +247,7 @@ def test_a_command_that_fails_stops_only_the_requests_that_need_it(host, api):
 
 
 def test_what_cannot_work_is_refused_by_name(host):
-    host.env |= {"KEY": VALUE, "LINES": f"{VALUE}\nmore"}
+    host.env |= {"KEY": VALUE, "TWIN": VALUE, "LINES": f"{VALUE}\nmore"}
     host.write("key", VALUE)
     host.symlink("link", host.write(host.elsewhere / "key", VALUE))
     for flags, expected in [
@@ -237,6 +257,8 @@ def test_what_cannot_work_is_refused_by_name(host):
         ([f"--secret=UNSET@{API}"], "--secret UNSET: that variable is not set"),
         ([f"--secret=LINES@{API}"], "not one line"),
         ([SECRET, "--env=KEY"], "--env sets KEY too"),
+        ([SECRET, "--env=TWIN"], "--env TWIN holds the same value"),
+        ([SECRET, f"--env=HEADER=Bearer {VALUE}"], "--env HEADER holds the same value"),
         ([SECRET, "--no-network"], "--no-network contradicts"),
         ([SECRET, "--isolation=landlock"], "cannot honour --secret"),
         (["--secret=KEY@localhost:8080", "--publish=8080:9000"], "into the sandbox"),

@@ -36,6 +36,9 @@ pub(super) struct Gatekeeper {
 
 const NARROWED: &str = "the sandbox's own network rules forbid it";
 
+const RULED: &str = "--allow-request binds this host, which closes its other ports and protocols; use HTTPS \
+                     within the rules, or start Tideyard without them";
+
 pub(super) enum Refusal {
     Denied,
     Unreachable,
@@ -165,7 +168,8 @@ impl Gatekeeper {
         let port = Some(destination.port);
         match violation {
             Violation::Site(site) => {
-                let remedy = Rule::allowing(site, port).filter(|_| self.decide(site, port).is_none());
+                let remedy = Rule::allowing(site, port)
+                    .filter(|_| self.decide(site, port).is_none() && !self.is_ruled(site, port));
                 self.deny(site, port, &format!("a connection to {destination} asked for it"), remedy);
             }
             Violation::Unclear(what) => {
@@ -174,12 +178,18 @@ impl Gatekeeper {
         }
     }
 
+    /// Whether request rules bind it, so that allowing it would let nothing more through.
+    pub fn is_ruled(&self, host: &Host, port: Option<u16>) -> bool {
+        self.network.request_rules(host, port).next().is_some()
+    }
+
     fn deny_by_rule(&self, host: &Host, port: Option<u16>) {
         match self.decide(host, port) {
             Some(_) => self.deny(host, port, NARROWED, None),
             None if self.live.rules.borrow().denies(host, port) => {
                 self.deny(host, port, "the operator has denied it", None)
             }
+            None if self.is_ruled(host, port) => self.deny(host, port, RULED, None),
             None => self.deny(host, port, "it is not allowed", Rule::allowing(host, port)),
         }
     }

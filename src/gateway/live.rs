@@ -14,6 +14,7 @@ use super::proxy::Opening;
 use super::questions::Questions;
 use super::stream::{End, Sink};
 use super::{Gateway, PROXY_PORT, Upstream};
+use crate::audit::WarningKind;
 use crate::backend::Instance;
 use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{Request, ToHost};
@@ -83,6 +84,7 @@ impl Gateway {
     pub async fn allow(&self, rule: Rule, instance: &dyn Instance) -> Result<()> {
         let live = &self.keeper.live;
         let _turn = live.preparing.lock().await;
+        self.check_request_rules(&rule)?;
         let added = Network { rules: vec![rule.clone()], ..Network::default() };
         let mode = if self.has_proxy { NetworkMode::Proxy } else { NetworkMode::Transparent };
         Self::check_rules(Some(mode), &added)?;
@@ -112,6 +114,21 @@ impl Gateway {
         }
         live.mode.get_or_init(|| mode);
         self.change(Verdict::Allow, rule);
+        Ok(())
+    }
+
+    /// Allowing a host with request rules can undo a denial, or admit its private address, and nothing else.
+    fn check_request_rules(&self, rule: &Rule) -> Result<()> {
+        let binding = Vec::from_iter(self.keeper.network.requests.iter().filter(|it| it.binds_all_of(rule)));
+        if binding.is_empty() {
+            return Ok(());
+        }
+        let rules = Vec::from_iter(binding.iter().map(|it| format!("'{it}'"))).join(", ");
+        let message = format!("the request rules still bind {rule}: --allow-request allows only {rules}");
+        if self.allowed().contains(rule) || !binding.iter().any(|it| it.shares_port_with(rule)) {
+            return Err(Error::invalid(message).advise("start Tideyard with other rules, or without them"));
+        }
+        self.keeper.notices.add(WarningKind::Network, &message);
         Ok(())
     }
 

@@ -70,6 +70,7 @@ impl Gatekeeper {
         let is_own = || matches!(host, Host::Address(address) if is_own_address(*address));
         self.live.questions.listener.get().is_some()
             && is_new()
+            && !self.is_ruled(host, port)
             && lock(&self.narrowing).admits(host)
             && host.could_be_public()
             && !is_own()

@@ -254,6 +254,10 @@ impl Plan {
         if let Some(log) = policy.audit_log.as_ref().filter(|_| storage.is_dry()) {
             self.view.anticipate(log, Guard::ReadOnly);
         }
+        policy.refuse_shown_secret_files(|file| {
+            let holds = |it: &Source| matches!(it, Source::Host { path, .. } if file.starts_with(path));
+            self.view.shows(file) || self.view.sources().any(|(_, source)| holds(source))
+        })?;
         policy.hidden_files.iter().for_each(|file| self.view.hide(file));
         // Later runs read this file unasked, so it must not be made from inside either.
         if let Some(file) = crate::policy::default_config_path()

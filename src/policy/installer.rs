@@ -50,10 +50,16 @@ impl Policy {
         }
     }
 
-    /// The same, reaching what the user's own package manager would. Run no package's code in it.
+    /// The same, reaching what the user's own package manager would, within the request rules. Run no package's
+    /// code in it.
     pub fn for_download(&self) -> Self {
         Self {
-            network: Network { open: true, local: true, ..Network::default() },
+            network: Network {
+                open: true,
+                local: true,
+                requests: self.network.requests.clone(),
+                ..Network::default()
+            },
             // A mirror may be on any port of the host's loopback, and the transparent gateway redirects only named ones.
             network_mode: Some(NetworkMode::Proxy),
             env: ["NO_PROXY", "no_proxy"].map(|name| (name.into(), "".into())).into(),

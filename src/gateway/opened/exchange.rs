@@ -184,7 +184,8 @@ impl Exchange {
     async fn add_secrets(&self, head: &mut Parts) -> Result<(Vec<&Entry>, Arc<Needles>), String> {
         let Site { opener, destination, tls_name, .. } = &*self.site;
         let is_private = tls_name.is_some() || is_loopback(&destination.host);
-        let (mut used, mut swaps, mut needles) = (Vec::new(), Vec::new(), Needles::default());
+        let (mut used, mut swaps, site) = (Vec::new(), Vec::new(), self.site.clone());
+        let mut needles = Needles::reporting(move || site.warn_of_change());
         for entry in opener.vault.entries_for(destination) {
             let value = opener.vault.value(entry, &mut needles).await;
             match (swap::is_wanted(head, &entry.secret), is_private) {

@@ -85,6 +85,7 @@ pub(super) struct Opener {
     ruled_addresses: Mutex<HashMap<IpAddr, Host>>,
     /// Each stream of HTTP/2 may need a connection to its server, so those have a limit of their own.
     server_slots: Arc<Semaphore>,
+    first_change: Once,
 }
 
 /// One opened connection: where it leads, and how the client speaks on it.
@@ -123,6 +124,7 @@ impl Opener {
             header_rules: Mutex::default(),
             ruled_addresses: Mutex::default(),
             server_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            first_change: Once::new(),
         })))
     }
 
@@ -218,6 +220,16 @@ impl Site {
                 describe(error),
                 trust::bundle_path().display()
             ),
+        });
+    }
+
+    fn warn_of_change(&self) {
+        self.opener.first_change.call_once(|| {
+            self.warn(&format!(
+                "a response from {} was changed: it held a secret's value, which became the placeholder, as it \
+                 will in later ones; if that was no echo, use a value that ordinary text does not hold",
+                self.destination
+            ));
         });
     }
 

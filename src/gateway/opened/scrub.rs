@@ -30,11 +30,20 @@ fn fitted(bytes: &[u8], length: usize) -> Vec<u8> {
     bytes.iter().copied().chain(std::iter::repeat(b'0')).take(length).collect()
 }
 
-/// The forms in which servers commonly quote a text, always in the same order.
+/// The forms in which servers commonly quote a text, always in the same order. For most keys several are alike,
+/// and [`Needles::add`] keeps one of those.
 fn encoded_forms(text: &[u8]) -> Vec<Vec<u8>> {
     let string = String::from_utf8_lossy(text);
     let json = string.replace('\\', r"\\").replace('"', "\\\"");
-    let quoted = [percent_encoded(&string), json.replace('/', r"\/"), json].map(String::into_bytes);
+    let escaped = |signs: &str, escape: fn(u32) -> String| {
+        signs.chars().fold(json.clone(), |text, sign| text.replace(sign, &escape(sign.into())))
+    };
+    let go = escaped("<>&", |code| format!(r"\u{code:04x}"));
+    let gson = escaped("<>&'=", |code| format!(r"\u{code:04x}"));
+    let dotnet = escaped("<>&'+", |code| format!(r"\u{code:04X}"));
+    let url = percent_encoded(&string);
+    let python = url.replace("%2F", "/");
+    let quoted = [url, python, go, gson, dotnet, json.replace('/', r"\/"), json].map(String::into_bytes);
     // Without its last byte, this is found in either byte order.
     let mut utf16 = Vec::from_iter(string.encode_utf16().flat_map(u16::to_le_bytes));
     utf16.pop();
@@ -75,13 +84,27 @@ impl Needle {
 
 /// What one response must not hold.
 #[derive(Default)]
-pub(super) struct Needles(Vec<Needle>);
+pub(super) struct Needles {
+    all: Vec<Needle>,
+    on_change: Option<Box<dyn Fn() + Send + Sync>>,
+}
 
 impl Needles {
+    /// `on_change` hears of each part of a response that was changed.
+    pub fn reporting(on_change: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { all: Vec::new(), on_change: Some(Box::new(on_change)) }
+    }
+
+    fn report_change(&self) {
+        if let Some(on_change) = &self.on_change {
+            on_change();
+        }
+    }
+
     pub fn add(&mut self, needle: &[u8], replacement: &[u8]) {
-        if !needle.is_empty() && self.0.iter().all(|known| known.finder.needle() != needle) {
+        if !needle.is_empty() && self.all.iter().all(|known| known.finder.needle() != needle) {
             let (finder, is_token) = (Finder::new(needle).into_owned(), needle.iter().all(is_token_byte));
-            self.0.push(Needle { finder, replacement: replacement.into(), is_token });
+            self.all.push(Needle { finder, replacement: replacement.into(), is_token });
         }
     }
 
@@ -96,24 +119,25 @@ impl Needles {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.all.is_empty()
     }
 
     pub fn keep_length(&self) -> bool {
-        self.0.iter().all(|needle| needle.len() == needle.replacement.len())
+        self.all.iter().all(|needle| needle.len() == needle.replacement.len())
     }
 
     /// A header whose name holds a value is dropped.
     pub fn scrub_headers(self: &Arc<Self>, headers: &mut HeaderMap) {
-        let lowered = Vec::from_iter(self.0.iter().map(|it| it.finder.needle().to_ascii_lowercase()));
+        let lowered = Vec::from_iter(self.all.iter().map(|it| it.finder.needle().to_ascii_lowercase()));
         let holds = |name: &str| {
             lowered.iter().any(|it| it.len() <= name.len() && memmem::find(name.as_bytes(), it).is_some())
         };
         for name in Vec::from_iter(headers.keys().filter(|name| holds(name.as_str())).cloned()) {
             headers.remove(name);
+            self.report_change();
         }
         for value in headers.values_mut() {
-            if self.0.iter().any(|needle| needle.finder.find(value.as_bytes()).is_some()) {
+            if self.all.iter().any(|needle| needle.finder.find(value.as_bytes()).is_some()) {
                 let scrubbed =
                     Scrubber::new(self.clone(), false).push(value.as_bytes().to_vec().into(), true);
                 *value = HeaderValue::from_maybe_shared(scrubbed).unwrap_or(HeaderValue::from_static(""));
@@ -138,7 +162,7 @@ impl Scrubber {
     /// Returns what may go on now. After a chunk that `ends` a message, nothing is held back.
     pub fn push(&mut self, chunk: Bytes, ends: bool) -> Bytes {
         let bytes = if self.held.is_empty() { chunk } else { [&self.held[..], &chunk].concat().into() };
-        let needles = &self.needles.0;
+        let needles = &self.needles.all;
         let hold_from = |from: usize| {
             let starts = needles.iter().filter(|_| !ends).filter_map(|it| it.unfinished_from(&bytes[from..]));
             starts.min().map_or(bytes.len(), |at| from + at)
@@ -163,6 +187,9 @@ impl Scrubber {
                     *place = find(needle, done);
                 }
             }
+        }
+        if done > 0 {
+            self.needles.report_change();
         }
         self.held = bytes[end..].to_vec();
         if done == 0 { bytes.slice(..end) } else { [&out, &bytes[done..end]].concat().into() }

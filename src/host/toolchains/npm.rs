@@ -69,6 +69,21 @@ impl Registry {
         self.settings.push((name.into(), value));
     }
 
+    /// Leaves out each setting that holds a secret, and says why. A source must not make way for the public one,
+    /// so that is an error.
+    pub fn withhold_secrets(&mut self, policy: &crate::policy::Policy) -> crate::error::Result<Vec<String>> {
+        let mut reasons = Vec::new();
+        for (name, value) in std::mem::take(&mut self.settings) {
+            match policy.refuse_secret_in(&format!("npm's `{name}`"), &format!("{name}={value}")) {
+                Ok(()) => self.settings.push((name, value)),
+                Err(error) if is_source(&name) => return Err(error),
+                Err(error) => reasons.push(format!("a setting is left out: {error}")),
+            }
+        }
+        self.caveats.extend(reasons.iter().cloned());
+        Ok(reasons)
+    }
+
     /// The settings that tell one source of packages from another.
     pub fn sources(&self) -> String {
         let sources: BTreeMap<_, _> =

@@ -1,6 +1,7 @@
 //! Makes a sandbox's network from the settings, and refuses those that would give a secret away.
 
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::time::Duration;
 
 use super::{Network, Secret, Source, Value};
@@ -8,6 +9,8 @@ use crate::error::{Error, Result, describe};
 use crate::policy::{Policy, Settings, distinct, paths};
 
 const DEFAULT_ASK_TIMEOUT: Duration = Duration::from_secs(60);
+/// A shorter value, such as `postgres`, may be part of another variable by chance.
+const MIN_DISTINCTIVE_BYTES: usize = 16;
 
 impl Network {
     pub(in crate::policy) fn new(settings: &Settings) -> Result<Self> {
@@ -58,6 +61,18 @@ impl Policy {
             if secret.variable().is_some_and(|name| self.env.contains_key(std::ffi::OsStr::new(name))) {
                 return refuse(format!("--env sets {} too; drop one of them", secret.name));
             }
+            let values = secret.known_values();
+            let holds_value = |text: &str| {
+                values
+                    .iter()
+                    .any(|it| text.trim() == it || (it.len() >= MIN_DISTINCTIVE_BYTES && text.contains(it)))
+            };
+            if let Some((name, _)) = self.env.iter().find(|(_, text)| holds_value(&text.to_string_lossy())) {
+                let name = name.to_string_lossy();
+                return refuse(format!(
+                    "--env {name} holds the same value; make that a --secret too, or drop it"
+                ));
+            }
             let on_loopback = |port| secret.is_for(&super::Host::Loopback, Some(port));
             if let Some(port) = self.publish.iter().map(|it| it.host_port).find(|port| on_loopback(*port)) {
                 return refuse(format!(
@@ -80,6 +95,49 @@ impl Policy {
             self.secrets.extend(secret.source.fixed().map(|value| value.text.clone()));
         }
         Ok(())
+    }
+
+    /// The system's and the toolchains' directories are known only to a plan, which `shows` speaks for.
+    pub fn refuse_shown_secret_files(&self, shows: impl Fn(&Path) -> bool) -> Result<()> {
+        for Secret { name, source, .. } in &self.network.secrets {
+            if let Source::File(path) = source
+                && shows(&paths::resolve_partly(path).0.real)
+            {
+                return Err(Error::invalid(format!(
+                    "--secret {name}: {} is in a system or toolchain directory, which the sandbox can read",
+                    path.display()
+                ))
+                .advise("move it elsewhere, such as ~/.config"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if a package manager's setting, with its variables filled in, would take a secret to an install sandbox.
+    pub fn refuse_secret_in(&self, setting: &str, text: &str) -> Result<()> {
+        let is_held = |secret: &&Secret| secret.known_values().iter().any(|it| text.contains(it));
+        self.network.secrets.iter().find(is_held).map_or(Ok(()), |secret| {
+            let setting =
+                secret.known_values().iter().fold(setting.to_owned(), |text, it| text.replace(it, "..."));
+            Err(Error::invalid(format!(
+                "{setting} holds the value of --secret {}, which no install sandbox is given",
+                secret.name
+            ))
+            .advise("give the registry a token of its own, in another variable"))
+        })
+    }
+}
+
+impl Secret {
+    /// What it is now, where no command must run to tell, and what our variable of its name holds.
+    fn known_values(&self) -> Vec<String> {
+        let own = match &self.source {
+            Source::File(path) => Value::in_file(path).ok(),
+            other => other.fixed().cloned(),
+        };
+        let variable =
+            self.variable().and_then(std::env::var_os).and_then(|it| Value::new(it.as_bytes()).ok());
+        own.into_iter().chain(variable).map(|it| it.text).collect()
     }
 }
 
@@ -114,11 +172,13 @@ mod tests {
     use crate::policy::Config;
 
     #[test]
-    fn an_install_sandbox_has_no_secret_and_no_rule() {
+    fn an_install_sandbox_has_no_secret_and_keeps_the_rules() {
         let builder = Config::builder().secret("KEY@a.test").secret_value("KEY", "canary");
         let policy = builder.allow_request("GET a.test/**").build().unwrap().policy;
         assert!(policy.network.opens_any());
-        assert!(!policy.for_download().network.opens_any() && !policy.for_offline_work().network.opens_any());
+        let download = policy.for_download().network;
+        assert!(download.secrets.is_empty() && download.requests == policy.network.requests);
+        assert!(!policy.for_offline_work().network.opens_any());
         assert!(!format!("{:?}{}", policy.network, serde_json::json!(policy.network)).contains("canary"));
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::path::{Glob, Segments};
-use super::{Destination, Host, Network, Pattern, Rule, is_loopback};
+use super::{Destination, Host, Network, Pattern, Rule, WEB_PORTS, is_loopback};
 
 /// The method that rules know a WebSocket's handshake by. It is a GET, but anything may be sent after it.
 pub(crate) const WEBSOCKET: &str = "WEBSOCKET";
@@ -29,6 +29,10 @@ impl RequestRule {
             Pattern::Exact(host) => self.binds(host, rule.port),
             wildcard => *wildcard == self.host.pattern,
         }
+    }
+
+    pub fn shares_port_with(&self, rule: &Rule) -> bool {
+        WEB_PORTS.into_iter().chain(rule.port).any(|port| rule.covers(port) && self.host.covers(port))
     }
 
     /// The one machine that it is about, unless it is for a wildcard or the loopback.

@@ -104,6 +104,15 @@ def with_uv(uv: str, job: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     return [uv, "pip", "install", *options], variables
 
 
+def trust_gateway(index: dict[str, str]) -> None:
+    """The user's bundle displaces the sandbox's, and lacks the CA of hosts with request rules."""
+    extra = Path(os.environ.get("NODE_EXTRA_CA_CERTS", ""))
+    if extra.parent.name == ".tideyard" and os.path.isfile(index.get("cert", "")):
+        bundle = Path("bundle.pem").absolute()
+        bundle.write_bytes(Path(index["cert"]).read_bytes() + b"\n" + extra.read_bytes())
+        index["cert"] = str(bundle)
+
+
 def prepare(job: dict[str, Any]) -> list[Path]:
     """Makes an empty environment to install into, and returns its own files.
 
@@ -195,6 +204,7 @@ def set_source_aside(job: dict[str, Any], wanted: list[str], reason: str) -> str
 
 def main() -> None:
     job = json.loads(Path("job.json").read_text(encoding="utf-8"))
+    trust_gateway(job["index"])
     wanted = ["--constraint=pins.txt", "--", *job["requirements"]]
     if BUILT.exists():
         wanted.insert(0, f"--find-links={BUILT}")

@@ -42,6 +42,10 @@ impl Order {
         let builds = requirements.iter().all(|it| policy.packages.contains(it));
         let mut this =
             Self { remote: BTreeSet::new(), files: BTreeMap::new(), index: Index::read(&untrusted), builds };
+        for (name, value) in &this.index.settings {
+            policy.refuse_secret_in(&format!("pip's `{name}`"), value)?;
+        }
+        this.index.uv_variables.iter().try_for_each(|(name, value)| policy.refuse_secret_in(name, value))?;
         for requirement in requirements {
             match Requirement::parse(requirement)? {
                 Requirement::Remote(text) => _ = this.remote.insert(text),

@@ -79,6 +79,7 @@ impl Modules {
         let policy = &config.policy;
         let mut registry = Registry::read(&policy.untrusted(), npx);
         request.registry.iter().for_each(|url| registry.add("registry", url.clone(), &policy.untrusted()));
+        registry.withhold_secrets(policy)?.iter().for_each(|reason| log.warn_once(reason));
         let (words, progress) = (without_credentials(&request.packages.join(", ")), Progress::default());
         // Packages hold binaries for one system, and what they build is for one Node.
         let system = format!("{:?} {:?}", policy.provider.backend, policy.image.base);
