@@ -219,16 +219,7 @@ pub(super) const LAYOUTS: &[Layout] = &[
     // Also each tool of uv and pipx, and Poetry's own environment.
     Layout {
         // `python -m venv .` makes a whole project the root.
-        shown: &[
-            "bin",
-            "lib",
-            "lib64",
-            "include",
-            "share",
-            "pyvenv.cfg",
-            "uv-receipt.toml",
-            "pipx_metadata.json",
-        ],
+        shown: &["bin", "lib", "lib64", "include", "share", "pyvenv.cfg"],
         // virtualenvwrapper's hooks, in which people export their secrets.
         hidden: &[
             "bin/preactivate",
@@ -238,7 +229,6 @@ pub(super) const LAYOUTS: &[Layout] = &[
             "bin/.env",
         ],
         activations: &["bin/activate", "bin/activate.csh", "bin/activate.fish"],
-        scrubbed: &["uv-receipt.toml", "pipx_metadata.json"],
         linked_programs: &["bin/python"],
         variables: &["VIRTUAL_ENV"],
         ..prefix("venv", &["pyvenv.cfg"])
