@@ -1,4 +1,4 @@
-"""What tools and people leave in caches and toolchains stays out, and what a home holds stays in."""
+"""Credentials in caches and toolchains stay out, and what a home holds stays in."""
 
 import pytest
 
