@@ -91,6 +91,10 @@ def test_a_live_rule_means_what_the_flag_would_and_deny_cuts_connections(host, l
 def test_a_live_rule_lifts_no_request_rule(host, lab):
     site = lab.site(API)
     start(host, f"--allow-request=GET {API}/")
+    refusal = host.tideyard("allow", "web", API)
+    assert refusal.failed
+    assert "the request rules still bind" in refusal.err
+    host.tideyard("deny", "web", API).ok()
     host.tideyard("allow", "web", API).ok()
     assert enter(host, "web", curl(f"http://{API}/")).ok() == "hello"
     assert "403" in enter(host, "web", curl("--data", "x", f"http://{API}/")).err
