@@ -15,5 +15,7 @@ pub(crate) use image::into_image;
 pub(crate) use installer::{InstallSandbox, without_credentials};
 pub(crate) use own_copy::{OwnCopy, Placed};
 pub(crate) use probe::{NO_PYTHON, Python, broken_python, no_python, python3, start_python};
-pub(crate) use requirement::{Requirement, check_requested, name_of};
+#[cfg(feature = "wrap")]
+pub(crate) use requirement::Requirement;
+pub(crate) use requirement::{check_requested, name_of};
 pub(crate) use set::{Order, Set};
