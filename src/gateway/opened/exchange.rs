@@ -32,7 +32,7 @@ const MAX_STREAMS: u32 = 128;
 
 pub(super) struct Exchange {
     site: Arc<Site>,
-    origin: Origin,
+    origin: Arc<Origin>,
     spawner: Spawner,
     /// The client takes us for a plain proxy, and might send its next request, for any host, on this connection.
     serves_one: bool,
@@ -42,8 +42,7 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(site: Site, dialled: (TcpStream, Form), serves_one: bool, spawner: Spawner) -> Arc<Self> {
-        let site = Arc::new(site);
+    pub fn new(site: Arc<Site>, dialled: (TcpStream, Form), serves_one: bool, spawner: Spawner) -> Arc<Self> {
         let origin = Origin::new(site.clone(), dialled, spawner.clone());
         Arc::new(Self {
             site,

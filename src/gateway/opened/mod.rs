@@ -34,7 +34,8 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
-use tokio_rustls::LazyConfigAcceptor;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::{LazyConfigAcceptor, StartHandshake};
 
 use super::connections::{Connection, MAX_CONNECTIONS};
 use super::gatekeeper::Gatekeeper;
@@ -96,6 +97,12 @@ struct Site {
     /// What the server's certificate must be for. Absent for plain HTTP.
     tls_name: Option<ServerName<'static>>,
     is_http2: bool,
+}
+
+/// A client that has sent its first bytes, and has had no answer yet.
+enum Start {
+    Plain(Box<dyn Io>),
+    Tls(Box<StartHandshake<client::Stream>>, Arc<rustls::ServerConfig>),
 }
 
 /// Makes the process's CA and trust files on another thread, while its first such sandbox is being built.
@@ -168,32 +175,46 @@ impl Opener {
         let (keeper, opener) = (keeper.clone(), self.clone());
         let mut site = Site { keeper, opener, destination, tls_name: None, is_http2: false };
         let converse = |stream| async move {
-            let Ok(Some(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, site.accept(stream)).await else {
-                return;
-            };
-            let tasks = Tasks::default();
-            Exchange::new(site, dialled, dialect == Dialect::Forward, tasks.spawner()).serve(stream).await;
+            let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+            let Ok(Some(start)) = timeout_at(deadline, site.read_start(stream)).await else { return };
+            let (site, tasks) = (Arc::new(site), Tasks::default());
+            let exchange = Exchange::new(site.clone(), dialled, dialect == Dialect::Forward, tasks.spawner());
+            if let Ok(Some(stream)) = timeout_at(deadline, site.accept(start)).await {
+                exchange.serve(stream).await;
+            }
         };
         client::carry(inner, unread, connection, sent, converse).await;
     }
 }
 
 impl Site {
-    /// Finds out how the client speaks, and ends its TLS if it has any.
-    async fn accept(&mut self, mut stream: client::Stream) -> Option<Box<dyn Io>> {
+    /// Finds out how the client speaks.
+    async fn read_start(&mut self, mut stream: client::Stream) -> Option<Start> {
         let start = stream.reader_mut().fill_buf().await.ok()?;
         if *start.first()? != super::tls::HANDSHAKE {
             self.is_http2 = start.starts_with(b"PRI ");
-            return Some(Box::new(stream));
+            return Some(Start::Plain(Box::new(stream)));
         }
         let hello = LazyConfigAcceptor::new(Default::default(), stream).await;
         let hello = hello.inspect_err(|_| self.cut(Violation::Unclear("a malformed TLS hello"))).ok()?;
         let name = self.agreed_name(hello.client_hello().server_name()).map_err(|it| self.cut(it)).ok()?;
         let config =
             self.opener.authority.server_config(&name).map_err(|it| self.warn(&it.to_string())).ok()?;
-        let stream = hello.into_stream(config).await.map_err(|error| self.warn_of_handshake(&error)).ok()?;
-        (self.tls_name, self.is_http2) = (Some(name), stream.get_ref().1.alpn_protocol() == Some(b"h2"));
-        Some(Box::new(stream))
+        // Our own order decides, and has it first.
+        self.is_http2 = hello.client_hello().alpn().is_some_and(|mut offered| offered.any(|it| it == b"h2"));
+        self.tls_name = Some(name);
+        Some(Start::Tls(Box::new(hello), config))
+    }
+
+    /// Ends the client's TLS, if it has any.
+    async fn accept(&self, start: Start) -> Option<Box<dyn Io>> {
+        match start {
+            Start::Plain(stream) => Some(stream),
+            Start::Tls(hello, config) => {
+                let stream = hello.into_stream(config).await;
+                Some(Box::new(stream.map_err(|error| self.warn_of_handshake(&error)).ok()?))
+            }
+        }
     }
 
     /// The SNI must name the host that was dialled. An address has none.

@@ -13,6 +13,7 @@ use hyper::{Method, Request, Response, Uri, Version};
 use hyper_util::rt::TokioIo;
 use tokio::io::BufReader;
 use tokio::net::TcpStream;
+use tokio::sync::oneshot;
 use tokio_rustls::TlsConnector;
 
 use super::tasks::Spawner;
@@ -38,11 +39,22 @@ enum Sender {
     Http2(http2::SendRequest<Incoming>),
 }
 
+impl Sender {
+    fn is_closed(&self) -> bool {
+        match self {
+            Self::Http1(sender, _) => sender.is_closed(),
+            Self::Http2(sender) => sender.is_closed(),
+        }
+    }
+}
+
 pub(super) struct Origin {
     site: Arc<Site>,
     spawner: Spawner,
     /// Made when the client's connection was accepted, and not used yet.
     dialled: Mutex<Option<((TcpStream, Form), Instant)>>,
+    /// Started with the client's handshake, and not used yet.
+    early: Mutex<Option<(oneshot::Receiver<Result<Sender, String>>, Instant)>>,
     kept: Mutex<Vec<Sender>>,
     /// Held while connecting, unless the server is known to need a connection for each request.
     connecting: tokio::sync::Mutex<()>,
@@ -50,9 +62,18 @@ pub(super) struct Origin {
 }
 
 impl Origin {
-    pub fn new(site: Arc<Site>, dialled: (TcpStream, Form), spawner: Spawner) -> Self {
-        let (kept, connecting, is_http1) = Default::default();
-        Self { site, spawner, dialled: Some((dialled, Instant::now())).into(), kept, connecting, is_http1 }
+    /// With TLS, the server's handshake starts at once, and so goes on beside the client's. It carries nothing of the
+    /// client's but the name that was dialled.
+    pub fn new(site: Arc<Site>, dialled: (TcpStream, Form), spawner: Spawner) -> Arc<Self> {
+        let (early, kept, connecting, is_http1) = Default::default();
+        let dialled = Some((dialled, Instant::now())).into();
+        let this = Arc::new(Self { site, spawner, dialled, early, kept, connecting, is_http1 });
+        if this.site.tls_name.is_some() {
+            let ((done, early), origin) = (oneshot::channel(), this.clone());
+            *lock(&this.early) = Some((early, Instant::now()));
+            this.spawner.execute(async move { _ = done.send(origin.connect_in_time(false).await) });
+        }
+        this
     }
 
     pub async fn send(
@@ -97,8 +118,10 @@ impl Origin {
                 return Ok((sender, true));
             }
         }
-        let connected = tokio::time::timeout(2 * HANDSHAKE_TIMEOUT, self.connect(upgrades)).await;
-        let sender = connected.or(Err("the server did not finish its handshake"))??;
+        let sender = match self.take_early(upgrades).await {
+            Some(early) => early?,
+            None => self.connect_in_time(upgrades).await?,
+        };
         match &sender {
             Sender::Http1(..) => self.is_http1.store(true, Ordering::Relaxed),
             Sender::Http2(shared) => lock(&self.kept).push(Sender::Http2(shared.clone())),
@@ -106,12 +129,20 @@ impl Origin {
         Ok((sender, false))
     }
 
+    /// `None` if there is none, or if a new connection may do better.
+    async fn take_early(&self, upgrades: bool) -> Option<Result<Sender, String>> {
+        let (early, _) = lock(&self.early).take().filter(|(_, since)| since.elapsed() < DIALLED_LIFETIME)?;
+        match early.await.ok()? {
+            // It has offered HTTP/2, which cannot upgrade.
+            Ok(Sender::Http2(_)) if upgrades => None,
+            Ok(sender) if sender.is_closed() => None,
+            outcome => Some(outcome),
+        }
+    }
+
     fn take_kept(&self, upgrades: bool) -> Option<Sender> {
         let mut kept = lock(&self.kept);
-        kept.retain(|sender| match sender {
-            Sender::Http1(sender, _) => !sender.is_closed(),
-            Sender::Http2(sender) => !sender.is_closed(),
-        });
+        kept.retain(|sender| !sender.is_closed());
         let at = kept.iter().position(|sender| match sender {
             // A client of HTTP/1 has finished its last request, so the connection is about to be ready.
             Sender::Http1(sender, _) => sender.is_ready() || !self.site.is_http2,
@@ -121,6 +152,11 @@ impl Origin {
             Sender::Http1(..) => kept.swap_remove(at),
             Sender::Http2(shared) => Sender::Http2(shared.clone()),
         })
+    }
+
+    async fn connect_in_time(&self, upgrades: bool) -> Result<Sender, String> {
+        let connected = tokio::time::timeout(2 * HANDSHAKE_TIMEOUT, self.connect(upgrades)).await;
+        connected.or(Err("the server did not finish its handshake"))?
     }
 
     async fn connect(&self, upgrades: bool) -> Result<Sender, String> {
