@@ -34,7 +34,8 @@ use crate::guest::wire::{Account, Claim};
 use crate::host::git::{Endpoint, Opener};
 use crate::host::hidden::Coverer;
 use crate::link::{Reader, Writer};
-use crate::plan::{Plan, Variables};
+use crate::plan::{Plan, Target, Variables};
+use crate::policy::Policy;
 use crate::policy::image::Recipe;
 use crate::progress::Progress;
 #[cfg(any(feature = "containers", feature = "modal"))]
@@ -49,6 +50,9 @@ pub(crate) use finding::{Finding, Status};
 pub(crate) use native::{prepare_process, release_memory, shorten_time_slice, stop_as_job};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// It may block, and is told whether the sandbox is all that this process does.
+pub(crate) type Begin = Box<dyn FnOnce(bool) -> Result<native::HeadStart> + Send>;
 
 pub(crate) trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities;
@@ -80,6 +84,11 @@ pub(crate) trait Backend: Send + Sync {
         false
     }
 
+    /// The part of a launch that needs only the policy, and can go on while the plan is made.
+    fn begin(&self, _: &Policy, _: Target, _: &Diagnostics) -> Option<Begin> {
+        None
+    }
+
     fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>>;
 }
 
@@ -102,6 +111,8 @@ pub(crate) struct Launch {
     /// Present if the sandbox is for one command, and is all that this process does, so that the runtime's thread
     /// may block. Those that are given become the guest's stdin, stdout and stderr, for that command to use.
     pub lent: Option<[Option<OwnedFd>; 3]>,
+    /// What [`Backend::begin`] has started.
+    pub head_start: Option<native::HeadStart>,
     /// Is told what the launch waits for.
     pub progress: Progress,
     pub diagnostics: Diagnostics,

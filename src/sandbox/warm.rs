@@ -76,16 +76,23 @@ impl WarmSandbox {
         let writes_host = policy.workspace.is_some() || !policy.writable_roots.is_empty();
         let has_broker = writes_host && backend.has_room_for_broker().await;
         let target = Target { rootfs: capabilities.rootfs, workspace: capabilities.workspace, has_broker };
+        let begin = backend.begin(&policy, target, diagnostics);
         let make_plan = move || {
+            let head_start = begin.map(|begin| begin(is_alone)).transpose();
             let (granted, mut storage) = (GrantedDirectories::of(&policy), Storage::default());
-            Plan::new(&policy, target, &mut storage).map(|plan| (Arc::new(plan), granted, storage))
+            let plan = Arc::new(Plan::new(&policy, target, &mut storage)?);
+            Ok((plan, granted, storage, head_start?))
         };
-        let (plan, granted, storage) = if is_alone { make_plan()? } else { on_thread(make_plan).await? };
+        let (plan, granted, storage, head_start) =
+            if is_alone { make_plan()? } else { on_thread(make_plan).await? };
         let began = diagnostics.step("plan", began);
         diagnostics.details("mount", &plan.mounts);
 
         let Launched { reader, writer, variables, guest_config, instance, interception, notices } = backend
-            .launch(&plan, Launch { id: id.clone(), lent, progress, diagnostics: diagnostics.clone() })
+            .launch(
+                &plan,
+                Launch { id: id.clone(), lent, head_start, progress, diagnostics: diagnostics.clone() },
+            )
             .await?;
         diagnostics.step("back end", began);
         let (link, control) = Link::start(reader, writer);

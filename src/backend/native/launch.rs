@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use rustix::thread::CpuSet;
@@ -16,14 +17,26 @@ use super::executor;
 use super::failure::SetupError;
 use super::identity::{Identity, Ids};
 use super::step::{Origin, Ownership, Step};
-use super::sys::Child;
+use super::sys::{Body, Child, Spawned};
 use crate::error::Result;
 
-/// The parent's hold on a child that is running the first part of a list of steps.
-pub(super) struct Underway<'a> {
+/// The parent's hold on a child that is running the first part of a list of steps. Dropping it ends the child.
+pub(super) struct Underway {
     pub pid: Pid,
-    socket: BorrowedFd<'a>,
-    later: &'a executor::Later,
+    pidfd: Arc<OwnedFd>,
+    spawned: Spawned<Steps>,
+    is_finished: bool,
+}
+
+struct Steps {
+    first: Vec<Step>,
+    later: executor::Later,
+}
+
+impl Body for Steps {
+    fn run(&self, socket: BorrowedFd<'_>) -> rustix::io::Result<()> {
+        executor::run(&self.first, &self.later, socket)
+    }
 }
 
 #[derive(Default)]
@@ -34,16 +47,36 @@ pub(super) struct Sent {
 }
 
 /// Runs `first` in a child in new `namespaces`, while `meanwhile` works out the rest of the steps and
-/// supplies what it needs. Returns, once the child has executed the guest or exited, its pidfd and what it
-/// sent.
+/// supplies what it needs. Returns what [`Underway::finish`] does.
 pub(super) fn run<T>(
     first: &[Step],
     namespaces: i32,
-    meanwhile: impl FnOnce(&Underway<'_>) -> Result<T>,
-) -> Result<(OwnedFd, Sent, T)> {
-    let later = executor::Later::default();
-    let supervise = |child: &Child, socket: BorrowedFd<'_>| {
-        let outcome = meanwhile(&Underway { pid: child.pid, socket, later: &later });
+    meanwhile: impl FnOnce(&Underway) -> Result<T>,
+) -> Result<(Arc<OwnedFd>, Sent, T)> {
+    Underway::start(first.into(), namespaces)?.finish(meanwhile)
+}
+
+impl Drop for Underway {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            kill_and_collect(self.pidfd.as_fd());
+        }
+    }
+}
+
+impl Underway {
+    pub fn start(first: Vec<Step>, namespaces: i32) -> Result<Self, SetupError> {
+        let (Child { pid, pidfd }, spawned) =
+            Child::spawn(namespaces, Steps { first, later: Default::default() })
+                .map_err(|errno| SetupError::Namespaces(errno.into()))?;
+        Ok(Self { pid, pidfd: pidfd.into(), spawned, is_finished: false })
+    }
+
+    /// Lets `rest` hand over the last steps and supply what they need. Returns, once the child has executed the
+    /// guest or exited, its pidfd and what it sent.
+    pub fn finish<T>(mut self, rest: impl FnOnce(&Self) -> Result<T>) -> Result<(Arc<OwnedFd>, Sent, T)> {
+        let (outcome, socket, Steps { first, later }) =
+            (rest(&self), self.spawned.socket(), self.spawned.body());
         // A child that waits for more will now give up.
         let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
         let mut sent = Sent::default();
@@ -54,7 +87,7 @@ pub(super) fn run<T>(
                 Message::Descriptor(offered) => sent.sockets.push(offered),
                 // Its own failure came first, and is likely to be the cause of ours.
                 Message::Failed { step, errno } if errno != executor::ABANDONED || outcome.is_ok() => {
-                    let step = executor::steps(first, &later).nth(step as usize);
+                    let step = executor::steps(first, later).nth(step as usize);
                     let step = step.unwrap_or(&Step::Execute);
                     let failure = SetupError::Step(Box::new(step.clone()), errno.into());
                     if !matches!(step, Step::Optional(_)) {
@@ -65,18 +98,12 @@ pub(super) fn run<T>(
                 _ => {}
             }
         }
-        outcome.map(|value| (sent, value))
-    };
-    let (child, outcome) =
-        Child::spawn(namespaces, &|socket| executor::run(first, &later, socket), supervise)
-            .map_err(|errno| SetupError::Namespaces(errno.into()))?;
-    let (sent, value) = outcome.inspect_err(|_| kill_and_collect(child.pidfd.as_fd()))?;
-    Ok((child.pidfd, sent, value))
-}
+        self.is_finished = outcome.is_ok();
+        Ok((self.pidfd.clone(), sent, outcome?))
+    }
 
-impl Underway<'_> {
     fn send(&self, message: &Message<BorrowedFd<'_>>) -> Result<(), SetupError> {
-        control::send(self.socket, message).map_err(|errno| SetupError::Descriptors(errno.into()))
+        control::send(self.spawned.socket(), message).map_err(|errno| SetupError::Descriptors(errno.into()))
     }
 
     /// Moves the child off our core, until its list of steps sets its affinity again. A scheduler may queue it
@@ -94,7 +121,7 @@ impl Underway<'_> {
 
     /// Hands over the next part of the steps, and the trees that are for us to clone.
     pub fn go_on(&self, steps: Vec<Step>, identity: &Identity) -> Result<(), SetupError> {
-        let next = self.later.iter().find(|part| part.get().is_none());
+        let next = self.spawned.body().later.iter().find(|part| part.get().is_none());
         let steps = next.map_or(&[][..], |part| part.get_or_init(|| steps));
         self.send(&Message::Proceed)?;
         for step in steps {

@@ -36,17 +36,20 @@ use rustix::fs::Mode;
 
 use super::replaced::Replaceable;
 use super::seccomp::notify;
-use super::{Backend, BoxFuture, Capabilities, GuestConfig, Interception, Isolation, Launch, Launched};
+use super::{
+    Backend, Begin, BoxFuture, Capabilities, GuestConfig, Interception, Isolation, Launch, Launched,
+};
 use crate::diagnostics::Diagnostics;
 use crate::error::{Error, Result};
 use crate::guest::wire::Claim;
 use crate::guest::wire::notify::BrokerSetup;
-use crate::plan::{Plan, Rootfs, Source, Workspace};
-use crate::policy::{IsolationLevel, NetworkMode};
+use crate::plan::{Plan, Rootfs, Source, Target, Workspace};
+use crate::policy::{IsolationLevel, NetworkMode, Policy};
 use failure::SetupError;
 use identity::Identity;
 use instance::Running;
 pub(crate) use landlock_only::LandlockOnly;
+use launch::Underway;
 #[cfg(feature = "containers")]
 pub(super) use listener::has_room_for_broker;
 pub(crate) use report::{apparmor_profile, host_findings};
@@ -55,6 +58,17 @@ pub(crate) use sys::{prepare_process, release_memory, shorten_time_slice, stop_a
 use system::{Quirks, System};
 
 type Started = (Running, UnixStream, Interception, Option<BrokerSetup>, Option<SetupError>);
+
+/// A child that makes the namespaces, and the mounts that every sandbox has, before there is a plan.
+pub(crate) struct HeadStart {
+    // In this order: a cgroup can be removed only once it is empty.
+    child: Underway,
+    cgroup: Option<cgroup::Cgroup>,
+    /// A failure waits for the child's own report, which is likely to name its cause.
+    builder: Result<steps::Builder, SetupError>,
+    cores: limits::Cores,
+    identity: Identity,
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Native {
@@ -76,66 +90,65 @@ impl Native {
         }
     }
 
-    fn start(
-        &self,
-        plan: &Plan,
-        lent: Option<[Option<OwnedFd>; 3]>,
-        landlock_abi: Option<u32>,
-        diagnostics: &Diagnostics,
-    ) -> Result<Started> {
-        if lent.is_none() {
+    fn review(&self, mut steps: Vec<Step>, diagnostics: &Diagnostics) -> Vec<Step> {
+        (self.sabotage)(&mut steps);
+        diagnostics.details("step", steps.iter());
+        steps
+    }
+
+    /// Clones the child, and hands it the steps that need no more of a plan than [`Plan::empty`] has.
+    fn clone_child(&self, plan: &Plan, is_alone: bool, diagnostics: &Diagnostics) -> Result<HeadStart> {
+        if !is_alone {
             // A later sandbox may have limits, and the cgroup can be claimed only while we are alone in it.
             cgroup::delegation();
         }
-        let lent = lent.unwrap_or_default();
         let own_cores = rustix::thread::sched_getaffinity(None)
             .map_err(|errno| Error::io("read the CPU affinity", errno))?;
         let cores = limits::cores(&plan.limits, own_cores)?;
         let cgroup = cgroup::Cgroup::create(&plan.limits).map_err(SetupError::Cgroup)?;
-        let review = |steps: &mut Vec<_>| {
-            (self.sabotage)(steps);
-            diagnostics.details("step", steps.iter());
+        let child = Underway::start(self.review(steps::namespaces(), diagnostics), steps::CLONED)?;
+        child.run_beside_us(own_cores);
+        let identity = Identity::choose(plan.project.as_deref());
+        let hand_steps = || {
+            identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
+            cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
+            let (builder, second) = steps::Builder::begin(plan, identity, &System::inspect(&identity));
+            child.go_on(self.review(second, diagnostics), &identity).map(|()| builder)
         };
-        let mut first = steps::namespaces();
-        review(&mut first);
+        Ok(HeadStart { builder: hand_steps(), child, cgroup, cores, identity })
+    }
 
-        let mut pid = None;
-        let (pidfd, sent, (link, renewals, identity, broker)) =
-            launch::run(&first, steps::CLONED, |child| {
-                child.run_beside_us(own_cores);
-                pid = Some(child.pid);
-                let identity = Identity::choose(plan.project.as_deref());
-                identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
-                cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
-                let (builder, mut second) =
-                    steps::Builder::begin(plan, identity, &System::inspect(&identity));
-                review(&mut second);
-                child.go_on(second, &identity)?;
+    fn start(
+        &self,
+        plan: &Plan,
+        Launch { lent, head_start, diagnostics, .. }: Launch,
+        landlock_abi: Option<u32>,
+    ) -> Result<Started> {
+        let head_start =
+            head_start.map_or_else(|| self.clone_child(plan, lent.is_some(), &diagnostics), Ok)?;
+        let HeadStart { cgroup, child, builder, cores, identity } = head_start;
+        let (lent, pid) = (lent.unwrap_or_default(), Some(child.pid));
+        let (pidfd, sent, (link, renewals, broker)) = child.finish(|child| {
+            let builder = builder?;
+            if identity.leaves_root {
+                hand_over(plan, &lent, &identity)?;
+            }
+            let renewals = Replaceable::among(&plan.mounts);
+            let exists = |path: &std::path::Path| path.symlink_metadata().is_ok();
+            let rest = builder.finish(plan, landlock_abi, cores, &Quirks::inspect(plan, &identity), &exists);
+            child.go_on(self.review(rest, &diagnostics), &identity)?;
 
-                if identity.leaves_root {
-                    hand_over(plan, &lent, &identity)?;
-                }
-                let renewals = Replaceable::among(&plan.mounts);
-                let exists = |path: &std::path::Path| path.symlink_metadata().is_ok();
-                let mut rest =
-                    builder.finish(plan, landlock_abi, cores, &Quirks::inspect(plan, &identity), &exists);
-                review(&mut rest);
-                child.go_on(rest, &identity)?;
-
-                let (ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
-                let null = File::options()
-                    .read(true)
-                    .write(true)
-                    .open("/dev/null")
-                    .map_err(SetupError::Descriptors)?;
-                let standard = lent.iter().map(|lent| lent.as_ref().map_or(null.as_fd(), OwnedFd::as_fd));
-                let pair = plan.brokered.as_ref().map(|_| UnixStream::pair()).transpose();
-                let (broker, to_broker) = pair.map_err(SetupError::Descriptors)?.unzip();
-                let to_broker = to_broker.as_ref().map_or(null.as_fd(), UnixStream::as_fd);
-                standard.chain([theirs.as_fd(), to_broker]).try_for_each(|fd| child.supply(fd))?;
-                child.supply(image::guest().map_err(SetupError::GuestImage)?)?;
-                Ok((ours, renewals, identity, broker.zip(plan.brokered.clone())))
-            })?;
+            let (ours, theirs) = UnixStream::pair().map_err(SetupError::Descriptors)?;
+            let null =
+                File::options().read(true).write(true).open("/dev/null").map_err(SetupError::Descriptors)?;
+            let standard = lent.iter().map(|lent| lent.as_ref().map_or(null.as_fd(), OwnedFd::as_fd));
+            let pair = plan.brokered.as_ref().map(|_| UnixStream::pair()).transpose();
+            let (broker, to_broker) = pair.map_err(SetupError::Descriptors)?.unzip();
+            let to_broker = to_broker.as_ref().map_or(null.as_fd(), UnixStream::as_fd);
+            standard.chain([theirs.as_fd(), to_broker]).try_for_each(|fd| child.supply(fd))?;
+            child.supply(image::guest().map_err(SetupError::GuestImage)?)?;
+            Ok((ours, renewals, broker.zip(plan.brokered.clone())))
+        })?;
         let (broker_socket, directories) = broker.unzip();
         let mut sockets = sent.sockets.into_iter();
         let interception = Interception {
@@ -147,7 +160,7 @@ impl Native {
         Ok((
             Running {
                 pid,
-                pidfd: pidfd.into(),
+                pidfd,
                 identity,
                 renewals,
                 broker_socket,
@@ -189,6 +202,15 @@ impl Backend for Native {
         listener::has_room_for_broker()
     }
 
+    fn begin(&self, policy: &Policy, target: Target, diagnostics: &Diagnostics) -> Option<Begin> {
+        let (this, diagnostics) = (*self, diagnostics.clone());
+        // A launch that is going to be refused starts nothing.
+        (target.rootfs == Rootfs::Host && self.landlock_abi().is_ok()).then(|| -> Begin {
+            let outline = Plan::empty(policy, target, "/".as_ref());
+            Box::new(move |is_alone| this.clone_child(&outline, is_alone, &diagnostics))
+        })
+    }
+
     fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
         let (this, plan) = (*self, plan.clone());
         Box::pin(async move {
@@ -197,10 +219,8 @@ impl Backend for Native {
             let watches_memory = plan.limits.memory.is_some() && !limits::in_cgroup().0;
             overlays::sweep_later(&plan.overlays);
             let (running, stream, interception, broker, skipped) = match launch.lent {
-                Some(lent) => this.start(&plan, Some(lent), abi, &launch.diagnostics)?,
-                None => {
-                    crate::sync::on_thread(move || this.start(&plan, None, abi, &launch.diagnostics)).await?
-                }
+                Some(_) => this.start(&plan, launch, abi)?,
+                None => crate::sync::on_thread(move || this.start(&plan, launch, abi)).await?,
             };
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();

@@ -1,12 +1,13 @@
 //! The system calls that rustix lacks, and the one place where a process is cloned.
 //!
-//! Everything here but [`Child`] and the last three may run between clone and exec. So it never
+//! Everything here but [`Child`], [`Spawned`] and the last three may run between clone and exec. So it never
 //! allocates, and it stays away from the C library, whose `errno` the child would share with its parent.
 
 use std::ffi::{CStr, c_int, c_long, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
+use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType};
@@ -62,56 +63,70 @@ pub(super) struct Child {
     pub pidfd: OwnedFd,
 }
 
-/// Keeps the child's stack and closure alive until it is done with them, even on a panic.
-struct Outlive(OwnedFd);
+/// What a child does with its end of a socket.
+///
+/// It must not allocate, lock, unwind or use a thread's own data, since our threads go on running, and it must
+/// return or execute a program once its socket has ended. It starts with every signal blocked, and with no other
+/// descriptor: one of ours may be another sandbox's lifeline.
+pub(super) trait Body: Send + Sync + 'static {
+    fn run(&self, socket: BorrowedFd<'_>) -> Result<()>;
+}
 
-impl Drop for Outlive {
+/// Our end of a child's socket, and what the child uses of our memory. Dropping it waits until the child is done
+/// with that.
+pub(super) struct Spawned<T> {
+    socket: OwnedFd,
+    /// With the number of the child's end.
+    start: Arc<(T, RawFd)>,
+    stack: Vec<u128>,
+}
+
+impl<T> Drop for Spawned<T> {
     fn drop(&mut self) {
-        let _ = rustix::net::shutdown(&self.0, Shutdown::Write);
-        let receive = || rustix::net::recv(&self.0, &mut [0; 64], RecvFlags::empty());
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
+        let receive = || rustix::net::recv(&self.socket, &mut [0; 64], RecvFlags::empty());
         while matches!(receive(), Ok((1.., _)) | Err(Errno::INTR | Errno::CONNRESET)) {}
     }
 }
 
-impl Child {
-    /// Runs `body` in a new process, and `meanwhile` in this thread. Each gets one end of a socket.
-    ///
-    /// `body` must not allocate, lock or unwind, since our threads go on running, and it must return or
-    /// execute a program once its socket has ended. It starts with every signal blocked, and with no
-    /// other descriptor: one of ours may be another sandbox's lifeline.
-    pub fn spawn<T>(
-        flags: c_int,
-        body: &(dyn Fn(BorrowedFd<'_>) -> Result<()> + Sync),
-        meanwhile: impl FnOnce(&Self, BorrowedFd<'_>) -> T,
-    ) -> Result<(Self, T)> {
-        type Start<'a> = (&'a (dyn Fn(BorrowedFd<'_>) -> Result<()> + Sync), RawFd);
+impl<T> Spawned<T> {
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
 
-        extern "C" fn enter(start: *mut c_void) -> c_int {
-            // SAFETY: this is the `Start` below, which outlives the child's use of it. The child's
+    pub fn body(&self) -> &T {
+        &self.start.0
+    }
+}
+
+impl Child {
+    /// Runs `body` in a new process.
+    pub fn spawn<T: Body>(flags: c_int, body: T) -> Result<(Self, Spawned<T>)> {
+        extern "C" fn enter<T: Body>(start: *mut c_void) -> c_int {
+            // SAFETY: this is the `start` below, which outlives the child's use of it. The child's
             // descriptor table is a copy, and it never returns to the owners of what it closes.
             let outcome = unsafe {
-                let (body, socket) = *start.cast::<Start<'_>>();
+                let &(ref body, socket) = &*start.cast::<(T, RawFd)>();
                 syscall(libc::SYS_close_range, [0, socket as usize - 1])
                     .and_then(|_| syscall(libc::SYS_close_range, [socket as usize + 1, u32::MAX as usize]))
-                    .and_then(|_| body(BorrowedFd::borrow_raw(socket)))
+                    .and_then(|_| body.run(BorrowedFd::borrow_raw(socket)))
             };
             outcome.is_err().into()
         }
 
-        let (ours, low) =
+        let (socket, low) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         // Out of the way of the numbers that `execute` assigns.
         let theirs = rustix::io::fcntl_dupfd_cloexec(low, GUEST_DESCRIPTORS as RawFd)?;
-        let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
-        let (start, outlive): (Start<'_>, _) = ((body, theirs.as_raw_fd()), Outlive(ours));
-        let flags = flags | libc::SIGCHLD;
-        // SAFETY: the stack and `start` are declared before `outlive`, so they are freed after it has seen
-        // the socket end, and the kernel closes the child's end only after the child has let go of our memory.
-        let child = unsafe { Self::start(flags, enter, &mut stack, (&raw const start).cast_mut().cast()) };
+        let stack = Vec::with_capacity(STACK_BYTES / size_of::<u128>());
+        let mut spawned = Spawned { socket, start: Arc::new((body, theirs.as_raw_fd())), stack };
+        let (start, stack) =
+            (Arc::as_ptr(&spawned.start).cast_mut().cast(), spawned.stack.spare_capacity_mut());
+        // SAFETY: the stack and `start` are on the heap, and are freed only after `spawned` has seen the socket end.
+        // The kernel closes the child's end only after the child has let go of our memory.
+        let child = unsafe { Self::start(flags | libc::SIGCHLD, enter::<T>, stack, start) };
         drop(theirs);
-        let child = child?;
-        let value = meanwhile(&child, outlive.0.as_fd());
-        Ok((child, value))
+        Ok((child?, spawned))
     }
 
     /// A child that has ended at once in a new user namespace, which lasts until it is collected. It
