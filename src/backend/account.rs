@@ -4,10 +4,6 @@ use std::path::Path;
 
 use crate::plan::Login;
 
-/// What root's sandboxes run as. It is in a range that neither distributions nor systemd assign, and low
-/// enough for every archive format.
-pub(super) const RESERVED_ID: u32 = 65529;
-
 /// The account's lines for /etc/passwd and /etc/group.
 pub(super) fn account_entries(uid: u32, gid: u32, home: &Path, login: &Login) -> [(&'static str, String); 2] {
     let [home, shell] = [home, &login.shell].map(|path| path.to_str().filter(|it| !it.contains([':', '\n'])));

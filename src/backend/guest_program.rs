@@ -3,9 +3,8 @@
 use std::borrow::Cow;
 
 use crate::error::{Error, Result};
+pub(crate) use crate::host::guest_file::EMBEDDED;
 use crate::policy::Provider;
-
-pub(crate) static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
 
 pub(super) struct Program {
     pub bytes: Cow<'static, [u8]>,

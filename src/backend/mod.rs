@@ -40,7 +40,7 @@ use crate::policy::image::Recipe;
 use crate::progress::Progress;
 #[cfg(any(feature = "containers", feature = "modal"))]
 use account::account_entries;
-use account::{RESERVED_ID, account_files};
+use account::account_files;
 pub use capabilities::Isolation;
 pub(crate) use capabilities::{Capabilities, Enforcement};
 #[cfg(feature = "mcp")]

@@ -33,6 +33,7 @@ mod supervisor;
 mod sys;
 mod task;
 mod tree;
+pub(crate) mod trees;
 pub(crate) mod wire;
 mod workspace_copy;
 
@@ -41,7 +42,7 @@ use std::io::{self, Write};
 
 use supervisor::is_supervised;
 use wire::supervisor::SUPERVISOR;
-use wire::{AS_USER, ATTACH, CLEAN_UP, ON_STDIO, REACH, SERVE};
+use wire::{AS_USER, ATTACH, CLEAN_UP, IN_USER_NAMESPACE, ON_STDIO, REACH, SERVE, TREES};
 
 /// What `ps` shows, and the native back end's `argv[0]`.
 const NAME: &CStr = c"tideyard-guest";
@@ -60,6 +61,8 @@ fn run(arguments: &[OsString]) -> i32 {
         [_, ATTACH, name] => relay::attach(name),
         [_, AS_USER, id, _, ..] => root::run_as(id, &arguments[3], &arguments[4..]),
         [_, REACH, ref addresses @ ..] => reachability::probe(addresses),
+        [_, TREES] => trees::serve(false),
+        [_, TREES, IN_USER_NAMESPACE] => trees::serve(true),
         [_, CLEAN_UP, engine, container] => container_cleanup::run(engine, container),
         _ => Err(io::Error::other("this program is for Tideyard to start")),
     };

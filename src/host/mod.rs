@@ -4,7 +4,10 @@ pub(crate) mod cgroup_memory;
 pub(crate) mod clients;
 pub(crate) mod confined;
 pub(crate) mod git;
+pub(crate) mod guest_file;
 pub(crate) mod hidden;
+#[cfg_attr(not(feature = "images"), allow(dead_code, reason = "most trees are layers"))]
+pub(crate) mod ids;
 pub(crate) mod ignored;
 pub(crate) mod overlay;
 pub(crate) mod processes;

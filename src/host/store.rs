@@ -4,12 +4,13 @@
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
+use super::ids::IdMap;
 use super::{children, directory_from, random_hex};
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::paths;
@@ -284,42 +285,20 @@ impl Drop for Scratch {
     }
 }
 
-/// Removes what a dead sandbox left, however deep, and read-only directories (as in Go's module cache)
-/// too. Each directory is moved to the top before it is emptied, so no path is ever long.
-/// The files at the top go first.
+/// Removes what a dead sandbox left, whichever of its accounts that belongs to.
 pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
-    let open_up = |path: &Path| fs::set_permissions(path, fs::Permissions::from_mode(0o700));
-    if !root.symlink_metadata()?.is_dir() {
-        return fs::remove_file(root);
-    }
-    let (mut pending, mut moved) = (vec![root.to_owned()], 0u64);
-    while let Some(directory) = pending.pop() {
-        for entry in fs::read_dir(&directory)?.collect::<io::Result<Vec<_>>>()? {
-            let mut path = entry.path();
-            if !entry.file_type()?.is_dir() {
-                fs::remove_file(path)?;
-                continue;
-            }
-            open_up(&path)?;
-            if directory != root {
-                let unused = (moved..)
-                    .map(|number| (number, root.join(format!(".{number}"))))
-                    .find(|(_, it)| !it.exists());
-                let (number, top) = unused.ok_or(io::ErrorKind::AlreadyExists)?;
-                fs::rename(&path, &top)?;
-                (moved, path) = (number + 1, top);
-            }
-            pending.push(path);
+    match crate::guest::trees::remove_tree(root) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && IdMap::get().has_range() => {
+            IdMap::get().remove_tree(root)
         }
-        if directory != root {
-            fs::remove_dir(directory)?;
-        }
+        outcome => outcome,
     }
-    fs::remove_dir(root)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
     use super::*;
 
     fn store(root: &tempfile::TempDir) -> Store {

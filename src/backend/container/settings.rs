@@ -14,9 +14,10 @@ use super::limits::Enforced;
 use super::mounts::BROKER_SOCKET;
 use crate::backend::guest_program::Program;
 use crate::backend::tmpfs::TmpfsSize;
-use crate::backend::{GuestConfig, RESERVED_ID, account_entries, seccomp};
+use crate::backend::{GuestConfig, account_entries, seccomp};
 use crate::guest::wire::notify::BrokerSetup;
 use crate::guest::wire::{Account, Claim, GUEST_PATH, ON_STDIO};
+use crate::host::ids::RESERVED_ID;
 use crate::plan::{Access, Mount, Plan, Source};
 
 const HOSTNAME: &str = "tideyard";

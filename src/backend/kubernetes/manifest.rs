@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::guest::{self, CONTAINER, DIRECTORY};
-use crate::backend::{RESERVED_ID, account_files, python_image, remote};
+use crate::backend::{account_files, python_image, remote};
 use crate::error::{Error, Result};
+use crate::host::ids::RESERVED_ID;
 use crate::plan::{IMAGE_WORKSPACE, Plan, Variables};
 use crate::policy::SandboxMode;
 use crate::policy::image::{Base, DEFAULT_PYTHON};

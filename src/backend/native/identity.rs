@@ -8,32 +8,19 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, WaitId, WaitIdOptions};
 
 use super::sys::Child;
-use crate::backend::RESERVED_ID;
+pub(super) use crate::host::ids::Ids;
+use crate::host::ids::{self, RESERVED_ID, write_proc};
 use crate::sync::lock;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ids {
-    pub uid: u32,
-    pub gid: u32,
-}
-
-impl Ids {
-    pub fn of(metadata: &fs::Metadata) -> Self {
-        Self { uid: metadata.uid(), gid: metadata.gid() }
-    }
-
-    fn without_root(self) -> Self {
-        let replace = |id| if id == 0 { RESERVED_ID } else { id };
-        Self { uid: replace(self.uid), gid: replace(self.gid) }
-    }
+fn without_root(ids: Ids) -> Ids {
+    let replace = |id| if id == 0 { RESERVED_ID } else { id };
+    Ids { uid: replace(ids.uid), gid: replace(ids.gid) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,24 +34,17 @@ pub(super) struct Identity {
 
 impl Identity {
     pub fn choose(workspace: Option<&Path>) -> Self {
-        let own = Ids { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
-        // /proc/sys belongs to the real root, who has another number in a rootless container.
-        if own.uid != 0 || fs::metadata("/proc/sys").is_ok_and(|metadata| metadata.uid() != 0) {
-            return Self { inside: own.without_root(), on_host: own, leaves_root: false };
+        if !ids::is_real_root() {
+            return Self { inside: without_root(Ids::own()), on_host: Ids::own(), leaves_root: false };
         }
         // Another user's workspace needs no mapping, so it works on every file system.
         let owner = workspace.and_then(|path| fs::metadata(path).ok()).map(|metadata| Ids::of(&metadata));
-        let ids = owner.filter(|owner| owner.uid != 0).unwrap_or(Ids { uid: 0, gid: 0 }).without_root();
+        let ids = without_root(owner.filter(|owner| owner.uid != 0).unwrap_or(Ids::ROOT));
         Self { inside: ids, on_host: ids, leaves_root: true }
     }
 
-    pub fn write_maps(&self, pid: Pid) -> rustix::io::Result<()> {
-        // Root's child drops its groups itself; anyone else must renounce that first.
-        if !self.leaves_root {
-            write_proc(pid, "setgroups", "deny")?;
-        }
-        write_proc(pid, "uid_map", &format!("{} {} 1", self.inside.uid, self.on_host.uid))?;
-        write_proc(pid, "gid_map", &format!("{} {} 1", self.inside.gid, self.on_host.gid))
+    pub fn write_maps(&self, pid: Pid) -> io::Result<()> {
+        ids::write_single(pid, self.inside, self.on_host)
     }
 
     /// A user namespace that shows `owner`'s files as the sandbox's, and all others as they are.
@@ -77,21 +57,13 @@ impl Identity {
         let child = Child::hold_user_namespace()?;
         let namespace = write_proc(child.pid, "uid_map", &exchange(owner.uid, self.on_host.uid))
             .and_then(|()| write_proc(child.pid, "gid_map", &exchange(owner.gid, self.on_host.gid)))
-            .and_then(|()| {
-                rustix::fs::open(format!("/proc/{}/ns/user", child.pid), OFlags::CLOEXEC, Mode::empty())
-            });
+            .and_then(|()| fs::File::open(format!("/proc/{}/ns/user", child.pid)).map(OwnedFd::from));
         let any_child = WaitIdOptions::from_bits_retain(libc::__WALL as u32) | WaitIdOptions::EXITED;
         let _ = rustix::io::retry_on_intr(|| {
             rustix::process::waitid(WaitId::PidFd(child.pidfd.as_fd()), any_child)
         });
         Ok(made.entry((owner, self.on_host)).or_insert(Arc::new(namespace?)).clone())
     }
-}
-
-fn write_proc(pid: Pid, name: &str, text: &str) -> rustix::io::Result<()> {
-    let file =
-        rustix::fs::open(format!("/proc/{pid}/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-    rustix::io::write(file, text.as_bytes()).map(drop)
 }
 
 /// An id map in which `a` and `b` change places.

@@ -8,7 +8,6 @@ mod cover;
 mod executor;
 mod failure;
 mod identity;
-mod image;
 mod instance;
 mod landlock;
 mod landlock_only;
@@ -110,7 +109,7 @@ impl Native {
         child.run_beside_us(own_cores);
         let identity = Identity::choose(plan.project.as_deref());
         let hand_steps = || {
-            identity.write_maps(child.pid).map_err(|errno| SetupError::IdMaps(errno.into()))?;
+            identity.write_maps(child.pid).map_err(SetupError::IdMaps)?;
             cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
             let (builder, second) = steps::Builder::begin(plan, identity, &System::inspect(&identity));
             child.go_on(self.review(second, diagnostics), &identity).map(|()| builder)
@@ -146,7 +145,7 @@ impl Native {
             let (broker, to_broker) = pair.map_err(SetupError::Descriptors)?.unzip();
             let to_broker = to_broker.as_ref().map_or(null.as_fd(), UnixStream::as_fd);
             standard.chain([theirs.as_fd(), to_broker]).try_for_each(|fd| child.supply(fd))?;
-            child.supply(image::guest().map_err(SetupError::GuestImage)?)?;
+            child.supply(crate::host::guest_file::open().map_err(SetupError::GuestImage)?)?;
             Ok((ours, renewals, broker.zip(plan.brokered.clone())))
         })?;
         let (broker_socket, directories) = broker.unzip();

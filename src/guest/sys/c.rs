@@ -14,11 +14,13 @@ unsafe extern "C" {
     pub safe fn inotify_rm_watch(fd: c_int, watch: c_int) -> c_int;
     pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
     pub safe fn listen(fd: c_int, backlog: c_int) -> c_int;
+    pub safe fn lseek(fd: c_int, offset: i64, whence: c_int) -> i64;
     pub safe fn setgid(gid: u32) -> c_int;
     pub safe fn setpgid(pid: c_int, group: c_int) -> c_int;
     pub safe fn setsid() -> c_int;
     pub safe fn setuid(uid: u32) -> c_int;
     pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    pub safe fn unshare(flags: c_int) -> c_int;
     pub fn access(path: *const c_char, mode: c_int) -> c_int;
     pub fn capget(header: *mut [u32; 2], sets: *mut [[u32; 3]; 2]) -> c_int;
     pub fn capset(header: *mut [u32; 2], sets: *const [[u32; 3]; 2]) -> c_int;
@@ -36,6 +38,7 @@ unsafe extern "C" {
     pub fn epoll_wait(epoll: c_int, events: *mut [u32; 4], count: c_int, timeout: c_int) -> c_int;
     pub fn execve(path: *const c_char, argv: *const *const c_char, env: *const *const c_char) -> c_int;
     pub fn faccessat(directory: c_int, path: *const c_char, mode: c_int, flags: c_int) -> c_int;
+    pub fn fchownat(directory: c_int, path: *const c_char, uid: u32, gid: u32, flags: c_int) -> c_int;
     pub fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     pub fn fgetxattr(fd: c_int, name: *const c_char, value: *mut u8, size: usize) -> isize;
     pub fn flistxattr(fd: c_int, list: *mut u8, size: usize) -> isize;
@@ -49,8 +52,10 @@ unsafe extern "C" {
     pub fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
     pub fn linkat(a: c_int, from: *const c_char, b: c_int, to: *const c_char, flags: c_int) -> c_int;
     pub fn listxattr(path: *const c_char, list: *mut u8, size: usize) -> isize;
+    pub fn mknod(path: *const c_char, mode: u32, device: u64) -> c_int;
     pub fn poll(fds: *mut PollFd, count: c_ulong, timeout: c_int) -> c_int;
     pub fn prctl(option: c_int, ...) -> c_int;
+    pub fn readlinkat(directory: c_int, path: *const c_char, target: *mut u8, size: usize) -> isize;
     pub fn removexattr(path: *const c_char, name: *const c_char) -> c_int;
     pub fn setrlimit(resource: c_int, limit: *const [u64; 2]) -> c_int;
     pub fn setxattr(

@@ -9,6 +9,7 @@ mod processes;
 mod signals;
 mod spawn;
 mod terminal;
+mod trees;
 mod users;
 
 use std::ffi::{c_int, c_ulong};
@@ -22,6 +23,7 @@ pub use processes::*;
 pub use signals::*;
 pub use spawn::*;
 pub use terminal::*;
+pub use trees::*;
 pub use users::*;
 
 pub const EPERM: i32 = 1;

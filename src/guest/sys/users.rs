@@ -34,3 +34,9 @@ pub fn switch_user(uid: u32, gid: u32) -> io::Result<()> {
         .filter(|bit| sets[0][1] >> bit & 1 == 1)
         .try_for_each(|bit| control(PR_CAP_AMBIENT, RAISE, bit).map(drop))
 }
+
+/// This process has every capability there, once somebody has mapped its ids.
+pub fn enter_new_user_namespace() -> io::Result<()> {
+    const CLONE_NEWUSER: c_int = 0x1000_0000;
+    check(c::unshare(CLONE_NEWUSER)).map(drop)
+}

@@ -16,6 +16,7 @@ pub mod notify;
 mod reserve;
 pub mod session;
 pub mod supervisor;
+mod trees;
 mod version;
 
 use std::ffi::OsString;
@@ -28,6 +29,7 @@ pub use files::*;
 pub use framing::*;
 pub use invocation::*;
 pub use reserve::*;
+pub use trees::*;
 pub use version::*;
 
 /// The channel that belongs to no request.

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use super::failure::SetupError;
 use super::landlock::{self, ABI_WITH_SCOPES, ABI_WITH_SOCKETS, ABI_WITH_TRUNCATION, Rights};
-use super::{Native, cgroup, image, limits, report};
+use super::{Native, cgroup, limits, report};
 use crate::backend::seccomp::{self, unshared};
 use crate::backend::{Backend, BoxFuture, Capabilities, GuestConfig, Interception, Launch, Launched};
 use crate::error::{Error, Result};
@@ -161,7 +161,7 @@ fn orders(plan: &Plan, cgroups: &[cgroup::Cgroup], abi: u32, no_affinity: bool) 
 }
 
 fn spawn_supervisor(link: OwnedFd) -> Result<std::process::Child, SetupError> {
-    let program = image::guest().map_err(SetupError::GuestImage)?;
+    let program = crate::host::guest_file::open().map_err(SetupError::GuestImage)?;
     Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
         .arg0("sandbox-supervisor")
         .arg(SUPERVISOR)

@@ -8,11 +8,11 @@ use std::sync::OnceLock;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 
-use crate::backend::guest_program::EMBEDDED;
+pub(crate) static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
 
 /// One file serves all of a process's sandboxes, so that their guests share its pages. It is sealed,
 /// so none of them can change it for the others.
-pub(super) fn guest() -> io::Result<BorrowedFd<'static>> {
+pub(crate) fn open() -> io::Result<BorrowedFd<'static>> {
     static FILE: OnceLock<File> = OnceLock::new();
     if let Some(file) = FILE.get() {
         return Ok(file.as_fd());
