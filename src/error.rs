@@ -155,6 +155,11 @@ impl Error {
         Self { source: Some(Arc::new(source)), ..self }
     }
 
+    /// Adds in front what was being done, or to what.
+    pub(crate) fn within(self, context: impl fmt::Display) -> Self {
+        Self { message: printable(&format!("{context}: {self}")), ..self }
+    }
+
     /// Adds what to do about it.
     pub(crate) fn advise(self, remedy: impl fmt::Display) -> Self {
         Self { message: printable(&format!("{self}; {remedy}")), ..self }
@@ -168,7 +173,7 @@ pub(crate) fn describe(error: &io::Error) -> String {
 }
 
 /// The libraries wrap a cause in layers that say nothing.
-#[cfg(any(feature = "containers", feature = "secrets", feature = "_remote"))]
+#[cfg(any(feature = "containers", feature = "images", feature = "secrets", feature = "_remote"))]
 pub(crate) fn root_cause<'a>(
     error: &'a (dyn std::error::Error + 'static),
 ) -> &'a (dyn std::error::Error + 'static) {

@@ -49,6 +49,7 @@
         feature = "wrap",
         feature = "serve",
         feature = "secrets",
+        feature = "images",
         feature = "containers",
         feature = "e2b",
         feature = "modal",
@@ -78,6 +79,8 @@ mod fuzz_target;
 mod gateway;
 mod guest;
 mod host;
+#[cfg(feature = "images")]
+mod image;
 #[cfg(any(feature = "mcp", feature = "e2b"))]
 mod json_limit;
 mod link;

@@ -16,7 +16,7 @@ LAYERS = [
     ["sandbox"],
     ["backend", "gateway"],
     ["link", "plan", "audit"],
-    ["host", "checkpoint"],
+    ["host", "image", "checkpoint"],
     ["policy", "guest", "e2b_wire"],
     ["progress", "operator", "diagnostics"],
     ["json_limit", "choice", "sync", "error", "fuzz_target"],

@@ -22,6 +22,11 @@ pub(super) struct Args {
     #[arg(long)]
     checkpoints: bool,
 
+    /// Also delete container images, snapshots among them, and the cached steps of builds
+    #[cfg(feature = "images")]
+    #[arg(long)]
+    images: bool,
+
     /// Delete only what has not been used for this long, and checkpoints that are this old, such as 30d or 12h
     #[arg(long, value_name = "AGE", value_parser = units::age)]
     older_than: Option<Duration>,
@@ -57,6 +62,11 @@ pub(super) fn run(args: &Args) -> Result<u8> {
             Ok(Pruned::InUse) => report += &format!("kept {shown}: it is in use\n"),
             Err(error) => failures.push(error),
         }
+    }
+    #[cfg(feature = "images")]
+    match super::images::clean(&store, args.images, args.older_than) {
+        Ok(lines) => report += &lines,
+        Err(error) => failures.push(error),
     }
     print(if report.is_empty() && failures.is_empty() { "nothing to remove\n" } else { &report })?;
     let last = failures.pop();

@@ -142,6 +142,8 @@ const PAGES: &[Page] = &[
         refused: &[],
     },
     Page { command: "restore", common: &[], examples: &["before-upgrade --path src"], refused: &[] },
+    Page { command: "images", common: &[], examples: &["--json", "--remove debian:12"], refused: &[] },
+    Page { command: "pull", common: &[], examples: &["debian:12", "docker-archive:app.tar"], refused: &[] },
     Page { command: "clean", common: &[], examples: &["--homes --older-than 30d"], refused: &[] },
 ];
 

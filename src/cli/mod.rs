@@ -8,6 +8,8 @@ mod control;
 mod doctor;
 mod explain;
 mod help;
+#[cfg(feature = "images")]
+mod images;
 mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;
@@ -76,9 +78,15 @@ enum Command {
     Diff(checkpoint::DiffArgs),
     /// Bring back a checkpoint's files, after saving the present ones
     Restore(checkpoint::Args),
+    /// List the stored container images
+    #[cfg(feature = "images")]
+    Images(images::ListArgs),
+    /// Fetch a container image into the store, or bring it up to date
+    #[cfg(feature = "images")]
+    Pull(images::PullArgs),
     /// Show what this host can enforce, and the remedy for each gap
     Doctor(doctor::Args),
-    /// Free the cache, and if asked homes, volumes or checkpoints
+    /// Free the cache, and if asked homes, volumes, checkpoints or images
     Clean(clean::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
@@ -144,6 +152,10 @@ fn execute(command: Command) -> Result<u8> {
         Command::Checkpoint(args) => checkpoint::save(args),
         Command::Diff(args) => checkpoint::diff(args),
         Command::Restore(args) => checkpoint::restore(args),
+        #[cfg(feature = "images")]
+        Command::Images(args) => images::list(&args),
+        #[cfg(feature = "images")]
+        Command::Pull(args) => runtime.block_on(images::pull(args)),
         Command::Clean(args) => clean::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

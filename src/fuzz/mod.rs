@@ -26,6 +26,8 @@ pub fn targets() -> Vec<Target> {
         crate::gateway::opened::fuzz::TARGETS,
         crate::session::interpreter::fuzz::TARGETS,
         crate::host::git::fuzz::TARGETS,
+        #[cfg(feature = "images")]
+        crate::image::fuzz::TARGETS,
         #[cfg(feature = "wrap")]
         crate::server::wrap::fuzz::TARGETS,
     ]

@@ -102,6 +102,11 @@ impl Store {
         if is_marked { check_format(&self.data, FORMAT) } else { Ok(()) }
     }
 
+    /// A directory that has a format of its own.
+    pub fn area(&self, name: &str) -> Result<PathBuf> {
+        check_format(&self.data, FORMAT).map(|()| self.data.join(name))
+    }
+
     /// All homes, all volumes, or all workspaces' checkpoints.
     pub fn stored(&self, kind: &str) -> Result<Vec<PathBuf>> {
         if self.data.exists() {

@@ -297,6 +297,15 @@ impl PolicyBuilder {
         self.with(|it| it.image = Some(reference.into()))
     }
 
+    /// Lets a caller, or a Dockerfile that a sandbox can write, have images pulled from `HOST` or `HOST:PORT`.
+    pub fn allow_registry(self, registry: impl AsRef<str>) -> Self {
+        let registry = registry.as_ref();
+        let checked = super::image::reference::registry(registry);
+        self.with_checked(format!("allow_registry({registry:?})"), checked, |it, registry| {
+            it.allow_registry.push(registry)
+        })
+    }
+
     /// Uses the official image of this Python, such as `3.12`.
     pub fn python_version(self, version: impl AsRef<str>) -> Self {
         let version = version.as_ref();

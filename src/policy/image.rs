@@ -2,10 +2,12 @@
 
 #[cfg(any(feature = "containers", feature = "modal"))]
 mod containerfile;
+pub(crate) mod reference;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::Settings;
+use self::reference::Archive;
+use super::{Settings, paths};
 use crate::error::{Error, Result};
 #[cfg(any(feature = "containers", feature = "modal"))]
 pub(crate) use containerfile::Containerfile;
@@ -22,6 +24,8 @@ pub(crate) struct Recipe {
     pub apt_packages: Vec<String>,
     /// The policy's Python packages, if they are to be in the image.
     pub pip_installs: Vec<PipInstall>,
+    /// Where an image may be pulled from, if a caller or a file that a sandbox can write names it.
+    pub registries: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -61,7 +65,7 @@ impl Recipe {
             .as_deref()
             .map(|path| super::grants::existing("--containerfile", path))
             .transpose()?;
-        let named = settings.image.as_deref().map(reference).transpose().map_err(Error::invalid)?;
+        let named = settings.image.as_deref().map(absolute_reference).transpose().map_err(Error::invalid)?;
         let base = match (named, &settings.python_version, file) {
             (None, None, None) => Base::Default,
             (Some(name), None, None) => Base::Named(name),
@@ -73,7 +77,8 @@ impl Recipe {
                 ));
             }
         };
-        Self { base, ..Self::default() }.with_packages(&settings.apt_package)
+        Self { base, registries: super::distinct(&settings.allow_registry), ..Self::default() }
+            .with_packages(&settings.apt_package)
     }
 
     pub(super) fn with_packages(mut self, packages: &[String]) -> Result<Self> {
@@ -105,7 +110,28 @@ fn is_plain(text: &str, marks: &[u8]) -> bool {
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || marks.contains(&byte))
 }
 
-pub(crate) fn reference(text: &str) -> Result<String, &'static str> {
+/// What `--image` takes: a name, or an archive.
+pub(super) fn name_or_archive(text: &str) -> Result<String, &'static str> {
+    match Archive::parse(text) {
+        Some(_) => reference::Reference::parse(text).map(|_| text.into()),
+        None => name(text),
+    }
+}
+
+/// The same, with an archive's path made absolute.
+pub(crate) fn absolute_reference(text: &str) -> Result<String, &'static str> {
+    Ok(anchored(&name_or_archive(text)?, &std::env::current_dir().unwrap_or_default()))
+}
+
+/// Makes an archive's relative path start at `base`.
+pub(super) fn anchored(text: &str, base: &Path) -> String {
+    Archive::parse(text).filter(|it| it.path != Path::new("")).map_or(text.into(), |archive| {
+        Archive { path: base.join(paths::expand_home(&archive.path)).components().collect(), ..archive }
+            .to_string()
+    })
+}
+
+pub(crate) fn name(text: &str) -> Result<String, &'static str> {
     (is_plain(text, b"._-/:@") && !text.contains(".."))
         .then(|| text.into())
         .ok_or("expected an image's name, such as debian:12")

@@ -46,7 +46,7 @@ pub(crate) use request::Request;
 pub(crate) use settings::Settings;
 #[cfg(feature = "mcp")]
 pub(crate) use settings::is_wheel_path;
-#[cfg(any(feature = "wrap", feature = "containers", feature = "modal"))]
+#[cfg(any(feature = "wrap", feature = "images", feature = "containers", feature = "modal"))]
 pub(crate) use text::read_text;
 pub(crate) use variables::check_variable;
 

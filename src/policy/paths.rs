@@ -158,6 +158,13 @@ impl Untrusted {
         resolved.links.iter().find(|link| self.contains(&link.path))
     }
 
+    /// For the programs that we run on the host: our `PATH`, without what a sandbox can write.
+    pub fn trusted_search_path(&self) -> OsString {
+        let entries = env::var_os("PATH").unwrap_or_default();
+        let trusted = env::split_paths(&entries).filter(|entry| self.trusted(entry).is_some());
+        env::join_paths(trusted).ok().filter(|path| !path.is_empty()).unwrap_or("/usr/bin:/bin".into())
+    }
+
     /// Resolves a path, unless it is missing or a sandbox could have chosen where it leads.
     pub fn trusted(&self, path: &Path) -> Option<Resolved> {
         // Most candidates are missing, which one call finds out.

@@ -176,8 +176,11 @@ pub(crate) struct Settings {
     pub isolation: Option<IsolationLevel>,
 
     /// The container image, or the E2B template [default: python:3.13-slim; base]
-    #[arg(long, value_name = "REF", value_parser = image::reference, help_heading = BACKEND)]
+    #[arg(long, value_name = "REF", value_parser = image::name_or_archive, help_heading = BACKEND)]
     pub image: Option<String>,
+    /// A registry to pull from when a caller or the project's Dockerfile names an image (repeatable)
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = image::reference::registry, help_heading = BACKEND)]
+    pub allow_registry: Vec<String>,
     /// Use the official image of this Python, such as 3.12
     #[arg(long, value_name = "X.Y", value_parser = image::python_version, help_heading = PYTHON)]
     pub python_version: Option<String>,
@@ -279,6 +282,7 @@ impl Settings {
             readable_root writable_root env allow_host publish volume package apt_package modal_secret
             git_credential allow_request secret secret_from secret_in_query
             hide
+            allow_registry
         )
     }
 
@@ -295,6 +299,7 @@ impl Settings {
                 *path = base.join(paths::expand_home(path));
             }
         }
+        self.image = self.image.take().map(|it| image::anchored(&it, base));
         for from in &mut self.secret_from {
             if let Source::File(path) = &mut from.source {
                 *path = base.join(paths::expand_home(path));

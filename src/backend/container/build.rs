@@ -109,7 +109,7 @@ fn named_bases(file: &Containerfile) -> Vec<String> {
                     base.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)
                 });
                 bases.extend(
-                    crate::policy::image::reference(&filled).ok().filter(|it| !stages.contains(&it.as_str())),
+                    crate::policy::image::name(&filled).ok().filter(|it| !stages.contains(&it.as_str())),
                 );
                 stages.extend(words.nth(1));
             }

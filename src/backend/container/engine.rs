@@ -2,19 +2,19 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bollard::errors::Error as ApiError;
 use bollard::{API_DEFAULT_VERSION, Docker};
-use serde_json::Value;
 use tokio::net::UnixStream;
 
 use super::Kind;
 use super::service::Service;
 use crate::error::{Error, ErrorCode, Result, describe, root_cause};
+use crate::host::engine_settings::{docker_directory, read_json, runtime_directory};
 use crate::plan::{Guard, Mount, Plan, Source};
-use crate::policy::paths::{self, Untrusted};
+use crate::policy::paths::Untrusted;
 
 /// For the first byte of an answer. A build or a pull may then take as long as it needs.
 const ANSWER_SECONDS: u64 = 120;
@@ -33,10 +33,7 @@ pub(super) struct Engine {
 
 impl Engine {
     pub async fn connect(kind: Kind, runtime: Option<&str>, untrusted: &Untrusted) -> Result<Self> {
-        let entries = env::var_os("PATH").unwrap_or_default();
-        let trusted = env::split_paths(&entries).filter(|entry| untrusted.trusted(entry).is_some());
-        let path =
-            env::join_paths(trusted).ok().filter(|path| !path.is_empty()).unwrap_or("/usr/bin:/bin".into());
+        let path = untrusted.trusted_search_path();
         Ok(Self { path: path.clone(), ..Self::find(kind, runtime, &path).await? })
     }
 
@@ -210,17 +207,4 @@ fn usual_sockets(kind: Kind) -> Vec<PathBuf> {
         Kind::Podman if uid.is_root() => vec!["/run/podman/podman.sock".into()],
         Kind::Podman => vec![own.join("podman/podman.sock")],
     }
-}
-
-pub(super) fn runtime_directory() -> PathBuf {
-    let uid = rustix::process::geteuid().as_raw().to_string();
-    paths::directory_from("XDG_RUNTIME_DIR", Path::new("/run/user"), &uid)
-}
-
-pub(super) fn docker_directory() -> PathBuf {
-    paths::directory_from("DOCKER_CONFIG", &paths::home().unwrap_or_default(), ".docker")
-}
-
-pub(super) fn read_json(path: &Path) -> Option<Value> {
-    serde_json::from_slice(&std::fs::read(path).ok()?).ok()
 }

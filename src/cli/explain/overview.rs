@@ -56,6 +56,10 @@ impl Subject {
         for glob in policy.hide.texts() {
             rows.push(Row::new("hide", &glob, self.origin("--hide", |it| it.hide.contains(&glob))));
         }
+        for host in &plan.image.registries {
+            let origin = self.origin("--allow-registry", |it| it.allow_registry.contains(host));
+            rows.push(Row::new("allow-registry", host, origin));
+        }
         for name in &plan.image.apt_packages {
             rows.push(Row::new(
                 "apt-package",

@@ -1,0 +1,147 @@
+//! Lists the stored images, and removes them.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::store::{LAYERS, NAMES, Pointer, RECORDS, Record, STEPS, failed, read_json, unless_missing};
+use super::{Images, parse};
+use crate::error::Result;
+use crate::host::children;
+use crate::host::ids::IdMap;
+use crate::policy::image::reference::Reference;
+
+/// One name of an image.
+pub(crate) struct Listed {
+    pub name: String,
+    pub id: String,
+    /// Of all its layers, which it may share with others.
+    pub bytes: u64,
+    pub stored_at: jiff::Timestamp,
+    pub used_at: jiff::Timestamp,
+}
+
+#[derive(Default)]
+pub(crate) struct Pruned {
+    /// Names, as are the others.
+    pub removed: Vec<String>,
+    pub in_use: Vec<String>,
+    /// Absent while a pull or a build is adding layers, when none can be told to be unused.
+    pub freed_bytes: Option<u64>,
+}
+
+impl Images {
+    /// By name. Listing is no use of an image.
+    pub fn list(&self) -> Result<Vec<Listed>> {
+        let mut all = Vec::new();
+        for (_, Pointer { name, id, .. }) in self.pointers(NAMES)? {
+            let Some(path) = self.record_of(&id) else { continue };
+            let Some(record) = read_json::<Record>(&path)? else { continue };
+            all.push(Listed {
+                name,
+                id,
+                bytes: record.layers.iter().map(|layer| layer.bytes).sum(),
+                stored_at: jiff::Timestamp::from_second(record.stored_at).unwrap_or_default(),
+                used_at: last_use(&path).and_then(|time| time.try_into().ok()).unwrap_or_default(),
+            });
+        }
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(all)
+    }
+
+    /// Takes a name away, or for an id all of its names. An image that is left with none goes too, unless it is in
+    /// use. Returns whether there was any such.
+    pub fn remove(&self, reference: &str) -> Result<bool> {
+        let names = self.pointers(NAMES)?;
+        let with = |name: &str| names.iter().find(|(_, it)| it.name == name);
+        let named: Vec<_> = match (with(reference), parse(reference)) {
+            (Some(exact), _) => vec![exact],
+            (_, Ok(Reference::Id(id))) => names.iter().filter(|(_, it)| it.id == id).collect(),
+            (_, Ok(Reference::Name(name))) => {
+                with(&name.to_string()).or_else(|| with(&name.as_local()?.to_string())).into_iter().collect()
+            }
+            (_, Ok(Reference::Archive(archive))) => with(&archive.to_string()).into_iter().collect(),
+            (_, Err(error)) => return Err(error),
+        };
+        for (path, _) in &named {
+            unless_missing(path, fs::remove_file(path))?;
+        }
+        let id = named.first().map_or(reference, |(_, it)| &it.id);
+        let Some(record) = self.record_of(id).filter(|_| id.starts_with("sha256:")) else {
+            return Ok(!named.is_empty());
+        };
+        if names.iter().filter(|(_, it)| it.id == id).count() == named.len() && remove_unless_held(&record)? {
+            self.remove_unused_layers()?;
+        }
+        Ok(true)
+    }
+
+    /// Removes the images that are not in use, and the builds' cached steps.
+    pub fn prune(&self, unused_for: Option<Duration>) -> Result<Pruned> {
+        let (mut pruned, mut held) = (Pruned::default(), Vec::new());
+        for path in children(&self.root.join(RECORDS)) {
+            let age = last_use(&path).and_then(|used| used.elapsed().ok()).unwrap_or_default();
+            if unused_for.is_none_or(|limit| age >= limit) && !remove_unless_held(&path)? {
+                held.push(path);
+            }
+        }
+        for kind in [NAMES, STEPS] {
+            for (path, Pointer { name, id, .. }) in self.pointers(kind)? {
+                let name = Some(name).filter(|_| kind == NAMES);
+                match self.record_of(&id) {
+                    Some(record) => pruned.in_use.extend(name.filter(|_| held.contains(&record))),
+                    None => pruned.removed.extend(unless_missing(&path, fs::remove_file(&path))?.and(name)),
+                }
+            }
+        }
+        pruned.removed.sort();
+        Ok(Pruned { freed_bytes: self.remove_unused_layers()?, ..pruned })
+    }
+
+    fn remove_unused_layers(&self) -> Result<Option<u64>> {
+        // Declared first, so that the slow part comes after the lock has gone.
+        let bin = self.stage()?;
+        let lock = File::open(&self.root).map_err(|error| failed(&self.root, error))?;
+        if lock.try_lock().is_err() {
+            return Ok(None);
+        }
+        let mut used = HashSet::new();
+        for path in children(&self.root.join(RECORDS)) {
+            used.extend(read_json::<Record>(&path)?.into_iter().flat_map(|it| it.layers).map(|it| it.name));
+        }
+        let mut freed = 0;
+        for path in children(&self.root.join(LAYERS)) {
+            let name = path.file_stem().unwrap_or_default();
+            if name.to_str().is_some_and(|it| used.contains(it)) {
+                continue;
+            }
+            if path.extension().is_some() {
+                freed += read_json::<super::Layer>(&path).ok().flatten().map_or(0, |layer| layer.bytes);
+                unless_missing(&path, fs::remove_file(&path))?;
+            } else {
+                IdMap::get().move_tree(&path, &bin.path().join(name))?;
+            }
+        }
+        Ok(Some(freed))
+    }
+
+    fn pointers(&self, kind: &str) -> Result<Vec<(PathBuf, Pointer)>> {
+        let read = |path: PathBuf| Some(read_json(&path).transpose()?.map(|pointer| (path, pointer)));
+        children(&self.root.join(kind)).filter_map(read).collect()
+    }
+
+    fn record_of(&self, id: &str) -> Option<PathBuf> {
+        self.record_paths(id).into_iter().find(|path| path.exists())
+    }
+}
+
+fn last_use(record: &Path) -> Option<SystemTime> {
+    record.metadata().ok()?.modified().ok()
+}
+
+fn remove_unless_held(record: &Path) -> Result<bool> {
+    let remove =
+        |lock: File| if lock.try_lock().is_ok() { fs::remove_file(record).map(|()| true) } else { Ok(false) };
+    Ok(unless_missing(record, File::open(record).and_then(remove))?.unwrap_or(true))
+}

@@ -1,0 +1,349 @@
+//! The directory of images; docs/storage.md has its layout.
+//!
+//! A layer, a record and a name each appear whole, by one rename or link, and in that order. So whatever has a
+//! name is complete, however its maker ended.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Config;
+use super::budget::{MAX_LAYERS, too_many_layers};
+use super::unpack::OPAQUE_ATTRIBUTE;
+use crate::error::{Error, Result};
+use crate::host::ids::IdMap;
+use crate::host::store::{Store, check_format, make_private, remove_tree, remove_unless_leased};
+use crate::host::{children, random_hex};
+
+const FORMAT: &str = "1";
+pub(super) const LAYERS: &str = "layers";
+pub(super) const RECORDS: &str = "records";
+pub(super) const NAMES: &str = "names";
+pub(super) const STEPS: &str = "steps";
+const STAGING: &str = "staging";
+/// Of a layer's name. With [`MAX_LAYERS`] of them, a mount's options fit one page.
+const NAME_DIGITS: usize = 28;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Images {
+    /// Has no links in it.
+    pub(super) root: Arc<Path>,
+}
+
+/// A stored image. Nothing removes it or its layers while a clone lives.
+#[derive(Clone, Debug)]
+pub(crate) struct Image(Arc<Held>);
+
+#[derive(Debug)]
+struct Held {
+    record: Record,
+    layer_directory: PathBuf,
+    lock: File,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub id: String,
+    pub config: Config,
+    pub layers: Vec<Layer>,
+    /// In seconds since 1970.
+    pub stored_at: i64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Layer {
+    pub name: String,
+    pub bytes: u64,
+    /// Whether it has files that only the user's subordinate ids can reach or own.
+    pub needs_range: bool,
+    /// Whether it hides all the layers below it, which overlayfs cannot be told.
+    is_opaque: bool,
+}
+
+/// What a name or a build step stands for.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Pointer {
+    pub name: String,
+    pub id: String,
+    /// The state of the archive that it was read from.
+    stamp: Option<String>,
+}
+
+impl Image {
+    pub fn id(&self) -> &str {
+        &self.0.record.id
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.0.record.config
+    }
+
+    /// Lowest first, and each once. `FROM scratch` has none.
+    pub fn layers(&self) -> &[Layer] {
+        &self.0.record.layers
+    }
+
+    /// Holds each layer's files under its name.
+    pub fn layer_directory(&self) -> &Path {
+        &self.0.layer_directory
+    }
+
+    pub fn layer_paths(&self) -> Vec<PathBuf> {
+        self.layers().iter().map(|layer| self.layer_directory().join(&layer.name)).collect()
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // Marks the last use, for `tideyard clean --older-than`.
+        let _ = self.lock.set_modified(SystemTime::now());
+    }
+}
+
+/// Room for work in progress. It goes when it is dropped, or with a later pull if this process is killed.
+pub(crate) struct Staged {
+    directory: PathBuf,
+    _lock: File,
+}
+
+impl Staged {
+    /// Empty at first, and on the store's file system.
+    pub fn path(&self) -> &Path {
+        &self.directory
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        let _ = remove_tree(&self.directory);
+    }
+}
+
+impl Images {
+    pub fn open(store: &Store) -> Result<Self> {
+        let root = store.area("images")?;
+        check_format(&root, FORMAT)?;
+        let root = root.canonicalize().map_err(|error| failed(&root, error))?;
+        Ok(Self { root: root.into() })
+    }
+
+    pub fn stage(&self) -> Result<Staged> {
+        self.stage_as(&random_hex(8)?)
+    }
+
+    /// Waits for whoever else has that name.
+    pub(super) fn stage_as(&self, name: &str) -> Result<Staged> {
+        let directory = self.root.join(STAGING).join(name);
+        let attempt = || {
+            make_private(&directory)?;
+            let lock = File::open(&directory)?;
+            lock.lock()?;
+            if lock.metadata()?.ino() != directory.metadata()?.ino() {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            if children(&directory).next().is_some() {
+                return remove_tree(&directory).and(Err(io::ErrorKind::NotFound.into()));
+            }
+            Ok(Staged { directory: directory.clone(), _lock: lock })
+        };
+        loop {
+            match attempt() {
+                // Its last holder has removed it, or was killed and has left it to us.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                outcome => return outcome.map_err(|error| failed(&directory, error)),
+            }
+        }
+    }
+
+    pub fn remove_abandoned_work(&self) {
+        children(&self.root.join(STAGING)).for_each(|path| _ = remove_unless_leased(&path));
+    }
+
+    /// A new image: `base`'s layers, and on top the directory `files`, which is moved into the store. That is in
+    /// the form of an upper directory, and on the store's file system.
+    pub fn commit(&self, base: Option<&Image>, files: Option<&Path>, config: Config) -> Result<Image> {
+        let _writing = self.lock_for_writing()?;
+        let mut layers = base.map(|it| it.layers().to_vec()).unwrap_or_default();
+        if let Some(files) = files {
+            if layers.len() >= MAX_LAYERS {
+                return Err(too_many_layers().within("cannot add to the image"));
+            }
+            layers.push(self.add_layer(files, &random_hex(NAME_DIGITS / 2)?)?);
+        }
+        let id = format!("sha256:{}", random_hex(32)?);
+        let [_, path] = self.record_paths(&id);
+        self.add_record(&path, id, config, layers)
+    }
+
+    /// Stores an image whose layers have been unpacked.
+    pub(super) fn add_unpacked(&self, id: &str, config: Config, layers: &[String]) -> Result<Image> {
+        let described = |name: &String| {
+            let path = self.description_path(name);
+            read_json(&path)?.ok_or_else(|| failed(&path, io::ErrorKind::NotFound.into()))
+        };
+        let mut layers: Vec<Layer> = layers.iter().map(described).collect::<Result<_>>()?;
+        layers.drain(..layers.iter().rposition(|layer| layer.is_opaque).unwrap_or_default());
+        // Overlayfs takes no directory twice, and the upper of two covers all that the lower has.
+        let is_last =
+            |(at, layer): &(usize, &Layer)| !layers[at + 1..].iter().any(|it| it.name == layer.name);
+        let distinct = layers.iter().enumerate().filter(is_last).map(|(_, layer)| layer.clone()).collect();
+        let [path, _] = self.record_paths(id);
+        self.add_record(&path, id.into(), config, distinct)
+    }
+
+    fn add_record(&self, path: &Path, id: String, config: Config, layers: Vec<Layer>) -> Result<Image> {
+        let record = Record { id, config, layers, stored_at: jiff::Timestamp::now().as_second() };
+        // Never in the place of another, on which its users have their locks.
+        self.write_json(path, &record, |from, to| match fs::hard_link(from, to) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            other => other,
+        })?;
+        self.hold(path)?.ok_or_else(|| failed(path, io::ErrorKind::NotFound.into()))
+    }
+
+    pub(super) fn with_id(&self, id: &str) -> Result<Option<Image>> {
+        self.record_paths(id).iter().find_map(|path| self.hold(path).transpose()).transpose()
+    }
+
+    /// Where it is if it was unpacked, which is done anew when the user's ids change; and if it was made here.
+    pub(super) fn record_paths(&self, id: &str) -> [PathBuf; 2] {
+        let digits = id.trim_start_matches("sha256:");
+        [format!("{digits}-{}", IdMap::get().key()), digits.into()]
+            .map(|name| self.root.join(RECORDS).join(name))
+    }
+
+    fn hold(&self, path: &Path) -> Result<Option<Image>> {
+        let read = || {
+            let (mut lock, mut bytes) = (File::open(path)?, Vec::new());
+            lock.lock_shared()?;
+            if lock.metadata()?.nlink() == 0 {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            if lock.read_to_end(&mut bytes)? == 0 {
+                return fs::remove_file(path).and(Err(io::ErrorKind::NotFound.into()));
+            }
+            let record = serde_json::from_slice(&bytes)?;
+            Ok(Image(Arc::new(Held { record, layer_directory: self.root.join(LAYERS), lock })))
+        };
+        unless_missing(path, read())
+    }
+
+    pub(super) fn layer_name(&self, diff_id: &str) -> String {
+        short_hash(&format!("{diff_id} {}", IdMap::get().key()))
+    }
+
+    pub(super) fn has_layer(&self, name: &str) -> bool {
+        self.root.join(LAYERS).join(name).exists()
+            && self.description_path(name).metadata().is_ok_and(|it| it.len() > 0)
+    }
+
+    fn description_path(&self, layer: &str) -> PathBuf {
+        self.root.join(LAYERS).join(format!("{layer}.json"))
+    }
+
+    /// The caller has [`Self::lock_for_writing`].
+    pub(super) fn add_layer(&self, files: &Path, name: &str) -> Result<Layer> {
+        let (ids, path) = (IdMap::get(), self.root.join(LAYERS).join(name));
+        let usage = ids.measure(files)?;
+        let is_opaque = rustix::fs::getxattr(files, OPAQUE_ATTRIBUTE, &mut [0; 1]).is_ok();
+        let layer =
+            Layer { name: name.into(), bytes: usage.bytes, needs_range: usage.needs_range, is_opaque };
+        self.write_json(&self.description_path(name), &layer, |from, to| fs::rename(from, to))?;
+        unless_missing(&path, remove_tree(&path))?;
+        ids.move_tree(files, &path).map(|()| layer)
+    }
+
+    /// Waits until all that has been stored is on the disk. Until then, a loss of power can leave a layer with
+    /// empty files.
+    pub fn flush(&self) -> Result<()> {
+        let flushed = File::open(&self.root).and_then(|root| Ok(rustix::fs::syncfs(root)?));
+        flushed.map_err(|error| failed(&self.root, error))
+    }
+
+    /// Layers that no record lists yet are safe from removal while this is held.
+    pub(super) fn lock_for_writing(&self) -> Result<File> {
+        self.remove_abandoned_work();
+        let lock = File::open(&self.root).and_then(|lock| lock.lock_shared().map(|()| lock));
+        lock.map_err(|error| failed(&self.root, error))
+    }
+
+    /// `name` is in full. With a `stamp`, only if it has that.
+    pub(super) fn named(&self, name: &str, stamp: Option<&str>) -> Result<Option<Image>> {
+        self.follow(&self.name_path(name), stamp)
+    }
+
+    pub(super) fn set_name(&self, name: &str, image: &Image, stamp: Option<String>) -> Result<()> {
+        self.point(&self.name_path(name), Pointer { name: name.into(), id: image.id().into(), stamp })
+    }
+
+    pub(super) fn name_path(&self, name: &str) -> PathBuf {
+        self.root.join(NAMES).join(short_hash(name))
+    }
+
+    /// What an earlier build has made of the inputs that `key` stands for.
+    pub fn cached_step(&self, key: &str) -> Result<Option<Image>> {
+        self.follow(&self.step_path(key), None)
+    }
+
+    pub fn cache_step(&self, key: &str, image: &Image) -> Result<()> {
+        self.point(&self.step_path(key), Pointer { name: key.into(), id: image.id().into(), stamp: None })
+    }
+
+    fn step_path(&self, key: &str) -> PathBuf {
+        self.root.join(STEPS).join(self.layer_name(key))
+    }
+
+    fn follow(&self, path: &Path, stamp: Option<&str>) -> Result<Option<Image>> {
+        let pointer = read_json::<Pointer>(path)?.filter(|it| it.stamp.as_deref() == stamp);
+        pointer.map_or(Ok(None), |it| self.with_id(&it.id))
+    }
+
+    fn point(&self, path: &Path, pointer: Pointer) -> Result<()> {
+        self.write_json(path, &pointer, |from, to| fs::rename(from, to))
+    }
+
+    fn write_json(
+        &self,
+        path: &Path,
+        value: &impl Serialize,
+        place: impl FnOnce(&Path, &Path) -> io::Result<()>,
+    ) -> Result<()> {
+        let staged = self.stage()?;
+        let draft = staged.path().join("draft");
+        let write = || {
+            fs::write(&draft, serde_json::to_vec(value)?)?;
+            make_private(path.parent().unwrap_or(path))?;
+            place(&draft, path)
+        };
+        write().map_err(|error| failed(path, error))
+    }
+}
+
+/// An empty file is what a loss of power leaves of a new one, and counts as missing.
+pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let bytes = unless_missing(path, fs::read(path))?.filter(|bytes| !bytes.is_empty());
+    bytes.map(|bytes| serde_json::from_slice(&bytes).map_err(|error| failed(path, error.into()))).transpose()
+}
+
+pub(super) fn unless_missing<T>(path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some).map_err(|error| failed(path, error)),
+    }
+}
+
+fn short_hash(text: &str) -> String {
+    blake3::hash(text.as_bytes()).to_hex()[..NAME_DIGITS].into()
+}
+
+pub(super) fn failed(path: &Path, error: io::Error) -> Error {
+    let is_damaged = matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof);
+    let error = Error::io(format!("use {}", path.display()), error);
+    if is_damaged { error.advise("that file is damaged, so delete it") } else { error }
+}
