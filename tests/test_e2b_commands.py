@@ -3,7 +3,6 @@
 import http.client
 import json
 import struct
-import time
 
 import pytest
 from e2b import (
@@ -94,10 +93,31 @@ def test_timeout_kills_the_whole_tree(sandbox):
 
 def test_what_is_left_in_the_background_outlives_the_command_and_its_timeout(sandbox):
     sleeper = Sleeper()
-    assert out(sandbox, f"{sleeper} & echo hi", timeout=2) == "hi"
-    time.sleep(2.2)
-    assert len(sleeper.pids()) == 1
+    assert out(sandbox, f"{sleeper} >&- 2>&- & echo hi", timeout=2) == "hi"
+    with pytest.raises(TimeoutException):
+        sandbox.commands.run(f"{sleeper} &", timeout=2)
+    wait_until(lambda: sandbox.commands.list() == [], "the end of the wait for its output")
+    assert len(sleeper.pids()) == 2
     sandbox.kill()
+    sleeper.assert_gone()
+
+
+@pytest.mark.portable
+def test_a_command_ends_when_its_children_have_closed_its_output(sandbox):
+    sleeper = Sleeper()
+    late = f"(sleep 0.5; echo late; exec >&-; sleep 0.2; echo later >&2; exec {sleeper} 2>&-) &"
+    result = failure(sandbox, f"{late} echo first; exit 3")
+    assert (result.stdout, result.stderr, result.exit_code) == ("first\nlate\n", "later\n", 3)
+    sleeper.wait_started()
+
+
+def test_a_command_whose_child_holds_its_output_is_listed_and_can_be_killed(sandbox):
+    sleeper = Sleeper()
+    command = sandbox.commands.run(f"setsid {sleeper} &", background=True)
+    sleeper.wait_started()
+    sandbox.commands.run(f"while kill -0 {command.pid}; do sleep 0.01; done")
+    assert [it.pid for it in sandbox.commands.list()] == [command.pid]
+    assert (command.kill(), command.wait().exit_code) == (True, 0)
     sleeper.assert_gone()
 
 
@@ -184,8 +204,10 @@ def test_command_hears_of_its_sandboxs_end(host, flags, end):
     sandbox = Sandbox.create()
     command = sandbox.commands.run("sleep 99", background=True)
     end(sandbox.sandbox_id)
-    with pytest.raises(SandboxNotRunningException, match="killed or reached its end of life"):
+    with pytest.raises(SandboxNotRunningException, match="killed or reached its end of life") as e:
         command.wait()
+    # SDK 2.45 does not ask whether the sandbox is there, and shows only the server's own words.
+    assert "sandbox was killed or reached its end of life" in e.value.__cause__.message
 
 
 def test_tags_keepalives_and_malformed_calls(api, sandbox):

@@ -219,7 +219,7 @@ def test_pause_freezes_every_process_until_the_next_connect(sandbox):
     def times():
         return [float(it) for it in sandbox.files.read("times").split()]
 
-    sandbox.commands.run(f"touch times; setsid bash -c '{CLOCK}' &")
+    sandbox.commands.run(f"touch times; setsid bash -c '{CLOCK}' >/dev/null 2>&1 &")
     waiter = sandbox.commands.run("read line; echo $line", background=True, stdin=True, timeout=0)
     wait_until(times, "the first tick")
     assert (sandbox.pause(), sandbox.pause(), sandbox.is_running()) == (True, False, False)

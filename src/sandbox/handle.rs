@@ -40,6 +40,7 @@ pub(crate) struct Handle {
     kill: watch::Sender<Option<(Killed, Instant)>>,
     pub(super) stops: watch::Sender<Option<u32>>,
     pub(super) members: watch::Sender<Members>,
+    pub(super) has_output: watch::Sender<bool>,
 }
 
 /// The processes in a command's tree.
@@ -52,7 +53,8 @@ pub(crate) struct Members {
 
 impl Handle {
     pub(super) fn new(sender: Sender) -> Self {
-        Self { sender, kill: Default::default(), stops: Default::default(), members: Default::default() }
+        let (kill, stops, members) = Default::default();
+        Self { sender, kill, stops, members, has_output: watch::Sender::new(true) }
     }
 
     /// Sends input as fast as it is read. With a `timeout`, gives up once none was read for that long.
@@ -96,6 +98,13 @@ impl Handle {
         // This cannot fail, since `self` keeps the sending side alive.
         let _ = answer.changed().await;
         answer.borrow().clone()
+    }
+
+    /// Completes once no process holds its output open, and all of that has been read from its events.
+    #[cfg(feature = "serve")]
+    pub async fn output_ended(&self) {
+        // This cannot fail, since `self` keeps the sending side alive.
+        let _ = self.has_output.subscribe().wait_for(|it| !it).await;
     }
 
     /// Kills the whole tree but these very processes.

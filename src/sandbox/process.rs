@@ -291,6 +291,7 @@ impl Process {
                     let first = first.into_iter().map(|it| (it.pid, it.command)).collect();
                     self.handle.members.send_replace(super::Members { first, count });
                 }
+                ToHost::OutputEnded => _ = self.handle.has_output.send_replace(false),
                 ToHost::OutOfProcesses => self.warn(advice::process_limit),
                 ToHost::KernelKilled => self.kernel_killed = true,
                 ToHost::OverMemory => {

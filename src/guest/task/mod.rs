@@ -42,7 +42,7 @@ pub struct Task {
     /// The helper was killed, and its orphans may still be alive.
     pub orphaned: bool,
     pub is_command: bool,
-    /// The limits that were reported to the host. `None` until the command's start has been.
+    /// What is reported to the host only once, and has been. `None` until the command's start has been.
     told: Option<Vec<Discriminant<ToHost>>>,
     /// The host has been told whether a limit ended the command. Its outcome waits for that.
     pub is_judged: bool,
@@ -163,9 +163,14 @@ impl Task {
         }
         // Its start comes first.
         self.read_reports(buffer, send);
-        if let Some(told) = self.told.as_mut().filter(|told| !told.contains(&discriminant(&limit))) {
-            send(&limit);
-            told.push(discriminant(&limit));
+        self.tell_once(limit, send);
+    }
+
+    /// Does nothing unless a command's start has been reported.
+    fn tell_once(&mut self, message: ToHost, send: &mut impl FnMut(&ToHost)) {
+        if let Some(told) = self.told.as_mut().filter(|told| !told.contains(&discriminant(&message))) {
+            send(&message);
+            told.push(discriminant(&message));
         }
     }
 

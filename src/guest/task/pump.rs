@@ -98,6 +98,9 @@ impl Task {
             // Whoever else still holds a pipe was handed it by this tree, and is not waited for.
             self.outputs.clear();
         }
+        if self.outputs.is_empty() {
+            self.tell_once(ToHost::OutputEnded, send);
+        }
         if self.unjudged().is_some() {
             return true;
         }

@@ -122,6 +122,9 @@ wire! {
         18 => Stopped { resumes: u32 },
         /// The first of the processes in the command's tree, parents before their children, and how many there are.
         19 => Members { first: Vec<Member>, count: u32 },
+        /// No process holds a command's output open any more, and all of it was sent. It comes before `Finished`,
+        /// unless the command has left such a process behind.
+        20 => OutputEnded,
     }
 }
 

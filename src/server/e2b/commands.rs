@@ -19,8 +19,6 @@ use crate::sandbox::{self, Event, Exit, Handle, Process, Stream};
 use crate::session::hints::TAIL_BYTES;
 use crate::sync::lock;
 
-/// How long after a command's exit the output of its children is still relayed, as in `a > >(tee log)`.
-const LINGER: Duration = Duration::from_millis(100);
 /// How long a kill waits to see the end. That comes after the output, which a reader may be holding up.
 const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -35,12 +33,17 @@ pub struct Command {
     input_is_open: tokio::sync::Mutex<bool>,
     /// Each takes frames, and is told whether one is the last.
     readers: Mutex<Vec<mpsc::Sender<(Bytes, bool)>>>,
+    /// Its own process has exited, and has left others that hold its output open. As on E2B, it ends with that.
+    held_open: CancellationToken,
+    /// It was killed or has timed out, so those others are not waited for.
+    released: CancellationToken,
     ended: CancellationToken,
 }
 
 pub struct Reader {
     pid: u32,
     handle: Handle,
+    held_open: CancellationToken,
     frames: mpsc::Receiver<(Bytes, bool)>,
 }
 
@@ -101,6 +104,8 @@ pub async fn start(
         handle: process.handle.clone(),
         input_is_open: process.has_input.into(),
         readers: Mutex::default(),
+        held_open: CancellationToken::new(),
+        released: CancellationToken::new(),
         ended: CancellationToken::new(),
     });
     lock(&instance.commands.0).push(command.clone());
@@ -110,7 +115,10 @@ pub async fn start(
         let enforce_timeout = async {
             if let Some(timeout) = timeout {
                 tokio::select! {
-                    () = instance.runs_for(timeout) => command.handle.expire(Duration::ZERO).await,
+                    () = instance.runs_for(timeout) => {
+                        command.handle.expire(Duration::ZERO).await;
+                        command.released.cancel();
+                    }
                     () = command.ended.cancelled() => {}
                 }
             }
@@ -155,7 +163,7 @@ impl Command {
         let mut readers = lock(&self.readers);
         readers.retain(|reader| !reader.is_closed());
         readers.push(sender);
-        Reader { pid: self.info.pid, handle: self.handle.clone(), frames }
+        Reader { pid: self.info.pid, handle: self.handle.clone(), held_open: self.held_open.clone(), frames }
     }
 
     fn unregister(self: &Arc<Self>, table: &Table) {
@@ -170,9 +178,20 @@ impl Command {
         mut process: Process,
         mut warnings: Listener,
     ) -> Result<()> {
-        let mut tail = Vec::new();
+        let (mut tail, mut exited) = (Vec::new(), None);
         let exit = loop {
+            let over = async move {
+                let Some(exit) = exited else { return std::future::pending().await };
+                let held = async {
+                    self.held_open.cancel();
+                    self.released.cancelled().await;
+                };
+                tokio::select! { biased; () = self.handle.output_ended() => exit, () = held => exit }
+            };
             tokio::select! {
+                biased;
+                exit = over => break exit,
+                lines = warnings.next() => self.warn(lines).await,
                 event = process.next() => match event? {
                     Event::Output(stream, bytes) => {
                         if stream == Stream::Stderr {
@@ -181,20 +200,19 @@ impl Command {
                         }
                         self.output(stream, bytes).await;
                     }
-                    Event::Exited(exit) if instance.is_alive() => break exit,
-                    Event::Exited(_) | Event::Closed => return Ok(()),
+                    Event::Exited(exit) => exited = Some(exit),
+                    Event::Closed => match exited {
+                        Some(exit) => break exit,
+                        None => return Ok(()),
+                    },
                     Event::WantsKeys => {}
                 },
-                lines = warnings.next() => self.warn(lines).await,
             }
         };
-        self.unregister(&instance.commands);
-        let until = tokio::time::Instant::now() + LINGER;
-        while tokio::time::Instant::now() < until
-            && let Ok(Ok(Event::Output(stream, bytes))) = tokio::time::timeout_at(until, process.next()).await
-        {
-            self.output(stream, bytes).await;
+        if !instance.is_alive() {
+            return Ok(());
         }
+        self.unregister(&instance.commands);
         let hints = (exit != Exit::Code(0)).then(|| warnings::hints(&instance.session, &{ tail })).flatten();
         for lines in hints.into_iter().chain({ warnings }.rest()) {
             self.warn(lines).await;
@@ -274,6 +292,10 @@ impl Command {
     /// Signals its whole group, since the command itself is often only the shell.
     pub async fn signal(&self, signal: i32) {
         self.handle.signal(signal, true);
+        if self.held_open.is_cancelled() && signal == libc::SIGKILL {
+            self.handle.kill_background();
+        }
+        self.released.cancel();
         if signal == libc::SIGKILL {
             let _ = tokio::time::timeout(KILL_TIMEOUT, self.ended.cancelled()).await;
         }
@@ -286,10 +308,13 @@ impl Reader {
         &self,
         of_call: F,
     ) -> impl Future<Output = Failure> + use<F> {
-        let handle = self.handle.clone();
+        let (handle, held_open) = (self.handle.clone(), self.held_open.clone());
         async move {
             let failure = of_call.await;
-            if handle.has_ended_in_time().await { std::future::pending().await } else { failure }
+            if handle.has_ended_in_time().await {
+                held_open.cancelled().await;
+            }
+            failure
         }
     }
 
@@ -301,6 +326,8 @@ impl Reader {
                 return Ok(());
             }
         }
-        Err(Code::Unavailable.because("the connection to the sandbox ended before the command did"))
+        // Newer SDKs ask whether the sandbox is there, and then say this themselves. Older ones pass it on.
+        Err(Code::Unavailable
+            .because("the sandbox was killed or reached its end of life before the command ended"))
     }
 }
