@@ -122,16 +122,28 @@ install_npm_packages() {
         cp tests/npm/package-lock.json "$NPM_PREFIX/node_modules/installed.json"
 }
 
-# Real packages for the data-science template, chosen for the Python that sandboxes get.
+# Real packages for the built-in templates, chosen for the Python that sandboxes get. Those that the code
+# interpreter's installs later, which have a comment, are left out.
 fetch_wheels() {
-    local wanted=src/policy/data_science.txt wheels=target/wheels charts=1.1.0
-    if cmp -s "$wanted" "$wheels/requirements.txt" &&
-        [[ -f $wheels/e2b_charts-$charts-py3-none-any.whl ]]; then
+    local wheels=target/wheels lists=(src/policy/{data_science,code_interpreter}.txt) list
+    if cat "${lists[@]}" | cmp -s - "$wheels/requirements.txt"; then
         return
     fi
-    "$VENV/bin/python" -m pip --python "$(PATH=$SYSTEM_PATH command -v python3)" download --quiet \
-        --only-binary :all: --requirement "$wanted" "e2b-charts==$charts" --dest "$wheels" &&
-        cp "$wanted" "$wheels/requirements.txt"
+    for list in "${lists[@]}"; do
+        grep -v '#' "$list" | system_pip download --requirement /dev/stdin --dest "$wheels" || return
+    done
+    cat "${lists[@]}" > "$wheels/requirements.txt"
+}
+
+system_pip() {
+    "$VENV/bin/python" -m pip --python "$(PATH=$SYSTEM_PATH command -v python3)" "$@" \
+        --quiet --only-binary :all:
+}
+
+# tests/harness/kernels.py looks for it.
+install_ipykernel() {
+    [[ -f target/ipykernel/ipykernel_launcher.py ]] ||
+        system_pip install --target target/ipykernel ipykernel==7.4.0
 }
 
 # Only root can start the engines, so nobody else needs their image.
@@ -178,7 +190,8 @@ set_up() {
     install_node || lacking "Node 22 (put it or micromamba on PATH)"
     install_newest_python || lacking "Python 3.14 (put micromamba on PATH)"
     install_npm_packages || lacking "the npm packages in tests/npm"
-    fetch_wheels || lacking "the wheels in src/policy/data_science.txt"
+    fetch_wheels || lacking "the wheels of the built-in templates"
+    install_ipykernel || lacking "ipykernel"
     build_image || lacking "a container image (it is built with mmdebstrap)"
     fetch_old_kernel || lacking "Debian 12's kernel and QEMU"
     install_kubernetes || lacking "Kubernetes (put micromamba on PATH)"

@@ -112,6 +112,14 @@ async def code(sandbox):
     await sandbox.remove_code_context(context)
     assert context not in await sandbox.list_code_contexts()
     assert (await sandbox.run_code("echo a", language="bash")).logs.stdout == ["a\n"]
+    await sandbox.run_code("let n = 0", language="js")
+    cells = await asyncio.gather(*(sandbox.run_code("await ++n", language="js") for _ in "ab"))
+    assert sorted(it.text for it in cells) == ["1", "2"]
+    with pytest.raises(TimeoutException):
+        await sandbox.run_code("for (;;);", language="js", timeout=1)
+    assert (await sandbox.run_code("throw Error(n)", language="js")).error.value == "2"
+    with pytest.raises(NotFoundException, match="no Jupyter kernel for cobol"):
+        await sandbox.run_code("1", language="cobol")
 
 
 @pytest.mark.parametrize("scenario", [lifecycle, commands, terminal, files, code])

@@ -1,14 +1,11 @@
 """`run_code` through the E2B code interpreter's SDK."""
 
-import base64
-
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
 from harness.e2b import E2bServer
-from harness.index import offer_data_science, wheel
-from harness.observe import Sleeper, wait_until
+from harness.observe import Sleeper
 
 pytest_plugins = ["harness.e2b"]
 pytestmark = pytest.mark.only_as("user")
@@ -95,7 +92,7 @@ def test_output_streams_and_a_timeout_interrupts(sandbox, language, keep, show, 
 )
 def test_contexts_are_apart_listed_restarted_and_removed(sandbox, language, keep, show):
     context = sandbox.create_code_context(cwd="/tmp", language=language)
-    default, last = sandbox.list_code_contexts()
+    default, _, last = sandbox.list_code_contexts()
     assert (default.language, default.cwd, last) == ("python", "/home/user", context)
     assert (context.language, context.cwd) == (language, "/tmp")
     sandbox.run_code(keep, context=context)
@@ -136,13 +133,6 @@ def test_bash_cell_that_ignores_the_interrupt_is_killed(sandbox):
     sleeper.assert_gone()
 
 
-def test_other_languages_are_refused_by_name(sandbox):
-    with pytest.raises(SandboxException, match="language java, only python and bash"):
-        sandbox.run_code("1", language="java")
-    with pytest.raises(SandboxException, match="language r,"):
-        sandbox.create_code_context(language="r")
-
-
 @pytest.mark.parametrize("flags", [[], ["--allow-host=a.test"]], ids=["offline", "online"])
 def test_cell_hears_of_its_sandboxs_end(host, flags):
     E2bServer(host, *flags)
@@ -152,42 +142,3 @@ def test_cell_hears_of_its_sandboxs_end(host, flags):
         sandbox.run_code("import time; print(); time.sleep(99)", on_stdout=lambda _: sandbox.kill())
     with pytest.raises(TimeoutException, match="not found"):
         sandbox.run_code("1")
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.xdist_group("data-science")
-def test_default_template_has_the_data_science_packages(host, base_dir):
-    offer_data_science(host, base_dir)
-    E2bServer(host)
-    Sandbox.create(timeout=600).commands.run("python -c 'import numpy'", timeout=500)
-    sandbox = Sandbox.create()
-    code = """
-    import matplotlib.pyplot as plt, pandas
-    plt.bar(["a", "b"], [1, 2])
-    plt.title("Two")
-    plt.show()
-    pandas.DataFrame({"n": [1, 2]})
-    """
-    figure, table = sandbox.run_code(code).results
-    assert base64.b64decode(figure.png).startswith(b"\x89PNG")
-    assert (table.data, "<table" in table.html) == ({"n": [1, 2]}, True)
-    assert (figure.chart.title, [it.value for it in figure.chart.elements]) == ("Two", [1, 2])
-    assert Sandbox.create("base").run_code("import seaborn").error.name == "ModuleNotFoundError"
-
-
-def test_packages_that_cannot_be_had_fail_the_creation(host):
-    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(host.elsewhere)}
-    E2bServer(host)
-    with pytest.raises(SandboxException, match=r"numpy.*the template `base`"):
-        Sandbox.create()
-    assert Sandbox.list().next_items() == []
-
-
-def test_default_template_does_without_charts_that_cannot_be_had(host):
-    name, content = wheel("pebble")
-    host.write(host.elsewhere / name, content)
-    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(host.elsewhere)}
-    config = host.config(host.root / "c.toml", '[templates.data-science]\npackage = ["pebble"]\n')
-    api = E2bServer(host, f"--config={config}")
-    assert Sandbox.create().run_code("import pebble; pebble.VERSION").text == "1.0"
-    wait_until(lambda: "results have no `chart`" in api.log, "the warning")

@@ -40,6 +40,7 @@ async def use_every_tool(call_tool):
 
     assert (await call("run_code", code="open('notes/a.txt').read()"))["result"] == "'final'"
     assert (await call("run_code", code="1 / 0"))["error"]["name"] == "ZeroDivisionError"
+    assert (await call("run_code", code="await 6 * 7", language="javascript"))["result"] == "42"
 
     sandbox = {"sandbox_id": (await call("launch_sandbox", memory=256))["sandbox_id"]}
     await call("push_file", **sandbox, local_path="notes", sandbox_path="notes")

@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::built_in::{self, DATA_SCIENCE};
 use super::paths;
 use super::settings::{Keys, Settings};
 use super::text::read_text;
 use crate::error::{Error, Result, suggestion};
-
-const DATA_SCIENCE: &str = "data-science";
 
 /// Where in the text, and what.
 type Complaint = (Range<usize>, String);
@@ -81,20 +80,13 @@ impl ConfigFile {
     }
 
     pub fn template(&self, name: &str) -> Result<Settings> {
-        let built_in = || (name == DATA_SCIENCE).then(data_science);
-        self.templates.get(name).cloned().or_else(built_in).ok_or_else(|| {
+        self.templates.get(name).cloned().or_else(|| built_in::template(name)).ok_or_else(|| {
             let name = format!("{name:.64}");
             let known = self.template_names().collect::<Vec<_>>();
             let remedy = format!(" (there are: {}){}", known.join(", "), suggestion(&name, known));
             Error::invalid(format!("there is no template `{name}`{remedy}"))
         })
     }
-}
-
-fn data_science() -> Settings {
-    let lines =
-        include_str!("data_science.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    Settings { package: lines.map(String::from).collect(), ..Settings::default() }
 }
 
 #[cfg(feature = "wrap")]

@@ -6,6 +6,7 @@
 mod amend;
 mod assembly;
 mod builder;
+pub(crate) mod built_in;
 mod config;
 mod environment;
 mod file;

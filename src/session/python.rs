@@ -5,15 +5,18 @@
 //! the sandbox's home, which pip can add to. What callers ask for later is laid over whichever it is.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tokio::sync::watch;
 
-use super::packages::{self, Order, OwnCopy, Placed, Python, Set, check_requested, name_of, python3};
+use super::packages::{
+    self, DeferredSet, Order, OwnCopy, Placed, Python, Set, check_requested, name_of, python3, site_line,
+};
 use crate::error::{ErrorCode, Result};
 use crate::plan::Rootfs;
+use crate::policy::built_in;
 use crate::progress::Progress;
 use crate::sandbox::{Command, Sandbox};
 use crate::sync::lock;
@@ -36,17 +39,12 @@ pub(crate) struct PythonEnvironment {
 struct Base {
     layer: Option<PathBuf>,
     set: Option<Shared>,
+    deferred: DeferredSet,
 }
 
 struct Shared {
-    set: Set,
+    set: Arc<Set>,
     inside: PathBuf,
-}
-
-/// What a `.pth` file says to add a directory of packages.
-fn site_line(site: &Path) -> String {
-    // Python reads JSON's escapes, and not Rust's.
-    format!("import site; site.addsitedir({})\n", serde_json::json!(site.to_string_lossy()))
 }
 
 impl PythonEnvironment {
@@ -75,28 +73,39 @@ impl PythonEnvironment {
             return Ok(making.clone());
         }
         check_requested(&self.sandbox.policy().requested_packages)?;
-        let wanted = Some(self.base_packages().0).filter(|it| !it.is_empty());
-        let order = wanted.map(|it| Order::new(it, self.sandbox.policy())).transpose()?;
+        let deferred = built_in::deferred(self.base_packages().0);
+        let mut wanted = self.base_packages().0.to_vec();
+        wanted.retain(|it| deferred.iter().all(|other| other.requirement != it));
+        let order = (!wanted.is_empty()).then(|| Order::new(&wanted, self.sandbox.policy())).transpose()?;
         let (this, link, progress) = (self.clone(), self.sandbox.link().clone(), self.progress.clone());
         let (outcome, making) = watch::channel(None);
         let (diagnostics, began) = (self.sandbox.diagnostics().clone(), Instant::now());
         tokio::spawn(async move {
-            let base = tokio::select! {
-                base = Box::pin(this.make_base(order)) => base.map(Arc::new),
-                _ = link.ended() => Err(link.not_running()),
+            let mut make = Box::pin(this.make_base(order, &deferred));
+            let (base, was_cut_short) = tokio::select! {
+                base = &mut make => (base.map(Arc::new), false),
+                _ = link.ended() => (Err(link.not_running()), true),
             };
             progress.finish();
             diagnostics.step("packages", began);
             outcome.send_replace(Some(base));
+            // So large a set may outlast each sandbox that wants it, and would then never be finished.
+            if was_cut_short && !deferred.is_empty() {
+                let _ = make.await;
+            }
         });
         Ok(slot.insert(making).clone())
     }
 
-    async fn make_base(self: Arc<Self>, order: Option<Order>) -> Result<Base> {
+    async fn make_base(
+        self: Arc<Self>,
+        order: Option<Order>,
+        deferred: &[built_in::Deferred],
+    ) -> Result<Base> {
         let Some(order) = order else {
             // This one is only for pip's sake, and commands can do without it.
             let python = Python::probe(&self.sandbox, python3(["-I", "-", "over", "own"])).await;
-            return Ok(Base { layer: python.ok().map(|it| it.layer), set: None });
+            return Ok(Base { layer: python.ok().map(|it| it.layer), ..Base::default() });
         };
         let name = packages::digest(&order.key());
         let python = Python::probe(&self.sandbox, python3(["-I", "-", "layer", &name[..12]])).await?;
@@ -120,11 +129,13 @@ impl PythonEnvironment {
             let added = this.show(added).await?;
             lock(&this.added).push(added);
         }
-        Ok(Base { layer: Some(python.layer), set: Some(shared) })
+        let layer = Some(python.layer.clone());
+        let deferred = DeferredSet::begin(&this.sandbox, deferred, python, shared.set.clone()).await?;
+        Ok(Base { layer, set: Some(shared), deferred })
     }
 
     async fn show(&self, set: Set) -> Result<Shared> {
-        Ok(Shared { inside: self.sandbox.files().share(&set.cached.path).await?, set })
+        Ok(Shared { inside: self.sandbox.files().share(&set.cached.path).await?, set: set.into() })
     }
 
     /// With `retry`, a failure counts as told, and the next call tries again.
@@ -190,8 +201,12 @@ impl PythonEnvironment {
         let last =
             user.as_ref().filter(|_| is_inherited && !is_online).map(|it| it.join("bin").into_os_string());
         let user = user.filter(|_| is_online);
-        let prefixes =
-            added.iter().map(|(top, _)| top).chain(&environments).chain(base.set.iter().map(|it| &it.inside));
+        let prefixes = added
+            .iter()
+            .map(|(top, _)| top)
+            .chain(&environments)
+            .chain(base.set.iter().map(|it| &it.inside))
+            .chain(base.deferred.inside());
         let programs: Vec<_> = prefixes.chain(&user).map(|it| it.join("bin").into_os_string()).collect();
 
         if let Some((_, site)) = added {
@@ -236,7 +251,7 @@ impl PythonEnvironment {
         let wanted: Vec<_> = kept.chain(requirements).cloned().collect();
         check_requested(&wanted)?;
         let (order, python) = (Order::new(&wanted, self.sandbox.policy())?, self.survey().await?);
-        let below = base.set.as_ref().map(|it| &it.set);
+        let below = base.set.as_ref().map(|it| &*it.set);
         let set = order.fill(self.sandbox.config(), &python, below, progress).await?;
         let shared = self.show(set).await?;
         lock(&self.added).push(shared);

@@ -11,7 +11,7 @@ const VARIABLES: &[&str] = &["env", "secrets"];
 /// Arguments that say what was done, and to what. Any other text may be a file's contents or a
 /// password for a prompt, so only its length is kept.
 const KEPT: &str = "command cwd path process_id encoding sandbox_id local_path sandbox_path template volumes workdir \
-     name checkpoint from_checkpoint paths contexts";
+     name checkpoint from_checkpoint paths contexts language";
 
 pub(super) fn tool_call(audit: &Audit, fleet: &Fleet, tool: &str, arguments: &Value) -> Result<()> {
     if !audit.is_on() {

@@ -23,9 +23,9 @@ def replies(server, first, **arguments):
     return found
 
 
-def with_pictures(server, code):
+def with_pictures(server, code, **arguments):
     """A cell's reply, and the files of its pictures."""
-    call = server.begin("run_code", {"code": textwrap.dedent(code)})
+    call = server.begin("run_code", {"code": textwrap.dedent(code), **arguments})
     images = [part for part in call.request.result()["content"] if part["type"] == "image"]
     assert all(image["mimeType"] == "image/png" for image in images)
     return call.data(), [base64.b64decode(image["data"]) for image in images]

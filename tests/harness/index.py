@@ -86,7 +86,8 @@ class Index:
 
     def page(self, path):
         if match := re.fullmatch(r"/simple/(.+)/", path):
-            links = [(n, url) for n, url in self.links.items() if n.startswith(f"{match[1]}-")]
+            starts = (f"{match[1]}-", f"{match[1].replace('-', '_')}-")
+            links = [(n, url) for n, url in self.links.items() if n.startswith(starts)]
             anchors = "".join(f'<a href="{url}">{name}</a>' for name, url in links)
             return f"<!DOCTYPE html>{anchors}".encode() if links else None
         self.flowing.wait(4 * PATIENCE)
@@ -117,7 +118,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def offer_data_science(host, base_dir):
-    """Lets the template install from the real wheels, into a cache that tests share."""
+    """Lets the built-in templates install from the real wheels, into a cache that tests share."""
     if not (WHEELS / "requirements.txt").exists():
         pytest.skip("needs the data-science wheels, which scripts/test fetches")
     shared = base_dir / f"data-science-{host.backend.id}"

@@ -132,4 +132,9 @@ scenario("code", async (sandbox) => {
   assert.equal((await sandbox.runCode("x")).text, "1");
   const shell = await sandbox.runCode("echo $A", { language: "bash", envs: { A: "b" } });
   assert.deepEqual(shell.logs.stdout, ["b\n"]);
+  const node = (code, options) => sandbox.runCode(code, { language: "js", ...options });
+  assert.deepEqual((await node("import { sep } from 'path'; await [sep]")).results[0].json, ["/"]);
+  await assert.rejects(node("for (;;);", { timeoutMs: 500 }), /timed out/);
+  assert.equal((await node("throw new RangeError(sep)")).error.value, "/");
+  await assert.rejects(sandbox.createCodeContext({ language: "cobol" }), /no Jupyter kernel for cobol/);
 });

@@ -9,7 +9,6 @@ mod cargo;
 mod layouts;
 mod logins;
 mod maven;
-#[cfg(feature = "wrap")]
 pub(crate) mod npm;
 mod npmrc;
 mod pattern;

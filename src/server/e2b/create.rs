@@ -1,7 +1,6 @@
 //! Turns a request for a sandbox into one, within the operator's ceiling.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use super::reply::{Refusal, Reply};
 use super::user::HOME;
 use crate::e2b_wire::control::{Network, NewSandbox};
 use crate::error::{ErrorCode, suggestion};
+use crate::policy::built_in::CODE_INTERPRETER;
 use crate::policy::network::Narrowing;
 use crate::policy::{Config, Policy, Request};
 use crate::session::Session;
@@ -22,11 +22,9 @@ use crate::session::fleet::Wait;
 use crate::sync::lock;
 
 /// E2B's template ids, each with the Tideyard template that it maps to. The config file's take precedence.
-const BUILT_IN: [(&str, Option<&str>); 2] = [("base", None), ("code-interpreter-v1", Some("data-science"))];
+const BUILT_IN: [(&str, Option<&str>); 2] = [("base", None), (CODE_INTERPRETER, Some(CODE_INTERPRETER))];
 /// How long a creation waits for packages, before the timeout starts. The SDKs give up after 60 s.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(45);
-/// Turns figures into data, in the code interpreter's template.
-const CHARTS: &str = "e2b-charts==1.1.0";
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
 
 /// By idempotency key: the request that made a sandbox, and that sandbox, for as long as it lives.
@@ -81,8 +79,6 @@ impl Server {
         let narrowing = narrowing(&network, requested.allow_internet_access, &ceiling.policy)?;
         let headers = HeaderRules::new(network.rules.as_ref(), &ceiling.policy.network, &self.secrets)?;
         let template = template(&requested.template_id, ceiling)?;
-        let wants_charts =
-            template.as_deref() == BUILT_IN[1].1 && requested.template_id.starts_with(BUILT_IN[1].0);
         let mounts = requested.volume_mounts.iter().flatten();
         let request = Request {
             template,
@@ -109,7 +105,7 @@ impl Server {
         let timeout = requested.timeout.unwrap_or(default_timeout);
         session.lifetime().extend_to_limit();
         let installed = match narrow(&session, narrowing, headers) {
-            Ok(()) => self.await_packages(&session, wants_charts).await,
+            Ok(()) => await_packages(&session).await,
             refused => refused,
         };
         let instance = match installed.and_then(|()| Instance::new(session.clone(), requested, timeout)) {
@@ -131,29 +127,11 @@ impl Server {
         });
         Ok(instance)
     }
+}
 
-    /// What takes too long goes on in the background, and commands wait for it.
-    async fn await_packages(
-        self: &Arc<Self>,
-        session: &Session,
-        wants_charts: bool,
-    ) -> crate::error::Result<()> {
-        let (server, session) = (self.clone(), session.clone());
-        let install = tokio::spawn(async move {
-            session.python().installed(false).await?;
-            if wants_charts
-                && !server.lacks_charts.load(Ordering::Relaxed)
-                && let Err(error) =
-                    session.python().add_own_packages(&[CHARTS.into()], &Default::default()).await
-                && session.is_running()
-                && !server.lacks_charts.swap(true, Ordering::Relaxed)
-            {
-                crate::operator::warn(format!("until a restart, results have no `chart`: {error}"));
-            }
-            Ok(())
-        });
-        tokio::time::timeout(INSTALL_TIMEOUT, install).await.ok().and_then(Result::ok).unwrap_or(Ok(()))
-    }
+/// What takes too long goes on in the background, and commands wait for it.
+async fn await_packages(session: &Session) -> crate::error::Result<()> {
+    tokio::time::timeout(INSTALL_TIMEOUT, session.python().installed(false)).await.unwrap_or(Ok(()))
 }
 
 fn template(id: &str, ceiling: &Config) -> Reply<Option<String>> {

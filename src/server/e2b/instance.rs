@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::reply::{Refusal, Reply};
 use super::warnings::Warnings;
-use super::{code, commands, header_rules, metrics};
+use super::{commands, header_rules, metrics};
 use crate::e2b_wire::control::{self, Detail, Lifecycle, NewSandbox};
 use crate::e2b_wire::header;
 use crate::host::random_hex;
@@ -33,7 +33,6 @@ pub struct Instance {
     pub started: Timestamp,
     pub commands: commands::Table,
     pub watchers: super::watch::Table,
-    pub contexts: code::Table,
     pub metrics: metrics::History,
     pub warnings: Warnings,
     /// When the operator's --lifetime ends it, paused or not.
@@ -81,7 +80,6 @@ impl Instance {
             started: Timestamp::now(),
             commands: Default::default(),
             watchers: Default::default(),
-            contexts: Default::default(),
             metrics: Default::default(),
             warnings: Warnings::new(session.notices()),
             latest_end: session.expires_at().and_then(|time| time.try_into().ok()),

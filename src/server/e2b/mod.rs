@@ -27,7 +27,6 @@ mod warnings;
 mod watch;
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use axum::Router;
@@ -56,8 +55,6 @@ pub(crate) struct Server {
     instances: Mutex<HashMap<String, Arc<Instance>>>,
     creations: create::Creations,
     secrets: secrets::Store,
-    /// The charts package could not be installed, so later sandboxes do not try.
-    lacks_charts: AtomicBool,
 }
 
 impl Server {
@@ -69,7 +66,6 @@ impl Server {
             instances: Mutex::default(),
             creations: Default::default(),
             secrets: Default::default(),
-            lacks_charts: false.into(),
         }
     }
 

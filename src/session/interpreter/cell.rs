@@ -8,23 +8,23 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
 
-use super::protocol;
+use super::{Language, bash, protocol};
 use crate::error::{Error, ErrorCode, Result};
 use crate::sandbox::{Killed, Stream};
 
 pub(crate) enum Source {
     Code(String),
-    /// A script, which runs as `__main__`.
+    /// A script, which runs as the main program.
     Path(PathBuf),
 }
 
 pub(crate) struct Cell {
     pub source: Source,
-    /// `sys.argv[1:]`
+    /// The program's arguments.
     pub args: Vec<String>,
     /// Variables for this cell alone.
     pub env: Vec<(OsString, OsString)>,
-    /// Modules' files that were just written, and must be imported anew.
+    /// Files that were just written. A module among them must be imported anew.
     pub rewritten: Vec<PathBuf>,
     /// Counts from when the cell starts to run.
     pub timeout: Option<Duration>,
@@ -44,15 +44,33 @@ impl Cell {
         }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(super) fn check(&self, language: &Language) -> Result<()> {
         if self.args.iter().any(|it| it.contains('\0')) {
             return Err(Error::invalid("`args` cannot hold NUL"));
         }
-        self.env.iter().try_for_each(|(name, value)| crate::policy::check_variable(name, value))
+        self.env.iter().try_for_each(|(name, value)| crate::policy::check_variable(name, value))?;
+        match language {
+            Language::Bash => bash::check(self),
+            Language::Jupyter(_) if !self.args.is_empty() => {
+                Err(Error::invalid("a Jupyter kernel takes no `args`").advise("put the values in the code"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// With `is_last`, the interpreter exits afterwards, as it does after a script.
-    pub(super) fn request(self, count: u64, is_last: bool, packages: Option<&Path>) -> Vec<u8> {
+    pub(super) fn request(
+        mut self,
+        language: &Language,
+        count: u64,
+        is_last: bool,
+        packages: Option<&Path>,
+    ) -> Vec<u8> {
+        match language {
+            Language::Bash => return bash::request(&self),
+            Language::Python => self.rewritten.retain(|it| it.extension().is_some_and(|it| it == "py")),
+            _ => {}
+        }
         let path = |path: &Path| path.as_os_str().as_encoded_bytes().to_vec();
         let mut pairs = vec![("count", count.to_string().into())];
         pairs.push(match self.source {
@@ -98,7 +116,7 @@ pub(crate) struct Exception {
 }
 
 impl Exception {
-    /// One that did not come from Python.
+    /// One that did not come from a cell.
     pub fn plain(name: &str, value: String) -> Self {
         Self { traceback: format!("{name}: {value}\n"), name: name.into(), value }
     }
@@ -126,6 +144,10 @@ impl Event {
                 let mut next = || fields.next().map(text);
                 Some(Self::Error(Exception { name: next()?, value: next()?, traceback: next()? }))
             }
+            b"status" => {
+                let status = text(fields.next()?).parse::<u8>().ok().filter(|it| *it != 0)?;
+                Some(Self::Error(Exception::plain("ExitStatus", status.to_string())))
+            }
             _ => None,
         }
     }
@@ -140,14 +162,14 @@ pub(crate) struct Execution {
 }
 
 impl Execution {
-    /// [`Event::Ended`] is the last, unless an error is: Python could not start, or the sandbox has
+    /// [`Event::Ended`] is the last, unless an error is: the interpreter could not start, or the sandbox has
     /// ended. Safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
         let gone = || Err(ErrorCode::NotRunning.because("the context was removed"));
         self.events.recv().await.unwrap_or_else(gone)
     }
 
-    /// Raises `KeyboardInterrupt` in the cell. If that does not end it soon, the interpreter is killed.
+    /// Interrupts the cell, as Ctrl-C would. If that does not end it soon, the interpreter is killed.
     pub fn interrupt(&self) {
         self.interrupted.send_replace(true);
     }

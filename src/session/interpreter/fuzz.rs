@@ -1,4 +1,4 @@
-//! The output of a Python context, with the replies in it; see [`crate::fuzz`].
+//! The output of a context, with the replies in it; see [`crate::fuzz`].
 
 use super::protocol::{Item, Splitter};
 use crate::fuzz_target::{Target, in_pieces, streams};

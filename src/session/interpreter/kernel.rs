@@ -5,41 +5,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Language;
 use super::parking::{Parked, Serving};
+use super::program::{self, Compiler, NEEDS_COMPILER, NO_PROGRAM, Program};
 use super::protocol::{Item, Splitter, new_marker};
-use crate::error::Result;
+use crate::error::{ErrorCode, Result};
 use crate::sandbox::{Event, Exit, Handle, Killed, Process, Stream};
 use crate::session::log::{Log, decode};
-use crate::session::packages;
 use crate::session::python::PythonEnvironment;
 
-/// The files of `python/` that every context runs, with a NUL between them.
-const SOURCE: &str = concat!(
-    include_str!("python/link.py"),
-    "\0",
-    include_str!("python/display.py"),
-    "\0",
-    include_str!("python/imports.py"),
-    "\0",
-    include_str!("python/kernel.py"),
-);
-/// Those that are compiled only once a cell needs them. Each follows its name, with a NUL between all.
-const DEFERRED: &str = concat!(
-    "changes\0",
-    include_str!("python/changes.py"),
-    "\0magics\0",
-    include_str!("python/magics.py"),
-    "\0rich\0",
-    include_str!("python/rich.py"),
-    "\0shell\0",
-    include_str!("python/shell.py"),
-    "\0spawn\0",
-    include_str!("python/spawn.py"),
-    "\0stand_in\0",
-    include_str!("python/stand_in.py"),
-    "\0syntax\0",
-    include_str!("python/syntax.py"),
-);
 const START_TIMEOUT: Duration = Duration::from_secs(40);
 /// Of what is written while no cell runs, this much of each stream waits for the next one.
 const BACKLOG_CHARACTERS: usize = 20_000;
@@ -80,36 +54,55 @@ pub(super) struct Kernel {
     heard: VecDeque<Heard>,
     /// The caller's package set that it has been told of.
     pub packages: Option<PathBuf>,
+    _compiler: Option<Compiler>,
 }
 
 impl Kernel {
     /// Returns once it takes cells, and interrupts.
-    pub async fn start(python: &Arc<PythonEnvironment>, cwd: &Path) -> Result<Self> {
-        // The source comes on stdin, which keeps it out of `ps`.
-        let bootstrap = format!(
-            "import sys\n\
-             if sys.version_info < (3, 9): sys.exit('this is Python ' + sys.version.split()[0])\n\
-             sys.path[:] = filter(None, sys.path)\n\
-             del sys\n\
-             [exec(compile(file, '<tideyard>', 'exec'), scope) \
-              for read in [__import__('sys').stdin.buffer.read] \
-              for fields in [iter(read({}).split(b'\\0'))] \
-              for scope in [{{'__name__': 'tideyard', 'DEFERRED': dict(zip(fields, fields))}}] \
-              for file in read({}).split(b'\\0')]",
-            DEFERRED.len(),
-            SOURCE.len()
-        );
-        let (sandbox, command) = (&python.sandbox, packages::python3(["-u", "-c", &bootstrap]).cwd(cwd));
-        let command = python.prepare_with(command.unattended(sandbox.policy()), true).await?;
-        let (process, marker) = (packages::start_python(sandbox, command).await?, new_marker()?);
+    pub async fn start(python: &Arc<PythonEnvironment>, language: &Language, cwd: &Path) -> Result<Self> {
+        let (sandbox, mut compiler) = (&python.sandbox, None);
+        loop {
+            let marker = new_marker()?;
+            let Program { command, greeting } = Program::new(language, &marker, compiler.as_ref());
+            let command = python.prepare_with(command.cwd(cwd).unattended(sandbox.policy()), true).await?;
+            let process = sandbox.spawn(command).await.map_err(|failure| match failure.error.code() {
+                ErrorCode::NotFound if failure.program_failed => program::missing(language, sandbox),
+                _ => failure.error,
+            })?;
+            let may_fetch = *language == Language::TypeScript && compiler.is_none();
+            let mut kernel = Self::new(process, marker, compiler);
+            let ready = async {
+                // If it reads none of this, its exit says why.
+                let _ = kernel.handle().write(&greeting, None).await;
+                kernel.idle(|reply| reply == [b"ready"]).await
+            };
+            let Ok(outcome) = tokio::time::timeout(START_TIMEOUT, ready).await else {
+                let cause = format!("it did not answer in {} s. {}", START_TIMEOUT.as_secs(), kernel.said());
+                return Err(program::broken(language, &cause));
+            };
+            compiler = match outcome? {
+                None => return Ok(kernel),
+                Some(NEEDS_COMPILER) if may_fetch => Some(Compiler::fetch(sandbox).await?),
+                Some(NO_PROGRAM) if kernel.said().is_empty() => {
+                    return Err(program::missing(language, sandbox));
+                }
+                Some(_) if kernel.over_memory() => {
+                    return Err(program::broken(language, "it went over the memory limit (--memory)"));
+                }
+                Some(exit) => return Err(program::exited(language, exit, &kernel.said())),
+            };
+        }
+    }
+
+    fn new(process: Process, marker: Vec<u8>, compiler: Option<Compiler>) -> Self {
         let incoming = [(); 2].map(|()| Incoming {
             splitter: Splitter::new(marker.clone()),
             fragment: Vec::new(),
             backlog: Log::default(),
         });
-        let mut kernel = Self {
+        Self {
             process,
-            marker: marker.clone(),
+            marker,
             serving: Serving::First,
             parked: Vec::new(),
             is_exiting: false,
@@ -117,26 +110,8 @@ impl Kernel {
             incoming,
             heard: VecDeque::new(),
             packages: None,
-        };
-        let greeting = async {
-            // If it reads none of this, its exit says why.
-            let _ = kernel
-                .handle()
-                .write(&[DEFERRED.as_bytes(), SOURCE.as_bytes(), &marker].concat(), None)
-                .await;
-            kernel.idle(|reply| reply == [b"ready"]).await
-        };
-        let cause = match tokio::time::timeout(START_TIMEOUT, greeting).await {
-            Ok(Ok(None)) => return Ok(kernel),
-            Ok(Ok(Some(Exit::Code(packages::NO_PYTHON)))) if kernel.said().is_empty() => {
-                return Err(packages::no_python(sandbox));
-            }
-            Ok(Ok(Some(_))) if kernel.over_memory() => "it went over the memory limit (--memory)".into(),
-            Ok(Ok(Some(exit))) => format!("{}. {}", ending_words(exit), kernel.said()),
-            Ok(Err(error)) => return Err(error),
-            Err(_) => format!("it did not answer in {} s", START_TIMEOUT.as_secs()),
-        };
-        Err(packages::broken_python(&cause))
+            _compiler: compiler,
+        }
     }
 
     /// The end of what it has written to stderr outside a cell.

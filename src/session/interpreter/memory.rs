@@ -1,11 +1,11 @@
-//! A context's part in checkpoints: which copies of its interpreters it keeps, and the way back to one.
+//! A Python context's part in checkpoints: which copies of its interpreters it keeps, and the way back to one.
 
 use tokio::sync::oneshot;
 
 use super::Context;
 use super::kernel::Kernel;
 use super::parking::{Failure, Parked, Serving};
-use super::worker::{Order, Worker};
+use super::worker::{Order, State, Worker};
 use crate::sandbox::Sandbox;
 
 /// Each context keeps its newest copies.
@@ -49,17 +49,17 @@ impl Copies {
 
 impl Context {
     pub fn is_busy(&self) -> bool {
-        *self.is_busy.borrow()
+        *self.state.borrow() == State::Busy
     }
 
     /// Does not wait for a cell, which may run for an hour.
     async fn ask(&self, request: impl FnOnce(oneshot::Sender<Outcome>) -> Request) -> Outcome {
-        let ((reply, replied), mut is_busy) = (oneshot::channel(), self.is_busy.clone());
+        let ((reply, replied), mut state) = (oneshot::channel(), self.state.clone());
         let _ = self.orders.send(Order::Memory(request(reply)));
         tokio::select! {
             biased;
             outcome = replied => outcome.unwrap_or(Ok(None)),
-            Ok(_) = is_busy.wait_for(|it| *it) => Err("it is running a cell".into()),
+            Ok(_) = state.wait_for(|it| *it == State::Busy) => Err("it is running a cell".into()),
         }
     }
 

@@ -1,4 +1,4 @@
-//! What the host and `python/kernel.py` say to each other.
+//! What the host and the program of a context say to each other.
 //!
 //! A field is a 32-bit length and that many bytes. A request is a count, and that many fields: names and
 //! values by turns. A reply is a run of fields, of which the first names its kind.

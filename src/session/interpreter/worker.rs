@@ -4,19 +4,31 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
 
 use super::cell::{Cell, Ending, Event, Exception};
 use super::kernel::{Heard, Kernel, ending_words};
 use super::memory::{Copies, Request};
-use super::parking::Serving;
-use crate::error::Result;
-use crate::sandbox::{Exit, Handle, Killed, OUTPUT_LIMIT};
+use super::{Language, protocol};
+use crate::error::{ErrorCode, Result};
+use crate::sandbox::{Exit, Killed, OUTPUT_LIMIT};
 use crate::session::python::PythonEnvironment;
 
-/// A cell is interrupted this many times, this far apart, before its interpreter is killed.
-const INTERRUPTS: [Duration; 3] = [Duration::from_secs(1); 3];
+/// How long a cell is interrupted for, before its interpreter is killed.
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    /// No interpreter has started yet.
+    New,
+    /// Nor could one, since the sandbox lacks the language.
+    Missing,
+    /// It has no variables.
+    Empty,
+    Idle,
+    Busy,
+}
 
 pub(super) enum Order {
     Start(Arc<PythonEnvironment>, oneshot::Sender<Result<()>>),
@@ -39,11 +51,14 @@ pub(super) enum Reset {
 
 /// Holds the sandbox only while it starts an interpreter, so that it keeps none alive.
 pub(super) struct Worker {
+    language: Language,
     cwd: PathBuf,
     /// The interpreter exits after one cell.
     is_disposable: bool,
     resets: watch::Receiver<Reset>,
-    is_busy: watch::Sender<bool>,
+    state: watch::Sender<State>,
+    /// What the state is while it has no variables.
+    when_empty: State,
     pub kernel: Option<Kernel>,
     pub copies: Copies,
     pub count: u64,
@@ -61,16 +76,19 @@ enum Outcome {
 
 impl Worker {
     pub fn new(
+        language: Language,
         cwd: PathBuf,
         is_disposable: bool,
         resets: watch::Receiver<Reset>,
-        is_busy: watch::Sender<bool>,
+        state: watch::Sender<State>,
     ) -> Self {
         Self {
+            language,
             cwd,
             is_disposable,
             resets,
-            is_busy,
+            state,
+            when_empty: State::New,
             kernel: None,
             copies: Copies::default(),
             count: 0,
@@ -80,6 +98,7 @@ impl Worker {
 
     pub async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<Order>) {
         while *self.resets.borrow() != Reset::Remove {
+            self.settle();
             let ended = async {
                 match &mut self.kernel {
                     Some(kernel) => drop(kernel.idle(|_| false).await),
@@ -91,11 +110,15 @@ impl Worker {
                 biased;
                 Ok(()) = self.resets.changed() => self.retire(false),
                 order = orders.recv() => match order {
-                    Some(Order::Start(python, reply)) => _ = reply.send(self.start(&python).await),
+                    Some(Order::Start(python, reply)) => {
+                        let started = self.start(&python).await;
+                        self.settle();
+                        let _ = reply.send(started);
+                    }
                     Some(Order::Run(python, cell, mut audience)) => {
-                        self.is_busy.send_replace(true);
+                        self.state.send_replace(State::Busy);
                         let last = Box::pin(self.run(python, cell, &mut audience)).await;
-                        self.is_busy.send_replace(false);
+                        self.settle();
                         self.tell(last, audience);
                     }
                     Some(Order::Memory(request)) => Box::pin(self.attend(request)).await,
@@ -104,6 +127,15 @@ impl Worker {
                 () = ended => self.retire(true),
             }
         }
+    }
+
+    /// Publishes its state between cells.
+    fn settle(&self) {
+        self.state.send_replace(if self.kernel.is_some() && self.count > 0 {
+            State::Idle
+        } else {
+            self.when_empty
+        });
     }
 
     /// Ends the interpreter, but not its parked copies.
@@ -128,7 +160,13 @@ impl Worker {
 
     async fn start(&mut self, python: &Arc<PythonEnvironment>) -> Result<()> {
         if self.kernel.is_none() {
-            (self.kernel, self.count) = (Some(Box::pin(Kernel::start(python, &self.cwd)).await?), 0);
+            let started = Box::pin(Kernel::start(python, &self.language, &self.cwd)).await;
+            let is_missing = matches!(self.language, Language::Jupyter(_))
+                && started.as_ref().is_err_and(|it| it.code() == ErrorCode::NotFound);
+            if is_missing && self.when_empty == State::New {
+                self.when_empty = State::Missing;
+            }
+            (self.kernel, self.count, self.when_empty) = (Some(started?), 0, State::Empty);
         }
         Ok(())
     }
@@ -152,12 +190,13 @@ impl Worker {
         drop(python);
         self.count += 1;
         let (started, timeout, handle) = (Instant::now(), cell.timeout, kernel.handle());
-        let serving = kernel.serving;
-        let request = cell.request(self.count, self.is_disposable, packages.as_deref());
+        let (serving, language) = (kernel.serving, &self.language);
+        let request = cell.request(language, self.count, self.is_disposable, packages.as_deref());
         let _ = audience.events.send(Ok(Event::Started { count: self.count })).await;
 
         let (mut killed, (flood, flooded)) = (None, oneshot::channel());
         let supervise = async {
+            let interrupted = Notify::new();
             // A request is never left half written, so an interpreter that reads none is killed.
             let overrun = async {
                 sleep(timeout.unwrap_or_default()).await;
@@ -170,10 +209,22 @@ impl Worker {
                     Ok(()) = flooded => Killed::OutputLimit,
                     _ = audience.interrupted.wait_for(|it| *it) => Killed::Stopped,
                 });
-                interrupt(&handle, serving).await;
+                // A trap of bash's leaves only the innermost function.
+                let times = if *language == Language::Bash { 15 } else { 3 };
+                for _ in 0..times {
+                    // As Ctrl-C does, this also reaches the program that a cell is waiting for.
+                    serving.interrupt(&handle);
+                    interrupted.notify_one();
+                    sleep(INTERRUPT_TIMEOUT / times).await;
+                }
             };
             let write = async {
                 let _ = handle.write(&request, None).await;
+                // Node hears no signal while it computes, but one of its threads reads requests.
+                while language.runs_on_node() {
+                    interrupted.notified().await;
+                    let _ = handle.write(&protocol::request(&[("interrupt", Vec::new())]), None).await;
+                }
                 std::future::pending().await
             };
             tokio::select! { biased; () = write => {}, () = limit => {} }
@@ -206,16 +257,9 @@ impl Worker {
             self.retire(self.loss_untold);
         }
         let state_lost = std::mem::take(&mut self.loss_untold) || (cause.is_some() && !self.is_disposable);
-        let exception = cause.map(|cause| Exception::plain("InterpreterExit", cause));
+        let name = if self.language == Language::Bash { "ShellExit" } else { "InterpreterExit" };
+        let exception = cause.map(|cause| Exception::plain(name, cause));
         Ok((exception, Ending { killed, state_lost, elapsed: started.elapsed() }))
-    }
-}
-
-/// As Ctrl-C does, this also reaches the program that a cell is waiting for.
-async fn interrupt(handle: &Handle, serving: Serving) {
-    for pause in INTERRUPTS {
-        serving.interrupt(handle);
-        sleep(pause).await;
     }
 }
 

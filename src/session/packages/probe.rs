@@ -33,7 +33,7 @@ pub(crate) fn no_python(sandbox: &Sandbox) -> Error {
 }
 
 /// Starts a program of [`python3`]'s. An image that lacks even the shell for that has no Python either.
-pub(crate) async fn start_python(sandbox: &Sandbox, command: Command) -> Result<Process> {
+async fn start_python(sandbox: &Sandbox, command: Command) -> Result<Process> {
     sandbox.spawn(command).await.map_err(|failure| match failure.error.code() {
         ErrorCode::NotFound if failure.program_failed => no_python(sandbox),
         _ => failure.error,

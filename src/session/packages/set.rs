@@ -190,6 +190,12 @@ impl Order {
     }
 }
 
+/// What a `.pth` file says to add a directory of packages.
+pub(crate) fn site_line(site: &Path) -> String {
+    // Python reads JSON's escapes, and not Rust's.
+    format!("import site; site.addsitedir({})\n", json!(site.to_string_lossy()))
+}
+
 fn digest_of(path: &Path) -> std::io::Result<String> {
     Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().to_string())
 }

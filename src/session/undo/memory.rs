@@ -3,7 +3,7 @@
 use super::{Scope, Undo};
 use crate::checkpoint::{Memory, Record};
 use crate::error::{ErrorCode, Result};
-use crate::session::interpreter::Context;
+use crate::session::interpreter::{Context, Language};
 
 /// Those that were parked, or brought back.
 #[derive(Default)]
@@ -40,13 +40,24 @@ pub(super) struct Revival {
     warnings: Vec<String>,
 }
 
+/// Gives the Python contexts, and a warning for each other one that has variables.
+fn python_only(contexts: Vec<Context>, fate: &str) -> (Vec<Context>, Vec<String>) {
+    let (python, others): (Vec<_>, Vec<_>) =
+        contexts.into_iter().partition(|it| it.language == Language::Python);
+    let warning = |Context { id, language, .. }: Context| {
+        format!("the {language} context {id:?} {fate}: a checkpoint keeps only Python's variables")
+    };
+    (python, others.into_iter().filter(Context::has_variables).map(warning).collect())
+}
+
 impl Undo {
     pub(super) async fn park(&self, contexts: Vec<Context>, is_undo: bool) -> Result<(Parking, Memory)> {
         let tag = crate::host::random_hex(8)?;
+        let (contexts, warnings) = python_only(contexts, "is not in the checkpoint");
         let mut parking = Parking {
             contexts,
             unwanted: Some(tag.clone()),
-            parked: ContextReport::default(),
+            parked: ContextReport { names: Vec::new(), warnings },
             missed: Vec::new(),
         };
         for context in &parking.contexts {
@@ -83,18 +94,18 @@ impl Undo {
                 .because(format!("{checkpoint} holds no Python context {name:.128?} of this sandbox"))
                 .advise("leave it out of `contexts`"));
         }
+        let (contexts, unkept) = python_only(self.contexts.all(), "stays as it is");
+        plan.warnings.extend(unkept.into_iter().filter(|_| chosen.is_none()));
         let Some(Memory { tag, parked, missed, .. }) = own else {
             if chosen.is_none() && record.memory.as_ref().is_some_and(|it| !it.parked.is_empty()) {
                 plan.warnings.push("no variables came back: they were those of another sandbox".into());
-            } else if chosen.is_none() && !self.contexts.all().is_empty() {
+            } else if chosen.is_none() && !contexts.is_empty() {
                 plan.warnings
                     .push(format!("{checkpoint} holds files only, so Python's variables stay as they are"));
             }
             return Ok(plan);
         };
-        for context in
-            self.contexts.all().into_iter().filter(|it| chosen.is_none_or(|names| names.contains(&it.id)))
-        {
+        for context in contexts.into_iter().filter(|it| chosen.is_none_or(|names| names.contains(&it.id))) {
             let name = &context.id;
             if missed.contains(name) {
                 plan.warnings

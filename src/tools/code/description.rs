@@ -35,7 +35,8 @@ pub(super) fn of_tool(policy: &Policy, yields: bool, is_stateless: bool) -> Stri
     format!(
         "Run Python in the sandbox's workspace. {state} Returns stdout, stderr, the last expression's value, and \
          matplotlib figures and PIL images as pictures. Top-level await, !commands and the usual magics work; \
-         input() does not.{waiting}{packages} \
+         input() does not. `language` picks another: JavaScript and TypeScript run on Node, with import, \
+         require and top-level await.{waiting}{packages} \
          Example: {{\"code\": \"import statistics\\nreadings = [61.2, 64.8]\\nstatistics.mean(readings)\"}}."
     )
 }

@@ -1,4 +1,4 @@
-//! The `code` tool: Python that keeps its variables.
+//! The `code` tool: cells that keep their variables.
 
 mod description;
 mod runs;
@@ -15,7 +15,7 @@ use super::{Call, Context, Registry, Reply, SideEffect};
 use crate::error::{Error, Result};
 use crate::policy::Policy;
 use crate::session::Session;
-use crate::session::interpreter::{Cell, DEFAULT_CONTEXT, Source};
+use crate::session::interpreter::{Cell, Language, Source};
 pub(super) use description::environment;
 pub(super) use runs::Runs;
 use runs::{Run, Work};
@@ -41,17 +41,19 @@ pub(super) fn register(registry: &mut Registry, policy: &Policy, yields: bool, i
 #[derive(Deserialize, JsonSchema)]
 struct RunCode {
     code: Option<String>,
-    /// In place of code, a script to run as __main__; in a throw-away context unless one is named.
+    /// python (the default), javascript, typescript, bash, or the name of a Jupyter kernel in the sandbox.
+    language: Option<String>,
+    /// In place of code, a script to run; in a throw-away context unless one is named.
     path: Option<String>,
-    /// Each name has its own variables; "default" by default.
+    /// Each name has its own variables; by default, each language has one.
     context: Option<String>,
     /// Use a throw-away context.
     fresh: Option<bool>,
-    /// sys.argv[1:]
+    /// As in sys.argv[1:]
     args: Option<Vec<String>>,
     /// Text files to write first, by path.
     files: Option<BTreeMap<String, String>>,
-    /// Packages to install first, such as "rich==13.7.1".
+    /// Python packages to install first, such as "rich==13.7.1".
     packages: Option<Vec<String>>,
     /// Interrupt it after this long, keeping the variables: 120 by default, at most 3600.
     timeout_seconds: Option<f64>,
@@ -62,6 +64,10 @@ struct RunCode {
 }
 
 impl RunCode {
+    fn language(&self) -> Result<Option<Language>> {
+        self.language.as_deref().map(Language::named).transpose()
+    }
+
     /// Nothing, if the call is only to wait.
     fn work(&mut self) -> Result<Option<Work>> {
         let timeout = time_limit(self.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT))?;
@@ -95,14 +101,15 @@ async fn run_code(Call { session, context: call }: Call, mut args: RunCode) -> R
         if displaces {
             return Err(Error::invalid("`restart` and `interrupt` are for a context that lasts; name one"));
         }
-        return attend(&call, call.runs.start(&session, None, work, None)?).await;
+        let context = session.contexts().throw_away(args.language()?.unwrap_or_default());
+        return attend(&call, call.runs.start(&session, context, work, None)?).await;
     }
-    let context = session.contexts().named(args.context.as_deref().unwrap_or(DEFAULT_CONTEXT))?;
+    let context = session.contexts().named(args.context.as_deref(), args.language()?.as_ref())?;
     call.runs.make_way(&session, &context.id, displaces)?;
     if args.restart == Some(true) {
         context.restart();
     }
-    attend(&call, call.runs.start(&session, Some(context), work, None)?).await
+    attend(&call, call.runs.start(&session, context, work, None)?).await
 }
 
 async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Reply<Ran>> {
@@ -112,10 +119,12 @@ async fn run_stateless(mut call: Context, mut args: RunCode) -> Result<Reply<Ran
             .advise("give each call all the code that it needs"));
     }
     call.fleet.policy().check_packages(&work.packages)?;
+    let language = args.language()?.unwrap_or_default();
     call.await_image().await?;
     let slot = call.runs.reserve()?;
     let session = call.fleet.throwaway().await?;
-    attend(&call, call.runs.start(&session, None, work, Some(slot))?).await
+    let context = session.contexts().throw_away(language);
+    attend(&call, call.runs.start(&session, context, work, Some(slot))?).await
 }
 
 /// Waits for a run that this call has started, and interrupts it if the call is dropped first.
@@ -133,7 +142,7 @@ async fn attend(call: &Context, run: Arc<Run>) -> Result<Reply<Ran>> {
 }
 
 async fn rejoin(call: &Context, session: Option<&Session>, args: &RunCode) -> Result<Reply<Ran>> {
-    let run = call.runs.find(session, args.context.as_deref())?;
+    let run = call.runs.find(session, args.context.as_deref(), args.language()?)?;
     if args.interrupt == Some(true) {
         run.interrupt();
     }

@@ -15,7 +15,7 @@ use crate::policy::paths::normalize;
 use crate::progress::Progress;
 use crate::sandbox::Killed;
 use crate::session::Session;
-use crate::session::interpreter::{Cell, Context, DEFAULT_CONTEXT, Ending, Event, Source};
+use crate::session::interpreter::{Cell, Context, Ending, Event, Language, Source};
 use crate::sync::lock;
 use crate::tools::Reply;
 
@@ -44,6 +44,8 @@ pub(super) struct Run {
     /// Its context's, or for a throw-away one a name that nobody can guess.
     name: String,
     is_throw_away: bool,
+    /// Its context is its language's default one.
+    is_in_default: bool,
     called: Instant,
     installs: [Progress; 2],
     transcript: watch::Sender<Transcript>,
@@ -97,17 +99,18 @@ impl Runs {
     pub(super) fn start(
         &self,
         session: &Session,
-        context: Option<Context>,
+        context: Context,
         work: Work,
         slot: Option<OwnedSemaphorePermit>,
     ) -> Result<Arc<Run>> {
         let run = Arc::new(Run {
             sandbox_id: slot.is_none().then(|| session.id().into()),
-            name: match &context {
-                Some(context) => context.id.clone(),
-                None => format!("fresh-{}", crate::host::random_hex(8)?),
+            name: match context.id.as_str() {
+                "" => format!("fresh-{}", crate::host::random_hex(8)?),
+                name => name.into(),
             },
-            is_throw_away: context.is_none(),
+            is_throw_away: context.id.is_empty(),
+            is_in_default: context.id == context.language.default_context(),
             called: Instant::now(),
             installs: [session.python().progress.clone(), Progress::default()],
             transcript: watch::Sender::default(),
@@ -164,16 +167,23 @@ impl Runs {
         Ok(())
     }
 
-    /// Without a name: the default context's run, or else the newest throw-away one.
-    pub(super) fn find(&self, session: Option<&Session>, name: Option<&str>) -> Result<Arc<Run>> {
-        let all = lock(&self.all);
-        let is_here = |run: &&Arc<Run>| run.sandbox_id.as_deref() == session.map(Session::id);
-        let named = all.iter().filter(is_here).find(|run| run.name == name.unwrap_or(DEFAULT_CONTEXT));
-        let unnamed = || all.iter().filter(is_here).rfind(|run| name.is_none() && run.is_throw_away);
-        named.or_else(unnamed).cloned().ok_or_else(|| {
-            let name = name.unwrap_or(DEFAULT_CONTEXT);
+    /// Without a name: the run of the language's default context, or else the newest throw-away one, or else, if no
+    /// language is given either, the newest of any language's default context.
+    pub(super) fn find(
+        &self,
+        session: Option<&Session>,
+        name: Option<&str>,
+        language: Option<Language>,
+    ) -> Result<Arc<Run>> {
+        let (all, is_any) = (lock(&self.all), name.is_none() && language.is_none());
+        let language = language.unwrap_or_default();
+        let wanted = name.unwrap_or(language.default_context());
+        let here = || all.iter().filter(|run| run.sandbox_id.as_deref() == session.map(Session::id));
+        let unnamed = || here().rfind(|run| name.is_none() && run.is_throw_away);
+        let any = || here().rfind(|run| is_any && run.is_in_default);
+        here().find(|run| run.name == wanted).or_else(unnamed).or_else(any).cloned().ok_or_else(|| {
             ErrorCode::NotRunning
-                .because(format!("no cell is running in the context {name:.64?}"))
+                .because(format!("no cell is running in the context {wanted:.64?}"))
                 .advise("give `code` or `path` to run one")
         })
     }
@@ -207,7 +217,7 @@ impl Drop for Runs {
 }
 
 impl Run {
-    async fn perform(&self, session: &Session, context: Option<Context>, work: Work) -> Result<Ending> {
+    async fn perform(&self, session: &Session, context: Context, work: Work) -> Result<Ending> {
         let Work { mut cell, files, packages } = work;
         let (mut wish, stopped) =
             (self.wish.subscribe(), Ending { killed: Some(Killed::Stopped), ..Ending::default() });
@@ -215,7 +225,7 @@ impl Run {
         let prepare = async {
             for (path, text) in &files {
                 session.write_file(path, text).await?;
-                cell.rewritten.extend(path.ends_with(".py").then(|| absolute(path.as_ref())));
+                cell.rewritten.push(absolute(path.as_ref()));
             }
             if let Source::Path(path) = &mut cell.source {
                 session.files().read_part(path, 0, 0).await?;
@@ -230,7 +240,7 @@ impl Run {
         };
         self.installs[1].finish();
         let Some(()) = prepared.transpose()? else { return Ok(stopped) };
-        let mut execution = session.contexts().execute(context.as_ref(), cell)?;
+        let mut execution = session.contexts().execute(&context, cell)?;
         loop {
             tokio::select! {
                 event = execution.next() => match event? {

@@ -1,11 +1,9 @@
-//! The code interpreter: cells of Python or bash, in contexts that keep their variables.
+//! The code interpreter: cells, in contexts that keep their variables.
 
-mod bash;
 mod lines;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -20,47 +18,13 @@ use serde_json::{Value, json};
 
 use super::instance::Instance;
 use super::reply::{BodySender, Refusal, Reply, read_json, streamed_body};
-use super::user::{HOME, User};
+use super::user::User;
 use crate::error::{ErrorCode, Result};
-use crate::host::random_hex;
 use crate::sandbox::Stream;
 use crate::sandbox::files::streaming::FileApi;
-use crate::session::Session;
-use crate::session::interpreter::{self, Cell, DEFAULT_CONTEXT, Event, Execution, Source};
-use crate::sync::lock;
+use crate::session::interpreter::{Cell, Context, DEFAULT_CONTEXT, Event, Execution, Language, Source};
 
 const KEEPALIVE: Duration = Duration::from_secs(5);
-const MAX_CONTEXTS: usize = 128;
-
-/// Oldest first.
-#[derive(Default)]
-pub struct Table(Mutex<Vec<Context>>);
-
-#[derive(Clone)]
-struct Context {
-    id: String,
-    cwd: PathBuf,
-    /// Cells that name no context go to the default one of their language.
-    is_default: bool,
-    engine: Engine,
-}
-
-#[derive(Clone)]
-enum Engine {
-    Python(interpreter::Context),
-    Bash(bash::Context),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Language {
-    Python,
-    Bash,
-}
-
-enum Running {
-    Python(Execution),
-    Bash(bash::Execution),
-}
 
 #[derive(Deserialize)]
 struct Execute {
@@ -76,67 +40,17 @@ struct NewContext {
     cwd: Option<String>,
 }
 
-impl Language {
-    fn named(name: Option<&str>) -> Reply<Self> {
-        match name.unwrap_or_default().trim().to_lowercase().as_str() {
-            "" | "python" | "python3" => Ok(Self::Python),
-            "bash" | "sh" => Ok(Self::Bash),
-            other => Err(Refusal::unsupported(format!("the language {other:.32}, only python and bash"))),
-        }
-    }
+fn language(name: Option<&str>) -> Result<Language> {
+    Language::named(name.unwrap_or_default())
 }
 
-impl Context {
-    fn language(&self) -> Language {
-        if matches!(self.engine, Engine::Python(_)) { Language::Python } else { Language::Bash }
-    }
-
-    fn describe(&self) -> Value {
-        let language = if self.language() == Language::Python { "python" } else { "bash" };
-        json!({"id": self.id, "language": language, "cwd": self.cwd.to_string_lossy()})
-    }
+fn describe(context: &Context) -> Value {
+    json!({"id": context.id, "language": context.language.name(), "cwd": context.cwd.to_string_lossy()})
 }
 
-impl Table {
-    fn find(&self, id: &str) -> Reply<Context> {
-        let found = lock(&self.0).iter().find(|it| it.id == id).cloned();
-        found.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, format!("Context {id:.64} not found")))
-    }
-
-    /// Nothing runs in it until its first cell.
-    fn default_for(&self, session: &Session, language: Language) -> Result<Context> {
-        let mut contexts = lock(&self.0);
-        if let Some(found) = contexts.iter().find(|it| it.is_default && it.language() == language) {
-            return Ok(found.clone());
-        }
-        let engine = match language {
-            Language::Python => Engine::Python(session.contexts().named(DEFAULT_CONTEXT)?),
-            Language::Bash => Engine::Bash(bash::Context::new(HOME.into())),
-        };
-        Ok(contexts
-            .insert_mut(0, Context { id: random_hex(16)?, cwd: HOME.into(), is_default: true, engine })
-            .clone())
-    }
-
-    async fn create(&self, session: &Session, new: NewContext) -> Reply<Context> {
-        let cwd = User::Ordinary.resolve(new.cwd.as_deref().unwrap_or_default());
-        let language = Language::named(new.language.as_deref())?;
-        if lock(&self.0).len() >= MAX_CONTEXTS {
-            return Err(Refusal::invalid(format!(
-                "a sandbox has at most {MAX_CONTEXTS} contexts; remove one"
-            )));
-        }
-        let found =
-            FileApi::new(session.sandbox(), false)?.describe(&cwd).await.map(super::filesystem::entry);
-        if !found.is_ok_and(|it| it.r#type == Some(crate::e2b_wire::filesystem::FileType::Directory)) {
-            return Err(Refusal::invalid(format!("cwd '{}' is no directory", cwd.display())));
-        }
-        let engine = match language {
-            Language::Python => Engine::Python(session.contexts().create(&cwd).await?),
-            Language::Bash => Engine::Bash(bash::Context::new(cwd.clone())),
-        };
-        Ok(lock(&self.0).push_mut(Context { id: random_hex(16)?, cwd, is_default: false, engine }).clone())
-    }
+fn find(instance: &Instance, id: &str) -> Reply<Context> {
+    let found = instance.session.contexts().all().into_iter().find(|it| it.id == id);
+    found.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, format!("Context {id:.64} not found")))
 }
 
 /// Each request has its sandbox as an extension.
@@ -169,51 +83,58 @@ impl IntoResponse for TextError {
 
 type TextReply<T = Json<Value>> = Result<T, TextError>;
 
+/// E2B always has the default contexts of these two languages, and lists them first. Nothing runs in one until its
+/// first cell.
 async fn list_contexts(instance: Extension<Arc<Instance>>) -> TextReply {
-    instance.contexts.default_for(&instance.session, Language::Python)?;
-    Ok(Json(lock(&instance.contexts.0).iter().map(Context::describe).collect()))
+    for language in [Language::Python, Language::JavaScript] {
+        // Unless the sandbox has all the contexts that it may.
+        let _ = instance.session.contexts().named(None, Some(&language));
+    }
+    let mut all = instance.session.contexts().all();
+    all.sort_by_key(|it| (it.id != it.language.default_context(), it.id != DEFAULT_CONTEXT));
+    Ok(Json(all.iter().map(describe).collect()))
 }
 
 async fn create_context(instance: Extension<Arc<Instance>>, body: Body) -> TextReply {
-    Ok(Json(instance.contexts.create(&instance.session, read_json(body).await?).await?.describe()))
+    let new: NewContext = read_json(body).await?;
+    let cwd = User::Ordinary.resolve(new.cwd.as_deref().unwrap_or_default());
+    let (session, language) = (&instance.session, language(new.language.as_deref())?);
+    let found = FileApi::new(session.sandbox(), false)?.describe(&cwd).await.map(super::filesystem::entry);
+    if !found.is_ok_and(|it| it.r#type == Some(crate::e2b_wire::filesystem::FileType::Directory)) {
+        return Err(Refusal::invalid(format!("cwd '{}' is no directory", cwd.display())).into());
+    }
+    Ok(Json(describe(&session.contexts().create(&language, &cwd).await?)))
 }
 
 async fn restart_context(instance: Extension<Arc<Instance>>, Path(id): Path<String>) -> TextReply {
-    match instance.contexts.find(&id)?.engine {
-        Engine::Python(context) => context.restart(),
-        Engine::Bash(context) => context.restart(),
-    }
+    find(&instance, &id)?.restart();
     Ok(Json(Value::Null))
 }
 
 async fn remove_context(instance: Extension<Arc<Instance>>, Path(id): Path<String>) -> TextReply {
-    match instance.contexts.find(&id)?.engine {
-        Engine::Python(context) => _ = instance.session.contexts().remove(&context.id),
-        Engine::Bash(context) => context.restart(),
-    }
-    lock(&instance.contexts.0).retain(|it| it.id != id);
+    instance.session.contexts().remove(&find(&instance, &id)?.id);
     Ok(Json(Value::Null))
 }
 
 async fn execute(Extension(instance): Extension<Arc<Instance>>, body: Body) -> TextReply<Response> {
-    Ok(run_cell(instance, read_json(body).await?)?)
+    Ok(run_cell(instance, read_json(body).await?).await?)
 }
 
-fn run_cell(instance: Arc<Instance>, request: Execute) -> Reply {
+async fn run_cell(instance: Arc<Instance>, request: Execute) -> Reply {
+    let contexts = instance.session.contexts();
     let context = match (request.context_id.as_deref(), request.language.as_deref()) {
         (Some(_), Some(_)) => return Err(Refusal::invalid("give context_id or language, not both")),
-        (Some(id), None) => instance.contexts.find(id)?,
-        (None, language) => instance.contexts.default_for(&instance.session, Language::named(language)?)?,
+        (Some(id), None) => find(&instance, id)?,
+        (None, name) => contexts.named(None, Some(&language(name)?))?,
     };
-    let env = request.env_vars.unwrap_or_default();
-    let running = match &context.engine {
-        Engine::Python(context) => {
-            let env = env.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-            let cell = Cell { env, all_forms: true, ..Cell::new(Source::Code(request.code)) };
-            Running::Python(instance.session.contexts().execute(Some(context), cell)?)
-        }
-        Engine::Bash(context) => Running::Bash(context.execute(&instance.session, &request.code, &env)?),
-    };
+    // A kernel that the sandbox lacks fails the request, and not the cell.
+    if matches!(context.language, Language::Jupyter(_)) {
+        contexts.start(&context).await?;
+    }
+    let env =
+        request.env_vars.into_iter().flatten().map(|(name, value)| (name.into(), value.into())).collect();
+    let running =
+        contexts.execute(&context, Cell { env, all_forms: true, ..Cell::new(Source::Code(request.code)) })?;
     let body = streamed_body(async move |sink| {
         tokio::select! {
             outcome = report(&instance, running, &sink) => outcome,
@@ -224,17 +145,11 @@ fn run_cell(instance: Arc<Instance>, request: Execute) -> Reply {
 }
 
 /// The timeout is the client's: it hangs up, and dropping `running` interrupts the cell.
-async fn report(instance: &Instance, mut running: Running, sink: &BodySender) -> Result<()> {
+async fn report(instance: &Instance, mut running: Execution, sink: &BodySender) -> Result<()> {
     let mut warnings = instance.warnings.listen();
     loop {
-        let next = async {
-            match &mut running {
-                Running::Python(execution) => execution.next().await,
-                Running::Bash(execution) => execution.next().await,
-            }
-        };
         let event = tokio::select! {
-            event = next => event,
+            event = running.next() => event,
             lines = warnings.next() => Ok(Event::Output(Stream::Stderr, lines)),
         };
         match event {

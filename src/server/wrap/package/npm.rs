@@ -5,29 +5,19 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
-use serde_json::json;
 
 use super::Request;
-use crate::error::{Error, ErrorCode, Result};
+use crate::error::{Error, Result};
 use crate::host::toolchains::npm::Registry;
 use crate::policy::{Config, Policy};
 use crate::progress::Progress;
-use crate::sandbox::Command;
 use crate::server::wrap::log::Log;
 use crate::session::packages::generation::{self, Renewal};
-use crate::session::packages::{Cached, InstallSandbox, cached, without_credentials};
+use crate::session::packages::{Cached, Npm, cached, without_credentials};
 
 /// Changes whenever the same request comes to make something else.
 const FORMAT: u32 = 1;
 const MAX_LOCK_BYTES: u64 = 32 << 20;
-const QUIET: &[&str] =
-    &["--prefix=set", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"];
-
-/// npm builds a package from git even when it is told to ignore scripts, so it may start nothing.
-const GUARD: &str = r#"require("child_process").ChildProcess.prototype.spawn = () => {
-  throw new Error("only packages from a registry can be installed, since others run code while they are fetched");
-};
-"#;
 
 /// Whether npm would take this for a directory or a repository, and not for a package or a tarball.
 pub(super) fn is_source(package: &str) -> bool {
@@ -85,8 +75,8 @@ impl Modules {
         let system = format!("{:?} {:?}", policy.provider.backend, policy.image.base);
         let key = (FORMAT, &words, without_credentials(&registry.sources()), system);
         let renewal = refresh.then(|| Renewal::begin(&key)).transpose()?;
-        let job = Job { config, npx, words: &words, progress: &progress };
-        let download = |target| job.download(&request.packages, &registry, target);
+        let npm = Npm { config, npx, words: &words, progress: &progress };
+        let download = |target| npm.download(&request.packages, &registry, target);
         let mut cached = cached("npm", &(&key, generation::of(&key)), &progress, download).await?;
 
         let lock = read_lock(&cached.path)?;
@@ -98,114 +88,40 @@ impl Modules {
                 cached.path.file_name(),
                 node.as_ref().map(|it| (it, it.metadata().map(|it| it.len()).ok())),
             );
-            let build = |target| job.build(&cached.path, &scripted, target, log);
-            cached = crate::session::packages::cached("npm-built", &key, &progress, build).await?;
+            let make = |target| build(&npm, &cached.path, &scripted, target, log);
+            cached = crate::session::packages::cached("npm-built", &key, &progress, make).await?;
         }
         renewal.map_or(Ok(()), Renewal::commit).map(|()| Self { cached, program })
     }
 }
 
-struct Job<'a> {
-    config: &'a Config,
-    npx: Option<&'a Path>,
-    words: &'a str,
-    progress: &'a Progress,
-}
-
-impl Job<'_> {
-    async fn launch(&self, purpose: fn(&Policy) -> Policy) -> Result<InstallSandbox> {
-        let mut config = self.config.derive(purpose);
-        // The server's own PATH, or a full path, may be all that leads to its Node.
-        if let Some(npx) = self.npx {
-            let own = std::env::var_os("PATH").unwrap_or_default();
-            let path = npx.parent().map(PathBuf::from).into_iter().chain(std::env::split_paths(&own));
-            let (path, programs) =
-                (std::env::join_paths(path), ["npm", "node"].map(|name| npx.with_file_name(name)));
-            config = config.derive(|it| {
-                it.with_programs(programs.into()).with_variable("PATH", path.unwrap_or(own.clone()))
-            });
-        }
-        let installer = InstallSandbox::launch(config).await?;
-        let workspace = installer.0.workspace().join("npm-cache");
-        installer
-            .files()
-            .write("~/.npmrc", format!("cache={}\n", workspace.display()))
-            .await
-            .map(|_| installer)
-    }
-
-    async fn npm(&self, installer: &InstallSandbox, arguments: &[&str], env: &[(&str, &str)]) -> Result<()> {
-        let command = Command::new("npm").args(QUIET).args(arguments).envs(env.iter().copied());
-        match installer.run(self.words, command, self.progress).await {
-            Err(error) if error.code() == ErrorCode::NotFound => Err(ErrorCode::InstallFailed
-                .because(format!("cannot install {}: the sandbox has no npm", self.words))
-                .advise("put Node on PATH, or in a container name an image that has it, such as --image node:22-slim")),
-            Err(error) if error.to_string().contains("code E404") => {
-                let said = error.to_string();
-                let url = said.split(' ').find(|word| word.contains("://")).unwrap_or("a package");
-                Err(ErrorCode::InstallFailed
-                    .because(format!("cannot install {}: the registry answers 404 for {url}", self.words))
-                    .advise("check the name, and the registry and token in ~/.npmrc"))
-            }
-            outcome => outcome,
+async fn build(
+    npm: &Npm<'_>,
+    downloaded: &Path,
+    scripted: &BTreeSet<&str>,
+    target: PathBuf,
+    log: &Log,
+) -> Result<()> {
+    let installer = npm.launch(Policy::for_offline_work).await?;
+    installer.files().push(downloaded, "set").await?;
+    // node-gyp would download the headers that come with Node anyway.
+    let prefix = npm
+        .npx
+        .and_then(|it| Some(it.with_file_name("node").canonicalize().ok()?.ancestors().nth(2)?.into()));
+    let headers = prefix.unwrap_or(PathBuf::from("/usr/local"));
+    for name in scripted {
+        npm.progress.report(format!("running the install scripts of {name}, with no network"));
+        let env = [("npm_config_nodedir", &*headers.to_string_lossy())];
+        // Many of them only fetch an extra, which the server may do without.
+        if let Err(error) =
+            npm.run(&installer, &["--offline", "--no-ignore-scripts", "rebuild", "--", name], &env).await
+        {
+            log.warn_once(&format!(
+                "the install script of {name} failed, so the server may lack what it makes: {error}"
+            ));
         }
     }
-
-    async fn download(&self, packages: &[String], registry: &Registry, target: PathBuf) -> Result<()> {
-        self.progress.report(format!("downloading {}", self.words));
-        let installer = self.launch(Policy::for_download).await?;
-        let sandbox = &installer.0;
-        sandbox.audit().record("install", || json!({"packages": self.words, "registry": "npm"}))?;
-        for (name, contents) in &registry.files {
-            sandbox.files().write(name, contents).await?;
-        }
-        // In a file, so that no credential is in a command line.
-        sandbox.files().write("npmrc", registry.npmrc()).await?;
-        sandbox.files().write("guard.cjs", GUARD).await?;
-        sandbox.files().write("set/package.json", r#"{"private": true}"#).await?;
-        let options = [
-            "--globalconfig=npmrc",
-            "--ignore-scripts",
-            "--omit-lockfile-registry-resolved",
-            "--lockfile-version=3",
-        ];
-        let arguments: Vec<_> =
-            options.into_iter().chain(["install", "--"]).chain(packages.iter().map(String::as_str)).collect();
-        let guard = format!("--require={:?}", sandbox.workspace().join("guard.cjs"));
-        let installed =
-            self.npm(&installer, &arguments, &[("NODE_OPTIONS", &guard), ("NODE_NO_WARNINGS", "1")]).await;
-        installed.map_err(|error| registry.caveats.iter().fold(error, Error::advise))?;
-        installer.deliver("set", &target).await
-    }
-
-    async fn build(
-        &self,
-        downloaded: &Path,
-        scripted: &BTreeSet<&str>,
-        target: PathBuf,
-        log: &Log,
-    ) -> Result<()> {
-        let installer = self.launch(Policy::for_offline_work).await?;
-        installer.files().push(downloaded, "set").await?;
-        // node-gyp would download the headers that come with Node anyway.
-        let prefix = self
-            .npx
-            .and_then(|it| Some(it.with_file_name("node").canonicalize().ok()?.ancestors().nth(2)?.into()));
-        let headers = prefix.unwrap_or(PathBuf::from("/usr/local"));
-        for name in scripted {
-            self.progress.report(format!("running the install scripts of {name}, with no network"));
-            let env = [("npm_config_nodedir", &*headers.to_string_lossy())];
-            // Many of them only fetch an extra, which the server may do without.
-            if let Err(error) =
-                self.npm(&installer, &["--offline", "--no-ignore-scripts", "rebuild", "--", name], &env).await
-            {
-                log.warn_once(&format!(
-                    "the install script of {name} failed, so the server may lack what it makes: {error}"
-                ));
-            }
-        }
-        installer.deliver("set", &target).await
-    }
+    installer.deliver("set", &target).await
 }
 
 fn read_lock(set: &Path) -> Result<Lock> {

@@ -76,6 +76,15 @@ class Display:
         flush()
         self.link.send(kind, *fields)
 
+    def error(self, name: str, value: str, traceback: str) -> None:
+        kept = MAX_FORM_BYTES // 64
+        value, traceback = (
+            it if len(it) <= 2 * kept else f"{it[:kept]}\n[...]\n{it[-kept:]}"
+            for it in (value, traceback)
+        )
+        flush()
+        self.link.send("error", name[:1000], value, traceback)
+
     @staticmethod
     def serialise(name: str, value: Any) -> bytes:
         if isinstance(value, str) and name in (*BITMAPS, "application/pdf"):
@@ -154,6 +163,20 @@ class Display:
             vars(module).update(display=self.display, publish_display_data=publish)
             module.clear_output = lambda wait=False: None
 
+        def images(module: Any) -> None:
+            from functools import wraps
+
+            save = module.Image.save
+
+            # E2B shows every image that is saved by name, which includes matplotlib's `savefig`.
+            @wraps(save)
+            def save_and_show(image: Any, fp: Any, *arguments: Any, **options: Any) -> None:
+                save(image, fp, *arguments, **options)
+                if self.all_forms and isinstance(fp, str):
+                    attempt(self.display, image)
+
+            module.Image.show, module.Image.save = show_self, save_and_show
+
         def progress_bars(widgets: Any) -> None:
             plain = sys.modules["tqdm.std"]
             vars(widgets).update(tqdm=plain.tqdm, tqdm_notebook=plain.tqdm, trange=plain.trange)
@@ -166,7 +189,7 @@ class Display:
                 it, "show", lambda *_, **__: self.show_figures()
             ),
             "matplotlib.figure": lambda it: setattr(it.Figure, "show", show_self),
-            "PIL.Image": lambda it: setattr(it.Image, "show", show_self),
+            "PIL.Image": images,
             "plotly.io._renderers": lambda it: setattr(it, "show", show_plotly),
             "IPython.core.display_functions": notebook,
             "IPython.display": notebook,

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .changes import add_packages, forget_module
-    from .display import MAX_FORM_BYTES, Display
+    from .display import Display
     from .imports import Imports, first_site
     from .link import Link, attempt, flush, load
     from .shell import Shell
@@ -65,10 +65,7 @@ class Kernel:
                 exec(request[1], scope)
                 scope["main"](self, request[3])
                 continue
-            cell: dict[str, list[str]] = {}
-            for name, value in zip(request[::2], request[1::2]):
-                text = value.decode() if name == b"code" else os.fsdecode(value)
-                cell.setdefault(name.decode(), []).append(text)
+            cell = self.link.cell(request)
             self.run(cell)
             if "last" in cell:
                 _signal.signal(_signal.SIGINT, _signal.default_int_handler)
@@ -239,13 +236,7 @@ class Kernel:
         value = attempt(str, error) or ""
         name = type(error).__name__
         text = attempt(self.traceback, error) or f"{name}: {value}\n"
-        kept = MAX_FORM_BYTES // 64
-        value, text = (
-            it if len(it) <= 2 * kept else f"{it[:kept]}\n[...]\n{it[-kept:]}"
-            for it in (value, text)
-        )
-        flush()
-        self.link.send("error", name[:1000], value, text)
+        self.shown.error(name, value, text)
 
     def traceback(self, error: BaseException) -> str:
         import linecache

@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    DEFERRED: dict[bytes, bytes] = {}  # From kernel.rs: the files that are yet to be run, by name.
+    DEFERRED: dict[bytes, bytes] = {}  # From program.rs: the files that are yet to run, by name.
 
 MARKER_BYTES = 17
 PIECE_BYTES = 4000  # With its header, no more than a pipe writes in one step.
@@ -58,6 +58,14 @@ class Link:
             return int.from_bytes(self.requests.read(4), "little")
 
         return [self.requests.read(number()) for _ in range(number())]
+
+    @staticmethod
+    def cell(request: list[bytes]) -> dict[str, list[str]]:
+        cell: dict[str, list[str]] = {}
+        for name, value in zip(request[::2], request[1::2]):
+            text = value.decode() if name == b"code" else os.fsdecode(value)
+            cell.setdefault(name.decode(), []).append(text)
+        return cell
 
     def send(self, *fields: str | bytes, descriptor: int | None = None) -> None:
         if os.getpid() != self.pid:

@@ -1,0 +1,92 @@
+"""The template `code-interpreter-v1`: its libraries, and their first install."""
+
+import base64
+import re
+
+import pytest
+from e2b import SandboxException
+from e2b_code_interpreter import Sandbox
+
+from harness.e2b import E2bServer, out
+from harness.host import REPOSITORY
+from harness.index import Index, offer_data_science, wheel
+from harness.observe import wait_until
+from harness.sandboxes import cache_of
+
+pytest_plugins = ["harness.e2b"]
+pytestmark = pytest.mark.only_as("user")
+LIST = (REPOSITORY / "src/policy/code_interpreter.txt").read_text()
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.xdist_group("data-science")
+def test_code_that_was_written_for_e2b_runs(host, base_dir):
+    offer_data_science(host, base_dir)
+    E2bServer(host)
+    sandbox = Sandbox.create(timeout=600)
+    code = """
+    import matplotlib.pyplot as plt, pandas
+    plt.boxplot([[1, 2, 3], [4, 5, 9]], labels=["a", "b"])
+    plt.title("Two")
+    plt.show()
+    pandas.DataFrame({"n": [1, None]}).fillna(method="ffill")
+    """
+    figure, table = sandbox.run_code(code, timeout=500).results
+    assert base64.b64decode(figure.png).startswith(b"\x89PNG")
+    assert (table.data, "<table" in table.html) == ({"n": [1, 1]}, True)
+    assert (figure.chart.title, [it.median for it in figure.chart.elements]) == ("Two", [2, 5])
+
+    code = "import io, PIL.Image; image = PIL.Image.new('RGB', (3, 2)); image.save('a.png')"
+    (saved,) = sandbox.run_code(f"{code}; image.save(io.BytesIO(), 'PNG')").results
+    assert base64.b64decode(saved.png) == sandbox.files.read("a.png", format="bytes")
+    others = "import bs4, openpyxl, orjson, plotly.express, pytz, seaborn, sklearn, xarray, xlrd"
+    assert sandbox.run_code(others).error is None
+    # The tests have no wheels of the packages that are installed later.
+    missing = sandbox.run_code("import spacy")
+    assert missing.error.name == "ModuleNotFoundError"
+    assert "spacy is missing: cannot install" in "".join(missing.logs.stderr)
+    assert Sandbox.create("base").run_code("import seaborn").error.name == "ModuleNotFoundError"
+
+
+def test_a_slow_first_install_outlasts_its_sandbox_and_an_import_waits_for_the_rest(host, lab):
+    index = Index(lab)
+    for name in re.findall(r"^[a-z][\w-]*", LIST, re.MULTILINE):
+        index.add(wheel(name.replace("-", "_"), "1.1.0" if name == "e2b-charts" else "0.0.1"))
+    host.env |= {"PIP_INDEX_URL": index.url, "PIP_TIMEOUT": "300"}
+    E2bServer(host)
+    index.flowing.clear()
+    assert Sandbox.create().kill()
+    index.flowing.set()
+    wait_until(lambda: list(cache_of(host).glob("packages/*/complete")), "the install")
+
+    index.flowing.clear()
+    sandbox, said = Sandbox.create(), []
+    assert sandbox.run_code("import pandas; pandas.VERSION").text == "0.0.1"
+    assert sandbox.run_code("import unlisted").error.name == "ModuleNotFoundError"
+
+    def let_it_finish(message):
+        said.append(message.line)
+        index.flowing.set()
+
+    assert sandbox.run_code("import sympy; sympy.VERSION", on_stderr=let_it_finish).text == "0.0.1"
+    assert said == ["tideyard: waiting for the first install of sympy\n"]
+    for each in sandbox, Sandbox.create():
+        assert out(each, "pytest; python -c 'import spacy'") == "pytest 0.0.1"
+    assert len(index.downloads) == len(set(index.downloads))
+
+
+def test_packages_that_cannot_be_had_fail_the_creation(host):
+    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(host.elsewhere)}
+    E2bServer(host)
+    with pytest.raises(SandboxException, match=r"beautifulsoup4.*the template `base`"):
+        Sandbox.create()
+    assert Sandbox.list().next_items() == []
+
+
+def test_the_config_file_can_replace_it(host):
+    name, content = wheel("pebble")
+    host.write(host.elsewhere / name, content)
+    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(host.elsewhere)}
+    settings = '[templates.code-interpreter-v1]\npackage = ["pebble"]\n'
+    E2bServer(host, f"--config={host.config(host.root / 'c.toml', settings)}")
+    assert Sandbox.create().run_code("import pebble; pebble.VERSION").text == "1.0"

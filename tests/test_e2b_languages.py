@@ -1,0 +1,112 @@
+"""Other languages than Python, through the E2B code interpreter's SDK."""
+
+import base64
+import os
+
+import pytest
+from e2b import NotFoundException, SandboxException, TimeoutException
+from e2b_code_interpreter import Sandbox
+
+from harness.e2b import E2bServer
+from harness.kernels import ipykernel, use_new_node
+
+pytest_plugins = ["harness.e2b"]
+pytestmark = pytest.mark.only_as("user")
+
+
+@pytest.mark.parametrize(("short", "language"), [("js", "javascript"), ("ts", "typescript")])
+def test_node(host, short, language):
+    use_new_node(host)
+    E2bServer(host)
+    sandbox = Sandbox.create("base", envs={"NAME": "usual"})
+
+    def run(code, **options):
+        return sandbox.run_code(code, language=short, **options)
+
+    cell = run("const x = { a: [1] }; console.log('Hello'); console.error('no'); x")
+    assert (cell.logs.stdout, cell.logs.stderr, cell.execution_count) == (["Hello\n"], ["no\n"], 1)
+    assert (cell.text, cell.results[0].json) == ("{ a: [ 1 ] }", {"a": [1]})
+    assert run("await Promise.resolve(process.cwd())").text == "/home/user"
+    assert run("process.env.NAME", envs={"NAME": "it's=$x"}).text == "it's=$x"
+    assert run("process.env.NAME").text == "usual"
+    error = run("x.b.c").error
+    assert (error.name, "x.b.c" in error.traceback) == ("TypeError", True)
+    with pytest.raises(TimeoutException):
+        run("while (true) {}", timeout=1)
+    assert sandbox.run_code("x.a[0]", language=language).text == "1"
+
+    context = sandbox.create_code_context(cwd="/tmp", language=short)
+    assert (context.language, sandbox.list_code_contexts()[-1]) == (language, context)
+    assert sandbox.run_code("let y = typeof x + process.cwd(); y", context=context).text == (
+        "undefined/tmp"
+    )
+    sandbox.restart_code_context(context)
+    assert sandbox.run_code("y", context=context).error.name == "ReferenceError"
+
+
+def test_a_jupyter_kernel_works_once_it_is_installed(host, base_dir):
+    packages, spec = ipykernel(base_dir)
+    E2bServer(host, f"--readable-root={packages}")
+    sandbox = Sandbox.create("base", envs={"NAME": "usual"})
+    with pytest.raises(NotFoundException, match="no Jupyter kernel for real"):
+        sandbox.run_code("1", language="real")
+    with pytest.raises(NotFoundException, match="as IRkernel is for R"):
+        sandbox.create_code_context(language="real")
+    with pytest.raises(SandboxException, match="is no language"):
+        sandbox.run_code("1", language="a b")
+    assert [it.language for it in sandbox.list_code_contexts()] == ["python", "javascript"]
+
+    sandbox.files.write(".local/share/jupyter/kernels/real/kernel.json", spec)
+    context = sandbox.create_code_context(cwd="/tmp", language="real")
+
+    def run(code, **options):
+        return sandbox.run_code(code, context=context, **options)
+
+    code = (
+        "import os; display({'text/html': '<b>', 'image/png': 'iVBORw=='}, raw=True); os.getcwd()"
+    )
+    shown, main = run(code).results
+    assert (shown.html, shown.png, shown.is_main_result) == ("<b>", "iVBORw==", False)
+    assert (main.text, main.is_main_result) == ("/tmp", True)
+    assert run("print(os.environ['NAME'])", envs={"NAME": '"\\é'}).logs.stdout == ['"\\é\n']
+    with pytest.raises(TimeoutException):
+        run("import time; time.sleep(99)", timeout=1)
+    assert run("os.environ['NAME']").text == "usual"
+
+
+@pytest.mark.optional_data
+@pytest.mark.parametrize(
+    ("language", "keep", "hello", "variable", "wait", "fail"),
+    [
+        ("r", "x <- 7", 'cat("Hi", x)', 'Sys.getenv("NAME")', "Sys.sleep(99)", 'stop("no")'),
+        (
+            "java",
+            "int x = 7;",
+            'System.out.print("Hi " + x)',
+            'System.getProperty("NAME")',
+            "Thread.sleep(99000)",
+            'throw new Error("no");',
+        ),
+    ],
+    ids=["r", "java"],
+)
+def test_r_and_java(host, language, keep, hello, variable, wait, fail):
+    if not (prefix := os.environ.get("TIDEYARD_TEST_KERNELS")):
+        pytest.skip("needs IRkernel and JJava; scripts/kernels runs it with them")
+    host.prepend_path(f"{prefix}/bin")
+    E2bServer(host, f"--readable-root={prefix}")
+    sandbox = Sandbox.create("base", envs={"NAME": "usual"})
+
+    def run(code, **options):
+        return sandbox.run_code(code, language=language, **options)
+
+    assert run(keep).error is None
+    assert "own" in run(variable, envs={"NAME": "own"}).results[0].text
+    assert "usual" in run(variable).results[0].text
+    assert "no" in run(fail).error.value
+    with pytest.raises(TimeoutException):
+        run(wait, timeout=2)
+    cell = run(hello)
+    assert ("".join(cell.logs.stdout), cell.logs.stderr) == ("Hi 7", [])
+    if language == "r":
+        assert base64.b64decode(run("plot(1:3)").results[0].png).startswith(b"\x89PNG")
