@@ -14,6 +14,10 @@ pub(super) struct Args {
     #[arg(long)]
     homes: bool,
 
+    /// Also delete the logins that agents have made in sandboxes
+    #[arg(long)]
+    logins: bool,
+
     /// Also delete volumes
     #[arg(long)]
     volumes: bool,
@@ -34,7 +38,9 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<u8> {
     let store = Store::locate()?;
-    let named = [("homes", args.homes), ("volumes", args.volumes)].into_iter().filter(|(_, named)| *named);
+    let named = [("homes", args.homes), ("logins", args.logins), ("volumes", args.volumes)]
+        .into_iter()
+        .filter(|(_, named)| *named);
     let stored = named.map(|(kind, _)| store.stored(kind)).collect::<Result<Vec<_>>>()?;
     let (mut report, mut failures) = (String::new(), Vec::new());
     // A running Tideyard's scratch space is no news.

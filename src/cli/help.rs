@@ -8,7 +8,7 @@ const FOR_RUNNING: [&str; 7] = ["ps", "exec", "logs", "allow", "deny", "attach",
 
 /// The help that this process's arguments ask for.
 pub(super) fn requested() -> Option<clap::Error> {
-    let advice = "Start with `tideyard run`. Each command has -h, and --help with all its flags.";
+    let advice = "Start with `tideyard agent claude` or `tideyard run`. Each command has -h and --help.";
     let mut cli = Cli::command().after_help(advice);
     if !std::env::args_os().any(|word| word == "--help" || word == "help") {
         // To fit on a screen, `-h` gives these one line, and leaves out the options.
@@ -41,6 +41,20 @@ const BACKEND: (&str, &str) = ("--backend NAME", "native, docker, podman, kubern
 const PRINT_CONFIG: (&str, &str) = ("--print-config", "Print the JSON for an MCP client");
 
 const PAGES: &[Page] = &[
+    Page {
+        command: "agent",
+        common: &[
+            ("NAME", "claude, codex, gemini, opencode, aider, or your own"),
+            READABLE,
+            WRITABLE,
+            HOST,
+            ("--secret NAME@HOST", "Let it use your variable NAME at this host, unseen"),
+            ("--publish PORT", "Make its dev server reachable on your loopback"),
+            ("--detach", "Go on without this terminal"),
+        ],
+        examples: &["claude", "claude --allow-host pypi.org -- --continue", "codex -- exec 'fix the tests'"],
+        refused: misuse::NOT_FOR_RUN,
+    },
     Page {
         command: "run",
         common: &[

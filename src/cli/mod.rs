@@ -1,5 +1,6 @@
 //! The command line.
 
+mod agent;
 mod checkpoint;
 mod clean;
 #[cfg(feature = "mcp")]
@@ -45,6 +46,8 @@ struct Cli {
 #[command(defer = true)]
 #[allow(clippy::large_enum_variant, reason = "only one is ever made")]
 enum Command {
+    /// Run a coding agent in a sandbox, with its prompts off
+    Agent(agent::Args),
     /// Run one command in a sandbox, or without one a shell
     Run(run::Args),
     /// Show what `run` would see and reach with these flags, and why
@@ -102,7 +105,7 @@ pub fn main() -> u8 {
     crate::backend::prepare_process();
     // `run` passes on its command's exit code, so it keeps one of its own for all of its failures.
     let name = logging::from_command_on().next().unwrap_or_default();
-    let is_run = ["run", "exec", "attach"].iter().any(|it| name == *it);
+    let is_run = ["agent", "run", "exec", "attach"].iter().any(|it| name == *it);
     let is_server = ["mcp", "serve", "wrap"].iter().any(|it| name == *it);
     if is_server {
         crate::server::control::offer_all(name.to_string_lossy().into());
@@ -133,6 +136,7 @@ fn execute(command: Command) -> Result<u8> {
         tokio::runtime::Builder::new_current_thread().thread_keep_alive(IDLE_THREADS).enable_all().build();
     let runtime = runtime.map_err(|error| Error::io("start the runtime", error))?;
     let outcome = match command {
+        Command::Agent(args) => runtime.block_on(agent::run(args)),
         Command::Run(args) => runtime.block_on(run::run(args)),
         #[cfg(feature = "mcp")]
         Command::Mcp(args) => runtime.block_on(mcp::run(args)),

@@ -1,5 +1,6 @@
 //! What Tideyard reads and keeps on the host: its store, the user's toolchains and git repository.
 
+pub(crate) mod agent;
 pub(crate) mod cgroup_memory;
 pub(crate) mod clients;
 pub(crate) mod confined;

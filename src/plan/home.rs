@@ -48,7 +48,10 @@ impl Plan {
                 let grants = grants();
                 let name =
                     name_for(workspace, &grants.iter().filter(|it| is_about_place(it)).cloned().collect());
-                storage.home(store, &name, || earlier_homes::adopt(store, workspace, &grants, &name))
+                storage.home(store, &name, || match policy.agent {
+                    Some(_) => Ok(None),
+                    None => earlier_homes::adopt(store, workspace, &grants, &name),
+                })
             }
         }
     }
@@ -77,7 +80,7 @@ fn news_for_server(store: &Store, name: &str) -> Option<String> {
 
 /// Whether it says whose files a home has and where they are, and not what a sandbox may do.
 pub(super) fn is_about_place((kind, _): &Grant) -> bool {
-    ["workspace", "owner", "image", IN_PLACE].contains(kind)
+    ["workspace", "owner", "image", "agent", IN_PLACE].contains(kind)
 }
 
 /// It names stored homes, so what goes into it for an existing setting must never change.
@@ -98,6 +101,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         git,
         ssh_agent,
         toolchains,
+        agent,
         home: Home { name, is_fresh: _, chosen: _, is_chosen_for_all: _, path: _ },
         volumes,
         env,
@@ -141,6 +145,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         grants.extend(secret.hosts.iter().map(|host| ("secret", format!("{}@{host}", secret.name).into())));
     }
     grants.extend(requests.iter().map(|rule| ("request", rule.to_string().into())));
+    grants.extend(agent.iter().map(|agent| ("agent", agent.name.clone().into())));
     grants.extend(name.iter().map(|name| ("name", name.into())));
     // What one system's programs leave in a home is of no use to another's.
     if rootfs == Rootfs::Image {

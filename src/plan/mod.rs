@@ -2,6 +2,7 @@
 //!
 //! [`Plan::new`] reads the host and starts nothing. A back end builds the sandbox from the result alone.
 
+mod agent;
 mod caches;
 mod earlier_homes;
 mod environment;

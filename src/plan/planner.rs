@@ -61,6 +61,8 @@ impl Plan {
         attribute(&mut this, Reason::Home);
         this.add_git_settings(policy, &mut repositories)?;
         attribute(&mut this, Reason::Git);
+        let covers = this.add_agent(policy, &store, storage)?;
+        attribute(&mut this, Reason::Agent);
         this.protect_own_files(policy, &store, storage)?;
         attribute(&mut this, Reason::OwnFiles);
         this.git = this.guard_repositories(policy, repositories);
@@ -84,6 +86,7 @@ impl Plan {
         }
         this.mounts = this.view.mounts(&this.host_workdir, &this.workdir);
         this.copy_generated_hooks();
+        this.mounts.extend(covers);
         storage.renew_mount_points(this.mount_points_in_home())?;
         Ok(this)
     }

@@ -51,6 +51,7 @@ pub(crate) enum Reason {
     Toolchain(Option<&'static str>),
     Git,
     ClientSettings,
+    Agent,
     OwnFiles,
     Hide,
     FileMode,

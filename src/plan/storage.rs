@@ -124,6 +124,28 @@ impl Storage {
         self.keep(store, Store::volume_name(name))
     }
 
+    /// A lasting directory that `tidy` is given first, unless another sandbox has it.
+    pub(super) fn keep_tidied(
+        &mut self,
+        store: &Store,
+        name: PathBuf,
+        tidy: impl FnOnce(&Path),
+    ) -> Result<PathBuf> {
+        let path = self.keep(store, name)?;
+        if let Some(lease) = self.leases.last().filter(|_| !self.is_dry) {
+            lease
+                .if_alone(|| tidy(&path))
+                .map_err(|error| Error::io(format!("lock {}", path.display()), error))?;
+        }
+        Ok(path)
+    }
+
+    /// In place, since a running sandbox may have the file mounted.
+    pub(super) fn write(&self, path: &Path, text: Option<String>) -> Result<()> {
+        let written = text.filter(|_| !self.is_dry).map_or(Ok(()), |text| fs::write(path, text));
+        written.map_err(|error| Error::io(format!("write {}", path.display()), error))
+    }
+
     /// A directory in a leased one, whose own mode and owner thus stay out of the sandbox's hands.
     fn keep(&mut self, store: &Store, name: PathBuf) -> Result<PathBuf> {
         if self.is_dry {

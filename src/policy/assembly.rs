@@ -22,7 +22,7 @@ impl Config {
         Self::with_defaults(flags, Settings::default())
     }
 
-    /// Flags beat the template, which beats the config file, which beats `defaults`.
+    /// Flags beat the template, which beats an agent's section, which beats the config file, which beats `defaults`.
     pub(crate) fn with_defaults(flags: Settings, defaults: Settings) -> Result<Self> {
         let config = flags
             .config
@@ -30,13 +30,17 @@ impl Config {
             .map(|path| ConfigFile::load(&paths::expand_home(path)))
             .transpose()?
             .unwrap_or_default();
+        let section = flags.agent.as_ref().and_then(|name| config.agents.get(name));
+        let in_file = section.map(|it| it.settings.clone()).unwrap_or_default().over(config.settings.clone());
         let template =
-            flags.template.as_ref().or(config.settings.template.as_ref()).map(|name| config.template(name));
+            flags.template.as_ref().or(in_file.template.as_ref()).map(|name| config.template(name));
         let asks_for_checkpoint = flags.checkpoint == Some(true);
         let without_file = flags.clone().over(defaults.clone());
-        let settings = flags
-            .over(template.transpose()?.unwrap_or_default().over(config.settings.clone().over(defaults)));
-        without_file.refuse_unused_secret_flags(&settings)?;
+        let settings = flags.over(template.transpose()?.unwrap_or_default().over(in_file.over(defaults)));
+        // An agent's secrets are not known yet.
+        if settings.agent.is_none() {
+            without_file.refuse_unused_secret_flags(&settings)?;
+        }
         // In the config file, it is for the commands that have a workspace.
         if asks_for_checkpoint && settings.workspace.is_none() {
             return Err(Error::invalid("--checkpoint has no project to save; name one with --workspace"));
@@ -144,6 +148,7 @@ impl Policy {
             toolchains: settings.no_toolchains != Some(true),
             caches: true,
             programs: Vec::new(),
+            agent: None,
             home: Home::new(settings, file)?,
             volumes: Default::default(),
             env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,

@@ -20,12 +20,15 @@ pub struct Config {
     pub(crate) policy: Arc<Policy>,
     pub(crate) fleet: FleetLimits,
     pub(crate) credentials: Credentials,
-    /// Present for `--checkpoint`. The first launch fills it, with the lock that keeps its checkpoint from `clean`.
-    pub(crate) first_checkpoint: Option<Arc<OnceCell<Option<File>>>>,
+    /// Present for `--checkpoint`. The first launch fills it, with its checkpoint's name and the lock that
+    /// keeps that from `clean`.
+    pub(crate) first_checkpoint: Option<Arc<OnceCell<FirstCheckpoint>>>,
     /// What it was made from, so that a template can be laid over that.
     pub(super) settings: Arc<Settings>,
     pub(super) file: Arc<ConfigFile>,
 }
+
+type FirstCheckpoint = (String, Option<File>);
 
 /// What a server's callers may have, all together.
 #[derive(Clone)]
@@ -110,10 +113,16 @@ impl Config {
         } else if let Some(name) = template.filter(|name| self.file.template(name).is_ok_and(|it| gives(&it)))
         {
             Some(format!("{flag} in template {name}"))
+        } else if let Some(file) = self.file().filter(|_| gives(&self.file.settings)) {
+            Some(format!("{flag} in {}", file.display()))
         } else {
-            self.file()
-                .filter(|_| gives(&self.file.settings))
-                .map(|file| format!("{flag} in {}", file.display()))
+            let agent = self.policy.agent.as_ref()?;
+            let section = self.file.agents.get(&agent.name).map(|it| &it.settings);
+            section
+                .into_iter()
+                .chain([&agent.grants])
+                .any(gives)
+                .then(|| format!("{flag} for agent {}", agent.name))
         }
     }
 

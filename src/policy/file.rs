@@ -5,9 +5,11 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use toml::de::{DeTable, DeValue, ValueDeserializer};
 
+use super::agent::{PROFILE_KEYS, Profile, Section};
 use super::built_in::{self, DATA_SCIENCE};
 use super::paths;
 use super::settings::{Keys, Settings};
@@ -22,6 +24,7 @@ pub(super) struct ConfigFile {
     pub path: Option<PathBuf>,
     pub settings: Settings,
     pub templates: BTreeMap<String, Settings>,
+    pub agents: BTreeMap<String, Section>,
 }
 
 /// The file that is read when none is named.
@@ -42,6 +45,7 @@ impl ConfigFile {
         config
             .templates
             .values_mut()
+            .chain(config.agents.values_mut().map(|it| &mut it.settings))
             .chain([&mut config.settings])
             .for_each(|settings| settings.anchor(directory));
         Ok(Self { path: Some(path), ..config })
@@ -69,6 +73,18 @@ impl ConfigFile {
                     name.get_ref().to_string(),
                     read_table(table, &mut keys, &["config", "template", "templates"])?,
                 );
+            }
+        }
+        if let Some(agents) = table.remove("agents") {
+            let misshapen = |value: &Spanned<DeValue<'_>>| {
+                (value.span(), "an agent is a table: [agents.NAME]".to_owned())
+            };
+            for (name, agent) in agents.get_ref().as_table().ok_or_else(|| misshapen(&agents))? {
+                // It names a directory of the store.
+                let plain = super::grants::volume_name(name.get_ref());
+                let plain = plain.map_err(|cause| (name.span(), cause.replace("a volume", "an agent")))?;
+                let table = agent.get_ref().as_table().ok_or_else(|| misshapen(agent))?;
+                config.agents.insert(plain, read_agent(table.clone(), &mut keys)?);
             }
         }
         config.settings = read_table(&table, &mut keys, &["config"])?;
@@ -113,6 +129,27 @@ pub(crate) fn flag_name(key: &str) -> String {
         name if name == "apt-packages" => "apt-package".into(),
         name => name,
     }
+}
+
+/// The keys that are no part of a profile are sandbox flags.
+fn read_agent(table: DeTable<'_>, keys: &mut Keys) -> Result<Section, Complaint> {
+    let (mut profile, mut flags) = (toml::Table::new(), DeTable::new());
+    for (key, value) in table {
+        let name = flag_name(key.get_ref());
+        if PROFILE_KEYS.contains(&name.as_str()) {
+            let complain = |error: toml::de::Error| (key.span(), format!("`{name}`: {}", error.message()));
+            let value = toml::Value::deserialize(ValueDeserializer::from(value)).map_err(complain)?;
+            Profile::deserialize(toml::Table::from_iter([(name.clone(), value.clone())]))
+                .map_err(complain)?;
+            profile.insert(name, value);
+        } else if keys.is_list(&name).is_ok() {
+            flags.insert(key, value);
+        } else {
+            let guess = suggestion(&format!("{name:.64}"), keys.names().chain(PROFILE_KEYS.iter().copied()));
+            return Err((key.span(), format!("unknown key `{name:.64}`{guess}")));
+        }
+    }
+    Ok(Section { settings: read_table(&flags, keys, &["config"])?, profile })
 }
 
 fn read_table(table: &DeTable<'_>, keys: &mut Keys, misplaced: &[&str]) -> Result<Settings, Complaint> {

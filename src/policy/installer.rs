@@ -23,6 +23,7 @@ impl Policy {
             toolchains: self.toolchains,
             caches: false,
             programs: Vec::new(),
+            agent: None,
             home: Home::default(),
             volumes: Default::default(),
             env: Default::default(),

@@ -3,6 +3,7 @@
 //! Flags, the config file and the builder give [`Settings`], which become a [`Config`]. Every other
 //! [`Policy`] is derived from that one's, in this module alone.
 
+pub(crate) mod agent;
 mod amend;
 mod assembly;
 mod builder;
@@ -47,6 +48,7 @@ pub(crate) use request::Request;
 pub(crate) use settings::Settings;
 #[cfg(feature = "mcp")]
 pub(crate) use settings::is_wheel_path;
+pub(crate) use text::decode;
 #[cfg(any(feature = "wrap", feature = "images", feature = "containers", feature = "modal"))]
 pub(crate) use text::read_text;
 pub(crate) use variables::check_variable;
@@ -78,6 +80,8 @@ pub(crate) struct Policy {
     pub caches: bool,
     /// Programs of the host's to make readable, with what they need.
     pub programs: Vec<PathBuf>,
+    /// The coding agent whose settings and login it gets.
+    pub agent: Option<std::sync::Arc<agent::Agent>>,
     pub home: Home,
     /// The names of the volumes that are mounted, by their paths inside.
     pub volumes: BTreeMap<PathBuf, String>,

@@ -156,6 +156,7 @@ impl Policy {
             toolchains: self.toolchains,
             caches: false,
             programs: self.programs.clone(),
+            agent: None,
             home: Home { is_fresh: true, path: request.home.clone(), ..Home::default() },
             volumes: BTreeMap::new(),
             env,
@@ -227,6 +228,7 @@ impl Policy {
             protected_files: _,
             hidden_files: _,
             programs: _,
+            agent: _,
             // A template can only add globs, and `with_template` lets it name no root that would open a match.
             hide: _,
             // These are what a template is for. They reach nothing of the host's.

@@ -220,6 +220,10 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "FILE", help_heading = CONFIG)]
     pub config: Option<PathBuf>,
 
+    /// The NAME of `tideyard agent`, whose section of the config file applies.
+    #[arg(skip)]
+    pub agent: Option<String>,
+
     #[command(flatten)]
     pub kubernetes: Kubernetes,
 }
@@ -276,7 +280,7 @@ impl Settings {
             workspace sandbox_mode git no_toolchains network no_network network_mode memory disk cpus max_processes
             lifetime fresh_home checkpoint allow_install allow_root max_sandboxes backend isolation audit_log template config
             ssh_agent
-            ask ask_timeout
+            ask ask_timeout agent
             home allow_nested
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret
@@ -335,7 +339,7 @@ impl Keys {
         let unknown = || {
             format!(
                 "unknown key `{name:.64}`{}",
-                suggestion(&format!("{name:.64}"), self.names().chain(["templates"]))
+                suggestion(&format!("{name:.64}"), self.names().chain(["agents", "templates"]))
             )
         };
         flag.map(|flag| matches!(flag.get_action(), ArgAction::Append)).ok_or_else(unknown)

@@ -22,7 +22,7 @@ pub(crate) fn read_text(flag: &str, path: &Path) -> Result<String> {
 }
 
 /// Takes what Windows editors save, too: a byte-order mark, or UTF-16 with one.
-fn decode(bytes: &[u8]) -> Option<String> {
+pub(crate) fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
         (pairs, []) => {
             char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok()

@@ -83,6 +83,7 @@ impl Subject {
             Reason::System if seen.sight == Sight::Private => "the sandbox's own".into(),
             Reason::System => "the system".into(),
             Reason::ClientSettings => "editors and agents start programs from it".into(),
+            Reason::Agent => "the agent's profile".into(),
             Reason::OwnFiles => "Tideyard's own files".into(),
             Reason::Hide => match Finder::new(self.plan.hidden.clone()).cause(&seen.at, seen.at.is_dir()) {
                 Some((_, Cause::Glob { text, .. })) => {

@@ -7,7 +7,7 @@ mod secrets;
 
 use std::path::PathBuf;
 
-use super::{print, run};
+use super::{agent, print, run};
 use crate::audit::Audit;
 use crate::backend;
 use crate::error::Result;
@@ -27,6 +27,10 @@ pub(super) struct Args {
     #[arg(long, value_name = "HOST[:PORT]", value_parser = Host::parse_authority)]
     host: Vec<(Host, Option<u16>)>,
 
+    /// Explain `tideyard agent NAME`, and not `run`
+    #[arg(id = "agent-name", long = "agent", value_name = "NAME")]
+    agent: Option<String>,
+
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -36,7 +40,10 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<u8> {
-    let config = run::config(&args.settings)?;
+    let config = match &args.agent {
+        Some(name) => agent::Launch::new(Some(name), &args.settings, &[])?.config,
+        None => run::config(&args.settings)?,
+    };
     let subject = Subject { plan: plan(&config)?, config, flags: args.settings };
     let report = match args.path.is_empty() && args.host.is_empty() {
         true => subject.overview(),

@@ -128,6 +128,9 @@ impl Subject {
             Some("SSH_AUTH_SOCK") => "--ssh-agent",
             _ if std::env::var_os(name).is_some_and(|ours| ours == value) => "your environment",
             Some("PATH" | "LANG") => "default",
+            Some(name) if self.config.policy.agent.as_ref().is_some_and(|it| it.sets(name)) => {
+                "the agent's profile"
+            }
             _ => "a toolchain or CA bundle",
         };
         Row::new(name, "set", given.unwrap_or(found.into()))

@@ -29,7 +29,7 @@ use stdio::{Relay, Wiring};
 const TIMED_OUT: u8 = 124;
 pub(super) const REFUSED: u8 = 125;
 const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
+pub(super) const NOT_FOUND: u8 = 127;
 
 /// How long what the command leaves behind gets to finish, as the `tee` of `exec > >(tee log)` must.
 const LINGER: Duration = Duration::from_millis(250);
@@ -46,7 +46,14 @@ pub(super) struct Options {
 
     /// Go on without this terminal, and print the sandbox's id; `tideyard attach` returns to it
     #[arg(long)]
-    detach: bool,
+    pub detach: bool,
+}
+
+impl Options {
+    /// Otherwise this process only starts the one that will.
+    pub fn starts_sandbox(&self) -> bool {
+        !self.detach || detach::is_owner()
+    }
 }
 
 #[derive(clap::Args)]
@@ -88,7 +95,7 @@ pub(super) async fn in_sandbox(config: &Config, args: Job<'_>) -> Result<u8> {
     if let Some(name) = &args.options.name {
         control::require_free_name(name).await?;
     }
-    if args.options.detach && !detach::is_owner() {
+    if !args.options.starts_sandbox() {
         return detach::start_owner();
     }
     let (backend, has_started) = (backend::select(config)?, Cell::new(false));

@@ -11,7 +11,7 @@ mod logins;
 mod maven;
 pub(crate) mod npm;
 mod npmrc;
-mod pattern;
+pub(super) mod pattern;
 pub(crate) mod pip;
 mod program;
 mod records;
@@ -31,6 +31,7 @@ use layouts::{LAYOUTS, Layout};
 use pattern::{expand, expand_all, is_named};
 pub(crate) use registries::WITHHELD_REGISTRY;
 use search_path::Eclipsed;
+pub(crate) use search_path::is_program;
 
 const MAX_SETTINGS_BYTES: u64 = 8 << 20;
 
@@ -319,7 +320,7 @@ impl<'a> Finder<'a> {
 }
 
 /// Our environment, without the variables that are not UTF-8.
-fn text_variables() -> impl Iterator<Item = (String, String)> {
+pub(super) fn text_variables() -> impl Iterator<Item = (String, String)> {
     env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::host::children;
 
-pub(super) fn matches(pattern: &str, name: &[u8]) -> bool {
+pub(in crate::host) fn matches(pattern: &str, name: &[u8]) -> bool {
     match pattern.split_once('*') {
         Some((start, end)) => {
             name.strip_prefix(start.as_bytes()).is_some_and(|rest| rest.ends_with(end.as_bytes()))
@@ -32,7 +32,7 @@ pub(super) fn strip_suffix<'a>(path: &'a Path, pattern: &str) -> Option<&'a Path
 }
 
 /// The paths below `root` that match. Those that end in a plain name may be missing.
-pub(super) fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
+pub(in crate::host) fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
     pattern.split_terminator('/').fold(vec![root.to_owned()], |paths, name| match name.contains('*') {
         true => paths.iter().flat_map(|it| children(it)).filter(|it| is_named(it, name)).collect(),
         false => paths.iter().map(|it| it.join(name)).collect(),

@@ -205,7 +205,7 @@ fn untrusted_runtimes(directory: &Path) -> impl Iterator<Item = Withheld> {
     })
 }
 
-fn is_program(path: &Path) -> bool {
+pub(crate) fn is_program(path: &Path) -> bool {
     path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
 }
 

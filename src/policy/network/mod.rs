@@ -25,7 +25,7 @@ pub(crate) use requests::RequestRule;
 pub(crate) use requests::WEBSOCKET;
 #[cfg(feature = "secrets")]
 pub(crate) use secret::MAX_VALUE_BYTES;
-pub(crate) use secret::{Secret, SecretFrom, SecretHosts, Source, Value, secret_name};
+pub(crate) use secret::{PLACEHOLDER_PREFIX, Secret, SecretFrom, SecretHosts, Source, Value, secret_name};
 
 /// What a rule without a port allows.
 pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];

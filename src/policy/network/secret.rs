@@ -9,7 +9,7 @@ use super::{Host, Rule};
 /// A shorter value would be found, and replaced, all over ordinary responses.
 const MIN_VALUE_BYTES: usize = 4;
 pub(crate) const MAX_VALUE_BYTES: usize = 16 << 10;
-const PLACEHOLDER_PREFIX: &str = "tideyard_";
+pub(crate) const PLACEHOLDER_PREFIX: &str = "tideyard_";
 /// What is left after the prefix must tell secrets apart.
 const MIN_PLACEHOLDER_BYTES: usize = 20;
 const USUAL_PLACEHOLDER_BYTES: usize = 40;

@@ -78,11 +78,13 @@ pub(super) async fn checkpoint_first(config: &Config) -> Result<()> {
         ));
         saved.omissions().iter().for_each(operator::tell);
         saved.warnings.iter().for_each(operator::warn);
-        Ok(checkpoints.history.hold())
+        Ok((saved.record.label.name, checkpoints.history.hold()))
     };
     let done = once.get_or_try_init(|| on_thread(save)).await;
-    done.map(drop)
-        .map_err(|error| error.advise("nothing was run, since --checkpoint asks for a checkpoint first"))
+    done.map(drop).map_err(|error| match config.policy.agent {
+        Some(_) => error.advise("nothing was run; --checkpoint=false starts the agent without a checkpoint"),
+        None => error.advise("nothing was run, since --checkpoint asks for a checkpoint first"),
+    })
 }
 
 impl Undo {
