@@ -6,6 +6,8 @@ ACTIONLINT=target/actionlint/bin/actionlint
 # tests/harness/node.py looks in these two.
 NODE_PREFIX=target/node
 NPM_PREFIX=target/npm
+# tests/harness/agents.py looks here.
+AGENTS_PREFIX=target/agents
 # tests/test_code_notebook.py looks here.
 NEWEST_PYTHON_PREFIX=target/python
 # scripts/cluster looks here.
@@ -122,6 +124,19 @@ install_npm_packages() {
         cp tests/npm/package-lock.json "$NPM_PREFIX/node_modules/installed.json"
 }
 
+# Claude Code and Codex, and with --include=dev the others. Their scripts put their binaries in place.
+install_agents() {
+    if cmp -s tests/agents/package-lock.json "$AGENTS_PREFIX/node_modules/installed.json"; then
+        return
+    fi
+    mkdir -p "$AGENTS_PREFIX" && cp tests/agents/package{,-lock}.json "$AGENTS_PREFIX" &&
+        PATH=$PWD/$NODE_PREFIX/bin:$PATH \
+            npm ci --prefix "$AGENTS_PREFIX" "$1" --ignore-scripts --no-audit --no-fund --loglevel=error &&
+        PATH=$PWD/$NODE_PREFIX/bin:$PATH \
+            npm rebuild --prefix "$AGENTS_PREFIX" --loglevel=error @anthropic-ai/claude-code opencode-ai &&
+        cp tests/agents/package-lock.json "$AGENTS_PREFIX/node_modules/installed.json"
+}
+
 # Real packages for the built-in templates, chosen for the Python that sandboxes get. Those that the code
 # interpreter's installs later, which have a comment, are left out.
 fetch_wheels() {
@@ -190,6 +205,7 @@ set_up() {
     install_node || lacking "Node 22 (put it or micromamba on PATH)"
     install_newest_python || lacking "Python 3.14 (put micromamba on PATH)"
     install_npm_packages || lacking "the npm packages in tests/npm"
+    install_agents --omit=dev || lacking "the agents in tests/agents"
     fetch_wheels || lacking "the wheels of the built-in templates"
     install_ipykernel || lacking "ipykernel"
     build_image || lacking "a container image (it is built with mmdebstrap)"

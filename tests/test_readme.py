@@ -8,6 +8,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import toolchains
+from harness.agents import KEY, stand_in
 from harness.api import VALUE, Api
 from harness.client import text_of
 from harness.code import cell, replies, with_pictures
@@ -99,6 +100,15 @@ def test_clients_config(host):
 @checks(r"tideyard mcp .*--print-config")
 def test_printed_config(host, command):
     check_entry(host, host.outside(command).ok())
+
+
+@checks("tideyard agent claude")
+def test_agent_starts_without_its_key_and_sums_up(host, command):
+    """test_agents_real.py has the real one."""
+    host.write(stand_in(host, "claude"), "#!/bin/sh\nenv > made\n", mode=0o755)
+    result = host.outside(command, env={"ANTHROPIC_API_KEY": KEY})
+    assert "added    made" in result.err
+    assert "ANTHROPIC_API_KEY=tideyard_" in host.read("made")
 
 
 @checks("tideyard doctor")

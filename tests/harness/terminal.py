@@ -52,6 +52,11 @@ class Terminal:
         self._seen = match.end()
         return match
 
+    def read(self):
+        """All that has been shown so far."""
+        self._drain()
+        return self.screen
+
     def wait(self):
         def ended():
             self._drain()
