@@ -19,11 +19,7 @@ pub(crate) fn select(config: &Config) -> Result<Box<dyn Backend>> {
         policy::Backend::Native if provider.isolation == policy::IsolationLevel::Landlock => {
             Box::new(native::LandlockOnly::new(config)?)
         }
-        // Under Landlock's rules for files, nothing can be mounted.
-        policy::Backend::Native if config.policy.allow_nested => {
-            Box::new(native::Native::new(policy::IsolationLevel::NoLandlock))
-        }
-        policy::Backend::Native => Box::new(native::Native::new(provider.isolation)),
+        policy::Backend::Native => Box::new(native::Native::for_policy(&config.policy)),
         #[cfg(feature = "containers")]
         policy::Backend::Docker => Box::new(container::Containers::new(container::Kind::Docker, config)),
         #[cfg(feature = "containers")]

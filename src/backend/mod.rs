@@ -19,6 +19,8 @@ mod remote;
 mod replaced;
 mod seccomp;
 mod share;
+#[cfg(feature = "images")]
+pub(crate) mod stored;
 mod support;
 mod tmpfs;
 
@@ -38,9 +40,7 @@ use crate::plan::{Plan, Target, Variables};
 use crate::policy::Policy;
 use crate::policy::image::Recipe;
 use crate::progress::Progress;
-#[cfg(any(feature = "containers", feature = "modal"))]
-use account::account_entries;
-use account::account_files;
+use account::{account_entries, account_files};
 pub use capabilities::Isolation;
 pub(crate) use capabilities::{Capabilities, Enforcement};
 #[cfg(feature = "mcp")]
@@ -70,6 +70,16 @@ pub(crate) trait Backend: Send + Sync {
     /// Pulls or builds an image. A launch does that too, so this is for callers that must know what takes
     /// so long.
     fn prepare(&self, _: &Recipe, _: Progress) -> Option<BoxFuture<'static, Result<()>>> {
+        None
+    }
+
+    /// The image in Tideyard's own store that a launch needs, pulled if it is missing.
+    #[cfg(feature = "images")]
+    fn stored_image(
+        &self,
+        _: &Recipe,
+        _: Progress,
+    ) -> Option<BoxFuture<'static, Result<crate::image::Image>>> {
         None
     }
 

@@ -9,6 +9,9 @@ use crate::policy::modal::Modal;
 use crate::policy::{Backend, Config, IsolationLevel, NetworkMode};
 
 const CONTAINERS: &str = "that takes a container: use --backend docker or --backend podman";
+const NAMESPACES: &str =
+    "that takes namespaces or a container, so drop --isolation landlock, or use --backend docker";
+const NO_IMAGES: &str = "this Tideyard was built without the feature `images`, so build it with that";
 const RESTRICTED: &str = "its pods meet the `restricted` level, so put what needs root into an --image";
 const NATIVE: &str = "only --backend native has that";
 const MODAL: &str = "only --backend modal has that";
@@ -23,6 +26,10 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
         (&config.policy, &config.policy.provider, can.workspace != Workspace::Copied);
     let (base, has_image) = (&policy.image.base, can.rootfs == Rootfs::Image);
     let (has_pods, for_pods) = (provider.backend == Backend::Kubernetes, provider.kubernetes.first_given());
+    let is_native = provider.backend == Backend::Native;
+    // A snapshot of a sandbox on the host's own system is no root file system, but it is an image.
+    let takes_image =
+        if is_native { cfg!(feature = "images") && can.workspace == Workspace::Mounted } else { has_image };
     let settings = [
         (for_pods.unwrap_or_default(), for_pods.is_some(), has_pods, "only --backend kubernetes has that"),
         (
@@ -40,7 +47,12 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
         ("--secret", !policy.network.secrets.is_empty(), cfg!(feature = "secrets"), NO_SECRETS),
         ("--allow-request", !policy.network.requests.is_empty(), cfg!(feature = "secrets"), NO_SECRETS),
         ("--allow-root", policy.allow_root, !has_pods, RESTRICTED),
-        ("--image", matches!(base, Base::Named(_)), has_image, CONTAINERS),
+        (
+            "--image",
+            matches!(base, Base::Named(_)),
+            takes_image,
+            if cfg!(feature = "images") { NAMESPACES } else { NO_IMAGES },
+        ),
         (
             "`python_version` (--python-version)",
             matches!(base, Base::Python(_)),
@@ -54,8 +66,8 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
             can.builds_images,
             CONTAINERS,
         ),
-        ("--allow-root", policy.allow_root, has_image, CONTAINERS),
-        ("--guest-binary", provider.guest_binary.is_some(), has_image, CONTAINERS),
+        ("--allow-root", policy.allow_root, can.workspace != Workspace::InPlace, NAMESPACES),
+        ("--guest-binary", provider.guest_binary.is_some(), !is_native, CONTAINERS),
         ("--runtime", provider.runtime.is_some(), can.has_runtimes, CONTAINERS),
         (
             "`gpu_type`",
@@ -67,7 +79,7 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
         ("--readable-root", !policy.readable_roots.is_empty(), has_mounts, COPIES),
         ("--writable-root", !policy.writable_roots.is_empty(), has_mounts, COPIES),
         ("--home", policy.home.chosen.is_some(), has_mounts, "no home lasts there, so drop it"),
-        ("--allow-nested", policy.allow_nested, !has_image, NATIVE),
+        ("--allow-nested", policy.allow_nested, is_native, NATIVE),
         ("--hide", !policy.hide.is_empty(), !has_mounts || provider.backend == Backend::Native, UNCOVERS),
         ("--volume", !config.fleet.volumes.is_empty(), can.has_volumes, "drop it, or use another back end"),
         (
@@ -78,11 +90,11 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
         ),
         ("--modal-app", provider.modal.app != Modal::DEFAULT_APP, provider.backend == Backend::Modal, MODAL),
         ("--modal-secret", !provider.modal.secrets.is_empty(), provider.backend == Backend::Modal, MODAL),
-        ("--isolation", provider.isolation != IsolationLevel::default(), !has_image, NATIVE),
+        ("--isolation", provider.isolation != IsolationLevel::default(), is_native, NATIVE),
         (
             "--network-mode transparent",
             policy.network_mode == Some(NetworkMode::Transparent),
-            !has_image,
+            is_native,
             NATIVE,
         ),
     ];

@@ -10,9 +10,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::fchown;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 
+use super::accounts::Login;
+use super::root::{self, Assumed};
 use super::sys::{self, Execution};
 use super::task::{Reporter, Task};
 use super::wire::{Attach, GUEST_PATH, Outcome, Program, Spawn, Stage, Stream, ToHost};
@@ -69,7 +72,10 @@ fn take_lent(number: i32) -> io::Result<OwnedFd> {
 fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, reporter: Reporter) {
     sys::block_all_signals();
     let has_job_control = spawn.has_job_control;
-    let (leader, cwd) = match launch(spawn, standard, defaults) {
+    let started = take_account(&spawn, &standard)
+        .map_err(|error| Outcome::failed(Stage::Account, &error))
+        .and_then(|account| Ok((launch(spawn, standard, defaults, &account)?, account)));
+    let ((leader, cwd), account) = match started {
         Ok(started) => started,
         Err(outcome) => return reporter.finish(outcome),
     };
@@ -81,6 +87,7 @@ fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, reporter: Rep
                 reporter.send(&ToHost::Stopped { resumes: 0 });
             }
         } else if pid as u32 == leader {
+            account.end();
             reporter.finish(Outcome::of(status));
             // The guest is often woken on this core, and should not have to wait for our exit.
             std::thread::yield_now();
@@ -88,7 +95,26 @@ fn reap(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults, reporter: Rep
     }
 }
 
-fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(u32, PathBuf), Outcome> {
+/// Where set-uid programs do not work, [`launch`] leaves that to `sudo`.
+fn take_account(spawn: &Spawn, standard: &[OwnedFd]) -> io::Result<Assumed> {
+    let user = spawn.user.as_deref().filter(|_| root::is_set_uid());
+    if let Some(login) = user.map(Login::find).transpose()? {
+        // `> /dev/stderr` opens the pipe or the terminal anew, which only its owner may.
+        for (fd, attach) in standard.iter().zip([spawn.stdin, spawn.stdout, spawn.stderr]) {
+            if matches!(attach, Attach::Channel | Attach::Terminal) {
+                fchown(fd, Some(login.uid), Some(login.gid))?;
+            }
+        }
+    }
+    root::assume(user)
+}
+
+fn launch(
+    spawn: Spawn,
+    standard: Vec<OwnedFd>,
+    defaults: &Defaults,
+    account: &Assumed,
+) -> Result<(u32, PathBuf), Outcome> {
     let at = |stage| move |error| Outcome::failed(stage, &error);
     match sys::adopt_orphans() {
         // gVisor before 2023 lacks it. Orphans then go to the guest, which kills them all with the next tree.
@@ -107,12 +133,20 @@ fn launch(spawn: Spawn, standard: Vec<OwnedFd>, defaults: &Defaults) -> Result<(
     }
     let mut env = BTreeMap::from_iter(defaults.env.iter().map(|(name, value)| (&**name, &**value)));
     env.insert("PWD".as_ref(), cwd.as_ref());
+    env.extend(
+        account
+            .0
+            .iter()
+            .flat_map(Login::variables)
+            .map(|(name, value)| (OsStr::new(name), OsStr::new(value))),
+    );
     env.extend(spawn.env.iter().map(|(name, value)| (&**name, &**value)));
 
     let path = env.get(OsStr::new("PATH")).copied().unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref());
     let (mut program, mut argv) = locate(spawn.program, path).map_err(at(Stage::Execute))?;
-    if spawn.as_root {
-        argv = [&["sudo".into(), "-EH".into(), "--".into(), program.into()], &argv[1..]].concat();
+    if let Some(user) = spawn.user.as_deref().filter(|_| !root::is_set_uid()) {
+        argv = [&["sudo", "-EH", "-u", user, "--"].map(OsString::from)[..], &[program.into()], &argv[1..]]
+            .concat();
         // Outside a container, the image has a real one.
         program = if Path::new(GUEST_PATH).exists() { GUEST_PATH } else { "/usr/bin/sudo" }.into();
     }

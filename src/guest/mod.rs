@@ -11,6 +11,7 @@
 #![cfg_attr(tideyard_guest, no_main)]
 #![cfg_attr(not(tideyard_guest), allow(dead_code))]
 
+mod accounts;
 mod cgroup_limits;
 mod command;
 mod container_cleanup;

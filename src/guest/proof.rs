@@ -25,6 +25,13 @@ pub fn check(claims: &[Claim]) -> Result<(), String> {
             Claim::SyscallFilter => (sys::keyring_is_filtered(), "the seccomp filter is not in force"),
             Claim::LoopbackOnly => (only_loopback_has_routes(), "the host's network is visible"),
             Claim::Landlocked { tripwire } => (is_refused(File::open(tripwire)), "Landlock is not in force"),
+            Claim::LandlockedDevices { tripwire } => {
+                const BLOCK_DEVICE: u32 = 0o060000;
+                (is_refused(sys::make_node(tripwire, BLOCK_DEVICE)), "Landlock is not in force")
+            }
+            Claim::BoundingSet { at_most } => {
+                (sys::bounding_set() & !at_most == 0, "root would have too many capabilities")
+            }
             Claim::NoSockets { family } => {
                 (is_supervised() && !sys::may_make_socket(*family), "the seccomp filter lets sockets be made")
             }

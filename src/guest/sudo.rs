@@ -1,13 +1,11 @@
-//! The `sudo` of a container with `--allow-root`, which is the guest's program under that name.
-//!
-//! It is not set-uid. It changes its uid with the ambient capabilities that [`root`] gives every command.
+//! The `sudo` of `--allow-root`, which is the guest's program under that name. [`root`] says where its rights come from.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::{env, fs, io};
+use std::{env, io};
 
+use super::accounts::Login;
 use super::wire::Outcome;
 use super::{root, sys};
 
@@ -78,28 +76,29 @@ fn is_assignment(word: &OsStr) -> bool {
 
 fn run(request: &Request) -> io::Result<i32> {
     let Some((program, arguments)) = request.argv.split_first() else { return Ok(0) };
-    let accounts = fs::read_to_string("/etc/passwd").unwrap_or_default() + "\nroot:x:0:0::/root";
-    let account = accounts.lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
-        [name, _, uid, gid, _, home, ..] if name == request.user => {
-            Some((uid.parse().ok()?, gid.parse().ok()?, home))
-        }
-        _ => None,
-    });
-    let (uid, gid, home) =
-        account.ok_or_else(|| io::Error::other(format!("unknown user {}", request.user)))?;
+    let login = Login::find(request.user.trim_start_matches('#'));
+    let login = login.map_err(|_| io::Error::other(format!("unknown user {}", request.user)))?;
     let mut command = Command::new(program);
-    command.args(arguments).uid(uid).gid(gid).env("USER", &request.user).env("LOGNAME", &request.user);
+    command
+        .args(arguments)
+        .envs(login.variables().into_iter().filter(|it| it.0 != "HOME" || !request.keeps_home));
+    sys::run_with_ids(&mut command, login.uid, login.gid, login.groups);
     // Git trusts a repository that belongs to this uid.
     command.env("SUDO_UID", sys::own_ids().0.to_string()).env("SUDO_GID", sys::own_ids().1.to_string());
     command.env("SUDO_USER", env::var_os("USER").unwrap_or_default());
     command
         .env("PATH", [env::var_os("PATH").unwrap_or_default(), SYSTEM_PROGRAMS.into()].join(OsStr::new(":")));
-    command.envs((!request.keeps_home).then_some(("HOME", home)));
     for assignment in &request.variables {
         let mut parts = assignment.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
         command.envs(parts.next().zip(parts.next()));
     }
-    let not_run = |error: io::Error| io::Error::other(format!("{}: {}", program.display(), error.kind()));
+    let not_run = |error: io::Error| match error.raw_os_error() {
+        Some(sys::EINVAL) => io::Error::other(format!(
+            "cannot become {}, which has no id on the host; `tideyard doctor` says how to get subordinate ids",
+            request.user
+        )),
+        _ => io::Error::other(format!("{}: {}", program.display(), error.kind())),
+    };
     let mut child = command.spawn().map_err(not_run)?;
     sys::block_all_signals();
     loop {

@@ -186,6 +186,29 @@ impl IdMap {
         self.perform("copy the image's", path, &job).map(drop)
     }
 
+    /// The same, into a directory that is there and empty.
+    pub fn fill(&self, layers: &[PathBuf], path: &Path, directory: &Path) -> Result<()> {
+        let job = TreeJob::Fill { layers: layers.into(), path: path.into(), directory: directory.into() };
+        self.perform("copy the image's", path, &job).map(drop)
+    }
+
+    /// The ids that an image has for a file's owners on the host, where they are in the range or the user's.
+    pub fn in_image(&self, on_host: Ids) -> Option<Ids> {
+        let (start, user) = match self {
+            Self::Root => (Ids::both(ROOTS_RANGE), Ids::both(RESERVED_ID)),
+            Self::Subordinate { start, .. } => (*start, Ids::own()),
+            Self::One { .. } => return None,
+        };
+        let number = |id: u32, start, user| match id == user {
+            true => Some(USER_ID),
+            false => id.checked_sub(start).filter(|it| *it < RANGE_LENGTH),
+        };
+        Some(Ids {
+            uid: number(on_host.uid, start.uid, user.uid)?,
+            gid: number(on_host.gid, start.gid, user.gid)?,
+        })
+    }
+
     pub(super) fn remove_tree(&self, root: &Path) -> io::Result<()> {
         self.run(&TreeJob::Remove { root: root.into() }).map(drop)
     }

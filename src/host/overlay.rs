@@ -33,7 +33,7 @@ pub(crate) fn claim(parent: &Path, name: &str) -> io::Result<(PathBuf, File)> {
 
 /// A mount leaves three directories in `work`, with a mark at which the next would be refused. Removing them can take
 /// longer than a whole launch, on a disk that discards freed blocks at once, so they are set aside for [`sweep`].
-fn prepare(store: &Path) -> io::Result<()> {
+pub(crate) fn prepare(store: &Path) -> io::Result<()> {
     let work = store.join("work");
     let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     match fs::rename(work.join("work"), work.join(format!("{SPENT}{}", now.as_nanos()))) {

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 use super::{Plan, Rootfs, Variables};
-use crate::guest::wire::SUDO_DIRECTORY;
+use crate::guest::wire::{OWN_PROGRAMS, SUDO_DIRECTORY};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -25,14 +25,24 @@ fn is_locale_category(name: &str) -> bool {
 impl Plan {
     /// What every command gets. An image's own variables are known only once its back end has found it.
     pub fn environment(&self, mut image: Variables) -> Variables {
-        if self.rootfs == Rootfs::Image {
+        if self.rootfs == Rootfs::Image && !self.is_for_build() {
             image.entry("LANG".into()).or_insert("C.UTF-8".into());
         }
-        let path = image.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
-        if self.allow_root && !env::split_paths(path).any(|it| it == Path::new(SUDO_DIRECTORY)) {
-            *path = [OsStr::new(SUDO_DIRECTORY), path].join(OsStr::new(":"));
+        image.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
+        let add_sudo = |variables: &mut Variables, directory: &str| {
+            let path = variables.entry("PATH".into()).or_default();
+            if self.allow_root && !env::split_paths(path).any(|it| it == Path::new(directory)) {
+                *path = [OsStr::new(directory), path].join(OsStr::new(":"));
+            }
+        };
+        if self.rootfs == Rootfs::Image && !self.is_for_build() {
+            add_sudo(&mut image, SUDO_DIRECTORY);
         }
         image.extend(self.env.clone());
+        if self.rootfs == Rootfs::Host {
+            // The host's own `sudo` is on every PATH, and cannot work here.
+            add_sudo(&mut image, OWN_PROGRAMS);
+        }
         image
     }
 }

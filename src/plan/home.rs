@@ -9,6 +9,7 @@ use super::{Plan, Rootfs, Storage, Workspace, earlier_homes};
 use crate::choice::Choice;
 use crate::error::Result;
 use crate::host::store::{Store, labelled};
+use crate::policy::image::Base;
 use crate::policy::network::Network;
 use crate::policy::{GitMode, Home, Policy, SandboxMode};
 
@@ -112,6 +113,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         provider,
         // None of these lets a sandbox read, write or reach more.
         workdir: _,
+        build_layer: _,
         written_by_others: _,
         protected_files: _,
         hidden_files: _,
@@ -148,7 +150,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
     grants.extend(agent.iter().map(|agent| ("agent", agent.name.clone().into())));
     grants.extend(name.iter().map(|name| ("name", name.into())));
     // What one system's programs leave in a home is of no use to another's.
-    if rootfs == Rootfs::Image {
+    if rootfs == Rootfs::Image || image.base != Base::Default {
         grants.insert(("image", format!("{}:{}", provider.backend.name(), image.base).into()));
     }
     let switches = [

@@ -12,6 +12,7 @@ mod git_credential;
 mod hidden_toolchains;
 mod home;
 mod in_place;
+mod layers;
 mod login;
 mod mounts;
 mod planner;
@@ -37,6 +38,7 @@ use crate::policy::paths::{Link, Untrusted};
 use crate::policy::{Gpus, Limits, NetworkMode, Provider, SandboxMode};
 pub(crate) use caches::{CACHE_WRITES, Overlay};
 pub(crate) use git::GitPlan;
+pub(crate) use layers::Layers;
 pub(crate) use login::Login;
 pub(crate) use mounts::{Access, CopiedFile, Guard, Mount, Source, is_private};
 pub(crate) use sight::{Reason, Seen, Sight};
@@ -91,6 +93,9 @@ pub(crate) struct Plan {
     pub rootfs: Rootfs,
     /// For [`Rootfs::Image`].
     pub image: Recipe,
+    /// Present if the root is an image of Tideyard's own store. A dry plan has not looked for that.
+    #[serde(skip)]
+    pub layers: Option<Layers>,
     pub workspace: Workspace,
     #[serde(serialize_with = "as_word")]
     pub mode: SandboxMode,

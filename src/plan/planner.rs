@@ -39,6 +39,9 @@ impl Plan {
         };
         this.add_grants(policy, &store)?;
         attribute(&mut this, Reason::Grant);
+        if policy.build_layer.is_some() {
+            return this.for_build(policy, &store, storage, &host_home);
+        }
         if target.workspace != Workspace::Copied {
             this.add_private_directories(policy, &store, storage)?;
         }
@@ -70,12 +73,10 @@ impl Plan {
             this.view.scaffold_if_temporary(&host_home);
         }
         attribute(&mut this, Reason::Git);
+        this.add_layers(policy, &store, storage)?;
         this.add_login(policy);
         this.env.insert("HOME".into(), this.home.clone().into());
-        let secrets = policy.network.secrets.iter();
-        this.env
-            .extend(secrets.filter_map(|it| Some((it.variable()?.into(), it.placeholder.clone().into()))));
-        this.env.extend(policy.env.clone());
+        this.add_variables(policy);
         this.env.extend(this.ssh_agent.iter().map(|it| ("SSH_AUTH_SOCK".into(), it.inside.clone().into())));
         if target.workspace == Workspace::InPlace && policy.network.is_on() {
             this.pass_on_proxy();
@@ -91,6 +92,32 @@ impl Plan {
         Ok(this)
     }
 
+    /// A step of a build has the image and the grants, and no home or workspace.
+    fn for_build(
+        mut self,
+        policy: &Policy,
+        store: &Store,
+        storage: &mut Storage,
+        host_home: &Path,
+    ) -> Result<Self> {
+        // What would be written to the home stays out of the layer.
+        (self.workdir, self.host_workdir, self.home) = ("/".into(), "/".into(), "/dev/shm".into());
+        self.env.clear();
+        self.add_certificates(policy, host_home);
+        self.add_variables(policy);
+        self.protect_own_files(policy, store, storage)?;
+        self.add_layers(policy, store, storage)?;
+        self.mounts = self.view.mounts(&self.workdir, &self.workdir);
+        Ok(self)
+    }
+
+    fn add_variables(&mut self, policy: &Policy) {
+        let secrets = policy.network.secrets.iter();
+        self.env
+            .extend(secrets.filter_map(|it| Some((it.variable()?.into(), it.placeholder.clone().into()))));
+        self.env.extend(policy.env.clone());
+    }
+
     /// With what the policy says outright, and nothing mounted yet.
     pub fn empty(policy: &Policy, Target { rootfs, workspace, .. }: Target, host_home: &Path) -> Self {
         let project = policy.workspace.as_ref().map(|it| it.real.clone());
@@ -100,6 +127,7 @@ impl Plan {
             provider: policy.provider.clone(),
             rootfs,
             image: policy.image.clone(),
+            layers: None,
             workspace,
             mode: policy.mode,
             project,

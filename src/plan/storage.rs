@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, OFlags};
 
+use super::Layers;
 use crate::error::{Error, Result};
 use crate::host::store::{Lease, MOUNT_POINTS, Scratch, Store, make_private};
 use crate::host::{confined, overlay};
@@ -23,6 +24,9 @@ pub(crate) struct Storage {
     /// What the user should hear about the home.
     news: Option<String>,
     overlay_locks: Vec<File>,
+    /// Nothing removes it meanwhile.
+    #[cfg(feature = "images")]
+    image: Option<crate::image::Image>,
     is_dry: bool,
 }
 
@@ -30,6 +34,37 @@ impl Storage {
     /// Only names the directories, for a plan that is to be read and never launched.
     pub fn dry() -> Self {
         Self { is_dry: true, ..Self::default() }
+    }
+
+    /// Has the plan use a stored image.
+    #[cfg(feature = "images")]
+    pub fn with_image(self, image: Option<crate::image::Image>) -> Self {
+        Self { image, ..self }
+    }
+
+    #[cfg(feature = "images")]
+    pub fn image(&self) -> Option<&crate::image::Image> {
+        self.image.as_ref()
+    }
+
+    /// The stored image's, and whether they are a whole root file system.
+    pub(super) fn layers(&self) -> Option<(Layers, bool)> {
+        #[cfg(feature = "images")]
+        if let Some(image) = &self.image {
+            let layers = Layers {
+                lower: image.layer_paths(),
+                variables: image
+                    .config()
+                    .env
+                    .iter()
+                    .map(|(name, value)| (name.into(), value.into()))
+                    .collect(),
+                is_open_to_user: image.layers().iter().any(|layer| layer.needs_range),
+                ..Layers::default()
+            };
+            return Some((layers, image.is_root_file_system()));
+        }
+        None
     }
 
     pub(super) fn is_dry(&self) -> bool {

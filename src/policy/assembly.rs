@@ -147,6 +147,7 @@ impl Policy {
             ssh_agent: settings.ssh_agent == Some(true),
             toolchains: settings.no_toolchains != Some(true),
             caches: true,
+            build_layer: None,
             programs: Vec::new(),
             agent: None,
             home: Home::new(settings, file)?,

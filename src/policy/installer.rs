@@ -40,6 +40,7 @@ impl Policy {
             gpus: Gpus::default(),
             audit_log: self.audit_log.clone(),
             image: self.image.clone(),
+            build_layer: None,
             provider: Provider {
                 backend: provider.backend,
                 isolation: provider.isolation,
@@ -49,6 +50,12 @@ impl Policy {
                 modal: Modal { app: provider.modal.app.clone(), secrets: Vec::new() },
             },
         }
+    }
+
+    /// For a step of a build on the native back end. It has root, and no home, workspace or account of ours.
+    #[cfg(feature = "images")]
+    pub fn for_build_step(self, layer: &std::path::Path) -> Self {
+        Self { workspace: None, allow_root: true, build_layer: Some(layer.into()), ..self }
     }
 
     /// The same, reaching what the user's own package manager would, within the request rules. Run no package's

@@ -103,6 +103,8 @@ pub(crate) struct Policy {
     /// Its directory has no links in it.
     pub audit_log: Option<PathBuf>,
     pub image: image::Recipe,
+    /// Present for a step of a build: the directory in whose `upper` the step's changes to the image stay.
+    pub build_layer: Option<PathBuf>,
     pub provider: Provider,
 }
 

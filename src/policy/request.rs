@@ -176,6 +176,7 @@ impl Policy {
             gpus: request.gpus.clone(),
             audit_log: self.audit_log.clone(),
             image,
+            build_layer: None,
             provider: self.provider.clone(),
         })
     }
@@ -216,6 +217,7 @@ impl Policy {
             // `narrowed` replaces these, or holds them to the ceiling.
             workspace: _,
             workdir: _,
+            build_layer: _,
             written_by_others: _,
             caches: _,
             home: _,

@@ -60,7 +60,7 @@ impl Command {
             stdout: Attach::Channel,
             stderr: Attach::Channel,
             terminal: None,
-            as_root: false,
+            user: None,
             has_job_control: false,
         };
         Self::from_spawn(spawn)
@@ -154,8 +154,13 @@ impl Command {
         self
     }
 
-    pub(crate) fn root(mut self, as_root: bool) -> Self {
-        self.spawn.as_root = as_root;
+    pub(crate) fn root(self, as_root: bool) -> Self {
+        self.user(as_root.then_some("root"))
+    }
+
+    /// Runs it as `USER[:GROUP]`, each a name or a number, with that account's groups and `HOME`. It takes root.
+    pub(crate) fn user(mut self, user: Option<&str>) -> Self {
+        self.spawn.user = user.map(String::from);
         self
     }
 

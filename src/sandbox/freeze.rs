@@ -19,8 +19,10 @@ impl Sandbox {
 impl Frozen {
     /// Fails, and stops nothing, if a process could wake itself.
     pub async fn freeze(sandbox: &Sandbox) -> Result<Self> {
-        let mut frozen =
-            Self(sandbox.open(Request::File { operation: FileOperation::Freeze })?, sandbox.clone());
+        let mut frozen = Self(
+            sandbox.open(Request::File { operation: FileOperation::Freeze, user: None })?,
+            sandbox.clone(),
+        );
         frozen.expect("stop", |it| matches!(it, ToHost::Data { .. })).await?;
         sandbox.0.is_frozen.store(true, Ordering::Relaxed);
         Ok(frozen)

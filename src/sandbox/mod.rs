@@ -32,6 +32,7 @@ use crate::diagnostics::Diagnostics;
 use crate::error::{Error, ErrorCode, Result};
 use crate::gateway::Gateway;
 use crate::guest::wire::Request;
+use crate::host::ids::IdMap;
 use crate::link::{Channel, Link};
 use crate::plan::{Plan, Storage, Variables, Workspace};
 use crate::policy::network::Publication;
@@ -180,13 +181,13 @@ impl Sandbox {
     }
 
     /// `what` is refused unless the policy allows root.
-    fn require_root(&self, what: &str) -> Result<()> {
+    fn require_root(&self, what: &str, user: &str) -> Result<()> {
         if self.policy().allow_root {
             return Ok(());
         }
         Err(ErrorCode::PermissionDenied
-            .because(format!("{what} root in this sandbox"))
-            .advise("--allow-root allows it, on a back end such as docker or podman"))
+            .because(format!("{what} {user:.64} in this sandbox"))
+            .advise("--allow-root allows it"))
     }
 
     /// Guards again the files that the host has replaced.
@@ -220,5 +221,19 @@ impl Sandbox {
         self.require_running()?;
         // The kernel picks the host's port, so that a sandbox cannot pose as a well-known service.
         Ok((Ipv4Addr::LOCALHOST, self.0.gateway.publish(Publication { host_port: 0, port })?).into())
+    }
+}
+
+/// Why the guest could not become an account.
+fn account_error(user: &str, errno: i32) -> Error {
+    let lacks_range = || IdMap::get().require_range(&format!("the account {user:.64}")).err();
+    match errno {
+        libc::ENOENT => ErrorCode::NotFound
+            .because(format!("the sandbox has no account {user:.64?}"))
+            .advise("name one that is in its /etc/passwd"),
+        libc::EINVAL => lacks_range().unwrap_or_else(|| {
+            ErrorCode::Unsupported.because(format!("the ids of {user:.64} are above 65535"))
+        }),
+        _ => Error::io(format!("become {user:.64}"), std::io::Error::from_raw_os_error(errno)),
     }
 }

@@ -123,9 +123,8 @@ impl From<StartError> for Error {
 impl Sandbox {
     /// Every process in a sandbox starts here.
     pub async fn spawn(&self, command: Command) -> Result<Process, StartError> {
-        if command.spawn.as_root {
-            self.require_root("commands cannot be")?;
-        }
+        let user = command.spawn.user.clone();
+        user.iter().try_for_each(|user| self.require_root("commands cannot be", user))?;
         for (name, value) in &command.spawn.env {
             crate::policy::check_variable(name, value)?;
         }
@@ -156,6 +155,9 @@ impl Sandbox {
         let (pid, cwd, early_exit) =
             match tokio::time::timeout(GUEST_TIMEOUT, channel.next()).await.map_err(|_| unanswered())?? {
                 ToHost::Started { pid, cwd } => (pid, cwd, None),
+                ToHost::Finished { outcome: Outcome::Failed { stage: Stage::Account, errno } } => {
+                    return Err(super::account_error(&user.unwrap_or_default(), errno).into());
+                }
                 ToHost::Finished { outcome: Outcome::Failed { stage, errno } } => {
                     let error = self.start_error(stage, errno, &name, &cwd.to_string_lossy());
                     self.diagnostics()
@@ -178,8 +180,7 @@ impl Sandbox {
         });
         Ok(Process {
             // A container is in its engine's cgroup, not in ours.
-            _cgroup_reports: (self.plan().rootfs == Rootfs::Host)
-                .then(|| CgroupReports::start(channel.sender())),
+            _cgroup_reports: self.plan().is_built_here().then(|| CgroupReports::start(channel.sender())),
             channel,
             number,
             handle,

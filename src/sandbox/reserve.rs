@@ -40,11 +40,13 @@ pub(super) fn resources(plan: &Plan) -> Resources {
     }
     // A shortage is named after the first path on its file system.
     resources.writable.sort_by_key(|path| *path != plan.workdir);
-    resources.writable.extend(plan.allow_root.then(|| "/".into()));
+    let writes_image = plan.layers.as_ref().map_or(plan.allow_root, |it| it.writable.is_some());
+    resources.writable.extend((plan.rootfs == Rootfs::Image && writes_image).then(|| "/".into()));
     // Their sizes are then a part of `--memory`.
     resources.temporary_may_fill = plan.limits.memory.is_some();
     if plan.workspace == Workspace::Mounted {
         resources.temporary = ["/tmp", "/dev/shm"].map(PathBuf::from).into();
+        resources.temporary.drain(..usize::from(plan.is_for_build()));
         // On the host's own system, they are on the file system of /tmp. With root, they are the image's.
         let are_apart = match plan.rootfs {
             Rootfs::Host => plan.view.enclosing("/tmp".as_ref()).is_some(),

@@ -33,6 +33,11 @@ const REFUSALS: &[&str] =
 /// What `sudo`, `su` and package managers say.
 const NO_ROOT: &[&str] =
     &["sudo: ", "su: Authentication", "su: must be", "are you root?", "requires superuser privilege"];
+/// Programs that change the system, or need its other accounts.
+const ADMINISTRATION: &[&str] = &[
+    "adduser", "apk", "apt", "apt-get", "chgrp", "chown", "dnf", "dpkg", "groupadd", "pacman", "runuser",
+    "su", "useradd", "yum", "zypper",
+];
 /// What bubblewrap, Chromium, Firefox and Nix say.
 const NO_NESTING: &[&str] = &[
     "No permissions to create",
@@ -69,6 +74,12 @@ pub(crate) fn for_attempt(sandbox: &Sandbox, attempt: &Attempt<'_>, output: &[u8
     if has_any(&output, NO_ROOT) {
         hints.extend(remedies::no_root(sandbox));
     }
+    // With one id, the kernel calls any other invalid.
+    if administers(attempt.command)
+        && (sandbox.plan().rootfs == Rootfs::Host || has_any(&output, &["Invalid argument", "dpkg: error"]))
+    {
+        hints.extend(remedies::limited_root(sandbox));
+    }
     if has_any(&output, NO_NESTING) || (output.contains("unshare failed") && nests(attempt.command)) {
         hints.extend(remedies::no_nesting(sandbox));
     }
@@ -80,7 +91,7 @@ pub(crate) fn for_attempt(sandbox: &Sandbox, attempt: &Attempt<'_>, output: &[u8
     }
     hints.extend(credentials::for_output(sandbox.policy(), &output));
     // Where the gateway gets the queries, it names the host itself.
-    let unheard = if sandbox.plan().rootfs == Rootfs::Host && sandbox.plan().workspace == Workspace::Mounted {
+    let unheard = if sandbox.plan().is_built_here() && sandbox.plan().workspace == Workspace::Mounted {
         &[]
     } else {
         LOOKUP_FAILURES
@@ -127,6 +138,9 @@ pub(crate) fn for_command(sandbox: &Sandbox, attempt: &Attempt<'_>, code: u8) ->
     if programs().any(|it| it == "sudo") {
         hints.extend(remedies::no_root(sandbox));
     }
+    if administers(attempt.command) {
+        hints.extend(remedies::limited_root(sandbox));
+    }
     if nests(attempt.command) {
         hints.extend(remedies::no_nesting(sandbox));
     }
@@ -148,6 +162,12 @@ fn first_few(hints: impl IntoIterator<Item = String>) -> Vec<String> {
         }
     }
     few
+}
+
+fn administers(command: &str) -> bool {
+    command
+        .split(|it: char| it.is_whitespace() || "/;&|('\"".contains(it))
+        .any(|it| ADMINISTRATION.contains(&it))
 }
 
 /// Whether it makes a user namespace. Without one, `unshare` fails on the host too.

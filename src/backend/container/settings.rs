@@ -161,6 +161,6 @@ pub(super) fn guest_config(
         host_sockets: Some(sockets),
         watches_memory: !enforced.memory,
         process_slack: enforced.process_slack(),
-        account: plan.allow_root.then(|| Account { uid, gid, entries: entries.into() }),
+        account: plan.allow_root.then(|| Account::Ambient { uid, gid, entries: entries.into() }),
     }
 }

@@ -9,10 +9,12 @@ use std::sync::OnceLock;
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 use rustix::process::{Gid, Uid};
-use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
+use rustix::thread::{CapabilitySets, ThreadNameSpaceType, UnshareFlags};
 
 use super::control::{self, Message};
 use super::identity::Ids;
@@ -31,6 +33,8 @@ struct Executor<'a> {
     set_aside: Option<OwnedFd>,
     /// The directory in which the last node was made, since the next is often made there too.
     parent: Option<(&'a CStr, OwnedFd)>,
+    /// The one that is not in force.
+    umask: Mode,
 }
 
 /// The parts of a list of steps after the first. The parent sets each before it lets the child past the
@@ -44,7 +48,8 @@ pub(super) fn steps<'a>(first: &'a [Step], later: &'a Later) -> impl Iterator<It
 
 /// The child's whole life.
 pub(super) fn run(first: &[Step], later: &Later, host: BorrowedFd<'_>) -> Result<()> {
-    let mut executor = Executor { host, root: None, set_aside: None, parent: None };
+    let mut executor =
+        Executor { host, root: None, set_aside: None, parent: None, umask: Mode::WGRP | Mode::WOTH };
     for (step, action) in (0..).zip(steps(first, later)) {
         if let Err(errno) = executor.perform(action) {
             control::send(host, &Message::Failed { step, errno })?;
@@ -103,8 +108,27 @@ impl<'a> Executor<'a> {
             Step::Mount { kind, options, target, flags } => {
                 self.attach(new_mount(kind, options, *flags)?, target)
             }
-            Step::Stage => {
-                let stage = new_mount(c"tmpfs", &[(c"mode", c"0755")], libc::MOUNT_ATTR_NOSUID)?;
+            Step::ImageRoot { options, target, has_set_id } => {
+                rustix::process::fchdir(self.root.as_ref().ok_or(Errno::BADF)?)?;
+                let flags =
+                    MountFlags::NODEV | if *has_set_id { MountFlags::empty() } else { MountFlags::NOSUID };
+                // Unlike the newer calls, this one takes more than 256 bytes of layers on every kernel.
+                rustix::mount::mount(c"overlay", relative(target)?, c"overlay", flags, options.as_c_str())?;
+                (self.root, self.parent) = (Some(self.open(target)?), None);
+                Ok(())
+            }
+            Step::OpenUmask | Step::RestoreUmask => {
+                self.umask = rustix::process::umask(self.umask);
+                Ok(())
+            }
+            Step::Own { path, owner, mode } => {
+                let (root, path) = (self.root.as_ref().ok_or(Errno::BADF)?, relative(path)?);
+                let (uid, gid) = (Uid::from_raw_unchecked(owner.uid), Gid::from_raw_unchecked(owner.gid));
+                rustix::fs::chownat(root, path, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+                rustix::fs::chmodat(root, path, Mode::from_raw_mode(*mode), AtFlags::empty())
+            }
+            Step::Stage(options) => {
+                let stage = new_mount(c"tmpfs", options, libc::MOUNT_ATTR_NOSUID)?;
                 rustix::mount::move_mount(&stage, c"", CWD, STAGE, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
                 (self.set_aside, self.parent) = (self.root.replace(stage), None);
                 Ok(())
@@ -128,7 +152,15 @@ impl<'a> Executor<'a> {
                 rustix::mount::unmount(c".", UnmountFlags::DETACH)
             }
             Step::DropPrivileges => {
-                sys::drop_capability_bounds().and_then(|()| rustix::thread::set_no_new_privs(true))
+                sys::drop_capability_bounds(0).and_then(|()| rustix::thread::set_no_new_privs(true))
+            }
+            Step::KeepPrivileges { root, guest } => {
+                let held = rustix::thread::capabilities(None)?;
+                rustix::thread::set_capabilities(None, CapabilitySets { inheritable: *guest, ..held })?;
+                guest
+                    .iter()
+                    .try_for_each(|it| rustix::thread::configure_capability_in_ambient_set(it, true))?;
+                sys::drop_capability_bounds(root.bits())
             }
             Step::Landlock { abi, rules } => self.landlock(*abi, rules),
             Step::Seccomp(filter) => sys::load_filter(filter),
@@ -288,7 +320,9 @@ fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
         rustix::fs::openat(parent, name, flags, Mode::from_raw_mode(mode))
     };
     let result = match node {
-        Node::Directory => rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)),
+        Node::Directory | Node::MountDirectory => {
+            rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755))
+        }
         Node::StickyDirectory => rustix::fs::mkdirat(parent, name, Mode::RWXU)
             .and_then(|()| rustix::fs::chmodat(parent, name, Mode::from_raw_mode(0o1777), AtFlags::empty())),
         Node::MountPoint => create(0o644).map(drop),

@@ -60,6 +60,13 @@ impl SetupError {
             (Self::Cgroup(_), ..) => {
                 (ErrorCode::Io, "check the delegation, or run outside the delegated cgroup".into())
             }
+            (_, Some(Step::ImageRoot { .. }), _) => (
+                ErrorCode::Unsupported,
+                "the kernel needs the module overlay, and XDG_DATA_HOME and XDG_CACHE_HOME must be on a local file system \
+                 that is no overlay itself, such as a container's volume; or use --backend docker"
+                    .into(),
+            ),
+            (Self::IdMaps(_), _, 0) => isolation("check this user's lines in /etc/subuid and /etc/subgid"),
             (Self::OnlyLandlock(_), ..) => isolation(
                 "add `landlock` to the kernel's `lsm=` boot option; in a container, the engine's seccomp profile must allow \
                  the landlock_* calls",

@@ -15,7 +15,8 @@ use rustix::process::{Pid, WaitId, WaitIdOptions};
 
 use super::sys::Child;
 pub(super) use crate::host::ids::Ids;
-use crate::host::ids::{self, RESERVED_ID, write_proc};
+use crate::host::ids::{self, IdMap, RESERVED_ID, USER_ID, write_proc};
+use crate::plan::Plan;
 use crate::sync::lock;
 
 fn without_root(ids: Ids) -> Ids {
@@ -25,26 +26,57 @@ fn without_root(ids: Ids) -> Ids {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Identity {
-    /// Never 0: programs that think they are root try things that then fail, such as tar's `chown`.
+    /// Programs that think they are root try things that then fail, such as tar's `chown`. So this is 0 only where
+    /// root is allowed, and there is no other id for it.
     pub inside: Ids,
     pub on_host: Ids,
     /// The machine's real root started us.
     pub leaves_root: bool,
+    /// The other accounts have ids too.
+    pub has_range: bool,
 }
 
 impl Identity {
     pub fn choose(workspace: Option<&Path>) -> Self {
         if !ids::is_real_root() {
-            return Self { inside: without_root(Ids::own()), on_host: Ids::own(), leaves_root: false };
+            return Self {
+                inside: without_root(Ids::own()),
+                on_host: Ids::own(),
+                leaves_root: false,
+                has_range: false,
+            };
         }
         // Another user's workspace needs no mapping, so it works on every file system.
         let owner = workspace.and_then(|path| fs::metadata(path).ok()).map(|metadata| Ids::of(&metadata));
         let ids = without_root(owner.filter(|owner| owner.uid != 0).unwrap_or(Ids::ROOT));
-        Self { inside: ids, on_host: ids, leaves_root: true }
+        Self { inside: ids, on_host: ids, leaves_root: true, has_range: false }
+    }
+
+    pub fn for_plan(plan: &Plan) -> Self {
+        // An image's files have their owners on the disk, so the user's id on the host cannot follow the workspace.
+        let usual = Self::choose(plan.project.as_deref().filter(|_| plan.layers.is_none()));
+        // It costs a user two more programs, and without it an overlay cannot copy root's directories up.
+        let wants_range = plan.allow_root
+            || plan.layers.as_ref().is_some_and(|it| it.writable.is_some() || usual.leaves_root);
+        let has_range = wants_range && IdMap::get().has_range();
+        let inside = match plan.layers {
+            _ if plan.allow_root && !has_range => Ids::ROOT,
+            Some(_) => Ids::both(USER_ID),
+            None => usual.inside,
+        };
+        Self { inside, has_range, ..usual }
+    }
+
+    /// Who stands for root as the owner of files.
+    pub fn root(&self) -> Ids {
+        if self.has_range { Ids::ROOT } else { self.inside }
     }
 
     pub fn write_maps(&self, pid: Pid) -> io::Result<()> {
-        ids::write_single(pid, self.inside, self.on_host)
+        match self.has_range {
+            true => IdMap::get().write(pid, self.inside, self.on_host),
+            false => ids::write_single(pid, self.inside, self.on_host),
+        }
     }
 
     /// A user namespace that shows `owner`'s files as the sandbox's, and all others as they are.

@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::process::Pid;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, Signal};
 
 use super::cgroup::Cgroup;
 use super::cover::Slots;
@@ -24,6 +25,8 @@ pub(super) struct Running {
     pub pid: Option<Pid>,
     pub pidfd: Arc<OwnedFd>,
     pub identity: Identity,
+    /// The guest must end by itself, since it first gives the user what other accounts have left.
+    pub has_accounts: bool,
     pub renewals: Replaceable,
     pub broker_socket: Option<UnixStream>,
     /// With the kills for memory that were reported.
@@ -124,19 +127,26 @@ impl Instance for Running {
     }
 
     fn can_be_left(&self) -> bool {
-        self.cgroup.is_none() && orphans_are_collected()
+        self.cgroup.is_none() && !self.has_accounts && orphans_are_collected()
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {
-        let pidfd = self.pidfd.clone();
-        Box::pin(async move {
-            _ = tokio::task::spawn_blocking(move || launch::kill_and_collect(pidfd.as_fd())).await
-        })
+        let (pidfd, has_accounts) = (self.pidfd.clone(), self.has_accounts);
+        Box::pin(async move { _ = tokio::task::spawn_blocking(move || end(&pidfd, has_accounts)).await })
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        launch::kill_and_collect(self.pidfd.as_fd());
+        end(&self.pidfd, self.has_accounts);
     }
+}
+
+fn end(pidfd: &OwnedFd, has_accounts: bool) {
+    const RESTORE_TIMEOUT: Timespec = Timespec { tv_sec: 120, tv_nsec: 0 };
+    if has_accounts && rustix::process::pidfd_send_signal(pidfd, Signal::TERM).is_ok() {
+        let ended = || rustix::event::poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&RESTORE_TIMEOUT));
+        let _ = rustix::io::retry_on_intr(ended);
+    }
+    launch::kill_and_collect(pidfd.as_fd());
 }

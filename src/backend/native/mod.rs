@@ -16,6 +16,7 @@ mod limits;
 mod listener;
 mod netlink;
 mod overlays;
+mod privileges;
 mod redirect;
 mod report;
 mod ssh;
@@ -35,15 +36,20 @@ use rustix::fs::Mode;
 
 use super::replaced::Replaceable;
 use super::seccomp::notify;
+#[cfg(feature = "images")]
+use super::stored;
 use super::{
     Backend, Begin, BoxFuture, Capabilities, GuestConfig, Interception, Isolation, Launch, Launched,
 };
 use crate::diagnostics::Diagnostics;
 use crate::error::{Error, Result};
-use crate::guest::wire::Claim;
+use crate::guest::wire::Account;
 use crate::guest::wire::notify::BrokerSetup;
+use crate::host::ids::{IdMap, Ids, USER_ID};
 use crate::plan::{Plan, Rootfs, Source, Target, Workspace};
 use crate::policy::{IsolationLevel, NetworkMode, Policy};
+#[cfg(feature = "images")]
+use crate::{image::Image, policy::image::Recipe, progress::Progress};
 use failure::SetupError;
 use identity::Identity;
 use instance::Running;
@@ -69,16 +75,41 @@ pub(crate) struct HeadStart {
     identity: Identity,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Native {
     level: IsolationLevel,
+    rootfs: Rootfs,
+    /// No setting of a pull is taken from there.
+    #[cfg(feature = "images")]
+    untrusted: crate::policy::paths::Untrusted,
     /// Lets the tests take a layer away, to show that the checks notice.
     sabotage: fn(&mut Vec<Step>),
 }
 
 impl Native {
     pub fn new(level: IsolationLevel) -> Self {
-        Self { level, sabotage: |_| {} }
+        Self {
+            level,
+            rootfs: Rootfs::Host,
+            #[cfg(feature = "images")]
+            untrusted: Default::default(),
+            sabotage: |_| {},
+        }
+    }
+
+    pub fn for_policy(policy: &Policy) -> Self {
+        Self {
+            #[cfg(feature = "images")]
+            rootfs: stored::rootfs(&policy.image),
+            #[cfg(feature = "images")]
+            untrusted: policy.untrusted(),
+            // Under Landlock's rules for files, nothing can be mounted.
+            ..Self::new(if policy.allow_nested {
+                IsolationLevel::NoLandlock
+            } else {
+                policy.provider.isolation
+            })
+        }
     }
 
     fn landlock_abi(&self) -> Result<Option<u32>, SetupError> {
@@ -107,11 +138,12 @@ impl Native {
         let cgroup = cgroup::Cgroup::create(&plan.limits).map_err(SetupError::Cgroup)?;
         let child = Underway::start(self.review(steps::namespaces(), diagnostics), steps::CLONED)?;
         child.run_beside_us(own_cores);
-        let identity = Identity::choose(plan.project.as_deref());
+        let identity = Identity::for_plan(plan);
         let hand_steps = || {
             identity.write_maps(child.pid).map_err(SetupError::IdMaps)?;
             cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
-            let (builder, second) = steps::Builder::begin(plan, identity, &System::inspect(&identity));
+            let system = if plan.layers.is_some() { System::default() } else { System::inspect(&identity) };
+            let (builder, second) = steps::Builder::begin(plan, identity, &system);
             child.go_on(self.review(second, diagnostics), &identity).map(|()| builder)
         };
         Ok(HeadStart { builder: hand_steps(), child, cgroup, cores, identity })
@@ -131,6 +163,9 @@ impl Native {
             let builder = builder?;
             if identity.leaves_root {
                 hand_over(plan, &lent, &identity)?;
+            }
+            if plan.allow_root {
+                open_to_accounts(plan);
             }
             let renewals = Replaceable::among(&plan.mounts);
             let exists = |path: &std::path::Path| path.symlink_metadata().is_ok();
@@ -161,6 +196,7 @@ impl Native {
                 pid,
                 pidfd,
                 identity,
+                has_accounts: plan.allow_root && identity.has_range,
                 renewals,
                 broker_socket,
                 cgroup: cgroup.map(|it| (it, 0.into())),
@@ -187,7 +223,7 @@ impl Backend for Native {
                 _ => "namespaces, Landlock and seccomp",
             },
             lends_descriptors: true,
-            rootfs: Rootfs::Host,
+            rootfs: self.rootfs,
             workspace: Workspace::Mounted,
             has_volumes: true,
             builds_images: false,
@@ -197,12 +233,23 @@ impl Backend for Native {
         }
     }
 
+    #[cfg(feature = "images")]
+    fn prepare(&self, recipe: &Recipe, progress: Progress) -> Option<BoxFuture<'static, Result<()>>> {
+        let image = self.stored_image(recipe, progress)?;
+        Some(Box::pin(async { image.await.map(drop) }))
+    }
+
+    #[cfg(feature = "images")]
+    fn stored_image(&self, recipe: &Recipe, progress: Progress) -> Option<BoxFuture<'static, Result<Image>>> {
+        stored::obtain(recipe, &self.untrusted, progress)
+    }
+
     fn may_have_broker(&self) -> bool {
         listener::has_room_for_broker()
     }
 
     fn begin(&self, policy: &Policy, target: Target, diagnostics: &Diagnostics) -> Option<Begin> {
-        let (this, diagnostics) = (*self, diagnostics.clone());
+        let (this, diagnostics) = (self.clone(), diagnostics.clone());
         // A launch that is going to be refused starts nothing.
         (target.rootfs == Rootfs::Host && self.landlock_abi().is_ok()).then(|| -> Begin {
             let outline = Plan::empty(policy, target, "/".as_ref());
@@ -211,11 +258,16 @@ impl Backend for Native {
     }
 
     fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
-        let (this, plan) = (*self, plan.clone());
+        let (this, plan) = (self.clone(), plan.clone());
         Box::pin(async move {
             let abi = this.landlock_abi()?;
             let allows_nested = plan.allow_nested;
             let watches_memory = plan.limits.memory.is_some() && !limits::in_cgroup().0;
+            let (claims, account) =
+                (privileges::claims(&plan, abi.is_some()), plan.allow_root.then_some(Account::SetUid));
+            // Root may make set-id programs, but for where the host could run them.
+            let guards_set_id = !plan.allow_root || plan.writable_grants().next().is_some();
+            let variables = plan.layers.as_ref().map(|it| it.variables.clone()).unwrap_or_default();
             overlays::sweep_later(&plan.overlays);
             let (running, stream, interception, broker, skipped) = match launch.lent {
                 Some(_) => this.start(&plan, launch, abi)?,
@@ -223,22 +275,15 @@ impl Backend for Native {
             };
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();
-            let mut claims = vec![
-                Claim::OwnProcessNamespace,
-                Claim::Capabilities { at_most: 0 },
-                Claim::NoNewPrivileges,
-                Claim::SyscallFilter,
-                Claim::LoopbackOnly,
-            ];
-            claims.extend(abi.map(|_| Claim::Landlocked { tripwire: steps::TRIPWIRE.into() }));
             Ok(Launched {
                 reader: Box::new(reader),
                 writer: Box::new(writer),
-                variables: Default::default(),
+                variables,
                 guest_config: GuestConfig {
                     claims,
                     watches_memory,
-                    notify: notify::compile(true, allows_nested, broker),
+                    account,
+                    notify: notify::compile(guards_set_id, allows_nested, broker),
                     ..GuestConfig::default()
                 },
                 instance: Box::new(running),
@@ -253,14 +298,33 @@ impl Backend for Native {
     }
 }
 
+/// Other accounts start in the workspace too. On the host, the directories above keep everybody else out.
+fn open_to_accounts(plan: &Plan) {
+    for (.., path) in plan.own_directories() {
+        if rustix::fs::stat(path).is_ok_and(|it| it.st_mode & 0o7777 == 0o700) {
+            // It fails only for a directory that root inside has given away.
+            let _ = rustix::fs::chmod(path, Mode::from_raw_mode(0o755));
+        }
+    }
+}
+
 /// Lets the unprivileged uid use what root made for it.
 fn hand_over(plan: &Plan, lent: &[Option<OwnedFd>], identity: &Identity) -> Result<(), SetupError> {
     let private = plan.mounts.iter().filter_map(|mount| match &mount.source {
         Source::Private { path } => Some(path.clone()),
         _ => None,
     });
-    let layers = plan.overlays.iter().flat_map(|it| ["", "upper", "work"].map(|name| it.store.join(name)));
-    for path in private.chain(layers) {
+    let stores =
+        plan.overlays.iter().map(|it| &it.store).chain(plan.layers.iter().flat_map(|it| &it.writable));
+    let layers = stores.flat_map(|store| ["", "upper", "work"].map(|name| store.join(name)));
+    // Root inside may have given a volume to an account.
+    let has_owner = |path: &std::path::PathBuf| {
+        plan.allow_root
+            && path
+                .metadata()
+                .is_ok_and(|it| IdMap::get().in_image(Ids::of(&it)).is_some_and(|it| it.uid != USER_ID))
+    };
+    for path in private.filter(|it| !has_owner(it)).chain(layers) {
         std::os::unix::fs::lchown(&path, Some(identity.on_host.uid), Some(identity.on_host.gid))
             .map_err(|error| SetupError::Chown(path, error))?;
     }
@@ -310,6 +374,6 @@ impl Native {
                 }
             },
         };
-        Self { level: IsolationLevel::Namespaces, sabotage }
+        Self { sabotage, ..Self::new(IsolationLevel::Namespaces) }
     }
 }

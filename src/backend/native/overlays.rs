@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use super::failure::SetupError;
 use super::step::{Node, Ownership, STAGE, Step};
-use super::steps::{READ_ONLY, WRITABLE, c_path, on_host};
+use super::steps::{READ_ONLY, WRITABLE, c_path, making, on_host};
 use crate::host::overlay::sweep;
 use crate::plan::Overlay;
 
 /// A command that is over sooner does not wait for the disk.
 const SWEEP_DELAY: Duration = Duration::from_millis(200);
 
-fn on_stage(path: &str) -> PathBuf {
+pub(super) fn on_stage(path: &str) -> PathBuf {
     Path::new(OsStr::from_bytes(STAGE.to_bytes())).join(path)
 }
 
@@ -31,26 +31,21 @@ pub(super) fn steps(overlays: &[Overlay], supplied: bool) -> Vec<Step> {
         return Vec::new();
     }
     let each = overlays.iter().enumerate().flat_map(|(number, it)| mount(number, it, supplied));
-    [Step::Stage].into_iter().chain(each).chain([Step::Unstage]).collect()
+    [Step::Stage(vec![(c"mode", c"0755".into())])].into_iter().chain(each).chain([Step::Unstage]).collect()
 }
 
 fn mount(number: usize, overlay: &Overlay, supplied: bool) -> Vec<Step> {
     let [masks, lower, store, merged] =
         ["masks", "lower", "store", "merged"].map(|it| format!("{it}{number}"));
     let staged = |name: &str| Path::new("/").join(name);
-    let make = |path: &Path, node| Step::Make {
-        parent: c_path(path.parent().unwrap_or(path)),
-        name: c_path(Path::new(path.file_name().unwrap_or_default())),
-        node,
-    };
     let mut directories = BTreeSet::from([&masks, &lower, &store, &merged].map(|it| staged(it)));
     let parents = overlay.masks.keys().flat_map(|path| path.ancestors().skip(1));
     directories.extend(parents.map(|it| staged(&masks).join(it).components().collect()));
-    let mut steps: Vec<_> = directories.iter().map(|it| make(it, Node::Directory)).collect();
+    let mut steps: Vec<_> = directories.iter().map(|it| making(it, Node::Directory)).collect();
     // These are not optional: a cache must never appear without them.
     for (path, contents) in &overlay.masks {
         let node = contents.clone().map_or(Node::Whiteout, |contents| Node::File { contents, mode: 0o644 });
-        steps.push(make(&staged(&masks).join(path), node));
+        steps.push(making(&staged(&masks).join(path), node));
     }
     let bind = |path: &Path, ownership, name: &str, flags| Step::Bind {
         origin: on_host(path, ownership, supplied),

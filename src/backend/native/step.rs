@@ -43,6 +43,21 @@ pub(super) enum Step {
     AddRedirects(Messages),
     /// An empty file system in memory with these options, which the later steps fill.
     NewRoot(Options),
+    /// Mounts an overlay on the stage, where its options' paths start, and makes that the root of the later steps.
+    ImageRoot {
+        options: CString,
+        target: CString,
+        has_set_id: bool,
+    },
+    /// Sets the usual umask, so that every account can use what the later steps make.
+    OpenUmask,
+    RestoreUmask,
+    /// For a node that an earlier step has made.
+    Own {
+        path: CString,
+        owner: Ids,
+        mode: u32,
+    },
     /// Sets one of the namespaces' sysctls, where the kernel has it and allows that.
     Sysctl(&'static CStr, &'static str),
     Make {
@@ -62,7 +77,7 @@ pub(super) enum Step {
         flags: u64,
     },
     /// Until `Unstage`, paths are in a file system in memory at the host's [`STAGE`], which goes with the host's root.
-    Stage,
+    Stage(Options),
     Unstage,
     /// The sandbox can do without it, so a failure is reported and does not end the launch.
     Optional(Box<Step>),
@@ -71,6 +86,11 @@ pub(super) enum Step {
     /// Switches to the new root, and lets go of the host's.
     PivotRoot,
     DropPrivileges,
+    /// Bounds what root can get, and hands the guest its own capabilities.
+    KeepPrivileges {
+        root: rustix::thread::CapabilitySet,
+        guest: rustix::thread::CapabilitySet,
+    },
     Landlock {
         abi: u32,
         rules: Vec<(CString, Rights)>,
@@ -106,6 +126,8 @@ pub(super) enum Transport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Node {
     Directory,
+    /// One that a mount will cover, so that its owner and mode do not matter.
+    MountDirectory,
     /// With the mode of /tmp.
     StickyDirectory,
     /// An empty file, unless there is one already.
@@ -154,6 +176,9 @@ impl fmt::Display for Step {
                 write!(f, "redirect connections to the gateway with nftables")
             }
             Self::NewRoot(_) => write!(f, "mount the root file system"),
+            Self::ImageRoot { .. } => write!(f, "mount the image as an overlay"),
+            Self::OpenUmask | Self::RestoreUmask => write!(f, "set the umask"),
+            Self::Own { path, owner, .. } => write!(f, "give {} to uid {}", text(path), owner.uid),
             Self::Sysctl(path, value) => write!(f, "set {} to {value}", text(path)),
             Self::Make { parent, name, .. } => {
                 write!(f, "make {}/{}", text(parent).trim_end_matches('/'), text(name))
@@ -165,11 +190,11 @@ impl fmt::Display for Step {
                 Origin::Inside(_) => write!(f, "protect {}", text(target)),
             },
             Self::Mount { kind, target, .. } => write!(f, "mount {} at {}", text(kind), text(target)),
-            Self::Stage | Self::Unstage => write!(f, "make room for the overlays"),
+            Self::Stage(_) | Self::Unstage => write!(f, "make room for the overlays"),
             Self::Optional(step) => step.fmt(f),
             Self::Seal(target) => write!(f, "make {} read-only", text(target)),
             Self::PivotRoot => write!(f, "switch to the new root (pivot_root)"),
-            Self::DropPrivileges => write!(f, "drop the capabilities"),
+            Self::DropPrivileges | Self::KeepPrivileges { .. } => write!(f, "drop the capabilities"),
             Self::Landlock { .. } => write!(f, "apply the Landlock rules"),
             Self::Seccomp(_) => write!(f, "load the seccomp filter"),
             Self::Cover(..) => write!(f, "cover what --hide matches"),

@@ -3,6 +3,8 @@
 //! The steps come in three parts, and the child runs each while the host works out the next: the namespaces, what
 //! every sandbox has, and the plan's own mounts.
 
+mod root;
+
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
@@ -16,12 +18,13 @@ use super::landlock::Rights;
 use super::limits::Cores;
 use super::step::{MountPoint, Node, Options, Origin, Ownership, Step, Transport};
 use super::system::{self, HOSTNAME, Quirks, System};
-use super::{netlink, overlays, redirect, ssh};
+use super::{netlink, overlays, privileges, redirect, ssh};
 use crate::backend::seccomp;
 use crate::backend::tmpfs::TmpfsSize;
 use crate::plan::{Access, Guard, Mount, Plan, SHARED, Source};
 use crate::policy::NetworkMode;
 use crate::policy::paths::{Link, TEMPORARY_PATHS};
+use root::Root;
 
 /// The namespaces that only a clone can give. The child makes the others, which take far longer, itself.
 pub(super) const CLONED: i32 = libc::CLONE_NEWUSER | libc::CLONE_NEWPID;
@@ -39,7 +42,6 @@ const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
 
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const LINKS: &[(&str, &str)] = &[
-    ("/var/run", "../run"),
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),
@@ -68,6 +70,7 @@ enum Item<'a> {
 
 pub(super) struct Builder {
     identity: Identity,
+    root: Root,
     /// Whether the parent clones the host's trees.
     supplied: bool,
     steps: Vec<Step>,
@@ -104,9 +107,23 @@ impl Builder {
                 required: plan.network_mode.is_some(),
             });
         }
-        steps.push(Step::NewRoot(tmpfs_options(TmpfsSize::tmp(&plan.limits), c"0755")));
+        let root = Root::of(plan);
+        let (is_image, is_sealed) = (matches!(root, Root::Image(..)), matches!(root, Root::Sealed));
+        steps.extend((!is_sealed).then_some(Step::OpenUmask));
+        // An image is mounted only when all mount points are known, and the other steps wait for that.
+        let network = if is_image { std::mem::take(&mut steps) } else { Vec::new() };
+        steps
+            .extend((!is_image).then(|| Step::NewRoot(tmpfs_options(TmpfsSize::tmp(&plan.limits), c"0755"))));
         let (rules, sealed, mounted, made, overlaid) = Default::default();
-        let mut this = Self { identity, supplied: false, steps, rules, sealed, mounted, made, overlaid };
+        let mut this =
+            Self { identity, root, supplied: false, steps, rules, sealed, mounted, made, overlaid };
+        if matches!(this.root, Root::Open) {
+            this.steps.push(Step::Own { path: c"/".into(), owner: identity.root(), mode: 0o755 });
+        }
+        for path in ["/.tideyard", "/dev"].map(Path::new).into_iter().filter(|_| !is_sealed) {
+            this.keep_in_memory(path);
+            this.sealed.push(c_path(path));
+        }
         for (path, mode) in [(TRIPWIRE, 0o444), (EMPTY_FILE, 0o444), (UNREADABLE_FILE, 0)] {
             this.make(Path::new(path), Node::File { contents: Vec::new(), mode });
         }
@@ -118,17 +135,18 @@ impl Builder {
             ("/proc", Item::Proc { allows_nested: plan.allow_nested }),
             ("/dev/pts", Item::Terminals),
             ("/dev/shm", Item::SharedMemory(TmpfsSize::shm(&plan.limits))),
-            ("/run/lock", Item::Directory),
         ];
+        let in_run = [("/run/lock", Item::Directory), ("/var/run", Item::Link(Path::new("../run")))];
         let built_in = (built_in.into_iter())
-            .chain(TEMPORARY_PATHS.map(|path| (path, Item::Temporary)))
+            .chain(in_run.into_iter().filter(|_| temporary_paths(plan).contains(&"/run")))
+            .chain(temporary_paths(plan).iter().map(|path| (*path, Item::Temporary)))
             .chain(DEVICES.iter().map(|path| (*path, Item::Device)))
             .chain(LINKS.iter().map(|(path, target)| (*path, Item::Link(Path::new(target)))));
         this.place_all(built_in, &system.mounts, &system.links, &|_| true);
         // It takes effect only when the guest is executed, and here the child has time to spare.
-        this.steps.extend([Step::DropPrivileges, Step::AwaitHost]);
-        let steps = std::mem::take(&mut this.steps);
-        (Self { supplied: identity.leaves_root, ..this }, steps)
+        let last = (!plan.allow_root).then_some(Step::DropPrivileges).into_iter().chain([Step::AwaitHost]);
+        let steps = if is_image { network } else { std::mem::take(&mut this.steps) };
+        (Self { supplied: identity.leaves_root, ..this }, steps.into_iter().chain(last).collect())
     }
 
     /// What this sandbox sees of the user's, and the layers that close it in.
@@ -143,7 +161,7 @@ impl Builder {
         let files = system::settings_files(&self.identity, plan);
         let files = files
             .iter()
-            .filter(|(path, _)| exists(Path::new(path)))
+            .filter(|(path, _)| plan.layers.is_none() && exists(Path::new(path)))
             .map(|(path, text)| (*path, Item::File(text)))
             .chain(quirks.ssh.iter().map(|config| (config.path, Item::File(&config.text))));
         if let Some(config) = quirks.ssh.as_ref().filter(|it| !it.copies.is_empty()) {
@@ -152,7 +170,11 @@ impl Builder {
             }
             self.allow(Path::new(ssh::COPIES), Rights::ReadTree);
         }
-        for path in TEMPORARY_PATHS.map(Path::new) {
+        plan.layers.iter().for_each(|layers| self.add_settings_to_image(plan, layers));
+        if plan.allow_root {
+            self.add_root_account(plan);
+        }
+        for path in temporary_paths(plan).iter().map(Path::new) {
             if plan.mounts.iter().all(|mount| !path.starts_with(&mount.target)) {
                 self.allow(path, Rights::WriteTree);
             }
@@ -160,13 +182,23 @@ impl Builder {
         self.steps.extend(overlays::steps(&plan.overlays, self.supplied));
         self.overlaid = overlays::places(&plan.overlays);
         self.place_all(files, &plan.mounts, &plan.links, exists);
-        let Self { mut steps, mut rules, sealed, .. } = self;
-        steps.extend(sealed.into_iter().chain([c"/".into()]).map(Step::Seal));
+        let mut steps = self.mount_image(plan);
+        let Self { steps: rest, mut rules, sealed, root, .. } = self;
+        steps.extend(rest);
+        steps.extend(sealed.into_iter().chain((!root.is_writable()).then(|| c"/".into())).map(Step::Seal));
         steps.push(Step::PivotRoot);
-        rules.extend([(c"/".into(), Rights::List), (c"/dev".into(), Rights::WriteDevices)]);
+        // A build's files must not depend on the user's umask.
+        steps.extend((!matches!(root, Root::Sealed) && !plan.is_for_build()).then_some(Step::RestoreUmask));
+        steps.extend(plan.allow_root.then(|| privileges::keep(plan)));
+        let on_root = match root {
+            Root::Sealed => Rights::List,
+            _ if root.is_writable() => Rights::WriteTree,
+            _ => Rights::ReadTree,
+        };
+        rules.extend([(c"/".into(), on_root), (c"/dev".into(), Rights::WriteDevices)]);
         steps.extend(landlock_abi.map(|abi| Step::Landlock { abi, rules }));
         let filter = seccomp::compile(seccomp::Extras {
-            no_set_id: true,
+            no_set_id: !plan.allow_root,
             no_affinity: cores.is_limit,
             nesting: quirks.nesting,
         });
@@ -220,14 +252,7 @@ impl Builder {
                 self.mount(c"devpts", options, target, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC);
             }
             Item::SharedMemory(size) => self.mount(c"tmpfs", &tmpfs_options(size, c"1777"), target, WRITABLE),
-            Item::Temporary => {
-                self.make(
-                    target,
-                    if target.ends_with("tmp") { Node::StickyDirectory } else { Node::Directory },
-                );
-                self.bind(Origin::Inside(c_path(target)), target, WRITABLE);
-                self.mounted.push((target.to_owned(), true));
-            }
+            Item::Temporary => self.keep_in_memory(target),
             Item::Directory => self.make(target, Node::Directory),
         }
     }
@@ -304,14 +329,15 @@ impl Builder {
 
     /// Makes a node and its missing parents, unless a directory of the user's is mounted there.
     fn make(&mut self, path: &Path, node: Node) {
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return };
-        let enclosing = || self.mounted.iter().rev().find(|(mount, _)| path.starts_with(mount));
-        if self.made.contains(path) || enclosing().is_some_and(|(mount, own)| !own || mount == path) {
+        let Some(parent) = path.parent().filter(|_| !self.made.contains(path)) else { return };
+        let enclosing = self.mounted.iter().rev().find(|(mount, _)| path.starts_with(mount));
+        if enclosing.is_some_and(|(mount, own)| !own || mount == path) {
             return;
         }
+        let is_on_root = enclosing.is_none() && !matches!(self.root, Root::Sealed);
         self.make(parent, Node::Directory);
         self.made.insert(path.to_owned());
-        self.steps.push(Step::Make { parent: c_path(parent), name: c_path(Path::new(name)), node });
+        if is_on_root { self.make_on_root(path, node) } else { self.steps.push(making(path, node)) }
     }
 
     fn bind(&mut self, origin: Origin, target: &Path, flags: u64) {
@@ -325,7 +351,7 @@ impl Builder {
         target: &Path,
         flags: u64,
     ) {
-        self.make(target, Node::Directory);
+        self.make(target, Node::MountDirectory);
         let options = options.iter().map(|(key, value)| (*key, value.as_ref().into())).collect();
         self.steps.push(Step::Mount { kind, options, target: c_path(target), flags });
         self.mounted.push((target.to_owned(), kind == c"tmpfs"));
@@ -340,6 +366,20 @@ impl Builder {
     fn allow(&mut self, target: &Path, rights: Rights) {
         self.rules.push((c_path(target), rights));
     }
+}
+
+/// With root, an image's packages expect their own directories in the others. A build keeps even /tmp.
+fn temporary_paths(plan: &Plan) -> &'static [&'static str] {
+    match plan.layers {
+        _ if plan.is_for_build() => &[],
+        Some(_) if plan.allow_root => &["/tmp"],
+        _ => &TEMPORARY_PATHS,
+    }
+}
+
+pub(super) fn making(path: &Path, node: Node) -> Step {
+    let name = c_path(Path::new(path.file_name().unwrap_or_default()));
+    Step::Make { parent: c_path(path.parent().unwrap_or(path)), name, node }
 }
 
 fn tmpfs_options(size: TmpfsSize, mode: &CStr) -> Options {
@@ -405,7 +445,7 @@ mod tests {
         let mounts =
             mounts.into_iter().map(|(target, source)| Mount { target: target.into(), source }).collect();
         let ids = Ids { uid: 1000, gid: 1000 };
-        let identity = Identity { inside: ids, on_host: ids, leaves_root: false };
+        let identity = Identity { inside: ids, on_host: ids, leaves_root: false, has_range: false };
         let target = Target { rootfs: Rootfs::Host, workspace: Workspace::Mounted, has_broker: false };
         let mut plan = Plan::empty(&Config::builder().build().unwrap().policy, target, Path::new("/h"));
         plan.mounts = mounts;

@@ -299,9 +299,9 @@ pub(super) fn try_listener() -> Result<OwnedFd> {
     unsafe { syscall(libc::SYS_seccomp, arguments).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
 }
 
-/// Empties the bounding set. The other sets are emptied by executing a program under a non-zero uid.
-pub(super) fn drop_capability_bounds() -> Result<()> {
-    for capability in 0..64 {
+/// Leaves only these in the bounding set. The other sets are emptied by executing a program under a non-zero uid.
+pub(super) fn drop_capability_bounds(kept: u64) -> Result<()> {
+    for capability in (0..64).filter(|bit| kept >> bit & 1 == 0) {
         // SAFETY: the arguments are numbers.
         match unsafe { syscall(libc::SYS_prctl, [libc::PR_CAPBSET_DROP as usize, capability]) } {
             Err(Errno::INVAL) => break,

@@ -81,17 +81,21 @@ impl Quirks {
             identity.on_host.uid != 0
                 && plan.mounts.iter().all(|it| !Path::new(config.path).starts_with(&it.target))
         };
-        Self { ssh: SshConfig::read().filter(is_plain), nesting: plan.allow_nested.then(nesting) }
+        let ssh = plan.layers.is_none().then(SshConfig::read).flatten();
+        Self { ssh: ssh.filter(is_plain), nesting: plan.allow_nested.then(nesting) }
     }
 }
 
-/// Our own versions of files in /etc. The host's name hosts and resolvers that the sandbox cannot reach.
+/// Our own versions of the host's files in /etc.
 pub(super) fn settings_files(identity: &Identity, plan: &Plan) -> Vec<(&'static str, String)> {
-    let [passwd, group] =
+    let accounts =
         crate::backend::account_files(identity.inside.uid, identity.inside.gid, &plan.home, &plan.login);
-    vec![
-        passwd,
-        group,
+    [accounts, network_files()].concat()
+}
+
+/// The host's and an image's name hosts and resolvers that the sandbox cannot reach.
+pub(super) fn network_files() -> [(&'static str, String); 2] {
+    [
         ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {HOSTNAME}\n::1 {HOSTNAME}\n")),
         ("/etc/resolv.conf", format!("nameserver {}\n", super::redirect::QUERIES.ip())),
     ]

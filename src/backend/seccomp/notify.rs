@@ -9,7 +9,8 @@ use crate::guest::wire::Blob;
 use crate::guest::wire::notify::{BrokerSetup, FileCall, Notify};
 use crate::guest::wire::supervisor::Subject;
 
-const SETGID: c_int = libc::S_ISGID as c_int;
+/// Without root, the usual filter has refused the first of these already.
+const SET_ID: c_int = (libc::S_ISUID | libc::S_ISGID) as c_int;
 
 /// With the `chmod`s, every call that makes or removes a name, or that opens a file for writing.
 const WRITES: &[(c_long, FileCall)] = &[
@@ -78,7 +79,7 @@ fn filter(calls: &[(c_long, FileCall)], has_broker: bool, action: impl Fn(FileCa
             FileCall::Open { is_at } => only_if(1 + u8::from(is_at), FOR_WRITING),
             FileCall::Access { is_at } => only_if(1 + u8::from(is_at), libc::W_OK),
             FileCall::Chmod { subject, mode_at } if subject == Subject::Descriptor || !has_broker => {
-                only_if(mode_at, SETGID)
+                only_if(mode_at, SET_ID)
             }
             // Without a path, it is about a descriptor.
             FileCall::Utimensat => only_if(1, -1),

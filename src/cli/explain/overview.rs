@@ -38,7 +38,7 @@ impl Subject {
         let (plan, policy) = (&self.plan, &self.config.policy);
         let mut rows = vec![setting!(self, backend, plan.provider.backend)];
         rows.push(match (plan.rootfs, &plan.image.base) {
-            (Rootfs::Host, _) => setting!(self, isolation, plan.provider.isolation),
+            (Rootfs::Host, Base::Default) => setting!(self, isolation, plan.provider.isolation),
             (_, Base::Default) => Row::new("image", "the back end's", "default"),
             (_, Base::Named(name)) => setting!(self, image, name),
             (_, Base::Python(version)) => setting!(self, python_version, version),

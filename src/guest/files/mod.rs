@@ -17,6 +17,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::reserve::Allowance;
+use super::root::{self, Assumed};
 use super::sys;
 use super::task::Task;
 use super::wire::{self, CHUNK, Entry, EntryKind, FileOperation, Outcome, Stage, Stream, Wire};
@@ -43,16 +44,30 @@ fn temporary_directory() -> &'static Path {
     TEMPORARY.get().map_or(Path::new("/tmp"), |path| path)
 }
 
-pub fn start(operation: FileOperation, allowance: Allowance) -> io::Result<Task> {
+pub fn start(operation: FileOperation, user: Option<String>, allowance: Allowance) -> io::Result<Task> {
     let mut task = Task::default();
     let input = File::from(task.pipe_input()?);
     let output = File::from(task.pipe_output(Stream::Stdout)?);
     task.fork(vec![input.as_raw_fd(), output.as_raw_fd()], |reporter| {
+        let account = match operation {
+            // These are about every account's processes.
+            FileOperation::Measure | FileOperation::Freeze => Ok(Assumed(None)),
+            _ => root::assume(user.as_deref()),
+        };
+        let account = match account {
+            Ok(account) => account,
+            Err(error) => return reporter.finish(Outcome::failed(Stage::Account, &error)),
+        };
+        let writes = operation.written_path().is_some();
         if operation.written_path().is_some_and(|path| path.iter().any(|name| name == ".git")) {
             // The git broker makes such writes, and for that our arguments must be readable.
             let _ = sys::set_dumpable(true);
         }
-        reporter.finish(match perform(operation, &allowance, input, output) {
+        let outcome = perform(operation, &allowance, input, output);
+        if writes {
+            account.end();
+        }
+        reporter.finish(match outcome {
             Ok(size) => Outcome::Done { size },
             Err(Failure::Io(error)) => Outcome::failed(Stage::FileOperation, &error),
             Err(Failure::NotRegularFile) => Outcome::Failed { stage: Stage::NotRegularFile, errno: 0 },

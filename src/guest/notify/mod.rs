@@ -8,6 +8,7 @@ pub mod caller;
 mod git;
 mod nested;
 pub mod openat2;
+mod set_id;
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -16,6 +17,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
+use super::root;
 use super::sys::{self, Listener, Notification, Verdict, refusal};
 use super::wire::notify::{FileCall, Notify};
 use caller::{Caller, handle};
@@ -23,6 +25,7 @@ use git::BrokerClient;
 use nested::MountNamespace;
 
 const SETGID: u32 = 0o2000;
+const SET_ID: u32 = 0o6000;
 
 struct Handler {
     listener: Arc<Listener>,
@@ -53,7 +56,7 @@ pub fn start(notify: Notify, inherited: Option<UnixStream>, has_root: bool) -> R
     let (hand_over, handed) = mpsc::sync_channel(1);
     let guest = std::process::id() as i32;
     let serve = move || {
-        if let Ok(listener) = handed.recv() {
+        if let (Ok(()), Ok(listener)) = (root::drop_admin_capability(), handed.recv()) {
             Handler { listener: Arc::new(listener), calls, broker, namespace, has_root, guest }.serve();
         }
     };
@@ -89,6 +92,8 @@ impl Handler {
             let verdict = match call.map(|call| self.announce(&notification, call).map(|()| call)) {
                 None => refusal(sys::ENOSYS),
                 Some(Err(error)) => Err(error),
+                // This thread has more rights than the caller.
+                Some(Ok(FileCall::Openat2)) if self.has_root => Ok(Verdict::Proceed),
                 Some(Ok(FileCall::Openat2)) if self.namespace.is_some() => {
                     openat2::screen(Caller(&notification))
                 }
@@ -116,6 +121,13 @@ impl Handler {
                 let file = caller.locate(subject)?;
                 self.listener.check_pending(caller.0)?;
                 set_mode(&file, caller.argument(mode_at) as u32).map(|()| Verdict::Done)
+            }
+            (Verdict::Proceed, FileCall::Chmod { subject, mode_at })
+                if caller.argument(mode_at) as u32 & SET_ID != 0 && root::is_set_uid() =>
+            {
+                let file = caller.locate(subject)?;
+                self.listener.check_pending(caller.0)?;
+                set_id::set_mode(caller, &file, caller.argument(mode_at) as u32).map(|()| Verdict::Done)
             }
             (Verdict::Proceed, _) => self
                 .namespace

@@ -89,10 +89,15 @@ pub fn serve(link: [File; 2], broker_socket: Option<UnixStream>) -> io::Result<(
         outcome = server.turn();
     }
     // When PID 1 exits, the kernel kills the rest of its namespace.
-    if std::process::id() != 1 || server.has_root {
+    if std::process::id() != 1 {
         tree::kill(&Tree::scan().take_descendants(std::process::id() as i32));
     }
     if server.has_root {
+        if std::process::id() == 1 {
+            // Nothing may write after the walk has passed.
+            sys::kill(-1, sys::SIGKILL);
+            while sys::reap(true).is_some() {}
+        }
         root::restore_ownership();
     }
     outcome.map(drop)
@@ -205,7 +210,9 @@ impl Server {
             Request::Ping | Request::Connect { .. } | Request::Accept { .. } | Request::AcceptAgent => false,
             _ if self.tasks.values().any(Task::is_pruning) => true,
             Request::Spawn { .. } => !self.reserve.is_ready(false) || !self.make_room(),
-            Request::File { operation } => self.reserve.governs(operation) && !self.reserve.is_ready(true),
+            Request::File { operation, .. } => {
+                self.reserve.governs(operation) && !self.reserve.is_ready(true)
+            }
             Request::Probe { .. } | Request::Mirror { .. } => false,
         }
     }
@@ -281,11 +288,12 @@ impl Server {
                 self.limits.expect_forks();
                 self.oom_score.for_command(|| command::start(spawn, defaults))
             }
-            Request::File { operation } => {
+            Request::File { operation, user } => {
                 defaults()?;
                 let is_limited = self.reserve.governs(&operation);
                 files::start(
                     operation,
+                    user,
                     if is_limited { self.reserve.allowance() } else { Allowance::default() },
                 )
             }

@@ -32,6 +32,7 @@ impl Server {
         // Last, since its thread must inherit all the other confinement.
         let (socket, has_root) = (self.broker_socket.take(), self.has_root);
         let has_thread = setup.notify.map_or(Ok(false), |notify| notify::start(notify, socket, has_root))?;
+        root::drop_admin_capability().map_err(|error| format!("cannot drop a capability: {error}"))?;
         if is_supervised() {
             setup
                 .env

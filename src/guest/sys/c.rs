@@ -57,6 +57,7 @@ unsafe extern "C" {
     pub fn prctl(option: c_int, ...) -> c_int;
     pub fn readlinkat(directory: c_int, path: *const c_char, target: *mut u8, size: usize) -> isize;
     pub fn removexattr(path: *const c_char, name: *const c_char) -> c_int;
+    pub fn setgroups(count: usize, groups: *const u32) -> c_int;
     pub fn setrlimit(resource: c_int, limit: *const [u64; 2]) -> c_int;
     pub fn setxattr(
         path: *const c_char,

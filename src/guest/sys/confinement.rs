@@ -20,8 +20,7 @@ pub fn forgo_privileges() {
 
 /// Under no-new-privileges, not even uid 0 gets them back by executing a program.
 pub fn drop_capabilities() -> io::Result<()> {
-    // SAFETY: version 3 of this call takes two triples: the effective, permitted and inheritable sets.
-    check(unsafe { c::capset(&mut [CAPABILITY_VERSION_3, 0], &[[0; 3]; 2]) }).map(drop)
+    super::set_capabilities([0; 3])
 }
 
 /// The permitted set.

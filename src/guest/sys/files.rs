@@ -174,3 +174,12 @@ pub fn truncate(path: &Path, length: i64) -> io::Result<()> {
     // SAFETY: the C string outlives the call.
     check(unsafe { c::truncate(c_path(path)?.as_ptr(), length) }).map(drop)
 }
+
+/// Whether the file's mount lets set-id bits take effect.
+pub fn honours_set_id(file: &File) -> io::Result<bool> {
+    const ST_NOSUID: u64 = 2;
+    let mut status = [0; 16];
+    // SAFETY: a `statfs` is fifteen 64-bit words, of which the eleventh has the mount's flags.
+    check(unsafe { c::fstatfs(file.as_raw_fd(), &mut status) })?;
+    Ok(status[10] & ST_NOSUID == 0)
+}

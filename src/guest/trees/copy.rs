@@ -71,27 +71,27 @@ pub fn layer(
 
 /// Copies what an overlay of `layers` would show at `path`.
 pub fn export(layers: &[PathBuf], path: &Path, to: &Path) -> io::Result<()> {
-    let mut copier = Copier::new(Source::Layers, BTreeSet::new());
+    Copier::new(Source::Layers, BTreeSet::new()).copy(locate(layers, path)?, to)
+}
+
+/// The places of what an overlay of `layers` would show at `path`: a file, or directories, of which the first counts.
+pub fn locate(layers: &[PathBuf], path: &Path) -> io::Result<Vec<File>> {
     let mut found =
         layers.iter().rev().map(|it| sys::open_place(it, false)).collect::<io::Result<Vec<_>>>()?;
     for part in path.components().filter(|it| !matches!(it, Component::RootDir | Component::CurDir)) {
         let Component::Normal(name) = part else { return sys::refusal(sys::EINVAL) };
-        found = copier.look_up(&found, name)?;
+        found = Source::Layers.look_up(&found, name)?;
     }
-    if found.is_empty() { sys::refusal(sys::ENOENT) } else { copier.copy(found, to) }
+    if found.is_empty() { sys::refusal(sys::ENOENT) } else { Ok(found) }
 }
 
 fn is_whiteout(metadata: &Metadata) -> bool {
     metadata.file_type().is_char_device() && metadata.rdev() == 0
 }
 
-impl Copier {
-    fn new(source: Source, left_out: BTreeSet<PathBuf>) -> Self {
-        Self { source, left_out, linked: BTreeMap::new(), written: 0 }
-    }
-
+impl Source {
     /// What counts of a name in these directories, uppermost first: one file, the directories to merge, or nothing.
-    fn look_up(&self, directories: &[File], name: &OsStr) -> io::Result<Vec<File>> {
+    fn look_up(self, directories: &[File], name: &OsStr) -> io::Result<Vec<File>> {
         let mut found = Vec::new();
         for directory in directories {
             let file = match sys::open_beneath(&handle(directory), name.as_ref()) {
@@ -100,13 +100,19 @@ impl Copier {
             };
             let metadata = file.metadata()?;
             let is_last = !metadata.is_dir() || sys::attribute(&handle(&file), Some(OPAQUE)) == b"y";
-            let is_hidden = is_whiteout(&metadata) && self.source != Source::Layer;
+            let is_hidden = is_whiteout(&metadata) && self != Source::Layer;
             found.extend((metadata.is_dir() || (found.is_empty() && !is_hidden)).then_some(file));
             if is_last {
                 break;
             }
         }
         Ok(found)
+    }
+}
+
+impl Copier {
+    fn new(source: Source, left_out: BTreeSet<PathBuf>) -> Self {
+        Self { source, left_out, linked: BTreeMap::new(), written: 0 }
     }
 
     fn copy(&mut self, sources: Vec<File>, to: &Path) -> io::Result<()> {
@@ -155,7 +161,7 @@ impl Copier {
             }
         }
         names.retain(|name| !self.left_out.contains(&to.join(name)));
-        names.iter().try_for_each(|name| self.copy(self.look_up(sources, name)?, &to.join(name)))
+        names.iter().try_for_each(|name| self.copy(self.source.look_up(sources, name)?, &to.join(name)))
     }
 
     fn copy_contents(&mut self, mut from: File, metadata: &Metadata, mut to: File) -> io::Result<()> {

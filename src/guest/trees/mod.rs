@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use super::sys;
 use super::wire::{Owner, TreeJob, TreeSize, Wire};
+pub use copy::locate;
 
 /// A sandbox that cannot become root has mounts of its own here, so what a layer has there does not count.
 const COVERED: [&str; 6] = ["dev", "home/user", "run", "tmp", "var/tmp", "workspace"];
@@ -36,6 +37,7 @@ fn perform(job: TreeJob) -> io::Result<TreeSize> {
             copy::layer(from.as_deref(), &to, &left_out, &grafts, root_ids)
         }
         TreeJob::Export { layers, path, to } => copy::export(&layers, &path, &to),
+        TreeJob::Fill { layers, path, directory } => fill(&layers, &path, &directory),
         TreeJob::Move { from, to } => fs::rename(from, to),
         TreeJob::Remove { root } => remove_tree(&root),
     }
@@ -52,6 +54,17 @@ fn give(root: &Path, Owner { path, uid, gid, mode }: &Owner) -> io::Result<()> {
     } else {
         fs::set_permissions(link, Permissions::from_mode(*mode))
     }
+}
+
+/// The copy takes the empty directory's place only when it is whole, and gets its owner and mode.
+fn fill(layers: &[PathBuf], path: &Path, directory: &Path) -> io::Result<()> {
+    let (draft, old) = (directory.with_extension("draft"), directory.symlink_metadata()?);
+    if draft.exists() {
+        remove_tree(&draft)?;
+    }
+    copy::export(layers, path, &draft)?;
+    give(&draft, &Owner { path: PathBuf::new(), uid: old.uid(), gid: old.gid(), mode: old.mode() })?;
+    fs::rename(draft, directory)
 }
 
 fn measure(root: &Path, user: Option<u32>) -> io::Result<TreeSize> {

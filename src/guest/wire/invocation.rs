@@ -24,6 +24,8 @@ pub const CLEAN_UP: &str = "--clean-up";
 pub const GUEST_PATH: &str = "/.tideyard/guest";
 /// Where it puts the link named `sudo`.
 pub const SUDO_DIRECTORY: &str = "/usr/local/bin";
+/// Holds the native back end's `sudo`, which is a set-uid copy of the guest's program.
+pub const OWN_PROGRAMS: &str = "/.tideyard/bin";
 /// The user's uid and gid, and the directories whose files must be theirs even if root made them. NUL ends each.
 pub const OWNED_LIST: &str = "/.tideyard/owned";
 

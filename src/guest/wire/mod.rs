@@ -155,7 +155,7 @@ wire! {
         forgoes_privileges: bool,
         /// Closes the host's Unix sockets but for these, where the kernel can.
         host_sockets: Option<Vec<PathBuf>>,
-        /// Present if the guest starts as root, and commands may become that.
+        /// Present if commands may become root.
         account: Option<Account>,
         /// The limit in bytes, if it is for the guest to enforce.
         memory: Option<u64>,
@@ -174,12 +174,13 @@ wire! {
 }
 
 wire! {
-    /// Whom commands run as, until they use `sudo`.
-    struct Account {
-        uid: u32,
-        gid: u32,
-        /// Files such as /etc/passwd, each with a line to add.
-        entries: Vec<(PathBuf, String)>,
+    /// How commands become root.
+    enum Account {
+        /// The guest starts as root, and becomes this user. It adds a line to each file, such as /etc/passwd. Every
+        /// command keeps its capabilities.
+        0 => Ambient { uid: u32, gid: u32, entries: Vec<(PathBuf, String)> },
+        /// The guest starts as the user, with capabilities that no command keeps. Set-uid programs work.
+        1 => SetUid,
     }
 }
 
@@ -196,13 +197,17 @@ wire! {
         6 => NoSockets { family: u8 },
         /// A supervisor is above the guest, and answers for the calls that Landlock does not govern.
         7 => Supervised,
+        /// No program can get other capabilities than these.
+        8 => BoundingSet { at_most: u64 },
+        /// Where the root file system is open to Landlock, it still refuses to make a device at this path.
+        9 => LandlockedDevices { tripwire: PathBuf },
     }
 }
 
 wire! {
     enum Request {
         0 => Spawn { spawn: Spawn },
-        1 => File { operation: FileOperation },
+        1 => File { operation: FileOperation, user: Option<String> },
         /// Tries what a command must not be able to do, and sends a line for each try that worked.
         2 => Probe { file: PathBuf, variables: Vec<OsString>, port: u16 },
         /// Carries a connection to a port of the loopback. `Done` says that the other side sends no more.
@@ -230,8 +235,8 @@ wire! {
         stderr: Attach,
         /// Present if any of the three is attached to a terminal.
         terminal: Option<Terminal>,
-        /// Only where the policy allows root.
-        as_root: bool,
+        /// `USER[:GROUP]`, only where the policy allows root.
+        user: Option<String>,
         /// It is a job in its reaper's session, so that Ctrl-Z can stop it, and its stops are reported.
         has_job_control: bool,
     }
@@ -309,6 +314,8 @@ wire! {
         4 => FileOperation,
         /// The path names a device, a pipe or a socket.
         5 => NotRegularFile,
+        /// The account is unknown, or has no id on the host.
+        6 => Account,
     }
 }
 
@@ -331,7 +338,7 @@ impl Request {
     pub fn may_write(&self) -> bool {
         match self {
             Self::Spawn { .. } => true,
-            Self::File { operation } => operation.written_path().is_some(),
+            Self::File { operation, .. } => operation.written_path().is_some(),
             _ => false,
         }
     }

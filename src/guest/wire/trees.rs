@@ -51,5 +51,6 @@ wire! {
         3 => Export { layers: Vec<PathBuf>, path: PathBuf, to: PathBuf },
         4 => Move { from: PathBuf, to: PathBuf },
         5 => Remove { root: PathBuf },
+        6 => Fill { layers: Vec<PathBuf>, path: PathBuf, directory: PathBuf },
     }
 }

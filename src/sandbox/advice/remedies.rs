@@ -12,6 +12,7 @@ use crate::backend;
 use crate::error::quoted;
 use crate::host::confined::open_at;
 use crate::host::hidden::Finder;
+use crate::host::ids::IdMap;
 use crate::plan::{Plan, Reason, Rootfs, Sight, Storage, Target, Workspace};
 use crate::policy::network::Host;
 use crate::policy::paths::{self, is_system_path, normalize};
@@ -181,10 +182,26 @@ pub(crate) fn no_root(sandbox: &Sandbox) -> Option<String> {
     let remedy = match sandbox.plan().rootfs {
         _ if sandbox.policy().allow_root => return None,
         _ if takes(sandbox, "allow-root", "true") => "--allow-root gives it a `sudo`",
-        Rootfs::Host => "do without `sudo`, or work in a container, with --backend docker --allow-root",
+        Rootfs::Host => "do without `sudo`, or use --allow-root without --isolation landlock",
         Rootfs::Image => "put what needs root into an --image",
     };
     Some(format!("commands cannot become root in this sandbox; {remedy}"))
+}
+
+/// For a package manager or the like that has failed, in a sandbox that has no system of its own, or only one id.
+pub(crate) fn limited_root(sandbox: &Sandbox) -> Option<String> {
+    let plan = sandbox.plan();
+    if !plan.allow_root || !plan.is_built_here() {
+        return None;
+    }
+    match plan.rootfs {
+        Rootfs::Host => Some(
+            "the system's programs and accounts are the host's, which not even root can change here; --image, as in \
+             --image debian:12, gives the sandbox a system of its own"
+                .into(),
+        ),
+        Rootfs::Image => IdMap::get().require_range("using any account or group but root").err().map(|it| it.to_string()),
+    }
 }
 
 pub(crate) fn no_nesting(sandbox: &Sandbox) -> Option<String> {

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use super::records::{Change, Labels, Metadata, Record};
 use super::{code_for, send_chunk};
 use crate::error::{Error, ErrorCode, Result, describe};
-use crate::guest::wire::{self, CHUNK, FileOperation, MAX_RECORD, Outcome, Stage, ToHost};
+use crate::guest::wire::{self, CHUNK, FileOperation, MAX_RECORD, Outcome, Request, Stage, ToHost};
 use crate::link::{Channel, Sender};
 use crate::policy::paths::is_system_path;
-use crate::sandbox::{Sandbox, advice};
+use crate::sandbox::{Sandbox, account_error, advice};
 
 pub(crate) struct FileApi {
     sandbox: Sandbox,
+    user: Option<String>,
 }
 
 /// An operation under way. Dropping it ends it.
@@ -22,6 +23,7 @@ pub(crate) struct Operation {
     channel: Channel,
     verb: &'static str,
     path: PathBuf,
+    user: Option<String>,
 }
 
 /// The records that an operation sends.
@@ -36,12 +38,15 @@ pub(crate) struct Records<T> {
 pub(crate) struct Upload(Operation);
 
 impl FileApi {
-    /// Where root is allowed, every operation has its rights over files.
     pub fn new(sandbox: &Sandbox, as_root: bool) -> Result<Self> {
-        if as_root {
-            sandbox.require_root("files cannot be used as")?;
-        }
-        Ok(Self { sandbox: sandbox.clone() })
+        Self::for_user(sandbox, as_root.then_some("root"))
+    }
+
+    /// Every operation has that account's rights, as [`Command::user`](crate::sandbox::Command::user) names it. In a
+    /// container with root, the default account has root's.
+    pub fn for_user(sandbox: &Sandbox, user: Option<&str>) -> Result<Self> {
+        user.iter().try_for_each(|user| sandbox.require_root("files cannot be used as", user))?;
+        Ok(Self { sandbox: sandbox.clone(), user: user.map(String::from) })
     }
 
     pub(in crate::sandbox) fn begin(
@@ -50,8 +55,10 @@ impl FileApi {
         path: &Path,
         operation: impl FnOnce(PathBuf) -> FileOperation,
     ) -> Result<Operation> {
-        let (channel, path) = self.sandbox.files().open(path, operation)?;
-        Ok(Operation { channel, sandbox: self.sandbox.clone(), verb, path })
+        let (path, user) = (self.sandbox.files().checked_path(path)?, self.user.clone());
+        let channel =
+            self.sandbox.open(Request::File { operation: operation(path.clone()), user: user.clone() })?;
+        Ok(Operation { channel, sandbox: self.sandbox.clone(), verb, path, user })
     }
 
     pub fn read(&self, path: &Path) -> Result<Operation> {
@@ -127,6 +134,7 @@ impl Operation {
     fn failure(&self, stage: Stage, errno: i32) -> Error {
         let cause = describe(&io::Error::from_raw_os_error(errno));
         match errno {
+            _ if stage == Stage::Account => account_error(self.user.as_deref().unwrap_or_default(), errno),
             _ if stage == Stage::NotRegularFile || errno == libc::ENXIO => {
                 self.error(ErrorCode::InvalidArgument, "it is a device, a pipe or a socket; use a command")
             }

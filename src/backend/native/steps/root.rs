@@ -1,0 +1,236 @@
+//! The root file system where it is more than a frame for the host's directories: an image's, or one that root can write.
+//!
+//! An image is an overlay. Its uppermost lower layer is ours, in memory, and has every mount point and settings file.
+//! So no link of the image's is on the way to a mount, and nothing of ours lands in the writable layer.
+
+use std::ffi::CString;
+use std::fs::{File, Metadata};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use libc::MOUNT_ATTR_NODEV;
+
+use super::super::identity::Ids;
+use super::super::overlays::on_stage;
+use super::super::step::{Node, Origin, Ownership, Step};
+use super::super::system;
+use super::{Builder, READ_ONLY, WRITABLE, c_path, making, on_host, tmpfs_options};
+use crate::backend::tmpfs::TmpfsSize;
+use crate::backend::{account_entries, account_files};
+use crate::guest::trees::locate;
+use crate::guest::wire::{OWN_PROGRAMS, OWNED_LIST, SUDO_DIRECTORY};
+use crate::host::guest_file::EMBEDDED;
+use crate::host::ids::IdMap;
+use crate::host::read_bounded;
+use crate::plan::{Layers, Plan};
+
+/// On the stage.
+const OWN_LAYER: &str = "/own";
+const MERGED: &str = "/root";
+const STORE: &str = "/store";
+
+const MAX_ACCOUNT_FILE: u64 = 4 << 20;
+const APT_SETTINGS: &str = "/etc/apt/apt.conf.d";
+
+pub(super) enum Root {
+    /// The host's directories in a file system that is sealed.
+    Sealed,
+    /// The same, but root can write it.
+    Open,
+    /// With the steps on the stage, which come before the overlay is mounted.
+    Image(Layers, Vec<Step>),
+}
+
+impl Root {
+    pub fn of(plan: &Plan) -> Self {
+        match &plan.layers {
+            Some(layers) => Self::Image(layers.clone(), Vec::new()),
+            None if plan.allow_root => Self::Open,
+            None => Self::Sealed,
+        }
+    }
+
+    pub fn is_writable(&self) -> bool {
+        matches!(self, Self::Open | Self::Image(Layers { writable: Some(_), .. }, _))
+    }
+}
+
+impl Builder {
+    /// Makes a node on the root file system itself. It is root's, or is like the image's directory of that name.
+    pub(super) fn make_on_root(&mut self, path: &Path, node: Node) {
+        let Root::Image(layers, _) = &self.root else {
+            let own = self.own(path, &node, None).filter(|_| self.root.is_writable());
+            return self.steps.extend([making(path, node)].into_iter().chain(own));
+        };
+        let is_merged = layers.writable.is_some() && node == Node::Directory;
+        let like = is_merged.then(|| found(layers, path)).flatten().map(|it| it.1).filter(Metadata::is_dir);
+        self.make_on_stage(&Path::new(OWN_LAYER).join(path.strip_prefix("/").unwrap_or(path)), node, like);
+    }
+
+    fn make_on_stage(&mut self, path: &Path, node: Node, like: Option<Metadata>) {
+        let own = self.own(path, &node, like).filter(|_| self.identity.has_range || self.root.is_writable());
+        if let Root::Image(_, steps) = &mut self.root {
+            steps.extend([making(path, node)].into_iter().chain(own));
+        }
+    }
+
+    fn own(&self, path: &Path, node: &Node, like: Option<Metadata>) -> Option<Step> {
+        let mode = match node {
+            // A mount below it must be within reach.
+            Node::Directory => like.as_ref().map_or(0o755, |it| it.mode() & 0o7777 | 0o111),
+            Node::StickyDirectory => 0o1777,
+            Node::File { mode, .. } => *mode,
+            _ => return None,
+        };
+        let owner = like.and_then(|it| IdMap::get().in_image(Ids::of(&it)));
+        Some(Step::Own { path: c_path(path), owner: owner.unwrap_or(self.identity.root()), mode })
+    }
+
+    /// Mounts a writable directory of the file system in memory.
+    pub(super) fn keep_in_memory(&mut self, target: &Path) {
+        let is_image = matches!(self.root, Root::Image(..));
+        // The image's /run is left to root where there is one, and is otherwise the user's, as on the host's system.
+        let is_shared = target.ends_with("tmp") || (is_image && target.ends_with("run"));
+        let node = if is_shared { Node::StickyDirectory } else { Node::Directory };
+        let origin = if is_image {
+            let name = format!("memory{}", self.mounted.len());
+            self.make(target, Node::MountDirectory);
+            self.make_on_stage(&Path::new("/").join(&name), node, None);
+            Origin::Host(c_path(&on_stage(&name)))
+        } else {
+            self.make(target, node);
+            Origin::Inside(c_path(target))
+        };
+        self.bind(origin, target, WRITABLE);
+        self.mounted.push((target.to_owned(), true));
+    }
+
+    /// An image's versions of the files in /etc that say who and where the sandbox is.
+    pub(super) fn add_settings_to_image(&mut self, plan: &Plan, layers: &Layers) {
+        let Ids { uid, gid } = self.identity.inside;
+        let whole = account_files(uid, gid, &plan.home, &plan.login);
+        let accounts = whole.into_iter().zip(account_entries(uid, gid, &plan.home, &plan.login));
+        // With root, packages add accounts and count on the image's.
+        let accounts = accounts.filter(|_| !layers.is_for_build).map(|((path, whole), (_, entry))| {
+            let own = plan.allow_root.then(|| read(layers, path)).flatten();
+            (path.into(), own.map_or(whole, |own| with_entry(&own, &entry)))
+        });
+        let mut files: Vec<(PathBuf, String)> = accounts.collect();
+        files.extend(system::network_files().map(|(path, text)| (path.into(), text)));
+        if plan.allow_root && !self.identity.has_range && is_directory(layers, APT_SETTINGS) == Some(true) {
+            // apt would download as an account of its own.
+            files.push((Path::new(APT_SETTINGS).join("00tideyard"), "APT::Sandbox::User \"root\";\n".into()));
+        }
+        for (path, text) in files {
+            self.make(&path, Node::File { contents: text.into(), mode: 0o644 });
+        }
+    }
+
+    /// Adds `sudo`, and the list of the directories in which root must leave nothing of its own.
+    pub(super) fn add_root_account(&mut self, plan: &Plan) {
+        let Ids { uid, gid } = self.identity.inside;
+        let mut list = format!("{uid}\0{gid}\0").into_bytes();
+        // The host reads a scratch workspace too, for its checkpoints.
+        let scratch = Some(&plan.workdir).filter(|it| plan.project.is_none() && **it != plan.home);
+        let has_others = self.identity.has_range && !plan.is_for_build();
+        for path in plan.writable_grants().chain(scratch).filter(|_| has_others) {
+            list.extend([path.as_os_str().as_bytes(), b"\0"].concat());
+        }
+        self.make(Path::new(OWNED_LIST), Node::File { contents: list, mode: 0o444 });
+        if plan.is_for_build() {
+            return;
+        }
+        let (programs, sudo) = (Path::new(OWN_PROGRAMS), Path::new(OWN_PROGRAMS).join("sudo"));
+        self.mount(c"tmpfs", &[(c"mode", c"0755")], programs, MOUNT_ATTR_NODEV);
+        self.make(&sudo, Node::File { contents: EMBEDDED.into(), mode: 0o700 });
+        // The image's other accounts are no sudoers.
+        self.steps.push(Step::Own { path: c_path(&sudo), owner: Ids { uid: 0, gid }, mode: 0o4750 });
+        self.sealed.push(c_path(programs));
+        match &plan.layers {
+            // A directory of ours would hide a link of the image's.
+            Some(layers)
+                if Path::new(SUDO_DIRECTORY)
+                    .ancestors()
+                    .any(|it| is_directory(layers, it) == Some(false)) => {}
+            Some(_) => self.make(&Path::new(SUDO_DIRECTORY).join("sudo"), Node::Symlink(c_path(&sudo))),
+            None => self.make(Path::new("/root"), Node::Directory),
+        }
+    }
+
+    /// The steps up to an image's overlay, which is the root for all that follow.
+    pub(super) fn mount_image(&mut self, plan: &Plan) -> Vec<Step> {
+        let Root::Image(layers, own_layer) = &mut self.root else { return Vec::new() };
+        let mut steps = vec![Step::Stage(tmpfs_options(TmpfsSize::tmp(&plan.limits), c"0755"))];
+        let own_by_root =
+            |path: &Path| Step::Own { path: c_path(path), owner: self.identity.root(), mode: 0o755 };
+        steps.extend([OWN_LAYER, MERGED].map(|it| making(Path::new(it), Node::Directory)));
+        steps.push(own_by_root(Path::new(OWN_LAYER)));
+        steps.append(own_layer);
+        // Each gets a short name, since the options must fit one page. An overlay takes two layers at least.
+        let names = Vec::from_iter((0..layers.lower.len().max(1)).rev().map(|number| number.to_string()));
+        steps.extend(names.iter().map(|name| making(&Path::new("/").join(name), Node::Directory)));
+        let bind = |path: &Path, name: &str, flags| Step::Bind {
+            origin: on_host(path, Ownership::Unchanged, self.identity.leaves_root),
+            target: c_path(&Path::new("/").join(name)),
+            flags,
+        };
+        steps.extend(layers.lower.iter().rev().zip(&names).map(|(path, name)| bind(path, name, READ_ONLY)));
+        // `xino` gives all files one device, by which the guest tells whose a file is.
+        let mut options = format!("userxattr,xino=on,lowerdir=.{OWN_LAYER}:{}", names.join(":"));
+        if let Some(store) = &layers.writable {
+            steps.extend([making(Path::new(STORE), Node::Directory), bind(store, STORE, WRITABLE)]);
+            steps.push(own_by_root(&Path::new(STORE).join("upper")));
+            // Without `volatile`, the sandbox's end would sync the whole file system.
+            options += &format!(",upperdir=.{STORE}/upper,workdir=.{STORE}/work,volatile");
+        }
+        let options = CString::new(options).unwrap_or_default();
+        steps.push(Step::ImageRoot {
+            options,
+            target: c_path(Path::new(MERGED)),
+            has_set_id: plan.allow_root,
+        });
+        steps
+    }
+}
+
+fn found(layers: &Layers, path: &Path) -> Option<(File, Metadata)> {
+    let place = locate(&layers.lower, path).ok()?.into_iter().next()?;
+    place.metadata().ok().map(|metadata| (place, metadata))
+}
+
+fn is_directory(layers: &Layers, path: impl AsRef<Path>) -> Option<bool> {
+    found(layers, path.as_ref()).map(|it| it.1.is_dir())
+}
+
+fn read(layers: &Layers, path: &str) -> Option<String> {
+    let (place, _) = found(layers, path.as_ref()).filter(|it| it.1.is_file())?;
+    let bytes = read_bounded(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref(), MAX_ACCOUNT_FILE)?;
+    Some(String::from_utf8_lossy(&bytes).into())
+}
+
+/// Adds a line to /etc/passwd or /etc/group, unless that has the name with the same number.
+fn with_entry(table: &str, entry: &str) -> String {
+    let field = |line: &'_ str, at| line.split(':').nth(at).map(String::from);
+    let mut lines = Vec::from_iter(table.lines().map(|line| format!("{line}\n")));
+    lines.retain(|line| field(line, 0) != field(entry, 0) || field(line, 2) == field(entry, 2));
+    if lines.iter().all(|line| field(line, 0) != field(entry, 0)) {
+        // After root's, and before any other of the same number, since the first one counts. With `x` for its
+        // password, `su` would miss a line in /etc/shadow.
+        lines.insert(lines.len().min(1), entry.replacen(":x:", ":*:", 1));
+    }
+    lines.concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_account_is_listed_once() {
+        let (entry, added) = ("user:x:1000:\n", "root:x:0:\nuser:*:1000:\nnode:x:1000:\n");
+        assert_eq!(with_entry("root:x:0:\nnode:x:1000:\nuser:x:1001:", entry), added);
+        assert_eq!(with_entry(added, entry), added);
+    }
+}

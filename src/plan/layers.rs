@@ -1,0 +1,109 @@
+//! What a sandbox gets of a stored image: its layers as the root, and its files for the home and the workspace.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::{Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Rootfs, Source, Storage, Variables};
+use crate::error::{Error, Result};
+use crate::guest::trees::locate;
+use crate::host::ids::IdMap;
+use crate::host::overlay;
+use crate::host::store::Store;
+use crate::policy::Policy;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Layers {
+    /// Lowest first.
+    pub lower: Vec<PathBuf>,
+    /// Holds the overlay's `upper` and `work`. Where no command could write the image's files, there is none.
+    pub writable: Option<PathBuf>,
+    /// The image's own.
+    pub variables: Variables,
+    /// The image has files that the default account can write.
+    pub is_open_to_user: bool,
+    /// It is for a step of a build: all that commands write goes to the layer, and it has no account of ours.
+    pub is_for_build: bool,
+}
+
+impl Plan {
+    /// Whether Tideyard itself makes the sandbox's processes, and no engine or provider does.
+    pub fn is_built_here(&self) -> bool {
+        self.rootfs == Rootfs::Host || self.layers.is_some()
+    }
+
+    pub fn is_for_build(&self) -> bool {
+        self.layers.as_ref().is_some_and(|it| it.is_for_build)
+    }
+
+    /// Where commands can write the host's own files.
+    pub fn writable_grants(&self) -> impl Iterator<Item = &PathBuf> {
+        let is_writable = |source: &Source| {
+            matches!(
+                source,
+                Source::Host { access: Access::Write, .. } | Source::Guard { guard: Guard::Writable, .. }
+            )
+        };
+        self.mounts.iter().filter(move |it| is_writable(&it.source)).map(|it| &it.target)
+    }
+
+    /// The home, the scratch workspace and a /tmp on disk: each one's path in an image, inside, and on the host.
+    pub fn own_directories(&self) -> Vec<(&'static Path, &Path, &Path)> {
+        let workspace = if self.workdir == self.home { Path::new(IMAGE_WORKSPACE) } else { &self.workdir };
+        let places = [(IMAGE_HOME, &*self.home), (IMAGE_WORKSPACE, workspace), ("/tmp", Path::new("/tmp"))];
+        let private =
+            places.into_iter().filter_map(|(in_image, inside)| match self.view.enclosing(inside)? {
+                (at, Source::Private { path }) if at == inside && !self.volumes.contains_key(at) => {
+                    Some((Path::new(in_image), inside, &**path))
+                }
+                _ => None,
+            });
+        private.collect()
+    }
+
+    pub(super) fn add_layers(&mut self, policy: &Policy, store: &Store, storage: &mut Storage) -> Result<()> {
+        let Some((mut layers, is_root)) = storage.layers() else { return Ok(()) };
+        for (in_image, _, directory) in self.own_directories() {
+            fill(&layers.lower, in_image, directory)?;
+        }
+        if !is_root {
+            return Ok(());
+        }
+        layers.is_for_build = policy.build_layer.is_some();
+        layers.writable = match &policy.build_layer {
+            None if self.allow_root || layers.is_open_to_user => Some(storage.scratch(store, "layer")?),
+            given => given.clone(),
+        };
+        for path in &layers.writable {
+            overlay::prepare(path).map_err(|error| Error::io(format!("use {}", path.display()), error))?;
+        }
+        self.layers = Some(layers);
+        Ok(())
+    }
+}
+
+/// Copies what the image has at a path into the directory that will cover it, the first time that this is empty.
+fn fill(layers: &[PathBuf], in_image: &Path, directory: &Path) -> Result<()> {
+    let has_entries = |path: &Path| match fs::read_dir(path) {
+        Ok(mut entries) => entries.next().is_some(),
+        Err(error) => error.kind() == ErrorKind::PermissionDenied,
+    };
+    let (mark, relative) =
+        (directory.with_extension("filled"), in_image.strip_prefix("/").unwrap_or(in_image));
+    let is_due = || !has_entries(directory) && !mark.exists();
+    let is_directory = || match locate(layers, in_image) {
+        Ok(found) => found.iter().all(|it| it.metadata().is_ok_and(|it| it.is_dir())),
+        Err(error) => error.kind() == ErrorKind::PermissionDenied,
+    };
+    if !(is_due() && layers.iter().any(|layer| has_entries(&layer.join(relative))) && is_directory()) {
+        return Ok(());
+    }
+    // Two launches may share a lasting home.
+    let failed = |error| Error::io(format!("use {}", directory.display()), error);
+    let _lock = File::open(directory).and_then(|lock| lock.lock().map(|()| lock)).map_err(failed)?;
+    if is_due() {
+        IdMap::get().fill(layers, in_image, directory)?;
+        fs::write(mark, "").map_err(failed)?;
+    }
+    Ok(())
+}
