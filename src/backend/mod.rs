@@ -20,7 +20,7 @@ mod replaced;
 mod seccomp;
 mod share;
 #[cfg(feature = "images")]
-pub(crate) mod stored;
+mod stored;
 mod support;
 mod tmpfs;
 
@@ -214,6 +214,12 @@ pub(crate) trait Instance: Send + Sync {
     /// no redirect yet: all its outward connections are then redirected too, to the listener that is returned.
     fn redirect(&self, _ports: &[std::net::SocketAddrV4], _needs_listener: bool) -> Result<Option<OwnedFd>> {
         Err(crate::error::ErrorCode::Unsupported.because("this back end cannot redirect connections"))
+    }
+
+    /// Has the engine, if there is one, save the root file system as an image. Returns that image's id.
+    #[cfg(feature = "images")]
+    fn commit(&self) -> BoxFuture<'_, Result<Option<String>>> {
+        Box::pin(async { Ok(None) })
     }
 
     /// The process from which all of the sandbox's descend, if that is a child of ours.

@@ -1,4 +1,4 @@
-//! `tideyard ps`, `logs`, `allow`, `deny` and `stop`
+//! `tideyard ps`, `logs`, `allow`, `deny`, `snapshot` and `stop`
 
 use std::io::{ErrorKind, Write};
 
@@ -55,6 +55,17 @@ pub(super) struct HostArgs {
     /// Also add it to, or take it off, the workspace's saved hosts
     #[arg(long)]
     save: bool,
+}
+
+#[cfg(feature = "images")]
+#[derive(clap::Args)]
+pub(super) struct SnapshotArgs {
+    #[command(flatten)]
+    which: Which,
+
+    /// The new image's, for --image
+    #[arg(value_name = "NAME[:TAG]")]
+    name: String,
 }
 
 pub(super) async fn ps(args: PsArgs) -> Result<u8> {
@@ -157,6 +168,11 @@ pub(super) async fn allow(args: HostArgs) -> Result<u8> {
 
 pub(super) async fn deny(args: HostArgs) -> Result<u8> {
     Target::find(&args.which.sandbox).await?.deny(&args.host, args.save).await.map(|()| 0)
+}
+
+#[cfg(feature = "images")]
+pub(super) async fn snapshot(args: SnapshotArgs) -> Result<u8> {
+    Target::find(&args.which.sandbox).await?.snapshot(args.name).await.map(|()| 0)
 }
 
 pub(super) async fn stop(which: Which) -> Result<u8> {

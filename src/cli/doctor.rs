@@ -6,7 +6,10 @@ use super::{BAD_USAGE, NO_ISOLATION, load_config, own_path, print};
 use crate::backend::{self, Finding, Status, native};
 use crate::choice::Choice;
 use crate::error::{Error, Result, printable};
+use crate::host::ids::{self, IdMap};
 use crate::policy::{Config, IsolationLevel, NetworkMode, Settings};
+#[cfg(feature = "images")]
+use crate::sandbox::files::streaming::FileApi;
 use crate::sandbox::{Sandbox, self_check};
 
 #[derive(clap::Args)]
@@ -44,7 +47,21 @@ pub(super) async fn run(args: &Args) -> Result<u8> {
     let level = configured.or(args.isolation).unwrap_or_default();
     let mut findings = native::host_findings(level);
     match try_sandbox(level).await {
-        Ok(found) => findings.extend(found),
+        Ok(found) if level == IsolationLevel::Landlock => findings.extend(found),
+        Ok(found) => {
+            findings.extend(found);
+            #[cfg(feature = "images")]
+            findings.push(
+                try_overlay(level)
+                    .await
+                    .unwrap_or_else(|it| Finding::from_error("overlays", Status::Warn, &it)),
+            );
+            findings.push(
+                try_accounts(level)
+                    .await
+                    .unwrap_or_else(|it| Finding::from_error("accounts", Status::Warn, &it)),
+            );
+        }
         Err(error) => {
             findings.push(Finding::from_error("native", Status::Fail, &error));
             if level != IsolationLevel::Landlock && try_sandbox(IsolationLevel::Landlock).await.is_ok() {
@@ -108,6 +125,24 @@ async fn try_sandbox(level: IsolationLevel) -> Result<Vec<Finding>> {
         ),
     });
     Ok([Finding::ok("native", started)].into_iter().chain(network).collect())
+}
+
+#[cfg(feature = "images")]
+async fn try_overlay(level: IsolationLevel) -> Result<Finding> {
+    let layer = crate::host::store::Store::locate()?.scratch()?;
+    let config = Config::builder().isolation(level).build()?;
+    let sandbox =
+        Sandbox::launch(config.derive(|it| it.for_offline_work().for_build_step(&layer.path))).await?;
+    let written = async { FileApi::new(&sandbox, true)?.make_directory("/made".as_ref()).await }.await;
+    sandbox.end(Sandbox::CLOSED).await;
+    written.map(|()| Finding::ok("overlays", "an image can be the root, under a writable layer"))
+}
+
+async fn try_accounts(level: IsolationLevel) -> Result<Finding> {
+    IdMap::get().require_range("an account other than root under --allow-root")?;
+    Sandbox::launch(Config::builder().isolation(level).allow_root(true).build()?).await?;
+    let source = if ids::is_real_root() { "an unprivileged range" } else { "this user's subordinate ids" };
+    Ok(Finding::ok("accounts", format!("under --allow-root, each has an id of its own from {source}")))
 }
 
 fn lines(finding: &Finding) -> String {

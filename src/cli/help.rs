@@ -4,7 +4,7 @@ use clap::{Arg, Command, CommandFactory};
 
 use super::{Cli, misuse};
 
-const FOR_RUNNING: [&str; 7] = ["ps", "exec", "logs", "allow", "deny", "attach", "stop"];
+const FOR_RUNNING: [&str; 8] = ["ps", "exec", "logs", "allow", "deny", "attach", "snapshot", "stop"];
 
 /// The help that this process's arguments ask for.
 pub(super) fn requested() -> Option<clap::Error> {

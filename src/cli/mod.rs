@@ -73,6 +73,9 @@ enum Command {
     Deny(control::HostArgs),
     /// Return to the terminal of a detached sandbox
     Attach(control::Which),
+    /// Save a running sandbox's root file system, home and scratch workspace as an image
+    #[cfg(feature = "images")]
+    Snapshot(control::SnapshotArgs),
     /// End a sandbox
     Stop(control::Which),
     /// Save the workspace as it is, to come back to
@@ -151,6 +154,8 @@ fn execute(command: Command) -> Result<u8> {
         Command::Allow(args) => runtime.block_on(control::allow(args)),
         Command::Deny(args) => runtime.block_on(control::deny(args)),
         Command::Attach(args) => runtime.block_on(run::attach::run(args)),
+        #[cfg(feature = "images")]
+        Command::Snapshot(args) => runtime.block_on(control::snapshot(args)),
         Command::Stop(args) => runtime.block_on(control::stop(args)),
         Command::Explain(args) => explain::run(args),
         Command::Checkpoint(args) => checkpoint::save(args),

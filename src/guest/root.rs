@@ -78,6 +78,10 @@ fn become_user(uid: u32, gid: u32, entries: &[(PathBuf, String)]) -> io::Result<
     fs::create_dir_all("/etc")?;
     for (path, entry) in entries {
         let old = fs::read(path).unwrap_or_default();
+        // A snapshot's root has it already.
+        if old.split_inclusive(|byte| *byte == b'\n').any(|line| line == entry.as_bytes()) {
+            continue;
+        }
         // After root's, and before any other of the same number, since the first one counts.
         let at = old.iter().position(|byte| *byte == b'\n').map_or(0, |end| end + 1);
         fs::write(path, [&old[..at], entry.as_bytes(), &old[at..]].concat())?;

@@ -287,7 +287,13 @@ fn range_start(text: &str, names: [&str; 2]) -> Option<u32> {
 /// The text of an id map: the range from `start` on, but for the user's own id.
 fn map(inside: u32, on_host: u32, start: u32) -> String {
     let (below, above) = (inside.min(RANGE_LENGTH), inside.saturating_add(1).min(RANGE_LENGTH));
-    let ranges = [(0, start, below), (inside, on_host, 1), (above, start + above, RANGE_LENGTH - above)];
+    let ranges = [
+        (0, start, below),
+        (inside, on_host, 1),
+        (above, start + above, RANGE_LENGTH - above),
+        // A sandbox whose user has another number can make files with this id, and a job must reach those too.
+        (RANGE_LENGTH, start + USER_ID, u32::from(inside == USER_ID)),
+    ];
     ranges
         .iter()
         .filter(|range| range.2 > 0)
@@ -301,7 +307,7 @@ mod tests {
 
     #[test]
     fn the_user_keeps_their_id_wherever_it_lies() {
-        assert_eq!(map(1000, 501, 100_000), "0 100000 1000\n1000 501 1\n1001 101001 64535\n");
+        assert_eq!(map(1000, 501, 100_000), "0 100000 1000\n1000 501 1\n1001 101001 64535\n65536 101000 1\n");
         assert_eq!(map(70_000, 70_000, 100_000), "0 100000 65536\n70000 70000 1\n");
     }
 

@@ -158,6 +158,7 @@ impl From<Execution> for Config {
             entrypoint: it.entrypoint.unwrap_or_default(),
             shell: it.shell.unwrap_or_default(),
             labels: it.labels.unwrap_or_default(),
+            snapshot: None,
             on_build: it.on_build.unwrap_or_default(),
         }
     }

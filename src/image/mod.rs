@@ -25,7 +25,7 @@ use crate::policy::image::reference::{self, LOCAL, Name, Reference};
 use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
 use crate::sync::on_thread;
-pub(crate) use config::Config;
+pub(crate) use config::{Config, Snapshot, SnapshotRoot};
 use fetch::Fetch;
 pub(crate) use prune::Listed;
 pub(crate) use store::{Image, Images, Layer};

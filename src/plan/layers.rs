@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use super::{Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Rootfs, Source, Storage, Variables};
 use crate::error::{Error, Result};
 use crate::guest::trees::locate;
+#[cfg(feature = "images")]
+use crate::host::ids::Graft;
 use crate::host::ids::IdMap;
 use crate::host::overlay;
 use crate::host::store::Store;
@@ -61,8 +63,27 @@ impl Plan {
         private.collect()
     }
 
+    /// Those directories as a snapshot holds them: without what a launch puts there from the host's settings.
+    #[cfg(feature = "images")]
+    pub fn snapshot_grafts(&self) -> Vec<Graft> {
+        // Installers add to the profile, and it has nothing of the host's.
+        let seeds = self.seeds.iter().map(|(path, _)| &**path).filter(|it| *it != Path::new(".profile"));
+        let ours = seeds.chain(self.mount_points_in_home()).chain([Path::new(".tideyard")]);
+        let ours = Vec::from_iter(ours.map(Path::to_owned));
+        let graft = |(in_image, inside, on_host): (&Path, &Path, &Path)| Graft {
+            from: on_host.into(),
+            to: in_image.components().skip(1).collect(),
+            left_out: if inside == self.home { ours.clone() } else { Vec::new() },
+        };
+        self.own_directories().into_iter().map(graft).collect()
+    }
+
     pub(super) fn add_layers(&mut self, policy: &Policy, store: &Store, storage: &mut Storage) -> Result<()> {
-        let Some((mut layers, is_root)) = storage.layers() else { return Ok(()) };
+        // A build may start from nothing.
+        let empty = || policy.build_layer.as_ref().map(|_| (Layers::default(), true));
+        let Some((mut layers, is_root)) = storage.layers().or_else(empty) else { return Ok(()) };
+        #[cfg(feature = "images")]
+        self.warnings.extend(storage.image().and_then(|image| callers_name(&policy.image.base, image)));
         for (in_image, _, directory) in self.own_directories() {
             fill(&layers.lower, in_image, directory)?;
         }
@@ -80,6 +101,16 @@ impl Plan {
         self.layers = Some(layers);
         Ok(())
     }
+}
+
+/// A caller could name its snapshot after an image that the operator has not pulled yet.
+#[cfg(feature = "images")]
+fn callers_name(base: &crate::policy::image::Base, image: &crate::image::Image) -> Option<String> {
+    let name = base.to_string();
+    let is_plain = name == image.id() || name.starts_with("localhost/");
+    image.config().snapshot.as_ref().filter(|it| it.is_callers && !is_plain).map(|_| {
+        format!("the image {name} is a snapshot that a client has taken; --image localhost/{name} says that you mean it")
+    })
 }
 
 /// Copies what the image has at a path into the directory that will cover it, the first time that this is empty.

@@ -38,8 +38,8 @@ impl Storage {
 
     /// Has the plan use a stored image.
     #[cfg(feature = "images")]
-    pub fn with_image(self, image: Option<crate::image::Image>) -> Self {
-        Self { image, ..self }
+    pub fn hold(&mut self, image: crate::image::Image) {
+        self.image = Some(image);
     }
 
     #[cfg(feature = "images")]
@@ -62,7 +62,7 @@ impl Storage {
                 is_open_to_user: image.layers().iter().any(|layer| layer.needs_range),
                 ..Layers::default()
             };
-            return Some((layers, image.is_root_file_system()));
+            return Some((layers, image.config().has_root()));
         }
         None
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
+use super::image::{Base, Recipe};
 use super::kubernetes::Kubernetes;
 use super::modal::Modal;
 use super::network::{Network, Secret};
@@ -27,6 +28,8 @@ pub(crate) struct Request {
     pub packages: Vec<String>,
     pub apt_packages: Vec<String>,
     pub python_version: Option<String>,
+    /// The id of a stored image, in place of the operator's.
+    pub image: Option<String>,
     pub gpus: super::Gpus,
     pub home: Option<PathBuf>,
     /// See [`Network::may_set_headers`].
@@ -133,7 +136,14 @@ impl Policy {
             check_variable(name.as_ref(), value.as_ref())?;
             env.insert(name.into(), value.into());
         }
-        let mut image = self.image.clone().with_packages(&request.apt_packages)?;
+        let image = match &request.image {
+            // The operator's system packages were for the operator's image.
+            Some(id) => {
+                Recipe { base: Base::Named(id.clone()), apt_packages: Vec::new(), ..self.image.clone() }
+            }
+            None => self.image.clone(),
+        };
+        let mut image = image.with_packages(&request.apt_packages)?;
         if let Some(version) = &request.python_version {
             image = image.with_python(version)?;
         }

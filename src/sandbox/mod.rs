@@ -15,6 +15,8 @@ mod launch;
 mod process;
 mod reserve;
 mod self_check;
+#[cfg(feature = "images")]
+pub(crate) mod snapshot;
 pub(crate) mod usage;
 mod warm;
 mod warnings;

@@ -76,10 +76,15 @@ impl WarmSandbox {
         let writes_host = policy.workspace.is_some() || !policy.writable_roots.is_empty();
         let has_broker = writes_host && backend.has_room_for_broker().await;
         let target = Target { rootfs: capabilities.rootfs, workspace: capabilities.workspace, has_broker };
+        let mut storage = Storage::default();
+        #[cfg(feature = "images")]
+        if let Some(image) = backend.stored_image(&policy.image, progress.clone()) {
+            storage.hold(image.await?);
+        }
         let begin = backend.begin(&policy, target, diagnostics);
         let make_plan = move || {
             let head_start = begin.map(|begin| begin(is_alone)).transpose();
-            let (granted, mut storage) = (GrantedDirectories::of(&policy), Storage::default());
+            let granted = GrantedDirectories::of(&policy);
             let plan = Arc::new(Plan::new(&policy, target, &mut storage)?);
             Ok((plan, granted, storage, head_start?))
         };

@@ -152,6 +152,9 @@ pub(super) struct Info {
     /// URLs on the host, by the sandbox's port.
     exposed_ports: BTreeMap<String, String>,
     backend: &'static str,
+    /// Absent where the programs are the host's, or the back end's usual ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    image: Option<String>,
     isolation: &'static str,
     mechanisms: &'static str,
     /// What is weaker, or does not work, at this level of isolation.

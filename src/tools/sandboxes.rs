@@ -16,6 +16,8 @@ use crate::host::confined::Confined;
 use crate::plan::Workspace;
 use crate::policy::units::show_size;
 use crate::policy::{Config, Gpus, Request};
+#[cfg(feature = "images")]
+use crate::sandbox::snapshot;
 use crate::sandbox::{Command, Killed};
 use crate::session::Session;
 use crate::session::log::Log;
@@ -56,6 +58,13 @@ pub(super) fn register(registry: &mut Registry, config: &Config, can: &Capabilit
     registry.add_addressed("extend_sandbox", SideEffect::Additive, extend, extend_sandbox);
     let terminate = "End a launched sandbox. Its files are deleted; its volumes stay.";
     registry.add_general("terminate_sandbox", SideEffect::Destructive, terminate, terminate_sandbox);
+    #[cfg(feature = "images")]
+    registry.add_addressed(
+        "snapshot_sandbox",
+        SideEffect::Additive,
+        "Save a sandbox's files, with what it has installed, for launch_sandbox's `from_snapshot`. It goes on running.",
+        snapshot_sandbox,
+    );
     let push = "Copy a file or directory of any size from the user's workspace into a sandbox.";
     registry.add("push_file", SideEffect::Destructive, push, push_file);
     let pull = "Copy a file or directory of any size from a sandbox into the user's workspace.";
@@ -101,6 +110,9 @@ struct Launch {
     gpu_count: Option<u32>,
     /// Start with a copy of this checkpoint's files.
     from_checkpoint: Option<String>,
+    /// Start with this snapshot's files.
+    #[cfg(feature = "images")]
+    from_snapshot: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -118,7 +130,16 @@ async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Reply<Laun
     };
     let lifetime =
         args.timeout_seconds.map(|time| seconds("timeout_seconds", time, LIFETIMES)).transpose()?;
+    // It is held until the sandbox has it.
+    #[cfg(feature = "images")]
+    let saved = args.from_snapshot.as_deref().map(snapshot::find).transpose()?;
+    #[cfg(feature = "images")]
+    if saved.is_some() {
+        snapshot::require_support(&crate::backend::capabilities(context.fleet.config())?)?;
+    }
     let request = Request {
+        #[cfg(feature = "images")]
+        image: saved.as_ref().map(|it| it.id().into()),
         template: args.template,
         memory: args.memory.map(|mebibytes| u64::from(mebibytes) << 20),
         disk: args.disk.map(|mebibytes| u64::from(mebibytes) << 20),
@@ -261,6 +282,27 @@ struct Terminated {
 async fn terminate_sandbox(context: Context, args: Terminate) -> Result<Reply<Terminated>> {
     context.fleet.terminate(&args.sandbox_id).await?;
     Ok(Reply::new("Stopped.", Terminated { status: Status::Stopped }))
+}
+
+#[cfg(feature = "images")]
+#[derive(Deserialize, JsonSchema)]
+struct TakeSnapshot {
+    /// Lower-case letters, digits and ._-
+    name: Option<String>,
+}
+
+#[cfg(feature = "images")]
+#[derive(Serialize, JsonSchema)]
+struct Saved {
+    snapshot: String,
+}
+
+#[cfg(feature = "images")]
+async fn snapshot_sandbox(call: Call, args: TakeSnapshot) -> Result<Reply<Saved>> {
+    let snapshot =
+        args.name.map_or_else(|| crate::host::random_hex(6).map(|it| format!("snapshot-{it}")), Ok)?;
+    call.session.sandbox().snapshot(Some(&snapshot), snapshot::Taker::Caller).await?;
+    Ok(Reply::new(format!("Saved as {snapshot}."), Saved { snapshot }))
 }
 
 #[derive(Deserialize, JsonSchema)]

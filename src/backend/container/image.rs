@@ -45,11 +45,24 @@ pub(super) async fn obtain(
     untrusted: &Untrusted,
     progress: &Progress,
 ) -> Result<Image> {
-    let base = match &recipe.base {
-        Base::Default => pulled(engine, &python_image(DEFAULT_PYTHON), progress).await?,
-        Base::Python(version) => pulled(engine, &python_image(version), progress).await?,
-        Base::Named(name) => pulled(engine, name, progress).await?,
-        Base::Containerfile(file) => build::from_file(engine, file, untrusted, progress).await?,
+    #[cfg(feature = "images")]
+    let saved = crate::backend::stored::for_engine(recipe, engine.kind.name())?.map(|(_, id)| id);
+    #[cfg(not(feature = "images"))]
+    let saved: Option<String> = None;
+    let base = match (&recipe.base, saved) {
+        (_, Some(id)) => find(engine, &id).await?.ok_or_else(|| {
+            ErrorCode::NotFound
+                .because(format!(
+                    "{} no longer has the root of the snapshot {}",
+                    engine.kind.name(),
+                    recipe.base
+                ))
+                .advise("take it again")
+        })?,
+        (Base::Default, _) => pulled(engine, &python_image(DEFAULT_PYTHON), progress).await?,
+        (Base::Python(version), _) => pulled(engine, &python_image(version), progress).await?,
+        (Base::Named(name), _) => pulled(engine, name, progress).await?,
+        (Base::Containerfile(file), _) => build::from_file(engine, file, untrusted, progress).await?,
     };
     match &recipe.apt_packages[..] {
         [] => Ok(base),

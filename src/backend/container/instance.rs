@@ -140,6 +140,20 @@ impl Instance for Running {
         }))
     }
 
+    #[cfg(feature = "images")]
+    fn commit(&self) -> BoxFuture<'_, Result<Option<String>>> {
+        Box::pin(async {
+            let Container { engine, name, .. } = &self.container;
+            let tag = crate::host::random_hex(6)?;
+            let options = bollard::query_parameters::CommitContainerOptionsBuilder::new().container(name);
+            // Its processes are stopped already, and a rootless engine may be unable to pause it.
+            let options = options.repo("localhost/tideyard-snapshot").tag(&tag).pause(false).build();
+            let committed =
+                engine.api.commit_container(options, bollard::models::ContainerConfig::default()).await;
+            Ok(Some(committed.map_err(|error| engine.failed("commit the container", error))?.id))
+        })
+    }
+
     fn terminate(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {
             let Container { engine, name, ends_by_itself, is_removed } = &self.container;

@@ -174,6 +174,16 @@ impl Backend for Containers {
         }))
     }
 
+    #[cfg(feature = "images")]
+    fn stored_image(
+        &self,
+        recipe: &Recipe,
+        _: Progress,
+    ) -> Option<BoxFuture<'static, Result<crate::image::Image>>> {
+        let found = super::stored::for_engine(recipe, self.kind.name()).transpose()?;
+        Some(Box::pin(async { found.map(|(snapshot, _)| snapshot) }))
+    }
+
     /// The container must run on our own kernel, and not on gVisor's or in Docker Desktop's machine.
     fn has_room_for_broker(&self) -> BoxFuture<'_, bool> {
         let runtime = self.provider.runtime.as_deref();

@@ -25,8 +25,8 @@ pub(super) struct Running {
     pub pid: Option<Pid>,
     pub pidfd: Arc<OwnedFd>,
     pub identity: Identity,
-    /// The guest must end by itself, since it first gives the user what other accounts have left.
-    pub has_accounts: bool,
+    /// The guest must end by itself, since it first gives the user what root has left.
+    pub has_root: bool,
     pub renewals: Replaceable,
     pub broker_socket: Option<UnixStream>,
     /// With the kills for memory that were reported.
@@ -127,24 +127,24 @@ impl Instance for Running {
     }
 
     fn can_be_left(&self) -> bool {
-        self.cgroup.is_none() && !self.has_accounts && orphans_are_collected()
+        self.cgroup.is_none() && !self.has_root && orphans_are_collected()
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {
-        let (pidfd, has_accounts) = (self.pidfd.clone(), self.has_accounts);
-        Box::pin(async move { _ = tokio::task::spawn_blocking(move || end(&pidfd, has_accounts)).await })
+        let (pidfd, has_root) = (self.pidfd.clone(), self.has_root);
+        Box::pin(async move { _ = tokio::task::spawn_blocking(move || end(&pidfd, has_root)).await })
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        end(&self.pidfd, self.has_accounts);
+        end(&self.pidfd, self.has_root);
     }
 }
 
-fn end(pidfd: &OwnedFd, has_accounts: bool) {
+fn end(pidfd: &OwnedFd, has_root: bool) {
     const RESTORE_TIMEOUT: Timespec = Timespec { tv_sec: 120, tv_nsec: 0 };
-    if has_accounts && rustix::process::pidfd_send_signal(pidfd, Signal::TERM).is_ok() {
+    if has_root && rustix::process::pidfd_send_signal(pidfd, Signal::TERM).is_ok() {
         let ended = || rustix::event::poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&RESTORE_TIMEOUT));
         let _ = rustix::io::retry_on_intr(ended);
     }

@@ -100,7 +100,7 @@ impl Native {
     pub fn for_policy(policy: &Policy) -> Self {
         Self {
             #[cfg(feature = "images")]
-            rootfs: stored::rootfs(&policy.image),
+            rootfs: stored::rootfs(policy),
             #[cfg(feature = "images")]
             untrusted: policy.untrusted(),
             // Under Landlock's rules for files, nothing can be mounted.
@@ -196,7 +196,7 @@ impl Native {
                 pid,
                 pidfd,
                 identity,
-                has_accounts: plan.allow_root && identity.has_range,
+                has_root: plan.allow_root,
                 renewals,
                 broker_socket,
                 cgroup: cgroup.map(|it| (it, 0.into())),

@@ -205,6 +205,11 @@ impl Target {
         self.act(Action::Deny { rule: rule.to_string(), save }).await.map(drop)
     }
 
+    #[cfg(feature = "images")]
+    pub async fn snapshot(&mut self, name: String) -> Result<()> {
+        self.act(Action::Snapshot { name }).await.map(drop)
+    }
+
     /// Hands over the entries from number `since` on, and with `follow` each later one, while `show` returns true.
     pub async fn logs(
         &mut self,

@@ -50,6 +50,10 @@ pub(super) enum Action {
         cwd: Option<String>,
     },
     Attach,
+    #[cfg(feature = "images")]
+    Snapshot {
+        name: String,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

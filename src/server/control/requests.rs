@@ -75,6 +75,10 @@ pub(super) async fn serve(endpoint: &Endpoint, mut connection: Connection, mut c
         (Some(session), Action::Deny { rule, save }) => {
             parse(&rule).and_then(|rule| session.sandbox().deny_host(rule, save))
         }
+        #[cfg(feature = "images")]
+        (Some(session), Action::Snapshot { name }) => {
+            session.sandbox().snapshot(Some(&name), crate::sandbox::snapshot::Taker::Operator).await.map(drop)
+        }
         (Some(session), Action::Stop) => {
             stop(endpoint, session, &mut closing).await;
             Ok(())

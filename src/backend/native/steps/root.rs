@@ -134,8 +134,7 @@ impl Builder {
         let mut list = format!("{uid}\0{gid}\0").into_bytes();
         // The host reads a scratch workspace too, for its checkpoints.
         let scratch = Some(&plan.workdir).filter(|it| plan.project.is_none() && **it != plan.home);
-        let has_others = self.identity.has_range && !plan.is_for_build();
-        for path in plan.writable_grants().chain(scratch).filter(|_| has_others) {
+        for path in plan.writable_grants().chain(scratch).filter(|_| !plan.is_for_build()) {
             list.extend([path.as_os_str().as_bytes(), b"\0"].concat());
         }
         self.make(Path::new(OWNED_LIST), Node::File { contents: list, mode: 0o444 });
