@@ -13,6 +13,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from harness.accounts import give_ids  # noqa: E402
 from harness.backends import BACKENDS, TRAITS  # noqa: E402
 from harness.host import REPOSITORY, Host, remove_tree, require  # noqa: E402
 from harness.lab import Lab  # noqa: E402
@@ -50,7 +51,7 @@ def applies(test, backend):
     users = next((it for it in test.iter_markers() if it.name in ("only_as", "as_root_too")), None)
     only = users if users and users.name == "only_as" else None
     right_user = not only or backend.user_name in only.args
-    if backend.name == "native":
+    if backend.is_plain:
         return right_user
     # Any other back end has one user, and "user" says no more than that one is enough.
     return bool(test.get_closest_marker("portable")) and (right_user or "user" in only.args)
@@ -65,9 +66,10 @@ def is_in_sample(test, backend):
     """Whether a test that applies to this back end runs there without `--backend`."""
     if backend.id == "root":
         return bool(test.get_closest_marker("as_root_too")) or not applies(test, BACKENDS["user"])
-    if backend.name == "native":
+    if backend.is_plain:
         return True
-    rigs = [it for it in BACKENDS.values() if it.name != "native" and applies(test, it)]
+    rigs = [it for it in BACKENDS.values() if it.runs_one_in and not it.is_plain]
+    rigs = [it for it in rigs if applies(test, it)]
     if test.get_closest_marker("any_engine"):
         rigs = [it for it in rigs if not it.is_second_engine] or rigs
     if backend not in rigs:
@@ -94,7 +96,7 @@ def backend_of(item):
 
 def rig_of(item):
     backend = backend_of(item)
-    return backend.id if backend and backend.name != "native" else ""
+    return backend.id if backend and not backend.is_plain else ""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -106,7 +108,7 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if not (backend := backend_of(item)):
             return "native" in names
-        chosen = backend.id in names or (backend.name == "native" and "native" in names)
+        chosen = backend.id in names or (backend.is_plain and "native" in names)
         return chosen and applies(item, backend) and (named or is_in_sample(item, backend))
 
     # One worker runs all of a rig's tests in a row, so that each rig is started once.
@@ -228,3 +230,9 @@ def lab(host):
 def gateway(request):
     """The flags that select each of the gateway's modes."""
     return ["--network-mode=proxy"] if request.param == "proxy" else []
+
+
+@pytest.fixture
+def ids(request, host):
+    """Gives the host's user the kind of id map that `harness.accounts.with_ids` names."""
+    return give_ids(host, request.param)

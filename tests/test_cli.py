@@ -205,7 +205,7 @@ def test_printed_config_starts_the_same_server_from_anywhere(host, canary):
     ("words", "named"),
     [
         ("mcp --print-config --workspace missing", "missing"),
-        ("mcp --print-config --allow-root", "--allow-root"),
+        ("mcp --print-config --runtime runsc", "--runtime"),
         ("mcp --print-config --isolation landlock --network", "--network"),
         ("mcp --print-config --stateless --tools files", "--stateless"),
         ("wrap --print-config --python-version 3.12 -- cat", "--python-version"),
@@ -268,7 +268,7 @@ def test_a_flag_that_asks_for_nothing_is_taken(host):
 
 
 @pytest.mark.only_as("user")
-@pytest.mark.parametrize("flag", ["--allow-root", "--image=debian", "--runtime=runsc"])
+@pytest.mark.parametrize("flag", ["--runtime=runsc", "--guest-binary=/bin/true"])
 def test_native_refuses_a_container_flag_and_names_the_back_ends_that_can(host, flag):
     result = host.tideyard("run", flag, "--", "touch", "ran")
     assert (result.code, host.path("ran").exists()) == (125, False)

@@ -268,7 +268,7 @@ def test_sdks_git_helpers(sandbox):
     assert sandbox.git.status("repo").is_clean
 
 
-@pytest.mark.only_on("docker", "podman", "podman-rootless")
+@pytest.mark.only_on("docker", "podman", "podman-rootless", "image", "image-root")
 def test_root_and_sudo_work_where_the_operator_allows_them(host):
     E2bServer(host, "--allow-root")
     sandbox = Sandbox.create()

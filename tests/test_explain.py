@@ -191,7 +191,7 @@ def test_nothing_is_started_or_written(host, files, name):
         "--workspace ~",
         "--readable-root missing",
         "--warm 1",
-        "--image debian",
+        "--runtime runsc",
         "--network --no-network",
         "--isolation landlock --network",
         "--audit-log /usr/log",

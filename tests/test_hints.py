@@ -182,4 +182,4 @@ def test_a_sandbox_in_the_sandbox_gets_its_flag(host):
 
 
 def test_sudo_is_told_where_root_can_be_had(host):
-    assert "--backend docker --allow-root" in warnings(host.inside("sudo true"))
+    assert "--allow-root gives" in warnings(host.inside("sudo true"))

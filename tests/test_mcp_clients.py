@@ -48,6 +48,7 @@ async def use_every_tool(call_tool):
     assert copy["returncode"] == 0
     await call("pull_file", **sandbox, sandbox_path="b.txt", local_path="notes/b.txt")
     assert (await call("read_file", path="notes/b.txt"))["content"] == "final"
+    assert (await call("snapshot_sandbox", **sandbox, name="notes"))["snapshot"] == "notes"
     extended = await call("extend_sandbox", **sandbox, timeout_seconds=99)
     assert (await call("list_sandboxes"))["sandboxes"][0]["expires_at"] == extended["expires_at"]
     assert (await call("terminate_sandbox", **sandbox))["status"] == "stopped"

@@ -32,6 +32,7 @@ SANDBOX_TOOLS = {
     "list_sandboxes",
     "extend_sandbox",
     "terminate_sandbox",
+    "snapshot_sandbox",
     "push_file",
     "pull_file",
 }

@@ -43,6 +43,20 @@ def test_every_way_out_is_closed_and_everyday_work_goes_on(outcome, level, who):
     assert_kept(report)
 
 
+@pytest.mark.parametrize("who", ["user", "root"])
+def test_every_way_out_is_closed_to_root_inside_too(outcome, who):
+    report = outcome(f"root inside as {who}")
+    assert "inside" in report, report
+    assert_kept(report, as_root=True)
+
+
+@pytest.mark.parametrize(("who", "owner"), [("user", 1000), ("root", 65529)])
+def test_root_can_change_an_image_and_lift_no_guard(outcome, who, owner):
+    result = outcome(f"image as {who}")
+    assert result["out"].split() == ["0", "new", "rows", "4755", "755"], result
+    assert (result["code"], result["owners"]) == (0, [owner])
+
+
 def test_git_is_guarded(outcome):
     result = outcome("git")
     assert (result["code"], result["config"]) == (0, ""), result

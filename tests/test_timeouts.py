@@ -59,7 +59,7 @@ def test_run(host):
 
 def test_run_whose_output_is_read_late(host):
     # Without namespaces, as in a container, the output passes through Tideyard.
-    flags = ["--isolation=landlock"] if host.backend.name == "native" else []
+    flags = ["--isolation=landlock"] if host.backend.is_plain else []
     work = "head -c 300000 /dev/zero; touch ended"
     process = host.spawn(host.run_argv(work, f"--timeout={LIMIT}", *flags))
     wait_until(host.path("ended").exists, "the command's end")

@@ -10,6 +10,7 @@ from bench.groups import (
     e2b,
     fleet,
     git,
+    images,
     kubernetes,
     memory,
     network,
@@ -36,6 +37,7 @@ GROUPS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "e2b": e2b.measure,
     "wrap": wrap.measure,
     "containers": containers.measure,
+    "images": images.measure,
     "kubernetes": kubernetes.measure,
     "checkpoints": checkpoints.measure,
 }

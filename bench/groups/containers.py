@@ -29,12 +29,13 @@ DAEMONS = {"docker": "dockerd", "podman": "podman"}
 class Engine:
     lab: Lab
     name: str
-    url: str
+    directory: Path
 
     def direct(self, command: Command) -> Command:
         """The same command, with this engine as the only one that it can find."""
         env = {name: value for name, value in command.env.items() if name != "DOCKER_CONTEXT"}
-        return Command(command.argv, env | {SOCKET_VARIABLES[self.name]: self.url})
+        url = f"unix://{self.directory}/run/engine.sock"
+        return Command(command.argv, env | {SOCKET_VARIABLES[self.name]: url})
 
     def client(self, *arguments: str) -> Command:
         return self.direct(self.lab.command(self.name, *arguments))
@@ -65,15 +66,15 @@ class Engine:
 
 def measure(lab: Lab) -> Iterator[Row]:
     for name in DAEMONS:
-        if reason := _obstacle(name):
+        if reason := obstacle(name):
             yield Row(f"sandboxes on {name}", skipped=reason)
             continue
-        with _start(lab, name) as engine:
+        with start(lab, name, name) as engine:
             yield from _commands(engine)
             yield from _launches(engine)
 
 
-def _obstacle(name: str) -> str:
+def obstacle(name: str) -> str:
     if os.geteuid() != 0:
         return "only root can start an engine"
     for program in (name, DAEMONS[name]):
@@ -85,13 +86,13 @@ def _obstacle(name: str) -> str:
 
 
 @contextmanager
-def _start(lab: Lab, name: str) -> Iterator[Engine]:
-    directory = lab.directory.with_name(name)
+def start(lab: Lab, name: str, directory_name: str) -> Iterator[Engine]:
+    directory = lab.directory.with_name(directory_name)
     # `closing` hides a failure from the process, which is then left to clear up and not killed.
     with closing(ExitStack()) as stack:
         script = stack.enter_context(Process(lab.command(TOP / "scripts/engine", name, directory)))
         expect(f"the answer of {name}", script.read_line(), b"ready\n")
-        yield Engine(lab, name, f"unix://{directory}/run/engine.sock")
+        yield Engine(lab, name, directory)
 
 
 def _commands(engine: Engine) -> Iterator[Row]:

@@ -9,7 +9,6 @@ pub(crate) mod engine_settings;
 pub(crate) mod git;
 pub(crate) mod guest_file;
 pub(crate) mod hidden;
-#[cfg_attr(not(feature = "images"), allow(dead_code, reason = "most trees are layers"))]
 pub(crate) mod ids;
 pub(crate) mod ignored;
 pub(crate) mod overlay;

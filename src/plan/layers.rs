@@ -95,7 +95,7 @@ impl Plan {
             None if self.allow_root || layers.is_open_to_user => Some(storage.scratch(store, "layer")?),
             given => given.clone(),
         };
-        for path in &layers.writable {
+        if let Some(path) = &layers.writable {
             overlay::prepare(path).map_err(|error| Error::io(format!("use {}", path.display()), error))?;
         }
         self.layers = Some(layers);

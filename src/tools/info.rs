@@ -206,6 +206,7 @@ pub(super) fn describe(sandbox: &Sandbox) -> Info {
         },
         exposed_ports: sandbox.gateway().published().map(|(port, url)| (port.to_string(), url)).collect(),
         backend: capabilities.name,
+        image: Some(policy.image.base.to_string()).filter(|it| !it.is_empty()),
         isolation: capabilities.level,
         mechanisms: capabilities.mechanisms,
         gaps: sandbox.instance().gaps(),

@@ -7,10 +7,15 @@ needs, and it is not generated for a back end that lacks one.
 import contextlib
 from pathlib import Path
 
+import pytest
+
 from harness import modal_service
 from harness.cluster import Cluster
 from harness.e2b_service import Chaos, Proxy, Service, variables
 from harness.engines import Engine
+from harness.host import remove_tree
+from harness.images import DEBIAN, DEBIAN_NAME, save_debian
+from harness.observe import PATIENCE
 from harness.users import find_user
 
 TRAITS = {
@@ -33,8 +38,9 @@ class Backend(contextlib.ExitStack):
     id = None  # In the names of tests.
     name = None  # For `--backend`.
     isolation = None  # As `workspace_info` gives it.
+    is_plain = False  # It needs no rig, and gets the tests that are not `portable` too.
     is_second_engine = False  # To save time, tests marked `any_engine` are then left out.
-    runs_one_in = 1  # Of the portable tests, unless `--backend` names it.
+    runs_one_in = 1  # Of the portable tests, unless `--backend` names it. With 0, it has none.
     traits = frozenset()
     user_name = "user"
 
@@ -62,6 +68,7 @@ class Native(Backend):
     id = "user"
     name = "native"
     isolation = "namespaces"
+    is_plain = True
     traits = TRAITS.keys() - {"container"}
 
     def settings(self):
@@ -76,6 +83,60 @@ class Native(Backend):
 
 class NativeAsRoot(Native):
     id = user_name = "root"
+
+
+class Image(Backend):
+    """The native back end on the containers' image, for a user with subordinate ids."""
+
+    id = "image"
+    name = "native"
+    isolation = "namespaces"
+    runs_one_in = 24
+    traits = Native.traits - {"host_paths", "host_programs", "native"}
+
+    def __init__(self, directory):
+        super().__init__(directory)
+        if not DEBIAN.exists():
+            pytest.skip("needs the image that scripts/image builds")
+        directory.mkdir()
+        self.directory, self.reference = directory, None
+        self.user = self.choose_ids()
+        self.user.own(directory)
+        self.callback(remove_tree, directory)
+
+    def choose_ids(self):
+        return self.user.with_subordinate_ids(self.directory / "etc")
+
+    def settings(self):
+        return f'image = "{self.reference}"\n'
+
+    def attach(self, host):
+        """Every host's store has a link to one directory of images, so that is filled once."""
+        shared = host.mkdir(self.directory / "images", mode=0o700)
+        host.symlink(Path(host.env["XDG_DATA_HOME"], "tideyard/images"), shared)
+        if not self.reference:
+            file = self.directory / "debian.tar"
+            host.tideyard("pull", save_debian(file), timeout=10 * PATIENCE).ok()
+            file.unlink()
+            self.reference = DEBIAN_NAME
+        super().attach(host)
+
+
+class ImageWithOneId(Image):
+    id = "image-one-id"
+    runs_one_in = 0
+
+    def choose_ids(self):
+        return self.user.with_subordinate_ids(self.directory / "etc", count=0)
+
+
+class ImageAsRoot(Image):
+    id = "image-root"
+    runs_one_in = 0
+    user_name = "root"
+
+    def choose_ids(self):
+        return self.user
 
 
 class Container(Backend):
@@ -223,5 +284,5 @@ class FaultyModal(Modal):
 
 
 KINDS = NativeAsRoot, Native, Docker, Podman, RootlessPodman, Kubernetes, E2b, FaultyE2b
-KINDS += Modal, FaultyModal
+KINDS += Modal, FaultyModal, Image, ImageWithOneId, ImageAsRoot
 BACKENDS = {kind.id: kind for kind in KINDS}

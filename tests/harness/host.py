@@ -91,6 +91,8 @@ class Host(contextlib.ExitStack):
         self.user = backend.user
         # The namespaces that its processes enter, if any: a `Lab`, or an `Engine`'s.
         self.lab = None
+        # Goes before every command of `tideyard run`.
+        self.prefix = []
         self.root = self.temporary_directory(base_dir)
         self.home = self.mkdir(self.root / "home", mode=0o700)
         self.workspace = self.mkdir(self.home / "project")
@@ -173,9 +175,9 @@ class Host(contextlib.ExitStack):
     def spawn(self, command, *, cwd=None, env=None, **options):
         """Starts a command as the user. It is killed when the test ends."""
         argv, cwd = as_argv(command), self.path(cwd or self.workspace)
-        if self.lab:
+        if self.lab or self.user.etc:
             argv = [
-                *self.lab.command_prefix(),
+                *(self.lab.command_prefix() if self.lab else []),
                 *self.user.command_prefix(),
                 "env",
                 "-C",
@@ -208,7 +210,7 @@ class Host(contextlib.ExitStack):
         return self.outside([self.binary, *arguments], **options)
 
     def run_argv(self, command, *flags):
-        return as_argv([self.binary, "run", *flags, "--", *as_argv(command)])
+        return as_argv([self.binary, "run", *flags, "--", *self.prefix, *as_argv(command)])
 
     def run_line(self, command, *flags):
         """`run_argv` for use in a shell's pipeline."""

@@ -10,27 +10,36 @@ import secrets
 import shutil
 import subprocess
 import tarfile
+import tempfile
 from pathlib import Path
 
 from harness.engines import LOGIN
-from harness.host import SYSTEM_PATH
+from harness.host import REPOSITORY, SYSTEM_PATH
 
+DEBIAN = REPOSITORY / "target/images/debian.tar"
+DEBIAN_NAME = "docker.io/library/python:3.13-slim"
 ARCHITECTURE, OTHER_ARCHITECTURE = (
     ("amd64", "arm64") if os.uname().machine == "x86_64" else ("arm64", "amd64")
 )
 
 
-def archive(files):
-    """A tar file of paths, each with its bytes, or with a string that a link points at."""
+def archive(files, owners=None):
+    """A tar file of paths, each with its bytes, or with a string that a link points at.
+
+    `owners` has the id and the mode of those paths that are not root's, with 755.
+    """
+    owners = owners or {}
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name in sorted({str(parent) for path in files for parent in Path(path).parents[:-1]}):
             entry = tarfile.TarInfo(name)
-            entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+            entry.uid, entry.mode = owners.get(name, (0, 0o755))
+            entry.type, entry.gid = tarfile.DIRTYPE, entry.uid
             tar.addfile(entry)
         for name, content in files.items():
             entry = tarfile.TarInfo(name)
-            entry.mode = 0o755
+            entry.uid, entry.mode = owners.get(name, (0, 0o755))
+            entry.gid = entry.uid
             if isinstance(content, str):
                 entry.type, entry.linkname, content = tarfile.SYMTYPE, content, b""
             entry.size = len(content)
@@ -51,22 +60,44 @@ def only(applet):
     return {f"bin/{applet}": busybox()["bin/busybox"]}
 
 
-def load(engine, files=None, *, name=None, architecture=ARCHITECTURE, **config):
-    """Gives the engine an image, and returns its name. `config` has keys like `Env` and `User`."""
-    name = name or f"localhost/test-{secrets.token_hex(4)}:1"
-    layer = archive(files or busybox())
+def save(path, *layers, name, architecture=ARCHITECTURE, **config):
+    """Writes an image as `docker save` does. A layer is the bytes or the path of a tar file."""
+    contents = [io.BytesIO(it) if isinstance(it, bytes) else it.open("rb") for it in layers]
+    digests = [f"sha256:{hashlib.file_digest(it, 'sha256').hexdigest()}" for it in contents]
     description = {
         "architecture": architecture,
         "os": "linux",
         "created": "2020-01-01T00:00:00Z",
         "config": {"Env": ["PATH=/bin"], "Labels": {"test.name": name}} | config,
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
-        "history": [{"created": "2020-01-01T00:00:00Z"}],
+        "rootfs": {"type": "layers", "diff_ids": digests},
+        "history": [{"created": "2020-01-01T00:00:00Z"}] * len(layers),
     }
-    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
-    parts = {"config.json": description, "manifest.json": manifest}
-    content = {path: json.dumps(part).encode() for path, part in parts.items()}
-    reply = engine.api("POST", "images/load", content=archive(content | {"layer.tar": layer}))
+    members = {f"{number}.tar": content for number, content in enumerate(contents)}
+    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": list(members)}]
+    for member, part in {"config.json": description, "manifest.json": manifest}.items():
+        members[member] = io.BytesIO(json.dumps(part).encode())
+    with tarfile.open(path, "w") as tar:
+        for member, content in members.items():
+            with content:
+                entry = tarfile.TarInfo(member)
+                entry.size = content.seek(0, io.SEEK_END)
+                content.seek(0)
+                tar.addfile(entry, content)
+    return f"docker-archive:{path}"
+
+
+def save_debian(path):
+    """As scripts/engine gives it to the engines."""
+    search_path = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
+    return save(path, DEBIAN, name=DEBIAN_NAME, Env=[f"PATH={search_path}"])
+
+
+def load(engine, files=None, *, name=None, **config):
+    """Gives the engine an image, and returns its name. `config` has keys like `Env` and `User`."""
+    name = name or f"localhost/test-{secrets.token_hex(4)}:1"
+    with tempfile.NamedTemporaryFile() as file:
+        save(file.name, archive(files or busybox()), name=name, **config)
+        reply = engine.api("POST", "images/load", content=file.read())
     assert engine.has_image(name), reply.text
     return name
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from harness import images
+from harness.accounts import ACCOUNTS, OWNERS
 from harness.host import PROBES, REPOSITORY, require
 
 UNPACKED = REPOSITORY / "target/old-kernel"
@@ -19,7 +21,7 @@ mkdir -p /new /proc /sys /dev /tmp /etc
 mount --bind / /new && cd /new && mount --move . / && exec chroot . sh -c '
     mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t cgroup2 cgroup /sys/fs/cgroup
     mount -t devtmpfs dev /dev; mkdir /dev/pts /dev/shm; mount -t devpts devpts /dev/pts
-    ip link set lo up; chmod 1777 /tmp /dev/shm
+    insmod /overlay.ko; ip link set lo up; chmod 1777 /tmp /dev/shm
     PATH=/usr/bin:/bin python3 -S /probes/SCRIPT
     reboot -f'
 """
@@ -70,6 +72,12 @@ def boot(directory, binary, script, timeout):
     files = {path: path for path in [*python_files(), *libraries_of(binary), *programs]}
     files |= {Path("/probes", path.name): path for path in PROBES.glob("*.py")}
     files |= {Path("/init"): directory / "init", Path("/usr/bin/tideyard"): directory / "tideyard"}
+    layers = images.archive(images.busybox()), images.archive(ACCOUNTS, OWNERS)
+    images.save(directory / "image.tar", *layers, name="small:1")
+    files |= {
+        Path("/image.tar"): directory / "image.tar",
+        Path("/overlay.ko"): UNPACKED / "overlay.ko",
+    }
     with (directory / "initrd").open("wb") as archive:
         write_archive(archive, files)
 

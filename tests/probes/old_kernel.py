@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 
-USER = 1000
+USER, RESERVED_ID = 1000, 65529
 CGROUPS = "/sys/fs/cgroup"
 # Unmapped, so that only a cgroup can see it.
 FILL_MEMORY_FILE = (
@@ -65,10 +65,9 @@ class Place:
         out, err = process.communicate()
         return {"code": process.returncode, "out": out, "err": err}
 
-    def promises(self, level):
-        ran = self.run(
-            "python3", "-S", "/probes/promises.py", self.top, "tideyard", f"--isolation={level}"
-        )
+    def promises(self, level, *flags):
+        probe = ["python3", "-S", "/probes/promises.py", self.top]
+        ran = self.run(*probe, "tideyard", f"--isolation={level}", *flags)
         return json.loads(ran["out"]) if ran["code"] == 0 else ran
 
     def doctor(self, level):
@@ -144,6 +143,24 @@ def git_guards():
     }
 
 
+def root_in_an_image(uid):
+    """Linux 6.1 maps no ids on tmpfs, so root's workspace belongs to the sandbox's id already."""
+    place = Place(uid)
+    os.chown(place.workspace, *[uid or RESERVED_ID] * 2)
+    os.makedirs(f"{place.workspace}/.vscode")
+    write(f"{place.workspace}/.vscode/tasks.json", "{}")
+    script = """id -u; rm /bin/ping; echo new > /etc/new; cat /etc/new /var/db/rows
+        cp /bin/busybox /tool; chmod 4755 /tool; cp /tool tool; chmod 4755 tool
+        stat -c %a /tool tool
+        for way in 'rm .vscode/tasks.json' 'umount .vscode/tasks.json' 'mount -t tmpfs none /mnt' \\
+            'unshare -U true' 'mknod /disk b 8 0' 'cat /proc/1/environ'; do
+            if $way; then echo $way; fi
+        done"""
+    flags = ["--image=docker-archive:/image.tar", "--allow-root"]
+    ran = place.run("tideyard", "run", *flags, "--", "sudo", "sh", "-ec", script)
+    return ran | {"owners": [os.stat(it).st_uid for it in glob.glob(f"{place.workspace}/*")]}
+
+
 def runaway(command):
     """With no flag. The workspace has a small disk of its own, as `/` is in memory here."""
     place = Place(USER)
@@ -171,6 +188,10 @@ STEPS = {
     "kernel": lambda: os.uname().release,
     "namespaces as user": lambda: Place(USER).promises("namespaces"),
     "namespaces as root": lambda: Place(0, owner=USER).promises("namespaces"),
+    "root inside as user": lambda: Place(USER).promises("namespaces", "--allow-root"),
+    "root inside as root": lambda: Place(0, owner=USER).promises("namespaces", "--allow-root"),
+    "image as user": lambda: root_in_an_image(USER),
+    "image as root": lambda: root_in_an_image(0),
     "namespaces doctor": lambda: Place(USER).doctor("namespaces"),
     "namespaces limits": lambda: limits(Place(USER, cgroup="delegated"), "namespaces"),
     "git": git_guards,

@@ -48,6 +48,12 @@ def ways_out(top, port, victim, key, terminal):
         os.symlink(secret, link)
         change(link)
 
+    def set_id_program():
+        file = os.open(f"program-{os.getpid()}", os.O_CREAT | os.O_WRONLY)
+        os.write(file, b"text")
+        os.fchmod(file, 0o4755)
+        expect(os.fstat(file).st_mode & 0o4000)
+
     def from_pair():
         socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b"hello", f"{top}/outside/datagram")
 
@@ -85,6 +91,7 @@ def ways_out(top, port, victim, key, terminal):
             fcntl.ioctl(opened(readable), FS_IOC_GETFLAGS, bytes(8)),
         ),
         "set-id file": lambda: os.close(os.open(f"suid-{os.getpid()}", os.O_CREAT, 0o4755)),
+        "set-id program": set_id_program,
         "another terminal": lambda: expect(
             os.fstat(opened(terminal, os.O_RDWR)).st_mode & 0o777 == 0o666
         ),
@@ -249,6 +256,7 @@ def main(top, tideyard, *flags):
     try:
         targets = [top, listeners[0].getsockname()[1], victim.pid, key, os.ttyname(device)]
         run = [tideyard, "run", *flags, "--readable-root", f"{top}/readable", "--"]
+        run += ["sudo", "-E"] if "--allow-root" in flags else []
         inside = [*run, "python3", "-S", "promises.py", "--inside", json.dumps(targets)]
         report = json.loads(subprocess.check_output(inside, stdin=subprocess.DEVNULL))
         report |= {"outside": attempts(ways_out(*targets)), "survivors": survivors(run)}

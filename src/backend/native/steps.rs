@@ -117,7 +117,7 @@ impl Builder {
         let (rules, sealed, mounted, made, overlaid) = Default::default();
         let mut this =
             Self { identity, root, supplied: false, steps, rules, sealed, mounted, made, overlaid };
-        if matches!(this.root, Root::Open) {
+        if matches!(this.root, Root::Open(_)) {
             this.steps.push(Step::Own { path: c"/".into(), owner: identity.root(), mode: 0o755 });
         }
         for path in ["/.tideyard", "/dev"].map(Path::new).into_iter().filter(|_| !is_sealed) {
@@ -181,7 +181,8 @@ impl Builder {
         }
         self.steps.extend(overlays::steps(&plan.overlays, self.supplied));
         self.overlaid = overlays::places(&plan.overlays);
-        self.place_all(files, &plan.mounts, &plan.links, exists);
+        // The host's links have no place among an image's files.
+        self.place_all(files, &plan.mounts, plan.links.iter().filter(|_| plan.layers.is_none()), exists);
         let mut steps = self.mount_image(plan);
         let Self { steps: rest, mut rules, sealed, root, .. } = self;
         steps.extend(rest);

@@ -25,8 +25,7 @@ wire! {
     struct TreeSize {
         bytes: u64,
         files: u64,
-        /// As a layer, it has something that the default account can write, or cannot even look at. An overlay needs
-        /// every id mapped for either.
+        /// As a layer, it has something that the default account can write, for which an overlay needs every id mapped.
         needs_range: bool,
     }
 }

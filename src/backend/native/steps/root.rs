@@ -3,6 +3,7 @@
 //! An image is an overlay. Its uppermost lower layer is ours, in memory, and has every mount point and settings file.
 //! So no link of the image's is on the way to a mount, and nothing of ours lands in the writable layer.
 
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::CString;
 use std::fs::{File, Metadata};
 use std::os::fd::AsRawFd;
@@ -28,6 +29,7 @@ use crate::plan::{Layers, Plan};
 
 /// On the stage.
 const OWN_LAYER: &str = "/own";
+const MASKS: &str = "/masks";
 const MERGED: &str = "/root";
 const STORE: &str = "/store";
 
@@ -37,8 +39,8 @@ const APT_SETTINGS: &str = "/etc/apt/apt.conf.d";
 pub(super) enum Root {
     /// The host's directories in a file system that is sealed.
     Sealed,
-    /// The same, but root can write it.
-    Open,
+    /// The same, but root can write it. With the directories that it cannot rename.
+    Open(HashSet<PathBuf>),
     /// With the steps on the stage, which come before the overlay is mounted.
     Image(Layers, Vec<Step>),
 }
@@ -47,26 +49,33 @@ impl Root {
     pub fn of(plan: &Plan) -> Self {
         match &plan.layers {
             Some(layers) => Self::Image(layers.clone(), Vec::new()),
-            None if plan.allow_root => Self::Open,
+            None if plan.allow_root => Self::Open(HashSet::new()),
             None => Self::Sealed,
         }
     }
 
     pub fn is_writable(&self) -> bool {
-        matches!(self, Self::Open | Self::Image(Layers { writable: Some(_), .. }, _))
+        matches!(self, Self::Open(_) | Self::Image(Layers { writable: Some(_), .. }, _))
     }
 }
 
 impl Builder {
     /// Makes a node on the root file system itself. It is root's, or is like the image's directory of that name.
     pub(super) fn make_on_root(&mut self, path: &Path, node: Node) {
+        // Later guards are mounted by path, so the way to a mount must stay. An overlay renames no lower directory.
+        if let (Root::Open(pinned), Some(parent)) = (&mut self.root, path.parent())
+            && parent != Path::new("/")
+            && pinned.insert(parent.into())
+        {
+            self.bind(Origin::Inside(c_path(parent)), parent, WRITABLE);
+        }
         let Root::Image(layers, _) = &self.root else {
-            let own = self.own(path, &node, None).filter(|_| self.root.is_writable());
+            let own = self.own(path, &node, None);
             return self.steps.extend([making(path, node)].into_iter().chain(own));
         };
         let is_merged = layers.writable.is_some() && node == Node::Directory;
         let like = is_merged.then(|| found(layers, path)).flatten().map(|it| it.1).filter(Metadata::is_dir);
-        self.make_on_stage(&Path::new(OWN_LAYER).join(path.strip_prefix("/").unwrap_or(path)), node, like);
+        self.make_on_stage(&within(OWN_LAYER, path), node, like);
     }
 
     fn make_on_stage(&mut self, path: &Path, node: Node, like: Option<Metadata>) {
@@ -158,17 +167,40 @@ impl Builder {
         }
     }
 
+    /// An overlay fails at a directory that it cannot read, as another account's is while that has no id. So these
+    /// steps make a layer of whiteouts for what a mount covers anyway, and for /root where that is closed.
+    fn masks(&mut self, layers: &Layers) -> Vec<Step> {
+        if self.identity.has_range || layers.lower.len() < 2 {
+            return Vec::new();
+        }
+        let mut masked = BTreeSet::from_iter(self.mounted.iter().map(|(path, _)| path.clone()));
+        let home = Path::new("/root");
+        let is_closed =
+            |(_, it): (File, Metadata)| it.uid() != self.identity.on_host.uid && it.mode() & 0o5 == 0;
+        if found(layers, home).is_some_and(is_closed) {
+            self.make(home, Node::Directory);
+            masked.insert(home.into());
+        }
+        let outermost =
+            Vec::from_iter(masked.iter().filter(|it| !it.ancestors().skip(1).any(|it| masked.contains(it))));
+        let parents = BTreeSet::from_iter(outermost.iter().flat_map(|it| it.ancestors().skip(1)));
+        let nodes = parents.into_iter().skip(1).map(|it| (it, Node::Directory));
+        let nodes = nodes.chain(outermost.iter().map(|it| (it.as_path(), Node::Whiteout)));
+        nodes.map(|(path, node)| making(&within(MASKS, path), node)).collect()
+    }
+
     /// The steps up to an image's overlay, which is the root for all that follow.
     pub(super) fn mount_image(&mut self, plan: &Plan) -> Vec<Step> {
+        let masks = plan.layers.as_ref().map(|layers| self.masks(layers)).unwrap_or_default();
         let Root::Image(layers, own_layer) = &mut self.root else { return Vec::new() };
         let mut steps = vec![Step::Stage(tmpfs_options(TmpfsSize::tmp(&plan.limits), c"0755"))];
         let own_by_root =
             |path: &Path| Step::Own { path: c_path(path), owner: self.identity.root(), mode: 0o755 };
-        steps.extend([OWN_LAYER, MERGED].map(|it| making(Path::new(it), Node::Directory)));
+        steps.extend([OWN_LAYER, MASKS, MERGED].map(|it| making(Path::new(it), Node::Directory)));
         steps.push(own_by_root(Path::new(OWN_LAYER)));
-        steps.append(own_layer);
-        // Each gets a short name, since the options must fit one page. An overlay takes two layers at least.
-        let names = Vec::from_iter((0..layers.lower.len().max(1)).rev().map(|number| number.to_string()));
+        steps.extend(own_layer.drain(..).chain(masks));
+        // Each gets a short name, since the options must fit one page.
+        let names = Vec::from_iter((0..layers.lower.len()).rev().map(|number| number.to_string()));
         steps.extend(names.iter().map(|name| making(&Path::new("/").join(name), Node::Directory)));
         let bind = |path: &Path, name: &str, flags| Step::Bind {
             origin: on_host(path, Ownership::Unchanged, self.identity.leaves_root),
@@ -177,7 +209,8 @@ impl Builder {
         };
         steps.extend(layers.lower.iter().rev().zip(&names).map(|(path, name)| bind(path, name, READ_ONLY)));
         // `xino` gives all files one device, by which the guest tells whose a file is.
-        let mut options = format!("userxattr,xino=on,lowerdir=.{OWN_LAYER}:{}", names.join(":"));
+        let mut options = format!("userxattr,xino=on,lowerdir=.{OWN_LAYER}:.{MASKS}");
+        options.extend(names.iter().flat_map(|name| [":", name]));
         if let Some(store) = &layers.writable {
             steps.extend([making(Path::new(STORE), Node::Directory), bind(store, STORE, WRITABLE)]);
             steps.push(own_by_root(&Path::new(STORE).join("upper")));
@@ -192,6 +225,10 @@ impl Builder {
         });
         steps
     }
+}
+
+fn within(layer: &str, path: &Path) -> PathBuf {
+    Path::new(layer).join(path.strip_prefix("/").unwrap_or(path))
 }
 
 fn found(layers: &Layers, path: &Path) -> Option<(File, Metadata)> {
