@@ -1,8 +1,6 @@
 """The other official clients: Python's asynchronous one, and JavaScript's."""
 
 import asyncio
-import os
-import subprocess
 
 import pytest
 from e2b import (
@@ -18,8 +16,7 @@ from e2b import (
 )
 from e2b_code_interpreter import AsyncSandbox
 
-from harness.host import PROBES
-from harness.node import NPM_PREFIX, find_node
+from harness.e2b import run_javascript
 from harness.observe import PATIENCE
 
 pytest_plugins = ["harness.e2b"]
@@ -131,14 +128,4 @@ def test_asynchronous_python(api, scenario):
 
 
 def test_javascript(api):
-    result = subprocess.run(
-        [find_node(22), "--input-type=module", "--test-reporter=tap"],
-        input=(PROBES / "e2b_client.mjs").read_text(),
-        cwd=NPM_PREFIX,
-        env={"PATH": os.environ["PATH"], **api.env},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("\nok ") == 7
+    assert run_javascript(api, "e2b_client") == 7

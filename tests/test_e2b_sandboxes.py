@@ -18,19 +18,14 @@ from e2b import (
     SandboxState,
     Template,
     TimeoutException,
-    Volume,
 )
 
-from harness.e2b import E2bServer, failure, out
+from harness.e2b import E2bServer, failure, listed, out, stored_files
 from harness.observe import Sleeper, children, wait_until
 
 pytest_plugins = ["harness.e2b"]
 pytestmark = pytest.mark.only_as("user")
 CLOCK = "while :; do date +%s.%N >> times; sleep 0.02; done"
-
-
-def listed(**options):
-    return [it.sandbox_id for it in Sandbox.list(**options).next_items()]
 
 
 def seconds_left(sandbox):
@@ -41,8 +36,9 @@ def test_start_prints_the_variables_and_the_network_policy(host):
     api = E2bServer(host)
     url = f"http://127.0.0.1:{api.port}"
     assert re.fullmatch("e2b_[0-9a-f]{40}", api.printed.pop("E2B_API_KEY"))
-    domain = f"localhost:{api.port}"
-    assert api.printed == {"E2B_API_URL": url, "E2B_SANDBOX_URL": url, "E2B_DOMAIN": domain}
+    assert api.printed.pop("E2B_DOMAIN") == f"localhost:{api.port}"
+    urls = {name: value for name, value in api.printed.items() if name.startswith("E2B_")}
+    assert urls == dict.fromkeys(["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"], url)
     assert "network: off; --allow-host" in api.log
 
     chosen = E2bServer(host, "--allow-host=a.test", "--network", token="my-own-key")
@@ -288,9 +284,7 @@ def test_what_is_not_supported_is_named(sandbox):
         ("snapshots", sandbox.create_snapshot),
         ("snapshots", lambda: Sandbox.list_snapshots().next_items()),
         ("forks", sandbox.fork),
-        ("filesystem-only", lambda: sandbox.pause(mode="filesystem")),
         ("template builds", lambda: Template.build(Template().from_base_image(), "mine")),
-        ("volume API", lambda: Volume.create("mine")),
         ("`mcp`", lambda: Sandbox.create(mcp={"duckduckgo": {}})),
         ("`httpsPorts`", lambda: Sandbox.create(network={"https_ports": [8443]})),
     ]:
@@ -327,11 +321,11 @@ def test_many_at_once_leave_nothing_behind(host, api):
     with ThreadPoolExecutor(20) as pool:
         assert list(pool.map(task, range(60))) == list(range(60))
     wait_until(lambda: not children(api.process.pid), "every sandbox to be gone")
-    assert not list(host.home.glob(".cache/tideyard/scratch/*/*"))
+    assert not stored_files(host)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_servers_end_is_that_of_running_and_paused_sandboxes(api, number):
+def test_servers_end_is_that_of_running_and_paused_processes(api, number):
     sleeper, sandboxes = Sleeper(), [Sandbox.create(), Sandbox.create()]
     running, _ = [it.commands.run(str(sleeper), background=True) for it in sandboxes]
     sleeper.wait_started(2)

@@ -31,6 +31,11 @@ pub(super) struct Args {
     #[arg(long)]
     images: bool,
 
+    /// Also delete the sandboxes that `serve` has stored, paused ones too
+    #[cfg(feature = "serve")]
+    #[arg(long)]
+    sandboxes: bool,
+
     /// Delete only what has not been used for this long, and checkpoints that are this old, such as 30d or 12h
     #[arg(long, value_name = "AGE", value_parser = units::age)]
     older_than: Option<Duration>,
@@ -68,6 +73,13 @@ pub(super) fn run(args: &Args) -> Result<u8> {
             Ok(Pruned::InUse) => report += &format!("kept {shown}: it is in use\n"),
             Err(error) => failures.push(error),
         }
+    }
+    #[cfg(feature = "serve")]
+    match crate::server::e2b::state::clean(&store, args.sandboxes, args.older_than) {
+        Ok(removed) => {
+            report.extend(removed.iter().map(|it| format!("removed {}\n", printable(&it.to_string_lossy()))))
+        }
+        Err(error) => failures.push(error),
     }
     #[cfg(feature = "images")]
     match super::images::clean(&store, args.images, args.older_than) {

@@ -92,10 +92,21 @@ enum Command {
     Pull(images::PullArgs),
     /// Show what this host can enforce, and the remedy for each gap
     Doctor(doctor::Args),
-    /// Free the cache, and if asked homes, volumes, checkpoints or images
+    /// Free the cache, and if asked homes, volumes, checkpoints, images or E2B sandboxes
     Clean(clean::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    /// Whether a server's stderr is that of a user's program too.
+    fn shares_stderr(&self) -> bool {
+        match self {
+            #[cfg(feature = "serve")]
+            Self::Serve(args) => !args.command.is_empty(),
+            _ => false,
+        }
+    }
 }
 
 const BAD_USAGE: u8 = 2;
@@ -115,7 +126,8 @@ pub fn main() -> u8 {
     }
 
     let outcome = match Cli::try_parse() {
-        Ok(cli) => logging::start(cli.verbosity, is_server).and_then(|()| execute(cli.command)),
+        Ok(cli) => logging::start(cli.verbosity, is_server && !cli.command.shares_stderr())
+            .and_then(|()| execute(cli.command)),
         Err(error) if error.use_stderr() => {
             let _ = error.print();
             Ok(if is_run { run::REFUSED } else { BAD_USAGE })

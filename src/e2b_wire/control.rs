@@ -136,6 +136,9 @@ messages! {
         pub cpu_count: u32,
         #[serde(rename = "memoryMB")]
         pub memory_mb: u32,
+        /// Tideyard's own: what a resumed sandbox has lost.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub warning: Option<String>,
     }
 
     /// The answer to a look-up, and an item of a list.
@@ -148,6 +151,8 @@ messages! {
         pub disk_size_mb: u32,
         /// `running` or `paused`.
         pub state: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub pause_mode: Option<PauseMode>,
         /// This and the next are sent even if they are null.
         pub paused_retention_seconds: Option<u32>,
         pub expires_at: Option<String>,
@@ -161,6 +166,13 @@ messages! {
         pub lifecycle: Option<Lifecycle>,
         #[serde(deserialize_with = "or_default")]
         pub volume_mounts: Vec<VolumeMount>,
+    }
+
+    /// What a pause has kept.
+    #[derive(Copy)]
+    pub enum PauseMode {
+        Full,
+        Filesystem,
     }
 
     pub struct Lifecycle {

@@ -210,6 +210,20 @@ pub(crate) fn make_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
+/// Replaces a file whole, so that a kill leaves the old one or the new. Only the user can read it. The caller
+/// must be its only writer.
+#[cfg(feature = "serve")]
+pub(crate) fn replace_private(path: &Path, contents: &[u8]) -> Result<()> {
+    use std::io::Write;
+    use std::os::unix::fs::OpenOptionsExt;
+    let staged = path.with_extension("new");
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged);
+    let written = file.and_then(|mut file| file.write_all(contents)).and_then(|()| fs::rename(&staged, path));
+    written
+        .inspect_err(|_| _ = fs::remove_file(&staged))
+        .map_err(|error| Error::io(format!("write {}", path.display()), error))
+}
+
 /// A directory that is in use. The lock that says so goes with its holder, however that ends.
 #[derive(Debug)]
 pub(crate) struct Lease {

@@ -114,6 +114,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         // None of these lets a sandbox read, write or reach more.
         workdir: _,
         build_layer: _,
+        kept: _,
         written_by_others: _,
         protected_files: _,
         hidden_files: _,

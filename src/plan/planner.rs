@@ -71,6 +71,7 @@ impl Plan {
         this.git = this.guard_repositories(policy, repositories);
         if target.workspace == Workspace::Mounted {
             this.view.scaffold_if_temporary(&host_home);
+            this.keep_temporary_directories(policy, &store, storage)?;
         }
         attribute(&mut this, Reason::Git);
         this.add_layers(policy, &store, storage)?;
@@ -272,6 +273,26 @@ impl Plan {
         }
         for (path, name) in &policy.volumes {
             self.view.mount(path, Source::Private { path: storage.volume(store, name)? });
+        }
+        Ok(())
+    }
+
+    /// Puts them on the disk, for a sandbox whose files outlive it.
+    fn keep_temporary_directories(
+        &mut self,
+        policy: &Policy,
+        store: &Store,
+        storage: &mut Storage,
+    ) -> Result<()> {
+        if policy.kept.is_none() {
+            return Ok(());
+        }
+        // With root, packages expect their own directories in an image's /var/tmp.
+        let has_var_tmp = self.rootfs == Rootfs::Host || !self.allow_root;
+        for (path, name, is_wanted) in [("/tmp", "tmp", true), ("/var/tmp", "var-tmp", has_var_tmp)] {
+            if is_wanted && self.view.enclosing(path.as_ref()).is_none() {
+                self.view.mount(path.as_ref(), Source::Private { path: storage.temporary(store, name)? });
+            }
         }
         Ok(())
     }

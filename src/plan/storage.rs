@@ -6,18 +6,21 @@ use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, OFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 
 use super::Layers;
 use crate::error::{Error, Result};
-use crate::host::store::{Lease, MOUNT_POINTS, Scratch, Store, make_private};
+use crate::host::store::{Lease, MOUNT_POINTS, Scratch, Store, make_private, remove_tree};
 use crate::host::{confined, overlay};
+use crate::policy::Policy;
 
 /// Makes the directories that a plan names, and holds them for as long as its sandbox runs. It is the planner's
 /// only way to write.
 #[derive(Default)]
 pub(crate) struct Storage {
     scratch: Option<Scratch>,
+    /// Takes the place of `scratch`.
+    kept: Option<KeptDirectory>,
     leases: Vec<Lease>,
     /// A lasting home's place among the leases, and its list of mount points.
     home: Option<(usize, Vec<u8>)>,
@@ -30,7 +33,33 @@ pub(crate) struct Storage {
     is_dry: bool,
 }
 
+struct KeptDirectory {
+    path: PathBuf,
+    /// Until somebody has taken charge of it, it goes with the sandbox, as that of an unused warm one must.
+    is_claimed: bool,
+}
+
+impl Drop for KeptDirectory {
+    fn drop(&mut self) {
+        if !self.is_claimed {
+            let _ = remove_tree(&self.path);
+        }
+    }
+}
+
 impl Storage {
+    pub fn for_sandbox(policy: &Policy, id: &str) -> Self {
+        let kept = policy.kept.as_ref();
+        let kept = kept.map(|it| KeptDirectory { path: it.parent.join(id), is_claimed: it.id.is_some() });
+        Self { kept, ..Self::default() }
+    }
+
+    /// Leaves the directory that [`Policy::kept`] names in place from now on.
+    #[cfg(feature = "serve")]
+    pub fn claim_kept(&mut self) {
+        self.kept.iter_mut().for_each(|it| it.is_claimed = true);
+    }
+
     /// Only names the directories, for a plan that is to be read and never launched.
     pub fn dry() -> Self {
         Self { is_dry: true, ..Self::default() }
@@ -72,20 +101,30 @@ impl Storage {
     }
 
     pub fn has_scratch(&self) -> bool {
-        self.scratch.is_some()
+        self.scratch.is_some() || self.kept.as_ref().is_some_and(|it| !it.is_claimed)
     }
 
-    /// An empty directory that goes with the sandbox.
+    /// An empty directory that goes with the sandbox. Under [`Policy::kept`] it stays, and may have files already.
     pub(super) fn scratch(&mut self, store: &Store, name: &str) -> Result<PathBuf> {
         if self.is_dry {
             return Ok(store.cache.join("scratch/ID").join(name));
         }
-        let scratch = match &mut self.scratch {
-            Some(scratch) => scratch,
-            none => none.insert(store.scratch()?),
+        let path = match (&self.kept, &mut self.scratch) {
+            (Some(kept), _) => kept.path.join(name),
+            (None, Some(scratch)) => scratch.path.join(name),
+            (None, none) => none.insert(store.scratch()?).path.join(name),
         };
-        let path = scratch.path.join(name);
         self.make(&path).map(|()| path)
+    }
+
+    /// The same, with the mode of /tmp.
+    pub(super) fn temporary(&mut self, store: &Store, name: &str) -> Result<PathBuf> {
+        let path = self.scratch(store, name)?;
+        if !self.is_dry {
+            rustix::fs::chmod(&path, Mode::from_raw_mode(0o1777))
+                .map_err(|errno| Error::io(format!("use {}", path.display()), errno))?;
+        }
+        Ok(path)
     }
 
     /// A directory in `parent` that takes this sandbox's writes to an overlay of `lower`, and keeps them for the next.

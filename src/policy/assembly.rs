@@ -151,6 +151,7 @@ impl Policy {
             programs: Vec::new(),
             agent: None,
             home: Home::new(settings, file)?,
+            kept: None,
             volumes: Default::default(),
             env: settings.env.iter().map(|entry| variable(entry)).collect::<Result<_>>()?,
             secrets: Vec::new(),

@@ -25,6 +25,7 @@ impl Policy {
             programs: Vec::new(),
             agent: None,
             home: Home::default(),
+            kept: None,
             volumes: Default::default(),
             env: Default::default(),
             secrets: self.secrets.clone(),

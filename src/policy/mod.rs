@@ -49,7 +49,13 @@ pub(crate) use settings::Settings;
 #[cfg(feature = "mcp")]
 pub(crate) use settings::is_wheel_path;
 pub(crate) use text::decode;
-#[cfg(any(feature = "wrap", feature = "images", feature = "containers", feature = "modal"))]
+#[cfg(any(
+    feature = "wrap",
+    feature = "serve",
+    feature = "images",
+    feature = "containers",
+    feature = "modal"
+))]
 pub(crate) use text::read_text;
 pub(crate) use variables::check_variable;
 
@@ -83,6 +89,7 @@ pub(crate) struct Policy {
     /// The coding agent whose settings and login it gets.
     pub agent: Option<std::sync::Arc<agent::Agent>>,
     pub home: Home,
+    pub kept: Option<Kept>,
     /// The names of the volumes that are mounted, by their paths inside.
     pub volumes: BTreeMap<PathBuf, String>,
     pub env: BTreeMap<OsString, OsString>,
@@ -120,6 +127,14 @@ pub(crate) struct Home {
     pub name: Option<String>,
     /// Where it appears, if not at the back end's usual place.
     pub path: Option<PathBuf>,
+}
+
+/// Where a sandbox keeps its own files, if they are to outlive it: in `parent`, under its id.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Kept {
+    pub parent: PathBuf,
+    /// Given to start a sandbox on the files that are there. Without it, the id and the directory are new.
+    pub id: Option<String>,
 }
 
 /// Where a sandbox runs.

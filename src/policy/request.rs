@@ -8,7 +8,7 @@ use super::kubernetes::Kubernetes;
 use super::modal::Modal;
 use super::network::{Network, Secret};
 use super::paths::{Resolved, SYSTEM_PATHS, relocated_system_paths};
-use super::{Config, GitMode, Home, Limits, Policy, Provider, SandboxMode, Settings, check_variable};
+use super::{Config, GitMode, Home, Kept, Limits, Policy, Provider, SandboxMode, Settings, check_variable};
 use crate::error::{Error, ErrorCode, Result};
 
 /// Mount points that every sandbox needs as they are.
@@ -24,6 +24,8 @@ pub(crate) struct Request {
     pub secrets: BTreeMap<String, String>,
     /// Volumes' names, by where they go.
     pub volumes: BTreeMap<String, String>,
+    /// Volumes that the server has made for its callers, and which the operator need not have named.
+    pub callers_volumes: Vec<String>,
     pub workdir: Option<String>,
     pub packages: Vec<String>,
     pub apt_packages: Vec<String>,
@@ -32,6 +34,7 @@ pub(crate) struct Request {
     pub image: Option<String>,
     pub gpus: super::Gpus,
     pub home: Option<PathBuf>,
+    pub kept: Option<Kept>,
     /// See [`Network::may_set_headers`].
     pub may_set_headers: bool,
 }
@@ -57,10 +60,11 @@ impl Config {
     /// A sandbox with an empty workspace and a home of its own. `guarded` is what the default sandbox
     /// may not write, although it lies in a grant.
     pub(crate) fn for_request(&self, request: &Request, guarded: &[PathBuf]) -> Result<Self> {
-        let base = match &request.template {
+        let mut base = match &request.template {
             Some(name) => self.with_template(name)?,
             None => self.clone(),
         };
+        base.fleet.volumes.extend_from_slice(&request.callers_volumes);
         let policy = base.policy.narrowed(&self.policy, request, guarded)?.into();
         Self { policy, ..base }
             .with_volumes(request.volumes.iter().map(|(path, name)| (path.into(), name.clone())))
@@ -168,6 +172,7 @@ impl Policy {
             programs: self.programs.clone(),
             agent: None,
             home: Home { is_fresh: true, path: request.home.clone(), ..Home::default() },
+            kept: request.kept.clone(),
             volumes: BTreeMap::new(),
             env,
             secrets: self.secrets.iter().chain(request.secrets.values()).cloned().collect(),
@@ -231,6 +236,7 @@ impl Policy {
             written_by_others: _,
             caches: _,
             home: _,
+            kept: _,
             volumes: _,
             requested_packages: _,
             publish: _,

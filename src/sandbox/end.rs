@@ -14,6 +14,16 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 impl Sandbox {
     /// The reason for an end that was asked for.
     pub const CLOSED: &str = "it was closed";
+    /// The reason for `tideyard stop`.
+    pub const STOPPED: &str = "the operator stopped it";
+
+    /// Leaves the directory that [`Policy::kept`](crate::policy::Policy::kept) names for the caller to remove.
+    #[cfg(feature = "serve")]
+    pub fn claim_kept_files(&self) -> Result<()> {
+        self.require_running()?;
+        lock(&self.0.storage).iter_mut().for_each(Storage::claim_kept);
+        Ok(())
+    }
 
     /// Like [`Self::end`], for a process that is about to exit. It does not wait for the kernel to take the
     /// namespaces apart, which takes as long as a short command does. Returns false where that is not safe.

@@ -18,7 +18,7 @@ mod self_check;
 #[cfg(feature = "images")]
 pub(crate) mod snapshot;
 pub(crate) mod usage;
-mod warm;
+pub(crate) mod warm;
 mod warnings;
 
 use std::collections::BTreeSet;

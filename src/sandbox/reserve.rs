@@ -47,6 +47,7 @@ pub(super) fn resources(plan: &Plan) -> Resources {
     if plan.workspace == Workspace::Mounted {
         resources.temporary = ["/tmp", "/dev/shm"].map(PathBuf::from).into();
         resources.temporary.drain(..usize::from(plan.is_for_build()));
+        resources.temporary.retain(|it| !resources.writable.contains(it));
         // On the host's own system, they are on the file system of /tmp. With root, they are the image's.
         let are_apart = match plan.rootfs {
             Rootfs::Host => plan.view.enclosing("/tmp".as_ref()).is_some(),

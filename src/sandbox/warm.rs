@@ -57,6 +57,10 @@ impl Drop for UnusedLink {
     }
 }
 
+pub(crate) fn new_id() -> Result<String> {
+    Ok(format!("sb{}", crate::host::random_hex((ID_BYTES - 2) / 2)?))
+}
+
 impl WarmSandbox {
     /// [`Launch`] explains `lent` and `progress`.
     pub async fn start(
@@ -65,7 +69,7 @@ impl WarmSandbox {
         lent: Option<[Option<OwnedFd>; 3]>,
         progress: Progress,
     ) -> Result<Self> {
-        let id = format!("sb{}", crate::host::random_hex((ID_BYTES - 2) / 2)?);
+        let id = config.policy.kept.as_ref().and_then(|it| it.id.clone()).map_or_else(new_id, Ok)?;
         let (policy, capabilities, is_alone) =
             (config.policy.clone(), backend.capabilities(), lent.is_some());
         #[cfg(feature = "secrets")]
@@ -76,7 +80,7 @@ impl WarmSandbox {
         let writes_host = policy.workspace.is_some() || !policy.writable_roots.is_empty();
         let has_broker = writes_host && backend.has_room_for_broker().await;
         let target = Target { rootfs: capabilities.rootfs, workspace: capabilities.workspace, has_broker };
-        let mut storage = Storage::default();
+        let mut storage = Storage::for_sandbox(&policy, &id);
         #[cfg(feature = "images")]
         if let Some(image) = backend.stored_image(&policy.image, progress.clone()) {
             storage.hold(image.await?);

@@ -26,7 +26,11 @@ pub(super) fn add(session: &Session) {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        lock(&SESSIONS).remove(self.sandbox.id());
+        let (mut sessions, id) = (lock(&SESSIONS), self.sandbox.id());
+        // A sandbox that was resumed has a later session under the same id.
+        if sessions.get(id).is_some_and(|it| it.strong_count() == 0) {
+            sessions.remove(id);
+        }
     }
 }
 

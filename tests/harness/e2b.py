@@ -3,23 +3,27 @@
 import json
 import os
 import re
+import subprocess
+from signal import SIGKILL
 
 import pytest
 from e2b import CommandExitException, Sandbox
 
+from harness.host import PROBES
+from harness.node import NPM_PREFIX, find_node
 from harness.observe import wait_until
 from harness.web import WebServer
 
 
 class E2bServer(WebServer):
-    def __init__(self, host, *flags, token=None, argv=None):
+    def __init__(self, host, *flags, token=None, argv=None, env=None):
         argv = argv or [host.binary, "serve", "--listen", "127.0.0.1:0", *flags]
-        super().__init__(host, argv=argv, token=token)
+        super().__init__(host, argv=argv, token=token, env=env)
         self.printed = dict(re.findall(r"^export (\w+)=(.*)$", self.log, re.MULTILINE))
         self.env = self.printed | ({"E2B_API_KEY": token} if token else {})
         if host.lab:
             url = f"http://127.0.0.1:{self.bridge()}"
-            self.env |= {"E2B_API_URL": url, "E2B_SANDBOX_URL": url}
+            self.env |= {f"E2B_{it}_URL": url for it in ("API", "SANDBOX", "VOLUME_API")}
         self.credentials = {"X-API-Key": self.env["E2B_API_KEY"]}
 
         patch = host.enter_context(pytest.MonkeyPatch.context())
@@ -27,7 +31,15 @@ class E2bServer(WebServer):
             if name.startswith("E2B_") or name.upper().endswith("_PROXY"):
                 patch.delenv(name)
         for name, value in self.env.items():
-            patch.setenv(name, value)
+            if name.startswith("E2B_"):
+                patch.setenv(name, value)
+
+    def restart(self, *flags, signal=SIGKILL):
+        """Ends this server, and starts another with its port and its key."""
+        self.process.send_signal(signal)
+        self.wait()
+        argv = [self.host.binary, "serve", f"--listen={self.port}", *flags]
+        return E2bServer(self.host, argv=argv, token=self.token)
 
     def api(self, method, path, body=None, headers=None):
         """The status and the JSON of a request with the API key."""
@@ -49,6 +61,30 @@ def failure(sandbox, command, **options):
     with pytest.raises(CommandExitException) as caught:
         sandbox.commands.run(command, **options)
     return caught.value
+
+
+def listed(**options):
+    return [it.sandbox_id for it in Sandbox.list(**options).next_items()]
+
+
+def stored_files(host):
+    """The ids of the sandboxes that have files on the disk."""
+    return {it.name for it in host.home.glob(".local/share/tideyard/serve/*/files/*")}
+
+
+def run_javascript(api, name):
+    """Runs the tests of a script in probes/, and returns how many there are."""
+    result = subprocess.run(
+        [find_node(22), "--input-type=module", "--test-reporter=tap"],
+        input=(PROBES / f"{name}.mjs").read_text(),
+        cwd=NPM_PREFIX,
+        env={"PATH": os.environ["PATH"], **api.env},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.count("\nok ")
 
 
 def serve_files(api, sandbox, port=8000):

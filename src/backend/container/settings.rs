@@ -51,9 +51,11 @@ fn in_memory(kind: Kind, plan: &Plan, (uid, gid): (u32, u32)) -> HashMap<String,
     // The runtime gives each the mode of the image's directory, and only its owner can write /run.
     let owner = if kind == Kind::Podman { "U".into() } else { format!("uid={uid},gid={gid}") };
     let small = format!("{},{owner}", options(TmpfsSize::small(&plan.limits)));
-    let is_free = |path: &&str| !plan.allow_root && plan.mounts.iter().all(|it| it.target != Path::new(path));
-    let others = ["/var/tmp", "/run"].into_iter().filter(is_free).map(|path| (path.into(), small.clone()));
-    others.chain([("/tmp".into(), options(TmpfsSize::tmp(&plan.limits)))]).collect()
+    let others =
+        ["/var/tmp", "/run"].into_iter().filter(|_| !plan.allow_root).map(|path| (path, small.clone()));
+    let all = others.chain([("/tmp", options(TmpfsSize::tmp(&plan.limits)))]);
+    let free = all.filter(|(path, _)| plan.mounts.iter().all(|it| it.target != Path::new(path)));
+    free.map(|(path, options)| (path.into(), options)).collect()
 }
 
 fn sysctls() -> HashMap<String, String> {

@@ -4,7 +4,7 @@ pub(super) mod attach;
 mod detach;
 mod echo;
 pub(super) mod exec;
-mod signals;
+pub(super) mod signals;
 mod stdio;
 mod suspend;
 mod terminal;

@@ -18,7 +18,7 @@ const STOP_TIMEOUT: Duration = Duration::from_millis(300);
 const FOREGROUND_INTERVAL: Duration = Duration::from_millis(100);
 const HANDLED: [i32; 9] = [SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH, SIGTSTP, SIGCONT];
 
-pub(super) struct Signals(Vec<(i32, Signal)>);
+pub(in crate::cli) struct Signals(Vec<(i32, Signal)>);
 
 impl Signals {
     pub fn listen() -> io::Result<Self> {
@@ -57,7 +57,7 @@ impl Signals {
 
     /// With `has_terminal`, there is a user who can continue a command that stops by itself. `sandbox` is given if
     /// it is this process's own.
-    pub async fn forward(
+    pub(super) async fn forward(
         mut self,
         sandbox: Option<&Sandbox>,
         command: &Handle,

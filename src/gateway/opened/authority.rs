@@ -1,12 +1,13 @@
-//! The CA that certifies opened hosts to sandboxes. Its key exists only in this process's memory.
+//! A CA that certifies names as they are asked for. The key of the one that certifies opened hosts to sandboxes
+//! exists only in this process's memory.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
-    IsCa, KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose,
 };
 use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
@@ -23,9 +24,11 @@ const MAX_LEAVES: usize = 256;
 
 type Leaves = HashMap<ServerName<'static>, (Instant, Arc<ServerConfig>)>;
 
-pub(super) struct Authority {
+pub(crate) struct Authority {
     pub pem: String,
-    issuer: CertifiedIssuer<'static, KeyPair>,
+    issuer: Issuer<'static, KeyPair>,
+    /// What its servers offer by ALPN.
+    protocols: &'static [&'static str],
     leaves: Mutex<Leaves>,
 }
 
@@ -34,7 +37,7 @@ pub(super) struct Authority {
     deprecated,
     reason = "the other provider takes minutes to build, and runs code at every start of ours"
 )]
-pub(super) fn cryptography() -> Arc<CryptoProvider> {
+pub(crate) fn cryptography() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
@@ -44,16 +47,26 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 
 impl Authority {
     pub fn shared() -> Result<&'static Self> {
-        static SHARED: LazyLock<Result<Authority, rcgen::Error>> = LazyLock::new(Authority::new);
+        static SHARED: LazyLock<Result<Authority, rcgen::Error>> = LazyLock::new(Authority::for_sandboxes);
         SHARED.as_ref().map_err(failed)
     }
 
-    fn new() -> Result<Self, rcgen::Error> {
-        let mut params = params("Tideyard sandbox CA", Vec::new(), CA_DAYS)?;
+    fn for_sandboxes() -> Result<Self, rcgen::Error> {
+        let (params, key) = (Self::params("Tideyard sandbox CA")?, KeyPair::generate()?);
+        let pem = params.self_signed(&key)?.pem();
+        Ok(Self::new(pem, Issuer::new(params, key), &["h2", "http/1.1", "http/1.0"]))
+    }
+
+    pub fn new(pem: String, issuer: Issuer<'static, KeyPair>, protocols: &'static [&'static str]) -> Self {
+        Self { pem, issuer, protocols, leaves: Mutex::default() }
+    }
+
+    /// For a CA that can sign no other CA.
+    pub fn params(common_name: &str) -> Result<CertificateParams, rcgen::Error> {
+        let mut params = params(common_name, Vec::new(), CA_DAYS)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
-        Ok(Self { pem: issuer.pem(), issuer, leaves: Mutex::default() })
+        Ok(params)
     }
 
     pub fn server_config(&self, name: &ServerName<'static>) -> Result<Arc<ServerConfig>> {
@@ -82,7 +95,7 @@ impl Authority {
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
             .map_err(failed)?;
-        config.alpn_protocols = ["h2", "http/1.1", "http/1.0"].map(Vec::from).into();
+        config.alpn_protocols = self.protocols.iter().map(|it| Vec::from(*it)).collect();
         // There is no round trip to save, and all sandboxes would share the store.
         config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
         config.send_tls13_tickets = 0;

@@ -4,7 +4,7 @@
 //! falls back to relaying bytes, so whatever is not understood does not pass.
 
 mod aliases;
-mod authority;
+pub(crate) mod authority;
 mod client;
 mod exchange;
 #[cfg(any(test, fuzzing))]
@@ -17,7 +17,7 @@ mod scrub;
 mod source;
 mod swap;
 mod tasks;
-mod trust;
+pub(crate) mod trust;
 mod vault;
 mod watched;
 mod websocket;

@@ -68,6 +68,28 @@ pub(super) fn bundle_path() -> PathBuf {
     Path::new(DIRECTORY).join(BUNDLE)
 }
 
+/// For a program on the host that is to trust `ca` besides all that it trusts now: variables, each with the name and
+/// the contents of the file that it must name.
+#[cfg(feature = "serve")]
+pub(crate) fn for_host_programs(
+    ca: &str,
+    untrusted: &Untrusted,
+) -> Vec<(&'static [&'static str], &'static str, Vec<u8>)> {
+    let Found { roots, for_clients, for_node, .. } = Found::read(untrusted);
+    // The variables may name these very files already.
+    let with_ca = |pem: Vec<u8>| match memchr::memmem::find(&pem, ca.as_bytes()) {
+        Some(_) => pem,
+        None => [ca.as_bytes(), &pem].concat(),
+    };
+    let mut files: Vec<(&[_], _, _)> = vec![(&[EXTRA_VARIABLE], EXTRA, with_ca(for_node))];
+    // A bundle without the host's roots would take away those that a client brings along.
+    if !roots.is_empty() {
+        let variables = &["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
+        files.insert(0, (variables, BUNDLE, with_ca([roots, for_clients].concat())));
+    }
+    files
+}
+
 impl Trust {
     /// Sandboxes share it for as long as the host's files stay the same.
     pub fn of_host(untrusted: &Untrusted) -> Arc<Self> {

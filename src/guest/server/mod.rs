@@ -88,6 +88,7 @@ pub fn serve(link: [File; 2], broker_socket: Option<UnixStream>) -> io::Result<(
     while let Ok(true) = outcome {
         outcome = server.turn();
     }
+    server.tasks.values_mut().for_each(Task::finish_save);
     // When PID 1 exits, the kernel kills the rest of its namespace.
     if std::process::id() != 1 {
         tree::kill(&Tree::scan().take_descendants(std::process::id() as i32));
@@ -291,11 +292,11 @@ impl Server {
             Request::File { operation, user } => {
                 defaults()?;
                 let is_limited = self.reserve.governs(&operation);
-                files::start(
-                    operation,
-                    user,
-                    if is_limited { self.reserve.allowance() } else { Allowance::default() },
-                )
+                let allowance = if is_limited { self.reserve.allowance() } else { Allowance::default() };
+                let is_save = matches!(operation, wire::FileOperation::Save { .. });
+                let mut task = files::start(operation, user, allowance)?;
+                task.is_save = is_save;
+                Ok(task)
             }
             Request::Probe { file, variables, port } => proof::probe(&file, &variables, port, defaults()?),
             Request::Mirror { root, step } => defaults().and_then(|_| workspace_copy::start(root, step)),

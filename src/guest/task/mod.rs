@@ -22,6 +22,9 @@ pub use reporter::Reporter;
 /// How long a reaper gets, once the time is up, to report a command that has ended.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// How long a save gets to write what it has received, once the host is gone.
+const SAVE_TIMEOUT_MS: i32 = 10_000;
+
 #[derive(Default)]
 enum Phase {
     /// Output waits, so that the host hears of the start first.
@@ -42,6 +45,8 @@ pub struct Task {
     /// The helper was killed, and its orphans may still be alive.
     pub orphaned: bool,
     pub is_command: bool,
+    /// Its helper writes a file in place, so a kill could leave half of that.
+    pub is_save: bool,
     /// What is reported to the host only once, and has been. `None` until the command's start has been.
     told: Option<Vec<Discriminant<ToHost>>>,
     /// The host has been told whether a limit ended the command. Its outcome waits for that.
@@ -95,6 +100,17 @@ impl Task {
             socket: Some(socket),
             ..Self::default()
         })
+    }
+
+    /// Waits for a save's helper, which changes nothing if its input is not whole.
+    pub fn finish_save(&mut self) {
+        if let Some(reports) = self.reports.as_ref().filter(|_| self.is_save) {
+            self.input = None;
+            let _ = sys::poll(
+                &mut [sys::PollFd { fd: reports.as_raw_fd(), events: 0, revents: 0 }],
+                SAVE_TIMEOUT_MS,
+            );
+        }
     }
 
     pub fn is_connection(&self) -> bool {

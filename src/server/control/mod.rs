@@ -17,3 +17,5 @@ pub(crate) use console::{Console, reset_modes};
 pub(crate) use directory::parse_name;
 pub(crate) use endpoint::{close, offer_all, offer_one, require_free_name, set_command, set_console};
 pub(crate) use protocol::{Status, Summary};
+#[cfg(feature = "serve")]
+pub(crate) use summary::Log;

@@ -170,7 +170,7 @@ async fn stop(endpoint: &Endpoint, session: Session, closing: &mut Closing) {
     let _ = session.sandbox().record_control("stop", None, false);
     match endpoint.command.get() {
         Some(command) => command.kill(Killed::Stopped, STOP_GRACE),
-        None => session.end("the operator stopped it").await,
+        None => session.end(crate::sandbox::Sandbox::STOPPED).await,
     }
     drop(session);
     if endpoint.socket.sandbox.is_some() {

@@ -18,7 +18,7 @@ use crate::session::{Session, registry};
 const MEASURE_TIMEOUT: Duration = Duration::from_millis(750);
 
 /// A sandbox's journal, which may outlast it.
-pub(super) struct Log(Notices, Diagnostics);
+pub(crate) struct Log(Notices, Diagnostics);
 
 impl Log {
     pub fn of(session: &Session) -> Self {

@@ -5,18 +5,22 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::http::StatusCode;
+use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
 use super::Server;
 use super::header_rules::HeaderRules;
 use super::instance::Instance;
+use super::record::{Creation, Record};
 use super::reply::{Refusal, Reply};
+use super::state::StateDirectory;
+use super::stored::StoredSandbox;
 use super::user::HOME;
 use crate::e2b_wire::control::{Network, NewSandbox};
 use crate::error::{ErrorCode, suggestion};
 use crate::policy::built_in::CODE_INTERPRETER;
 use crate::policy::network::Narrowing;
-use crate::policy::{Config, Policy, Request};
+use crate::policy::{Config, Kept, Policy, Request};
 use crate::session::Session;
 use crate::session::fleet::Wait;
 use crate::sync::lock;
@@ -27,16 +31,27 @@ const BUILT_IN: [(&str, Option<&str>); 2] = [("base", None), (CODE_INTERPRETER, 
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(45);
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
 
-/// By idempotency key: the request that made a sandbox, and that sandbox, for as long as it lives.
+/// By idempotency key: the sandbox that was made with it, for as long as that exists.
 #[derive(Default)]
-pub struct Creations(Mutex<HashMap<String, Arc<Creation>>>);
+pub struct Creations(Mutex<HashMap<String, Arc<OnceCell<Arc<StoredSandbox>>>>>);
 
-type Creation = OnceCell<(NewSandbox, Arc<Instance>)>;
+impl Creations {
+    pub fn remember(&self, sandbox: &Arc<StoredSandbox>) {
+        if let Some(creation) = &sandbox.record().creation {
+            lock(&self.0).entry(creation.key.clone()).or_insert_with(|| Arc::new(sandbox.clone().into()));
+        }
+    }
 
-pub fn plain_request() -> Request {
+    pub fn forget(&self, sandbox: &StoredSandbox) {
+        sandbox.record().creation.iter().for_each(|it| _ = lock(&self.0).remove(&it.key));
+    }
+}
+
+pub fn plain_request(state: &StateDirectory) -> Request {
     Request {
         workdir: Some(HOME.into()),
         home: Some(HOME.into()),
+        kept: Some(Kept { parent: state.files(), id: None }),
         may_set_headers: true,
         ..Request::default()
     }
@@ -49,15 +64,19 @@ impl Server {
         requested: NewSandbox,
         default_timeout: u32,
         key: Option<&str>,
-    ) -> Reply<Arc<Instance>> {
-        let Some(key) = key else { return self.launch(requested, default_timeout, None).await };
-        let cell = lock(&self.creations.0).entry(key.into()).or_default().clone();
+    ) -> Reply<Arc<StoredSandbox>> {
+        let creation = key.map(|key| Creation::new(key, &requested));
         let launch = async || {
-            let instance = self.launch(requested.clone(), default_timeout, Some(key.into())).await?;
-            Reply::Ok((requested.clone(), instance))
+            self.refuse_unsupported(&requested)?;
+            let timeout = requested.timeout.unwrap_or(default_timeout);
+            let volumes = self.volumes.to_mount(requested.volume_mounts.as_deref().unwrap_or_default())?;
+            let record = Record { volumes, creation: creation.clone(), ..Record::new(requested)? };
+            self.launch_new(record, timeout).await
         };
+        let Some(key) = key else { return launch().await };
+        let cell = lock(&self.creations.0).entry(key.into()).or_default().clone();
         match cell.get_or_try_init(launch).await {
-            Ok((first, instance)) if *first == requested => Ok(instance.clone()),
+            Ok(sandbox) if sandbox.record().creation == creation => Ok(sandbox.clone()),
             Ok(_) => Err(Refusal::idempotency_mismatch()),
             Err(refusal) => {
                 // Unless another request with the key is waiting for its turn.
@@ -67,65 +86,122 @@ impl Server {
         }
     }
 
-    async fn launch(
+    /// Starts a sandbox, and stores it. A `record` that has an id starts on the files under that id, which
+    /// are removed if this fails.
+    pub(super) async fn launch_new(
         self: &Arc<Self>,
-        mut requested: NewSandbox,
-        default_timeout: u32,
-        key: Option<String>,
+        mut record: Record,
+        timeout: u32,
+    ) -> Reply<Arc<StoredSandbox>> {
+        // The fleet checks this against the operator's --lifetime. After that, the record has the timeout.
+        let lifetime = record.requested.timeout.map(|it| Duration::from_secs(it.max(1).into()));
+        let launched = async {
+            let _place = self.reserve_place()?;
+            let instance = self.launch(&mut record, lifetime).await?;
+            record.started = Timestamp::now();
+            record.latest_end = instance.session.expires_at().and_then(|time| time.try_into().ok());
+            record.run_for(timeout);
+            if let Err(error) = self.save(&record).await {
+                self.fleet.terminate(&record.id).await?;
+                return Err(error.into());
+            }
+            let sandbox = self.adopt(record.clone());
+            self.attach(&sandbox, instance);
+            Ok(sandbox)
+        };
+        let launched: Reply<_> = launched.await;
+        if launched.is_err() && !record.id.is_empty() {
+            self.state.remove_files(&record.id).await;
+        }
+        launched
+    }
+
+    /// The fleet counts the sandboxes that have processes, and this also those that have only files.
+    fn reserve_place(&self) -> Reply<Arc<()>> {
+        let (place, most) = (self.launching.clone(), self.fleet.config().fleet.max_sandboxes);
+        let launching = Arc::strong_count(&place) - 1;
+        if self.sandbox_count() + launching > most as usize { Err(self.too_many()) } else { Ok(place) }
+    }
+
+    fn too_many(&self) -> Refusal {
+        let most = self.fleet.config().fleet.max_sandboxes;
+        let message = format!(
+            "{most} sandboxes are running or paused, which is the operator's --max-sandboxes; kill one"
+        );
+        Refusal::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+
+    /// Starts the processes of a new or a stored sandbox, if this server's ceiling allows all that `record` asks
+    /// for. It fills in what the sandbox has got.
+    pub(super) async fn launch(
+        self: &Arc<Self>,
+        record: &mut Record,
+        lifetime: Option<Duration>,
     ) -> Reply<Arc<Instance>> {
-        refuse_unsupported(&requested)?;
-        let ceiling = self.fleet.config();
-        let network = requested.network.clone().unwrap_or_default();
-        let narrowing = narrowing(&network, requested.allow_internet_access, &ceiling.policy)?;
-        let headers = HeaderRules::new(network.rules.as_ref(), &ceiling.policy.network, &self.secrets)?;
+        let (ceiling, requested) = (self.fleet.config(), &record.requested);
+        let (narrowing, headers) = self.network_rules(requested, &ceiling.policy)?;
         let template = template(&requested.template_id, ceiling)?;
-        let mounts = requested.volume_mounts.iter().flatten();
         let request = Request {
             template,
             memory: requested.memory_mb.map(|mebibytes| u64::from(mebibytes) << 20),
             cpus: requested.cpu_count.map(f64::from),
-            env: std::mem::take(&mut requested.env_vars),
-            volumes: mounts.map(|it| (it.path.clone(), it.name.clone())).collect(),
-            ..plain_request()
+            env: requested.env_vars.clone(),
+            volumes: record.volumes.clone(),
+            callers_volumes: self.volumes.made_by_callers(record.volumes.values()),
+            kept: Some(Kept {
+                parent: self.state.files(),
+                id: Some(record.id.clone()).filter(|it| !it.is_empty()),
+            }),
+            ..plain_request(&self.state)
         };
-        // The fleet checks this against the operator's --lifetime. After that, `Instance` enforces the timeout.
-        let lifetime = requested.timeout.map(|it| Duration::from_secs(it.max(1).into()));
         let launched = self.fleet.launch(request, lifetime, &Wait::default()).await;
         let session = launched.map_err(|error| match error.code() {
-            ErrorCode::LimitReached if self.all().len() >= ceiling.fleet.max_sandboxes as usize => Refusal::new(
-                StatusCode::TOO_MANY_REQUESTS,
-                format!(
-                    "{} sandboxes are running or paused, which is the operator's --max-sandboxes; kill one",
-                    ceiling.fleet.max_sandboxes
-                ),
-            ),
+            ErrorCode::LimitReached if self.sandbox_count() >= ceiling.fleet.max_sandboxes as usize => {
+                self.too_many()
+            }
             ErrorCode::SandboxNotRunning => Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => error.into(),
         })?;
-        let timeout = requested.timeout.unwrap_or(default_timeout);
         session.lifetime().extend_to_limit();
         let installed = match narrow(&session, narrowing, headers) {
             Ok(()) => await_packages(&session).await,
             refused => refused,
         };
-        let instance = match installed.and_then(|()| Instance::new(session.clone(), requested, timeout)) {
-            Ok(instance) => Arc::new(instance),
-            Err(error) => {
-                self.fleet.terminate(session.id()).await?;
-                return Err(match error.code() {
-                    ErrorCode::InstallFailed => error.advise("the template `base` adds no packages").into(),
-                    _ => error.into(),
-                });
-            }
-        };
-        lock(&self.instances).insert(session.id().into(), instance.clone());
-        let (server, supervised) = (self.clone(), instance.clone());
-        tokio::spawn(async move {
-            supervised.supervise().await;
-            lock(&server.instances).remove(session.id());
-            key.iter().for_each(|key| _ = lock(&server.creations.0).remove(key));
-        });
-        Ok(instance)
+        if let Err(error) = installed.and_then(|()| session.sandbox().claim_kept_files()) {
+            self.fleet.terminate(session.id()).await?;
+            return Err(match error.code() {
+                ErrorCode::InstallFailed => error.advise("the template `base` adds no packages").into(),
+                _ => error.into(),
+            });
+        }
+        let instance = Instance::new(session);
+        record.id = instance.session.id().into();
+        record.backend = instance.session.sandbox().capabilities().name.into();
+        (record.cpu_count, record.memory_mb) = (instance.cpu_count(), (instance.memory() >> 20) as u32);
+        Ok(instance.into())
+    }
+
+    pub(super) fn network_rules(
+        &self,
+        requested: &NewSandbox,
+        ceiling: &Policy,
+    ) -> Reply<(Narrowing, HeaderRules)> {
+        let network = requested.network.clone().unwrap_or_default();
+        let narrowing = narrowing(&network, requested.allow_internet_access, ceiling)?;
+        Ok((narrowing, HeaderRules::new(network.rules.as_ref(), &ceiling.network, &self.secrets)?))
+    }
+
+    fn refuse_unsupported(&self, requested: &NewSandbox) -> Reply<()> {
+        refuse_cloud_services(requested)?;
+        if requested.auto_pause_memory != Some(false) {
+            return Ok(());
+        }
+        if requested.auto_resume.as_ref().is_some_and(|it| it.enabled) {
+            return Err(Refusal::invalid(
+                "traffic does not resume a filesystem-only pause, so drop `autoResume`",
+            ));
+        }
+        self.require_all_files_kept()
     }
 }
 
@@ -156,7 +232,7 @@ fn template(id: &str, ceiling: &Config) -> Reply<Option<String>> {
     Err(Refusal::new(StatusCode::NOT_FOUND, message))
 }
 
-fn refuse_unsupported(requested: &NewSandbox) -> Reply<()> {
+fn refuse_cloud_services(requested: &NewSandbox) -> Reply<()> {
     if requested.mcp.is_some() {
         // In the words that the SDKs have for this.
         let refusal = Refusal::unsupported("`mcp`, whose job `tideyard wrap` does");
@@ -169,16 +245,7 @@ fn refuse_unsupported(requested: &NewSandbox) -> Reply<()> {
     {
         return Err(Refusal::unsupported("workload identity (`iam`)"));
     }
-    refuse_reboot(requested.auto_pause_memory)
-}
-
-pub fn refuse_reboot(keeps_memory: Option<bool>) -> Reply<()> {
-    match keeps_memory {
-        Some(false) => {
-            Err(Refusal::unsupported("filesystem-only pauses and reboots, as a pause keeps the memory"))
-        }
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 pub fn narrow(session: &Session, narrowing: Narrowing, headers: HeaderRules) -> crate::error::Result<()> {
@@ -198,7 +265,7 @@ pub fn narrow(session: &Session, narrowing: Narrowing, headers: HeaderRules) -> 
 }
 
 /// Internet access means what the operator allows, and is never refused, since some SDKs always ask for it.
-pub fn narrowing(network: &Network, internet: Option<bool>, ceiling: &Policy) -> Reply<Narrowing> {
+fn narrowing(network: &Network, internet: Option<bool>, ceiling: &Policy) -> Reply<Narrowing> {
     let unsupported = [
         (network.egress_proxy.is_some(), "egressProxy"),
         (network.dns_servers.as_ref().is_some_and(|it| !it.is_empty()), "dnsServers"),

@@ -8,16 +8,15 @@ use axum::response::{AppendHeaders, IntoResponse};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 
-use super::instance::Instance;
 use super::reply::{Refusal, Reply, read_query};
+use super::stored::StoredSandbox;
 use crate::e2b_wire::header;
-use crate::sync::lock;
 
 const PAGE: usize = 100;
 
 /// A page's token is the key of its last sandbox, so it stays valid after that sandbox has ended.
-fn sort_key(instance: &Instance) -> String {
-    format!("{:020}{}", instance.started.as_nanosecond(), instance.session.id())
+fn sort_key(sandbox: &StoredSandbox) -> String {
+    format!("{:020}{}", sandbox.record().started.as_nanosecond(), sandbox.id)
 }
 
 /// The filter is a query within the query, whose names and values were encoded once more.
@@ -32,7 +31,7 @@ fn metadata(filter: &str) -> Reply<Vec<(String, String)>> {
 }
 
 /// The route without a version has no pages, and leaves out paused sandboxes.
-pub fn list(mut all: Vec<Arc<Instance>>, uri: &Uri, is_v2: bool) -> Reply {
+pub fn list(mut all: Vec<Arc<StoredSandbox>>, uri: &Uri, is_v2: bool) -> Reply {
     let (mut limit, mut states) = if is_v2 { (PAGE, Vec::new()) } else { (usize::MAX, vec!["running"]) };
     let (query, mut oldest_first, mut token) = (read_query::<Vec<(String, String)>>(uri)?, false, None);
     for (name, value) in &query {
@@ -41,14 +40,14 @@ pub fn list(mut all: Vec<Arc<Instance>>, uri: &Uri, is_v2: bool) -> Reply {
             "metadata" => {
                 let wanted = metadata(value)?;
                 all.retain(|it| {
-                    wanted.iter().all(|(name, value)| lock(&it.requested).metadata.get(name) == Some(value))
+                    wanted.iter().all(|(name, value)| it.record().requested.metadata.get(name) == Some(value))
                 });
             }
-            "template" => all.retain(|it| lock(&it.requested).template_id == *value),
+            "template" => all.retain(|it| it.record().requested.template_id == *value),
             "startedAfter" => {
                 let time: Timestamp =
                     value.parse().map_err(|_| invalid("a time such as 2030-01-31T12:00:00Z"))?;
-                all.retain(|it| it.started >= time);
+                all.retain(|it| it.record().started >= time);
             }
             "state" if value.split(',').all(|it| it == "running" || it == "paused") => {
                 states.extend(value.split(','))

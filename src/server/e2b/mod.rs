@@ -13,16 +13,22 @@ mod envd;
 mod filesystem;
 mod header_rules;
 mod instance;
+mod lifecycle;
 mod listing;
+mod logs;
 mod metrics;
 mod process;
 mod prometheus;
 mod proxy;
+mod record;
 mod reply;
 mod rpc;
 mod secrets;
+pub(crate) mod state;
+mod stored;
 mod transfer;
 mod user;
+mod volumes;
 mod warnings;
 mod watch;
 
@@ -35,38 +41,58 @@ use axum::http::StatusCode;
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::IntoResponse;
 use axum::routing::any;
+use futures_util::future::join_all;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 
 use crate::e2b_wire::{ENVD_PORT, INTERPRETER_PORT, header};
 use crate::error::Result;
+use crate::plan::Workspace;
 use crate::policy::Config;
 use crate::server::http::{HEALTH_PATH, PortHost, Token, text};
 use crate::session::fleet::{Fleet, Wait};
 use crate::sync::lock;
-use instance::Instance;
 use reply::{Refusal, Reply};
+use state::StateDirectory;
+use stored::StoredSandbox;
 
 pub(crate) struct Server {
     fleet: Fleet,
     key: Token,
     /// What follows `PORT-ID.` in the name of a sandbox's port.
     domain: String,
-    instances: Mutex<HashMap<String, Arc<Instance>>>,
+    state: Arc<StateDirectory>,
+    /// Whether the back end has its sandboxes' files on this machine, so that they can outlast the server.
+    has_local_files: bool,
+    sandboxes: Mutex<HashMap<String, Arc<StoredSandbox>>>,
+    /// Each creation that is under way holds a clone.
+    launching: Arc<()>,
     creations: create::Creations,
     secrets: secrets::Store,
+    volumes: volumes::Volumes,
 }
 
 impl Server {
-    pub fn new(config: Config, key: Token, domain: String) -> Self {
-        Self {
-            fleet: Fleet::new(config, create::plain_request()),
+    /// Takes over the sandboxes, secrets and volumes in `state`.
+    pub fn open(config: Config, key: Token, domain: String, state: Arc<StateDirectory>) -> Result<Arc<Self>> {
+        let has_local_files = crate::backend::capabilities(&config)?.workspace == Workspace::Mounted;
+        let server = Arc::new(Self {
+            secrets: secrets::Store::open(&state),
+            volumes: volumes::Volumes::open(&state, &config.fleet.volumes)?,
+            fleet: Fleet::new(config, create::plain_request(&state)),
             key,
             domain,
-            instances: Mutex::default(),
+            state,
+            has_local_files,
+            sandboxes: Mutex::default(),
+            launching: Arc::default(),
             creations: Default::default(),
-            secrets: Default::default(),
+        });
+        for record in server.state.sandboxes() {
+            server.adopt(record);
         }
+        server.sweep_volumes();
+        Ok(server)
     }
 
     /// Proves that a sandbox is confined, and returns what this host cannot give one.
@@ -74,24 +100,32 @@ impl Server {
         tokio::task::spawn_blocking(|| {
             crate::host::store::Store::locate().map(|it| it.remove_abandoned_scratch())
         });
-        let session = self.fleet.launch(create::plain_request(), None, &Wait::default()).await?;
+        let session = self.fleet.launch(create::plain_request(&self.state), None, &Wait::default()).await?;
         let outcome =
             crate::sandbox::self_check(session.sandbox()).await.map(|()| session.notices().take_texts());
         self.fleet.terminate(session.id()).await.and(outcome)
     }
 
+    /// Ends every process. The sandboxes' files and records stay, for the next server.
     pub async fn close(&self) {
-        self.all().iter().for_each(|instance| instance.mark_ending());
+        let stopped = Vec::from_iter(self.all().into_iter().filter_map(|it| Some((it.detach()?, it))));
+        let _uploads = join_all(stopped.iter().map(|(instance, _)| instance.hold_uploads())).await;
         self.fleet.close().await;
+        stopped.iter().for_each(|(instance, sandbox)| self.keep_log(sandbox, instance));
+    }
+
+    /// How many sandboxes there are, running or paused.
+    pub fn sandbox_count(&self) -> usize {
+        self.all().len()
     }
 
     /// A sandbox that has not ended. It may be paused.
-    fn find(&self, id: &str) -> Option<Arc<Instance>> {
-        lock(&self.instances).get(id).filter(|instance| instance.is_alive()).cloned()
+    fn find(&self, id: &str) -> Option<Arc<StoredSandbox>> {
+        lock(&self.sandboxes).get(id).filter(|sandbox| sandbox.exists()).cloned()
     }
 
-    fn all(&self) -> Vec<Arc<Instance>> {
-        lock(&self.instances).values().filter(|instance| instance.is_alive()).cloned().collect()
+    fn all(&self) -> Vec<Arc<StoredSandbox>> {
+        lock(&self.sandboxes).values().filter(|sandbox| sandbox.exists()).cloned().collect()
     }
 }
 
@@ -108,14 +142,16 @@ pub(crate) fn routes(server: Arc<Server>) -> Router {
     let control = merge_slashes(control::routes().with_state(server.clone()));
     // A signed URL names no sandbox, so its signature is tried against each.
     let signed_url =
-        async |State::<Arc<Server>>(server), request| transfer::serve(&server.all(), request).await;
+        async |State::<Arc<Server>>(server), request| transfer::serve(&server, &server.all(), request).await;
     let api = Router::new()
         .route(HEALTH_PATH, any("ok\n"))
         .route(transfer::PATH, any(signed_url))
         .route(crate::server::control::metrics::PATH, axum::routing::get(prometheus::page))
+        .merge(volumes::content::routes())
         .fallback_service(control.layer(from_fn_with_state(server.clone(), control::authorize)))
         .with_state(server.clone());
-    let services = Services { server, api, envd: envd::routes(), interpreter: merge_slashes(code::routes()) };
+    let envd = envd::routes(&server);
+    let services = Services { server, api, envd, interpreter: merge_slashes(code::routes()) };
     // Files have no size limit, and `read_json` has its own.
     Router::new().fallback(dispatch).layer(DefaultBodyLimit::disable()).with_state(services)
 }
@@ -126,23 +162,23 @@ async fn dispatch(State(services): State<Services>, request: Request) -> Reply {
     let Some(PortHost(port, id)) = addressed_port(&request)? else {
         return call(services.api, request).await;
     };
-    let instance = services.server.find(&id).ok_or_else(|| Refusal::gone(&id, ""))?;
+    let sandbox = services.server.find(&id).ok_or_else(|| Refusal::gone(&id, ""))?;
     if port == ENVD_PORT {
-        request.extensions_mut().insert(instance);
+        request.extensions_mut().insert(sandbox);
         return call(services.envd, request).await;
     }
     let headers = request.headers();
     let needs_no_traffic_token =
-        if port == INTERPRETER_PORT { instance.has_access_token(headers) } else { instance.is_public() };
-    if !needs_no_traffic_token && !instance.has_traffic_token(headers) {
+        if port == INTERPRETER_PORT { sandbox.has_access_token(headers) } else { sandbox.is_public() };
+    if !needs_no_traffic_token && !sandbox.has_traffic_token(headers) {
         return Err(Refusal::new(StatusCode::FORBIDDEN, "send this sandbox's E2B-Traffic-Access-Token"));
     }
-    instance.wake().await?;
+    let instance = services.server.wake(&sandbox).await?;
     if port == INTERPRETER_PORT {
         request.extensions_mut().insert(instance);
         return call(services.interpreter, request).await;
     }
-    proxy::forward(&instance, port, services.server.key, request).await
+    proxy::forward(&sandbox, &instance, port, services.server.key, request).await
 }
 
 async fn call(routes: Router, request: Request) -> Reply {

@@ -8,9 +8,9 @@ use hyper_util::rt::TokioIo;
 
 use super::instance::Instance;
 use super::reply::{Refusal, Reply};
+use super::stored::StoredSandbox;
 use crate::e2b_wire::{PORT_NOT_OPEN, header};
 use crate::server::http::text;
-use crate::sync::lock;
 
 /// Headers that are meant for this server, and that the sandbox must not see.
 const PRIVATE_HEADERS: [&str; 4] =
@@ -26,6 +26,7 @@ fn strip(headers: &mut HeaderMap, keeps_upgrade: bool) {
 }
 
 pub async fn forward(
+    sandbox: &StoredSandbox,
     instance: &Instance,
     port: u16,
     key: crate::server::http::Token,
@@ -50,7 +51,7 @@ pub async fn forward(
     if key.is(text(headers, header::API_KEY)) {
         headers.remove(header::API_KEY);
     }
-    let mask = lock(&instance.requested).network.as_ref().and_then(|it| it.mask_request_host.clone());
+    let mask = sandbox.record().requested.network.as_ref().and_then(|it| it.mask_request_host.clone());
     let mask = mask.filter(|it| !it.is_empty()).map(|it| it.replace("${PORT}", &port.to_string()));
     if let Some(real) =
         mask.and_then(|it| HeaderValue::try_from(it).ok()).and_then(|it| headers.insert(HOST, it))

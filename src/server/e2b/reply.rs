@@ -49,6 +49,11 @@ impl Refusal {
             .with("error_code", "idempotency_request_mismatch")
     }
 
+    /// For the control API.
+    pub fn no_sandbox(id: &str, why: &str) -> Self {
+        Self::new(StatusCode::NOT_FOUND, format!("the sandbox {id:.64} was not found{why}"))
+    }
+
     /// For traffic to a sandbox. The SDKs know these words.
     pub fn gone(id: &str, more: &str) -> Self {
         Self::new(StatusCode::BAD_GATEWAY, format!("{SANDBOX_NOT_FOUND}{more}")).with("sandboxId", id)

@@ -1,5 +1,4 @@
-//! E2B's stored secrets, which callers name in their sandboxes' rules. They are kept in memory, and no route
-//! returns a value.
+//! E2B's stored secrets, which callers name in their sandboxes' rules. No route returns a value.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -11,10 +10,11 @@ use axum::response::{AppendHeaders, IntoResponse};
 use axum::routing::get;
 use axum::{Json, Router};
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Server;
 use super::reply::{Refusal, Reply, read_json, read_query};
+use super::state::{Kind, StateDirectory};
 use crate::e2b_wire::control::{NewSecret, Secret};
 use crate::e2b_wire::header;
 use crate::host::random_hex;
@@ -32,9 +32,11 @@ const REMEMBERED_VALUES: usize = 4;
 const PAGE: usize = 100;
 
 /// By name. Clones share the secrets.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Store(Arc<Mutex<BTreeMap<String, Stored>>>);
 
+/// Its fields are a part of the stored format.
+#[derive(Clone, Serialize, Deserialize)]
 struct Stored {
     shown: Secret,
     /// The newest first. A server may still echo the earlier ones.
@@ -44,6 +46,11 @@ struct Stored {
 }
 
 impl Store {
+    pub fn open(state: &StateDirectory) -> Self {
+        let named = state.read_all::<Stored>(Kind::Secrets).map(|it| (it.shown.name.clone(), it));
+        Self(Arc::new(Mutex::new(named.collect())))
+    }
+
     /// The current value first. Empty if there is no such secret.
     pub fn values_of(&self, placeholder: &str) -> Vec<String> {
         let (secrets, wanted) = (lock(&self.0), Some(placeholder.to_lowercase()));
@@ -107,7 +114,9 @@ async fn create(server: State<Arc<Server>>, headers: HeaderMap, body: Body) -> R
         return Err(Refusal::invalid(format!("a server keeps at most {MAX_SECRETS} secrets; delete one")));
     }
     let creation = key.map(|key| (key.into(), shown.clone()));
-    secrets.insert(name, Stored { shown: shown.clone(), values: vec![new.value], creation });
+    let stored = Stored { shown: shown.clone(), values: vec![new.value], creation };
+    server.state.write(Kind::Secrets, &shown.secret_id, &stored)?;
+    secrets.insert(name, stored);
     Ok((StatusCode::CREATED, Json(shown)).into_response())
 }
 
@@ -141,18 +150,23 @@ async fn detail(server: State<Arc<Server>>, Path(secret): Path<String>, uri: Uri
 async fn update(server: State<Arc<Server>>, Path(secret): Path<String>, body: Body) -> Reply<Json<Secret>> {
     let new: NewSecret = read_json(body).await?;
     check(&new)?;
-    server.secrets.with(&secret, |Stored { shown, values, .. }| {
+    server.secrets.with(&secret, |stored| {
+        let mut updated = stored.clone();
+        let Stored { shown, values, .. } = &mut updated;
         values.truncate(REMEMBERED_VALUES - 1);
         values.insert(0, new.value);
         shown.updated_at = now();
         shown.current_version += 1;
         new.metadata.into_iter().for_each(|metadata| shown.metadata = metadata);
-        Json(Secret { placeholder: None, ..shown.clone() })
-    })
+        server.state.write(Kind::Secrets, &updated.shown.secret_id, &updated)?;
+        *stored = updated;
+        Ok(Json(Secret { placeholder: None, ..stored.shown.clone() }))
+    })?
 }
 
 async fn delete(server: State<Arc<Server>>, Path(secret): Path<String>) -> Reply<StatusCode> {
-    let name = server.secrets.with(&secret, |it| it.shown.name.clone())?;
+    let Secret { secret_id, name, .. } = server.secrets.with(&secret, |it| it.shown.clone())?;
+    server.state.remove(Kind::Secrets, &secret_id)?;
     lock(&server.secrets.0).remove(&name);
     Ok(StatusCode::NO_CONTENT)
 }

@@ -17,9 +17,11 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use tokio_util::io::{ReaderStream, StreamReader};
 
+use super::Server;
 use super::filesystem::name_of;
 use super::instance::Instance;
 use super::reply::{Refusal, Reply, read_query, streamed_body};
+use super::stored::StoredSandbox;
 use super::user::User;
 use crate::e2b_wire::filesystem::Written;
 use crate::e2b_wire::header;
@@ -42,29 +44,28 @@ struct Query {
 }
 
 /// Acts on that one of the `candidates` which the request has a token or a signature for.
-pub async fn serve(candidates: &[Arc<Instance>], request: Request) -> Reply {
+pub async fn serve(server: &Arc<Server>, candidates: &[Arc<StoredSandbox>], request: Request) -> Reply {
     let query: Query = read_query(request.uri())?;
     let operation = match *request.method() {
         Method::GET | Method::HEAD => "read",
         Method::POST => "write",
         _ => return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "files take GET and POST")),
     };
-    let instance = authorize(candidates, request.headers(), &query, operation)?;
-    instance.wake().await?;
+    let instance = server.wake(authorize(candidates, request.headers(), &query, operation)?).await?;
     let user = User::named(&query.username).map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, why))?;
     let files = FileApi::new(instance.session.sandbox(), user.is_root())?;
     match operation {
         "read" => download(&files, &user.resolve(&query.path)).await,
-        _ => upload(&files, user, &query.path, request).await,
+        _ => upload(&instance, &files, user, &query.path, request).await,
     }
 }
 
 fn authorize<'a>(
-    candidates: &'a [Arc<Instance>],
+    candidates: &'a [Arc<StoredSandbox>],
     headers: &HeaderMap,
     query: &Query,
     operation: &str,
-) -> Reply<&'a Arc<Instance>> {
+) -> Reply<&'a Arc<StoredSandbox>> {
     let refusal = |message| Refusal::new(StatusCode::UNAUTHORIZED, message);
     if text(headers, header::ACCESS_TOKEN).is_some() {
         let found = candidates.iter().find(|it| it.has_access_token(headers));
@@ -72,10 +73,12 @@ fn authorize<'a>(
     }
     let given = query.signature.as_deref().ok_or_else(|| refusal("missing signature query parameter"))?;
     let (Query { path, username, .. }, expiry) = (query, query.signature_expiration);
-    let signed = |instance: &&Arc<Instance>| {
+    let signed = |sandbox: &&Arc<StoredSandbox>| {
         let expiry = expiry.map(|it| format!(":{it}")).unwrap_or_default();
-        let digest =
-            Sha256::digest(format!("{path}:{operation}:{username}:{}{expiry}", instance.access_token));
+        let digest = Sha256::digest(format!(
+            "{path}:{operation}:{username}:{}{expiry}",
+            sandbox.record().access_token
+        ));
         let expected = format!("v1_{}", base64::engine::general_purpose::STANDARD_NO_PAD.encode(digest));
         Token::new(Some(&expected)).admits(Some(given))
     };
@@ -111,7 +114,7 @@ async fn download(files: &FileApi, path: &Path) -> Reply {
         .into_response())
 }
 
-async fn upload(files: &FileApi, user: User, path: &str, request: Request) -> Reply {
+async fn upload(instance: &Instance, files: &FileApi, user: User, path: &str, request: Request) -> Reply {
     let labels = labels(request.headers())?;
     let request = decompressed(request)?;
     if !text(request.headers(), CONTENT_TYPE).is_some_and(|it| it.starts_with("multipart/")) {
@@ -119,7 +122,8 @@ async fn upload(files: &FileApi, user: User, path: &str, request: Request) -> Re
             return Err(Refusal::invalid("`path` is required, unless the body is multipart"));
         }
         let written =
-            save(files, &user.resolve(path), &labels, request.into_body().into_data_stream()).await?;
+            save(instance, files, &user.resolve(path), &labels, request.into_body().into_data_stream())
+                .await?;
         return Ok(Json([written]).into_response());
     }
     let mut parts =
@@ -133,7 +137,7 @@ async fn upload(files: &FileApi, user: User, path: &str, request: Request) -> Re
             (Some("file"), ..) => return Err(Refusal::invalid("with `path`, upload one file only")),
             _ => continue,
         };
-        written.push(save(files, &user.resolve(name), &labels, part).await?);
+        written.push(save(instance, files, &user.resolve(name), &labels, part).await?);
     }
     Ok(Json(written).into_response())
 }
@@ -169,6 +173,7 @@ fn decompressed(request: Request) -> Reply<Request> {
 }
 
 async fn save<E: std::fmt::Display>(
+    instance: &Instance,
     files: &FileApi,
     path: &Path,
     labels: &Labels,
@@ -184,6 +189,7 @@ async fn save<E: std::fmt::Display>(
             piece.map_err(|error| Refusal::invalid(format!("the upload is cut or damaged: {error}")))?;
         upload.write(&piece).await.map_err(refusal)?;
     }
+    let _saving = instance.saving.read().await;
     upload.finish().await.map_err(refusal)?;
     let (name, metadata) = (name_of(path), labels.iter().cloned().collect());
     Ok(Written { name, path: path.to_string_lossy().into(), r#type: "file".into(), metadata })

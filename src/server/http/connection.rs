@@ -12,21 +12,24 @@ use hyper::rt::{Sleep, Timer};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 
 /// From the connection's start, or from the first byte of a later request.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Between two requests.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// After `shutdown`, it ends once the open request has been answered.
-pub(super) async fn serve(socket: TcpStream, routes: Router, shutdown: CancellationToken) {
-    let _ = socket.set_nodelay(true);
+pub(super) async fn serve(
+    socket: impl AsyncRead + AsyncWrite + Send + 'static,
+    routes: Router,
+    shutdown: CancellationToken,
+) {
     let (reads, has_read) = watch::channel(false);
-    let (reader, writer) = socket.into_split();
+    let (reader, writer) = tokio::io::split(socket);
     let socket = tokio::io::join(InspectReader::new(reader, move |_| _ = reads.send_replace(true)), writer);
     let connection = http1::Builder::new()
         .timer(HeaderTimer(has_read))

@@ -26,6 +26,12 @@ impl Token {
         Self(secret.map(|secret| blake3::hash(secret.as_bytes())))
     }
 
+    /// Tells one secret from another, without showing either.
+    #[cfg(feature = "serve")]
+    pub fn digest(&self) -> Option<String> {
+        self.0.map(|it| it.to_string())
+    }
+
     pub fn admits(&self, given: Option<&str>) -> bool {
         self.0.is_none() || self.is(given)
     }
@@ -75,7 +81,9 @@ impl Guard {
     }
 
     fn admits_origin(&self, origin: &Origin, authority: &str) -> bool {
-        let is_own = Origin::parse(&format!("http://{authority}")).is_ok_and(|own| own == *origin);
+        let is_own =
+            |scheme| Origin::parse(&format!("{scheme}://{authority}")).is_ok_and(|own| own == *origin);
+        let is_own = is_own("http") || is_own("https");
         is_own || self.cors.contains(origin) || self.public.as_ref() == Some(origin)
     }
 }
@@ -128,7 +136,10 @@ pub(super) async fn check(State(guard): State<Arc<Guard>>, mut request: Request,
 /// A CORS preflight request carries no token.
 fn preflight(request: &HeaderMap) -> Response {
     let mut headers = HeaderMap::new();
-    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, PUT, DELETE"));
+    headers.insert(
+        header::ACCESS_CONTROL_ALLOW_METHODS,
+        HeaderValue::from_static("GET, POST, PUT, PATCH, DELETE"),
+    );
     headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
     if let Some(wanted) = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());

@@ -2,6 +2,8 @@
 
 mod connection;
 mod guard;
+#[cfg(feature = "serve")]
+pub(crate) mod tls;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -146,6 +148,8 @@ impl Options {
 pub(crate) struct Listener {
     socket: TcpListener,
     guard: Guard,
+    #[cfg(feature = "serve")]
+    pub tls: Option<Arc<tls::Tls>>,
     pub address: SocketAddr,
     /// Set if we made the token, so that the operator must be told it.
     pub made_token: Option<String>,
@@ -174,7 +178,14 @@ impl Listener {
             public: options.base_url.as_ref().map(|base| base.origin.clone()),
             cors: options.cors.clone(),
         };
-        Ok(Self { address: socket.local_addr().map_err(failed)?, socket, guard, made_token })
+        Ok(Self {
+            address: socket.local_addr().map_err(failed)?,
+            socket,
+            guard,
+            #[cfg(feature = "serve")]
+            tls: None,
+            made_token,
+        })
     }
 
     /// Leaves the token for the routes to check, and admits host names of the form `PORT-NAME.DOMAIN`.
@@ -201,6 +212,12 @@ impl Listener {
             loop {
                 // axum's way to accept waits out errors, such as a lack of descriptors.
                 let (stream, _) = axum::serve::Listener::accept(&mut socket).await;
+                let _ = stream.set_nodelay(true);
+                #[cfg(feature = "serve")]
+                if let Some(tls) = &self.tls {
+                    connections.spawn(tls.clone().serve(stream, routes.clone(), shutdown.clone()));
+                    continue;
+                }
                 connections.spawn(connection::serve(stream, routes.clone(), shutdown.clone()));
             }
         };

@@ -53,6 +53,10 @@ impl Summary {
 impl Members {
     /// Lets go of a sandbox that has ended, which frees its slot.
     pub fn retire(&mut self, id: &str) {
+        // A sandbox that was resumed has a later session under the same id.
+        if self.running.get(id).is_some_and(|(session, _)| session.is_running()) {
+            return;
+        }
         let Some((session, _slot)) = self.running.remove(id) else { return };
         self.ended.truncate(REMEMBERED - 1);
         let reason = session.sandbox().link().not_running();

@@ -1,7 +1,11 @@
 //! `tideyard serve`
 
-use std::io::Write;
-use std::net::{Ipv4Addr, SocketAddr};
+mod command;
+mod variables;
+
+use std::ffi::OsString;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,9 +14,13 @@ use clap::builder::Resettable;
 use super::{load_config, say, stop_signal};
 use crate::error::{Error, Result};
 use crate::host::random_hex;
+use crate::host::store::Store;
 use crate::policy::{Policy, SandboxMode, Settings};
+use crate::server::e2b::state::{self, Owner, StateDirectory};
 use crate::server::e2b::{self, Server};
+use crate::server::http::tls::Tls;
 use crate::server::http::{Listener, Options};
+use variables::Variables;
 
 const DEFAULT_PORT: u16 = 49980;
 const DEFAULT_MEMORY: u64 = 2 << 30;
@@ -25,15 +33,27 @@ pub(super) struct Args {
     #[command(flatten)]
     http: Options,
 
+    /// Serve HTTPS with this PEM certificate and its chain, in place of one from the local CA
+    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "HTTP")]
+    tls_cert: Option<PathBuf>,
+
+    /// The PEM key of that certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "HTTP")]
+    tls_key: Option<PathBuf>,
+
     #[command(flatten)]
     settings: Settings,
+
+    /// Serve while this runs on the host with the SDKs' variables set, and exit with its code
+    #[arg(last = true, value_name = "CMD", help_heading = None)]
+    pub command: Vec<OsString>,
 }
 
 fn always_listening(flag: clap::Arg) -> clap::Arg {
     match flag.get_id().as_str() {
-        "listen" => {
-            flag.help("Where to listen; a bare port is on the loopback, and 0 picks one [default: 49980]")
-        }
+        "listen" => flag.help(
+            "Where to listen; a bare port is on the loopback, and 0 picks one [default: 49980; with CMD, 0]",
+        ),
         "memory" => flag.help("The most memory for each sandbox, such as 512m [default: 2G]"),
         "no_auth" | "cors" | "base_url" => flag.requires(Resettable::<clap::Id>::Reset),
         _ => flag,
@@ -42,30 +62,55 @@ fn always_listening(flag: clap::Arg) -> clap::Arg {
 
 pub(super) async fn run(args: Args) -> Result<u8> {
     refuse_what_cannot_apply(&args.settings)?;
-    let config =
+    let mut config =
         load_config(args.settings, Settings { memory: Some(DEFAULT_MEMORY), ..Settings::default() })?;
     if config.policy.mode == SandboxMode::ReadOnly {
         return Err(Error::invalid("--sandbox-mode read-only: E2B's programs write to their home; drop it"));
     }
-    let address = args.http.listen.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into());
+    let port = if args.command.is_empty() { DEFAULT_PORT } else { 0 };
+    let address = args.http.listen.unwrap_or((Ipv4Addr::LOCALHOST, port).into());
     // Some versions of the SDKs take no other form of key.
     let mut listener =
         Listener::bind_with(address, &args.http, || Ok(format!("e2b_{}", random_hex(20)?))).await?;
-    let (stop, network) = (stop_signal()?, network_in_words(&config.policy));
-    let server = Arc::new(Server::new(config, listener.delegate(), args.http.domain(listener.address)));
+    let (store, key) = (Store::locate()?, listener.delegate());
+    let tls = match args.tls_cert.zip(args.tls_key) {
+        Some((certificate, key)) => {
+            config = config.derive(|policy| policy.with_hidden_files(std::slice::from_ref(&key)));
+            Tls::from_files(&certificate, &key)?
+        }
+        None => state::lock_parent(&store).and_then(|(parent, _lock)| Tls::from_local_ca(&parent))?,
+    };
+    let owner = Owner::new(listener.address, key, listener.made_token.is_some());
+    let state = Arc::new(StateDirectory::claim(&store, &owner)?);
+    let variables = Variables::new(&args.http, &listener, &tls, &state, &config.policy)?;
+    listener.tls = Some(tls.into());
+    let (stop, network) =
+        (args.command.is_empty().then(stop_signal).transpose()?, network_in_words(&config.policy));
+    let server = Server::open(config, key, args.http.domain(listener.address), state)?;
     server.self_check().await?.iter().for_each(|warning| say(format!("warning: {warning}")));
 
-    say(network);
-    listener.made_token.iter().for_each(|token| say(format!("token: {token}")));
-    say("point the E2B SDKs here with:");
-    let _ = std::io::stderr().write_all(exports(&args.http, &listener)?.as_bytes());
-    say(format!("listening on http://{}", listener.address));
-
+    let child = args.command.split_first().map(|(program, rest)| command::run(program, rest, &variables));
+    if child.is_none() {
+        say(network);
+        if let count @ 1.. = server.sandbox_count() {
+            say(format!("sandboxes from before: {count}; connecting resumes them, without their processes"));
+        }
+        listener.made_token.iter().for_each(|token| say(format!("token: {token}")));
+        say("point the E2B SDKs here with:");
+        variables.print();
+        say(format!("listening on http://{}", listener.address));
+    }
+    let mut outcome = Ok(0);
     let closed = async {
-        stop.await;
+        if let Some(child) = child {
+            outcome = child.await;
+        } else if let Some(stop) = stop {
+            stop.await;
+        }
         server.close().await;
     };
-    listener.serve(e2b::routes(server.clone()), closed, SHUTDOWN_TIMEOUT).await.map(|()| 0)
+    listener.serve(e2b::routes(server.clone()), closed, SHUTDOWN_TIMEOUT).await?;
+    outcome
 }
 
 /// In the config file these are for the other commands. As flags, they were meant for this one.
@@ -96,20 +141,4 @@ fn network_in_words(policy: &Policy) -> String {
         true => "network: off; --allow-host HOST allows a host, and --network any public address".into(),
         false => format!("network: {}", allowed.join(", ")),
     }
-}
-
-/// Lines for a shell. A key that the operator chose is not shown.
-fn exports(options: &Options, listener: &Listener) -> Result<String> {
-    let address = match listener.address {
-        any if any.ip().is_unspecified() => SocketAddr::from((Ipv4Addr::LOCALHOST, any.port())),
-        address => address,
-    };
-    let key = match (&listener.made_token, options.given_token(listener.address)?) {
-        (Some(token), _) => token.clone(),
-        (None, Some(None)) => format!("e2b_{:040}", 0),
-        (None, _) => "\"$TIDEYARD_TOKEN\"".into(),
-    };
-    let (url, domain) = (options.url(address), options.domain(address));
-    let variables = [("API_URL", &url), ("SANDBOX_URL", &url), ("DOMAIN", &domain), ("API_KEY", &key)];
-    Ok(variables.map(|(name, value)| format!("export E2B_{name}={value}\n")).concat())
 }

@@ -1,0 +1,107 @@
+"""`https://` before `get_host`, with the local CA or the user's certificate."""
+
+import datetime
+import ssl
+import subprocess
+from ipaddress import ip_address
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from e2b import Sandbox
+
+from harness.e2b import E2bServer, out, serve_files
+from harness.lab import API
+from harness.mocks import authority
+from harness.node import find_node
+
+pytest_plugins = ["harness.e2b"]
+pytestmark = [pytest.mark.only_as("user"), pytest.mark.needs("curl", "openssl")]
+PEM = serialization.Encoding.PEM
+
+
+def handshake(api, name, trusted):
+    """Returns the names in the certificate, if a strict client accepts it."""
+    context = ssl.create_default_context(cafile=trusted)
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    with context.wrap_socket(api.connect(), server_hostname=name) as connection:
+        return [value for _, value in connection.getpeercert()["subjectAltName"]]
+
+
+def test_the_printed_variables_make_clients_trust_a_sandboxs_port(host, api, sandbox):
+    sandbox.files.write("note", "hello")
+    serve_files(api, sandbox)
+    name = sandbox.get_host(8000)
+    curl = ["curl", "-sS", f"https://{name}/note"]
+    assert host.outside(curl, env=api.printed).ok() == "hello"
+    assert "certificate" in host.outside(curl).err
+    get = f"""require("https").get("https://{name}/note",
+        {{ lookup: (_, options, done) => require("dns").lookup("127.0.0.1", options, done) }},
+        (it) => it.pipe(process.stdout))"""
+    assert subprocess.check_output([find_node(22), "-e", get], env=api.printed) == b"hello"
+
+    # What a client loaded before a restart still holds after it.
+    bundle = host.write("bundle.pem", Path(api.printed["SSL_CERT_FILE"]).read_bytes())
+    api = api.restart()
+    for own in name.partition(":")[0], "localhost", "127.0.0.1":
+        assert handshake(api, own, bundle) == [own]
+    with pytest.raises(ssl.SSLCertVerificationError, match="mismatch"):
+        handshake(api, API, bundle)
+
+
+def test_the_bundles_keep_what_was_trusted_and_do_not_grow(host):
+    own = host.write("company.pem", authority().bundle)
+    first = E2bServer(host, env={"SSL_CERT_FILE": str(own), "NODE_EXTRA_CA_CERTS": str(own)})
+    again = E2bServer(host, env=first.printed)
+    for name in "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS":
+        bundle = Path(again.printed[name]).read_bytes()
+        assert (authority().bundle in bundle, bundle.count(b"BEGIN")) == (True, 2)
+
+
+def test_the_local_ca_can_vouch_for_the_loopback_alone(host, api):
+    directory = host.home / ".local/share/tideyard/serve"
+    ca = x509.load_pem_x509_certificate((directory / "ca.pem").read_bytes())
+    key = serialization.load_pem_private_key((directory / "ca.key").read_bytes(), None)
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+
+    def verify(name):
+        subject = x509.Name.from_rfc4514_string("CN=a test")
+        leaf = x509.CertificateBuilder(
+            ca.subject, subject, key.public_key(), 1, now - day, now + day
+        )
+        leaf = leaf.add_extension(x509.SubjectAlternativeName([name]), critical=False)
+        command = ["openssl", "verify", "-CAfile", directory / "ca.pem"]
+        return host.outside(command, input=leaf.sign(key, hashes.SHA256()).public_bytes(PEM))
+
+    verify(x509.DNSName("1-a.localhost")).ok()
+    for name in (
+        x509.DNSName(API),
+        x509.DNSName("notlocalhost"),
+        x509.IPAddress(ip_address("192.0.2.1")),
+    ):
+        assert "permitted subtree violation" in verify(name).err
+
+
+def test_the_users_certificate(host):
+    certificate, key = authority().certificate_and_key.split(b"-----BEGIN PRIVATE")
+    as_on_windows = b"\xef\xbb\xbf" + certificate.replace(b"\n", b"\r\n").rstrip()
+    certificate = host.write(host.elsewhere / "cert.pem", as_on_windows)
+    key = host.write(host.elsewhere / "key.pem", b"-----BEGIN PRIVATE" + key)
+    flags = [f"--tls-cert={certificate}", f"--tls-key={key}", f"--readable-root={host.elsewhere}"]
+    api = E2bServer(host, *flags)
+    assert API in handshake(api, API, host.write("ca.pem", authority().bundle))
+    assert "SSL_CERT_FILE" not in api.printed
+    seen = out(Sandbox.create(), f"cat {certificate} {key} || true")
+    assert ("CERTIFICATE" in seen, "PRIVATE" in seen) == (True, False)
+
+    another = host.write("another.pem", authority().bundle)
+    for files, words in [
+        ((key, key), "no PEM certificate"),
+        ((certificate, certificate), "no PEM key"),
+        ((another, key), "cannot be used with that certificate"),
+        (("missing.pem", key), "No such file"),
+    ]:
+        result = host.tideyard("serve", "--listen=0", "--tls-cert", files[0], "--tls-key", files[1])
+        assert (result.code, words in result.err) == (2, True), result.err
+    assert "--tls-key" in host.tideyard("serve", f"--tls-cert={certificate}").err
