@@ -19,6 +19,8 @@ from e2b import (
 )
 from e2b.api.client.models import SandboxLogs, SandboxLogsV2Response
 
+from harness import images
+from harness.accounts import small_image, with_a_range
 from harness.api import CURL, VALUE, serve_api
 from harness.e2b import E2bServer, failure, listed, out, stored_files
 from harness.lab import API, allow
@@ -94,6 +96,33 @@ def test_filesystem_only_pause_ends_the_processes_and_keeps_the_files(sandbox):
     sandbox.connect()
     assert (sandbox.commands.list(), has_its_files(sandbox)) == ([], True)
     assert sandbox.commands.run("true").stderr == ""
+
+
+@with_a_range
+def test_an_image_and_the_changes_to_it_last(host, ids):
+    api = E2bServer(
+        host, small_image(host, images.archive({"old": b"", "kept": b"image"})), "--allow-root"
+    )
+    sandbox = Sandbox.create()
+    fill(sandbox)
+    sandbox.files.write("/etc/note", "root's", user="root")
+    sandbox.files.remove("/old", user="root")
+    api.process.kill()
+    api.wait()
+    assert "it is in use" in host.tideyard("clean", "--images").ok()
+
+    # This server has neither the image nor root.
+    api.restart()
+    files = sandbox.connect().files
+    assert (files.read("/etc/note"), files.read("/kept"), files.exists("/old")) == (
+        "root's",
+        "image",
+        False,
+    )
+    assert has_its_files(sandbox)
+    with pytest.raises(SandboxException, match="--allow-root"):
+        files.read("/etc/note", user="root")
+    assert (sandbox.kill(), stored_files(host)) == (True, set())
 
 
 def test_reboot_drops_the_memory_and_may_resize(host, api):

@@ -49,17 +49,18 @@ impl Plan {
         self.mounts.iter().filter(move |it| is_writable(&it.source)).map(|it| &it.target)
     }
 
-    /// The home, the scratch workspace and a /tmp on disk: each one's path in an image, inside, and on the host.
+    /// The home, the scratch workspace and a /tmp or /var/tmp on disk: each one's path in an image, inside, and on the host.
     pub fn own_directories(&self) -> Vec<(&'static Path, &Path, &Path)> {
         let workspace = if self.workdir == self.home { Path::new(IMAGE_WORKSPACE) } else { &self.workdir };
-        let places = [(IMAGE_HOME, &*self.home), (IMAGE_WORKSPACE, workspace), ("/tmp", Path::new("/tmp"))];
-        let private =
-            places.into_iter().filter_map(|(in_image, inside)| match self.view.enclosing(inside)? {
-                (at, Source::Private { path }) if at == inside && !self.volumes.contains_key(at) => {
-                    Some((Path::new(in_image), inside, &**path))
-                }
-                _ => None,
-            });
+        let places = [(IMAGE_HOME, &*self.home), (IMAGE_WORKSPACE, workspace)]
+            .into_iter()
+            .chain(["/tmp", "/var/tmp"].map(|it| (it, Path::new(it))));
+        let private = places.filter_map(|(in_image, inside)| match self.view.enclosing(inside)? {
+            (at, Source::Private { path }) if at == inside && !self.volumes.contains_key(at) => {
+                Some((Path::new(in_image), inside, &**path))
+            }
+            _ => None,
+        });
         private.collect()
     }
 
@@ -90,6 +91,8 @@ impl Plan {
         if !is_root {
             return Ok(());
         }
+        // What root has written in an earlier launch must not vanish with --allow-root.
+        layers.is_open_to_user |= storage.has_kept("layer");
         layers.is_for_build = policy.build_layer.is_some();
         layers.writable = match &policy.build_layer {
             None if self.allow_root || layers.is_open_to_user => Some(storage.scratch(store, "layer")?),

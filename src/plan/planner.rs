@@ -288,7 +288,9 @@ impl Plan {
             return Ok(());
         }
         // With root, packages expect their own directories in an image's /var/tmp.
-        let has_var_tmp = self.rootfs == Rootfs::Host || !self.allow_root;
+        let has_var_tmp = self.rootfs == Rootfs::Host
+            || storage.has_kept("var-tmp")
+            || !(self.allow_root || storage.has_kept("layer"));
         for (path, name, is_wanted) in [("/tmp", "tmp", true), ("/var/tmp", "var-tmp", has_var_tmp)] {
             if is_wanted && self.view.enclosing(path.as_ref()).is_none() {
                 self.view.mount(path.as_ref(), Source::Private { path: storage.temporary(store, name)? });

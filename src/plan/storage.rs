@@ -117,7 +117,12 @@ impl Storage {
         self.make(&path).map(|()| path)
     }
 
-    /// The same, with the mode of /tmp.
+    /// Whether an earlier launch has left that directory.
+    pub(super) fn has_kept(&self, name: &str) -> bool {
+        self.kept.as_ref().is_some_and(|it| it.path.join(name).exists())
+    }
+
+    /// As [`Self::scratch`], with the mode of /tmp.
     pub(super) fn temporary(&mut self, store: &Store, name: &str) -> Result<PathBuf> {
         let path = self.scratch(store, name)?;
         if !self.is_dry {

@@ -49,13 +49,7 @@ pub(crate) use settings::Settings;
 #[cfg(feature = "mcp")]
 pub(crate) use settings::is_wheel_path;
 pub(crate) use text::decode;
-#[cfg(any(
-    feature = "wrap",
-    feature = "serve",
-    feature = "images",
-    feature = "containers",
-    feature = "modal"
-))]
+#[cfg(any(feature = "wrap", feature = "images", feature = "containers", feature = "modal"))]
 pub(crate) use text::read_text;
 pub(crate) use variables::check_variable;
 

@@ -41,6 +41,11 @@ pub(crate) fn require_support(can: &Capabilities) -> Result<()> {
 }
 
 impl Sandbox {
+    /// The stored image that it runs on, until it has ended.
+    pub fn image(&self) -> Option<Image> {
+        lock(&self.0.storage).as_ref().and_then(Storage::image).cloned()
+    }
+
     /// Its processes stand still while the files are copied. Without a name, the image is known by its id alone.
     pub async fn snapshot(&self, name: Option<&str>, taker: Taker) -> Result<Image> {
         require_support(&self.capabilities())?;
@@ -54,7 +59,7 @@ impl Sandbox {
 
     async fn save(&self, images: Images, name: Option<String>, taker: Taker) -> Result<Image> {
         let (staged, turn) = (images.stage()?, self.0.writing.lock().await);
-        let base = lock(&self.0.storage).as_ref().and_then(Storage::image).cloned();
+        let base = self.image();
         let frozen = if self.is_frozen() { None } else { Some(Frozen::freeze(self).await?) };
         let files = staged.path().join("files");
         let root = self.copy_files(files.clone()).await;

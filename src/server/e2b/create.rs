@@ -146,6 +146,7 @@ impl Server {
             memory: requested.memory_mb.map(|mebibytes| u64::from(mebibytes) << 20),
             cpus: requested.cpu_count.map(f64::from),
             env: requested.env_vars.clone(),
+            image: record.image.clone(),
             volumes: record.volumes.clone(),
             callers_volumes: self.volumes.made_by_callers(record.volumes.values()),
             kept: Some(Kept {
@@ -176,6 +177,7 @@ impl Server {
         }
         let instance = Instance::new(session);
         record.id = instance.session.id().into();
+        record.image = instance.session.sandbox().image().map(|it| it.id().into());
         record.backend = instance.session.sandbox().capabilities().name.into();
         (record.cpu_count, record.memory_mb) = (instance.cpu_count(), (instance.memory() >> 20) as u32);
         Ok(instance.into())

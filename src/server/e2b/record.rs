@@ -11,6 +11,8 @@ use super::reply::{Refusal, Reply};
 use crate::e2b_wire::control::{NewSandbox, PauseMode};
 use crate::error::Result;
 use crate::host::random_hex;
+use crate::host::store::Store;
+use crate::image::{Image, Images};
 
 /// Its fields are a part of the stored format, which docs/e2b-storage.md describes. A new one must be optional.
 #[derive(Clone, Serialize, Deserialize)]
@@ -24,6 +26,8 @@ pub struct Record {
     /// The volumes' names in the store, by their paths inside.
     pub volumes: BTreeMap<String, String>,
     pub creation: Option<Creation>,
+    /// The id of the stored image that its writable layer lies on, whatever image a later server has.
+    pub image: Option<String>,
     /// This and the sizes are those of its latest launch.
     pub backend: String,
     pub cpu_count: u32,
@@ -82,6 +86,7 @@ impl Record {
             requested,
             volumes: BTreeMap::new(),
             creation: None,
+            image: None,
             backend: String::new(),
             cpu_count: 0,
             memory_mb: 0,
@@ -90,6 +95,12 @@ impl Record {
             latest_end: None,
             pause: None,
         })
+    }
+
+    /// Nothing removes the image while the result is held.
+    pub fn hold_image(&self) -> Option<Image> {
+        let id = self.image.as_ref()?;
+        Images::open(&Store::locate().ok()?).ok()?.find(id).ok()?
     }
 
     pub fn auto_resumes(&self) -> bool {

@@ -17,6 +17,7 @@ use super::record::Record;
 use crate::error::{Error, Result};
 use crate::host::children;
 use crate::host::store::{Store, check_format, make_private, remove_tree, replace_private};
+use crate::image::Image;
 use crate::server::http::Token;
 
 const FORMAT: &str = "1";
@@ -122,6 +123,16 @@ pub(crate) fn clean(store: &Store, all: bool, older_than: Option<Duration>) -> R
         }
     }
     Ok(removed)
+}
+
+/// The images of all stored sandboxes, which stay for as long as the result is held.
+pub(crate) fn hold_images(store: &Store) -> Vec<Image> {
+    let states = numbered(&store.data.join(PARENT));
+    let records = states.iter().flat_map(|it| children(&it.join(Kind::Sandboxes.name())));
+    let mut records = Vec::from_iter(records.filter_map(|path| read_json::<Record>(&path).ok()));
+    records.sort_by(|one, other| one.image.cmp(&other.image));
+    records.dedup_by(|one, other| one.image == other.image);
+    records.iter().filter_map(Record::hold_image).collect()
 }
 
 impl StateDirectory {

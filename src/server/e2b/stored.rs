@@ -13,6 +13,7 @@ use super::record::Record;
 use super::reply::{Refusal, Reply};
 use crate::e2b_wire::control::{self, Detail, Lifecycle, PauseMode};
 use crate::e2b_wire::header;
+use crate::image::Image;
 use crate::server::http::{Token, text};
 use crate::sync::lock;
 
@@ -25,6 +26,7 @@ pub struct StoredSandbox {
     pub(super) instance: Mutex<Option<Arc<Instance>>>,
     pub(super) removed: CancellationToken,
     changing: tokio::sync::Mutex<()>,
+    _image: Option<Image>,
 }
 
 /// The right to change a sandbox. While it is held, nobody else pauses, resumes or removes that.
@@ -34,6 +36,7 @@ impl StoredSandbox {
     pub fn new(record: Record) -> Self {
         Self {
             id: record.id.clone(),
+            _image: record.hold_image(),
             record: watch::Sender::new(record.into()),
             instance: Mutex::default(),
             removed: CancellationToken::new(),
