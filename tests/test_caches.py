@@ -194,6 +194,16 @@ def test_what_mounts_leave_in_the_store_is_swept(host, jar):
     wait_until(lambda: not spent(), "the sweep")
 
 
+def test_short_runs_alone_keep_what_mounts_leave_bounded(host, jar):
+    host.inside(["true"]).ok()
+    (work,) = host.home.glob(".local/share/tideyard/homes/*/caches/*/work")
+    for number in range(4096):
+        (work / f"spent-{number}").mkdir()
+        os.chown(work / f"spent-{number}", work.stat().st_uid, work.stat().st_gid)
+    host.inside(["true"]).ok()
+    assert len(list(work.glob("spent-*"))) < 4096
+
+
 def test_cache_behind_a_link_that_a_toolchain_needs(host):
     local = host.symlink(host.home / ".local", host.mkdir(host.elsewhere / "local"))
     toolchains.script(host, local / "share/pnpm/pnpm", "true")

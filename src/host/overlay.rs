@@ -13,8 +13,10 @@ use super::children;
 use super::store::{make_private, remove_tree};
 
 const SPENT: &str = "spent-";
-/// From so many on, which take 12 MB, a launch removes more than it adds.
-const MAX_SPENT: u64 = 1024;
+/// From so many on, which take 12 MB, a launch removes more than it adds, on another thread.
+const MANY_SPENT: u64 = 1024;
+/// That thread ends with a short run. If it falls so far behind, the launch waits.
+const MAX_SPENT: u64 = 4 * MANY_SPENT;
 
 /// The first of `NAME-0`, `NAME-1` and so on that no running sandbox has, with the lock that says so. Two mounts of
 /// one upper directory would corrupt it.
@@ -32,7 +34,7 @@ pub(crate) fn claim(parent: &Path, name: &str) -> io::Result<(PathBuf, File)> {
 }
 
 /// A mount leaves three directories in `work`, with a mark at which the next would be refused. Removing them can take
-/// longer than a whole launch, on a disk that discards freed blocks at once, so they are set aside for [`sweep`].
+/// longer than a whole launch, on a disk that discards freed blocks at once, so they are set aside for [`sweep_aside`].
 pub(crate) fn prepare(store: &Path) -> io::Result<()> {
     let work = store.join("work");
     let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
@@ -43,16 +45,23 @@ pub(crate) fn prepare(store: &Path) -> io::Result<()> {
         Err(error) => Err(error),
         Ok(()) => {
             // Most file systems count a directory's subdirectories among its links. Btrfs always says 1.
-            if !(2..MAX_SPENT).contains(&work.metadata()?.nlink()) {
-                sweep(store, 2);
+            match work.metadata()?.nlink() {
+                2..MANY_SPENT => {}
+                MAX_SPENT.. => sweep(store, 2),
+                _ => sweep_aside(store.into(), 2),
             }
             Ok(())
         }
     }
 }
 
+/// Not on one of the runtime's threads, for which its end would wait.
+pub(crate) fn sweep_aside(store: PathBuf, limit: usize) {
+    let _ = std::thread::Builder::new().name("sweep".into()).spawn(move || sweep(&store, limit));
+}
+
 /// Removes what earlier mounts have left, up to a limit. What cannot be removed now is tried again.
-pub(crate) fn sweep(store: &Path, limit: usize) {
+fn sweep(store: &Path, limit: usize) {
     let is_spent =
         |path: &PathBuf| path.file_name().is_some_and(|it| it.as_bytes().starts_with(SPENT.as_bytes()));
     for spent in children(&store.join("work")).filter(is_spent).take(limit) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::failure::SetupError;
 use super::step::{Node, Ownership, STAGE, Step};
 use super::steps::{READ_ONLY, WRITABLE, c_path, making, on_host};
-use crate::host::overlay::sweep;
+use crate::host::overlay::sweep_aside;
 use crate::plan::Overlay;
 
 /// A command that is over sooner does not wait for the disk.
@@ -75,8 +75,7 @@ pub(super) fn sweep_later(overlays: &[Overlay]) {
     for store in overlays.iter().map(|it| it.store.clone()) {
         tokio::spawn(async move {
             tokio::time::sleep(SWEEP_DELAY).await;
-            // Not one of the runtime's threads, for which its end would wait.
-            let _ = std::thread::Builder::new().name("sweep".into()).spawn(move || sweep(&store, usize::MAX));
+            sweep_aside(store, usize::MAX);
         });
     }
 }
