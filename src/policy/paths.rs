@@ -167,8 +167,9 @@ impl Untrusted {
 
     /// Resolves a path, unless it is missing or a sandbox could have chosen where it leads.
     pub fn trusted(&self, path: &Path) -> Option<Resolved> {
-        // Most candidates are missing, which one call finds out.
-        let resolved = (path.is_absolute() && path.exists()).then(|| resolve(path).ok())??;
+        // The kernel refuses to follow some links, such as a stranger's in /tmp.
+        let is_followed = |it: &Resolved| it.links.is_empty() || path.exists();
+        let resolved = path.is_absolute().then(|| resolve(path).ok().filter(is_followed))??;
         (!self.contains(&resolved.real) && self.planted_link(&resolved).is_none()).then_some(resolved)
     }
 }

@@ -3,7 +3,7 @@
 //! What decides the contents of a commit is carried over, and so are plain preferences. The rest stays outside,
 //! since it may hold tokens.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -135,7 +135,7 @@ impl UserConfig {
     pub fn programs(&self, untrusted: &Untrusted) -> Vec<PathBuf> {
         const SCRIPTS: [&str; 5] = [".sh", ".py", ".js", ".pl", ".rb"];
         let path = env::var_os("PATH").unwrap_or_default();
-        let mut programs = Vec::new();
+        let (mut sought, mut programs) = (BTreeSet::new(), Vec::new());
         let starts_one = |it: &&config::Setting| {
             is_program_setting(it)
                 && matches!(it.name(), "clean" | "smudge" | "process" | "driver" | "command" | "cmd")
@@ -146,6 +146,9 @@ impl UserConfig {
             let (first, second) =
                 (words.next(), words.next().filter(|it| SCRIPTS.iter().any(|end| it.ends_with(end))));
             for word in first.into_iter().chain(second).map(|word| paths::expand_home(Path::new(word))) {
+                if !sought.insert(word.clone()) {
+                    continue;
+                }
                 let mut candidates = env::split_paths(&path).map(|directory| directory.join(&word));
                 programs.extend(candidates.find(|it| it.is_file()).filter(|it| !programs.contains(it)));
             }
@@ -177,6 +180,8 @@ impl UserConfig {
         // A granted repository may seem another user's, and whatever it runs, it runs in the sandbox.
         put_setting("safe.directory", b"*", &mut config);
         put_setting("gc.worktreePruneExpire", b"never", &mut config);
+        // The guest hears of each call that makes or removes a name, and the usual way takes two.
+        put_setting("core.createObject", b"rename", &mut config);
         if partial_view {
             // Housekeeping that cannot see the other worktrees would take their objects for garbage.
             put_setting("gc.auto", b"0", &mut config);

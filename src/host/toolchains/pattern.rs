@@ -2,7 +2,8 @@
 //!
 //! Every launch tries every layout on all of `PATH`, so these work on bytes, and compile nothing.
 
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -33,14 +34,25 @@ pub(super) fn strip_suffix<'a>(path: &'a Path, pattern: &str) -> Option<&'a Path
 
 /// The paths below `root` that match. Those that end in a plain name may be missing.
 pub(in crate::host) fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
-    pattern.split_terminator('/').fold(vec![root.to_owned()], |paths, name| match name.contains('*') {
-        true => paths.iter().flat_map(|it| children(it)).filter(|it| is_named(it, name)).collect(),
-        false => paths.iter().map(|it| it.join(name)).collect(),
-    })
+    expand_all(root, &[pattern])
 }
 
+/// Each directory is listed once, however many of the patterns lead through it.
 pub(super) fn expand_all(root: &Path, patterns: &[&str]) -> Vec<PathBuf> {
-    patterns.iter().flat_map(|pattern| expand(root, pattern)).collect()
+    let mut listings = BTreeMap::<OsString, Vec<PathBuf>>::new();
+    let mut step = |paths: Vec<PathBuf>, name: &str| {
+        if !name.contains('*') {
+            return paths.iter().map(|it| it.join(name)).collect();
+        }
+        let mut found = Vec::new();
+        for directory in paths {
+            let listing =
+                listings.entry(directory.into()).or_insert_with_key(|it| children(it.as_ref()).collect());
+            found.extend(listing.iter().filter(|it| is_named(it, name)).cloned());
+        }
+        found
+    };
+    patterns.iter().flat_map(|it| it.split_terminator('/').fold(vec![root.to_owned()], &mut step)).collect()
 }
 
 #[cfg(test)]
