@@ -167,3 +167,14 @@ def test_allow_is_not_offered_for_a_ruled_host_and_says_that_the_rules_bind(host
     host.tideyard("deny", "web", API).ok()
     host.tideyard("allow", "web", API).ok()
     assert enter(host, "web", f"{CURL} https://{API}/issues/1").ok() == "ok"
+
+
+def test_a_refusal_does_not_wait_for_a_server_that_is_silent_in_its_handshake(host, lab, api):
+    def listen(connection):
+        while connection.recv(4096):
+            pass
+
+    lab.serve(listen, PUBLIC, 9443)
+    case = {"to": f"{API}:9443", "send": request("DELETE /issues/7", host=f"{API}:9443")}
+    answers, _ = exchange(host, [case], f"--allow-request=GET {API}:9443/issues/**")
+    assert statuses(answers) == [403]

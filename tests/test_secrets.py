@@ -8,6 +8,7 @@ from harness.api import (
     SECRET,
     VALUE,
     Api,
+    Handler,
     basic,
     exchange,
     request,
@@ -278,3 +279,23 @@ def test_what_cannot_work_is_refused_by_name(host):
         assert result.code == TIDEYARD_FAILED, flags
         assert expected in result.err
         assert VALUE not in result.err
+
+
+def test_a_server_that_drops_an_unused_connection_is_dialled_again(host, lab, api):
+    dropped = []
+
+    def drop_the_first(connection):
+        with api.context.wrap_socket(connection, server_side=True) as secured:
+            if dropped:
+                Handler(secured, ("lab", 0), api)
+            dropped.append(True)
+
+    lab.serve(drop_the_first, PUBLIC, 9443)
+    client = f"""import http.client, os, time
+connection = http.client.HTTPSConnection("{API}", 9443)
+connection.connect()
+time.sleep(2.1)
+connection.request("GET", "/", headers={{"Authorization": "Bearer " + os.environ["KEY"]}})
+print(connection.getresponse().status)"""
+    assert host.inside(["python3", "-c", client], f"{SECRET}:9443").ok().strip() == "200"
+    assert api.sent() == [REAL]

@@ -51,6 +51,9 @@ pub(crate) use native::{prepare_process, release_memory, shorten_time_slice, sto
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
+/// By their paths in a sandbox's /dev/shm. Many sandboxes share the contents.
+pub(crate) type Files = Vec<(PathBuf, Arc<Vec<u8>>)>;
+
 /// It may block, and is told whether the sandbox is all that this process does.
 pub(crate) type Begin = Box<dyn FnOnce(bool) -> Result<native::HeadStart> + Send>;
 
@@ -123,6 +126,9 @@ pub(crate) struct Launch {
     pub lent: Option<[Option<OwnedFd>; 3]>,
     /// What [`Backend::begin`] has started.
     pub head_start: Option<native::HeadStart>,
+    /// A back end that makes these says so in [`GuestConfig::has_files`]. Otherwise they go over the stream, which
+    /// takes several copies.
+    pub files: Files,
     /// Is told what the launch waits for.
     pub progress: Progress,
     pub diagnostics: Diagnostics,
@@ -170,6 +176,8 @@ pub(crate) struct GuestConfig {
     pub notify: Option<Notify>,
     pub forgoes_privileges: bool,
     pub account: Option<Account>,
+    /// The back end has made [`Launch::files`].
+    pub has_files: bool,
 }
 
 /// One running sandbox, as its back end holds it. Dropping it ends everything in it, and needs no runtime.
@@ -241,6 +249,9 @@ pub(crate) trait Instance: Send + Sync {
     fn can_be_left(&self) -> bool {
         false
     }
+
+    /// For one that is being left: spares our process the wait for a descriptor that is slow to close.
+    fn close_after_exit(&self, _: OwnedFd) {}
 
     /// Kills everything in it, and returns when all of that is gone.
     fn terminate(&self) -> BoxFuture<'_, ()>;

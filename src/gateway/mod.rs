@@ -88,12 +88,17 @@ pub(crate) struct Gateway {
 impl Gateway {
     pub fn start(
         policy: &Policy,
+        #[cfg(feature = "secrets")] certificates: Option<opened::Certificates>,
         sockets: Interception,
         link: &Link,
         audit: &Audit,
         notices: &Notices,
     ) -> Result<Self> {
         let network = &policy.network;
+        #[cfg(feature = "secrets")]
+        if network.opens_any() && certificates.is_none() {
+            return Err(ErrorCode::Internal.because("the sandbox was started without the gateway's CA"));
+        }
         let upstream = Upstream::from_environment(network)?;
         let mode = if sockets.connections.is_some() { NetworkMode::Transparent } else { NetworkMode::Proxy };
         let gateway = Self {
@@ -106,7 +111,7 @@ impl Gateway {
                 notices: notices.clone(),
                 made_up: Mutex::default(),
                 #[cfg(feature = "secrets")]
-                opener: opened::Opener::new(policy)?,
+                opener: certificates.map(|it| opened::Opener::new(policy, it)),
             }),
             link: link.clone(),
             mode: (network.is_on() && !sockets.is_absent).then_some(mode),
@@ -212,12 +217,13 @@ impl Gateway {
         self.keeper.opener.iter().for_each(|opener| opener.set_header_rules(rules.clone()));
     }
 
-    /// Has programs trust the gateway's CA, if it opens any host. Returns the files that `env` then names.
-    /// The operator's own variables, `given`, stay as they are.
+    /// Points programs at [`opened::Certificates::files`], if the gateway opens any host. The operator's own
+    /// variables, `given`, stay as they are.
     #[cfg(feature = "secrets")]
-    pub fn add_trust(&self, env: &mut Variables, given: &Variables) -> Vec<(std::path::PathBuf, Vec<u8>)> {
-        let proxy_port = self.has_proxy.then_some(PROXY_PORT);
-        self.keeper.opener.as_ref().map_or_else(Vec::new, |opener| opener.add_trust(env, given, proxy_port))
+    pub fn add_trust(&self, env: &mut Variables, given: &Variables) {
+        if self.keeper.opener.is_some() {
+            opened::set_variables(env, given, self.has_proxy.then_some(PROXY_PORT));
+        }
     }
 
     fn answer_queries(&self, socket: OwnedFd) -> io::Result<()> {

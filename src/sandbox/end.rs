@@ -32,7 +32,10 @@ impl Sandbox {
             return false;
         }
         self.0.link.end(Self::CLOSED);
-        self.git_guard().iter().for_each(|it| it.finish());
+        if let Some(guard) = self.git_guard() {
+            guard.watch.queue().into_iter().for_each(|queue| self.0.instance.close_after_exit(queue));
+            guard.finish();
+        }
         *lock(&self.0.storage) = None;
         std::mem::forget(self.clone());
         true

@@ -47,8 +47,22 @@ impl Sandbox {
             let is_for_http = || ["http_proxy", "no_proxy"].iter().any(|it| name.eq_ignore_ascii_case(it));
             !bypasses_gateway || (keeps_plain_http && is_for_http())
         };
-        let gateway = Gateway::start(&policy, interception, &link, &audit, &notices)
-            .inspect_err(|_| link.end("it could not start"))?;
+        #[cfg(feature = "secrets")]
+        let unmade = warm
+            .certificates
+            .as_ref()
+            .filter(|_| !bypasses_gateway && !guest_config.has_files)
+            .map(|it| it.files());
+        let gateway = Gateway::start(
+            &policy,
+            #[cfg(feature = "secrets")]
+            warm.certificates,
+            interception,
+            &link,
+            &audit,
+            &notices,
+        )
+        .inspect_err(|_| link.end("it could not start"))?;
         let hiding = hiding::start(&plan, &*warm.instance, &link, &notices)
             .inspect_err(|_| link.end("it could not start"))?;
         let git_guard = plan.git.clone().map(|mut git| {
@@ -67,8 +81,10 @@ impl Sandbox {
         variables.extend(proxies);
         #[cfg(feature = "secrets")]
         let seeds = {
-            let trust = (!bypasses_gateway).then(|| gateway.add_trust(&mut variables, &policy.env));
-            seeds.chain(trust.into_iter().flatten().map(|(path, bytes)| (path, Blob(bytes))))
+            if !bypasses_gateway {
+                gateway.add_trust(&mut variables, &policy.env);
+            }
+            seeds.chain(unmade.into_iter().flatten().map(|(path, bytes)| (path, Blob(bytes.to_vec()))))
         };
         let setup = Setup {
             env: variables.into_iter().collect(),

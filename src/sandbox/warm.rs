@@ -9,6 +9,8 @@ use super::granted_directories::GrantedDirectories;
 use crate::audit::Audit;
 use crate::backend::{Backend, Capabilities, GuestConfig, Instance, Interception, Launch, Launched};
 use crate::error::Result;
+#[cfg(feature = "secrets")]
+use crate::gateway::opened::Certificates;
 use crate::link::{Channel, Link};
 use crate::plan::{Plan, Storage, Target, Variables};
 use crate::policy::{Config, Policy};
@@ -31,6 +33,8 @@ pub(crate) struct WarmSandbox {
     pub(super) guest_config: GuestConfig,
     pub(super) interception: Interception,
     pub(super) notices: Vec<String>,
+    #[cfg(feature = "secrets")]
+    pub(super) certificates: Option<Certificates>,
     // In this order: the processes must be gone before their directories are removed.
     pub(super) instance: Box<dyn Instance>,
     pub(super) storage: Storage,
@@ -72,8 +76,6 @@ impl WarmSandbox {
         let id = config.policy.kept.as_ref().and_then(|it| it.id.clone()).map_or_else(new_id, Ok)?;
         let (policy, capabilities, is_alone) =
             (config.policy.clone(), backend.capabilities(), lent.is_some());
-        #[cfg(feature = "secrets")]
-        crate::gateway::opened::prepare(&policy);
         // Before the plan, so that the log exists to be protected.
         let audit = Audit::for_sandbox(&policy, &id)?;
         let (diagnostics, began) = (&audit.diagnostics, Instant::now());
@@ -94,13 +96,24 @@ impl WarmSandbox {
         };
         let (plan, granted, storage, head_start) =
             if is_alone { make_plan()? } else { on_thread(make_plan).await? };
+        #[cfg(feature = "secrets")]
+        let (certificates, files) = certificates_and_files(&config.policy, is_alone).await?;
+        #[cfg(not(feature = "secrets"))]
+        let files = Vec::new();
         let began = diagnostics.step("plan", began);
         diagnostics.details("mount", &plan.mounts);
 
         let Launched { reader, writer, variables, guest_config, instance, interception, notices } = backend
             .launch(
                 &plan,
-                Launch { id: id.clone(), lent, head_start, progress, diagnostics: diagnostics.clone() },
+                Launch {
+                    id: id.clone(),
+                    lent,
+                    head_start,
+                    files,
+                    progress,
+                    diagnostics: diagnostics.clone(),
+                },
             )
             .await?;
         diagnostics.step("back end", began);
@@ -119,6 +132,8 @@ impl WarmSandbox {
             guest_config,
             interception,
             notices,
+            #[cfg(feature = "secrets")]
+            certificates,
             instance,
             storage,
         })
@@ -140,4 +155,18 @@ impl WarmSandbox {
         drop(self.link);
         self.instance.terminate().await;
     }
+}
+
+#[cfg(feature = "secrets")]
+async fn certificates_and_files(
+    policy: &Arc<Policy>,
+    is_alone: bool,
+) -> Result<(Option<Certificates>, crate::backend::Files)> {
+    let (may_block, policy) = (is_alone || !policy.network.opens_any(), policy.clone());
+    let read = move || {
+        let certificates = Certificates::of(&policy)?;
+        let files = certificates.as_ref().map(Certificates::files).unwrap_or_default();
+        Ok((certificates, files))
+    };
+    if may_block { read() } else { on_thread(read).await }
 }

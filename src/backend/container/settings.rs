@@ -164,5 +164,6 @@ pub(super) fn guest_config(
         watches_memory: !enforced.memory,
         process_slack: enforced.process_slack(),
         account: plan.allow_root.then(|| Account::Ambient { uid, gid, entries: entries.into() }),
+        has_files: false,
     }
 }

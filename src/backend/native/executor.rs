@@ -327,6 +327,10 @@ fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
             .and_then(|()| rustix::fs::chmodat(parent, name, Mode::from_raw_mode(0o1777), AtFlags::empty())),
         Node::MountPoint => create(0o644).map(drop),
         Node::File { contents, mode } => return rustix::io::write(create(*mode)?, contents).map(drop),
+        Node::SharedFile(contents) => {
+            let written = rustix::io::write(create(0o644)?, contents)?;
+            return (written == contents.len()).then_some(()).ok_or(Errno::NOSPC);
+        }
         Node::Whiteout => rustix::fs::mknodat(parent, name, FileType::CharacterDevice, Mode::empty(), 0),
         Node::Symlink(target) => {
             let link = || rustix::fs::symlinkat(target.as_c_str(), parent, name);

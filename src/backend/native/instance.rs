@@ -130,6 +130,11 @@ impl Instance for Running {
         self.cgroup.is_none() && !self.has_root && orphans_are_collected()
     }
 
+    fn close_after_exit(&self, descriptor: OwnedFd) {
+        // If this fails, only time is lost.
+        let _ = super::heir::bequeath(descriptor);
+    }
+
     fn terminate(&self) -> BoxFuture<'_, ()> {
         let (pidfd, has_root) = (self.pidfd.clone(), self.has_root);
         Box::pin(async move { _ = tokio::task::spawn_blocking(move || end(&pidfd, has_root)).await })

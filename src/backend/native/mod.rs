@@ -7,6 +7,7 @@ mod control;
 mod cover;
 mod executor;
 mod failure;
+mod heir;
 mod identity;
 mod instance;
 mod landlock;
@@ -152,7 +153,7 @@ impl Native {
     fn start(
         &self,
         plan: &Plan,
-        Launch { lent, head_start, diagnostics, .. }: Launch,
+        Launch { lent, head_start, files, diagnostics, .. }: Launch,
         landlock_abi: Option<u32>,
     ) -> Result<Started> {
         let head_start =
@@ -160,7 +161,8 @@ impl Native {
         let HeadStart { cgroup, child, builder, cores, identity } = head_start;
         let (lent, pid) = (lent.unwrap_or_default(), Some(child.pid));
         let (pidfd, sent, (link, renewals, broker)) = child.finish(|child| {
-            let builder = builder?;
+            let mut builder = builder?;
+            builder.add_files(files);
             if identity.leaves_root {
                 hand_over(plan, &lent, &identity)?;
             }
@@ -257,7 +259,7 @@ impl Backend for Native {
         })
     }
 
-    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
+    fn launch<'a>(&'a self, plan: &'a Arc<Plan>, mut launch: Launch) -> BoxFuture<'a, Result<Launched>> {
         let (this, plan) = (self.clone(), plan.clone());
         Box::pin(async move {
             let abi = this.landlock_abi()?;
@@ -268,6 +270,12 @@ impl Backend for Native {
             // Root may make set-id programs, but for where the host could run them.
             let guards_set_id = !plan.allow_root || plan.writable_grants().next().is_some();
             let variables = plan.layers.as_ref().map(|it| it.variables.clone()).unwrap_or_default();
+            // A grant of the host's /dev/shm would cover them.
+            let is_covered =
+                |path: &std::path::Path| plan.mounts.iter().any(|it| path.starts_with(&it.target));
+            let has_files =
+                plan.rootfs == Rootfs::Host && !launch.files.iter().any(|(path, _)| is_covered(path));
+            launch.files.retain(|_| has_files);
             overlays::sweep_later(&plan.overlays);
             let (running, stream, interception, broker, skipped) = match launch.lent {
                 Some(_) => this.start(&plan, launch, abi)?,
@@ -283,6 +291,7 @@ impl Backend for Native {
                     claims,
                     watches_memory,
                     account,
+                    has_files,
                     notify: notify::compile(guards_set_id, allows_nested, broker),
                     ..GuestConfig::default()
                 },

@@ -136,6 +136,8 @@ pub(super) enum Node {
         contents: Vec<u8>,
         mode: u32,
     },
+    /// A file whose contents are too large to copy at each launch.
+    SharedFile(std::sync::Arc<Vec<u8>>),
     Symlink(CString),
     /// Hides its name in an overlay's lower layers.
     Whiteout,

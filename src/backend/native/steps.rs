@@ -149,6 +149,10 @@ impl Builder {
         (Self { supplied: identity.leaves_root, ..this }, steps.into_iter().chain(last).collect())
     }
 
+    pub fn add_files(&mut self, files: crate::backend::Files) {
+        files.into_iter().for_each(|(path, contents)| self.make(&path, Node::SharedFile(contents)));
+    }
+
     /// What this sandbox sees of the user's, and the layers that close it in.
     pub fn finish(
         mut self,

@@ -25,7 +25,6 @@ mod websocket;
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
@@ -44,8 +43,8 @@ use super::inspect::Violation;
 use super::proxy::{Dialect, Opening};
 use super::stream::End;
 use crate::audit::WarningKind;
+use crate::backend::Files;
 use crate::error::{Result, describe};
-use crate::plan::Variables;
 use crate::policy::Policy;
 use crate::policy::network::{Destination, Host};
 use crate::sync::lock;
@@ -55,6 +54,7 @@ use exchange::Exchange;
 pub(crate) use request::steers_request;
 use tasks::Tasks;
 use trust::Trust;
+pub(super) use trust::set_variables;
 use vault::Vault;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -105,34 +105,37 @@ enum Start {
     Tls(Box<StartHandshake<client::Stream>>, Arc<rustls::ServerConfig>),
 }
 
-/// Makes the process's CA and trust files on another thread, while its first such sandbox is being built.
-pub(crate) fn prepare(policy: &Policy) {
-    static FIRST: Once = Once::new();
-    if policy.network.opens_any() {
-        FIRST.call_once(|| {
-            let untrusted = policy.untrusted();
-            let work = move || Authority::shared().map(|it| _ = Trust::of_host(&untrusted).files(it));
-            // If this fails, the gateway does the work itself.
-            let _ = std::thread::Builder::new().spawn(work);
-        });
+/// The host's roots as they were at a launch, and the process's CA.
+pub(crate) struct Certificates {
+    authority: &'static Authority,
+    trust: Arc<Trust>,
+}
+
+impl Certificates {
+    /// `None` if the policy opens no host. It reads the host's files, so it may block.
+    pub fn of(policy: &Policy) -> Result<Option<Self>> {
+        let read =
+            || Ok(Self { authority: Authority::shared()?, trust: Trust::of_host(&policy.untrusted()) });
+        policy.network.opens_any().then(read).transpose()
+    }
+
+    /// What the sandbox's programs need in order to trust both.
+    pub fn files(&self) -> Files {
+        self.trust.files(self.authority).clone()
     }
 }
 
 impl Opener {
-    pub fn new(policy: &Policy) -> Result<Option<Arc<Self>>> {
-        if !policy.network.opens_any() {
-            return Ok(None);
-        }
-        let untrusted = policy.untrusted();
-        Ok(Some(Arc::new(Self {
-            authority: Authority::shared()?,
-            trust: Trust::of_host(&untrusted),
-            vault: Vault::new(&policy.network.secrets, untrusted),
+    pub fn new(policy: &Policy, Certificates { authority, trust }: Certificates) -> Arc<Self> {
+        Arc::new(Self {
+            authority,
+            trust,
+            vault: Vault::new(&policy.network.secrets, policy.untrusted()),
             header_rules: Mutex::default(),
             ruled_addresses: Mutex::default(),
             server_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             first_change: Once::new(),
-        })))
+        })
     }
 
     #[cfg(feature = "serve")]
@@ -142,16 +145,6 @@ impl Opener {
 
     fn header_rules(&self, Destination { host, port }: &Destination) -> Option<Arc<dyn HeaderRules>> {
         lock(&self.header_rules).clone().filter(|rules| rules.opens(host, Some(*port)))
-    }
-
-    pub fn add_trust(
-        &self,
-        env: &mut Variables,
-        given: &Variables,
-        proxy_port: Option<u16>,
-    ) -> Vec<(PathBuf, Vec<u8>)> {
-        trust::set_variables(env, given, proxy_port);
-        self.trust.files(self.authority).to_vec()
     }
 
     /// Whether an allowed connection takes this path.

@@ -12,6 +12,7 @@ use sha1::{Digest, Sha1};
 use tokio::sync::OnceCell;
 
 use super::authority::{Authority, cryptography};
+use crate::backend::Files;
 use crate::error::{ErrorCode, Result};
 use crate::plan::Variables;
 use crate::policy::paths::{self, Untrusted};
@@ -51,7 +52,7 @@ const EXTRA_VARIABLE: &str = "NODE_EXTRA_CA_CERTS";
 pub(super) struct Trust {
     found: Found,
     config: OnceCell<Arc<ClientConfig>>,
-    files: OnceLock<Vec<(PathBuf, Vec<u8>)>>,
+    files: OnceLock<Files>,
 }
 
 /// As PEM. It is read at the launch, so that a sandbox cannot change what its gateway trusts.
@@ -122,13 +123,13 @@ impl Trust {
     }
 
     /// By their paths in a sandbox. A process has one authority.
-    pub fn files(&self, authority: &'static Authority) -> &[(PathBuf, Vec<u8>)] {
+    pub fn files(&self, authority: &'static Authority) -> &Files {
         self.files.get_or_init(|| self.found.files(&authority.pem))
     }
 }
 
 impl Found {
-    fn files(&self, ca: &str) -> Vec<(PathBuf, Vec<u8>)> {
+    fn files(&self, ca: &str) -> Files {
         let Self { roots, for_clients, for_node, .. } = self;
         let bundle = [ca.as_bytes(), roots, for_clients].concat();
         let files = [
@@ -136,7 +137,7 @@ impl Found {
             (EXTRA, [ca.as_bytes(), for_node].concat()),
             (BUNDLE, bundle),
         ];
-        files.map(|(name, bytes)| (Path::new(DIRECTORY).join(name), bytes)).into()
+        files.map(|(name, bytes)| (Path::new(DIRECTORY).join(name), bytes.into())).into()
     }
 
     fn read(untrusted: &Untrusted) -> Self {
@@ -169,7 +170,7 @@ impl Found {
 }
 
 /// Points each client at the files. Those of the variables that the operator has `given` stay.
-pub(super) fn set_variables(env: &mut Variables, given: &Variables, proxy_port: Option<u16>) {
+pub(in crate::gateway) fn set_variables(env: &mut Variables, given: &Variables, proxy_port: Option<u16>) {
     let files = BUNDLE_VARIABLES.map(|name| (name, BUNDLE)).into_iter().chain([(EXTRA_VARIABLE, EXTRA)]);
     for (name, file) in files.filter(|(name, _)| !given.contains_key(OsStr::new(name))) {
         env.insert(name.into(), Path::new(DIRECTORY).join(file).into());

@@ -34,7 +34,7 @@ struct Watched {
 }
 
 pub(super) struct Events {
-    queue: Option<OwnedFd>,
+    pub queue: Option<OwnedFd>,
     watched: HashMap<i32, Watched>,
     /// Some site depends on a file that is not watched.
     pub has_gaps: bool,

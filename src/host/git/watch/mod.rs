@@ -186,6 +186,11 @@ impl Watch {
         lock(&self.0.state).patrol.iter_mut().for_each(|it| it.judge.restore_guards());
     }
 
+    /// Another descriptor for the inotify queue, if the watch has started.
+    pub fn queue(&self) -> Option<OwnedFd> {
+        lock(&self.0.state).patrol.as_ref()?.events.queue.as_ref()?.try_clone().ok()
+    }
+
     /// Call this once the sandbox's processes are gone.
     pub fn finish(&self) {
         self.0.is_finished.store(true, Ordering::SeqCst);
