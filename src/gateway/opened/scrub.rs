@@ -85,7 +85,7 @@ impl Needle {
 /// What one response must not hold.
 #[derive(Default)]
 pub(super) struct Needles {
-    all: Vec<Needle>,
+    all: Vec<Arc<Needle>>,
     on_change: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
@@ -101,10 +101,22 @@ impl Needles {
         }
     }
 
+    fn has(&self, needle: &[u8]) -> bool {
+        self.all.iter().any(|known| known.finder.needle() == needle)
+    }
+
+    pub fn add_all(&mut self, others: &Self) {
+        for needle in &others.all {
+            if !self.has(needle.finder.needle()) {
+                self.all.push(needle.clone());
+            }
+        }
+    }
+
     pub fn add(&mut self, needle: &[u8], replacement: &[u8]) {
-        if !needle.is_empty() && self.all.iter().all(|known| known.finder.needle() != needle) {
+        if !needle.is_empty() && !self.has(needle) {
             let (finder, is_token) = (Finder::new(needle).into_owned(), needle.iter().all(is_token_byte));
-            self.all.push(Needle { finder, replacement: replacement.into(), is_token });
+            self.all.push(Needle { finder, replacement: replacement.into(), is_token }.into());
         }
     }
 

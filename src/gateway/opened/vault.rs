@@ -32,6 +32,8 @@ struct State {
     last_rejected: Option<Instant>,
     /// The newest first.
     seen: VecDeque<String>,
+    /// Those in every form.
+    needles: Needles,
 }
 
 impl Vault {
@@ -62,8 +64,11 @@ impl Vault {
         {
             state.seen.push_front(text.clone());
             state.seen.truncate(REMEMBERED_VALUES);
+            let mut all = Needles::default();
+            state.seen.iter().for_each(|text| all.add_in_every_form(text, placeholder));
+            state.needles = all;
         }
-        state.seen.iter().for_each(|text| needles.add_in_every_form(text, placeholder));
+        needles.add_all(&state.needles);
         value.map_err(|cause| format!("{source} gives no value for {name}: {cause}; try it on the host"))
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::Finder;
 use super::logins::{blanked, has_login, in_clone};
 use super::pattern::{expand_all, is_named};
-use super::pip::Index;
+use super::pip;
 use super::records::Records;
 use crate::host::children;
 use crate::policy::paths::{Resolved, expand_home};
@@ -281,12 +281,8 @@ impl Finder<'_> {
                 (!options.chain(self.read_text(&settings)).any(has_login)).then(|| vec![settings])
             }
             _ => {
-                let index = Index::read(self.untrusted);
-                let mut urls =
-                    ["index-url", "extra-index-url"].into_iter().filter_map(|it| index.settings.get(it));
-                let logs_in = urls.any(|url| has_login(url) || index.files.contains_key("~/.netrc"));
                 let files = [".pip/pip.conf", ".config/pip/pip.conf", ".netrc"];
-                (!logs_in).then(|| files.map(|it| self.home.join(it)).into())
+                (!pip::logs_in(self.untrusted)).then(|| files.map(|it| self.home.join(it)).into())
             }
         }
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
+use super::logins::has_login;
 use super::{Finder, read_trusted, text_variables};
 use crate::host::directory_from;
 use crate::policy::paths::{self, Resolved, Untrusted, expand_home, is_system_path};
@@ -65,8 +66,7 @@ impl Index {
             let places: Vec<_> = places.split_whitespace().filter_map(locate).collect();
             this.settings.extend((!places.is_empty()).then(|| (name, places.join(" "))));
         }
-        let netrc = env::var_os("NETRC").map_or(home.join(".netrc"), PathBuf::from);
-        this.files.extend(read_trusted(untrusted, &netrc).map(|it| ("~/.netrc", it)));
+        this.files.extend(read_netrc(untrusted, &home).map(|it| ("~/.netrc", it)));
         if !this.settings.contains_key("index-url") {
             let file = directory_from("XDG_CONFIG_HOME", &home, ".config").join("uv/uv.toml");
             let named = env::var_os("UV_CONFIG_FILE").map(PathBuf::from);
@@ -126,6 +126,18 @@ impl Index {
         let words: String = pip.chain(uv).map(|(name, value)| format!("{name} {value} ")).collect();
         words + &String::from_utf8_lossy(self.files.get("uv.toml").map_or(&[], Vec::as_slice))
     }
+}
+
+fn read_netrc(untrusted: &Untrusted, home: &Path) -> Option<Vec<u8>> {
+    read_trusted(untrusted, &env::var_os("NETRC").map_or(home.join(".netrc"), PathBuf::from))
+}
+
+/// Whether the user's pip may send credentials to an index that its settings name.
+pub(super) fn logs_in(untrusted: &Untrusted) -> bool {
+    let home = paths::home().unwrap_or_default();
+    let settings = read_settings(untrusted, &home);
+    let mut urls = ["index-url", "extra-index-url"].into_iter().filter_map(|it| settings.get(it));
+    urls.any(|url| has_login(url) || read_netrc(untrusted, &home).is_some())
 }
 
 impl Finder<'_> {

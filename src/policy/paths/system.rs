@@ -47,7 +47,9 @@ pub(crate) fn is_system_path(real: &Path) -> bool {
 }
 
 fn is_in_place(path: &Path) -> bool {
-    SYSTEM_PATHS.iter().any(|system| path.starts_with(system))
+    // A plan asks hundreds of times, and comparing paths is far slower than comparing bytes.
+    let top = path.iter().nth(1).unwrap_or_default().as_encoded_bytes();
+    SYSTEM_PATHS.iter().any(|system| system.as_bytes()[1..].starts_with(top) && path.starts_with(system))
 }
 
 /// What the system's own links lead to outside [`SYSTEM_PATHS`], each with the links on the way that those do
