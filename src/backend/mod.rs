@@ -250,8 +250,8 @@ pub(crate) trait Instance: Send + Sync {
         false
     }
 
-    /// For one that is being left: spares our process the wait for a descriptor that is slow to close.
-    fn close_after_exit(&self, _: OwnedFd) {}
+    /// For one that is being left: spares our exit the wait for the kernel to free our memory and this descriptor.
+    fn hasten_exit(&self, _: Option<OwnedFd>) {}
 
     /// Kills everything in it, and returns when all of that is gone.
     fn terminate(&self) -> BoxFuture<'_, ()>;

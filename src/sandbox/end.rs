@@ -32,10 +32,8 @@ impl Sandbox {
             return false;
         }
         self.0.link.end(Self::CLOSED);
-        if let Some(guard) = self.git_guard() {
-            guard.watch.queue().into_iter().for_each(|queue| self.0.instance.close_after_exit(queue));
-            guard.finish();
-        }
+        self.0.instance.hasten_exit(self.git_guard().and_then(|it| it.watch.queue()));
+        self.git_guard().iter().for_each(|it| it.finish());
         *lock(&self.0.storage) = None;
         std::mem::forget(self.clone());
         true

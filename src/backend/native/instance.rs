@@ -130,9 +130,9 @@ impl Instance for Running {
         self.cgroup.is_none() && !self.has_root && orphans_are_collected()
     }
 
-    fn close_after_exit(&self, descriptor: OwnedFd) {
+    fn hasten_exit(&self, slow_to_close: Option<OwnedFd>) {
         // If this fails, only time is lost.
-        let _ = super::heir::bequeath(descriptor);
+        let _ = super::heir::start(slow_to_close);
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {
