@@ -100,7 +100,7 @@ def test_import_and_require(host, node):
     assert "an export named 'no'" in failure(node, "import { no } from 'fs'")[1]
     host.mkdir("node_modules")
     assert "Cannot find module 'late'" in failure(node, "require('late')")[1]
-    assert "Cannot find package 'late'" in failure(node, "import 'late'")[1]
+    assert "Cannot find module 'late'" in failure(node, "import 'late'")[1]
     host.write("node_modules/late/package.json", '{"main": "lib.js"}')
     host.write("node_modules/late/lib.js", "exports.n = 6")
     assert js(node, "import { n } from 'late'; n + require('late').n") == "12"

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -48,4 +49,5 @@ def require_old_node():
 def amaro_files():
     find_node(18)
     package = NPM_PREFIX / "node_modules/amaro"
-    return {name: (package / name).read_bytes() for name in ("package.json", "dist/index.js")}
+    files = filter(Path.is_file, package.rglob("*"))
+    return {str(it.relative_to(package)): it.read_bytes() for it in files}

@@ -35,6 +35,8 @@ impl Npm<'_> {
         let (mut registry, progress) =
             (Registry::read(&config.policy.untrusted(), None), Progress::default());
         registry.withhold_secrets(&config.policy)?;
+        // Without a network, npm would try for over a minute.
+        registry.add("fetch-retries", "0".into(), &config.policy.untrusted());
         let (npm, packages) =
             (Npm { config, npx: None, words: package, progress: &progress }, [package.into()]);
         let key = (package, without_credentials(&registry.sources()));

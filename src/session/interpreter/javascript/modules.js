@@ -1,7 +1,7 @@
 // What `require` and `import` mean in a cell.
 "use strict";
 const { existsSync } = require("node:fs");
-const { createRequire, isBuiltin } = require("node:module");
+const { Module, createRequire, isBuiltin } = require("node:module");
 const { dirname, join } = require("node:path");
 const { pathToFileURL } = require("node:url");
 
@@ -14,23 +14,31 @@ function forget(path) {
   delete createRequire(path).cache[path];
 }
 
-/** Node remembers a package.json that it did not find, and would miss the package once it is installed. */
-function forgetful(load) {
-  const isAbsent = (name) => {
-    const top = name.match(/^(@[^/]+\/)?[^/]*/)[0];
-    const has = (directory) => ["", ".js"].some((ending) => existsSync(join(directory, top + ending)));
-    return !/^[./#]/.test(name) && !isBuiltin(name) && !load.resolve.paths(name).some(has);
-  };
-  const require = (name) => load(isAbsent(String(name)) ? load.resolve(name, { paths: [] }) : name);
-  return Object.assign(require, load, { main: globalThis.module });
+/** Node's own search would remember the package.json that it lacks, and miss the package once it is installed. */
+function refuseAbsent(name, { resolve }) {
+  if (/^([./#]|\w+:)/.test(name) || isBuiltin(name)) return;
+  const top = name.match(/^(@[^/]+\/)?[^/]*/)[0];
+  const has = (directory) => ["", ".js"].some((ending) => existsSync(join(directory, top + ending)));
+  try {
+    // This finds only a package that refers to itself.
+    if (!resolve.paths(name).some(has)) resolve(name, { paths: [] });
+  } catch (error) {
+    if (error.code === "MODULE_NOT_FOUND") throw error;
+  }
 }
 
 /** For code in this file. In TypeScript, a name that a module lacks may be a type's. */
 function seenFrom(filename, isTypeScript) {
-  const url = pathToFileURL(filename).href;
-  const load = (name, options) => {
+  const [url, plain, importer] = [pathToFileURL(filename).href, createRequire(filename), new Module(filename)];
+  importer._compile("module.exports = (name, options) => import(name, options)", filename);
+  const require = (name) => {
+    refuseAbsent(String(name), plain);
+    return plain(name);
+  };
+  const load = async (name, options) => {
+    refuseAbsent(String(name), plain);
     const target = /^\.{0,2}\//.test(name) ? new URL(name, url).href : name;
-    return import(versions.has(target) ? `${target}?${versions.get(target)}` : target, options);
+    return importer.exports(versions.has(target) ? `${target}?${versions.get(target)}` : target, options);
   };
   const link = async (name, wanted, attributes) => {
     const module = await load(name, { with: attributes });
@@ -41,7 +49,7 @@ function seenFrom(filename, isTypeScript) {
     return wanted.map((it) => (it === null ? module : it in module ? module[it] : module.default?.[it]));
   };
   const meta = { url, filename, dirname: dirname(filename), main: true };
-  return { import: load, link, meta, require: forgetful(createRequire(filename)) };
+  return { import: load, link, meta, require: Object.assign(require, plain, { main: globalThis.module }) };
 }
 
 module.exports = { forget, seenFrom };
