@@ -26,7 +26,7 @@ def test_code_that_was_written_for_e2b_runs(host, base_dir):
     sandbox = Sandbox.create(timeout=600)
     code = """
     import matplotlib.pyplot as plt, pandas
-    plt.boxplot([[1, 2, 3], [4, 5, 9]], labels=["a", "b"])
+    plt.boxplot([[1, 2, 3], [4, 5, 9]], labels=["a", "b"], patch_artist=True)
     plt.title("Two")
     plt.show()
     pandas.DataFrame({"n": [1, None]}).fillna(method="ffill")
@@ -35,6 +35,8 @@ def test_code_that_was_written_for_e2b_runs(host, base_dir):
     assert base64.b64decode(figure.png).startswith(b"\x89PNG")
     assert (table.data, "<table" in table.html) == ({"n": [1, 1]}, True)
     assert (figure.chart.title, [it.median for it in figure.chart.elements]) == ("Two", [2, 5])
+
+    assert sandbox.run_code("plt.boxplot([1, 2]);").logs.stderr == []
 
     code = "import io, PIL.Image; image = PIL.Image.new('RGB', (3, 2)); image.save('a.png')"
     (saved,) = sandbox.run_code(f"{code}; image.save(io.BytesIO(), 'PNG')").results

@@ -43,7 +43,12 @@ def figure_forms(figure: Any, all_forms: bool) -> dict[str, Any]:
 
 
 def chart_data(figure: Any) -> Any:
-    return __import__("e2b_charts").chart_figure_to_dict(figure)
+    import warnings
+
+    # Its warnings are about its own types, and not about the cell.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return __import__("e2b_charts").chart_figure_to_dict(figure)
 
 
 def image_png(image: Any, all_forms: bool) -> bytes:
