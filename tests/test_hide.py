@@ -1,6 +1,7 @@
 """`--hide`: what matches cannot be read, changed or moved, by any way that the sandbox has."""
 
 import json
+import os
 import re
 import signal
 from pathlib import Path
@@ -150,6 +151,63 @@ def test_a_read_before_the_new_cover_is_reported(host):
     assert save(host, ".env").intact
     server.process.send_signal(signal.SIGCONT)
     assert "read it before it was hidden again" in warnings_of(server.run("true"))
+
+
+POLLER = """
+import os, sys
+def read(path):
+    with open(path) as file:
+        seen.add(file.read())
+def link(path):
+    os.link(path, f"linked-{turn}")
+    read(f"linked-{turn}")
+def move(path):
+    os.rename(path, "moved")
+    read("moved")
+seen, turn = set(), 0
+ways = [(read, it) for it in (".env", "link", "app/../.env.tmp", ".env~", "/proc/self/cwd/.env")]
+while not os.path.exists("stop"):
+    turn += 1
+    for way, path in [*ways, (link, ".env"), (move, ".env"), (read, "open")]:
+        try:
+            way(path)
+        except OSError:
+            pass
+    open("ready", "w").close()
+print(*seen)
+"""
+
+
+@pytest.mark.as_root_too
+@pytest.mark.parametrize("has_broker", [False, True])
+def test_a_running_program_gets_nothing_of_a_save_by_rename(host, has_broker):
+    if has_broker:
+        make_repository(host, ".")
+    file = host.plant(".env").path
+    host.mkdir("app")
+    host.symlink("link", ".env")
+    host.write("open", "visible")
+    server = host.mcp(*hide(".env"))
+    poller = server.call("start_process", command=f"python3 {host.write('poll.py', POLLER)}")
+    wait_until(host.path("ready").exists, "the poller")
+    for _ in range(15):
+        save(host, ".env")
+        server.output("true")
+        host.plant(".env.tmp").path.rename(file)
+        server.output("true")
+        os.replace(file, host.path(".env~"))
+        host.plant(".env")
+        server.output("true")
+    host.write("stop", "")
+
+    def output():
+        return server.call("read_output", process_id=poller["process_id"])["output"]
+
+    wait_until(output, "the poller's end")
+    assert output() == "visible\n"
+    file.unlink()
+    assert "No such file" in server.run("cat .env")["output"]
+    assert server.output("rm link && echo own >/tmp/.env && cat /tmp/.env") == "own"
 
 
 def covers(process, path):

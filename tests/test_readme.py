@@ -167,6 +167,14 @@ def test_host_gets_the_key_and_the_script_does_not(host, lab, command):
     assert api.sent() == [f"Bearer {VALUE}"]
 
 
+@checks(r"tideyard run --hide \.env -- \./agent\.sh")
+def test_hidden_file_is_not_read(host, command):
+    host.plant(".env")
+    host.write("notes.txt", "mine")
+    host.write("agent.sh", "#!/bin/sh\ncat .env; cat notes.txt\n", mode=0o755)
+    assert host.outside(command).ok() == "mine"
+
+
 @checks(r"tideyard run --checkpoint -- \./agent\.sh")
 def test_checkpoint_then_diff_and_restore(host, command):
     host.write("notes.txt", "mine\n")

@@ -167,6 +167,11 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// Whether there is a `--hide` glob, and something that it could match in.
+    pub fn hides_files(&self) -> bool {
+        !self.hidden.hide.is_empty() && !self.roots.is_empty()
+    }
+
     /// Where commands see a path of the host's, if they see it at all.
     pub fn inside(&self, path: &Path) -> PathBuf {
         moved(path, &self.host_workdir, &self.workdir).unwrap_or_else(|| path.to_owned())

@@ -141,6 +141,13 @@ impl Glob {
     }
 }
 
+/// The paths that editors would give to a file's copies.
+pub(crate) fn copies(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    let named = move |(before, after): &(&str, &str)| [before.as_bytes(), name, after.as_bytes()].concat();
+    EDITORS_COPIES.iter().map(named).map(|copy| path.with_file_name(OsStr::from_bytes(&copy)))
+}
+
 /// The files of which this may be an editor's copy.
 pub(crate) fn originals(path: &Path) -> impl Iterator<Item = PathBuf> {
     let name = path.file_name().unwrap_or_default().as_bytes();

@@ -6,18 +6,23 @@ use super::Sandbox;
 use crate::audit::{Notices, WarningKind};
 use crate::backend::{Instance, shorten_time_slice};
 use crate::error::{ErrorCode, Result};
+use crate::guest::wire::{MAX_HOST_FRAME, ToGuest};
 use crate::host::hidden::{Hidden, News, Watch, marker};
-use crate::link::Link;
+use crate::link::{Link, Sender};
 use crate::plan::{Plan, Workspace};
+
+/// With room for paths of twice the kernel's limit.
+const PATHS_IN_A_FRAME: usize = MAX_HOST_FRAME / 8192;
 
 /// `None` if there is nothing that a glob could match in.
 pub(super) fn start(
     plan: &Plan,
     instance: &dyn Instance,
     link: &Link,
+    guest: Sender,
     notices: &Notices,
 ) -> Result<Option<Watch>> {
-    if plan.hidden.hide.is_empty() || plan.roots.is_empty() {
+    if !plan.hides_files() {
         return Ok(None);
     }
     let mounts = match instance.coverer() {
@@ -29,6 +34,10 @@ pub(super) fn start(
     let report = move |news: News<'_>| {
         let shown = |path: &Path| path.strip_prefix(&workspace).unwrap_or(path).display().to_string();
         let warning = match news {
+            News::Names(paths) => {
+                let frames = paths.chunks(PATHS_IN_A_FRAME).map(|it| ToGuest::Hide { paths: it.into() });
+                return frames.for_each(|it| guest.send(&it));
+            }
             News::Appeared(path) => format!("{} is new, and --hide hides it from now on", shown(path)),
             News::Unsearchable(path) => format!(
                 "{} is hidden whole, since --hide cannot search it; on the host, make it readable",

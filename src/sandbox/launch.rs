@@ -8,7 +8,7 @@ use super::git_guard::{Audience, GitGuard};
 use super::{GUEST_TIMEOUT, Inner, Sandbox, WarmSandbox, hiding, reserve};
 use crate::audit::{Notices, WarningKind};
 use crate::backend::{self, Interception};
-use crate::error::{ErrorCode, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::gateway::Gateway;
 use crate::guest::wire::{Blob, Setup, ToGuest, ToHost};
 use crate::policy::Config;
@@ -53,6 +53,7 @@ impl Sandbox {
             .as_ref()
             .filter(|_| !bypasses_gateway && !guest_config.has_files)
             .map(|it| it.files());
+        let give_up = |_: &Error| link.end("it could not start");
         let gateway = Gateway::start(
             &policy,
             #[cfg(feature = "secrets")]
@@ -62,17 +63,16 @@ impl Sandbox {
             &audit,
             &notices,
         )
-        .inspect_err(|_| link.end("it could not start"))?;
-        let hiding = hiding::start(&plan, &*warm.instance, &link, &notices)
-            .inspect_err(|_| link.end("it could not start"))?;
+        .inspect_err(give_up)?;
+        let hiding =
+            hiding::start(&plan, &*warm.instance, &link, control.sender(), &notices).inspect_err(give_up)?;
         let git_guard = plan.git.clone().map(|mut git| {
             git.rules.iter_mut().for_each(|it| it.index_filter = hiding.as_ref().map(|it| it.index_filter()));
             let (notices, audit, workspace) = (notices.clone(), audit.clone(), plan.host_workdir.clone());
             let audience = Audience { notices, audit, workspace, tells_operator: !warm.is_alone };
             GitGuard::start(git, warm.instance.take_broker_socket(), audience)
         });
-        let (git_guard, orders) =
-            git_guard.transpose().inspect_err(|_| link.end("it could not start"))?.unzip();
+        let (git_guard, orders) = git_guard.transpose().inspect_err(give_up)?.unzip();
         // An image's proxy settings must not beat the gateway's, though the operator's may.
         let proxies = gateway.variables().into_iter();
         let proxies = proxies.filter(|(name, _)| leads_to_gateway(name) && !policy.env.contains_key(name));

@@ -148,7 +148,7 @@ pub(super) fn guest_config(
             no_affinity: false,
             nesting: None,
         }));
-        notify = seccomp::notify::compile(no_set_id, false, broker);
+        notify = seccomp::notify::compile(no_set_id, false, false, broker);
         claims.push(Claim::SyscallFilter);
     }
     let is_writable_file =

@@ -263,7 +263,7 @@ impl Backend for Native {
         let (this, plan) = (self.clone(), plan.clone());
         Box::pin(async move {
             let abi = this.landlock_abi()?;
-            let allows_nested = plan.allow_nested;
+            let (allows_nested, hides) = (plan.allow_nested, plan.hides_files());
             let watches_memory = plan.limits.memory.is_some() && !limits::in_cgroup().0;
             let (claims, account) =
                 (privileges::claims(&plan, abi.is_some()), plan.allow_root.then_some(Account::SetUid));
@@ -292,7 +292,7 @@ impl Backend for Native {
                     watches_memory,
                     account,
                     has_files,
-                    notify: notify::compile(guards_set_id, allows_nested, broker),
+                    notify: notify::compile(guards_set_id, allows_nested, hides, broker),
                     ..GuestConfig::default()
                 },
                 instance: Box::new(running),

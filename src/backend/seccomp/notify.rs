@@ -6,7 +6,7 @@ use libc::{ENOSYS, EPERM, c_int, c_long};
 
 use super::{Block, CHMODS, allow, argument, encode, if_any_bit, if_any_of, load, refuse, verdict};
 use crate::guest::wire::Blob;
-use crate::guest::wire::notify::{BrokerSetup, FileCall, Notify};
+use crate::guest::wire::notify::{BrokerSetup, FOR_WRITING, FileCall, Notify};
 use crate::guest::wire::supervisor::Subject;
 
 /// Without root, the usual filter has refused the first of these already.
@@ -20,7 +20,7 @@ const WRITES: &[(c_long, FileCall)] = &[
     (SYS_RENAMEAT, FileCall::Rename { is_at: true, has_flags: false }),
     (libc::SYS_renameat2, FileCall::Rename { is_at: true, has_flags: true }),
     (libc::SYS_symlinkat, FileCall::Symlink { is_at: true }),
-    (libc::SYS_linkat, FileCall::Other),
+    (libc::SYS_linkat, FileCall::Link { is_at: true }),
     (libc::SYS_mknodat, FileCall::Other),
     (libc::SYS_utimensat, FileCall::Utimensat),
     // Editors ask before they save.
@@ -38,18 +38,19 @@ const OLDER_WRITES: &[(c_long, FileCall)] = &[
     (libc::SYS_rmdir, FileCall::Rmdir),
     (libc::SYS_rename, FileCall::Rename { is_at: false, has_flags: false }),
     (libc::SYS_symlink, FileCall::Symlink { is_at: false }),
-    (libc::SYS_link, FileCall::Other),
+    (libc::SYS_link, FileCall::Link { is_at: false }),
     (libc::SYS_mknod, FileCall::Other),
     (libc::SYS_access, FileCall::Access { is_at: false }),
 ];
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_WRITES: &[(c_long, FileCall)] = &[];
 
-/// `None` if the sandbox needs no such filter. Writes are handed over only where there is a broker, since
-/// each then takes some microseconds longer.
+/// `None` if the sandbox needs no such filter. Writes are handed over only where there is a broker, and reads
+/// only where it `hides` files, since each then takes some microseconds longer.
 pub(in crate::backend) fn compile(
     no_set_id: bool,
     allows_nested: bool,
+    hides: bool,
     broker: Option<BrokerSetup>,
 ) -> Option<Notify> {
     let chmods =
@@ -57,12 +58,14 @@ pub(in crate::backend) fn compile(
     let mut calls: Vec<(c_long, FileCall)> = chmods.collect();
     calls.extend(no_set_id.then_some((libc::SYS_openat2, FileCall::Openat2)));
     let fallback =
-        filter(&calls, false, |call| refuse(if call == FileCall::Openat2 { ENOSYS } else { EPERM }));
-    let is_wanted =
-        |(_, call): &&(c_long, FileCall)| broker.is_some() || (allows_nested && call.removes_name());
+        filter(&calls, false, false, |call| refuse(if call == FileCall::Openat2 { ENOSYS } else { EPERM }));
+    calls.extend((hides && !no_set_id).then_some((libc::SYS_openat2, FileCall::Openat2)));
+    let is_wanted = |(_, call): &&(c_long, FileCall)| {
+        broker.is_some() || (allows_nested && call.removes_name()) || (hides && call.takes_file())
+    };
     calls.extend(WRITES.iter().chain(OLDER_WRITES).filter(is_wanted));
-    (no_set_id || broker.is_some()).then(|| Notify {
-        filter: filter(&calls, broker.is_some(), |_| vec![verdict(libc::SECCOMP_RET_USER_NOTIF)]),
+    (no_set_id || hides || broker.is_some()).then(|| Notify {
+        filter: filter(&calls, broker.is_some(), hides, |_| vec![verdict(libc::SECCOMP_RET_USER_NOTIF)]),
         calls: calls.iter().map(|(number, call)| (*number as u32, *call)).collect(),
         fallback,
         allows_nested,
@@ -70,12 +73,26 @@ pub(in crate::backend) fn compile(
     })
 }
 
-fn filter(calls: &[(c_long, FileCall)], has_broker: bool, action: impl Fn(FileCall) -> Block) -> Blob {
-    const FOR_WRITING: c_int = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+fn filter(
+    calls: &[(c_long, FileCall)],
+    has_broker: bool,
+    hides: bool,
+    action: impl Fn(FileCall) -> Block,
+) -> Blob {
     let mut filter = load(0);
     for &(number, call) in calls {
         let only_if = |at: u8, bits| [argument(at), if_any_bit(bits, action(call)), allow()].concat();
         let test = match call {
+            FileCall::Open { is_at } if hides => {
+                let without_contents = if_any_bit(libc::O_DIRECTORY | libc::O_PATH, allow());
+                [
+                    argument(1 + u8::from(is_at)),
+                    if_any_bit(FOR_WRITING, action(call)),
+                    without_contents,
+                    action(call),
+                ]
+                .concat()
+            }
             FileCall::Open { is_at } => only_if(1 + u8::from(is_at), FOR_WRITING),
             FileCall::Access { is_at } => only_if(1 + u8::from(is_at), libc::W_OK),
             FileCall::Chmod { subject, mode_at } if subject == Subject::Descriptor || !has_broker => {

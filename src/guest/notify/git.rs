@@ -11,11 +11,11 @@ use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::super::sys::{self, AT_FDCWD, Listener, Verdict, refusal};
+use super::super::sys::{self, Listener, Verdict, refusal};
 use super::super::wire::notify::{BrokerRequest, FileCall, WRITING_INTERVAL_MS};
 use super::super::wire::supervisor::Subject;
 use super::super::wire::{self, CONTROL};
-use super::caller::{Caller, as_path};
+use super::caller::{Arguments, Caller, as_path};
 
 pub struct BrokerClient {
     socket: UnixStream,
@@ -23,29 +23,6 @@ pub struct BrokerClient {
     directories: Vec<(PathBuf, bool)>,
     last_told: Option<Instant>,
     shown: BTreeSet<PathBuf>,
-}
-
-/// A call's arguments, from left to right.
-struct Arguments<'a> {
-    caller: Caller<'a>,
-    next: u8,
-}
-
-impl Arguments<'_> {
-    fn number(&mut self) -> u64 {
-        self.next += 1;
-        self.caller.argument(self.next - 1)
-    }
-
-    /// Absolute, but not resolved.
-    fn path(&mut self, is_at: bool) -> io::Result<PathBuf> {
-        let directory = if is_at { self.number() as i32 } else { AT_FDCWD };
-        let name = self.caller.string(self.number())?;
-        match as_path(&name) {
-            name if name.is_absolute() => Ok(name.into()),
-            name => Ok(fs::read_link(self.caller.link_to(directory))?.join(name)),
-        }
-    }
 }
 
 impl BrokerClient {
@@ -72,7 +49,7 @@ impl BrokerClient {
         caller: Caller<'_>,
         call: FileCall,
     ) -> io::Result<io::Result<Verdict>> {
-        let Some(request) = self.translate(Arguments { caller, next: 0 }, call)? else {
+        let Some(request) = self.translate(Arguments::of(caller), call)? else {
             return Ok(Ok(Verdict::Proceed));
         };
         listener.check_pending(caller.0)?;
@@ -134,7 +111,7 @@ impl BrokerClient {
                 let Some(path) = self.made(arguments.path(is_at)?) else { return Ok(None) };
                 Some(BrokerRequest::Symlink { path, target: as_path(&caller.string(target)?).into() })
             }
-            FileCall::Openat2 | FileCall::Other => None,
+            FileCall::Openat2 | FileCall::Link { .. } | FileCall::Other => None,
         })
     }
 
@@ -148,7 +125,7 @@ impl BrokerClient {
         let mark =
             path.ancestors().find(|it| it.ends_with(".git")).or(path.ends_with("HEAD").then_some(&path));
         let site = mark.and_then(Path::parent).map(Path::to_owned);
-        let brokered = self.brokered(path);
+        let brokered = self.resolve(path);
         if let Some(path) = site.filter(|site| brokered.is_none() && self.shown.insert(site.clone())) {
             let _ = self.ask(&BrokerRequest::Repository { path });
         }
@@ -160,7 +137,12 @@ impl BrokerClient {
 
     /// The path without links, if it lies where the broker makes the writes.
     fn brokered(&self, path: PathBuf) -> Option<PathBuf> {
-        match self.may_be_gits(&path).then(|| self.innermost(&normalize(&path)))? {
+        self.may_be_gits(&path).then(|| self.resolve(path))?
+    }
+
+    /// The same for a path that [`Self::may_be_gits`].
+    fn resolve(&self, path: PathBuf) -> Option<PathBuf> {
+        match self.innermost(&normalize(&path)) {
             Some(true) => {}
             None if path.iter().any(|name| name.as_bytes().ends_with(b".git")) => {}
             _ => return None,

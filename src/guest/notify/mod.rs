@@ -2,10 +2,11 @@
 //!
 //! One thread of the guest does that. It is confined as every command is, but for the filter that notifies
 //! it, which only the main thread and its forks have. It makes `openat2` and the `chmod` of a setgid
-//! directory itself, and passes writes in a git directory on to the host's broker.
+//! directory itself, refuses hidden names, and passes writes in a git directory on to the host's broker.
 
 pub mod caller;
 mod git;
+mod hidden;
 mod nested;
 pub mod openat2;
 mod set_id;
@@ -19,9 +20,10 @@ use std::thread;
 
 use super::root;
 use super::sys::{self, Listener, Notification, Verdict, refusal};
-use super::wire::notify::{FileCall, Notify};
+use super::wire::notify::{FOR_WRITING, FileCall, Notify};
 use caller::{Caller, handle};
 use git::BrokerClient;
+pub use hidden::HiddenPaths;
 use nested::MountNamespace;
 
 const SETGID: u32 = 0o2000;
@@ -31,6 +33,7 @@ struct Handler {
     listener: Arc<Listener>,
     calls: Vec<(u32, FileCall)>,
     broker: Option<BrokerClient>,
+    hidden: Arc<HiddenPaths>,
     /// Present if commands may have others.
     namespace: Option<MountNamespace>,
     /// Commands may become other users, and may set any mode.
@@ -41,7 +44,12 @@ struct Handler {
 /// Loads the filter into the calling thread. Returns whether another thread now answers for it.
 ///
 /// `inherited` is the broker's socket, unless the set-up has its address.
-pub fn start(notify: Notify, inherited: Option<UnixStream>, has_root: bool) -> Result<bool, String> {
+pub fn start(
+    notify: Notify,
+    inherited: Option<UnixStream>,
+    hidden: Arc<HiddenPaths>,
+    has_root: bool,
+) -> Result<bool, String> {
     let Notify { filter, calls, fallback, allows_nested, broker } = notify;
     let namespace =
         allows_nested.then(|| MountNamespace::own().ok_or("cannot list the mounts")).transpose()?;
@@ -57,7 +65,8 @@ pub fn start(notify: Notify, inherited: Option<UnixStream>, has_root: bool) -> R
     let guest = std::process::id() as i32;
     let serve = move || {
         if let (Ok(()), Ok(listener)) = (root::drop_admin_capability(), handed.recv()) {
-            Handler { listener: Arc::new(listener), calls, broker, namespace, has_root, guest }.serve();
+            Handler { listener: Arc::new(listener), calls, broker, hidden, namespace, has_root, guest }
+                .serve();
         }
     };
     spawn(serve).map_err(|error| format!("cannot start a thread: {error}"))?;
@@ -85,13 +94,18 @@ pub fn set_mode(file: &fs::File, mode: u32) -> io::Result<()> {
     fs::set_permissions(handle(file), Permissions::from_mode(mode))
 }
 
+fn only_reads(notification: &Notification, call: FileCall) -> bool {
+    matches!(call, FileCall::Open { is_at } if notification.argument(1 + u8::from(is_at)) as i32 & FOR_WRITING == 0)
+}
+
 impl Handler {
     fn serve(mut self) {
         while let Some(notification) = self.listener.next() {
             let call = self.calls.iter().find(|(number, _)| *number == notification.call).map(|it| it.1);
-            let verdict = match call.map(|call| self.announce(&notification, call).map(|()| call)) {
+            let verdict = match call.map(|call| self.admit(&notification, call).map(|()| call)) {
                 None => refusal(sys::ENOSYS),
                 Some(Err(error)) => Err(error),
+                Some(Ok(call)) if only_reads(&notification, call) => Ok(Verdict::Proceed),
                 // This thread has more rights than the caller.
                 Some(Ok(FileCall::Openat2)) if self.has_root => Ok(Verdict::Proceed),
                 Some(Ok(FileCall::Openat2)) if self.namespace.is_some() => {
@@ -107,9 +121,13 @@ impl Handler {
         }
     }
 
-    /// Nothing is written unless the host, which watches for what was planted, knows of it.
-    fn announce(&mut self, notification: &Notification, call: FileCall) -> io::Result<()> {
-        let may_write = notification.thread != self.guest && !matches!(call, FileCall::Access { .. });
+    /// No hidden name is used, and nothing is written unless the host, which watches for what was planted, knows of it.
+    fn admit(&mut self, notification: &Notification, call: FileCall) -> io::Result<()> {
+        if notification.thread == self.guest {
+            return Ok(());
+        }
+        self.hidden.screen(Caller(notification), call)?;
+        let may_write = !matches!(call, FileCall::Access { .. }) && !only_reads(notification, call);
         self.broker.as_mut().filter(|_| may_write).map_or(Ok(()), BrokerClient::announce_write)
     }
 

@@ -9,11 +9,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::command::{self, Defaults};
 use super::files::{self, atomic_file};
 use super::limits::Limits;
+use super::notify::HiddenPaths;
 use super::oom::OomScore;
 use super::reserve::{Allowance, Watch};
 use super::sys::{self, POLLIN, PollFd};
@@ -49,6 +51,7 @@ struct Server {
     shutting_down: bool,
     /// The git broker's socket that a native guest inherits, until the set-up takes it.
     broker_socket: Option<UnixStream>,
+    hidden: Arc<HiddenPaths>,
     /// Commands may become root.
     has_root: bool,
     /// A TERM has come from outside the sandbox.
@@ -81,6 +84,7 @@ pub fn serve(link: [File; 2], broker_socket: Option<UnixStream>) -> io::Result<(
         changed: BTreeSet::new(),
         shutting_down: false,
         broker_socket,
+        hidden: Arc::default(),
         has_root: false,
         is_stopped: false,
     };
@@ -258,6 +262,7 @@ impl Server {
                     self.send(channel, &members);
                 }
             }
+            ToGuest::Hide { paths } => self.hidden.add(paths),
             ToGuest::CgroupMemory { level } => self.reserve.set_cgroup_level(level),
             ToGuest::Shutdown => {
                 (self.shutting_down, self.defaults) = (true, None);

@@ -30,8 +30,9 @@ impl Server {
                 .map_err(|error| format!("cannot set up sudo: {error}"))?;
         }
         // Last, since its thread must inherit all the other confinement.
-        let (socket, has_root) = (self.broker_socket.take(), self.has_root);
-        let has_thread = setup.notify.map_or(Ok(false), |notify| notify::start(notify, socket, has_root))?;
+        let (socket, hidden, has_root) = (self.broker_socket.take(), self.hidden.clone(), self.has_root);
+        let has_thread =
+            setup.notify.map_or(Ok(false), |notify| notify::start(notify, socket, hidden, has_root))?;
         root::drop_admin_capability().map_err(|error| format!("cannot drop a capability: {error}"))?;
         if is_supervised() {
             setup

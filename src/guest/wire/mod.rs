@@ -47,7 +47,7 @@ pub const MAX_HOST_FRAME: usize = 8 << 20;
 
 wire! {
     enum ToGuest {
-        /// The first frame. Answered by `Ready` or `Refused`.
+        /// It comes before any request. Answered by `Ready` or `Refused`.
         0 => Setup { setup: Setup },
         1 => Open { request: Request },
         2 => Data { bytes: Blob },
@@ -78,6 +78,8 @@ wire! {
         15 => Parked { pid: i32, memory: Option<u64> },
         /// Answered by `Members`.
         16 => ListMembers,
+        /// From now on, no call may name these, whatever is there. It is about the whole sandbox.
+        17 => Hide { paths: Vec<PathBuf> },
     }
 }
 

@@ -11,6 +11,8 @@ pub const BROKER_FD: i32 = 4;
 pub const MAX_BROKER_FRAME: usize = 20 << 10;
 /// While a sandbox writes files, the broker hears [`BrokerRequest::Writing`] at least this often.
 pub const WRITING_INTERVAL_MS: u64 = 250;
+/// `O_WRONLY`, `O_RDWR`, `O_CREAT` and `O_TRUNC`.
+pub const FOR_WRITING: i32 = 0o1103;
 
 wire! {
     struct Notify {
@@ -51,12 +53,21 @@ wire! {
         10 => Utimensat,
         /// It may write a file, and git can do without it.
         11 => Other,
+        12 => Link { is_at: bool },
     }
 }
 
 impl FileCall {
     pub fn removes_name(self) -> bool {
         matches!(self, Self::Unlink { .. } | Self::Rmdir | Self::Rename { .. })
+    }
+
+    /// Whether it could reach a hidden file that has no cover.
+    pub fn takes_file(self) -> bool {
+        matches!(
+            self,
+            Self::Open { .. } | Self::Creat | Self::Unlink { .. } | Self::Rename { .. } | Self::Link { .. }
+        )
     }
 }
 

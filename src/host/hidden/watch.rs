@@ -1,7 +1,8 @@
 //! Keeps what `--hide` matches covered while a sandbox runs.
 //!
 //! When the host renames a new file over a hidden one, the kernel detaches the mount that covered it. So every
-//! directory that could hold a match is watched with inotify, and each new name is judged at once.
+//! directory that could hold a match is watched with inotify, and each new name is judged at once. Until the
+//! next cover is there, the guest refuses the name.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -21,7 +22,7 @@ use super::git::Substitutes;
 use super::{Cause, Finder, Hidden, may_exist, memory};
 use crate::error::{Error, Result};
 use crate::host::git::{IndexFilter, Reach};
-use crate::policy::hide::originals;
+use crate::policy::hide::{copies, originals};
 use crate::sync::lock;
 
 /// A mount that a back end adds to a running sandbox. The paths are the same inside.
@@ -39,6 +40,8 @@ pub(crate) enum Cover {
 pub(crate) type Coverer = Box<dyn FnMut(Vec<Cover>) -> Result<()> + Send>;
 
 pub(crate) enum News<'a> {
+    /// Hidden paths, and those that their editors' copies would have. None need exist, and each may come again.
+    Names(&'a [PathBuf]),
     /// It was not there at the start.
     Appeared(&'a Path),
     Unsearchable(&'a Path),
@@ -330,7 +333,10 @@ impl State {
 
     fn hide(&mut self, paths: &[PathBuf]) -> Result<()> {
         let Some((coverer, _)) = self.mounts.as_mut().filter(|_| !paths.is_empty()) else { return Ok(()) };
-        let tops = &self.finder.hidden.tops;
+        let Hidden { hide, tops, .. } = &self.finder.hidden;
+        let files = paths.iter().filter(|it| !it.is_dir());
+        let unopened = files.flat_map(|it| copies(it)).filter(|it| !hide.holds_root(it));
+        (self.report)(News::Names(&Vec::from_iter(paths.iter().cloned().chain(unopened))));
         let above =
             |path| Path::ancestors(path).skip(1).take_while(|it| !tops.iter().any(|top| top.starts_with(it)));
         let pins = paths.iter().flat_map(|it| above(it.as_path())).filter(|it| self.pinned.insert(it.into()));
