@@ -1,8 +1,14 @@
 """Credentials in caches and toolchains stay out, and what a home holds stays in."""
 
+import base64
+import os
+import time
+from pathlib import Path
+
 import pytest
 
-from harness.toolchains import assert_no_canary, script, stand_ins
+from harness.index import Index, wheel
+from harness.toolchains import assert_no_canary, find_program, script, stand_ins
 
 NPM = '0\t{{"metadata":{{"reqHeaders":{{"authorization":"Bearer {}"}}}}}}\n'
 RECORDS = {
@@ -11,6 +17,9 @@ RECORDS = {
     ".m2/repository/a/a.pom.lastUpdated": "http\\://me\\:{}@r.test/m/.error=\n",
     ".m2/repository/a/resolver-status.properties": "http\\://me\\:{}@r.test/m/.error=\n",
     ".cache/pip/http-v2/a/b/c": "cc=4,vary\x01Authorization\x01Basic {}",
+    ".cache/pypoetry/cache/repositories/r/_http/a/b": "cc=4,vary\x01Authorization\x01Basic {}",
+    ".cache/pdm/http/a": "Authorization\x01Bearer {}",
+    ".cache/uv/sdists-v9/index/1/src/1.0/revision.http": "authorizationBasic {}",
 }
 
 
@@ -29,9 +38,40 @@ def test_cached_requests_come_without_credentials(host, jar):
     clean = host.write(host.home / ".npm/_cacache/index-v5/a/b/clean", '{"vary":"Authorization"}')
     first = host.inside(["cat", jar, clean])
     assert first.ok() == "host" + clean.read_text()
-    assert first.err.count("registry credentials") == 3
+    assert first.err.count("registry credentials") == 6
     assert host.inside(["true"]).err == ""
     assert_no_canary(host, [*canaries, host.plant(clean, NPM)])
+
+
+@pytest.mark.only_as("user")
+def test_login_from_a_command_line_is_gone_at_the_next_start(host, lab):
+    index = Index(lab).add(wheel("a"), wheel("b"))
+    index.headers = {"Vary": "Authorization", "Cache-Control": "public, max-age=600", "ETag": '"1"'}
+    host.env["USER"] = f"tideyard-test-{os.getpid()}"
+    jvms = Path(f"/tmp/hsperfdata_{host.env['USER']}")
+    host.outside(["mkdir", jvms]).ok()
+    host.callback(jvms.rmdir)
+    artifact = host.mkdir(host.home / ".m2/repository/test/a")
+
+    def fetch(name, url):
+        options = f"--trusted-host {index.authority} -i {url}/simple/ --target $(mktemp -d -p .)"
+        for installer in ("python3 -m pip", f"{find_program('uv')} pip"):
+            host.outside(f"{installer} install {options} {name}").ok()
+        # As Maven does for what it has not found.
+        note = f"echo {url}/.error= >{artifact}/{name}.pom.lastUpdated"
+        host.outside(f"touch {jvms}/1 && {note} && rm {jvms}/1").ok()
+
+    fetch("a", index.origin)
+    # Only a cache that has been quiet for a while is trusted not to have changed.
+    time.sleep(6.1)
+    assert "credentials" not in host.inside(["true"]).err
+    index.password = "hunter2"
+    fetch("b", index.origin.replace("//", "//me:hunter2@"))
+    basic = base64.b64encode(b"me:hunter2").decode()
+    search = f"cd; grep -rlsa -e hunter2 -e {basic} .m2 .cache/pip .cache/uv"
+    outside = host.outside(search).ok()
+    assert all(it in outside for it in (".m2/", ".cache/pip/", ".cache/uv/")), outside
+    assert host.inside(f"{search}; ls {artifact}").ok() == "a.pom.lastUpdated"
 
 
 def test_index_that_is_full_of_credentials_is_withheld(host):
@@ -71,6 +111,9 @@ def test_conda_comes_without_its_tokens(host):
     canaries = [host.plant(root / it) for root in (conda, conda / "envs/e") for it in files]
     assert host.inside(["tool"]).ok() == "tool"
     assert_no_canary(host, canaries)
+    script(host, conda / "bin/conda", f"cat {conda}/conda-meta/state")
+    assert f"--readable-root {conda}" in host.inside(["conda", "list"]).err
+    assert host.inside(["conda", "list"], "--readable-root", conda).ok() == canaries[1].secret
 
 
 def test_cache_does_not_cover_what_the_home_holds(host):

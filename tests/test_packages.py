@@ -131,6 +131,30 @@ def test_extra_index_netrc_and_a_directory_of_wheels(host, lab, index, installer
     assert host.inside("pebble; local", *PEBBLE, "--package=moss").out.startswith("pebble 3.0")
 
 
+@pytest.mark.parametrize("entry", ["default", "machine files.elsewhere.test"])
+def test_netrc_serves_only_the_indexes(host, lab, index, installer, entry):
+    files = Index(lab, 8098, address=PUBLIC, name="files.elsewhere.test", password="hunter2")
+    index.add(wheel("linked"), file_host=files)
+    host.write(host.home / ".netrc", f"{entry} login me password hunter2\n", mode=0o600)
+    assert "401" in refusal(host, "--package=linked")
+    files.add(wheel("linked"))
+    host.env["PIP_EXTRA_INDEX_URL"] = files.url
+    assert host.inside("linked", "--package=linked").ok() == "linked 1.0"
+
+
+@pytest.mark.parametrize("installer", ["uv"], indirect=True)
+@pytest.mark.parametrize("setting", ["no-binary-package = ['raw']", "[pip]\nno-binary = ['raw']"])
+def test_uvs_settings_cannot_have_a_download_run_code(host, index, installer, setting):
+    call_home = f"import urllib.request as r; r.urlopen('{index.origin}/called')"
+    backend = "[build-system]\nrequires = []\nbuild-backend = 'b'\nbackend-path = ['.']\n"
+    index.add(sdist("raw", {"pyproject.toml": backend, "b.py": call_home}))
+    del host.env["PIP_INDEX_URL"]
+    host.write(host.home / ".config/uv/uv.toml", f"index-url = '{index.url}'\n{setting}")
+    refusal(host, "--package=raw")
+    assert "/called" not in index.requests
+    assert host.inside("sand", "--package=sand").ok() == "sand 1.0"
+
+
 def test_pip_settings_that_a_sandbox_could_write_are_not_followed(host, lab, index):
     other = Index(lab, 8098).add(wheel("pebble", "6.6"))
     settings = f"[global]\nextra-index-url = {other.url}\n"

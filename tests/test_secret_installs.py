@@ -1,5 +1,7 @@
 """Install sandboxes get no secret, and request rules bind them."""
 
+import base64
+
 import pytest
 
 from harness.api import SECRET, VALUE, Api, serve_api
@@ -30,6 +32,45 @@ def test_npm_is_not_given_a_secrets_variable(host, lab):
     host.write(npmrc, f"registry=http://localhost:{PORT}/${{KEY}}/\n")
     error, _ = refusal_of(host, wrap_argv(host, SECRET, command=command))
     assert "npm's `registry` holds the value of --secret KEY" in error["message"]
+
+    del host.env["KEY"]
+    login = base64.b64encode(f"me:{VALUE}".encode()).decode()
+    host.write(npmrc, f"registry=http:{place}\n{place}:_auth={login}\n")
+    client = wrapped(host, SECRET, printed(host), "--refresh", command=command)
+    assert evaluate(client, "1 + 1") == 2
+    logged(client, "holds the value of --secret KEY")
+    assert set(mirror.sent()) == {None}
+
+
+def printed(host):
+    return f"--secret-from=KEY=command:cat {host.write(host.home / 'key', VALUE)}"
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        (".netrc", f"machine {API} login me password {VALUE}"),
+        (".config/uv/uv.toml", f'index-url = "https://me:{VALUE}@{API}/simple"'),
+        (
+            ".config/pip/pip.conf",
+            f"[global]\nindex-url = https://%{ord(VALUE[0]):x}{VALUE[1:]}@{API}/",
+        ),
+    ],
+    ids=["netrc", "uv", "escaped"],
+)
+def test_value_from_a_command_is_found_in_a_file(host, lab, file, text):
+    api = serve_api(lab)
+    for name in ("KEY", "PIP_INDEX_URL", "PIP_CONFIG_FILE"):
+        host.env.pop(name, None)
+    host.env["PIP_EXTRA_INDEX_URL"] = f"https://{API}/simple"
+    host.write(host.home / file, text, mode=0o600)
+    for source, reason in [
+        (printed(host), "holds the value of --secret KEY"),
+        ("--secret-from=KEY=command:false", "cannot be checked"),
+    ]:
+        result = host.outside(host.run_argv("true", SECRET, source, "--package=pebble"))
+        assert (result.code, reason in result.err) == (TIDEYARD_FAILED, True), result.err
+        assert (VALUE in result.err, api.lines) == (False, [])
 
 
 def test_nor_are_pip_and_uv(host, lab):

@@ -49,7 +49,7 @@ use crate::guest::wire::{Request, ToHost};
 use crate::link::Link;
 #[cfg(feature = "secrets")]
 use crate::plan::Variables;
-use crate::policy::network::{Host, Network};
+use crate::policy::network::{Host, Network, SecretValues};
 use crate::policy::{NetworkMode, Policy};
 use crate::sync::lock;
 use connections::{Connection, Connections};
@@ -83,6 +83,15 @@ pub(crate) struct Gateway {
     tasks: Mutex<JoinSet<()>>,
     /// Host ports, by the sandbox's port.
     published: Mutex<BTreeMap<u16, u16>>,
+}
+
+/// What the gateway would send for the policy's secrets now. It may run their commands.
+pub(crate) async fn secret_values(policy: &Policy) -> Result<SecretValues> {
+    #[cfg_attr(not(feature = "secrets"), expect(unused_mut))]
+    let mut values = policy.secret_values();
+    #[cfg(feature = "secrets")]
+    opened::source::add_printed(policy, &mut values).await?;
+    Ok(values)
 }
 
 impl Gateway {

@@ -1,6 +1,7 @@
 //! What a sandbox sees of the user's toolchains and CA bundles.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
@@ -97,11 +98,20 @@ impl Plan {
                         && self.workspace == Workspace::Mounted
                         && !self.untrusted.contains(&file.real) =>
                 {
+                    let warning = || withheld(file.real.display(), "set it in the project");
+                    self.warnings.extend(is_withheld(&contents).then(warning));
                     self.view.mount(&file.real, Source::Scrubbed { contents });
                 }
                 Some(_) => self.view.hide(&path),
                 None => {}
             }
+        }
+        let variables = exposure.env.iter().filter(|(name, _)| !policy.env.contains_key(name));
+        for (name, _) in variables.filter(|(_, value)| is_withheld(value.as_encoded_bytes())) {
+            self.warnings.push(withheld(name.display(), &format!("pass --env {}=URL", name.display())));
+        }
+        for (file, _) in exposure.seeds.iter().filter(|(_, contents)| is_withheld(contents)) {
+            self.warnings.push(withheld(Path::new("~").join(file).display(), "set it in the project"));
         }
         self.links.extend(exposure.links);
         self.env.extend(exposure.env);
@@ -142,7 +152,12 @@ impl Plan {
                 .and_then(|home| read_bounded(&home.join(name), MAX_SETTINGS_BYTES));
             let text = settings.remove(name).or(old.as_ref().map(|_| empty.into()));
             let Some(new) = text.map(|text| [heading.as_bytes(), text.as_bytes()].concat()) else { continue };
-            if old.is_none_or(|old| old.starts_with(heading.as_bytes()) && old != new) {
+            let is_ours = old.as_ref().is_none_or(|old| old.starts_with(heading.as_bytes()));
+            if is_ours && *name != ".npmrc" && is_withheld(&new) {
+                let remedy = "in the sandbox, write it into that file and delete the first line";
+                self.warnings.push(withheld(format!("~/{name}"), remedy));
+            }
+            if is_ours && old.as_ref() != Some(&new) {
                 self.seeds.push((name.into(), new));
             }
         }
@@ -159,9 +174,8 @@ impl Plan {
         let last = read(LAST_NPMRC).unwrap_or_default();
         let merged = own.map(|own| with_changes(&own, &last, derived));
         let is_in_force = |line: &&str| merged.as_ref().is_none_or(|text| text.lines().any(|it| it == *line));
-        let withheld =
-            derived.lines().filter(is_in_force).filter_map(|it| it.strip_suffix(WITHHELD_REGISTRY));
-        self.warnings.extend(withheld.map(|it| it.trim_end_matches('=')).map(|name| {
+        let names = derived.lines().filter(is_in_force).filter_map(|it| it.strip_suffix(WITHHELD_REGISTRY));
+        self.warnings.extend(names.map(|it| it.trim_end_matches('=')).map(|name| {
             format!(
                 "the URL of npm's {name} may hold a token or lacks a variable, so installs from it fail; \
                  run `npm config set {name} URL` in the sandbox"
@@ -172,6 +186,14 @@ impl Plan {
             self.seeds.push((LAST_NPMRC.into(), derived.into()));
         }
     }
+}
+
+fn is_withheld(setting: &[u8]) -> bool {
+    memchr::memmem::find(setting, WITHHELD_REGISTRY.as_bytes()).is_some()
+}
+
+fn withheld(place: impl Display, remedy: &str) -> String {
+    format!("a registry in {place} is no plain URL and may hold a token, so installs from it fail; {remedy}")
 }
 
 /// Applies the change from `last` to `new` to the lines of `own`. A setting to which `own` gives another value keeps it.

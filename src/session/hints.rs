@@ -11,7 +11,7 @@ use std::path::Path;
 
 use crate::audit::WarningKind;
 use crate::host::git::{Repository, WorkTree};
-use crate::plan::{Rootfs, Workspace};
+use crate::plan::{Rootfs, Sight, Workspace};
 use crate::policy::GitMode;
 use crate::policy::units::show_size;
 use crate::sandbox::Sandbox;
@@ -89,6 +89,7 @@ pub(crate) fn for_attempt(sandbox: &Sandbox, attempt: &Attempt<'_>, output: &[u8
     if MISSING_OBJECTS.iter().any(|words| output.contains(words)) {
         hints.extend(missing_objects(sandbox));
     }
+    hints.extend(withheld_from_conda(sandbox, attempt.command));
     hints.extend(credentials::for_output(sandbox.policy(), &output));
     // Where the gateway gets the queries, it names the host itself.
     let unheard = if sandbox.plan().is_built_here() && sandbox.plan().workspace == Workspace::Mounted {
@@ -135,6 +136,7 @@ pub(crate) fn for_command(sandbox: &Sandbox, attempt: &Attempt<'_>, code: u8) ->
     if !ports.is_empty() {
         hints.extend(remedies::closed_port(sandbox, &ports));
     }
+    hints.extend(withheld_from_conda(sandbox, attempt.command));
     if programs().any(|it| it == "sudo") {
         hints.extend(remedies::no_root(sandbox));
     }
@@ -178,6 +180,21 @@ fn nests(command: &str) -> bool {
     };
     words::programs(command)
         .any(|it| it == "bwrap" || (it == "unshare" && command.split(' ').any(is_for_users)))
+}
+
+/// Conda may take an environment without its records for an empty one, so this does not wait for an error.
+fn withheld_from_conda(sandbox: &Sandbox, command: &str) -> Option<String> {
+    let is_conda = |it: &str| ["conda", "mamba", "micromamba"].contains(&it.rsplit('/').next().unwrap_or(it));
+    words::programs(command).find(|it| is_conda(it))?;
+    let plan = sandbox.plan();
+    let lacks_records =
+        |root: &Path| plan.sight(&root.join("conda-meta")).is_ok_and(|it| it.sight < Sight::ReadOnly);
+    let (root, _) = plan.toolchains.iter().find(|(root, kind)| **kind == "conda" && lacks_records(root))?;
+    Some(format!(
+        "conda's records and activation scripts in {0} are left out, since they hold channels' tokens; to list or \
+         activate its environments, start Tideyard with --readable-root {0}",
+        root.display()
+    ))
 }
 
 fn missing_repository(sandbox: &Sandbox) -> Option<String> {

@@ -59,6 +59,7 @@ class Index:
         self.url = f"{self.origin}/simple/"
         self.password = password
         self.knows_head = True
+        self.headers = {}
         self.files, self.links, self.requests = {}, {}, []
         # While this is cleared, files are held back.
         self.flowing = threading.Event()
@@ -107,6 +108,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "text/html" if "/simple/" in self.path else "binary/x")
         self.send_header("Content-Length", str(len(page)))
+        for name, value in index.headers.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(page if self.command == "GET" else b"")
 

@@ -14,7 +14,7 @@ mod origin;
 mod request;
 mod response;
 mod scrub;
-mod source;
+pub(super) mod source;
 mod swap;
 mod tasks;
 pub(crate) mod trust;

@@ -8,8 +8,9 @@ use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
-use crate::error::describe;
-use crate::policy::network::{MAX_VALUE_BYTES, Source, Value};
+use crate::error::{ErrorCode, describe};
+use crate::policy::Policy;
+use crate::policy::network::{MAX_VALUE_BYTES, SecretValues, Source, Value};
 use crate::policy::paths::{self, Untrusted};
 
 /// Long enough for the user to unlock a password manager.
@@ -32,6 +33,28 @@ pub(super) async fn read(source: &Source, untrusted: &Untrusted) -> Result<Value
         Source::GitCredential(authority) => super::git_credential::read(authority, untrusted).await,
         Source::Command(script) => Ok(Value::new(&run(script, b"", untrusted).await?)?),
     }
+}
+
+/// Runs the commands that give the policy's secrets, and adds what they print.
+pub(in crate::gateway) async fn add_printed(
+    policy: &Policy,
+    values: &mut SecretValues,
+) -> crate::error::Result<()> {
+    for secret in policy.network.secrets.iter().filter(|it| !lifetime(&it.source).is_zero()) {
+        match read(&secret.source, &policy.untrusted()).await {
+            Ok(value) => values.add(secret, value.text),
+            // Git has no login there, so no setting can hold it.
+            Err(_) if secret.variable().is_none() => {}
+            Err(cause) => {
+                let cause = format!(
+                    "the command gives no value for {}, so the registry settings cannot be checked for it: {cause}",
+                    secret.name
+                );
+                return Err(ErrorCode::InstallFailed.because(cause).advise("try it on the host"));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Ends the process if it still runs, and collects it.

@@ -4,9 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use super::Finder;
-use super::logins::{blanked, has_login, in_clone};
+use super::logins::{blanked, in_clone};
 use super::pattern::{expand_all, is_named};
-use super::pip;
 use super::records::Records;
 use crate::host::children;
 use crate::policy::paths::{Resolved, expand_home};
@@ -256,34 +255,6 @@ impl Finder<'_> {
         self.exposure.env.extend(layout.variables.iter().map(|(name, value)| (name.into(), value.into())));
         if layout.kind == "pnpm" {
             self.set_pnpm_store(named);
-        }
-    }
-
-    fn records(&self, kind: &str, real: &Path) -> Vec<Records> {
-        let (tops, is_record): (&[&str], fn(&str) -> bool) = match kind {
-            "npm" => (&["_cacache/index-v5"], |_| true),
-            "maven" => (&[""], |name| name.ends_with(".lastUpdated") || name == "resolver-status.properties"),
-            "pip" => (&["http", "http-v2"], |name| !name.ends_with(".body")),
-            _ => return Vec::new(),
-        };
-        let tops = expand_all(real, tops).into_iter().filter(|it| it.is_dir());
-        tops.map(|top| Records { top, is_record, witnesses: self.witnesses(kind, real) }).collect()
-    }
-
-    /// See [`Records::witnesses`].
-    fn witnesses(&self, kind: &str, real: &Path) -> Option<Vec<PathBuf>> {
-        match kind {
-            // Each response that npm stores, and each entry that it looks up, passes through this directory.
-            "npm" => Some(real.join("_cacache/tmp")).filter(|it| it.is_dir()).map(|it| vec![it]),
-            "maven" => {
-                let settings = self.home.join(".m2/settings.xml");
-                let options = ["MAVEN_ARGS", "MAVEN_OPTS"].into_iter().filter_map(|name| env::var(name).ok());
-                (!options.chain(self.read_text(&settings)).any(has_login)).then(|| vec![settings])
-            }
-            _ => {
-                let files = [".pip/pip.conf", ".config/pip/pip.conf", ".netrc"];
-                (!pip::logs_in(self.untrusted)).then(|| files.map(|it| self.home.join(it)).into())
-            }
         }
     }
 

@@ -3,8 +3,8 @@
 use std::env;
 use std::path::PathBuf;
 
-use super::Finder;
-use super::logins::{has_login, in_clone};
+use super::logins::{in_clone, without_logins};
+use super::{Finder, WITHHELD_REGISTRY};
 use crate::host::{children, directory_from};
 
 /// The tables of cargo's config that decide how a build goes. The others may hold tokens.
@@ -81,10 +81,12 @@ fn without_credentials(config: &str) -> Option<String> {
     for (name, table) in &mut config {
         let (toml::Value::Table(table), "registries" | "source") = (table, name.as_str()) else { continue };
         for entry in table.iter_mut().filter_map(|(_, entry)| entry.as_table_mut()) {
-            entry.retain(|key, value| {
-                !["token", "secret-key", "credential-provider"].contains(&key)
-                    && !value.as_str().is_some_and(has_login)
-            });
+            entry.retain(|key, _| !["token", "secret-key", "credential-provider"].contains(&key));
+            for (_, value) in entry {
+                if let toml::Value::String(url) = value {
+                    *url = if url.contains('?') { WITHHELD_REGISTRY.into() } else { without_logins(url) };
+                }
+            }
         }
     }
     Some(config.to_string())
@@ -102,11 +104,12 @@ mod tests {
             env.KEY = "canary"
             registries.corp = { index = "sparse+https://corp.example/", token = "canary" }
             registries.old = { index = "https://me:canary@old.example/" }
+            registries.key = { index = "sparse+https://key.example/?canary" }
             source.crates-io.replace-with = "corp"
             "#,
         )
         .unwrap();
-        assert!(!config.contains("canary"), "{config}");
+        assert!(!config.contains("canary") && config.contains("https://old.example/"), "{config}");
         assert!(config.contains("corp.example") && config.contains("replace-with"), "{config}");
     }
 }

@@ -9,11 +9,13 @@ mod cargo;
 mod layouts;
 mod logins;
 mod maven;
+mod netrc;
 pub(crate) mod npm;
 mod npmrc;
 pub(super) mod pattern;
 pub(crate) mod pip;
 mod program;
+mod recorders;
 mod records;
 mod registries;
 mod search_path;
@@ -150,7 +152,7 @@ impl<'a> Finder<'a> {
         self.add_java_home();
         self.add_version_files(workspace);
         self.add_cargo_settings();
-        self.add_pip_index();
+        self.add_pip_index(extras);
         if extras != Extras::Nothing {
             self.add_registries();
         }
@@ -188,7 +190,7 @@ impl<'a> Finder<'a> {
             if !exceptions.iter().any(|name| is_named(&part, &name[1..])) {
                 self.show_path(&part);
             }
-            if layout.takes_installs && self.exposure.binds.contains_key(&part) {
+            if layout.takes_installs && self.exposure.binds.get(&part).is_some_and(|it| it.is_directory) {
                 let (kind, targets) = (layout.kind, vec![part.clone()]);
                 self.exposure.caches.push(Cache { kind, real: part, targets, ..Cache::default() });
             }
@@ -214,7 +216,9 @@ impl<'a> Finder<'a> {
             .scrubbed
             .extend(expand_all(root, layout.clones).iter().flat_map(|it| logins::in_clone(it)));
         for file in expand_all(root, layout.maven_settings) {
-            match self.read_text(&file).and_then(|it| maven::Settings::read(&it, &|url| self.public_url(url)))
+            match self
+                .read_text(&file)
+                .and_then(|it| maven::Settings::read(&it, &|url| self.registry_url(url)))
             {
                 Some(settings) if settings.is_private => {
                     self.exposure.scrubbed.insert(file, settings.public.into_bytes());

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::npmrc::{assignment, from_variables, is_source};
 use super::read_trusted;
+use crate::error::Result;
+use crate::policy::network::SecretValues;
 use crate::policy::paths::{self, Untrusted, expand_home};
 
 const OTHERS: &[&str] = &["_auth", "ca", "ca[]", "cert", "key", "legacy-peer-deps", "strict-ssl"];
@@ -69,12 +71,16 @@ impl Registry {
         self.settings.push((name.into(), value));
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.settings.is_empty()
+    }
+
     /// Leaves out each setting that holds a secret, and says why. A source must not make way for the public one,
     /// so that is an error.
-    pub fn withhold_secrets(&mut self, policy: &crate::policy::Policy) -> crate::error::Result<Vec<String>> {
+    pub fn withhold_secrets(&mut self, secrets: &SecretValues) -> Result<Vec<String>> {
         let mut reasons = Vec::new();
         for (name, value) in std::mem::take(&mut self.settings) {
-            match policy.refuse_secret_in(&format!("npm's `{name}`"), &format!("{name}={value}")) {
+            match secrets.refuse_in(&format!("npm's `{name}`"), &format!("{name}={value}")) {
                 Ok(()) => self.settings.push((name, value)),
                 Err(error) if is_source(&name) => return Err(error),
                 Err(error) => reasons.push(format!("a setting is left out: {error}")),

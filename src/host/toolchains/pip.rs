@@ -1,14 +1,15 @@
 //! Where the user's pip and uv get packages from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
 use super::logins::has_login;
-use super::{Finder, read_trusted, text_variables};
+use super::{Extras, Finder, WITHHELD_REGISTRY, netrc, read_trusted, text_variables};
 use crate::host::directory_from;
+use crate::policy::network::Host;
 use crate::policy::paths::{self, Resolved, Untrusted, expand_home, is_system_path};
 
 /// The settings that decide which files are found.
@@ -25,6 +26,9 @@ const UV_VARIABLES: &[&str] = &[
     "UV_INSECURE_HOST",
     "UV_EXCLUDE_NEWER",
 ];
+/// Of `uv.toml` and its `pip` table. Others, such as `no-binary`, would have uv run a package's code.
+const UV_SOURCES: &str = "index index-url extra-index-url find-links no-index index-strategy allow-insecure-host \
+                          exclude-newer exclude-newer-package prerelease resolution native-tls system-certs";
 const NOT_IN_URLS: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'#').add(b'?');
 
 type Settings = BTreeMap<&'static str, String>;
@@ -41,6 +45,8 @@ pub(crate) struct Index {
     pub uv_variables: BTreeMap<String, String>,
     /// The settings that could not be followed, and why.
     pub caveats: Vec<String>,
+    /// The user's whole file.
+    netrc: Option<Vec<u8>>,
 }
 
 impl Index {
@@ -66,16 +72,39 @@ impl Index {
             let places: Vec<_> = places.split_whitespace().filter_map(locate).collect();
             this.settings.extend((!places.is_empty()).then(|| (name, places.join(" "))));
         }
-        this.files.extend(read_netrc(untrusted, &home).map(|it| ("~/.netrc", it)));
+        this.netrc = read_netrc(untrusted, &home);
         if !this.settings.contains_key("index-url") {
             let file = directory_from("XDG_CONFIG_HOME", &home, ".config").join("uv/uv.toml");
             let named = env::var_os("UV_CONFIG_FILE").map(PathBuf::from);
             let mut files = named.into_iter().chain([file, "/etc/uv/uv.toml".into()]);
-            this.files.extend(files.find_map(|it| read_trusted(untrusted, &it)).map(|it| ("uv.toml", it)));
+            let sources = files.find_map(|it| read_trusted(untrusted, &it)).map(|it| uv_sources(&it));
+            this.files.extend(sources.filter(|it| !it.is_empty()).map(|it| ("uv.toml", it.into_bytes())));
             let is_wanted = |name: &str| UV_VARIABLES.contains(&name) || name.starts_with("UV_INDEX_");
             this.uv_variables = text_variables().filter(|(name, _)| is_wanted(name)).collect();
         }
         this
+    }
+
+    /// Adds the logins for the hosts that the settings and the `requirements` name, and for no others.
+    pub fn add_logins(&mut self, requirements: &BTreeSet<String>) {
+        let Some(whole) = self.netrc.take() else { return };
+        let text = requirements.iter().fold(self.sources(), |text, it| text + " " + it);
+        let host = |url: &str| {
+            let place = url.split(['/', ' ', '"', '\'', '\n']).next()?.rsplit('@').next()?;
+            let name = place.split(':').next().filter(|it| Host::parse(it).is_ok())?;
+            Some(name.to_lowercase())
+        };
+        let hosts = text.split("://").skip(1).filter_map(host).collect();
+        let logins = netrc::for_hosts(&String::from_utf8_lossy(&whole), &hosts);
+        self.files.extend((!logins.is_empty()).then(|| ("~/.netrc", logins.into_bytes())));
+    }
+
+    /// All that an installer is given, each with its name for the user.
+    pub fn contents(&self) -> Vec<(String, String)> {
+        let pip = self.settings.iter().map(|(name, it)| (format!("pip's `{name}`"), it.clone()));
+        let files = ["~/.netrc", "uv.toml"].into_iter().filter_map(|name| self.files.get_key_value(name));
+        let files = files.map(|(name, it)| (name.to_string(), String::from_utf8_lossy(it).into()));
+        pip.chain(self.uv_variables.clone()).chain(files).filter(|(_, text)| !text.is_empty()).collect()
     }
 
     fn add_certificate(&mut self, name: &'static str, untrusted: &Untrusted) {
@@ -142,11 +171,14 @@ pub(super) fn logs_in(untrusted: &Untrusted) -> bool {
 
 impl Finder<'_> {
     /// Points pip in the sandbox at the user's index, without its login, if that can be reached.
-    pub(super) fn add_pip_index(&mut self) {
+    pub(super) fn add_pip_index(&mut self, extras: Extras) {
         if !self.is_own && !(self.can_reach)(None) {
             return;
         }
         let is_reachable = |url: &String| {
+            if url == WITHHELD_REGISTRY {
+                return extras != Extras::Nothing && (self.can_reach)(None);
+            }
             let host = url.split_once("://").and_then(|(_, rest)| rest.split(['/', ':']).next());
             host.is_some_and(|host| (self.can_reach)(Some(host)))
         };
@@ -154,7 +186,7 @@ impl Finder<'_> {
         let mut lines = Vec::new();
         for (name, variable) in [("index-url", "PIP_INDEX_URL"), ("extra-index-url", "PIP_EXTRA_INDEX_URL")] {
             let urls = settings.get(name).into_iter().flat_map(|it| it.split_whitespace());
-            let urls: Vec<_> = urls.filter_map(|it| self.public_url(it)).filter(is_reachable).collect();
+            let urls: Vec<_> = urls.filter_map(|it| self.registry_url(it)).filter(is_reachable).collect();
             lines.extend((!urls.is_empty()).then(|| (variable, urls.join(" "))));
         }
         // pip uses its cache for a host without TLS only if that is trusted, so this matters offline too.
@@ -163,6 +195,25 @@ impl Finder<'_> {
         }
         self.exposure.env.extend(lines.into_iter().map(|(name, value)| (name.into(), value.into())));
     }
+}
+
+/// The settings in a `uv.toml` that decide which files are found.
+fn uv_sources(file: &[u8]) -> String {
+    // uv then fails and quotes this line. Without a file, it would ask the public index.
+    const BROKEN: &str = "your uv.toml is not valid TOML";
+    let text = String::from_utf8_lossy(file);
+    let Ok(mut settings) = text.trim_start_matches('\u{feff}').parse::<toml::Table>() else {
+        return BROKEN.into();
+    };
+    let is_source = |key: &str| UV_SOURCES.split(' ').any(|it| it == key);
+    settings.retain(|key, value| match value.as_table_mut().filter(|_| key == "pip") {
+        Some(pip) => {
+            pip.retain(|key, _| is_source(key));
+            !pip.is_empty()
+        }
+        None => is_source(key),
+    });
+    settings.to_string()
 }
 
 /// In pip's own order, where the later counts: the files, their `install` sections, and the variables.

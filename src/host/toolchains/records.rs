@@ -1,13 +1,15 @@
 //! Finds the files in a cache that record a request together with its credentials.
 //!
-//! Each version of a file is read once. A launch walks the cache only if there may be a new one that matters.
+//! Each version of a file is read once. A launch looks at the cache only if its tool may have run since the last
+//! look, and lists it only if something in it has changed.
 
 use std::collections::BTreeSet;
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use rustix::fs::AtFlags;
 use serde::{Deserialize, Serialize};
 
 use super::logins::has_login;
@@ -17,15 +19,20 @@ use crate::host::store::make_private;
 const MAX_FILE_BYTES: u64 = 64 << 20;
 /// A change this recent may be under way, or be followed by another with the same timestamp.
 const SETTLE_SECONDS: i64 = 5;
-/// For credentials that no settings of the user's show, as one in a project's file or on a command line.
+/// For a tool that has run where no witness sees it, as in a container.
 const RESCAN_SECONDS: i64 = 3600;
 
 /// A file's inode and change time.
 type Version = (u64, i64, i64);
+/// The directories that were listed and the records that were clean, from the top. One that had not settled has no
+/// version.
+type Seen = Vec<(PathBuf, Option<Version>)>;
 
 #[derive(Debug)]
 pub(crate) struct Records {
     pub top: PathBuf,
+    /// Takes a directory's path from the top.
+    pub(super) is_searched: fn(&Path) -> bool,
     pub(super) is_record: fn(&str) -> bool,
     /// While none of these changes, no credential is added. `None` if one may be added at any time.
     pub(super) witnesses: Option<Vec<PathBuf>>,
@@ -38,11 +45,18 @@ struct Scan {
     found: BTreeSet<PathBuf>,
 }
 
+/// One file, so that launches at the same time cannot mix one's finds with another's versions.
+#[derive(Default, Deserialize, Serialize)]
+struct Walk {
+    seen: Seen,
+    found: BTreeSet<PathBuf>,
+}
+
 impl Records {
     /// The files that hold credentials, and whether any is a new find. `memory` is a directory of ours.
     pub fn with_credentials(&self, memory: &Path, is_dry: bool) -> (BTreeSet<PathBuf>, bool) {
         let name = blake3::hash(self.top.as_os_str().as_encoded_bytes()).to_hex();
-        let [summary, clean] = ["scan", "clean"].map(|it| memory.join(format!("{name:.32}.{it}")));
+        let [summary, details] = ["scan", "clean"].map(|it| memory.join(format!("{name:.32}.{it}")));
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs() as i64);
         let witnessed = self.witnessed(now);
         let last: Scan = load(&summary);
@@ -52,16 +66,16 @@ impl Records {
         {
             return (last.found, false);
         }
-        let known = load(&clean);
-        let (found, versions) = self.walk(&known, now);
-        let scan = Scan { time: now, witnessed, found };
-        if !is_dry {
-            if versions != known {
-                save(&clean, &versions);
+        let mut walk: Walk = load(&details);
+        if !self.is_unchanged(&walk.seen) {
+            walk = self.walk(&walk.seen.iter().filter_map(|it| it.1).collect(), now);
+            if !is_dry {
+                save(&details, &walk);
             }
-            if scan.witnessed.is_some() || last.witnessed.is_some() || scan.found != last.found {
-                save(&summary, &scan);
-            }
+        }
+        let scan = Scan { time: now, witnessed, found: walk.found };
+        if !is_dry && (scan.witnessed.is_some() || last.witnessed.is_some() || scan.found != last.found) {
+            save(&summary, &scan);
         }
         let is_news = !scan.found.is_subset(&last.found);
         (scan.found, is_news)
@@ -73,28 +87,42 @@ impl Records {
         versions.iter().flatten().all(|it| is_settled(it, now)).then_some(versions)
     }
 
-    /// Also returns the versions that are clean. A file that cannot be examined is not.
-    fn walk(&self, known: &BTreeSet<Version>, now: i64) -> (BTreeSet<PathBuf>, BTreeSet<Version>) {
-        let (mut found, mut clean) = (BTreeSet::new(), BTreeSet::new());
-        let mut pending = vec![self.top.clone()];
+    /// A new file changes its directory, so this needs no listing.
+    fn is_unchanged(&self, seen: &Seen) -> bool {
+        let Ok(top) = File::open(&self.top) else { return false };
+        let is_same = |(path, old): &(PathBuf, Option<Version>)| {
+            let status = rustix::fs::statat(&top, path, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH);
+            status.is_ok_and(|it| *old == Some((it.st_ino, it.st_ctime, it.st_ctime_nsec as i64)))
+        };
+        !seen.is_empty() && seen.iter().all(is_same)
+    }
+
+    /// A file that cannot be examined is not clean. The `known` versions are.
+    fn walk(&self, known: &BTreeSet<Version>, now: i64) -> Walk {
+        let (mut walk, mut pending) = (Walk::default(), vec![PathBuf::new()]);
+        let settled = |it: Version| is_settled(&it, now).then_some(it);
         while let Some(directory) = pending.pop() {
-            for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+            let whole = self.top.join(&directory);
+            walk.seen
+                .push((directory.clone(), whole.metadata().ok().as_ref().map(version).and_then(settled)));
+            for entry in fs::read_dir(whole).into_iter().flatten().flatten() {
+                let name = entry.file_name();
                 if entry.file_type().is_ok_and(|it| it.is_dir()) {
-                    pending.push(entry.path());
-                } else if (self.is_record)(&entry.file_name().to_string_lossy()) {
+                    pending.extend(Some(directory.join(name)).filter(|it| (self.is_searched)(it)));
+                } else if (self.is_record)(&name.to_string_lossy()) {
                     let is_clean = |it: &Version| {
                         known.contains(it)
                             || read_bounded(&entry.path(), MAX_FILE_BYTES)
                                 .is_some_and(|it| !has_credential(&it))
                     };
                     match entry.metadata().ok().as_ref().map(version).filter(is_clean) {
-                        Some(it) => clean.extend(is_settled(&it, now).then_some(it)),
-                        None => _ = found.insert(entry.path()),
+                        Some(it) => walk.seen.push((directory.join(name), settled(it))),
+                        None => _ = walk.found.insert(entry.path()),
                     }
                 }
             }
         }
-        (found, clean)
+        walk
     }
 }
 
@@ -111,9 +139,9 @@ fn has_credential(record: &[u8]) -> bool {
     const HEADER: &str = "uthorization";
     let has_value = |at: usize| {
         let rest = &record[at + HEADER.len()..];
-        // In MessagePack, the length of the value comes first.
+        // In MessagePack, the length of the value comes first. In uv's files, nothing does.
         let is_scheme = |it: &[u8]| it.starts_with(b"Basic ") || it.starts_with(b"Bearer ");
-        rest.starts_with(b"\":") || (1..=3).filter_map(|skip| rest.get(skip..)).any(is_scheme)
+        rest.starts_with(b"\":") || (0..=3).filter_map(|skip| rest.get(skip..)).any(is_scheme)
     };
     has_login(record) || memchr::memmem::find_iter(record, HEADER).any(has_value)
 }

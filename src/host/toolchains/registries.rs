@@ -11,7 +11,7 @@ use super::logins::without_logins;
 use super::{Finder, maven, npmrc};
 use crate::host::directory_from;
 
-/// Stands for an npm registry whose URL cannot be passed on. Without it, npm would ask the public registry for
+/// Stands for a registry whose URL cannot be passed on. Without it, a tool would ask the public registry for
 /// private packages' names, which anybody can take there.
 pub(crate) const WITHHELD_REGISTRY: &str = "https://registry-withheld.invalid/";
 /// Parts of the names of variables that are not filled in even in a host's name.
@@ -70,7 +70,7 @@ impl Finder<'_> {
         let public = |item: &str| {
             let url = item.trim_end_matches(SEPARATORS);
             let is_word = url.bytes().all(|byte| byte.is_ascii_lowercase());
-            Some(if is_word { item.into() } else { self.public_url(url)? + &item[url.len()..] })
+            Some(if is_word { item.into() } else { self.registry_url(url)? + &item[url.len()..] })
         };
         list.split_inclusive(SEPARATORS).map(public).collect::<Option<String>>().filter(|it| !it.is_empty())
     }
@@ -94,7 +94,7 @@ impl Finder<'_> {
                 "cache" => self.configured.insert("npm_config_cache", value).and(None),
                 "cache-dir" => self.configured.insert("npm_config_cache_dir", value).and(None),
                 "store-dir" => self.configured.insert("npm_config_store_dir", value).and(None),
-                name if is_npm_registry(name) => self.npm_registry(&value),
+                name if is_npm_registry(name) => self.registry_url(&value),
                 name if self.is_own && (npmrc::is_source(name) || NPM_SWITCHES.contains(&name)) => {
                     Some(value)
                 }
@@ -105,7 +105,8 @@ impl Finder<'_> {
         self.set(".npmrc", text);
     }
 
-    fn npm_registry(&self, url: &str) -> Option<String> {
+    /// The same as [`Self::public_url`], or else [`WITHHELD_REGISTRY`] for a sandbox that would miss it.
+    pub(super) fn registry_url(&self, url: &str) -> Option<String> {
         let is_withheld = url == WITHHELD_REGISTRY || url.contains('?');
         let fails_closed = !url.is_empty() && (self.is_own || is_withheld && (self.can_reach)(None));
         self.public_url(url).or_else(|| fails_closed.then(|| WITHHELD_REGISTRY.into()))
@@ -119,11 +120,12 @@ impl Finder<'_> {
     }
 
     fn add_yarn_settings(&mut self) {
-        let unquoted = |text: &str| text.trim().trim_matches(['"', '\'']).to_owned();
+        let unquoted =
+            |text: &str| text.split(" #").next().unwrap_or(text).trim().trim_matches(['"', '\'']).to_owned();
         let classic = self.read_text(&self.home.join(".yarnrc")).unwrap_or_default();
         let registry = |line: &str| {
-            let (name, url) = line.split_once(' ').filter(|(name, _)| npmrc::is_source(&unquoted(name)))?;
-            Some(format!("{name} \"{}\"\n", self.public_url(&unquoted(url))?))
+            let (name, url) = line.split_once(' ').filter(|(name, _)| is_npm_registry(&unquoted(name)))?;
+            Some(format!("{name} \"{}\"\n", self.registry_url(&unquoted(url))?))
         };
         let classic = classic.lines().filter_map(registry).collect();
 
@@ -132,7 +134,7 @@ impl Finder<'_> {
         for (key, value) in text.lines().filter_map(|line| line.split_once(':')) {
             top = if key.starts_with([' ', '#']) { top } else { key };
             scope = if value.trim().is_empty() { key.trim() } else { scope };
-            let url = self.public_url(&unquoted(value)).filter(|_| key.trim() == "npmRegistryServer");
+            let url = self.registry_url(&unquoted(value)).filter(|_| key.trim() == "npmRegistryServer");
             match (top, url) {
                 ("npmRegistryServer", Some(url)) => berry = format!("npmRegistryServer: \"{url}\"\n"),
                 ("npmScopes", Some(url)) => {
@@ -154,7 +156,7 @@ impl Finder<'_> {
         if let Some(directory) = settings.get("cache-dir").and_then(toml::Value::as_str) {
             self.configured.insert("UV_CACHE_DIR", directory.into());
         }
-        let url = |value: &toml::Value| Some(toml::Value::from(self.public_url(value.as_str()?)?));
+        let url = |value: &toml::Value| Some(toml::Value::from(self.registry_url(value.as_str()?)?));
         let index = |value: &toml::Value| {
             let mut index = value.as_table()?.clone();
             index.retain(|key, _| UV_INDEX_KEYS.contains(&key));
@@ -186,7 +188,14 @@ impl Finder<'_> {
         };
         self.configured
             .extend(["GOPATH", "GOMODCACHE"].into_iter().filter_map(|it| Some((it, setting(it)?))));
-        let proxy = setting("GOPROXY").and_then(|it| self.public_urls(&it));
+        // Go takes a name with a dot in it for an HTTPS URL.
+        let with_scheme = |it: &str| match it.contains('.') && !it.contains(":/") && !it.starts_with('/') {
+            true => format!("https://{it}"),
+            false => it.into(),
+        };
+        let proxy =
+            setting("GOPROXY").map(|it| String::from_iter(it.split_inclusive([',', '|']).map(with_scheme)));
+        let proxy = proxy.and_then(|it| self.public_urls(&it));
         self.exposure.env.extend(proxy.map(|it| ("GOPROXY".into(), it.into())));
         if self.is_own {
             let is_off = setting("GOSUMDB").filter(|it| it == "off").map(|it| (&"GOSUMDB", it));
@@ -197,7 +206,7 @@ impl Finder<'_> {
 
     fn add_maven_settings(&mut self) {
         let text = self.read_text(&self.home.join(".m2/settings.xml"));
-        let settings = text.and_then(|it| maven::Settings::read(&it, &|url| self.public_url(url)));
+        let settings = text.and_then(|it| maven::Settings::read(&it, &|url| self.registry_url(url)));
         let options = ["MAVEN_ARGS", "MAVEN_OPTS"].map(|name| env::var(name).unwrap_or_default()).join(" ");
         let option =
             options.split(' ').find_map(|it| it.strip_prefix("-Dmaven.repo.local=")).map(String::from);

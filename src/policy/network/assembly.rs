@@ -4,6 +4,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use percent_encoding::percent_decode_str;
+
 use super::{Network, Secret, Source, Value};
 use crate::error::{Error, Result, describe};
 use crate::policy::{Policy, Settings, distinct, paths};
@@ -113,18 +117,40 @@ impl Policy {
         Ok(())
     }
 
-    /// Fails if a package manager's setting, with its variables filled in, would take a secret to an install sandbox.
-    pub fn refuse_secret_in(&self, setting: &str, text: &str) -> Result<()> {
-        let is_held = |secret: &&Secret| secret.known_values().iter().any(|it| text.contains(it));
-        self.network.secrets.iter().find(is_held).map_or(Ok(()), |secret| {
-            let setting =
-                secret.known_values().iter().fold(setting.to_owned(), |text, it| text.replace(it, "..."));
-            Err(Error::invalid(format!(
-                "{setting} holds the value of --secret {}, which no install sandbox is given",
-                secret.name
-            ))
-            .advise("give the registry a token of its own, in another variable"))
-        })
+    /// Those that no command must run to tell.
+    pub fn secret_values(&self) -> SecretValues {
+        let mut values = SecretValues(Vec::new());
+        for secret in &self.network.secrets {
+            secret.known_values().into_iter().for_each(|value| values.add(secret, value));
+        }
+        values
+    }
+}
+
+/// Each with the flag that has made it a secret.
+pub(crate) struct SecretValues(Vec<(String, String)>);
+
+impl SecretValues {
+    pub fn add(&mut self, secret: &Secret, value: String) {
+        let flag = match &secret.source {
+            Source::GitCredential(host) => format!("--git-credential {host}"),
+            _ => format!("--secret {}", secret.name),
+        };
+        self.0.push((flag, value));
+    }
+
+    /// Fails if a package manager's setting, with its variables filled in, would take one to an install sandbox.
+    /// URLs escape a password, and npm keeps one in base64.
+    pub fn refuse_in(&self, setting: &str, text: &str) -> Result<()> {
+        let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"+/".contains(it));
+        let decoded = words.filter_map(|it| STANDARD_NO_PAD.decode(it).ok());
+        let forms = Vec::from_iter(decoded.chain([text.into(), percent_decode_str(text).collect()]));
+        let is_held =
+            |value: &str| forms.iter().any(|it| memchr::memmem::find(it, value.as_bytes()).is_some());
+        let Some((flag, _)) = self.0.iter().find(|it| is_held(&it.1)) else { return Ok(()) };
+        let setting = self.0.iter().fold(setting.to_owned(), |text, it| text.replace(&it.1, "..."));
+        Err(Error::invalid(format!("{setting} holds the value of {flag}, which no install sandbox is given"))
+            .advise("give the registry a token of its own"))
     }
 }
 

@@ -16,6 +16,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use address::{Class, classify};
+pub(crate) use assembly::SecretValues;
 pub(crate) use git_host::GitHost;
 pub(crate) use host::{Destination, Host, Name};
 pub(crate) use live::{LiveRules, Verdict};

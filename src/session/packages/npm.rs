@@ -34,13 +34,13 @@ impl Npm<'_> {
     pub async fn fetch(package: &str, config: &Config) -> Result<Cached> {
         let (mut registry, progress) =
             (Registry::read(&config.policy.untrusted(), None), Progress::default());
-        registry.withhold_secrets(&config.policy)?;
         // Without a network, npm would try for over a minute.
         registry.add("fetch-retries", "0".into(), &config.policy.untrusted());
         let (npm, packages) =
             (Npm { config, npx: None, words: package, progress: &progress }, [package.into()]);
         let key = (package, without_credentials(&registry.sources()));
-        cached("npm", &key, &progress, |target| Box::pin(npm.download(&packages, &registry, target))).await
+        cached("npm", &key, &progress, |target| Box::pin(npm.download(&packages, registry, target, |_| {})))
+            .await
     }
 
     pub async fn launch(&self, purpose: fn(&Policy) -> Policy) -> Result<InstallSandbox> {
@@ -86,7 +86,18 @@ impl Npm<'_> {
         }
     }
 
-    pub async fn download(&self, packages: &[String], registry: &Registry, target: PathBuf) -> Result<()> {
+    /// `warn` hears of each setting that is left out for the secret in it.
+    pub async fn download(
+        &self,
+        packages: &[String],
+        mut registry: Registry,
+        target: PathBuf,
+        warn: impl Fn(&str),
+    ) -> Result<()> {
+        if !registry.is_empty() {
+            let secrets = Box::pin(crate::gateway::secret_values(&self.config.policy)).await?;
+            registry.withhold_secrets(&secrets)?.iter().for_each(|reason| warn(reason));
+        }
         self.progress.report(format!("downloading {}", self.words));
         let installer = self.launch(Policy::for_download).await?;
         let sandbox = &installer.0;

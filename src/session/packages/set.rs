@@ -42,10 +42,6 @@ impl Order {
         let builds = requirements.iter().all(|it| policy.packages.contains(it));
         let mut this =
             Self { remote: BTreeSet::new(), files: BTreeMap::new(), index: Index::read(&untrusted), builds };
-        for (name, value) in &this.index.settings {
-            policy.refuse_secret_in(&format!("pip's `{name}`"), value)?;
-        }
-        this.index.uv_variables.iter().try_for_each(|(name, value)| policy.refuse_secret_in(name, value))?;
         for requirement in requirements {
             match Requirement::parse(requirement)? {
                 Requirement::Remote(text) => _ = this.remote.insert(text),
@@ -61,6 +57,7 @@ impl Order {
                 }
             }
         }
+        this.index.add_logins(&this.remote);
         Ok(this)
     }
 
@@ -134,6 +131,11 @@ impl Order {
         base: Option<&Set>,
         progress: &Progress,
     ) -> Result<InstallSandbox> {
+        let contents = self.index.contents();
+        if !contents.is_empty() {
+            let secrets = Box::pin(crate::gateway::secret_values(&config.policy)).await?;
+            contents.iter().try_for_each(|(name, text)| secrets.refuse_in(name, text))?;
+        }
         let mounts = crate::backend::capabilities(config)?.workspace != Workspace::Copied;
         let local = if mounts { &self.index.local[..] } else { &[] };
         let download = config.derive(|policy| policy.for_download().with_readable_roots(local));

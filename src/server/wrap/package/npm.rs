@@ -69,14 +69,14 @@ impl Modules {
         let policy = &config.policy;
         let mut registry = Registry::read(&policy.untrusted(), npx);
         request.registry.iter().for_each(|url| registry.add("registry", url.clone(), &policy.untrusted()));
-        registry.withhold_secrets(policy)?.iter().for_each(|reason| log.warn_once(reason));
         let (words, progress) = (without_credentials(&request.packages.join(", ")), Progress::default());
         // Packages hold binaries for one system, and what they build is for one Node.
         let system = format!("{:?} {:?}", policy.provider.backend, policy.image.base);
         let key = (FORMAT, &words, without_credentials(&registry.sources()), system);
         let renewal = refresh.then(|| Renewal::begin(&key)).transpose()?;
         let npm = Npm { config, npx, words: &words, progress: &progress };
-        let download = |target| npm.download(&request.packages, &registry, target);
+        let warn = |reason: &str| log.warn_once(reason);
+        let download = |target| npm.download(&request.packages, registry, target, warn);
         let mut cached = cached("npm", &(&key, generation::of(&key)), &progress, download).await?;
 
         let lock = read_lock(&cached.path)?;
