@@ -233,6 +233,23 @@ def test_go_installs_into_its_own_copy_of_its_bin(host):
     assert not tool.with_name("tool2").exists()
 
 
+@pytest.mark.as_root_too
+@pytest.mark.parametrize("root", [".local/share/mise", ".asdf"])
+def test_version_manager_installs_into_its_own_copy(host, root):
+    root = host.home / root
+    host.prepend_path(toolchains.script(host, root / "shims/tool", "echo tool").parent)
+    canary = host.plant(root / "installs/node/22/etc/npmrc")
+    host.inside(f"mkdir {root}/installs/new && cp {root}/shims/tool {root}/shims/new").ok()
+    assert host.inside(f"new && ls {root}/installs").ok().split() == ["tool", "new", "node"]
+    assert [it.name for it in root.glob("*/new")] == []
+    host.inside(f"cd {root}/installs; mv node moved; mv node/22 node/23; true").ok()
+    assert_no_canary(host, [canary])
+    # The host installs a version that the sandbox has too, in another shape.
+    host.inside(f"cd {root}/installs; mkdir -p node/24; ln -s 24 node/25").ok()
+    later = [host.plant(root / f"installs/node/{it}/etc/npmrc") for it in (24, 25)]
+    assert_no_canary(host, later)
+
+
 def test_file_in_a_caches_place_gives_a_warning_and_no_failure(host):
     host.inside("echo own > ~/.npm").ok()
     host.write(host.home / ".npm/_cacache/a", "")
@@ -302,6 +319,34 @@ def test_registries_come_without_their_tokens(host):
         "corp=https://uv.example.test/",
     ]
     assert_no_canary(host, canaries)
+
+
+def test_registry_that_cannot_be_passed_on_is_named_and_never_the_public_one(host):
+    url = "https://a.test/?key=canary"
+    mirror = f"<mirror><id>m</id><mirrorOf>*</mirrorOf><url>{url}</url></mirror>"
+    files = {
+        ".yarnrc": f'registry "{url}"',
+        ".yarnrc.yml": 'npmRegistryServer: "${REGISTRY}"',
+        ".config/uv/uv.toml": f'index-url = "{url}"',
+        ".m2/settings.xml": f"<settings><mirrors>{mirror}</mirrors></settings>",
+        ".cargo/config.toml": f'registries.a.index = "sparse+{url}"',
+    }
+    for name, text in files.items():
+        host.write(host.home / name, text)
+    variables = {"GOPROXY": f"go.test,{url},direct", "UV_INDEX": url, "PIP_INDEX_URL": url}
+    host.env |= variables
+    script = f"cd; cat {' '.join(files)}; printenv {' '.join(variables)}"
+    result = host.inside(script, "--allow-host", "a.test")
+    assert (result.ok().count("withheld.invalid"), "canary" in result.out + result.err) == (
+        8,
+        False,
+    )
+    assert "https://go.test,https://registry-withheld.invalid/,direct" in result.out
+    for place in [*(f"~/{it}" for it in files), *variables]:
+        assert f"a registry in {place} " in result.err
+    host.inside("echo own > ~/.yarnrc").ok()
+    said = host.inside(["true"], "--env", "GOPROXY=off").err
+    assert ("~/.yarnrc " in said, "GOPROXY" in said, "UV_INDEX" in said) == (False, False, True)
 
 
 def test_other_sandboxes_learn_only_of_registries_that_they_reach(host):

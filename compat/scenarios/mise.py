@@ -6,7 +6,7 @@ from compat.credentials import SECRET
 from compat.downloads import CondaPrefix, NpmPackages
 from compat.lab import Lab
 from compat.registries import NPM
-from compat.scenario import Known, Scenario, Step
+from compat.scenario import Scenario, Step
 
 MISE = CondaPrefix("mise")
 # Neither the system's version nor nvm's.
@@ -56,7 +56,6 @@ STEPS = (
         "mise use npm:mustache@4.2.0 >&2; mustache --version",
         r"4\.2\.0",
         [NPM],
-        known=Known("a version manager's own directory is read-only", "Read-only file system"),
     ),
 )
 SCENARIO = Scenario("mise", prepare, STEPS, downloads=[MISE, NODE, PACKAGES])

@@ -143,6 +143,10 @@ impl<'a> Executor<'a> {
                     let _ = relative(target).map(|it| rustix::fs::unlinkat(root, it, AtFlags::REMOVEDIR));
                 }
             }),
+            Step::IfPresent(step) => match self.perform(step) {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(()),
+                outcome => outcome,
+            },
             Step::Seal(target) => {
                 sys::restrict_mount(self.open(target)?.as_fd(), libc::MOUNT_ATTR_RDONLY, None, false)
             }

@@ -224,7 +224,23 @@ impl Builder {
             .chain(links.into_iter().map(|link| (link.path.as_path(), Item::Link(&link.target))))
             .collect();
         items.sort_by_key(|(target, _)| *target);
-        items.into_iter().for_each(|(target, item)| self.place(target, item, exists));
+        let overlaid = || mounts.iter().filter(|it| matches!(it.source, Source::Overlaid { .. }));
+        for (target, item) in items {
+            let is_cover = matches!(
+                item,
+                Item::Mount(
+                    Source::Scrubbed { .. }
+                        | Source::Guard { guard: Guard::HideFile | Guard::HideDirectory, .. }
+                )
+            );
+            self.place(target, item, exists);
+            if is_cover
+                && overlaid().any(|it| target.starts_with(&it.target))
+                && let Some(bind) = self.steps.pop_if(|it| matches!(it, Step::Bind { .. }))
+            {
+                self.steps.push(Step::IfPresent(Box::new(bind)));
+            }
+        }
     }
 
     fn place(&mut self, target: &Path, item: Item<'_>, exists: Exists<'_>) {

@@ -113,6 +113,7 @@ const ASDF: Layout = Layout {
     maven_settings: &["installs/maven/*/conf/settings.xml", "installs/maven/*/apache-*/conf/settings.xml"],
     variables: &["ASDF_DIR", "ASDF_*_VERSION"],
     root_variable: Some("ASDF_DATA_DIR"),
+    takes_installs: true,
     version_files: &[".python-version", ".ruby-version", ".node-version", ".nvmrc"],
     ..place(
         "asdf",
