@@ -120,3 +120,20 @@ def test_a_daemon_is_listed_under_its_command_and_stops_with_it(server):
     assert server.call("stop_process", process_id=first["process_id"])["status"] == "stopped"
     sleeper.assert_gone()
     assert "background" not in server.call("list_processes")["processes"][0]
+
+
+@pytest.mark.portable
+def test_a_daemon_of_run_code_is_listed_under_its_context_and_ends_with_it(server):
+    sleeper = Sleeper()
+    server.call("run_code", code="1", context="idle")
+    assert "contexts" not in server.call("list_processes")
+    script = (
+        f"setsid {sleeper} >/dev/null 2>&1 & until grep -qa ^sleep /proc/$!/cmdline; do :; done"
+    )
+    server.call("run_code", code=f"import os; os.system({script!r})")
+    [listed] = server.call("list_processes")["contexts"]
+    commands = [it["command"] for it in listed["background"]]
+    assert (listed["context"], commands) == ("default", [str(sleeper)])
+    server.call("run_code", restart=True)
+    sleeper.assert_gone()
+    assert "contexts" not in server.call("list_processes")

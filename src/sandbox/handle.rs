@@ -7,8 +7,11 @@ use tokio::time::Instant;
 
 use super::Stream;
 use crate::choice::choices;
+use crate::error::{Error, ErrorCode};
 use crate::guest::wire::{TerminalSize, ToGuest};
 use crate::link::{Sender, WriteError};
+
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What a process that ran out of time gets to clean up in, such as git its lock files.
 pub(crate) const BRIEF_GRACE: Duration = Duration::from_millis(500);
@@ -92,12 +95,12 @@ impl Handle {
     }
 
     /// Its events must be read meanwhile. It never completes once all of its processes have ended.
-    pub async fn members(&self) -> Members {
+    pub async fn members(&self) -> Result<Members, Error> {
         let mut answer = self.members.subscribe();
         self.sender.send(&ToGuest::ListMembers);
-        // This cannot fail, since `self` keeps the sending side alive.
-        let _ = answer.changed().await;
-        answer.borrow().clone()
+        let answered = tokio::time::timeout(LIST_TIMEOUT, answer.changed()).await.is_ok();
+        let silence = || ErrorCode::Io.because("the sandbox did not list its processes");
+        answered.then(|| answer.borrow().clone()).ok_or_else(silence)
     }
 
     /// Completes once no process holds its output open, and all of that has been read from its events.

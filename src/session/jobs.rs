@@ -17,7 +17,6 @@ use crate::sync::lock;
 const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a process may leave its input unread before a sender is told so.
 const INPUT_TIMEOUT: Duration = Duration::from_secs(1);
-const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 /// Of the jobs that are over, the newest are remembered.
 const ENDED_JOBS: usize = 256;
 const COMMAND_CHARACTERS: usize = 1000;
@@ -135,9 +134,7 @@ impl Job {
         tokio::select! {
             biased;
             () = self.until(has_none) => Ok(Members::default()),
-            members = tokio::time::timeout(LIST_TIMEOUT, self.handle.members()) => {
-                members.map_err(|_| ErrorCode::Io.because("the sandbox did not list its processes"))
-            }
+            members = self.handle.members() => members,
         }
     }
 

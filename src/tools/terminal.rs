@@ -13,7 +13,7 @@ use crate::choice::Word;
 use crate::error::{Error, Result, printable};
 use crate::plan::Workspace;
 use crate::policy::Policy;
-use crate::sandbox::{Command, Killed};
+use crate::sandbox::{Command, Killed, Members};
 use crate::session::jobs::State;
 use crate::session::log::{Page, REPLY_CHARACTERS};
 
@@ -50,8 +50,7 @@ pub(super) fn register(
     registry.add("send_input", SideEffect::Execute, send, send_input);
     let stop = "Stop a process and all that it started: TERM, then KILL after 2 s.";
     registry.add("stop_process", SideEffect::Destructive, stop, stop_process);
-    let list =
-        "List the running processes and the most recent ended ones, with the daemons that those have left.";
+    let list = "List the running processes and the most recent ended ones, with the daemons that those and run_code have left.";
     registry.add("list_processes", SideEffect::ReadOnly, list, list_processes);
     let expose = if has_loopback {
         "Make a server in the sandbox reachable from the user's machine, and return the URL to give them. \
@@ -306,8 +305,24 @@ struct Daemon {
 }
 
 #[derive(Serialize, JsonSchema)]
+struct ListedContext {
+    context: String,
+    /// What its cells have started, up to 20. A restart of the context ends them.
+    background: Vec<Daemon>,
+}
+
+#[derive(Serialize, JsonSchema)]
 struct Processes {
     processes: Vec<Listed>,
+    /// Those of run_code that have something running.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    contexts: Vec<ListedContext>,
+}
+
+/// Adds a line for each.
+fn daemons(left: Members, lines: &mut Vec<String>) -> Vec<Daemon> {
+    lines.extend(left.first.iter().map(|(pid, command)| format!("  pid {pid}: {:.120}", printable(command))));
+    left.first.into_iter().map(|(pid, command)| Daemon { pid, command }).collect()
 }
 
 async fn list_processes(call: Call, _: NoArguments) -> Result<Reply<Processes>> {
@@ -319,19 +334,25 @@ async fn list_processes(call: Call, _: NoArguments) -> Result<Reply<Processes>> 
         if left.count > 0 {
             lines.push(format!("  {} still running, which stop_process(\"{}\") ends:", left.count, job.id));
         }
-        lines.extend(
-            left.first.iter().map(|(pid, command)| format!("  pid {pid}: {:.120}", printable(command))),
-        );
         processes.push(Listed {
             process_id: job.id.clone(),
             command: job.command.clone(),
             cwd: shown(&job.cwd),
             status,
-            background: left.first.into_iter().map(|(pid, command)| Daemon { pid, command }).collect(),
+            background: daemons(left, &mut lines),
         });
     }
+    let mut contexts = Vec::new();
+    for context in call.session.contexts().all() {
+        let left = context.background().await?;
+        if left.count > 0 {
+            let (name, count) = (printable(&context.id), left.count);
+            lines.push(format!("run_code's context {name} has {count} running, which its `restart` ends:"));
+            contexts.push(ListedContext { context: context.id, background: daemons(left, &mut lines) });
+        }
+    }
     let text = if lines.is_empty() { "No processes.".into() } else { lines.join("\n") };
-    Ok(Reply::new(text, Processes { processes }))
+    Ok(Reply::new(text, Processes { processes, contexts }))
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -123,6 +123,11 @@ impl Kernel {
         self.process.handle.clone()
     }
 
+    /// Of the interpreter that the guest started.
+    pub fn pid(&self) -> u32 {
+        self.process.pid
+    }
+
     pub fn shortage(&self) -> Option<Killed> {
         self.process.shortage()
     }

@@ -3,6 +3,7 @@
 //! A context is one interpreter in a sandbox, which runs its language's program (`program.rs`). It starts with
 //! its first cell, and again with the first one after it has ended. Cells take turns.
 
+mod background;
 mod bash;
 mod cell;
 #[cfg(any(test, fuzzing))]
@@ -51,6 +52,7 @@ pub(crate) struct Context {
     orders: mpsc::UnboundedSender<Order>,
     resets: watch::Sender<Reset>,
     state: watch::Receiver<State>,
+    process_tree: watch::Receiver<Option<background::ProcessTree>>,
 }
 
 impl Context {
@@ -58,8 +60,9 @@ impl Context {
         let ((orders, received), resets) = (mpsc::unbounded_channel(), watch::Sender::new(Reset::Restart));
         let (states, state) = watch::channel(State::New);
         let worker = Worker::new(language.clone(), cwd.clone(), is_disposable, resets.subscribe(), states);
+        let process_tree = worker.process_tree.subscribe();
         tokio::spawn(worker.serve(received));
-        Self { id, language, cwd, orders, resets, state }
+        Self { id, language, cwd, orders, resets, state, process_tree }
     }
 
     /// Its interpreter has run a cell, or is running one.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
 
+use super::background::ProcessTree;
 use super::cell::{Cell, Ending, Event, Exception};
 use super::kernel::{Heard, Kernel, ending_words};
 use super::memory::{Copies, Request};
@@ -60,6 +61,7 @@ pub(super) struct Worker {
     /// What the state is while it has no variables.
     when_empty: State,
     pub kernel: Option<Kernel>,
+    pub process_tree: watch::Sender<Option<ProcessTree>>,
     pub copies: Copies,
     pub count: u64,
     /// The interpreter has ended unasked, and no caller has been told.
@@ -90,6 +92,7 @@ impl Worker {
             state,
             when_empty: State::New,
             kernel: None,
+            process_tree: watch::Sender::new(None),
             copies: Copies::default(),
             count: 0,
             loss_untold: false,
@@ -99,6 +102,7 @@ impl Worker {
     pub async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<Order>) {
         while *self.resets.borrow() != Reset::Remove {
             self.settle();
+            self.process_tree.send_replace(self.kernel.as_ref().map(Kernel::process_tree));
             let ended = async {
                 match &mut self.kernel {
                     Some(kernel) => drop(kernel.idle(|_| false).await),
@@ -188,6 +192,7 @@ impl Worker {
         let packages = python.added_packages().filter(|it| Some(it) != kernel.packages.as_ref());
         kernel.packages = packages.clone().or(kernel.packages.take());
         drop(python);
+        self.process_tree.send_replace(Some(kernel.process_tree()));
         self.count += 1;
         let (started, timeout, handle) = (Instant::now(), cell.timeout, kernel.handle());
         let (serving, language) = (kernel.serving, &self.language);
