@@ -167,6 +167,16 @@ def test_hosts(host, flags, name, value, change):
     assert (row["value"], changes) == (value, [change] if change else [])
 
 
+@pytest.mark.parametrize("flags", [[], ["--ask"]])
+def test_host_that_request_rules_bind_gets_another_rule(host, flags):
+    flags = [*flags, "--allow-request", "GET *.a.test/v1/**", "--host", "api.a.test:8443"]
+    [row] = explain(host, *flags)["network"]
+    [change] = row["changes"]
+    assert (row["value"], change["flag"]) == ("denied", "--allow-request 'GET api.a.test:8443/**'")
+    [row] = explain(host, *flags, *shlex.split(change["flag"]))["network"]
+    assert row["value"] == change["value"]
+
+
 @pytest.mark.parametrize("name", ["native", "docker", "podman", "kubernetes", "e2b", "modal"])
 def test_nothing_is_started_or_written(host, files, name):
     with socket.socket(socket.AF_UNIX) as engine:

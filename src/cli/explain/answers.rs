@@ -103,12 +103,17 @@ impl Subject {
         let allows = |network: Network| network.decide(host, port).is_some();
         let network = &self.plan.network;
         let Some(reach) = network.decide(host, port) else {
-            let rule = Rule::allowing(host, port).map(|it| it.to_string());
-            let change = rule.and_then(|rule| {
-                let network = self.with("allow-host", rule.as_ref())?.network;
-                Some(self.change("allow-host", rule.as_ref(), allowed(&network, host, port)?))
+            // Where request rules bind the host, a connection that `--allow-host` lets through gets only refusals.
+            let is_ruled = network.request_rules(host, port).next().is_some();
+            let change = Rule::allowing(host, port).and_then(|rule| {
+                let (flag, rule) = match is_ruled {
+                    true => ("allow-request", format!("GET {rule}/**")),
+                    false => ("allow-host", rule.to_string()),
+                };
+                let network = self.with(flag, rule.as_ref())?.network;
+                Some(self.change(flag, rule.as_ref(), allowed(&network, host, port)?))
             });
-            if network.ask.is_some() && host.could_be_public() {
+            if network.ask.is_some() && host.could_be_public() && !is_ruled {
                 return Row {
                     changes: Vec::from_iter(change),
                     ..Row::new(name, "asked about", self.asking())
