@@ -87,6 +87,14 @@ fn credentials(text: &str) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
+/// One URL, as it can be shown and used by what is sent no login.
+#[cfg(feature = "containers")]
+pub(crate) fn without_credentials(mut url: String) -> String {
+    let place = credentials(&url).next();
+    place.into_iter().for_each(|it| url.replace_range(it.start..=it.end, ""));
+    url
+}
+
 fn passwords(text: &str) -> impl Iterator<Item = &str> {
     credentials(text).filter_map(|place| Some(text[place].split_once(':')?.1))
 }

@@ -72,13 +72,13 @@ pub(super) fn show_causes(error: &Error) {
     for cause in std::iter::successors(std::error::Error::source(error), |cause| cause.source()) {
         let cause = cause.to_string();
         if !said.contains(cause.split(" (os error ").next().unwrap_or_default()) {
-            tracing::debug!(target: ERROR, "caused by: {cause}");
+            tracing::debug!(target: ERROR, "caused by: {}", Secrets::default().clean(&cause));
             said += &cause;
         }
     }
 }
 
-/// Prints each event as one line. We have no spans.
+/// Prints each event as one line, which its sender has cleaned. We have no spans.
 struct Printer {
     targets: Targets,
     most: LevelFilter,
@@ -96,7 +96,7 @@ impl Subscriber for Printer {
     fn event(&self, event: &Event<'_>) {
         let mut line = Line::default();
         event.record(&mut line);
-        operator::say(line.subject + &Secrets::default().clean(&line.message));
+        operator::say(line.subject + &line.message);
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

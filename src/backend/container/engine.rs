@@ -11,6 +11,7 @@ use tokio::net::UnixStream;
 
 use super::Kind;
 use super::service::Service;
+use crate::diagnostics::without_credentials;
 use crate::error::{Error, ErrorCode, Result, describe, root_cause};
 use crate::host::engine_settings::{docker_directory, read_json, runtime_directory};
 use crate::plan::{Guard, Mount, Plan, Source};
@@ -41,6 +42,7 @@ impl Engine {
     pub async fn listening(kind: Kind, runtime: Option<&str>) -> Result<Option<Self>> {
         let name = kind.name();
         if let Some((url, origin)) = named_address(kind)? {
+            // No engine is sent them, and the address is shown in messages.
             let url = without_credentials(url);
             return Self::at(kind, url.clone()).await.map(Some).map_err(|cause| {
                 ErrorCode::BackendUnavailable
@@ -152,12 +154,6 @@ pub(super) fn status_of(error: &ApiError) -> Option<u16> {
         ApiError::DockerResponseServerError { status_code, .. } => Some(*status_code),
         _ => None,
     }
-}
-
-/// No engine is sent them, and the address is shown in messages.
-fn without_credentials(url: String) -> String {
-    let parts = url.split_once("://").filter(|(scheme, _)| *scheme != "unix");
-    parts.and_then(|(scheme, rest)| Some(format!("{scheme}://{}", rest.rsplit_once('@')?.1))).unwrap_or(url)
 }
 
 fn client(url: &str) -> Result<Docker, ApiError> {
