@@ -184,7 +184,8 @@ def test_aiders_yaml_gives_its_key_to_the_gateway_alone(host):
     del host.env["OPENAI_API_KEY"]
     file = host.write(
         host.home / ".aider.conf.yml",
-        f"# old: {SECRET}\r\nopenai-api-key: '{SECRET}'\r\napi-key:\r\n- x=hunter2\r\ndark-mode: true",
+        f"# old: {SECRET}\r\nopenai-api-key: '{SECRET}'\r\n"
+        "api-key:\r\n- x=hunter2\r\ndark-mode: true",
     )
     assert hosts(host, "aider")["api.openai.com"] == ["OPENAI_API_KEY"]
     first, second = agent(host, "aider", f"cat {file}").ok().splitlines()
@@ -327,6 +328,34 @@ def test_where_nothing_can_be_hidden_only_a_file_to_hide_is_refused(host):
     assert f"--writable-root {file}" in refusal(agent(host, "offline", "cat .env"))
     assert agent(host, "offline", "cat .env", flags=[f"--writable-root={file}"]).ok() == "shown"
     assert "no network" in refusal(agent(host, "claude", "true", flags=["--isolation=landlock"]))
+
+
+@pytest.mark.portable
+@pytest.mark.only_on("docker")
+def test_in_a_container_it_is_the_images_program_and_a_file_to_hide_is_refused(host):
+    make_repository(host, host.workspace)
+    config(host, host.backend.settings() + '[agents.claude]\nprogram = "bash"\nargs = ["-c"]\n')
+    host.write(host.home / ".claude/skills/tea/SKILL.md", "Boil.\n")
+    script = "cat ~/.claude/skills/tea/SKILL.md ~/.claude.json; env; touch made"
+    result = agent(host, "claude", script)
+    for there in ("Boil.", '"/workspace"', "ANTHROPIC_API_KEY=tideyard_"):
+        assert there in result.ok()
+    assert "added    made" in result.err
+    host.write(".gitignore", ".env\n")
+    file = host.write(".env", "shown")
+    assert f"--readable-root {file}" in refusal(agent(host, "claude", "cat .env"))
+    assert agent(host, "claude", "cat .env", flags=[f"--readable-root={file}"]).ok() == "shown"
+
+
+@pytest.mark.needs("curl")
+def test_a_host_that_it_calls_at_each_start_is_denied_at_once_unless_allowed(host, lab):
+    lab.site("raw.githubusercontent.com")
+    fetch = "curl -sf http://raw.githubusercontent.com/"
+    result = agent(host, "aider", fetch)
+    assert result.failed
+    assert ("is waiting" in result.err, "was denied" in result.err) == (False, True)
+    allowed = agent(host, "aider", fetch, flags=["--allow-host=raw.githubusercontent.com"])
+    assert allowed.ok() == "hello"
 
 
 def test_a_profile_of_the_users_own(host):

@@ -84,7 +84,9 @@ def test_an_agent_works_unasked_without_its_key_and_is_undone_and_resumed(host, 
         assert secret not in model.heard + result.out + result.err
     assert files_below(*users) == before
     assert not host.path(project).exists()
-    assert "denied:" not in result.err, result.err
+    # Nobody is asked about what an agent fetches by itself, but for opencode's packages.
+    asked = re.findall(r"a connection to (\S+) is waiting", result.err)
+    assert set(asked) <= ({"registry.npmjs.org"} if name == "opencode" else set())
     assert re.search(r"modified +README", result.err)
 
     restore = re.search(r"undo with `tideyard (restore \S+)`", result.err)[1]
@@ -159,7 +161,7 @@ def test_in_a_terminal_it_asks_nothing_and_follows_resizing_ctrl_z_and_ctrl_c(ho
         return "undo with" in terminal.read()
 
     wait_until(interrupt, "Ctrl-C to end it", pause=0.3)
-    assert "denied:" not in terminal.screen, terminal.screen[-1500:]
+    assert "tideyard: denied:" not in terminal.screen, terminal.screen[-1500:]
     assert ps(host) == []
 
 

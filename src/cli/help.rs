@@ -8,7 +8,7 @@ const FOR_RUNNING: [&str; 8] = ["ps", "exec", "logs", "allow", "deny", "attach",
 
 /// The help that this process's arguments ask for.
 pub(super) fn requested() -> Option<clap::Error> {
-    let advice = "Start with `tideyard agent claude` or `tideyard run`. Each command has -h and --help.";
+    let advice = "Start with `tideyard agent claude` or `tideyard run`. Each has -h and --help.";
     let mut cli = Cli::command().after_help(advice);
     if !std::env::args_os().any(|word| word == "--help" || word == "help") {
         // To fit on a screen, `-h` gives these one line, and leaves out the options.

@@ -72,7 +72,7 @@ impl Gatekeeper {
             && is_new()
             && !self.is_ruled(host, port)
             && lock(&self.narrowing).admits(host)
-            && host.could_be_public()
+            && self.network.asks_about(host)
             && !is_own()
     }
 

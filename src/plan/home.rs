@@ -108,7 +108,8 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         env,
         allow_root,
         // What the operator allows while a sandbox runs, for now or for good, must not cost it its home.
-        network: Network { open, rules, secrets, requests, saved, ask: _, local: _, may_set_headers: _ },
+        network:
+            Network { open, rules, secrets, requests, saved, ask: _, unasked: _, local: _, may_set_headers: _ },
         image,
         provider,
         // None of these lets a sandbox read, write or reach more.

@@ -7,7 +7,7 @@ use std::path::{Component, Path};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::network::{Rule, secret_name};
+use super::network::{Network, Rule, secret_name};
 use super::{Config, Policy, Settings};
 use crate::error::{Error, Result, suggestion};
 
@@ -30,6 +30,7 @@ pub(super) const PROFILE_KEYS: &[&str] = &[
     "providers",
     "settings",
     "shown",
+    "unasked-hosts",
     "variables",
     "variables-in",
 ];
@@ -46,6 +47,8 @@ pub(crate) struct Profile {
     pub plain_commands: Vec<String>,
     pub providers: BTreeMap<String, Provider>,
     pub own_providers: Option<OwnProviders>,
+    /// It calls them by itself at each start, and does without them.
+    pub unasked_hosts: Vec<Parsed<Rule>>,
     /// Where the user's variables are looked up, in order: `environment`, or `FILE[#PATH]`.
     pub variables_in: Vec<String>,
     pub passed: Vec<String>,
@@ -233,8 +236,10 @@ impl Config {
         let settings = Settings::clone(&self.settings).over(agent.grants.clone());
         flags.refuse_unused_secret_flags(&settings)?;
         let config = Self::from_settings(settings, self.file.clone())?;
+        let unasked = agent.profile.unasked_hosts.iter().map(|it| it.0.clone()).collect();
         Ok(config.with_saved_hosts(self.policy.network.saved.clone()).derive(|policy| Policy {
             programs: Vec::from_iter(program.map(Into::into)),
+            network: Network { unasked, ..policy.network.clone() },
             agent: Some(agent.into()),
             ..policy.clone()
         }))

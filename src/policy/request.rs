@@ -215,6 +215,7 @@ impl Policy {
                     secrets: own_secrets,
                     requests,
                     ask,
+                    unasked: _,
                     saved: _,
                     local: _,
                     may_set_headers: _,

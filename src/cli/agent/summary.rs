@@ -68,10 +68,11 @@ fn changes(agent: &str, policy: &Policy, root: &Path, name: &str) -> Result<(Vec
     ))
 }
 
-/// With those that the agent gave up on while the operator was asked.
+/// With those that the agent gave up on while the operator was asked, and without those that it calls at each start.
 fn denials(session: &Session) -> Option<String> {
     let (sandbox, journal) = (session.sandbox(), session.notices().journal());
     let mut hosts = journal.denied_hosts();
+    hosts.retain(|host| session.policy().network.unasked.iter().all(|it| it.to_string() != *host));
     for question in sandbox.gateway().open_questions() {
         let host = question.rule.to_string();
         hosts.extend((!hosts.contains(&host)).then_some(host));

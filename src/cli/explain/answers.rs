@@ -113,7 +113,7 @@ impl Subject {
                 let network = self.with(flag, rule.as_ref())?.network;
                 Some(self.change(flag, rule.as_ref(), allowed(&network, host, port)?))
             });
-            if network.ask.is_some() && host.could_be_public() && !is_ruled {
+            if network.asks_about(host) && !is_ruled {
                 return Row {
                     changes: Vec::from_iter(change),
                     ..Row::new(name, "asked about", self.asking())

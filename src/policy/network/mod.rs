@@ -47,6 +47,8 @@ pub(crate) struct Network {
     pub saved: Vec<Rule>,
     /// How long a connection to any other host waits for the operator's answer.
     pub ask: Option<Duration>,
+    /// The hosts that are denied at once all the same. Only an agent's profile names any.
+    pub unasked: Vec<Rule>,
 }
 
 /// One `--allow-host`.
@@ -126,6 +128,10 @@ impl Host {
 impl Network {
     pub fn is_on(&self) -> bool {
         self.open || !self.rules.is_empty() || self.ask.is_some()
+    }
+
+    pub fn asks_about(&self, host: &Host) -> bool {
+        self.ask.is_some() && host.could_be_public() && !self.unasked.iter().any(|it| it.matches(host, None))
     }
 
     /// Every look-up, connection, SNI and Host header is put to this. Without a port, it asks about any.
