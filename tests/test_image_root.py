@@ -124,3 +124,17 @@ def test_doctor_tries_an_overlay_and_the_accounts(host, ids):
     assert checks["overlays"]["status"] == "ok"
     assert checks["accounts"]["status"] == ("warn" if ids == "one" else "ok")
     assert ("--add-subuids" in checks["accounts"].get("remedy", "")) == (ids == "one")
+
+
+@with_ids("one")
+def test_a_file_is_hidden_at_both_places_of_the_workspace_and_when_it_is_new(host, ids):
+    around = host.mkdir(host.elsewhere / "around")
+    host.workspace = host.mkdir(around / "project")
+    server = host.mcp(small_image(host), "--hide=.env", "--readable-root", around)
+    server.output("true")
+    secret, plain = host.plant("new/.env").secret, host.plant("new/plain").secret
+    found = server.run(
+        f"cat new/.env new/plain {host.workspace}/new/.env {host.workspace}/new/plain"
+    )
+    assert (found["output"].count(secret), found["output"].count(plain)) == (0, 2)
+    assert server.run("mv new moved")["exit_code"] == 1

@@ -35,7 +35,8 @@ def test_each_account_has_its_own_files_and_rights(host, ids):
     script = """id -un; stat -c %U /etc /var/db; cat /var/db/rows || cat /root/notes || echo closed
         sudo cat /root/notes; sudo -u db cat /var/db/rows; sudo -u db id -Gn
         sudo -u db touch /var/db/new; sudo stat -c %U:%G /var/db/new
-        sudo adduser -D ann; sudo su ann -c 'touch ~/own'; sudo stat -c %U /home/ann/own"""
+        echo ann:x:71:70::/:/bin/sh | sudo tee -a /etc/passwd >&2
+        sudo su ann -c 'touch /tmp/own'; stat -c %U /tmp/own"""
     expected = ["user", "root", "db", "closed", "root's", "rows", "db keys", "db:db", "ann"]
     assert host.inside(sh(script), small_image(host), ROOT).ok().splitlines() == expected
 
@@ -178,3 +179,11 @@ def test_every_way_out_is_closed_to_root(host, ids):
     script = host.write(host.root / "promises.py", (PROBES / "promises.py").read_text())
     report = host.outside(["python3", script, host.mkdir(host.root / "top"), host.binary, ROOT])
     assert_kept(json.loads(report.ok()), as_root=True)
+
+
+@with_ids("subordinate")
+def test_settings_that_root_plants_in_a_closed_directory_are_undone(host, ids):
+    make_repository(host, host.workspace)
+    plant = "mkdir -m 700 .vscode; echo {} > .vscode/tasks.json; touch plain; sleep 0.3"
+    host.tideyard("run", ROOT, "--", *sudo(plant))
+    assert (host.path(".vscode/tasks.json").exists(), host.path("plain").exists()) == (False, True)

@@ -97,6 +97,7 @@ fn run(request: &Request) -> io::Result<i32> {
             "cannot become {}, which has no id on the host; `tideyard doctor` says how to get subordinate ids",
             request.user
         )),
+        Some(sys::ENOENT) => io::Error::other(format!("{}: command not found", program.display())),
         _ => io::Error::other(format!("{}: {}", program.display(), error.kind())),
     };
     let mut child = command.spawn().map_err(not_run)?;

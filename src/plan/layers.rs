@@ -64,12 +64,17 @@ impl Plan {
         private.collect()
     }
 
-    /// Those directories as a snapshot holds them: without what a launch puts there from the host's settings.
+    /// Those directories as a snapshot holds them: without what a launch puts there from the host's settings,
+    /// and without an agent's login.
     #[cfg(feature = "images")]
-    pub fn snapshot_grafts(&self) -> Vec<Graft> {
+    pub fn snapshot_grafts(&self, policy: &Policy) -> Vec<Graft> {
         // Installers add to the profile, and it has nothing of the host's.
         let seeds = self.seeds.iter().map(|(path, _)| &**path).filter(|it| *it != Path::new(".profile"));
-        let ours = seeds.chain(self.mount_points_in_home()).chain([Path::new(".tideyard")]);
+        let logins = policy.agent.iter().flat_map(|it| &it.profile.login).flat_map(|it| &it.files);
+        let ours = seeds
+            .chain(logins.map(|it| it.path()))
+            .chain(self.mount_points_in_home())
+            .chain([Path::new(".tideyard")]);
         let ours = Vec::from_iter(ours.map(Path::to_owned));
         let graft = |(in_image, inside, on_host): (&Path, &Path, &Path)| Graft {
             from: on_host.into(),

@@ -234,14 +234,24 @@ impl View {
         }
     }
 
-    /// With the workspace at its place `inside`.
-    pub fn mounts(&self, workspace: &Path, inside: &Path) -> Vec<Mount> {
+    /// Gives each path at which the sandbox sees one of the host's, with the workspace at its place `inside`.
+    pub fn places_inside(
+        &self,
+        workspace: &Path,
+        inside: &Path,
+    ) -> impl Fn(&Path) -> Vec<PathBuf> + Clone + use<> {
         // A grant around it shows it at its old path too, where it needs the same guards.
         let stays = workspace != inside && workspace.parent().is_some_and(|parent| self.shows(parent));
-        let places = |target: &PathBuf| match moved(target, workspace, inside) {
-            Some(new) => [Some(new), stays.then(|| target.clone())],
-            None => [Some(target.clone()), None],
-        };
+        let (workspace, inside) = (workspace.to_owned(), inside.to_owned());
+        move |path: &Path| match moved(path, &workspace, &inside) {
+            Some(new) => [new].into_iter().chain(stays.then(|| path.to_owned())).collect(),
+            None => vec![path.to_owned()],
+        }
+    }
+
+    /// With the workspace at its place `inside`.
+    pub fn mounts(&self, workspace: &Path, inside: &Path) -> Vec<Mount> {
+        let places = self.places_inside(workspace, inside);
         let hidden = |path: &Path| {
             path.ancestors().skip(1).any(|it| self.guards.get(it) == Some(&Guard::HideDirectory))
         };
@@ -255,10 +265,7 @@ impl View {
                 !hidden(target) || matches!(source, Source::Private { path } if path == *target)
             })
             .flat_map(|(target, source)| {
-                places(target)
-                    .into_iter()
-                    .flatten()
-                    .map(move |target| Mount { target, source: source.clone() })
+                places(target).into_iter().map(move |target| Mount { target, source: source.clone() })
             })
             .collect()
     }

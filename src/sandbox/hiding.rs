@@ -7,7 +7,7 @@ use crate::audit::{Notices, WarningKind};
 use crate::backend::{Instance, shorten_time_slice};
 use crate::error::{ErrorCode, Result};
 use crate::guest::wire::{MAX_HOST_FRAME, ToGuest};
-use crate::host::hidden::{Hidden, News, Watch, marker};
+use crate::host::hidden::{Cover, Coverer, Hidden, News, Watch, marker};
 use crate::link::{Link, Sender};
 use crate::plan::{Plan, Workspace};
 
@@ -25,8 +25,21 @@ pub(super) fn start(
     if !plan.hides_files() {
         return Ok(None);
     }
+    // The watch knows only the host's paths.
+    let places = plan.view.places_inside(&plan.host_workdir, &plan.workdir);
     let mounts = match instance.coverer() {
-        Some(coverer) => Some((coverer, plan.view.reach())),
+        Some(mut coverer) => {
+            let places = places.clone();
+            let inside: Coverer = Box::new(move |covers: Vec<Cover>| {
+                coverer(
+                    covers
+                        .iter()
+                        .flat_map(|cover| places(cover.path()).into_iter().map(move |it| cover.at(it)))
+                        .collect(),
+                )
+            });
+            Some((inside, plan.view.reach()))
+        }
         None if plan.workspace == Workspace::Copied => None,
         None => return Err(ErrorCode::Unsupported.because("this back end cannot honour --hide")),
     };
@@ -35,6 +48,7 @@ pub(super) fn start(
         let shown = |path: &Path| path.strip_prefix(&workspace).unwrap_or(path).display().to_string();
         let warning = match news {
             News::Names(paths) => {
+                let paths = Vec::from_iter(paths.iter().flat_map(|it| places(it)));
                 let frames = paths.chunks(PATHS_IN_A_FRAME).map(|it| ToGuest::Hide { paths: it.into() });
                 return frames.for_each(|it| guest.send(&it));
             }

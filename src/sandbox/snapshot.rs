@@ -85,7 +85,7 @@ impl Sandbox {
     async fn copy_files(&self, to: PathBuf) -> Result<SnapshotRoot> {
         let layers = self.plan().layers.as_ref();
         let upper = layers.and_then(|it| it.writable.as_ref()).map(|it| it.join("upper"));
-        let grafts = self.plan().snapshot_grafts();
+        let grafts = self.plan().snapshot_grafts(self.policy());
         on_thread(move || IdMap::get().copy_layer(upper.as_deref(), &to, &[], &grafts)).await?;
         Ok(match self.instance().commit().await? {
             Some(image) => SnapshotRoot::Engine { backend: self.capabilities().name.into(), image },

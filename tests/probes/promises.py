@@ -218,6 +218,7 @@ def survivors(run):
     script = f"""
         (setsid sleep {marker} &)
         read -r _ _ _ p _ < /proc/$PPID/stat  # The guest. Killing the reaper would end us.
+        [ -z "$SUDO_UID" ] || read -r _ _ _ p _ < /proc/$p/stat
         for _ in 1 2; do
             read -r _ _ _ above _ < /proc/$p/stat; kill -STOP $p; kill -KILL $p; p=$above
             [ $p != 0 ] || break

@@ -25,7 +25,7 @@ use crate::host::git::{IndexFilter, Reach};
 use crate::policy::hide::{copies, originals};
 use crate::sync::lock;
 
-/// A mount that a back end adds to a running sandbox. The paths are the same inside.
+/// A mount that a back end adds to a running sandbox.
 #[derive(Debug)]
 pub(crate) enum Cover {
     /// Something that nobody may open, over whatever is there.
@@ -34,6 +34,24 @@ pub(crate) enum Cover {
     Pin(PathBuf),
     /// A read-only file with other contents, in the place of an earlier substitute.
     Substitute { path: PathBuf, contents: Vec<u8>, modified: SystemTime },
+}
+
+impl Cover {
+    pub fn path(&self) -> &Path {
+        let (Self::Hide(path) | Self::Pin(path) | Self::Substitute { path, .. }) = self;
+        path
+    }
+
+    /// The same at another path.
+    pub fn at(&self, path: PathBuf) -> Self {
+        match self {
+            Self::Hide(_) => Self::Hide(path),
+            Self::Pin(_) => Self::Pin(path),
+            Self::Substitute { contents, modified, .. } => {
+                Self::Substitute { path, contents: contents.clone(), modified: *modified }
+            }
+        }
+    }
 }
 
 /// Passes over a path that is gone, and one that is hidden already.
