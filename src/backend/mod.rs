@@ -113,11 +113,6 @@ fn finish_on_own_thread(work: impl AsyncFnOnce() + Send) {
     std::thread::scope(|scope| drop(std::thread::Builder::new().spawn_scoped(scope, run)));
 }
 
-#[cfg(any(feature = "containers", feature = "kubernetes"))]
-fn python_image(version: &str) -> String {
-    format!("docker.io/library/python:{version}-slim")
-}
-
 /// What is particular to one launch of a plan.
 pub(crate) struct Launch {
     pub id: String,

@@ -35,7 +35,10 @@ pub(super) fn obtain(
     untrusted: &Untrusted,
     progress: Progress,
 ) -> Option<BoxFuture<'static, Result<Image>>> {
-    let Base::Named(name) = recipe.base.clone() else { return None };
+    let name = match (&recipe.stored, &recipe.base) {
+        (Some(name), _) | (None, Base::Named(name)) => name.clone(),
+        _ => return None,
+    };
     let access = Access::operator(untrusted);
     Some(Box::pin(async move {
         let image = Images::open(&Store::locate()?)?.obtain(&name, &access, &progress).await?;

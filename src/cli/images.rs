@@ -17,7 +17,7 @@ pub(super) struct ListArgs {
     json: bool,
 
     /// Remove the image of this name or id (repeatable)
-    #[arg(long, value_name = "REF", value_parser = absolute_reference)]
+    #[arg(long, value_name = "REF")]
     remove: Vec<String>,
 }
 
@@ -31,7 +31,7 @@ pub(super) struct PullArgs {
 pub(super) fn list(args: &ListArgs) -> Result<u8> {
     let images = Images::open(&Store::locate()?)?;
     for reference in &args.remove {
-        if !images.remove(reference)? {
+        if !images.remove(&absolute_reference(reference).unwrap_or_else(|_| reference.clone()))? {
             return Err(ErrorCode::NotFound
                 .because(format!("no stored image is named {reference}"))
                 .advise("`tideyard images` lists them"));

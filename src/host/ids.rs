@@ -8,14 +8,14 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::OnceLock;
 
 use rustix::process::Pid;
 
 use crate::error::{Error, ErrorCode, Result};
 pub(crate) use crate::guest::wire::{Graft, Owner, TreeSize as Usage};
-use crate::guest::wire::{IN_USER_NAMESPACE, TREES, TreeJob, Wire};
+use crate::guest::wire::{IN_USER_NAMESPACE, TREES, TreeJob, TreeQuery, Wire, read_counted, write_counted};
 
 /// The uid and gid of the default account in an image.
 pub(crate) const USER_ID: u32 = 1000;
@@ -209,6 +209,19 @@ impl IdMap {
         })
     }
 
+    /// Reads what an overlay of `layers`, lowest first, would show.
+    pub fn read_layers(&self, layers: &[PathBuf]) -> io::Result<TreeReader> {
+        self.start(&TreeJob::Read { layers: layers.into() }).map(TreeReader)
+    }
+
+    /// An id that a job has found, as an image has it.
+    pub fn of_job(&self, id: u32) -> u32 {
+        match self {
+            Self::Root => self.in_image(Ids::both(id)).map_or(NOBODY, |it| it.uid),
+            _ => id,
+        }
+    }
+
     pub(super) fn remove_tree(&self, root: &Path) -> io::Result<()> {
         self.run(&TreeJob::Remove { root: root.into() }).map(drop)
     }
@@ -229,6 +242,10 @@ impl IdMap {
     }
 
     fn run(&self, job: &TreeJob) -> io::Result<Usage> {
+        Usage::take(&mut &output_of(self.start(job)?)?[..]).ok_or(io::ErrorKind::UnexpectedEof.into())
+    }
+
+    fn start(&self, job: &TreeJob) -> io::Result<Child> {
         let needs_namespace = !matches!(self, Self::Root);
         let mut command = Command::new(format!("/proc/self/fd/{}", super::guest_file::open()?.as_raw_fd()));
         command.arg(TREES).args(needs_namespace.then_some(IN_USER_NAMESPACE)).env_clear();
@@ -241,13 +258,41 @@ impl IdMap {
             true => self.write(Pid::from_child(&child), Ids::both(USER_ID), Ids::own()),
             false => Ok(()),
         };
-        if mapped.is_ok() && has_namespace == needs_namespace {
-            let mut order = Vec::new();
-            job.put(&mut order);
-            let _ = child.stdin.take().map(|mut it| it.write_all(&order));
+        if let Err(error) = mapped {
+            let _ = output_of(child);
+            return Err(error);
         }
-        let answer = output_of(child);
-        Usage::take(&mut &mapped.and(answer)?[..]).ok_or(io::ErrorKind::UnexpectedEof.into())
+        if has_namespace == needs_namespace {
+            child.stdin.iter_mut().for_each(|input| _ = write_counted(job, input));
+        }
+        Ok(child)
+    }
+}
+
+/// The process that answers for [`IdMap::read_layers`].
+pub(crate) struct TreeReader(Child);
+
+impl TreeReader {
+    pub fn ask<T: Wire>(&mut self, query: &TreeQuery) -> io::Result<T> {
+        self.send(query).and_then(read_counted).map_err(|error| {
+            let mut words = String::new();
+            let _ = self.0.kill();
+            self.0.stderr.iter_mut().for_each(|it| _ = it.read_to_string(&mut words));
+            if words.is_empty() { error } else { io::Error::other(words.trim()) }
+        })
+    }
+
+    /// Returns where the answer comes.
+    pub fn send(&mut self, query: &TreeQuery) -> io::Result<&mut ChildStdout> {
+        let (input, output) =
+            self.0.stdin.as_mut().zip(self.0.stdout.as_mut()).ok_or(io::ErrorKind::BrokenPipe)?;
+        write_counted(query, input).map(|()| output)
+    }
+}
+
+impl Drop for TreeReader {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 

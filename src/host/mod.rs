@@ -5,6 +5,8 @@ pub(crate) mod cgroup_memory;
 pub(crate) mod clients;
 pub(crate) mod confined;
 #[cfg(any(feature = "containers", feature = "images"))]
+pub(crate) mod dockerignore;
+#[cfg(any(feature = "containers", feature = "images"))]
 pub(crate) mod engine_settings;
 pub(crate) mod git;
 pub(crate) mod guest_file;

@@ -198,7 +198,7 @@ fn open_file(path: &Path, untrusted: &Untrusted) -> Result<File> {
     file.map(File::from).map_err(|errno| failed(errno.into()))
 }
 
-/// A compressed archive is first copied out, to a file without a name.
+/// A compressed archive is first copied out, to a file that loses its name.
 fn seekable(file: File, fetch: &Fetch) -> Result<File> {
     let mut start = [0; MAGIC_BYTES];
     let compression = file.read_at(&mut start, 0).and_then(|_| Compression::of(&start));

@@ -9,9 +9,9 @@ use sha2::{Digest, Sha256};
 use super::Config;
 use super::budget::{MAX_DOCUMENT_BYTES, MAX_LAYERS};
 use crate::error::{Error, ErrorCode, Result};
+use crate::policy::image::ARCHITECTURE;
 use crate::policy::image::reference::is_digest;
 
-pub(crate) const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 const MAX_INDEX_DEPTH: usize = 4;
 
 /// A manifest, or an index of them.

@@ -5,6 +5,7 @@
 mod archive;
 mod budget;
 mod config;
+mod copy;
 mod fetch;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -26,9 +27,10 @@ use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
 use crate::sync::on_thread;
 pub(crate) use config::{Config, Snapshot, SnapshotRoot};
+pub(crate) use copy::{Context, Filter, Source, Transfer};
 use fetch::Fetch;
 pub(crate) use prune::Listed;
-pub(crate) use store::{Image, Images, Layer};
+pub(crate) use store::{Image, Images, Layer, Staged};
 
 /// On whose word an image is fetched.
 #[derive(Clone)]
@@ -49,6 +51,10 @@ impl Access {
     /// For a name from a caller, or from a file that a sandbox can write. `registries` are `--allow-registry`'s.
     pub fn limited(untrusted: &Untrusted, registries: &[String]) -> Self {
         Self { registries: Some(registries.to_vec()), ..Self::operator(untrusted) }
+    }
+
+    pub fn with_login(self, login: Option<Login>) -> Self {
+        Self { login, ..self }
     }
 
     fn check(&self, reference: &Reference) -> Result<()> {
@@ -132,6 +138,14 @@ impl Images {
     /// Gives an image the names that its archive has for it. Only the operator may, since a registry's are among them.
     pub fn take_names(&self, image: &Image, names: &[Name]) -> Result<()> {
         names.iter().try_for_each(|name| self.set_name(&name.to_string(), image, None))
+    }
+
+    /// Lists an image under a text that says where it is from, by which it cannot be asked for.
+    pub fn describe(&self, image: &Image, origin: &str) -> Result<()> {
+        match self.named(origin, None)? {
+            Some(listed) if listed.id() == image.id() => Ok(()),
+            _ => self.set_name(origin, image, None),
+        }
     }
 
     /// Gives an image that was made here a name, `NAME[:TAG]`, which any other image loses.

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::stream::Fuse;
 use oci_client::client::{
     BlobResponse, Certificate, CertificateEncoding, ClientConfig, ClientProtocol, SizedStream,
 };
@@ -144,7 +145,7 @@ impl Registry {
 
     /// By its digest alone: the other URLs that a manifest may list would let an image aim the host's requests.
     fn blob(&self, digest: &str) -> Result<Blob<'_>> {
-        let stream = self.run(self.client.pull_blob_stream(&self.reference, digest))?;
+        let stream = self.run(self.client.pull_blob_stream(&self.reference, digest))?.fuse();
         let chunk = Default::default();
         Ok(Box::new(Download {
             registry: self,
@@ -162,7 +163,8 @@ impl Registry {
 struct Download<'a> {
     registry: &'a Registry,
     digest: String,
-    stream: SizedStream,
+    /// Asked again after its end, it would check the digest of nothing.
+    stream: Fuse<SizedStream>,
     chunk: io::Cursor<Vec<u8>>,
     received: u64,
     /// How much is still to be passed over, of a stream that has begun again.
@@ -203,8 +205,8 @@ impl Download<'_> {
             let request =
                 client.pull_blob_stream_partial(reference, self.digest.as_str(), self.received, None);
             (self.stream, self.repeated) = match self.registry.run(request) {
-                Ok(BlobResponse::Partial(stream)) => (stream, 0),
-                Ok(BlobResponse::Full(stream)) => (stream, self.received),
+                Ok(BlobResponse::Partial(stream)) => (stream.fuse(), 0),
+                Ok(BlobResponse::Full(stream)) => (stream.fuse(), self.received),
                 Err(_) => continue,
             };
             return Ok(());

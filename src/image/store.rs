@@ -54,6 +54,8 @@ pub(super) struct Record {
     pub layers: Vec<Layer>,
     /// In seconds since 1970.
     pub stored_at: i64,
+    /// A sandbox or a caller has chosen some of its files.
+    is_untrusted: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -69,10 +71,17 @@ pub(crate) struct Layer {
 /// What a name or a build step stands for.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Pointer {
+    /// Empty for a step.
     pub name: String,
     pub id: String,
     /// The state of the archive that it was read from.
     stamp: Option<String>,
+}
+
+impl Record {
+    fn new(id: String, config: Config, layers: Vec<Layer>) -> Self {
+        Self { id, config, layers, stored_at: jiff::Timestamp::now().as_second(), is_untrusted: false }
+    }
 }
 
 impl Image {
@@ -82,6 +91,10 @@ impl Image {
 
     pub fn config(&self) -> &Config {
         &self.0.record.config
+    }
+
+    pub fn is_untrusted(&self) -> bool {
+        self.0.record.is_untrusted
     }
 
     /// Lowest first, and each once. `FROM scratch` has none.
@@ -137,6 +150,11 @@ impl Images {
         self.stage_as(&random_hex(8)?)
     }
 
+    /// Waits for any other build that is at the step which `key` stands for.
+    pub fn stage_step(&self, key: &str) -> Result<Staged> {
+        self.stage_as(&short_hash(key))
+    }
+
     /// Waits for whoever else has that name.
     pub(super) fn stage_as(&self, name: &str) -> Result<Staged> {
         let directory = self.root.join(STAGING).join(name);
@@ -168,6 +186,30 @@ impl Images {
     /// A new image: `base`'s layers, and on top the directory `files`, which is moved into the store. That is in
     /// the form of an upper directory, and on the store's file system.
     pub fn commit(&self, base: Option<&Image>, files: Option<&Path>, config: Config) -> Result<Image> {
+        self.add_image(base, files, config, true)
+    }
+
+    /// The same, as the result of a build's step, which [`Self::cached_step`] then finds by `key`.
+    pub fn commit_step(
+        &self,
+        key: &str,
+        base: Option<&Image>,
+        files: Option<&Path>,
+        config: Config,
+        is_trusted: bool,
+    ) -> Result<Image> {
+        let image =
+            self.add_image(base, files, config, !is_trusted || base.is_some_and(Image::is_untrusted))?;
+        self.cache_step(key, &image).map(|()| image)
+    }
+
+    fn add_image(
+        &self,
+        base: Option<&Image>,
+        files: Option<&Path>,
+        config: Config,
+        is_untrusted: bool,
+    ) -> Result<Image> {
         let _writing = self.lock_for_writing()?;
         let mut layers = base.map(|it| it.layers().to_vec()).unwrap_or_default();
         if let Some(files) = files {
@@ -178,7 +220,7 @@ impl Images {
         }
         let id = format!("sha256:{}", random_hex(32)?);
         let [_, path] = self.record_paths(&id);
-        self.add_record(&path, id, config, layers)
+        self.add_record(&path, Record { is_untrusted, ..Record::new(id, config, layers) })
     }
 
     /// Stores an image whose layers have been unpacked.
@@ -194,11 +236,10 @@ impl Images {
             |(at, layer): &(usize, &Layer)| !layers[at + 1..].iter().any(|it| it.name == layer.name);
         let distinct = layers.iter().enumerate().filter(is_last).map(|(_, layer)| layer.clone()).collect();
         let [path, _] = self.record_paths(id);
-        self.add_record(&path, id.into(), config, distinct)
+        self.add_record(&path, Record::new(id.into(), config, distinct))
     }
 
-    fn add_record(&self, path: &Path, id: String, config: Config, layers: Vec<Layer>) -> Result<Image> {
-        let record = Record { id, config, layers, stored_at: jiff::Timestamp::now().as_second() };
+    fn add_record(&self, path: &Path, record: Record) -> Result<Image> {
         // Never in the place of another, on which its users have their locks.
         self.write_json(path, &record, |from, to| match fs::hard_link(from, to) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
@@ -292,7 +333,7 @@ impl Images {
     }
 
     pub fn cache_step(&self, key: &str, image: &Image) -> Result<()> {
-        self.point(&self.step_path(key), Pointer { name: key.into(), id: image.id().into(), stamp: None })
+        self.point(&self.step_path(key), Pointer { name: String::new(), id: image.id().into(), stamp: None })
     }
 
     fn step_path(&self, key: &str) -> PathBuf {

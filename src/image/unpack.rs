@@ -47,6 +47,7 @@ impl Attributes {
 }
 
 /// What an entry is, apart from its contents.
+#[derive(Clone)]
 pub(crate) enum Kind {
     File { size: u64 },
     Directory,
@@ -146,8 +147,7 @@ impl<'a> Unpacker<'a> {
             let (parent, name) =
                 (path.parent().unwrap_or(&path), path.file_name().unwrap_or_default().as_bytes());
             if name == OPAQUE_MARK {
-                self.budget.add_entry(&self.root)?;
-                make_opaque(&self.directory(parent)?.file, ".".as_ref())
+                self.make_opaque(parent)
             } else if path.as_os_str().as_bytes().starts_with(AUFS_NAMES) {
                 Ok(())
             } else if let Some(hidden) = name.strip_prefix(WHITEOUT) {
@@ -209,6 +209,12 @@ impl<'a> Unpacker<'a> {
             }
         }
         entry.map_or(Ok(()), |entry| self.remember(real, entry))
+    }
+
+    /// Makes a directory hide what the lower layers have in it.
+    pub fn make_opaque(&mut self, path: &Path) -> io::Result<()> {
+        self.budget.add_entry(&self.root)?;
+        make_opaque(&self.directory(path)?.file, ".".as_ref())
     }
 
     /// Gives the directories their times. Returns each entry's owner and mode, before those of its directory.
@@ -307,7 +313,7 @@ impl<'a> Unpacker<'a> {
         let mut ahead: Vec<OsString> = path.iter().rev().map(OsString::from).collect();
         while let Some(name) = ahead.pop() {
             // A step takes about as long as so many bytes do.
-            self.budget.add_unpacked(512)?;
+            self.budget.add_unpacked(4096)?;
             match name.as_bytes() {
                 b"/" => here = top.clone(),
                 b"." => {}

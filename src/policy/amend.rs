@@ -50,6 +50,14 @@ impl Policy {
         Self { packages: [&self.packages, more].concat(), ..self.clone() }
     }
 
+    pub fn with_stored_image(&self, id: &str, is_untrusted: bool) -> Self {
+        Self { image: Recipe { stored: Some(id.into()), is_untrusted, ..self.image.clone() }, ..self.clone() }
+    }
+
+    pub fn with_limits_of(&self, other: &Self) -> Self {
+        Self { limits: other.limits, ..self.clone() }
+    }
+
     pub fn with_pip_installs(&self, pip_installs: Vec<PipInstall>) -> Self {
         Self { image: Recipe { pip_installs, ..self.image.clone() }, ..self.clone() }
     }

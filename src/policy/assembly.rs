@@ -170,6 +170,9 @@ impl Policy {
             provider: Provider::new(settings)?,
         };
         policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
+        for path in &settings.containerfile {
+            policy.refuse_link_out(&super::grants::existing("--containerfile", path)?)?;
+        }
         policy.secrets = policy.env.values().map(|value| value.to_string_lossy().into()).collect();
         policy.hide =
             Hide::new(&distinct(&settings.hide), policy.roots().map(|it| it.real.clone()).collect())?;

@@ -18,6 +18,11 @@ impl Policy {
         })
     }
 
+    /// A link among the files that a sandbox can write gains it nothing.
+    pub(super) fn refuse_link_out(&self, resolved: &Resolved) -> Result<()> {
+        if self.untrusted().contains(&resolved.real) { Ok(()) } else { self.refuse_planted_link(resolved) }
+    }
+
     pub(super) fn log_path(&self, path: &Path) -> Result<PathBuf> {
         let path = Path::new(".").join(paths::expand_home(path));
         let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else {

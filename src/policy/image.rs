@@ -1,6 +1,6 @@
 //! The image that a sandbox starts from, on the back ends that have one.
 
-#[cfg(any(feature = "containers", feature = "modal"))]
+#[cfg(any(feature = "containers", feature = "images", feature = "modal"))]
 mod containerfile;
 pub(crate) mod reference;
 
@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 use self::reference::Archive;
 use super::{Settings, paths};
 use crate::error::{Error, Result};
-#[cfg(any(feature = "containers", feature = "modal"))]
+#[cfg(any(feature = "containers", feature = "images", feature = "modal"))]
 pub(crate) use containerfile::Containerfile;
-#[cfg(feature = "containers")]
-pub(crate) use containerfile::Instruction;
+#[cfg(any(feature = "containers", feature = "images"))]
+pub(crate) use containerfile::{Instruction, platform_argument};
 
-#[cfg(any(feature = "containers", feature = "_remote"))]
 pub(crate) const DEFAULT_PYTHON: &str = "3.13";
+/// This machine's, as images name it.
+pub(crate) const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub(crate) struct Recipe {
@@ -26,6 +27,12 @@ pub(crate) struct Recipe {
     pub pip_installs: Vec<PipInstall>,
     /// Where an image may be pulled from, if a caller or a file that a sandbox can write names it.
     pub registries: Vec<String>,
+    /// On the native back end, the id of what all of that has come to, once it is in the store.
+    #[serde(skip)]
+    pub stored: Option<String>,
+    /// A sandbox or a caller has chosen some of that image's programs.
+    #[serde(skip)]
+    pub is_untrusted: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -81,6 +88,11 @@ impl Recipe {
             .with_packages(&settings.apt_package)
     }
 
+    /// Keeps what an untrusted image's programs have installed from all other sandboxes.
+    pub fn cache_scope(&self) -> Option<&str> {
+        self.stored.as_deref().filter(|_| self.is_untrusted)
+    }
+
     pub(super) fn with_packages(mut self, packages: &[String]) -> Result<Self> {
         for package in packages {
             let refused =
@@ -101,6 +113,23 @@ impl Recipe {
             _ => Err(refused("the operator has chosen the image, and so its Python; leave it out")),
         }
     }
+}
+
+pub(crate) fn python_image(version: &str) -> String {
+    format!("docker.io/library/python:{version}-slim")
+}
+
+/// One script that downloads Debian packages, and one that then installs them with no network.
+pub(crate) fn apt_scripts(packages: &[String]) -> [String; 2] {
+    // Official images empty apt's usual archive after every call.
+    let install = format!(
+        "apt-get install -y --no-install-recommends {} -o Dir::Cache::Archives=/var/cache/tideyard",
+        packages.join(" ")
+    );
+    [
+        format!("mkdir -p /var/cache/tideyard/partial && apt-get update && {install} --download-only"),
+        format!("DEBIAN_FRONTEND=noninteractive {install} && rm -r /var/cache/tideyard"),
+    ]
 }
 
 /// These texts become parts of URLs and of a Containerfile, so they hold nothing that means something there.

@@ -59,9 +59,20 @@ impl Policy {
         Self { workspace: None, allow_root: true, build_layer: Some(layer.into()), ..self }
     }
 
+    /// As [`Self::for_offline_work`], with this policy's hosts, and if `is_open` every public address.
+    pub fn for_own_network(&self, is_open: bool) -> Self {
+        let network = Network { open: self.network.open || is_open, ask: None, ..self.network.clone() };
+        Self { network, network_mode: self.network_mode, ..self.for_offline_work() }
+    }
+
     /// The same, reaching what the user's own package manager would, within the request rules. Run no package's
     /// code in it.
+    ///
+    /// Where a sandbox has had a hand in the image, its programs may be that sandbox's, and get only its network.
     pub fn for_download(&self) -> Self {
+        if self.image.is_untrusted {
+            return self.for_own_network(false);
+        }
         Self {
             network: Network {
                 open: true,

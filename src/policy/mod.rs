@@ -51,6 +51,8 @@ pub(crate) use settings::is_wheel_path;
 pub(crate) use text::decode;
 #[cfg(any(feature = "wrap", feature = "images", feature = "containers", feature = "modal"))]
 pub(crate) use text::read_text;
+#[cfg(feature = "images")]
+pub(crate) use text::{MAX_TEXT_BYTES, decode_text};
 pub(crate) use variables::check_variable;
 
 /// What one sandbox may do. It is shared behind an `Arc`, and never changes.

@@ -153,6 +153,11 @@ impl Untrusted {
         self.0.iter().any(|root| real.starts_with(root))
     }
 
+    /// Whether a sandbox can write a directory, or anything in it.
+    pub fn overlaps(&self, real: &Path) -> bool {
+        self.contains(real) || self.0.iter().any(|root| root.starts_with(real))
+    }
+
     /// The first link on the way that a sandbox could have made.
     pub fn planted_link<'a>(&self, resolved: &'a Resolved) -> Option<&'a Link> {
         resolved.links.iter().find(|link| self.contains(&link.path))

@@ -147,7 +147,7 @@ impl Policy {
             }
             None => self.image.clone(),
         };
-        let mut image = image.with_packages(&request.apt_packages)?;
+        let mut image = Recipe { stored: None, ..image }.with_packages(&request.apt_packages)?;
         if let Some(version) = &request.python_version {
             image = image.with_python(version)?;
         }

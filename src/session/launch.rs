@@ -17,6 +17,8 @@ pub(crate) async fn start(
     progress: Progress,
 ) -> Result<WarmSandbox> {
     undo::checkpoint_first(config).await?;
+    #[cfg(feature = "images")]
+    let (config, _image) = &super::build::resolve(config, &progress).await?;
     WarmSandbox::start(backend, packages::into_image(config, backend)?, lent, progress).await
 }
 

@@ -4,6 +4,8 @@
 //! [`fleet::Fleet`] keeps a server's sessions.
 
 mod api;
+#[cfg(feature = "images")]
+pub(crate) mod build;
 pub(crate) mod child;
 pub(crate) mod fleet;
 pub(crate) mod hints;

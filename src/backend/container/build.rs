@@ -11,7 +11,7 @@ use super::engine::Engine;
 use super::image::{self, Image};
 use super::{Kind, syntax};
 use crate::error::{Error, ErrorCode, Result};
-use crate::policy::image::Containerfile;
+use crate::policy::image::{Containerfile, apt_scripts};
 use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
 use crate::sync::on_thread;
@@ -57,20 +57,13 @@ pub(super) async fn with_packages(
     packages: &[String],
     progress: &Progress,
 ) -> Result<Image> {
-    let install = format!("apt-get install -y --no-install-recommends {}", packages.join(" "));
+    let [download, install] = apt_scripts(packages);
     let step = |base: &Image, script: String, network| {
         let text = format!("FROM {}\nUSER 0\nRUN {script}\n", base.id.trim_start_matches("sha256:"));
         Build::new(&text, None, network)
     };
-    // Official images empty apt's usual archive after every call.
-    let archive = "-o Dir::Cache::Archives=/var/cache/tideyard";
-    let download = format!(
-        "mkdir -p /var/cache/tideyard/partial && apt-get update && {install} {archive} --download-only"
-    );
     let downloaded = step(base, download, Network::Host)?.run(engine, progress).await?;
-    let unpack = format!(
-        "{REQUIRE_NO_NETWORK} && DEBIAN_FRONTEND=noninteractive {install} {archive} && rm -r /var/cache/tideyard"
-    );
+    let unpack = format!("{REQUIRE_NO_NETWORK} && {install}");
     step(&downloaded, unpack, Network::None)?.run(engine, progress).await
 }
 
@@ -84,10 +77,7 @@ pub(super) async fn from_file(
     let parsed = Containerfile::parse(&text);
     syntax::check(engine, file, &parsed).await?;
     let directory = file.parent().filter(|_| parsed.copies_files()).map(Path::to_owned);
-    if directory
-        .as_ref()
-        .is_some_and(|it| untrusted.contains(it) || untrusted.0.iter().any(|root| root.starts_with(it)))
-    {
+    if directory.as_ref().is_some_and(|it| untrusted.overlaps(it)) {
         return Err(ErrorCode::PermissionDenied
             .because(format!("{} copies files that a sandbox can change into a build, which has the network", file.display()))
             .advise("move it and those files to a directory of their own, or build the image yourself and name it with --image"));

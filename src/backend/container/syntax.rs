@@ -9,11 +9,10 @@ use std::path::Path;
 use super::Kind;
 use super::engine::Engine;
 use crate::error::{ErrorCode, Result};
-use crate::policy::image::{Containerfile, Instruction};
+use crate::policy::image::{Containerfile, Instruction, platform_argument};
 
 /// `--link` changes only how layers are cached, so it does no harm where it is dropped.
 const LEGACY_FLAGS: [&str; 3] = ["--chown", "--from", "--link"];
-const STANDARD_FRONTENDS: [&str; 2] = ["docker/dockerfile", "docker/dockerfile-upstream"];
 const PODMAN_WITH_HEREDOCS: (u32, u32) = (4, 8);
 /// Earlier ones download the address as a file, as the legacy builder does.
 const PODMAN_WITH_GIT_SOURCES: (u32, u32) = (5, 3);
@@ -22,7 +21,7 @@ pub(super) async fn check(engine: &Engine, path: &Path, file: &Containerfile) ->
     let podman = if engine.kind == Kind::Podman { Some(engine.version().await?) } else { None };
     let lacking = (file.instructions.iter())
         .find_map(|it| Some(format!("{} on line {}", unsupported(it, podman)?, it.line)));
-    let frontend = file.syntax.as_deref().filter(|name| !is_standard_frontend(name));
+    let frontend = file.foreign_frontend();
     let Some(what) = frontend.map(|name| format!("`# syntax={name:.100}`")).or(lacking) else {
         return Ok(());
     };
@@ -34,10 +33,10 @@ pub(super) async fn check(engine: &Engine, path: &Path, file: &Containerfile) ->
 
 /// `podman` is its version, or `None` for Docker.
 fn unsupported(instruction: &Instruction, podman: Option<(u32, u32)>) -> Option<String> {
-    let Instruction { verb, flags, arguments, has_heredoc, .. } = instruction;
+    let Instruction { verb, flags, arguments, heredocs, .. } = instruction;
     let lacks = |since| podman.is_none_or(|version| version < since);
     match verb.as_str() {
-        _ if *has_heredoc && lacks(PODMAN_WITH_HEREDOCS) => Some("a heredoc".into()),
+        _ if !heredocs.is_empty() && lacks(PODMAN_WITH_HEREDOCS) => Some("a heredoc".into()),
         "ADD" if arguments.iter().any(|it| is_repository(it)) && lacks(PODMAN_WITH_GIT_SOURCES) => {
             Some("`ADD` of a git repository".into())
         }
@@ -55,21 +54,9 @@ fn is_repository(source: &str) -> bool {
         || (address.contains("://") && address.ends_with(".git"))
 }
 
-fn is_standard_frontend(name: &str) -> bool {
-    let repository = name.trim_start_matches("docker.io/").split([':', '@']).next().unwrap_or_default();
-    STANDARD_FRONTENDS.contains(&repository)
-}
-
 /// The values of the `ARG`s that BuildKit and Podman define by themselves, and the legacy builder leaves
 /// empty. Only those that the file declares are given, since the builder warns of others.
 pub(super) fn platform_arguments(file: &Containerfile) -> Vec<(String, String)> {
-    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-    let value = |name: &str| match name.strip_prefix("TARGET").or(name.strip_prefix("BUILD"))? {
-        "OS" => Some("linux".into()),
-        "ARCH" => Some(architecture.into()),
-        "PLATFORM" => Some(format!("linux/{architecture}")),
-        _ => None,
-    };
     let declared = file.instructions.iter().filter(|it| it.verb == "ARG").flat_map(|it| &it.arguments);
-    declared.filter_map(|name| Some((name.clone(), value(name)?))).collect()
+    declared.filter_map(|name| Some((name.clone(), platform_argument(name)?))).collect()
 }

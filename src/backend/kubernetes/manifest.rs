@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::guest::{self, CONTAINER, DIRECTORY};
-use crate::backend::{account_files, python_image, remote};
+use crate::backend::{account_files, remote};
 use crate::error::{Error, Result};
 use crate::host::ids::RESERVED_ID;
 use crate::plan::{IMAGE_WORKSPACE, Plan, Variables};
 use crate::policy::SandboxMode;
-use crate::policy::image::{Base, DEFAULT_PYTHON};
+use crate::policy::image::{Base, DEFAULT_PYTHON, python_image};
 use crate::policy::kubernetes::{Toleration, is_object_name};
 
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";

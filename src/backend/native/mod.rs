@@ -228,17 +228,11 @@ impl Backend for Native {
             rootfs: self.rootfs,
             workspace: Workspace::Mounted,
             has_volumes: true,
-            builds_images: false,
+            builds_images: cfg!(feature = "images"),
             has_runtimes: false,
             has_gpus: false,
             has_gpu_models: false,
         }
-    }
-
-    #[cfg(feature = "images")]
-    fn prepare(&self, recipe: &Recipe, progress: Progress) -> Option<BoxFuture<'static, Result<()>>> {
-        let image = self.stored_image(recipe, progress)?;
-        Some(Box::pin(async { image.await.map(drop) }))
     }
 
     #[cfg(feature = "images")]

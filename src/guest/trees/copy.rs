@@ -20,7 +20,7 @@ const OPAQUE: &CStr = c"user.overlay.opaque";
 const PIECE: u64 = 32 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Source {
+pub(super) enum Source {
     /// Its whiteouts and opaque directories stay what they are.
     Layer,
     /// They are applied.
@@ -91,7 +91,7 @@ fn is_whiteout(metadata: &Metadata) -> bool {
 
 impl Source {
     /// What counts of a name in these directories, uppermost first: one file, the directories to merge, or nothing.
-    fn look_up(self, directories: &[File], name: &OsStr) -> io::Result<Vec<File>> {
+    pub(super) fn look_up(self, directories: &[File], name: &OsStr) -> io::Result<Vec<File>> {
         let mut found = Vec::new();
         for directory in directories {
             let file = match sys::open_beneath(&handle(directory), name.as_ref()) {

@@ -3,14 +3,15 @@
 //! The user can do that only from a user namespace, which a process with threads cannot enter.
 
 mod copy;
+mod read;
 
 use std::fs::{self, Metadata, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
 use super::sys;
-use super::wire::{Owner, TreeJob, TreeSize, Wire};
+use super::wire::{Owner, TreeJob, TreeSize, Wire, read_counted};
 pub use copy::locate;
 
 /// A sandbox that cannot become root has mounts of its own here, so what a layer has there does not count.
@@ -22,10 +23,9 @@ pub fn serve(in_user_namespace: bool) -> io::Result<()> {
         sys::enter_new_user_namespace()?;
         output.write_all(&[0]).and_then(|()| output.flush())?;
     }
-    let (mut order, mut answer) = (Vec::new(), Vec::new());
-    io::stdin().read_to_end(&mut order)?;
+    let (job, mut answer) = (read_counted(&mut io::stdin())?, Vec::new());
     sys::set_descriptor_limit(u64::MAX);
-    perform(TreeJob::take(&mut &order[..]).ok_or(io::ErrorKind::UnexpectedEof)?)?.put(&mut answer);
+    perform(job)?.put(&mut answer);
     output.write_all(&answer).and_then(|()| output.flush())
 }
 
@@ -38,6 +38,7 @@ fn perform(job: TreeJob) -> io::Result<TreeSize> {
         }
         TreeJob::Export { layers, path, to } => copy::export(&layers, &path, &to),
         TreeJob::Fill { layers, path, directory } => fill(&layers, &path, &directory),
+        TreeJob::Read { layers } => read::serve(&layers),
         TreeJob::Move { from, to } => fs::rename(from, to),
         TreeJob::Remove { root } => remove_tree(&root),
     }

@@ -1,5 +1,6 @@
 //! Work on the host's directory trees that only a process with all of the user's ids can do.
 
+use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
 use super::codec::{Wire, wire};
@@ -51,5 +52,49 @@ wire! {
         4 => Move { from: PathBuf, to: PathBuf },
         5 => Remove { root: PathBuf },
         6 => Fill { layers: Vec<PathBuf>, path: PathBuf, directory: PathBuf },
+        /// Answers each [`TreeQuery`] on stdin, for as long as there are any.
+        7 => Read { layers: Vec<PathBuf> },
     }
+}
+
+wire! {
+    /// Paths are relative, and no link in them is followed.
+    enum TreeQuery {
+        /// For a [`TreeEntry`], if there is one.
+        0 => Entry { path: PathBuf },
+        /// For the names in a directory, some of which may be whiteouts.
+        1 => Names { path: PathBuf },
+        /// For a file's bytes, which come with no count.
+        2 => Contents { path: PathBuf },
+    }
+}
+
+wire! {
+    struct TreeEntry {
+        /// With the file's type.
+        mode: u32,
+        ids: (u32, u32),
+        size: u64,
+        modified: u64,
+        /// Of a file that has several names.
+        shared_inode: Option<(u64, u64)>,
+        /// Of a link.
+        target: Option<PathBuf>,
+    }
+}
+
+/// Jobs, queries and their answers travel after their length.
+pub fn write_counted(value: &impl Wire, to: &mut impl Write) -> io::Result<()> {
+    let mut bytes = vec![0; 8];
+    value.put(&mut bytes);
+    let length = bytes.len() as u64 - 8;
+    bytes[..8].copy_from_slice(&length.to_le_bytes());
+    to.write_all(&bytes)
+}
+
+pub fn read_counted<T: Wire>(from: &mut impl Read) -> io::Result<T> {
+    let (mut length, mut bytes) = ([0; 8], Vec::new());
+    from.read_exact(&mut length)?;
+    from.take(u64::from_le_bytes(length)).read_to_end(&mut bytes)?;
+    T::take(&mut &bytes[..]).ok_or(io::ErrorKind::UnexpectedEof.into())
 }

@@ -42,6 +42,11 @@ impl Program {
     pub async fn find(original: &Server, log: &Log) -> Result<Self> {
         let shows_host = backend::capabilities(&original.config)?.rootfs == Rootfs::Host;
         let (mut server, runner) = (original.clone(), original.executable().filter(|_| shows_host));
+        // Before an install sandbox needs it.
+        #[cfg(feature = "images")]
+        {
+            server.config = crate::session::build::resolve(&server.config, &Default::default()).await?.0;
+        }
         let (modules, is_packaged) = fetch(&mut server, runner.as_deref(), log).await?;
         let is_path = server.argv().first().is_some_and(|word| word.as_encoded_bytes().contains(&b'/'));
         // An image has its own programs, so only one that is named by a path outside the system's is ours.

@@ -45,7 +45,10 @@ impl Preparations {
             return Ok(Some(preparation.clone()));
         }
         let progress = Progress::default();
-        let Some(work) = backend.prepare(&image, progress.clone()) else { return Ok(None) };
+        let work = backend.prepare(&image, progress.clone());
+        #[cfg(feature = "images")]
+        let work = work.or_else(|| crate::session::build::prepare(config, progress.clone()));
+        let Some(work) = work else { return Ok(None) };
         let (preparation, _) = Preparation::start("the sandbox's image", progress, work);
         known.push((image, preparation.clone()));
         Ok(Some(preparation))

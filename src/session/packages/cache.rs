@@ -66,6 +66,11 @@ pub(crate) async fn cached<F: Future<Output = Result<()>>>(
     Ok(Cached { path, _lease: lease })
 }
 
+pub(super) fn is_cached(kind: &str, key: &impl serde::Serialize) -> bool {
+    let entry = Store::locate().and_then(|store| store.package_entry(&format!("{kind}-{}", digest(key))));
+    entry.is_ok_and(|it| it.path.join(COMPLETE).exists())
+}
+
 pub(crate) fn digest(key: &impl serde::Serialize) -> String {
     blake3::hash(&serde_json::to_vec(key).unwrap_or_default()).to_hex()[..32].into()
 }

@@ -65,7 +65,7 @@ impl InstallSandbox {
 }
 
 /// Gives a process all of its input, and hands on its output until it exits.
-pub(super) async fn follow(
+pub(crate) async fn follow(
     mut process: Process,
     input: &[u8],
     mut output: impl FnMut(&[u8]),

@@ -15,6 +15,8 @@ mod source;
 pub(crate) use cache::{Cached, cached, digest};
 pub(crate) use deferred::DeferredSet;
 pub(crate) use image::into_image;
+#[cfg(feature = "images")]
+pub(super) use installer::follow;
 pub(crate) use installer::{InstallSandbox, without_credentials};
 pub(crate) use npm::Npm;
 pub(crate) use own_copy::{OwnCopy, Placed};

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
+use super::cache::is_cached;
 use super::probe::{Python, python3};
 use super::requirement::{Requirement, is_by_name, name_of};
 use super::{Cached, InstallSandbox, cached, source, without_credentials};
@@ -107,7 +108,10 @@ impl Order {
             progress.report("saving them in the cache");
             installer.deliver("set", &path).await
         };
-        let cached = cached("python", &key, progress, make).await?;
+        let cached = match config.policy.image.cache_scope().filter(|_| !is_cached("python", &key)) {
+            Some(scope) => cached("python", &(&key, scope), progress, make).await?,
+            None => cached("python", &key, progress, make).await?,
+        };
         if !self.builds && cached.path.join(source::MARK).exists() {
             return Err(ErrorCode::InstallFailed.because(format!(
                 "cannot install {}: only wheels can be asked for, and there is none",

@@ -71,7 +71,8 @@ impl Modules {
         request.registry.iter().for_each(|url| registry.add("registry", url.clone(), &policy.untrusted()));
         let (words, progress) = (without_credentials(&request.packages.join(", ")), Progress::default());
         // Packages hold binaries for one system, and what they build is for one Node.
-        let system = format!("{:?} {:?}", policy.provider.backend, policy.image.base);
+        let system = format!("{:?} {:?}", policy.provider.backend, policy.image.base)
+            + policy.image.cache_scope().unwrap_or_default();
         let key = (FORMAT, &words, without_credentials(&registry.sources()), system);
         let renewal = refresh.then(|| Renewal::begin(&key)).transpose()?;
         let npm = Npm { config, npx, words: &words, progress: &progress };
