@@ -48,6 +48,7 @@ declare -A SYSTEM_PACKAGES=(
     [ssh]=openssh-client
     [strace]=strace
     [vim]=vim
+    [zstd]=zstd
 )
 # Where the tests' users look for programs; tests/harness/host.py has the same list.
 SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin

@@ -1,0 +1,253 @@
+"""Pulls from the real docker-registry, and from mocks of registries that do more or do wrong."""
+
+import json
+import os
+import socket
+import threading
+
+import pytest
+
+from harness import images, oci
+from harness.engines import LOGIN
+from harness.lab import PRIVATE, PUBLIC
+from harness.mocks import CompanyProxy, authority
+from harness.observe import PATIENCE, wait_until
+from harness.oci import AUTH, Distribution, Image, MockRegistry, entry, layer, layers_of, stored
+
+REMOTE = "registry.example.test"
+MOCK = "127.0.0.1:5000/a:1"
+
+
+def note(text, **options):
+    return Image(layer(entry("note", text.encode())), **options)
+
+
+def runnable(*layers):
+    return Image(images.archive(images.only("cat")), *layers, compress=bytes)
+
+
+def serve(lab, image, *misbehave, port=5000):
+    mock = MockRegistry(image, *misbehave)
+
+    def handle(connection):
+        # Like a real server, it does not wait for the end of a line in a TLS greeting.
+        if connection.recv(1, socket.MSG_PEEK) == b"G":
+            mock.handle(connection)
+
+    lab.serve(handle, "127.0.0.1", port)
+    return mock
+
+
+def serve_with_tls(lab, image, *misbehave):
+    mock = MockRegistry(image, *misbehave)
+
+    def handle(connection):
+        with authority().server.wrap_socket(connection, server_side=True) as secured:
+            mock.handle(secured)
+
+    lab.serve(handle, PUBLIC, 443)
+    return mock
+
+
+def log_in(host, registry):
+    host.write(host.home / ".docker/config.json", json.dumps({"auths": {registry: {"auth": AUTH}}}))
+
+
+def test_a_run_pulls_once_and_then_needs_no_registry(host, lab):
+    registry = Distribution(lab)
+    name = registry.push("team/app:1", runnable(layer(entry("note", b"pulled"))))
+    first = host.inside(["cat", "/note"], "--image", name)
+    assert (first.ok(), f"pulling the image {name}" in first.err) == ("pulled", True)
+    registry.process.kill()
+    second = host.inside(["cat", "/note"], "--image", name)
+    assert (second.ok(), second.err) == ("pulled", "")
+
+
+def test_tags_digests_platforms_and_compressions(host, lab):
+    registry, ours = Distribution(lab), note("ours", compress=oci.zstd)
+    name = registry.push("app:1", note("other", architecture=images.OTHER_ARCHITECTURE), ours)
+    assert host.tideyard("pull", name).ok() == ours.id
+    pinned = f"{registry.address}/app@{oci.digest(ours.manifest)}"
+    assert host.tideyard("pull", pinned).ok() == ours.id
+    newer = Image(layer(entry("note", b"ours")), layer(entry("more")))
+    assert host.tideyard("pull", registry.push("app:1", newer)).ok() == newer.id
+    assert (stored(host), len(layers_of(host))) == ({name: newer.id, pinned: ours.id}, 2)
+    assert "check the name and the tag" in host.tideyard("pull", f"{registry.address}/app:2").err
+
+
+def test_stored_logins_and_credential_helpers(host, lab):
+    registry, image = Distribution(lab, private=True), note("private")
+    name = registry.push("app:1", image)
+    assert f"docker login {registry.address}" in host.tideyard("pull", name).err
+    log_in(host, registry.address)
+    result = host.tideyard("-vvv", "pull", name)
+    assert (result.ok(), AUTH in result.err, LOGIN["password"] in result.err) == (
+        image.id,
+        False,
+        False,
+    )
+
+    host.write(host.home / ".docker/config.json", '{"credsStore": "test"}')
+    answer = json.dumps({"Username": LOGIN["username"], "Secret": LOGIN["password"]})
+    helper = f"#!/bin/sh\n[ \"$(cat)\" = {registry.address} ] && echo '{answer}'"
+    host.prepend_path(host.write("bin/docker-credential-test", helper, mode=0o755).parent)
+    other = registry.push("other:1", runnable(layer(entry("note", b"helped"))))
+    # A sandbox could have put that helper into its workspace.
+    assert "without a login" in host.tideyard("run", "--image", other, "--", "true").err
+    elsewhere = host.mkdir(host.home / "other")
+    assert host.inside(["cat", "/note"], "--image", other, cwd=elsewhere).ok() == "helped"
+
+
+@pytest.mark.parametrize("engine_name", ["docker", "podman"])
+def test_a_mirror_stands_in_for_docker_hub(host, lab, engine_name):
+    registry, image = Distribution(lab), note("mirrored")
+    registry.push("library/debian:12", image)
+    assert "docker.io" in host.tideyard("pull", "debian:12").err
+    mirrors = ["127.0.0.1:1", registry.address]
+    if engine_name == "docker":
+        settings = json.dumps({"registry-mirrors": [f"http://{it}" for it in mirrors]})
+        host.write(host.home / ".config/docker/daemon.json", settings)
+    else:
+        tables = "".join(f'[[registry.mirror]]\nlocation = "{it}"\n' for it in mirrors)
+        settings = f'[[registry]]\nlocation = "docker.io"\n{tables}'
+        host.write(host.home / ".config/containers/registries.conf", settings)
+    result = host.tideyard("pull", "debian:12")
+    assert (result.ok(), "warning: the mirror 127.0.0.1:1/" in result.err) == (image.id, True)
+    assert stored(host) == {"docker.io/library/debian:12": image.id}
+
+
+def test_a_companys_proxy_and_ca(host, lab):
+    image, proxy = note("proxied"), CompanyProxy(lab, PUBLIC)
+    serve_with_tls(lab, image)
+    lab.serve(proxy.handle, PRIVATE, 3128)
+    host.env |= dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY"), f"http://{PRIVATE}:3128")
+    assert "SSL_CERT_FILE" in host.tideyard("pull", f"{REMOTE}/a").err
+    own = host.write(host.home / f".config/containers/certs.d/{REMOTE}/ca.crt", authority().bundle)
+    assert host.tideyard("pull", f"{REMOTE}/a").ok() == image.id
+    own.unlink()
+    lab.trust_sites()
+    assert host.tideyard("pull", f"{REMOTE}/a").ok() == image.id
+    serve(lab, image)
+    assert host.tideyard("pull", MOCK).ok() == image.id
+    assert {it.split()[1] for it in proxy.heads} == {f"{REMOTE}:443"}
+
+
+def test_plain_http_is_for_the_loopback_alone(host, lab):
+    mock = MockRegistry(note("plain"))
+    lab.serve(lambda it: it.recv(1, socket.MSG_PEEK) == b"G" and mock.handle(it), PRIVATE, 5000)
+    assert "only a registry on the loopback" in host.tideyard("pull", f"{PRIVATE}:5000/a").err
+    assert mock.requests == []
+
+
+def test_a_token_goes_to_the_registry_and_not_where_it_redirects(host, lab):
+    image = note("redirected")
+    storage = serve(lab, image, port=5001)
+
+    def like_docker_hub(request):
+        shown = request.headers["Authorization"]
+        if request.path.startswith("/token"):
+            return request.answer(200 if shown == f"Basic {AUTH}" else 401, b'{"token": "canary"}')
+        if shown != "Bearer canary":
+            return request.answer(401, WWW_Authenticate=f'Bearer realm="https://{REMOTE}/token"')
+        return request.blob and request.answer(307, Location=f"http://127.0.0.1:5001{request.path}")
+
+    serve_with_tls(lab, image, like_docker_hub)
+    lab.dns.records[REMOTE] = PUBLIC
+    lab.trust_sites()
+    log_in(host, REMOTE)
+    assert host.tideyard("pull", f"{REMOTE}/a").ok() == image.id
+    assert [shown for _, shown in storage.requests] == [None, None]
+
+
+@pytest.mark.parametrize("part", ["manifest", "config", "layer"])
+def test_what_does_not_match_its_digest_is_refused(host, lab, part):
+    image, other = note("real", compress=bytes), note("fake", compress=bytes)
+    name = f"127.0.0.1:5000/a@{oci.digest(image.manifest)}"
+    if part != "manifest":
+        key, fake = (
+            (it.config if part == "config" else it.layers[0])["digest"] for it in (image, other)
+        )
+        image.blobs[key] = other.blobs[fake]
+    serve(lab, other if part == "manifest" else image)
+    assert "match its digest" in host.tideyard("pull", name).err
+    assert (stored(host), layers_of(host)) == ({}, [])
+
+
+def test_a_manifest_cannot_send_the_host_elsewhere(host, lab):
+    image = note("foreign")
+    elsewhere = serve(lab, image, port=5001)
+    wanted = image.layers[0]["digest"]
+    image.layers[0]["urls"] = [f"http://127.0.0.1:5001/{wanted}"]
+    serve(lab, image, lambda it: it.path.endswith(wanted) and it.answer(404))
+    assert "does not have it" in host.tideyard("pull", MOCK).err
+    assert elsewhere.requests == []
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_download_that_breaks_off_goes_on(host, lab, has_ranges):
+    image = Image(layer(entry("noise", os.urandom(300_000))))
+
+    def break_off(request):
+        if not request.path.endswith(image.layers[0]["digest"]):
+            return False
+        if not (wanted := request.headers["Range"]):
+            return request.answer(200, request.blob[:100_000], Content_Length=len(request.blob))
+        return has_ranges and request.answer(206, request.blob[int(wanted[6:-1]) :])
+
+    mock = serve(lab, image, break_off)
+    assert (host.tideyard("pull", MOCK).ok(), mock.downloads(image.layers[0])) == (image.id, 2)
+
+
+class TestASlowPull:
+    @pytest.fixture
+    def mock(self, host, lab):
+        """The last layer stops half way, until `go` is set."""
+        image, go = (
+            runnable(layer(entry("note", b"whole"), entry("pad", bytes(400_000)))),
+            threading.Event(),
+        )
+
+        def stall(request):
+            if not request.path.endswith(image.layers[1]["digest"]):
+                return False
+            request.answer(200, request.blob[:300_000], Content_Length=len(request.blob))
+            go.wait(PATIENCE)
+            return request.wfile.write(request.blob[300_000:])
+
+        mock = serve(lab, image, stall)
+        mock.go = go
+        host.callback(go.set)
+        return mock
+
+    def start(self, host):
+        process = host.spawn([host.binary, "pull", MOCK])
+        half = "staging/*/files/note"
+        wait_until(lambda: layers_of(host) and list(oci.store_of(host).glob(half)), "half a layer")
+        return process
+
+    def test_a_kill_leaves_nothing_that_is_used(self, host, mock):
+        process = self.start(host)
+        process.kill()
+        process.wait()
+        assert (stored(host), len(layers_of(host))) == ({}, 1)
+        mock.go.set()
+        assert host.inside(["cat", "/note"], "--image", MOCK).ok() == "whole"
+        assert [mock.downloads(it) for it in mock.image.layers] == [1, 2]
+        assert list(oci.store_of(host).glob("staging/*")) == []
+
+    def test_a_second_pull_waits_and_a_clean_takes_nothing(self, host, mock):
+        first, second = self.start(host), host.spawn([host.binary, "pull", MOCK])
+        assert b"#-" in first.stderr.readline() + first.stderr.readline()
+        assert "under way" in host.tideyard("clean", "--images").ok()
+        mock.go.set()
+        assert [it.communicate()[0].decode().strip() for it in (first, second)] == [
+            mock.image.id
+        ] * 2
+        assert [mock.downloads(it) for it in mock.image.layers] == [1, 1]
+
+    def test_a_server_answers_meanwhile(self, host, mock):
+        server = host.mcp("--image", MOCK)
+        assert "run_command" in server.tools()
+        assert stored(host) == {}
+        mock.go.set()
+        assert server.call("read_file", path="/note")["content"] == "whole"
