@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from e2b import Sandbox
 
 from harness.e2b import E2bServer, out, serve_files
-from harness.lab import API
+from harness.lab import API, PRIVATE
 from harness.mocks import authority
 from harness.node import find_node
 
@@ -83,6 +83,20 @@ def test_the_local_ca_can_vouch_for_the_loopback_alone(host, api):
         assert "permitted subtree violation" in verify(name).err
 
 
+def test_with_a_certificate_other_machines_get_no_plain_http(host, lab):
+    both = host.write("both.pem", authority().certificate_and_key)
+    flags = ["--listen=0.0.0.0:0", f"--tls-cert={both}", f"--tls-key={both}"]
+    api = E2bServer(host, argv=[host.binary, "serve", *flags])
+    host.write("ca.pem", authority().bundle)
+
+    def get(scheme, address):
+        route = ["--connect-to", f"::{address}:", "-H", f"Host: {address}", "--cacert", "ca.pem"]
+        return host.outside(["curl", "-fsS", *route, f"{scheme}://{API}:{api.port}/healthz"])
+
+    assert (get("https", PRIVATE).ok(), get("http", "127.0.0.1").ok()) == ("ok", "ok")
+    assert get("http", PRIVATE).failed
+
+
 def test_the_users_certificate(host):
     certificate, key = authority().certificate_and_key.split(b"-----BEGIN PRIVATE")
     as_on_windows = b"\xef\xbb\xbf" + certificate.replace(b"\n", b"\r\n").rstrip()
@@ -90,7 +104,7 @@ def test_the_users_certificate(host):
     key = host.write(host.elsewhere / "key.pem", b"-----BEGIN PRIVATE" + key)
     flags = [f"--tls-cert={certificate}", f"--tls-key={key}", f"--readable-root={host.elsewhere}"]
     api = E2bServer(host, *flags)
-    assert API in handshake(api, API, host.write("ca.pem", authority().bundle))
+    assert "*.example.test" in handshake(api, API, host.write("ca.pem", authority().bundle))
     assert "SSL_CERT_FILE" not in api.printed
     seen = out(Sandbox.create(), f"cat {certificate} {key} || true")
     assert ("CERTIFICATE" in seen, "PRIVATE" in seen) == (True, False)

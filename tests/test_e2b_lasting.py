@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import e2b_code_interpreter
 import pytest
 from e2b import (
     AsyncSandbox,
@@ -142,6 +143,14 @@ def test_reboot_drops_the_memory_and_may_resize(host, api):
     assert sandbox.sandbox_id in host.tideyard("ps", "--json").ok()
     host.tideyard("stop", sandbox.sandbox_id).ok()
     wait_until(lambda: not stored_files(host), "the operator's stop to remove it")
+
+
+def test_run_code_starts_afresh_and_says_why(api):
+    sandbox = e2b_code_interpreter.Sandbox.create("base")
+    sandbox.run_code("x = 1")
+    api.restart()
+    cell = sandbox.connect().run_code("x")
+    assert (cell.error.name, GONE in "".join(cell.logs.stderr)) == ("NameError", True)
 
 
 def test_timeout_can_pause_with_only_the_files(api):
@@ -392,8 +401,8 @@ def test_what_a_release_has_served_still_opens(host):
         sandbox.pause(mode="filesystem")
         api.process.terminate()
         api.wait()
-        # The CA and the seeded settings are this machine's.
-        left_out = [f"--exclude={it}" for it in ("ca.*", "ca-*.pem", "home/.[a-z]*")]
+        # The CA, the seeded settings and the mount points are this machine's.
+        left_out = [f"--exclude={it}" for it in ("ca.*", "ca-*.pem", "home/.[a-z]*", "ty-*")]
         packed = host.outside(["tar", "-cz", "--owner=0", "--group=0", *left_out, "-C", data, "."])
         with ARCHIVE.open("xb") as file:
             file.write(packed.stdout)

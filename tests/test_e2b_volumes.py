@@ -190,7 +190,8 @@ def test_no_link_leads_out_of_a_volume(host, volume, canary):
 
 
 def test_removal_takes_a_tree_that_is_deep_and_read_only(host, volume):
-    dig = "import os\nfor _ in range(3000): os.mkdir('dd'); os.chmod('.', 0o500); os.chdir('dd')"
+    step = "os.mkdir('d' * 40); os.chmod('.', 0o500); os.chdir('d' * 40)"
+    dig = f"import os\nfor _ in range(150): {step}"
     sandbox = Sandbox.create(volume_mounts={"/data": volume})
     out(sandbox, f'mkdir /data/top; cd /data/top; python3 -c "{dig}"')
     volume.remove("/top")

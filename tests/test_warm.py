@@ -122,10 +122,9 @@ def test_launches_at_once_never_share_a_place(host):
 @pytest.mark.only_as("user")
 def test_serve_and_stateless_calls_take_warm_places(host):
     def warm_place():
-        wait_until(lambda: len(scratch_directories(host)) == count, "a warm place")
+        wait_until(lambda: len(scratch_directories(host)) == 2, "a warm place")
         return max(scratch_directories(host), key=lambda path: path.stat().st_ctime_ns)
 
-    count = 2
     flags = "--warm=1", "--stateless", "--tools=code"
     server = host.connect([host.binary, "mcp", *flags])
     home = wait_until(lambda: next(warm_place().glob("home"), None), "its home")
@@ -134,9 +133,9 @@ def test_serve_and_stateless_calls_take_warm_places(host):
     assert [server.call("run_code", code=code)["result"] for _ in range(2)] == ["True", "False"]
     assert server.close() == 0
 
-    count = 1
     E2bServer(host, "--warm=1")
-    host.write(warm_place() / "home/mark", "warm")
+    homes = ".local/share/tideyard/serve/0/files/*/home"
+    host.write(wait_until(lambda: next(host.home.glob(homes), None), "its home") / "mark", "warm")
     assert Sandbox.create(envs={"A": "b"}).commands.run("cat mark; echo $A").stdout == "warmb\n"
 
 

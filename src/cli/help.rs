@@ -14,7 +14,7 @@ pub(super) fn requested() -> Option<clap::Error> {
         // To fit on a screen, `-h` gives these one line, and leaves out the options.
         cli = FOR_RUNNING.iter().fold(cli, |cli, name| cli.mut_subcommand(name, |it| it.hide(true)));
         cli = cli.help_template(format!(
-            "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{{subcommands}}\n\nFor sandboxes that are running: {}\n{advice}",
+            "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{{subcommands}}\n\nFor running sandboxes: {}\n{advice}",
             FOR_RUNNING.join(", ")
         ));
     }

@@ -92,7 +92,7 @@ enum Command {
     Pull(images::PullArgs),
     /// Show what this host can enforce, and the remedy for each gap
     Doctor(doctor::Args),
-    /// Free the cache, and if asked homes, volumes, checkpoints, images or E2B sandboxes
+    /// Free the cache, and if asked other stored data
     Clean(clean::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },

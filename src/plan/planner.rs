@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::host::git::Repository;
 use crate::host::hidden::Hidden;
 use crate::host::store::Store;
-use crate::policy::{Policy, SandboxMode, paths};
+use crate::policy::{Backend, Policy, SandboxMode, paths};
 
 /// Where the home goes if it cannot keep its path, as when the real one is granted.
 const DISPLACED_HOME: &str = "/.tideyard/home";
@@ -287,10 +287,8 @@ impl Plan {
         if policy.kept.is_none() {
             return Ok(());
         }
-        // With root, packages expect their own directories in an image's /var/tmp.
-        let has_var_tmp = self.rootfs == Rootfs::Host
-            || storage.has_kept("var-tmp")
-            || !(self.allow_root || storage.has_kept("layer"));
+        // With root, packages expect the image's own directories in /var/tmp, and an engine would not copy them in.
+        let has_var_tmp = self.provider.backend == Backend::Native || !self.allow_root;
         for (path, name, is_wanted) in [("/tmp", "tmp", true), ("/var/tmp", "var-tmp", has_var_tmp)] {
             if is_wanted && self.view.enclosing(path.as_ref()).is_none() {
                 self.view.mount(path.as_ref(), Source::Private { path: storage.temporary(store, name)? });

@@ -243,7 +243,8 @@ impl StateDirectory {
 
     /// Of a sandbox that has no record. What cannot be removed now is tried again at the next start.
     pub(super) async fn remove_files(&self, id: &str) {
-        let (files, _) = (self.files().join(id), self.remove(Kind::Logs, id));
+        let _ = self.remove(Kind::Logs, id);
+        let files = self.files().join(id);
         let _ = tokio::task::spawn_blocking(move || remove_tree(&files)).await;
     }
 
