@@ -174,6 +174,9 @@ class TestAProjectsOwn:
         # What the operator's file has fetched is not handed over from the cache.
         assert "exited with" in build(host, text).err
         assert build(host, text, "cat /page", *allow(API)).ok() == "hello"
+        assert build(host, text, "cat /page").ok() == "hello"
+        # Nor what another project's has.
+        assert "exited with" in build(host, text, path="other/Dockerfile").err
         offline = text.replace("RUN", "RUN --network=none")
         assert "exited with" in build(host, offline, "true", *allow(API)).err
 
@@ -248,9 +251,9 @@ def test_python_version_names_the_official_image(host):
 def test_apt_packages_are_fetched_once_and_their_scripts_have_no_network(host, lab):
     site = lab.site(address=PRIVATE)
     site.pages |= debs.repository("greeter", f"curl -s -m 5 http://{PRIVATE}/from-script || true")
-    script = "greeter; stat -c %U /usr/bin/greeter; test ! -e /var/cache/tideyard"
+    script = "greeter; test $(stat -c %u /usr/bin/greeter) = $(id -u greeter)"
     first = host.inside(sh(script), "--apt-package=greeter", "--allow-root")
-    assert first.ok().splitlines() == ["greeter is installed", "greeter"]
+    assert first.ok() == "greeter is installed"
     assert "/from-script" not in [it.path for it in site.requests]
     site.pages.clear()
     assert host.inside(["greeter"], "--apt-package=greeter").err == ""

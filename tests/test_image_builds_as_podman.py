@@ -36,6 +36,7 @@ CONTEXT = {
     "plain.gz": (gzip.compress(b"no archive"), 0o644),
     ".dockerignore": (b"node_modules\n**/*.log\n!app/lib/keep.log\n", 0o644),
 }
+# Podman 4.3 has no heredocs and, unlike Docker, makes no WORKDIR that no later step uses.
 STYLES = {
     "web-app": """FROM localhost/small:1
         WORKDIR /usr/src/app
@@ -76,6 +77,7 @@ STYLES = {
             FALLBACK=${UNSET:-none}
         ENV OLD form with spaces
         WORKDIR $HOME_DIR
+        RUN pwd > here
         WORKDIR ../next
         RUN echo "$TAG|$NAME|$DIR|$MODE|$FALLBACK|$OLD|$PWD" > values
         COPY package.json ${DIR}/${MODE:+set}.json""",
@@ -105,7 +107,8 @@ STYLES = {
         COPY app /current/app
         COPY alias /followed
         COPY app/*.sh app/*.p? /var/db/
-        WORKDIR /current/work""",
+        WORKDIR /current/work
+        COPY package.json .""",
     "windows": """# escape=`
         from localhost/small:1
         maintainer Tess

@@ -38,14 +38,14 @@ def serve(lab, image, *misbehave, port=5000):
     return mock
 
 
-def serve_with_tls(lab, image, *misbehave):
+def serve_with_tls(lab, image, *misbehave, port=443):
     mock = MockRegistry(image, *misbehave)
 
     def handle(connection):
         with authority().server.wrap_socket(connection, server_side=True) as secured:
             mock.handle(secured)
 
-    lab.serve(handle, PUBLIC, 443)
+    lab.serve(handle, PUBLIC, port)
     return mock
 
 
@@ -139,9 +139,23 @@ def test_plain_http_is_for_the_loopback_alone(host, lab):
     assert mock.requests == []
 
 
+@pytest.mark.parametrize("way", ["redirect", "token"])
+def test_a_registry_cannot_lead_to_plain_http(host, lab, way):
+    site = lab.site(address="127.0.0.1", ports=(5001,))
+    url = "http://127.0.0.1:5001/"
+    headers = {"Location": url, "WWW_Authenticate": f'Bearer realm="{url}"'}
+    status = 307 if way == "redirect" else 401
+    mock = serve_with_tls(lab, note("unused"), lambda it: it.answer(status, **headers))
+    lab.dns.records[REMOTE] = PUBLIC
+    lab.trust_sites()
+    log_in(host, REMOTE)
+    assert "only a registry on the loopback" in host.tideyard("pull", f"{REMOTE}/a").err
+    assert (len(mock.requests), site.requests) == (1, [])
+
+
 def test_a_token_goes_to_the_registry_and_not_where_it_redirects(host, lab):
     image = note("redirected")
-    storage = serve(lab, image, port=5001)
+    storage = serve_with_tls(lab, image, port=8443)
 
     def like_docker_hub(request):
         shown = request.headers["Authorization"]
@@ -149,7 +163,7 @@ def test_a_token_goes_to_the_registry_and_not_where_it_redirects(host, lab):
             return request.answer(200 if shown == f"Basic {AUTH}" else 401, b'{"token": "canary"}')
         if shown != "Bearer canary":
             return request.answer(401, WWW_Authenticate=f'Bearer realm="https://{REMOTE}/token"')
-        return request.blob and request.answer(307, Location=f"http://127.0.0.1:5001{request.path}")
+        return request.blob and request.answer(307, Location=f"https://{REMOTE}:8443{request.path}")
 
     serve_with_tls(lab, image, like_docker_hub)
     lab.dns.records[REMOTE] = PUBLIC
@@ -245,9 +259,10 @@ class TestASlowPull:
         ] * 2
         assert [mock.downloads(it) for it in mock.image.layers] == [1, 1]
 
-    def test_a_server_answers_meanwhile(self, host, mock):
-        server = host.mcp("--image", MOCK)
-        assert "run_command" in server.tools()
-        assert stored(host) == {}
+    def test_a_server_says_that_it_is_still_preparing(self, host, mock):
+        server = host.mcp("--image", MOCK, "--yield-after=1")
+        error = server.error("read_file", path="/note")
+        assert (error.code, "pulling the image" in error.message) == ("still_preparing", True)
         mock.go.set()
+        wait_until(lambda: stored(host), "the pull to end")
         assert server.call("read_file", path="/note")["content"] == "whole"

@@ -80,6 +80,12 @@ def test_a_file_that_is_no_image_is_refused(host, content, cause):
     assert (result.failed, cause in result.err) == (True, True), result.err
 
 
+@pytest.mark.parametrize("flag", ["--image=oci:dir", "--allow-registry=docker.io"])
+def test_an_engine_refuses_what_is_for_the_store(host, flag):
+    refusal = host.tideyard("run", "--backend=docker", flag, "--", "true").err
+    assert ("cannot honour" in refusal, flag.split("=")[0] in refusal) == (True, True)
+
+
 def test_another_architecture_is_refused(host):
     result = pull(host, architecture=images.OTHER_ARCHITECTURE)
     assert f"for the architecture linux/{images.OTHER_ARCHITECTURE}" in result.err

@@ -133,7 +133,7 @@ class TestLaunch:
     @once
     @pytest.mark.parametrize(
         "arguments",
-        [{"gpu_type": "A100"}, {"gpu_count": 1}, {"apt_packages": ["jq"]}],
+        [{"gpu_type": "A100"}, {"gpu_count": 1}],
         ids=lambda arguments: next(iter(arguments)),
     )
     def test_what_native_cannot_do_is_refused_with_a_back_end_that_can(self, server, arguments):

@@ -5,6 +5,7 @@ use crate::choice::Choice;
 use crate::error::{Error, ErrorCode, Result};
 use crate::plan::{Rootfs, Workspace};
 use crate::policy::image::Base;
+use crate::policy::image::reference::Archive;
 use crate::policy::modal::Modal;
 use crate::policy::{Backend, Config, IsolationLevel, NetworkMode};
 
@@ -59,6 +60,13 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
             can.builds_images || has_pods,
             CONTAINERS,
         ),
+        (
+            "an --image that is a file",
+            matches!(base, Base::Named(name) if Archive::parse(name).is_some()),
+            is_native,
+            "load it into the engine or a registry and give its name, or use --backend native",
+        ),
+        ("--allow-registry", !policy.image.registries.is_empty(), is_native && takes_image, NATIVE),
         ("--containerfile", matches!(base, Base::Containerfile(_)), can.builds_images, CONTAINERS),
         (
             "`apt_packages` (--apt-package)",

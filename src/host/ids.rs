@@ -180,13 +180,7 @@ impl IdMap {
         self.perform("move", from, &TreeJob::Move { from: from.into(), to: to.into() }).map(drop)
     }
 
-    /// Makes `to` a copy of what an overlay of `layers`, lowest first, has at `path`. No link is followed.
-    pub fn export(&self, layers: &[PathBuf], path: &Path, to: &Path) -> Result<()> {
-        let job = TreeJob::Export { layers: layers.into(), path: path.into(), to: to.into() };
-        self.perform("copy the image's", path, &job).map(drop)
-    }
-
-    /// The same, into a directory that is there and empty.
+    /// Fills an empty directory with what an overlay of `layers`, lowest first, has at `path`. No link is followed.
     pub fn fill(&self, layers: &[PathBuf], path: &Path, directory: &Path) -> Result<()> {
         let job = TreeJob::Fill { layers: layers.into(), path: path.into(), directory: directory.into() };
         self.perform("copy the image's", path, &job).map(drop)

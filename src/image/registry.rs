@@ -35,6 +35,9 @@ const MANIFEST_TYPES: [&str; 4] = [
     media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
     media::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
+/// A proxy that cannot answer. The client has no other way to keep a redirect, or the address of a token service,
+/// from leading to plain HTTP.
+const NOWHERE: &str = "http://127.0.0.1:0";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often one blob's download may break off.
@@ -215,19 +218,25 @@ impl Download<'_> {
     }
 }
 
-/// The client takes the proxy from the usual variables, and the CAs from the system or `SSL_CERT_FILE`.
+/// The client takes the CAs from the system or `SSL_CERT_FILE`.
 fn client_config(host: &str, protocol: ClientProtocol, untrusted: &Untrusted) -> ClientConfig {
-    let proxy = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
-    let proxy = proxy.iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()));
+    let first =
+        |names: &[&str]| names.iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()));
+    let proxy = first(&["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"]);
+    // A proxy has another loopback, and would see the login.
+    let direct = match is_loopback(host) {
+        true => Some("localhost,127.0.0.0/8,::1".to_owned()),
+        false => first(&["NO_PROXY", "no_proxy"]).filter(|_| proxy.is_some()),
+    };
     ClientConfig {
         protocol,
         extra_root_certificates: certificates(host, untrusted),
         connect_timeout: Some(CONNECT_TIMEOUT),
         read_timeout: Some(READ_TIMEOUT),
         user_agent: concat!("tideyard/", env!("CARGO_PKG_VERSION")),
-        // A proxy has another loopback, and would see the login.
-        https_proxy: proxy.filter(|_| is_loopback(host)),
-        no_proxy: Some("localhost,127.0.0.0/8,::1".into()),
+        https_proxy: proxy,
+        http_proxy: Some(NOWHERE.into()),
+        no_proxy: direct,
         ..ClientConfig::default()
     }
 }

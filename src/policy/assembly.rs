@@ -170,7 +170,7 @@ impl Policy {
             provider: Provider::new(settings)?,
         };
         policy.roots().try_for_each(|root| policy.refuse_planted_link(root))?;
-        for path in &settings.containerfile {
+        if let Some(path) = &settings.containerfile {
             policy.refuse_link_out(&super::grants::existing("--containerfile", path)?)?;
         }
         policy.secrets = policy.env.values().map(|value| value.to_string_lossy().into()).collect();

@@ -36,7 +36,6 @@ fn perform(job: TreeJob) -> io::Result<TreeSize> {
         TreeJob::CopyLayer { from, to, left_out, grafts, root_ids } => {
             copy::layer(from.as_deref(), &to, &left_out, &grafts, root_ids)
         }
-        TreeJob::Export { layers, path, to } => copy::export(&layers, &path, &to),
         TreeJob::Fill { layers, path, directory } => fill(&layers, &path, &directory),
         TreeJob::Read { layers } => read::serve(&layers),
         TreeJob::Move { from, to } => fs::rename(from, to),

@@ -48,12 +48,11 @@ wire! {
         0 => Give { root: PathBuf, owners: Vec<Owner> },
         1 => Measure { root: PathBuf, user: Option<u32> },
         2 => CopyLayer { from: Option<PathBuf>, to: PathBuf, left_out: Vec<PathBuf>, grafts: Vec<Graft>, root_ids: (u32, u32) },
-        3 => Export { layers: Vec<PathBuf>, path: PathBuf, to: PathBuf },
+        /// Answers each [`TreeQuery`] on stdin, for as long as there are any.
+        3 => Read { layers: Vec<PathBuf> },
         4 => Move { from: PathBuf, to: PathBuf },
         5 => Remove { root: PathBuf },
         6 => Fill { layers: Vec<PathBuf>, path: PathBuf, directory: PathBuf },
-        /// Answers each [`TreeQuery`] on stdin, for as long as there are any.
-        7 => Read { layers: Vec<PathBuf> },
     }
 }
 

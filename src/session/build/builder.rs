@@ -73,6 +73,8 @@ pub(crate) struct Builder {
     pub images: Images,
     pub progress: Progress,
     pub log: LogSink,
+    /// Builds share their stored steps only within one. A step may have fetched what another may not.
+    pub scope: String,
     config: Config,
     author: Author,
     has_stored: AtomicBool,
@@ -88,6 +90,7 @@ impl Builder {
             images,
             progress,
             log: Arc::new(|_| {}),
+            scope: String::new(),
             config: config.clone(),
             author,
             has_stored: false.into(),
@@ -225,7 +228,7 @@ impl Builder {
     }
 
     fn key(&self, base: &Image, step: Value) -> String {
-        json!([base.id(), self.author, step]).to_string()
+        json!([base.id(), self.author, self.scope, step]).to_string()
     }
 
     /// Takes the stored result, if there is one. Or else returns room to make it in, which no other build has for

@@ -78,7 +78,10 @@ async fn from_file(config: &Config, path: &Path, progress: &Progress) -> Result<
     let (policy, owned) = (config.policy.clone(), path.to_owned());
     let context = move || Context::beside(&owned, visible_files(&policy, author)?);
     let context = if directory.is_some() { Some(on_thread(context).await?) } else { None };
-    let builder = Builder::new(config, author, progress.clone())?;
+    let mut builder = Builder::new(config, author, progress.clone())?;
+    if author == Author::Sandbox {
+        builder.scope = format!("{path:?}");
+    }
     let image = builder.finish(&dockerfile::build(&builder, path, &file, context).await?).await?;
     builder.images.describe(&image, &format!("containerfile:{}", path.display())).map(|()| image)
 }
