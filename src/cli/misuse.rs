@@ -6,8 +6,9 @@ use crate::error::{Error, Result};
 use crate::policy::{GitMode, Policy, Settings};
 
 pub(super) const NOT_FOR_RUN: &[&str] =
-    &["--allow-install", "--max-gpus", "--max-sandboxes", "--volume", "--warm"];
-pub(super) const NOT_FOR_WRAP: &[&str] = &["--allow-install", "--max-gpus", "--volume", "--warm"];
+    &["--allow-install", "--max-gpus", "--max-sandboxes", "--preload", "--volume", "--warm"];
+pub(super) const NOT_FOR_WRAP: &[&str] =
+    &["--allow-install", "--max-gpus", "--preload", "--volume", "--warm"];
 
 /// The `--` before a command may be left out. But then a value that no flag has taken would become the
 /// program: `run --network true -- make` would run `true`, and succeed.
@@ -36,6 +37,7 @@ pub(super) fn refuse_unusable(flags: &Settings, unusable: &[&str], reason: &str)
         ("--allow-install", flags.allow_install == Some(true)),
         ("--max-gpus", flags.max_gpus.is_some_and(|count| count > 0)),
         ("--max-sandboxes", flags.max_sandboxes.is_some()),
+        ("--preload", !flags.preload.is_empty()),
         ("--volume", !flags.volume.is_empty()),
         ("--warm", flags.warm.is_some_and(|count| count > 0)),
     ];

@@ -123,6 +123,7 @@ fn grants(policy: &Policy, rootfs: Rootfs, access: Workspace) -> Grants {
         secrets: _,
         packages: _,
         requested_packages: _,
+        preload: _,
         allow_install: _,
         allow_nested: _,
         network_mode: _,

@@ -157,6 +157,7 @@ impl Policy {
             secrets: Vec::new(),
             packages: distinct(&settings.package),
             requested_packages: Vec::new(),
+            preload: super::preload::modules(settings)?,
             allow_install: settings.allow_install == Some(true),
             allow_root: settings.allow_root == Some(true),
             allow_nested: settings.allow_nested == Some(true),

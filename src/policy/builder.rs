@@ -249,6 +249,16 @@ impl PolicyBuilder {
         self.with(|it| it.package.push(requirement.into()))
     }
 
+    /// Adds a Python module that each context has imported before its first cell.
+    pub fn preload(self, module: impl Into<String>) -> Self {
+        self.with(|it| it.preload.push(module.into()))
+    }
+
+    /// Whether those modules, and a template's, are imported. By default they are.
+    pub fn preloading(self, is_on: bool) -> Self {
+        self.with(|it| it.no_preload = Some(!is_on))
+    }
+
     /// Whether tool calls may ask for Python packages too.
     pub fn allow_install(self, allowed: bool) -> Self {
         self.with(|it| it.allow_install = Some(allowed))

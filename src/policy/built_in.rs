@@ -6,6 +6,7 @@ pub(super) const DATA_SCIENCE: &str = "data-science";
 /// Named as E2B's is.
 pub(crate) const CODE_INTERPRETER: &str = "code-interpreter-v1";
 const CODE_INTERPRETER_LIST: &str = include_str!("code_interpreter.txt");
+const PRELOAD: [&str; 3] = ["numpy", "pandas", "matplotlib.pyplot"];
 
 /// A package that a sandbox does not wait for, until a program imports `module`.
 #[derive(Clone, Copy)]
@@ -28,7 +29,8 @@ pub(super) fn template(name: &str) -> Option<Settings> {
         CODE_INTERPRETER => CODE_INTERPRETER_LIST,
         _ => return None,
     };
-    Some(Settings { package: entries(list).map(|(it, _)| it.into()).collect(), ..Settings::default() })
+    let package = entries(list).map(|(it, _)| it.into()).collect();
+    Some(Settings { package, preload: PRELOAD.map(String::from).into(), ..Settings::default() })
 }
 
 /// Those of a policy's packages that are deferred: none, unless they come from a template that has some.

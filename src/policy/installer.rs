@@ -31,6 +31,7 @@ impl Policy {
             secrets: self.secrets.clone(),
             packages: Vec::new(),
             requested_packages: Vec::new(),
+            preload: Vec::new(),
             allow_install: false,
             allow_root: false,
             allow_nested: false,

@@ -21,6 +21,7 @@ pub(crate) mod modal;
 mod modes;
 pub(crate) mod network;
 pub(crate) mod paths;
+mod preload;
 mod request;
 mod settings;
 mod text;
@@ -95,6 +96,8 @@ pub(crate) struct Policy {
     pub packages: Vec<String>,
     /// A caller's, which nothing has checked yet.
     pub requested_packages: Vec<String>,
+    /// The modules that each Python context starts with.
+    pub preload: Vec<String>,
     pub allow_install: bool,
     pub allow_root: bool,
     pub allow_nested: bool,

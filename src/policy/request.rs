@@ -40,6 +40,15 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    /// Whether it has nothing of one caller's own, so that a sandbox for it can be set up before anybody asks.
+    pub fn is_impersonal(&self) -> bool {
+        let has_values = !(self.env.is_empty() && self.secrets.is_empty());
+        let installs = !(self.packages.is_empty() && self.apt_packages.is_empty());
+        let has_files =
+            !self.volumes.is_empty() || self.image.is_some() || self.kept.iter().any(|it| it.id.is_some());
+        !(has_values || installs || has_files) && self.gpus.count == 0
+    }
+
     /// The part that a sandbox is started from. The rest reaches the guest over its stream, and so can be
     /// given to a warm sandbox, which is running already.
     pub fn for_warm_sandbox(&self, ceiling: &Policy, has_packages_in_image: bool) -> Self {
@@ -178,6 +187,7 @@ impl Policy {
             secrets: self.secrets.iter().chain(request.secrets.values()).cloned().collect(),
             packages: self.packages.clone(),
             requested_packages: request.packages.clone(),
+            preload: self.preload.clone(),
             allow_install: self.allow_install,
             allow_root: self.allow_root,
             allow_nested: self.allow_nested,
@@ -254,6 +264,7 @@ impl Policy {
             env: _,
             secrets: _,
             packages: _,
+            preload: _,
             network_mode: _,
             image: _,
         } = self;

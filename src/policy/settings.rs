@@ -151,6 +151,12 @@ pub(crate) struct Settings {
     /// A Python requirement, which is installed once and cached (repeatable)
     #[arg(long, value_name = "SPEC", help_heading = PYTHON)]
     pub package: Vec<String>,
+    /// A Python module to import ahead of every context's first cell (repeatable)
+    #[arg(long, value_name = "MODULE", value_parser = super::preload::module_name, help_heading = PYTHON)]
+    pub preload: Vec<String>,
+    /// Import nothing ahead, not even a template's modules
+    #[arg(long, value_name = SWITCH, help_heading = PYTHON)]
+    pub no_preload: Option<bool>,
     /// Let callers ask for Python packages too: by name and version, and only wheels
     #[arg(long, value_name = SWITCH, help_heading = SERVERS)]
     pub allow_install: Option<bool>,
@@ -281,11 +287,11 @@ impl Settings {
             lifetime fresh_home checkpoint allow_install allow_root max_sandboxes backend isolation audit_log template config
             ssh_agent
             ask ask_timeout agent
-            home allow_nested
+            home allow_nested no_preload
             image python_version containerfile runtime guest_binary warm max_gpus modal_app;
             readable_root writable_root env allow_host publish volume package apt_package modal_secret
             git_credential allow_request secret secret_from secret_in_query
-            hide
+            hide preload
             allow_registry
         )
     }

@@ -55,10 +55,27 @@ struct Inner {
     undo: Undo,
 }
 
+/// The parts that can be at work before there is a caller. Its lifetime has not begun, and nothing lists it.
+struct Unclaimed {
+    sandbox: Sandbox,
+    python: Arc<PythonEnvironment>,
+    contexts: Arc<Contexts>,
+}
+
+impl Unclaimed {
+    fn new(sandbox: Sandbox) -> Self {
+        let python = Arc::new(PythonEnvironment::new(sandbox.clone()));
+        Self { contexts: Arc::new(Contexts::new(python.clone())), sandbox, python }
+    }
+}
+
 impl Session {
     pub(crate) fn new(sandbox: Sandbox) -> Self {
-        let (python, copy) = (Arc::new(PythonEnvironment::new(sandbox.clone())), WorkspaceCopy::of(&sandbox));
-        let contexts = Arc::new(Contexts::new(python.clone()));
+        Self::claim(Unclaimed::new(sandbox))
+    }
+
+    fn claim(Unclaimed { sandbox, python, contexts }: Unclaimed) -> Self {
+        let copy = WorkspaceCopy::of(&sandbox);
         let this = Self(Arc::new(Inner {
             lifetime: Lifetime::new(sandbox.policy().limits.lifetime),
             undo: Undo::new(sandbox.clone(), copy.clone(), contexts.clone()),

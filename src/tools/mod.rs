@@ -152,6 +152,7 @@ impl ToolSetBuilder {
     /// Starts no sandbox yet, but fails if the back end cannot honour the policy.
     pub fn build(self) -> Result<ToolSet> {
         let (can, policy) = (self.check()?, &self.config.policy);
+        let has_contexts = self.groups.contains(&ToolGroup::Code) && !self.is_stateless;
         let mut registry = Registry::new(self.groups.contains(&ToolGroup::Sandboxes));
         for group in ToolGroup::ALL.iter().filter(|group| self.groups.contains(group)) {
             match group {
@@ -168,7 +169,7 @@ impl ToolSetBuilder {
         let context = Context {
             yield_after: self.yield_after,
             runs: Arc::new(code::Runs::new(self.config.fleet.max_sandboxes)),
-            fleet: Arc::new(Fleet::new(self.config, Default::default())),
+            fleet: Arc::new(Fleet::new(self.config, Default::default()).with_contexts(has_contexts)),
             progress: None,
         };
         Ok(ToolSet { registry, can, audit, groups: self.groups, context })

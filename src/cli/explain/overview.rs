@@ -72,6 +72,9 @@ impl Subject {
             let name = spec.split_once("://").map_or(spec.clone(), |(start, _)| format!("{start}://..."));
             rows.push(Row::new("package", name, self.origin("--package", |it| it.package.contains(spec))));
         }
+        for name in &policy.preload {
+            rows.push(Row::new("preload", name, self.origin("--preload", |it| it.preload.contains(name))));
+        }
         rows
     }
 

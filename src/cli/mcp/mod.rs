@@ -72,6 +72,13 @@ pub(super) async fn run(args: Args) -> Result<u8> {
 }
 
 fn refuse_flags_of_missing_tools(args: &Args) -> Result<()> {
+    if !args.tools.contains(&ToolGroup::Code) {
+        misuse::refuse_unusable(
+            &args.settings,
+            &["--preload"],
+            "--tools leaves out run_code; add `code` to it",
+        )?;
+    }
     let unusable: &[&str] = match [ToolGroup::Sandboxes, ToolGroup::Code].map(|it| args.tools.contains(&it)) {
         [true, _] => &[],
         [false, true] => &["--max-gpus", "--volume"],

@@ -67,7 +67,12 @@ impl Fleet {
         }
         let outcome = self.default.get_or_try_init(|| self.launch_default()).await.cloned();
         lock(&self.default_pending).take_if(|it| it.preparation.outcome().is_some());
-        outcome.inspect(|_| self.keep_warm())
+        outcome.inspect(|session| {
+            self.keep_warm();
+            if self.has_contexts && self.config.fleet.warm > 0 {
+                self.keep_preloaded(self.usual.clone(), session);
+            }
+        })
     }
 
     async fn launch_default(&self) -> Result<Session> {
@@ -91,6 +96,9 @@ impl Fleet {
         }
         if session.plan().workspace == Workspace::Copied {
             terminate_when_lost(session.sandbox());
+        }
+        if self.has_contexts {
+            session.contexts().preload();
         }
         if self.pool.is_closed() { Err(shut_down()) } else { Ok(session) }
     }

@@ -16,6 +16,7 @@ use super::{Session, launch};
 use crate::audit::Warning;
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
+use crate::plan::Workspace;
 use crate::policy::{Config, Policy, Request};
 use crate::sandbox::Sandbox;
 use crate::sync::lock;
@@ -35,6 +36,8 @@ pub(crate) struct Fleet {
     default_pending: Mutex<Option<Pending>>,
     /// What a caller who asks for nothing special asks for.
     usual: Request,
+    /// Whether callers can make contexts in the sandboxes that last.
+    has_contexts: bool,
     pool: Arc<Pool>,
     members: Arc<Mutex<Members>>,
 }
@@ -60,8 +63,14 @@ impl Fleet {
             config,
             default: OnceCell::new(),
             default_pending: Mutex::default(),
+            has_contexts: true,
             members: Arc::default(),
         }
+    }
+
+    /// Without them, nothing is preloaded but for [`Self::throwaway`].
+    pub fn with_contexts(self, has_contexts: bool) -> Self {
+        Self { has_contexts, ..self }
     }
 
     pub fn policy(&self) -> &Policy {
@@ -88,6 +97,21 @@ impl Fleet {
             self.pool
                 .keep_warm(|| self.config_for(&self.usual).ok().map(|config| (self.usual.clone(), config)));
         }
+    }
+
+    /// Has the next launch like this one find its interpreter ready. Not on another machine, which costs money.
+    fn keep_preloaded(&self, request: Request, like: &Session) {
+        if !like.policy().preload.is_empty()
+            && like.plan().workspace != Workspace::Copied
+            && let Ok(config) = self.config_for(&request)
+        {
+            self.pool.keep_preloaded(request, config);
+        }
+    }
+
+    async fn take_preloaded(&self, request: &Request) -> Option<(Session, Share)> {
+        let Spare { pending, share, .. } = self.pool.take_preloaded(request)?;
+        Some((pending.claim().await?, share))
     }
 
     /// The running sandbox with this id, or without one the default sandbox, with the host's latest changes.
@@ -135,6 +159,12 @@ impl Fleet {
         let (session, share) = self.obtain(&request, &config, &*backend, wait).await?;
         self.keep_warm();
         session.python().begin_installs()?;
+        if self.has_contexts {
+            session.contexts().preload();
+            if request.is_impersonal() {
+                self.keep_preloaded(request.for_warm_sandbox(self.policy(), false), &session);
+            }
+        }
         // A template's own lifetime takes the place of the default one.
         let usual =
             if policy.limits.lifetime == self.policy().limits.lifetime { DEFAULT_LIFETIME } else { ceiling };
@@ -174,6 +204,11 @@ impl Fleet {
         wait: &Wait,
     ) -> Result<(Session, Share)> {
         let wanted = request.for_warm_sandbox(self.policy(), backend.installs_packages());
+        if request.is_impersonal()
+            && let Some(preloaded) = self.take_preloaded(&wanted).await
+        {
+            return Ok(preloaded);
+        }
         let (spare, is_new) = match self.pool.take(&wanted) {
             Some(spare) => (spare, false),
             None => {
@@ -219,17 +254,26 @@ impl Fleet {
         let config = self.config.derive(Policy::throwaway);
         let policy = &config.policy;
         // A workspace's guards and volumes are no part of a warm sandbox.
-        if policy.workspace.is_none() && policy.volumes.is_empty() {
-            let spare = self.pool.take(&self.usual);
-            self.keep_warm();
-            if let Some(Spare { pending, .. }) = &spare
-                && pending.preparation.clone().finish(&Wait::default()).await.is_ok()
-                && let Some(Ok(session)) = take_over(pending, policy).await
-            {
-                return Ok(session);
-            }
+        if policy.workspace.is_some() || !policy.volumes.is_empty() {
+            return Session::launch(&config).await;
         }
-        Session::launch(&config).await
+        let session = match self.take_for_one_call(policy).await {
+            Some(session) => session,
+            None => Session::launch(&config).await?,
+        };
+        self.keep_preloaded(self.usual.clone(), &session);
+        Ok(session)
+    }
+
+    async fn take_for_one_call(&self, policy: &Policy) -> Option<Session> {
+        if let Some((session, _)) = self.take_preloaded(&self.usual).await {
+            return Some(session);
+        }
+        let spare = self.pool.take(&self.usual);
+        self.keep_warm();
+        let spare = spare?;
+        spare.pending.preparation.clone().finish(&Wait::default()).await.ok()?;
+        take_over(&spare.pending, policy).await?.ok()
     }
 
     /// Ending one that has ended is no error.

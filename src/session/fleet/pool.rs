@@ -1,4 +1,4 @@
-//! Sandboxes that nobody has yet: those of `--warm`, and those whose caller could not wait.
+//! Sandboxes that nobody has yet: those of `--warm` and `--preload`, and those whose caller could not wait.
 //!
 //! One leaves the pool once, and never returns after its guest has been told anything. Each holds a
 //! share of the operator's limits, as a sandbox does, and gives way to a launch that needs that share.
@@ -25,18 +25,26 @@ const AT_ONCE: usize = 16;
 /// A slot of `--max-sandboxes`, and a part of `--max-gpus`.
 pub(super) type Share = [OwnedSemaphorePermit; 2];
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// Its caller was told to ask again.
+    Retry,
+    Warm,
+    Preloaded,
+}
+
 pub(super) struct Spare {
     pub pending: Pending,
     pub share: Share,
     /// What it is made for: a [`Request::for_warm_sandbox`].
     request: Request,
-    is_warm: bool,
+    purpose: Purpose,
     expires: Instant,
 }
 
 impl Spare {
     pub fn new(request: Request, pending: Pending, share: Share) -> Self {
-        Self { pending, share, request, is_warm: false, expires: Instant::now() + CALLERS_TIME }
+        Self { pending, share, request, purpose: Purpose::Retry, expires: Instant::now() + CALLERS_TIME }
     }
 
     fn gpus(&self) -> usize {
@@ -45,7 +53,8 @@ impl Spare {
 
     /// The failure of one that a caller has asked for is kept, to be told to that caller.
     fn is_useless(&self) -> bool {
-        self.pending.is_up() == Some(false) || (self.is_warm && self.pending.failure().is_some())
+        self.pending.is_up() == Some(false)
+            || (self.purpose != Purpose::Retry && self.pending.failure().is_some())
     }
 }
 
@@ -64,6 +73,8 @@ struct State {
     spares: Vec<Spare>,
     /// What the warm ones are made for.
     usual: Option<(Request, Config)>,
+    /// What the preloaded ones are made for.
+    preloaded: Option<(Request, Config)>,
     /// After a failure: until when none is made, how long that is, and what the operator was told.
     setback: Option<(Instant, Duration, String)>,
 }
@@ -92,10 +103,27 @@ impl Pool {
         self.begin_upkeep();
     }
 
+    /// From the next upkeep on, so as not to slow the launch at hand, keeps sandboxes whose interpreter is ready.
+    /// They take the place of those for another request.
+    pub fn keep_preloaded(self: &Arc<Self>, request: Request, config: Config) {
+        lock(&self.state).preloaded = Some((request, config));
+        self.begin_upkeep();
+    }
+
+    /// The oldest, whose imports have come furthest.
+    pub fn take_preloaded(&self, request: &Request) -> Option<Spare> {
+        let fits =
+            |it: &mut Spare| it.purpose == Purpose::Preloaded && it.request == *request && !it.is_useless();
+        lock(&self.state).spares.extract_if(.., fits).next()
+    }
+
     /// One that is made for this request: a ready one, or else the one that was begun first.
     pub fn take(&self, request: &Request) -> Option<Spare> {
         let spares = &mut lock(&self.state).spares;
-        let fitting = spares.iter().enumerate().filter(|(_, it)| it.request == *request && !it.is_useless());
+        let fitting = spares
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.purpose != Purpose::Preloaded && it.request == *request && !it.is_useless());
         let (at, _) = fitting.min_by_key(|(_, it)| it.pending.is_up().is_none())?;
         Some(spares.remove(at))
     }
@@ -155,23 +183,45 @@ impl Pool {
 
     fn refill(&self, state: &mut State) {
         let Some((request, config)) = &state.usual else { return };
-        let warm = || state.spares.iter().filter(|it| it.is_warm);
+        let warm = || state.spares.iter().filter(|it| it.purpose == Purpose::Warm);
         let at_once = match &state.setback {
             Some((until, ..)) => usize::from(*until <= Instant::now()),
             None => AT_ONCE,
         };
         let room = at_once.saturating_sub(warm().filter(|it| it.pending.is_up().is_none()).count());
         for _ in 0..(self.limits.warm as usize).saturating_sub(warm().count()).min(room) {
-            let (Ok(slot), Ok(no_gpus)) =
-                (self.slots.clone().try_acquire_owned(), self.gpus.clone().try_acquire_many_owned(0))
-            else {
-                return;
-            };
+            let Some(share) = self.free_share() else { return };
             // A launch would fail alike, and say why.
             let Ok(pending) = Pending::start(config, &self.images) else { return };
-            let spare = Spare::new(request.clone(), pending, [slot, no_gpus]);
-            state.spares.push(Spare { is_warm: true, expires: Instant::now() + SHELF_LIFE, ..spare });
+            let spare = Spare::new(request.clone(), pending, share);
+            state.spares.push(Spare {
+                purpose: Purpose::Warm,
+                expires: Instant::now() + SHELF_LIFE,
+                ..spare
+            });
         }
+    }
+
+    /// Begins one at most, since each keeps a core busy.
+    fn refill_preloaded(&self, state: &mut State) -> Option<()> {
+        let (request, config) = state.preloaded.as_ref()?;
+        let count = state.spares.iter().filter(|it| it.purpose == Purpose::Preloaded).count();
+        let share = self.free_share().filter(|_| count < self.limits.warm.max(1) as usize)?;
+        let spare = Spare::new(request.clone(), Pending::start_preloaded(config, &self.images).ok()?, share);
+        state.spares.push(Spare {
+            purpose: Purpose::Preloaded,
+            expires: Instant::now() + SHELF_LIFE,
+            ..spare
+        });
+        Some(())
+    }
+
+    /// One without GPUs.
+    fn free_share(&self) -> Option<Share> {
+        Some([
+            self.slots.clone().try_acquire_owned().ok()?,
+            self.gpus.clone().try_acquire_many_owned(0).ok()?,
+        ])
     }
 
     fn begin_upkeep(self: &Arc<Self>) {
@@ -189,7 +239,17 @@ impl Pool {
         let mut spent: Vec<Spare> = state.spares.extract_if(.., |it| it.is_useless()).collect();
         // One at a time, so that those of one age do not leave the pool empty.
         spent.extend(state.spares.extract_if(.., |it| it.expires <= now).next());
-        if let Some(failure) = spent.iter().find_map(|it| it.pending.failure().filter(|_| it.is_warm)) {
+        // After a failure, or a long time with no caller and no --warm, the next launch asks for them anew.
+        let is_last = |it: &Spare| it.is_useless() || self.limits.warm == 0;
+        if spent.iter().any(|it| it.purpose == Purpose::Preloaded && is_last(it)) {
+            state.preloaded = None;
+        }
+        let State { spares, preloaded, .. } = &mut *state;
+        let is_wanted = |it: &Spare| preloaded.as_ref().is_some_and(|(request, _)| *request == it.request);
+        spent.extend(spares.extract_if(.., |it| it.purpose == Purpose::Preloaded && !is_wanted(it)));
+        if let Some(failure) =
+            spent.iter().find_map(|it| it.pending.failure().filter(|_| it.purpose == Purpose::Warm))
+        {
             let (_, pause, told) = state.setback.take().unwrap_or((now, UPKEEP_INTERVAL, String::new()));
             let (pause, reason) = ((pause * 2).min(LONGEST_PAUSE), failure.to_string());
             if reason != told {
@@ -202,6 +262,7 @@ impl Pool {
             state.setback = None;
         }
         self.refill(&mut state);
+        self.refill_preloaded(&mut state);
         spent
     }
 

@@ -14,6 +14,7 @@ mod memory;
 mod parking;
 mod program;
 mod protocol;
+mod standby;
 mod worker;
 
 use std::path::{Path, PathBuf};
@@ -27,6 +28,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::sync::lock;
 pub(crate) use cell::{Cell, Ending, Event, Exception, Execution, Rich, Source};
 pub(crate) use language::Language;
+use standby::Standby;
 use worker::{Audience, Order, Reset, State, Worker};
 
 /// The name of the context that a caller gets who names none, and no other language than Python.
@@ -39,6 +41,7 @@ const QUEUE: usize = 2;
 /// A sandbox's contexts, oldest first.
 pub(crate) struct Contexts {
     python: Arc<PythonEnvironment>,
+    standby: Arc<Standby>,
     all: Mutex<Vec<Context>>,
 }
 
@@ -56,10 +59,11 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    fn new(id: String, language: Language, cwd: PathBuf, is_disposable: bool) -> Self {
+    fn new(id: String, language: Language, cwd: PathBuf, is_disposable: bool, standby: Arc<Standby>) -> Self {
         let ((orders, received), resets) = (mpsc::unbounded_channel(), watch::Sender::new(Reset::Restart));
         let (states, state) = watch::channel(State::New);
-        let worker = Worker::new(language.clone(), cwd.clone(), is_disposable, resets.subscribe(), states);
+        let worker =
+            Worker::new(language.clone(), cwd.clone(), is_disposable, standby, resets.subscribe(), states);
         let process_tree = worker.process_tree.subscribe();
         tokio::spawn(worker.serve(received));
         Self { id, language, cwd, orders, resets, state, process_tree }
@@ -78,7 +82,12 @@ impl Context {
 
 impl Contexts {
     pub(super) fn new(python: Arc<PythonEnvironment>) -> Self {
-        Self { python, all: Mutex::default() }
+        Self { python, standby: Arc::default(), all: Mutex::default() }
+    }
+
+    /// Begins the imports of `--preload`, for the next Python context.
+    pub fn preload(&self) {
+        self.standby.begin(&self.python);
     }
 
     /// Drops those that were made for a kernel that the sandbox lacks.
@@ -128,7 +137,9 @@ impl Contexts {
                 .advise("use one of those that it has"));
         }
         let cwd = self.python.sandbox.plan().resolve(cwd);
-        Ok(contexts.push_mut(Context::new(id.into(), language.clone(), cwd, false)).clone())
+        Ok(contexts
+            .push_mut(Context::new(id.into(), language.clone(), cwd, false, self.standby.clone()))
+            .clone())
     }
 
     /// Makes a context with a random id, and starts its interpreter.
@@ -149,7 +160,13 @@ impl Contexts {
 
     /// One for a single cell, after which its interpreter exits as it would after a script. Its id is empty.
     pub fn throw_away(&self, language: Language) -> Context {
-        Context::new(String::new(), language, self.python.sandbox.workspace().into(), true)
+        Context::new(
+            String::new(),
+            language,
+            self.python.sandbox.workspace().into(),
+            true,
+            self.standby.clone(),
+        )
     }
 
     /// Kills its interpreter, even in the middle of a cell. Returns whether there was such a context.

@@ -36,7 +36,7 @@ macro_rules! javascript {
 const PYTHON: &str = python!("link" "display" "imports" "kernel");
 const JUPYTER: &str = python!("link" "display" "zmtp" "kernel_specs" "jupyter");
 /// Those that are compiled only once a cell needs them.
-const DEFERRED: &str = named_python!("changes" "magics" "rich" "shell" "spawn" "stand_in" "syntax");
+const DEFERRED: &str = named_python!("changes" "magics" "preload" "rich" "shell" "spawn" "stand_in" "syntax");
 const JAVASCRIPT: &[(&str, &str)] =
     &javascript!("kernel" "link" "modules" "reader" "rewrite" "scope" "show" "typescript");
 

@@ -11,6 +11,7 @@ use super::background::ProcessTree;
 use super::cell::{Cell, Ending, Event, Exception};
 use super::kernel::{Heard, Kernel, ending_words};
 use super::memory::{Copies, Request};
+use super::standby::Standby;
 use super::{Language, protocol};
 use crate::error::{ErrorCode, Result};
 use crate::sandbox::{Exit, Killed, OUTPUT_LIMIT};
@@ -56,6 +57,7 @@ pub(super) struct Worker {
     cwd: PathBuf,
     /// The interpreter exits after one cell.
     is_disposable: bool,
+    standby: Arc<Standby>,
     resets: watch::Receiver<Reset>,
     state: watch::Sender<State>,
     /// What the state is while it has no variables.
@@ -81,6 +83,7 @@ impl Worker {
         language: Language,
         cwd: PathBuf,
         is_disposable: bool,
+        standby: Arc<Standby>,
         resets: watch::Receiver<Reset>,
         state: watch::Sender<State>,
     ) -> Self {
@@ -88,6 +91,7 @@ impl Worker {
             language,
             cwd,
             is_disposable,
+            standby,
             resets,
             state,
             when_empty: State::New,
@@ -164,7 +168,7 @@ impl Worker {
 
     async fn start(&mut self, python: &Arc<PythonEnvironment>) -> Result<()> {
         if self.kernel.is_none() {
-            let started = Box::pin(Kernel::start(python, &self.language, &self.cwd)).await;
+            let started = Box::pin(self.standby.start(python, &self.language, &self.cwd)).await;
             let is_missing = matches!(self.language, Language::Jupyter(_))
                 && started.as_ref().is_err_and(|it| it.code() == ErrorCode::NotFound);
             if is_missing && self.when_empty == State::New {

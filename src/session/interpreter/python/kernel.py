@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .display import Display
     from .imports import Imports, first_site
     from .link import Link, attempt, flush, load
+    from .preload import EarlyImports, import_modules
     from .shell import Shell
     from .spawn import share_definitions
     from .stand_in import stand_in_spec
@@ -36,6 +37,7 @@ class Kernel:
         self.sources: dict[str, str] = {}
         self.definitions: list[str] = []  # The cells that may have some, as plain Python.
         self.shell: Shell | None = None
+        self.early: EarlyImports | None = None
         self.futures = 0
         self.loop: AbstractEventLoop | None = None
         self.interruptible = False
@@ -66,6 +68,9 @@ class Kernel:
                 scope["main"](self, request[3])
                 continue
             cell = self.link.cell(request)
+            if "preload" in cell:
+                self.link.send("preloaded" if self.preload(cell) else "outdated")
+                continue
             self.run(cell)
             if "last" in cell:
                 _signal.signal(_signal.SIGINT, _signal.default_int_handler)
@@ -73,6 +78,20 @@ class Kernel:
             _signal.signal(_signal.SIGINT, self.interrupt)
             self.link.send("done", descriptor=self.link.stderr)
             self.link.send("done")
+
+    def preload(self, request: dict[str, list[str]]) -> bool:
+        """Returns whether this interpreter may serve a context."""
+        load(b"preload")
+        (step,), modules = request["preload"], request["modules"][0].split()
+        if step == "check":
+            early, self.early = self.early, None
+            return bool(early and attempt(early.are_current))
+        if step == "early":
+            self.early = EarlyImports(modules, request["immutable"][0])
+        else:
+            import_modules(modules)
+        _signal.signal(_signal.SIGINT, self.interrupt)
+        return True
 
     def interrupt(self, _number: int, _frame: FrameType | None) -> None:
         if self.interruptible:
