@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use blake3::Hash;
 use rustix::fs::{AtFlags, FileType};
 
-use super::scan::{MAX_DEPTH, Snapshot};
+use super::scan::MAX_DEPTH;
+use super::snapshot::Snapshot;
 use super::stamps::Stamp;
 use super::store::{Objects, Record};
 use super::tree::{self, Entry, Node, Reason};
@@ -88,8 +89,7 @@ pub(super) fn is_chosen(paths: &[PathBuf], path: &Path) -> bool {
 
 impl Walk<'_> {
     fn all(mut self, recorded: &Node) -> Result<Comparison> {
-        let node = Node::Directory { mode: self.snapshot.mode, tree: self.snapshot.tree };
-        let root = Entry { name: "".into(), node, stamp: None };
+        let root = Entry { name: "".into(), node: self.snapshot.top.node(), stamp: None };
         self.visit(Path::new(""), Some(recorded), Some(&root), false).map(|_| self.found)
     }
 
@@ -100,7 +100,7 @@ impl Walk<'_> {
             let listing = then.as_ref().filter(|it| it.is_directory()).and_then(Node::object);
             let listing = listing.map(|tree| self.objects.tree(tree)).transpose()?.unwrap_or_default();
             then = tree::find(&listing, name).cloned();
-            now = self.snapshot.directories.get(&here).and_then(|it| tree::find(it, name)).cloned();
+            now = tree::find(self.snapshot.entries(&here), name).cloned();
             here.push(name);
             if [&then, &now]
                 .iter()
@@ -166,7 +166,7 @@ impl Walk<'_> {
         }
         self.found.listings.extend(new);
         let recorded = old.map(|tree| self.objects.tree(&tree)).transpose()?.unwrap_or_default();
-        let present = new.and_then(|_| self.snapshot.directories.get(path)).map_or(&[][..], Vec::as_slice);
+        let present = self.snapshot.entries(path);
         let mut stays = false;
         let (mut recorded, mut present) = (recorded.iter().peekable(), present.iter().peekable());
         while let Some(name) = recorded.peek().into_iter().chain(present.peek()).map(|&it| &it.name).min() {

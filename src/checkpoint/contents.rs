@@ -3,21 +3,22 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use blake3::Hash;
-use rustix::fs::Stat;
+use rustix::fs::{OFlags, Stat};
 
 use super::stamps::{self, Known, Stamp};
 use super::store::{Batch, LARGE, Objects, large};
 use super::tree::{FILE_BITS, Node, Reason};
 use super::workspace::Workspace;
 use crate::error::{Error, Result};
-use crate::host::confined::READ;
+use crate::host::confined::{READ, open_at};
+use crate::host::tree_watch::TreeWatch;
 use crate::progress::Progress;
 use crate::sync::lock;
 
@@ -58,6 +59,7 @@ pub(super) struct Contents<'a> {
     /// Absent where there is room to copy them all.
     pub storing: Option<&'a (dyn Fn(&Path) -> Storing + Sync)>,
     pub progress: &'a Progress,
+    pub watch: Option<&'a TreeWatch>,
     pub doubted: AtomicU32,
     /// Files that were written each time that they were read.
     pub unsteady: Mutex<Vec<PathBuf>>,
@@ -70,14 +72,14 @@ impl Contents<'_> {
     }
 
     /// The file is given by its directory, that directory's path, and its name. Adds it to `stamps`, if
-    /// the next scan may rely on that.
+    /// the next scan may rely on that. Also returns whether the watch will report its next change.
     pub fn of_file(
         &self,
         (directory, parent, name): (&OwnedFd, &Path, &OsStr),
         status: &Stat,
         known: &mut Known<'_>,
         stamps: &mut Vec<u8>,
-    ) -> Result<(Node, Stamp), Failure> {
+    ) -> Result<(Node, Stamp, bool), Failure> {
         self.workspace.reading.admit(status, READ)?;
         let stamp = Stamp::of(status);
         let chosen = self.storing.filter(|_| stamp.size >= LARGE).map(|choose| choose(&parent.join(name)));
@@ -90,10 +92,13 @@ impl Contents<'_> {
         let is_kept = |content: &Hash| batch.is_none() || self.objects.contains(content);
         if let Some(content) = known.content(name, stamp).filter(is_kept) {
             stamps::remember(name, stamp, &content, stamps);
-            return Ok((node(status, stamp.size, content), stamp));
+            let open = || open_at(directory, name.as_ref(), OFlags::NONBLOCK | OFlags::NOCTTY);
+            let is_watched = self.watch.is_some_and(|it| it.wants_file(status))
+                && open().is_ok_and(|(file, _)| self.start_watch((parent, name), file, status));
+            return Ok((node(status, stamp.size, content), stamp, is_watched));
         }
         let (file, mut status) = self.workspace.file(directory, parent, name)?;
-        let mut attempts = 1;
+        let (is_watched, mut attempts) = (self.start_watch((parent, name), &file, &status), 1);
         loop {
             let (stamp, now) = (Stamp::of(&status), stamps::now());
             let is_young = stamp.age(now) < WRITE_BACK;
@@ -107,14 +112,21 @@ impl Contents<'_> {
                 if stamp.is_settled(now) && size == stamp.size && !is_doubted {
                     stamps::remember(name, stamp, &content, stamps);
                 }
-                return Ok((node, stamp));
+                return Ok((node, stamp, is_watched));
             }
             if attempts == ATTEMPTS {
                 lock(&self.unsteady).push(parent.join(name));
-                return Ok((node, stamp));
+                return Ok((node, stamp, is_watched));
             }
             attempts += 1;
         }
+    }
+
+    /// Returns whether the file still has this `status`, and the watch will report its next change.
+    fn start_watch(&self, (parent, name): (&Path, &OsStr), file: impl AsFd, status: &Stat) -> bool {
+        let is_same = |now: Stat| (Stamp::of(&now), now.st_mode) == (Stamp::of(status), status.st_mode);
+        self.watch.is_some_and(|it| it.add_file(&parent.join(name), &file, status))
+            && rustix::fs::fstat(&file).is_ok_and(is_same)
     }
 
     /// Gives a file the hash that a checkpoint has for the same contents, where that is of the earlier kind.

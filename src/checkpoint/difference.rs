@@ -8,7 +8,8 @@ use super::contents::Storing;
 use super::exclusions::{hidden_by, is_repository};
 use super::repository::{Plan, Repository};
 use super::room::Room;
-use super::scan::{Extent, Scanner, Snapshot};
+use super::scan::{Extent, Scanner};
+use super::snapshot::Snapshot;
 use super::store::{History, Objects, Origin, Record};
 use super::tree::Node;
 use super::workspace::Workspace;
@@ -65,7 +66,7 @@ impl<'a> Difference<'a> {
                 true => Storing::LeaveOut,
                 false => Storing::Copy,
             };
-            let extent = Extent::Repository(&|path| repository.holds(path));
+            let extent = Extent::Repository(repository);
             let snapshot = scanner.scan(&repository.files, extent, is_tight.then_some(&storing))?;
             let plan = repository.plan(scanner.objects, recorded, &snapshot)?;
             outside = Some(Outside { repository, snapshot, plan });

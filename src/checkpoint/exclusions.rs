@@ -3,6 +3,7 @@
 //! A new checkpoint goes by git's rules as they are. A scan that is compared with a checkpoint goes by
 //! what that one recorded, since whoever changed the files could change the rules too.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use super::report::Hazards;
+use super::snapshot::Directory;
+use super::stamps::{self, Stamp};
 use super::store::Record;
 use super::tree::Reason;
 use super::workspace::{Access, Identity, Workspace, identity};
@@ -18,6 +21,7 @@ use crate::host::confined::SEARCH;
 use crate::host::git::WorkTree;
 use crate::host::hidden::{Finder, Hidden};
 use crate::host::ignored::{Indexes, Outer, read_file};
+use crate::host::tree_watch::Changes;
 use crate::policy::hide::Hide;
 use crate::policy::paths::normalize;
 use crate::sync::lock;
@@ -72,7 +76,14 @@ pub(super) fn is_repository(name: &OsStr) -> bool {
 
 /// The directories that hold files which git tracks, and so does not ignore whatever the rules say.
 #[derive(Default)]
-pub(super) struct Tracked(Mutex<Indexes>);
+pub(super) struct Tracked(Mutex<HashMap<PathBuf, (Option<Stamp>, Indexes)>>);
+
+/// Of the index of the work tree at `top`, if any change is sure to give another.
+fn index_stamp(top: &Path) -> Option<Stamp> {
+    let now = stamps::now();
+    let status = rustix::fs::stat(WorkTree::at(top).directory()?.join("index")).ok()?;
+    Some(Stamp::of(&status)).filter(|it| it.is_settled(now))
+}
 
 impl Tracked {
     /// Where the index cannot be read, any directory may hold some.
@@ -81,6 +92,30 @@ impl Tracked {
         let nearest = WorkTree::top_of(path.parent().unwrap_or(&path));
         let top =
             if access.is_scratch && !nearest.starts_with(&access.root) { &access.root } else { nearest };
-        lock(&self.0).track(top, &path, true).unwrap_or(true)
+        let mut all = lock(&self.0);
+        let (stamp, index) =
+            all.entry(top.to_owned()).or_insert_with(|| (index_stamp(top), Indexes::default()));
+        index.track(top, &path, true).unwrap_or_else(|| {
+            // The next scan tries again.
+            *stamp = None;
+            true
+        })
+    }
+
+    /// Forgets the indexes that may have changed.
+    pub fn refresh(&self) {
+        lock(&self.0).retain(|top, (stamp, _)| stamp.is_some() && *stamp == index_stamp(top));
+    }
+
+    /// Adds the directories for which the answer is no longer the one that the `last` scan got.
+    pub fn note_changes(&self, access: &Access, last: &Directory, changes: &mut Changes) {
+        for (parent, listing) in last.walk(Path::new(""), |it| it.has_matched) {
+            for (name, was_tracked) in &listing.matched {
+                let path = parent.join(name);
+                if self.contains(access, &path) != *was_tracked {
+                    changes.add(&path);
+                }
+            }
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use blake3::Hash;
 
-use super::scan::Snapshot;
+use super::snapshot::Snapshot;
 use super::store::Objects;
 use super::tree::{Entry, Node};
 use super::workspace::Workspace;
@@ -19,9 +19,7 @@ pub(super) enum Files<'a> {
 impl Files<'_> {
     pub fn list(&self, directory: &Path) -> Cow<'_, [Entry]> {
         match self {
-            Self::Present(_, snapshot) => {
-                snapshot.directories.get(directory).map_or(&[][..], Vec::as_slice).into()
-            }
+            Self::Present(_, snapshot) => snapshot.entries(directory).into(),
             Self::Stored(objects, top) => {
                 let tree = match self.entry(directory).map(|it| it.node) {
                     Some(Node::Directory { tree, .. }) => Some(tree),

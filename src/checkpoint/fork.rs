@@ -7,7 +7,7 @@ use blake3::Hash;
 use super::apply::{apply, explain};
 use super::compare::{Change, compare};
 use super::report::listed;
-use super::scan::{Extent, Snapshot};
+use super::scan::Extent;
 use super::store::{Batch, Label, Objects, Origin, Record};
 use super::tree::{self, Node, Reason};
 use super::{Checkpoints, History, stamps};
@@ -35,19 +35,19 @@ impl Checkpoints {
         let objects = self.history.objects()?;
         let snapshot =
             self.scanner(&turn, &objects, None).scan(&self.workspace, Extent::Present(&[]), None)?;
-        let Snapshot { mode, files: 0, .. } = snapshot else {
+        if snapshot.top.files > 0 {
             return Err(Error::invalid(
                 "`from_checkpoint` needs an empty workspace, and its volume has files",
             )
             .advise("mount the volume at another path"));
-        };
+        }
         let label = Label { number: 1, origin: Origin::Asked, name: record.label.name.clone() };
         let workspace = self.workspace.access.root.to_string_lossy().into();
         let (taken, ignored) = (stamps::now(), Vec::new());
         let first = Record {
             label,
             workspace,
-            mode,
+            mode: snapshot.top.listing.mode,
             tree,
             taken,
             ignored,

@@ -16,14 +16,17 @@ mod repository;
 mod restore;
 mod room;
 mod scan;
+mod snapshot;
 mod stamps;
 mod store;
+mod tracker;
 mod tree;
 mod workspace;
 mod writer;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Error, ErrorCode, Result};
@@ -36,12 +39,14 @@ use files::Files;
 pub(crate) use repository::fuzz as reftable_fuzz;
 use repository::{Repository, SHOWN_AT};
 pub(crate) use restore::Restored;
-use scan::{Extent, Scanner, Snapshot};
+use scan::{Extent, Scanner};
+use snapshot::Snapshot;
 pub(crate) use stamps::now;
 #[cfg(any(test, fuzzing))]
 pub(crate) use store::fuzz;
 use store::{Batch, Objects, Turn};
 pub(crate) use store::{History, Label, Memory, Origin, Pruned, Record, check_name, prune, unknown};
+pub(crate) use tracker::Tracker;
 pub(crate) use tree::{DIRECTORY_BITS, FILE_BITS, Node, Reason};
 pub(crate) use workspace::{Access, Workspace};
 pub(crate) use writer::Writer;
@@ -56,6 +61,8 @@ pub(crate) struct Checkpoints {
     /// Goes before the names that are made up.
     pub prefix: String,
     pub progress: Progress,
+    /// Present where more is to follow in the same workspace.
+    pub tracker: Option<Arc<Tracker>>,
 }
 
 pub(crate) struct Saved {
@@ -84,7 +91,7 @@ pub(crate) struct Diff<'a> {
     /// If nothing has changed, the newest checkpoint that differs.
     pub older: Option<String>,
     pub warning: Option<String>,
-    objects: Objects,
+    objects: Arc<Objects>,
     workspace: &'a Workspace,
 }
 
@@ -92,20 +99,24 @@ impl Checkpoints {
     /// For the user, in a directory of theirs.
     pub fn for_user(history: History, access: Access) -> Result<Self> {
         let progress = Progress::default();
-        Ok(Self { history, workspace: Workspace::open(access)?, prefix: String::new(), progress })
+        Ok(Self {
+            history,
+            workspace: Workspace::open(access)?,
+            prefix: String::new(),
+            progress,
+            tracker: None,
+        })
     }
 
     pub fn save(&self, name: Option<&str>, origin: Origin, memory: Option<Memory>) -> Result<Saved> {
         name.map(check_name).transpose()?;
         let turn = self.history.turn(&self.progress)?;
         let label = turn.label(name, origin, &self.prefix)?;
-        let (objects, outer_rules) =
-            (self.history.objects()?, exclusions::outer_rules(&self.workspace.access));
-        let (batch, taken) = (Batch::new(&turn, Some(&objects))?, stamps::now());
+        let (objects, outer_rules) = (self.objects()?, exclusions::outer_rules(&self.workspace.access));
+        let (batch, taken) = (Batch::new(&turn, Some(&*objects))?, stamps::now());
         let (scanner, repository) =
             (self.scanner(&turn, &objects, Some(&batch)), Repository::of(&self.workspace.access)?);
-        let scan =
-            |it: &Repository| scanner.scan(&it.files, Extent::Repository(&|path| it.holds(path)), None);
+        let scan = |it: &Repository| scanner.scan(&it.files, Extent::Repository(it), None);
         let outside = repository.as_ref().map(scan).transpose()?;
         let snapshot = scanner.scan(&self.workspace, Extent::Present(&outer_rules), None)?;
         let record = self.record(label, &objects, &snapshot, repository.as_ref().zip(outside.as_ref()), None);
@@ -134,10 +145,10 @@ impl Checkpoints {
         let labels = self.history.labels().ok().filter(|_| !copied.is_empty())?;
         let last = Files::Stored(objects, self.history.read(labels.last()?).ok()?.tree);
         let mut again = Vec::new();
-        for (directory, entries) in
-            snapshot.directories.iter().filter(|it| !it.0.iter().any(exclusions::is_repository))
+        for (directory, listing) in
+            snapshot.unstored(objects).iter().filter(|it| !it.0.iter().any(exclusions::is_repository))
         {
-            for entry in entries {
+            for entry in &listing.entries {
                 if let Node::File { size, content, .. } = &entry.node
                     && copied.contains(content)
                     && let path = directory.join(&entry.name)
@@ -157,7 +168,7 @@ impl Checkpoints {
 
     /// It stores nothing.
     pub fn diff(&self, target: &Target) -> Result<Diff<'_>> {
-        let (turn, objects) = (self.history.turn(&self.progress)?, self.history.objects()?);
+        let (turn, objects) = (self.history.turn(&self.progress)?, self.objects()?);
         let (scanner, (repository, warning)) =
             (self.scanner(&turn, &objects, None), self.repository_for(target));
         let difference =
@@ -187,13 +198,20 @@ impl Checkpoints {
         })
     }
 
+    fn objects(&self) -> Result<Arc<Objects>> {
+        match &self.tracker {
+            Some(tracker) => tracker.objects(&self.history),
+            None => self.history.objects().map(Arc::new),
+        }
+    }
+
     fn scanner<'a>(
         &'a self,
         turn: &'a Turn<'a>,
         objects: &'a Objects,
         batch: Option<&'a Batch<'a>>,
     ) -> Scanner<'a> {
-        Scanner { turn, objects, batch, progress: &self.progress }
+        Scanner { turn, objects, batch, progress: &self.progress, tracker: self.tracker.as_deref() }
     }
 
     /// The repository outside the workspace, if the target takes it in, or else a warning if it cannot be had.
@@ -220,7 +238,7 @@ impl Checkpoints {
         outside: Option<(&Repository, &Snapshot)>,
         restored: Option<&Record>,
     ) -> Record {
-        let Snapshot { mode, tree, files, bytes, .. } = *snapshot;
+        let top = &snapshot.top;
         let mut suspects = planted::suspects(&self.workspace, snapshot, "");
         suspects.extend(
             outside.iter().flat_map(|(it, snapshot)| planted::suspects(&it.files, snapshot, SHOWN_AT)),
@@ -230,10 +248,10 @@ impl Checkpoints {
             label,
             workspace: self.workspace.access.root.to_string_lossy().into(),
             taken: 0,
-            mode,
-            tree,
-            files,
-            bytes,
+            mode: top.listing.mode,
+            tree: top.tree,
+            files: top.files,
+            bytes: top.bytes,
             outer_rules: Vec::new(),
             ignored: exclusions::identities(&self.workspace, &snapshot.left_out),
             forked: false,

@@ -11,7 +11,7 @@ use super::compare::Change;
 use super::exclusions::is_repository;
 use super::files::Files;
 use super::repository::SHOWN_AT;
-use super::scan::Snapshot;
+use super::snapshot::Snapshot;
 use super::store::{History, Objects, Record};
 use super::tree::{self, Entry, Node};
 use super::workspace::Workspace;
@@ -39,13 +39,13 @@ pub(super) fn suspects(workspace: &Workspace, snapshot: &Snapshot, shown_at: &st
         return Vec::new();
     };
     let is_git_directory = |path: Option<&Path>| {
-        let has = |name: &str| tree::find(snapshot.directories.get(path?)?, name.as_ref());
+        let has = |name: &str| tree::find(snapshot.entries(path?), name.as_ref());
         // Git needs no `.git` in the name.
         path.is_some_and(|it| is_place_for_git(&Path::new(shown_at).join(it)))
             || has("HEAD").and(has("objects").or(has("commondir"))).is_some()
     };
     let mut found = Vec::new();
-    for (directory, entries) in &snapshot.directories {
+    for (directory, listing) in &snapshot.top.walk(Path::new(""), |it| it.may_have_suspects) {
         let is_in = |names: &[&str]| {
             directory.file_name().is_some_and(|it| is_among(it, names))
                 && is_git_directory(directory.parent())
@@ -53,12 +53,9 @@ pub(super) fn suspects(workspace: &Workspace, snapshot: &Snapshot, shown_at: &st
         let (is_top, holds_hooks) = (is_git_directory(Some(directory)), is_in(CONTROL_DIRECTORIES));
         let holds_steps = is_in(STEP_DIRECTORIES);
         let is_new = |it: &&Entry| !it.node.is_directory() && it.stamp.is_some_and(|it| it.is_after(started));
-        for Entry { name, node, .. } in entries.iter().filter(is_new) {
+        for Entry { name, node, .. } in listing.entries.iter().filter(is_new) {
             let is_control = is_repository(name)
-                || (is_top
-                    && [CONTROL_FILES, CONTROL_DIRECTORIES, NESTED, STEP_DIRECTORIES]
-                        .iter()
-                        .any(|it| is_among(name, it)))
+                || (is_top && is_control_name(name))
                 || (holds_hooks && !(directory.ends_with("hooks") && is_idle_hook(name, node)));
             let path = directory.join(name);
             if (is_control && !workspace.is_protected(&path)) || (holds_steps && is_among(name, STEP_FILES)) {
@@ -67,6 +64,18 @@ pub(super) fn suspects(workspace: &Workspace, snapshot: &Snapshot, shown_at: &st
         }
     }
     found
+}
+
+/// By the names alone, so that [`suspects`] can pass over most of a tree.
+pub(super) fn may_hold_suspect(directory: &Path, entries: &[Entry]) -> bool {
+    directory.file_name().is_some_and(is_control_name)
+        || entries
+            .iter()
+            .any(|it| !it.node.is_directory() && (is_repository(&it.name) || is_control_name(&it.name)))
+}
+
+fn is_control_name(name: &OsStr) -> bool {
+    [CONTROL_FILES, CONTROL_DIRECTORIES, NESTED, STEP_DIRECTORIES].iter().any(|it| is_among(name, it))
 }
 
 /// Whether git would look for a repository there, whatever it holds at the moment.

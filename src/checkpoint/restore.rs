@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::apply::{apply, explain};
 use super::compare::{Change, Comparison, is_chosen};
@@ -45,7 +46,7 @@ struct Restore<'a> {
 
 /// The present is saved, and nothing has been restored yet.
 struct Prepared<'a> {
-    objects: Objects,
+    objects: Arc<Objects>,
     difference: Difference<'a>,
     undo: Record,
     older: Option<String>,
@@ -106,10 +107,10 @@ impl<'a> Restore<'a> {
                 Setback::Failed(_) | Setback::NoRoom => attempts += 1,
             }
             self.turn.release_spare_room();
-            let objects = self.checkpoints.history.objects()?;
+            let objects = self.checkpoints.objects()?;
             let (difference, _) = self.find(&objects, None)?;
             let (snapshot, changes) = (&difference.snapshot, &difference.found.changes);
-            self.room.make(&self.checkpoints.workspace, (self.turn, &objects), snapshot, changes)?;
+            self.room.make(&self.checkpoints.workspace, (self.turn, &*objects), snapshot, changes)?;
         }
     }
 
@@ -170,8 +171,8 @@ impl<'a> Restore<'a> {
 
     fn save_present(&self, label: &Label, memory: &Option<Memory>) -> Result<Prepared<'a>, Setback> {
         let (checkpoints, record) = (self.checkpoints, &self.target.record);
-        let (objects, taken) = (checkpoints.history.objects()?, stamps::now());
-        let batch = Batch::new(self.turn, Some(&objects))?;
+        let (objects, taken) = (checkpoints.objects()?, stamps::now());
+        let batch = Batch::new(self.turn, Some(&*objects))?;
         // With the same exclusions, so that it holds whatever the restore may touch.
         let (difference, mut warnings) = self.find(&objects, Some(&batch))?;
         let Difference { snapshot, found, outside, .. } = &difference;
@@ -201,7 +202,7 @@ impl<'a> Restore<'a> {
             difference;
         let Checkpoints { workspace, progress, .. } = self.checkpoints;
         let branches = Branches::before(workspace, &snapshot, &changes);
-        let (moved, mut failures) = self.room.clear(workspace, (self.turn, &objects), &changes);
+        let (moved, mut failures) = self.room.clear(workspace, (self.turn, &*objects), &changes);
         changes.retain(|change| !failures.iter().any(|(path, _)| *path == change.path));
         failures.extend(apply(workspace, &objects, &changes, progress));
         let mut moves = branches.moves(workspace);

@@ -13,7 +13,7 @@ use blake3::Hash;
 use super::compare::Change;
 use super::contents::Storing;
 use super::report::{listed, sized};
-use super::scan::Snapshot;
+use super::snapshot::Snapshot;
 use super::store::{LARGE, Objects, Turn};
 use super::tree::Node;
 use super::workspace::{Disk, Workspace};
@@ -106,14 +106,15 @@ impl Room {
         let examine = |change| Doomed::of(change, workspace, snapshot, objects, disk.mount == store.mount);
         let mut doomed: Vec<_> = changes.iter().filter_map(examine).collect();
         doomed.sort_by_key(|it| std::cmp::Reverse(it.growth));
-        let unsaved = snapshot.directories.values().flatten().filter_map(|entry| match &entry.node {
+        let listings = snapshot.top.walk(Path::new(""), |_| true);
+        let stamps: usize = listings.iter().map(|(_, it)| it.stamps.len()).sum();
+        let unsaved = listings.iter().flat_map(|(_, it)| &it.entries).filter_map(|entry| match &entry.node {
             Node::File { size: size @ ..LARGE, content, .. } if !objects.contains(content) => Some(size),
             _ => None,
         });
         let doomed_small =
             doomed.iter().filter(|it| content_if_large(&it.change.now).is_none()).map(|it| it.cost);
-        let saving =
-            OVERHEAD_BYTES + snapshot.stamps.len() as u64 + unsaved.sum::<u64>() - doomed_small.sum::<u64>();
+        let saving = OVERHEAD_BYTES + stamps as u64 + unsaved.sum::<u64>() - doomed_small.sum::<u64>();
         let replaced = changes.iter().filter(|it| it.then.is_some() && content_if_large(&it.now).is_none());
         let writing =
             incoming(objects, changes).saturating_sub(replaced.map(|it| size_on_disk(&it.now)).sum());

@@ -1,25 +1,32 @@
 //! Walks a workspace on several threads, and gives its listings and their hashes.
+//!
+//! With a watch, it takes from the last scan whatever cannot have changed, and gives the same as without one.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use blake3::Hash;
-use rustix::fs::{AtFlags, FileType};
+use rustix::fs::{AtFlags, FileType, Stat};
 
 use super::contents::{Contents, Failure, Storing};
 use super::exclusions::{Tracked, hidden_by, is_repository, was_ignored};
-use super::report::listed;
-use super::stamps::{Cache, Stamp};
+use super::repository::Repository;
+use super::snapshot::{Directory, Listing, Snapshot};
+use super::stamps::{self, Cache, Known, Stamp};
 use super::store::{Batch, Objects, Record, Turn};
+use super::tracker::{Tracker, Tracking};
 use super::tree::{self, DIRECTORY_BITS, Entry, FILE_BITS, Node, Reason};
 use super::workspace::{Identity, Workspace, has_moved, is_mount_point};
 use crate::error::{Error, Result};
 use crate::host::confined::{READ, SEARCH, kind};
 use crate::host::hidden::Finder;
 use crate::host::ignored::{MAX_FILE_BYTES, Outer, Rules};
+use crate::host::tree_watch::Changes;
 use crate::progress::Progress;
 use crate::sync::lock;
 
@@ -28,29 +35,6 @@ pub(super) const MAX_DEPTH: usize = 256;
 const MAX_PATH_BYTES: usize = 3800;
 const MAX_THREADS: usize = 8;
 
-/// A workspace as a scan found it.
-pub(super) struct Snapshot {
-    pub mode: u32,
-    pub tree: Hash,
-    pub directories: HashMap<PathBuf, Vec<Entry>>,
-    /// In order.
-    pub left_out: Vec<(PathBuf, Reason)>,
-    /// Links and pipes count too.
-    pub files: u64,
-    pub bytes: u64,
-    /// For the next scan.
-    pub stamps: Vec<u8>,
-    /// Files that were written each time that they were read.
-    pub unsteady: Vec<PathBuf>,
-}
-
-impl Snapshot {
-    pub fn warning(&self) -> Option<String> {
-        let paths = listed(self.unsteady.iter())?;
-        Some(format!("written while they were read, so the checkpoint's copies may be torn: {paths}"))
-    }
-}
-
 /// What a scan covers.
 #[derive(Clone, Copy)]
 pub(super) enum Extent<'a> {
@@ -58,8 +42,8 @@ pub(super) enum Extent<'a> {
     Present(&'a [Outer]),
     /// All of a workspace that this checkpoint would not have left out.
     Recorded(&'a Record),
-    /// The paths of a repository that this accepts.
-    Repository(&'a (dyn Fn(&Path) -> bool + Sync)),
+    /// What a checkpoint holds of a repository outside the workspace.
+    Repository(&'a Repository),
 }
 
 /// What the scans for one checkpoint, diff or restore share.
@@ -69,6 +53,7 @@ pub(super) struct Scanner<'a> {
     /// Without one, nothing is stored.
     pub batch: Option<&'a Batch<'a>>,
     pub progress: &'a Progress,
+    pub tracker: Option<&'a Tracker>,
 }
 
 impl Scanner<'_> {
@@ -78,35 +63,43 @@ impl Scanner<'_> {
         extent: Extent<'_>,
         storing: Option<&(dyn Fn(&Path) -> Storing + Sync)>,
     ) -> Result<Snapshot> {
-        let Self { turn, objects, batch, progress } = *self;
+        let Self { turn, objects, batch, progress, tracker } = *self;
         progress.counting(if batch.is_some() { "checkpointing" } else { "comparing" });
-        let rules = |outer| Rules::none().with_outer(Path::new(""), outer);
-        let (guide, ignored, cache_name) = match extent {
-            Extent::Present(outer) => (Guide::Present(rules(outer)), &[][..], "stamps"),
-            Extent::Recorded(it) => {
-                (Guide::Recorded(Some(it.tree), rules(&it.outer_rules)), &it.ignored[..], "stamps")
-            }
-            Extent::Repository(_) => (Guide::Everything(None), &[][..], "repository-stamps"),
+        let (cache_name, kept) = match extent {
+            Extent::Repository(_) => ("repository-stamps", tracker.map(|it| &it.repository)),
+            _ => ("stamps", tracker.map(|it| &it.workspace)),
         };
-        let (stamps, doubted, unsteady) = (turn.stamps(cache_name), Default::default(), Default::default());
-        let contents = Contents { workspace, objects, batch, storing, progress, doubted, unsteady };
-        let scan = Scan {
-            contents: &contents,
-            extent,
-            cache: Cache::parse(&stamps),
-            tracked: Tracked::default(),
-            ignored,
-            hidden_then: match extent {
-                Extent::Recorded(record) => hidden_by(record, &workspace.access)?.map(Mutex::new),
-                _ => None,
-            },
-        };
-        let snapshot = scan.run(guide).inspect_err(|_| _ = workspace.settle())?;
-        if snapshot.stamps != stamps {
-            turn.save_stamps(cache_name, &snapshot.stamps);
+        // What a scan leaves out for want of room is nothing for the next one to go by.
+        let (mut kept, mut unkept) = (kept.filter(|_| storing.is_none()).map(lock), Tracking::default());
+        let mut changes = kept.as_mut().and_then(|it| it.catch_up(workspace));
+        let tracking = kept.as_deref_mut().unwrap_or(&mut unkept);
+        let (last, tracked, watch) = (tracking.last.take(), &tracking.tracked, tracking.watch.as_ref());
+        if let (Extent::Present(_), Some(last), Some(changes)) = (extent, &last, &mut changes) {
+            tracked.note_changes(&workspace.access, last, changes);
         }
-        let unsteady = contents.unsteady.into_inner().unwrap_or_else(PoisonError::into_inner);
-        Ok(Snapshot { unsteady, ..snapshot })
+        let stamps = if last.is_none() { turn.stamps(cache_name) } else { Vec::new() };
+        let (doubted, unsteady) = Default::default();
+        let contents = Contents { workspace, objects, batch, storing, progress, watch, doubted, unsteady };
+        let (ignored, hidden_then) = match extent {
+            Extent::Recorded(it) => (&it.ignored[..], hidden_by(it, &workspace.access)?.map(Mutex::new)),
+            _ => (&[][..], None),
+        };
+        let (cache, changes) = (Cache::parse(&stamps), changes.as_ref());
+        let scan = Scan { contents: &contents, extent, cache, tracked, ignored, hidden_then };
+        let (guide, rules) = Guide::first(extent);
+        let first = Job { path: PathBuf::new(), guide, rules, before: last.as_ref(), changes };
+        let top = scan.run(first).inspect_err(|_| _ = workspace.settle())?;
+        // Writing them costs the size of the tree. Older ones only have another process read more.
+        if changes.is_none() {
+            let all = top.walk(Path::new(""), |_| true);
+            let present = Cache::encode(all.iter().map(|(path, it)| (path.as_path(), &it.stamps[..])));
+            if present != stamps {
+                turn.save_stamps(cache_name, &present);
+            }
+        }
+        let unsteady = std::mem::take(&mut *lock(&contents.unsteady));
+        tracking.last = Some(top.clone());
+        Ok(Snapshot::new(top, unsteady))
     }
 }
 
@@ -121,18 +114,65 @@ enum Guide {
     Everything(Option<Hash>),
 }
 
-struct Listing {
-    mode: u32,
-    entries: Vec<Entry>,
-    stamps: Vec<u8>,
+impl Guide {
+    /// For the top, with the digest of its rules.
+    fn first(extent: Extent<'_>) -> (Self, Option<Hash>) {
+        let rules = |outer| Rules::none().with_outer(Path::new(""), outer);
+        match extent {
+            Extent::Present(outer) => {
+                (Self::Present(rules(outer)), Some(blake3::hash(format!("{outer:?}").as_bytes())))
+            }
+            Extent::Recorded(it) => (Self::Recorded(Some(it.tree), rules(&it.outer_rules)), None),
+            Extent::Repository(it) => {
+                (Self::Everything(None), Some(blake3::hash(it.entry().as_os_str().as_bytes())))
+            }
+        }
+    }
+
+    fn recorded(&self) -> Option<&Hash> {
+        match self {
+            Self::Present(_) => None,
+            Self::Recorded(tree, _) | Self::Everything(tree) => tree.as_ref(),
+        }
+    }
+}
+
+/// A directory that is to be listed.
+struct Job<'a> {
+    path: PathBuf,
+    guide: Guide,
+    /// A digest of all that the guide goes by, unless that is a checkpoint.
+    rules: Option<Hash>,
+    /// What the last scan found at its path.
+    before: Option<&'a Arc<Directory>>,
+    /// Present if it is that very directory, and all that has changed since is known.
+    changes: Option<&'a Changes>,
+}
+
+/// A directory that is being listed.
+struct Visit<'a> {
+    /// With the guide and the rules for its entries.
+    job: Job<'a>,
+    directory: OwnedFd,
+    /// What the checkpoint that the scan goes by has in it.
+    recorded: Vec<Entry>,
+    known: Known<'a>,
+    listing: Listing,
+}
+
+/// How a scan knows of an entry.
+enum Seen<'a> {
+    /// It is a file or a directory, and has not changed since the last scan.
+    Before(&'a Entry),
+    Now(Stat),
 }
 
 /// What stands in a listing for a directory or a file that could not be read: nothing, if it is gone.
 type Missing = Option<Reason>;
 
 #[derive(Default)]
-struct Queue {
-    waiting: Vec<(PathBuf, Guide)>,
+struct Queue<'a> {
+    waiting: Vec<Job<'a>>,
     running: usize,
     done: HashMap<PathBuf, Result<Listing, Missing>>,
     failure: Option<Error>,
@@ -141,17 +181,18 @@ struct Queue {
 struct Scan<'a> {
     contents: &'a Contents<'a>,
     extent: Extent<'a>,
+    /// Empty where there is a last scan to ask instead.
     cache: Cache<'a>,
-    tracked: Tracked,
+    tracked: &'a Tracked,
     /// The directories that the checkpoint whose exclusions count has left out as ignored.
     ignored: &'a [Identity],
     /// What that checkpoint would have hidden. A restore must not take a secret that came later for a stray file.
     hidden_then: Option<Mutex<Finder>>,
 }
 
-impl Scan<'_> {
-    fn run(&self, guide: Guide) -> Result<Snapshot> {
-        let queue = Mutex::new(Queue { waiting: vec![(PathBuf::new(), guide)], ..Queue::default() });
+impl<'a> Scan<'a> {
+    fn run(&self, first: Job<'a>) -> Result<Arc<Directory>> {
+        let queue = Mutex::new(Queue { waiting: vec![first], ..Queue::default() });
         let (threads, changed) =
             (std::thread::available_parallelism().map_or(1, usize::from), Condvar::new());
         std::thread::scope(|scope| {
@@ -163,42 +204,27 @@ impl Scan<'_> {
         });
         let Queue { mut done, failure, .. } = queue.into_inner().unwrap_or_else(PoisonError::into_inner);
         failure.map_or(Ok(()), Err)?;
-        let (directories, left_out, stamps, unsteady) = Default::default();
-        let mut snapshot = Snapshot {
-            mode: 0,
-            tree: [0; 32].into(),
-            directories,
-            left_out,
-            files: 0,
-            bytes: 0,
-            stamps,
-            unsteady,
-        };
-        let mut stamps = Vec::new();
-        let Some(Node::Directory { mode, tree }) =
-            self.seal(PathBuf::new(), &mut done, &mut snapshot, &mut stamps)?
-        else {
+        self.seal(Path::new(""), &mut done)?.map_err(|_| {
             let root = self.contents.workspace.access.root.display();
-            return Err(Error::io(format!("read {root}"), rustix::io::Errno::ACCESS));
-        };
-        let stamps = Cache::encode(stamps.iter().map(|(path, files)| (path.as_path(), &files[..])));
-        Ok(Snapshot { mode, tree, stamps, ..snapshot })
+            Error::io(format!("read {root}"), rustix::io::Errno::ACCESS)
+        })
     }
 
-    fn work(&self, queue: &Mutex<Queue>, changed: &Condvar) {
+    fn work(&self, queue: &Mutex<Queue<'a>>, changed: &Condvar) {
         let mut state = lock(queue);
         while state.failure.is_none() && (state.running > 0 || !state.waiting.is_empty()) {
-            let Some((path, guide)) = state.waiting.pop() else {
+            let Some(job) = state.waiting.pop() else {
                 state = changed.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
             state.running += 1;
             drop(state);
-            let found = |inner, guide| {
-                lock(queue).waiting.push((inner, guide));
+            let path = job.path.clone();
+            let found = |inner: Job<'a>| {
+                lock(queue).waiting.push(inner);
                 changed.notify_one();
             };
-            let listed = match self.list(&path, guide, found) {
+            let listed = match self.list(job, &found) {
                 Ok(listing) => Ok(Ok(listing)),
                 Err(failure) => self.classify(&path, failure).map(Err),
             };
@@ -228,91 +254,179 @@ impl Scan<'_> {
         }
     }
 
-    fn list(
-        &self,
-        path: &Path,
-        mut guide: Guide,
-        found: impl Fn(PathBuf, Guide),
-    ) -> Result<Listing, Failure> {
-        let Contents { workspace, objects, .. } = self.contents;
-        let (directory, status) = workspace.directory(path, READ | SEARCH)?;
+    fn list(&self, mut job: Job<'a>, found: &dyn Fn(Job<'a>)) -> Result<Listing, Failure> {
+        let Contents { workspace, objects, watch, progress, .. } = self.contents;
+        let (directory, status) = workspace.directory(&job.path, READ | SEARCH)?;
+        let is_watched = watch.is_some_and(|it| it.add_directory(&job.path, &directory, &status));
         let mut names = Workspace::names(&directory)?;
-        if let Extent::Repository(accepts) = self.extent {
-            names.retain(|name| accepts(&path.join(name)));
+        if let Extent::Repository(repository) = self.extent {
+            names.retain(|name| repository.holds(&job.path.join(name)));
         }
-        let recorded = match &guide {
-            Guide::Recorded(Some(tree), _) | Guide::Everything(Some(tree)) => objects.tree(tree)?,
-            _ => Vec::new(),
-        };
-        // A nested repository goes by its own rules alone.
-        match &mut guide {
-            _ if path.parent().is_none() => {}
-            Guide::Present(rules) if names.iter().any(|name| is_repository(name)) => *rules = Rules::none(),
-            Guide::Recorded(_, rules) if tree::find(&recorded, ".git".as_ref()).is_some() => {
-                *rules = Rules::none()
+        let recorded = job.guide.recorded().map(|tree| objects.tree(tree)).transpose()?.unwrap_or_default();
+        let (mode, entries) = (status.st_mode & DIRECTORY_BITS, Vec::with_capacity(names.len()));
+        let listing = Listing { mode, entries, is_watched, rules: job.rules, ..Listing::default() };
+        let own_rules = self.add_rules(&mut job, &names, &recorded)?;
+        let known =
+            job.before.map_or_else(|| self.cache.directory(&job.path), |it| Known(&it.listing.stamps));
+        let mut visit = Visit { job, directory, recorded, known, listing };
+        for name in names {
+            let mut stamp = None;
+            let (node, is_watched) = match self.look(&mut visit, &name, &mut stamp, found) {
+                Ok((node, is_watched)) => (Some(node), is_watched),
+                Err(failure) => {
+                    (self.classify(&visit.job.path.join(&name), failure)?.map(Node::LeftOut), false)
+                }
+            };
+            if let (Some(watch), Some(Node::LeftOut(_))) = (watch, &node) {
+                watch.remove(&visit.job.path.join(&name));
             }
-            _ => {}
+            // It may have been written between its reading for the rules and the start of its watch.
+            let has_other_rules = name == ".gitignore"
+                && own_rules.is_some_and(|it| node.as_ref().and_then(Node::object) != Some(&it));
+            if visit.listing.is_watched && (!is_watched || has_other_rules) {
+                visit.listing.unwatched.push(name.clone());
+            }
+            visit.listing.entries.extend(node.map(|node| Entry { name, node, stamp }));
         }
-        match (&mut guide, tree::find(&recorded, ".gitignore".as_ref())) {
+        progress.count(visit.listing.entries.len() as u64, 0);
+        Ok(visit.listing)
+    }
+
+    /// Turns a directory's guide into that of its entries. Returns the hash of the `.gitignore` that it has read
+    /// from the workspace for that, if any.
+    fn add_rules(&self, job: &mut Job<'_>, names: &[OsString], recorded: &[Entry]) -> Result<Option<Hash>> {
+        let (Contents { workspace, objects, .. }, path) = (self.contents, job.path.as_path());
+        // A nested repository goes by its own rules alone.
+        let is_nested = path.parent().is_some()
+            && match job.guide {
+                Guide::Present(_) => names.iter().any(|name| is_repository(name)),
+                _ => tree::find(recorded, ".git".as_ref()).is_some(),
+            };
+        let (rules, text, is_present) = match (&mut job.guide, tree::find(recorded, ".gitignore".as_ref())) {
             (Guide::Present(rules), _) if names.iter().any(|name| name == ".gitignore") => {
-                let text = workspace.read(&path.join(".gitignore"), MAX_FILE_BYTES).unwrap_or_default();
-                *rules = rules.clone().with(path, text);
+                (rules, workspace.read(&path.join(".gitignore"), MAX_FILE_BYTES).unwrap_or_default(), true)
             }
             (Guide::Recorded(_, rules), Some(Node::File { size: ..=MAX_FILE_BYTES, content, .. })) => {
-                *rules = rules.clone().with(path, objects.read(content)?);
+                (rules, objects.read(content)?, false)
             }
-            _ => {}
-        }
-        let (mut known, mut stamps) = (self.cache.directory(path), Vec::new());
-        let mut entries = Vec::with_capacity(names.len());
-        for name in names {
-            let (then, mut stamp) = (tree::find(&recorded, &name), None);
-            let mut look = || {
-                let status = rustix::fs::statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW)?;
-                stamp = Some(Stamp::of(&status));
+            (Guide::Present(rules) | Guide::Recorded(_, rules), _) => (rules, Vec::new(), false),
+            (Guide::Everything(_), _) => return Ok(None),
+        };
+        let own = blake3::hash(&text);
+        *rules = if is_nested { Rules::none() } else { rules.clone() }.with(path, text);
+        let digest =
+            |outer: Hash| [&outer.as_bytes()[..], &own.as_bytes()[..], &[u8::from(is_nested)][..]].concat();
+        job.rules = job.rules.map(|outer| blake3::hash(&digest(outer)));
+        Ok(is_present.then_some(own))
+    }
+
+    /// What is at a name, and whether the watch will report whatever makes that something else.
+    fn look(
+        &self,
+        visit: &mut Visit<'a>,
+        name: &OsStr,
+        stamp: &mut Option<Stamp>,
+        found: &dyn Fn(Job<'a>),
+    ) -> Result<(Node, bool), Failure> {
+        let Contents { workspace, objects, batch, .. } = self.contents;
+        let Visit { job, directory, recorded, known, listing } = visit;
+        let (path, directory, then) = (job.path.as_path(), &*directory, tree::find(recorded, name));
+        let is_kept = |it: &&Entry| match &it.node {
+            Node::File { content, .. } => batch.is_none() || objects.contains(content),
+            _ => true,
+        };
+        let changes = job.changes.filter(|it| !it.include(path, name));
+        let unchanged = changes.and(job.before).and_then(|it| it.watched(name)).filter(is_kept);
+        let (seen, file_type) = match unchanged {
+            Some(entry) => {
+                *stamp = entry.stamp;
+                let is_directory = entry.node.is_directory();
+                (Seen::Before(entry), if is_directory { FileType::Directory } else { FileType::RegularFile })
+            }
+            None => {
+                let status = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+                *stamp = Some(Stamp::of(&status));
                 workspace.reading.admit(&status, 0)?;
-                if self.hides(path, &name, kind(&status) == FileType::Directory, then.is_none()) {
-                    return Ok(Node::LeftOut(Reason::Hidden));
-                }
-                Ok(match (kind(&status), then) {
-                    (_, Some(Node::LeftOut(reason))) if *reason != Reason::Special => Node::LeftOut(*reason),
-                    (FileType::RegularFile, _) => {
-                        let place = (&directory, path, name.as_os_str());
-                        let (node, read) = self.contents.of_file(place, &status, &mut known, &mut stamps)?;
-                        stamp = Some(read);
-                        self.contents.as_recorded(node, then)
-                    }
-                    (FileType::Directory, _) => {
-                        let inner = path.join(&name);
-                        // A sandbox that we run in mounts parts of `.git` onto themselves.
-                        let is_in_git = || {
-                            matches!(self.extent, Extent::Repository(_)) || inner.iter().any(is_repository)
-                        };
-                        if is_mount_point(&directory, &name) && !is_in_git() {
-                            return Ok(Node::LeftOut(Reason::Mounted));
-                        }
-                        let is_new = then.is_none() && matches!(guide, Guide::Recorded(..));
-                        if is_new && was_ignored(self.ignored, &directory, &inner) {
-                            return Ok(Node::LeftOut(Reason::Ignored));
-                        }
-                        self.guide_for(&inner, &guide, then).map_or_else(Node::LeftOut, |guide| {
-                            found(inner, guide);
-                            Node::Directory { mode: 0, tree: [0; 32].into() }
-                        })
-                    }
-                    (FileType::Symlink, _) => Node::Link { target: Workspace::link(&directory, &name)? },
-                    (FileType::Fifo, _) => Node::Pipe { mode: status.st_mode & FILE_BITS },
-                    _ => Node::LeftOut(Reason::Special),
-                })
-            };
-            let node = match look() {
-                Ok(node) => Some(node),
-                Err(failure) => self.classify(&path.join(&name), failure)?.map(Node::LeftOut),
-            };
-            entries.extend(node.map(|node| Entry { name, node, stamp }));
+                (Seen::Now(status), kind(&status))
+            }
+        };
+        let is_directory = file_type == FileType::Directory;
+        if self.hides(path, name, is_directory, then.is_none()) {
+            return Ok((Node::LeftOut(Reason::Hidden), false));
         }
-        self.contents.progress.count(entries.len() as u64, 0);
-        Ok(Listing { mode: status.st_mode & DIRECTORY_BITS, entries, stamps })
+        let (node, is_watched) = match (seen, file_type, then) {
+            (_, _, Some(Node::LeftOut(reason))) if *reason != Reason::Special => {
+                (Node::LeftOut(*reason), *reason == Reason::Ignored)
+            }
+            (_, FileType::Directory, _) => {
+                let inner = path.join(name);
+                // A sandbox that we run in mounts parts of `.git` onto themselves.
+                let is_in_git =
+                    || matches!(self.extent, Extent::Repository(_)) || inner.iter().any(is_repository);
+                if unchanged.is_none() && is_mount_point(directory, name) && !is_in_git() {
+                    return Ok((Node::LeftOut(Reason::Mounted), false));
+                }
+                let is_new = then.is_none() && matches!(job.guide, Guide::Recorded(..));
+                let guide = match is_new && was_ignored(self.ignored, directory, &inner) {
+                    true => Err(Reason::Ignored),
+                    false => self.guide_for(&inner, &job.guide, then, listing),
+                };
+                let node = guide.map_or_else(Node::LeftOut, |guide| {
+                    let before = job.before.and_then(|it| it.listing.inner.get(name));
+                    let changes = unchanged.and(changes);
+                    let inner = Job { path: inner, guide, rules: job.rules, before, changes };
+                    match self.as_before(&inner) {
+                        Some(same) => _ = listing.inner.insert(name.to_owned(), same.clone()),
+                        None => found(inner),
+                    }
+                    Node::Directory { mode: 0, tree: [0; 32].into() }
+                });
+                (node, true)
+            }
+            (Seen::Before(entry), ..) => {
+                if let Some(stamp) = entry.stamp
+                    && let Some(content) = known.content(name, stamp)
+                {
+                    stamps::remember(name, stamp, &content, &mut listing.stamps);
+                }
+                (entry.node.clone(), true)
+            }
+            (Seen::Now(status), FileType::RegularFile, _) => {
+                let place = (directory, path, name);
+                let (node, read, is_watched) =
+                    self.contents.of_file(place, &status, known, &mut listing.stamps)?;
+                *stamp = Some(read);
+                (node, is_watched)
+            }
+            // It can only be replaced.
+            (_, FileType::Symlink, _) => (Node::Link { target: Workspace::link(directory, name)? }, true),
+            (Seen::Now(status), FileType::Fifo, _) => {
+                (Node::Pipe { mode: status.st_mode & FILE_BITS }, false)
+            }
+            _ => (Node::LeftOut(Reason::Special), false),
+        };
+        let recorded = self.contents.as_recorded(node.clone(), then);
+        let is_watched = is_watched && recorded == node && !self.may_hide(path, name, is_directory);
+        Ok((recorded, is_watched))
+    }
+
+    /// The last scan's directory, if listing it and all below it would give just that.
+    fn as_before(&self, job: &Job<'a>) -> Option<&'a Arc<Directory>> {
+        let (before, changes) = job.before.zip(job.changes)?;
+        let has_same_exclusions = match job.rules {
+            Some(rules) => before.listing.rules == Some(rules),
+            None => job.guide.recorded() == Some(&before.tree),
+        };
+        let is_kept = || self.contents.batch.is_none() || before.is_stored(self.contents.objects);
+        (has_same_exclusions && before.is_all_watched && !changes.reach_into(&job.path) && is_kept())
+            .then_some(before)
+    }
+
+    fn may_hide(&self, directory: &Path, name: &OsStr, is_directory: bool) -> bool {
+        let Workspace { access, reading, .. } = self.contents.workspace;
+        self.contents.watch.is_some()
+            && !access.hide.hide.is_empty()
+            && lock(&reading.hidden).may_hide(&access.root.join(directory).join(name), is_directory)
     }
 
     /// `is_new`: the checkpoint that the scan goes by has nothing there.
@@ -324,16 +438,25 @@ impl Scan<'_> {
             || (is_new && self.hidden_then.as_ref().is_some_and(by_record))
     }
 
-    /// For a directory in one that has the `outer` guide. `then` is what a checkpoint has there.
-    fn guide_for(&self, path: &Path, outer: &Guide, then: Option<&Node>) -> Result<Guide, Reason> {
+    /// For a directory in one that has the `outer` guide, and that `listing`. `then` is what a checkpoint has there.
+    fn guide_for(
+        &self,
+        path: &Path,
+        outer: &Guide,
+        then: Option<&Node>,
+        listing: &mut Listing,
+    ) -> Result<Guide, Reason> {
         if path.as_os_str().len() > MAX_PATH_BYTES || path.iter().count() >= MAX_DEPTH {
             return Err(Reason::TooDeep);
         }
         let tree = then.filter(|it| it.is_directory()).and_then(Node::object).copied();
-        let is_tracked = || self.tracked.contains(&self.contents.workspace.access, path);
         match outer {
             _ if path.file_name().is_some_and(is_repository) => Ok(Guide::Everything(tree)),
-            Guide::Present(rules) if rules.ignore_directory(path) && !is_tracked() => Err(Reason::Ignored),
+            Guide::Present(rules) if rules.ignore_directory(path) => {
+                let is_tracked = self.tracked.contains(&self.contents.workspace.access, path);
+                listing.matched.extend(path.file_name().map(|name| (name.to_owned(), is_tracked)));
+                if is_tracked { Ok(outer.clone()) } else { Err(Reason::Ignored) }
+            }
             Guide::Present(_) => Ok(outer.clone()),
             Guide::Recorded(_, rules) if then.is_none() && rules.ignore_directory(path) => {
                 Err(Reason::Ignored)
@@ -348,36 +471,33 @@ impl Scan<'_> {
     /// Hashes a directory's listing, after those of the directories in it.
     fn seal(
         &self,
-        path: PathBuf,
+        path: &Path,
         done: &mut HashMap<PathBuf, Result<Listing, Missing>>,
-        snapshot: &mut Snapshot,
-        all_stamps: &mut Vec<(PathBuf, Vec<u8>)>,
-    ) -> Result<Option<Node>> {
-        let Listing { mode, mut entries, stamps } = match done.remove(&path).unwrap_or(Err(None)) {
+    ) -> Result<Result<Arc<Directory>, Missing>> {
+        let mut listing = match done.remove(path).unwrap_or(Err(None)) {
             Ok(listing) => listing,
-            Err(missing) => return Ok(missing.map(Node::LeftOut)),
+            Err(missing) => return Ok(Err(missing)),
         };
-        let mut gone = Vec::new();
-        for (at, Entry { name, node, .. }) in entries.iter_mut().enumerate() {
-            if node.is_directory() {
-                match self.seal(path.join(&*name), done, snapshot, all_stamps)? {
-                    Some(sealed) => *node = sealed,
-                    None => gone.push(at),
+        let (Listing { entries, inner, unwatched, .. }, mut gone) = (&mut listing, Vec::new());
+        for (at, Entry { name, node, .. }) in
+            entries.iter_mut().enumerate().filter(|it| it.1.node.is_directory())
+        {
+            let sealed = match inner.get(&*name) {
+                Some(same) => Ok(same.clone()),
+                None => self.seal(&path.join(&*name), done)?,
+            };
+            unwatched.extend(sealed.is_err().then(|| name.clone()));
+            match sealed {
+                Ok(directory) => {
+                    *node = directory.node();
+                    inner.insert(name.clone(), directory);
                 }
-            }
-            match node {
-                Node::LeftOut(reason) => snapshot.left_out.push((path.join(name), *reason)),
-                Node::File { size, .. } => {
-                    (snapshot.files, snapshot.bytes) = (snapshot.files + 1, snapshot.bytes + *size)
-                }
-                Node::Link { .. } | Node::Pipe { .. } => snapshot.files += 1,
-                Node::Directory { .. } => {}
+                Err(Some(reason)) => *node = Node::LeftOut(reason),
+                Err(None) => gone.push(at),
             }
         }
         gone.into_iter().rev().for_each(|at| _ = entries.remove(at));
-        let tree = self.contents.keep(&tree::encode(&entries))?;
-        all_stamps.push((path.clone(), stamps));
-        snapshot.directories.insert(path, entries);
-        Ok(Some(Node::Directory { mode, tree }))
+        let tree = self.contents.keep(&tree::encode(entries))?;
+        Ok(Ok(Arc::new(Directory::new(path, listing, tree))))
     }
 }

@@ -79,7 +79,7 @@ impl Stamp {
 pub(super) struct Cache<'a>(HashMap<&'a OsStr, &'a [u8]>);
 
 /// What is left to look at of one directory's files.
-pub(super) struct Known<'a>(&'a [u8]);
+pub(super) struct Known<'a>(pub &'a [u8]);
 
 impl<'a> Cache<'a> {
     pub fn parse(bytes: &'a [u8]) -> Self {

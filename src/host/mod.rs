@@ -19,7 +19,10 @@ pub(crate) mod reserve;
 pub(crate) mod saved_hosts;
 pub(crate) mod ssh;
 pub(crate) mod store;
+#[allow(unsafe_code)]
+mod sys;
 pub(crate) mod toolchains;
+pub(crate) mod tree_watch;
 
 use std::fs::{File, Metadata};
 use std::io::Read;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{MAX_NAMED, spell, spelled};
 use crate::checkpoint::exclusions::is_repository;
-use crate::checkpoint::scan::Snapshot;
+use crate::checkpoint::snapshot::Snapshot;
 use crate::checkpoint::{Change, Workspace};
 
 const MAX_PACKED_BYTES: u64 = 64 << 20;
@@ -44,8 +44,10 @@ impl Branches {
         let directories: BTreeSet<&Path> = changes.iter().filter_map(|it| directory_of(&it.path)).collect();
         let repository = |directory: &Path| {
             let heads = directory.join(HEADS);
-            let listings = snapshot.directories.iter().filter(|(path, _)| path.starts_with(&heads));
-            let present = listings.flat_map(|(path, entries)| entries.iter().map(|it| path.join(&it.name)));
+            let listings = snapshot.directory(&heads).map(|it| it.walk(&heads, |_| true)).unwrap_or_default();
+            let present = listings
+                .iter()
+                .flat_map(|(path, listing)| listing.entries.iter().map(|it| path.join(&it.name)));
             let paths = present.chain(changes.iter().map(|it| it.path.clone()));
             let loose = paths.filter_map(|path| Some(path.strip_prefix(&heads).ok()?.to_owned())).collect();
             let has_table = changes.iter().any(|it| it.path.starts_with(directory.join("reftable")));

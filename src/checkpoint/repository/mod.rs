@@ -13,7 +13,7 @@ use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
 use super::files::Files;
-use super::scan::Snapshot;
+use super::snapshot::Snapshot;
 use super::store::hex;
 use super::workspace::{Access, Identity, Workspace};
 use crate::error::{Error, Result};
@@ -102,6 +102,11 @@ impl Repository {
         paths::real(self.files.access.root.join(&self.entry).join(pointer.trim_end()).parent()?).ok()
     }
 
+    /// The workspace's own directory in it, which is empty for a submodule.
+    pub fn entry(&self) -> &Path {
+        &self.entry
+    }
+
     fn is_submodule(&self) -> bool {
         self.entry.parent().is_none()
     }
@@ -128,8 +133,8 @@ impl Repository {
             identity: self.files.identity(),
             entry: self.entry.to_string_lossy().into(),
             branches,
-            mode: snapshot.mode,
-            tree: snapshot.tree,
+            mode: snapshot.top.listing.mode,
+            tree: snapshot.top.tree,
         }
     }
 }

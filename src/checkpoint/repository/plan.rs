@@ -12,7 +12,7 @@ use super::{Recorded, Repository, SHOWN_AT, reftable};
 use crate::checkpoint::compare::{Change, compare_trees};
 use crate::checkpoint::files::Files;
 use crate::checkpoint::report::{abridged, branch_move, listed};
-use crate::checkpoint::scan::Snapshot;
+use crate::checkpoint::snapshot::Snapshot;
 use crate::checkpoint::store::Objects;
 use crate::checkpoint::tree::Node;
 use crate::checkpoint::workspace::Workspace;

@@ -153,7 +153,12 @@ impl History {
     }
 
     pub(super) fn objects(&self) -> Result<Objects> {
-        Objects::load(&self.directory)
+        self.objects_after(None)
+    }
+
+    /// The same, for less if the `earlier` ones are this history's.
+    pub(super) fn objects_after(&self, earlier: Option<Objects>) -> Result<Objects> {
+        Objects::load(&self.directory, earlier)
     }
 }
 

@@ -5,20 +5,32 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use blake3::Hash;
 
 use super::pack::{self, Span};
 use super::{DAMAGED, LARGE_FILES, PACKS, failed, large, names_in};
+use crate::checkpoint::stamps::Stamp;
 use crate::checkpoint::tree::{self, Entry};
 use crate::error::{Error, ErrorCode, Result};
 use crate::progress::Progress;
 
+static NEXT_GENERATION: AtomicU64 = AtomicU64::new(1);
+
+#[derive(Default)]
 pub(in crate::checkpoint) struct Objects {
+    /// It stays the same for as long as objects are only added.
+    pub generation: u64,
     directory: PathBuf,
     /// Their names.
     pub(super) packs: Vec<String>,
     pub(super) places: HashMap<Hash, Place>,
+    /// Of each pack, when its index was read.
+    stamps: HashMap<String, Stamp>,
+    /// The names in the directories of those kinds.
+    large: HashSet<String>,
+    damaged: HashSet<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -32,25 +44,47 @@ fn hash_of(file: &File, progress: &Progress) -> io::Result<Hash> {
 }
 
 impl Objects {
-    pub(super) fn load(directory: &Path) -> Result<Self> {
-        let (packs, mut places) = (names_in(&directory.join(PACKS))?, HashMap::new());
-        let damaged: HashSet<String> = names_in(&directory.join(DAMAGED))?.into_iter().collect();
-        for (pack, name) in (0..).zip(&packs) {
-            let path = directory.join(PACKS).join(name);
-            let index = File::open(&path).and_then(|file| pack::read_index(&file));
-            let pack::Index { entries, is_sound } = index.map_err(|error| failed("read", &path, error))?;
-            let has_damage = damaged.iter().any(|mark| mark.starts_with(name));
-            places.reserve(entries.len());
+    /// Reads only the new packs, if all that the `earlier` ones had is still as it was.
+    pub(super) fn load(directory: &Path, earlier: Option<Self>) -> Result<Self> {
+        let names = |kind: &str| names_in(&directory.join(kind)).map(HashSet::<String>::from_iter);
+        let (damaged, large) = (names(DAMAGED)?, names(LARGE_FILES)?);
+        let stamp_of =
+            |name: &str| rustix::fs::stat(directory.join(PACKS).join(name)).map(|it| Stamp::of(&it));
+        let is_intact = |it: &Self| {
+            it.directory == directory
+                && it.damaged == damaged
+                && it.large.is_subset(&large)
+                && it
+                    .stamps
+                    .iter()
+                    .all(|(name, then)| stamp_of(name).is_ok_and(|now| now.has_contents_of(then)))
+        };
+        let mut this = earlier.filter(is_intact).unwrap_or_else(|| Self {
+            generation: NEXT_GENERATION.fetch_add(1, Ordering::Relaxed),
+            directory: directory.into(),
+            ..Self::default()
+        });
+        for name in names_in(&directory.join(PACKS))? {
+            if this.stamps.contains_key(&name) {
+                continue;
+            }
+            let (path, pack) = (directory.join(PACKS).join(&name), this.packs.len() as u32);
+            let read = || -> io::Result<_> { Ok((stamp_of(&name)?, pack::read_index(&File::open(&path)?)?)) };
+            let (stamp, pack::Index { entries, is_sound }) =
+                read().map_err(|error| failed("read", &path, error))?;
+            let has_damage = damaged.iter().any(|mark| mark.starts_with(&name));
+            this.places.reserve(entries.len());
             for (hash, span) in entries {
                 let is_sound = is_sound && !(has_damage && damaged.contains(&format!("{name}.{hash}")));
-                if is_sound || !places.contains_key(&hash) {
-                    places.insert(hash, Place::Packed { pack, span, is_sound });
+                if is_sound || !this.places.contains_key(&hash) {
+                    this.places.insert(hash, Place::Packed { pack, span, is_sound });
                 }
             }
+            this.stamps.insert(name.clone(), stamp);
+            this.packs.push(name);
         }
-        let large = names_in(&directory.join(LARGE_FILES))?;
-        places.extend(large.iter().filter_map(|name| Some((name.parse::<Hash>().ok()?, Place::Large))));
-        Ok(Self { directory: directory.into(), packs, places })
+        this.places.extend(large.iter().filter_map(|name| Some((name.parse::<Hash>().ok()?, Place::Large))));
+        Ok(Self { large, damaged, ..this })
     }
 
     /// Whether a new checkpoint may refer to it without storing it.

@@ -127,6 +127,12 @@ impl Finder {
         self.cause(path, is_directory).is_some()
     }
 
+    /// Whether more than its name could decide that a path is hidden, such as git's rules.
+    pub fn may_hide(&self, path: &Path, is_directory: bool) -> bool {
+        let matches = |path: &Path| self.hidden.hide.globs.iter().any(|it| it.matches(path, is_directory));
+        matches(path) || (!is_directory && originals(path).any(|it| matches(&it)))
+    }
+
     fn own_cause(&mut self, path: &Path, is_directory: bool) -> Option<Cause> {
         let copied = |this: &mut Self| originals(path).find_map(|it| this.cause_by_name(&it, false));
         self.cause_by_name(path, is_directory).or_else(|| (!is_directory).then(|| copied(self))?)

@@ -15,7 +15,7 @@ use super::workspace_copy::WorkspaceCopy;
 use crate::audit::{Audit, WarningKind};
 use crate::checkpoint::report::{Hazards, counted};
 use crate::checkpoint::{
-    Access, Checkpoints, Diff, History, Label, Origin, Record, Restored, Saved, Target, Workspace,
+    Access, Checkpoints, Diff, History, Label, Origin, Record, Restored, Saved, Target, Tracker, Workspace,
     check_name, unknown,
 };
 use crate::error::{Error, ErrorCode, Result};
@@ -35,6 +35,7 @@ pub(crate) struct Undo {
     contexts: Arc<Contexts>,
     /// It is locked while a checkpoint is made, compared or restored.
     host_copy: tokio::sync::Mutex<Option<Box<HostCopy>>>,
+    tracker: Arc<Tracker>,
     started: u64,
     /// Keeps `tideyard clean` from the sandbox's history.
     hold: OnceLock<File>,
@@ -89,8 +90,8 @@ pub(super) async fn checkpoint_first(config: &Config) -> Result<()> {
 
 impl Undo {
     pub(super) fn new(sandbox: Sandbox, copy: Option<Arc<WorkspaceCopy>>, contexts: Arc<Contexts>) -> Self {
-        let (host_copy, hold) = Default::default();
-        Self { sandbox, copy, contexts, host_copy, started: crate::checkpoint::now(), hold }
+        let (host_copy, tracker, hold) = Default::default();
+        Self { sandbox, copy, contexts, host_copy, tracker, started: crate::checkpoint::now(), hold }
     }
 
     pub fn hold(&self, history: &History) {
@@ -199,7 +200,7 @@ impl Undo {
         // Only now, so that it is the directory that was opened.
         self.sandbox.require_workspace()?;
         self.hold(&history);
-        Ok(Checkpoints { history, workspace, prefix, progress })
+        Ok(Checkpoints { history, workspace, prefix, progress, tracker: Some(self.tracker.clone()) })
     }
 
     fn find_checkpoint(&self, name: Option<&str>) -> Result<Record> {

@@ -11,7 +11,7 @@ use rustix::fs::{MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::super::entry::{Entry, handle, read_all};
-use super::sys;
+use crate::host::sys;
 
 /// Well below the time after which the kernel breaks a lease.
 const LONGEST_LEASE: Duration = Duration::from_secs(5);

@@ -7,8 +7,6 @@
 mod draft;
 mod names;
 mod review;
-#[allow(unsafe_code)]
-mod sys;
 mod writer;
 
 use std::collections::BTreeSet;
