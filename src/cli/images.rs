@@ -94,7 +94,7 @@ pub(super) fn clean(store: &Store, all: bool, unused_for: Option<Duration>) -> R
         return Ok(String::new());
     }
     #[cfg(feature = "serve")]
-    let _held = crate::server::e2b::state::hold_images(store);
+    let _held = crate::server::e2b::state::hold_images(store)?;
     let pruned = images.prune(unused_for)?;
     let removed = pruned.removed.iter().map(|name| format!("removed the image {}\n", printable(name)));
     let kept = pruned.in_use.iter().map(|name| format!("kept the image {}: it is in use\n", printable(name)));

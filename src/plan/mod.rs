@@ -47,6 +47,8 @@ use view::{View, moved};
 
 /// The account that commands run as, unless it has the user's name.
 pub(crate) const USER: &str = "user";
+/// A script for login shells.
+pub(crate) const RESTORE_PATH: &str = include_str!("path.sh");
 /// Where directories of the cache appear.
 pub(crate) const SHARED: &str = "/.tideyard/shared";
 /// Where these appear among an image's files.

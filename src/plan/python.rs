@@ -12,7 +12,10 @@ impl Plan {
     pub(super) fn add_python(&mut self, policy: &Policy) {
         // Installers add lines to it, which must last.
         if self.source_of(&self.home).is_none_or(|home| home.join(".profile").symlink_metadata().is_err()) {
-            self.seeds.push((".profile".into(), include_str!("profile.sh").into()));
+            self.seeds.push((
+                ".profile".into(),
+                [super::RESTORE_PATH, include_str!("profile.sh")].join("\n").into(),
+            ));
         }
         // A host that is refused stays so, however often pip tries.
         let retries = if policy.network.is_on() { "" } else { "retries = 0\n" };

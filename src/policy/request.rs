@@ -17,6 +17,8 @@ const RESERVED: &[&str] = &["/proc", "/sys", "/dev", "/.tideyard"];
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Request {
     pub template: Option<String>,
+    /// The template is taken from the config file as that is now.
+    pub rereads_templates: bool,
     pub memory: Option<u64>,
     pub disk: Option<u64>,
     pub cpus: Option<f64>,
@@ -32,6 +34,8 @@ pub(crate) struct Request {
     pub python_version: Option<String>,
     /// The id of a stored image, in place of the operator's.
     pub image: Option<String>,
+    /// That image takes the place of the operator's Python packages too.
+    pub has_own_packages: bool,
     pub gpus: super::Gpus,
     pub home: Option<PathBuf>,
     pub kept: Option<Kept>,
@@ -70,6 +74,7 @@ impl Config {
     /// may not write, although it lies in a grant.
     pub(crate) fn for_request(&self, request: &Request, guarded: &[PathBuf]) -> Result<Self> {
         let mut base = match &request.template {
+            Some(name) if request.rereads_templates => self.with_current_templates()?.with_template(name)?,
             Some(name) => self.with_template(name)?,
             None => self.clone(),
         };
@@ -77,6 +82,16 @@ impl Config {
         let policy = base.policy.narrowed(&self.policy, request, guarded)?.into();
         Self { policy, ..base }
             .with_volumes(request.volumes.iter().map(|(path, name)| (path.into(), name.clone())))
+    }
+
+    /// With the templates that the config file has now. One that a sandbox could have written is not read again.
+    pub(crate) fn with_current_templates(&self) -> Result<Self> {
+        let path = self.file.path.clone().or_else(super::default_config_path);
+        let Some(path) = path.filter(|it| it.is_file() && self.policy.untrusted().trusted(it).is_some())
+        else {
+            return Ok(self.clone());
+        };
+        Ok(Self { file: super::file::ConfigFile::load(&path)?.into(), ..self.clone() })
     }
 
     /// The config file is the user's, for all their projects, so a template may well grant what this
@@ -185,7 +200,7 @@ impl Policy {
             volumes: BTreeMap::new(),
             env,
             secrets: self.secrets.iter().chain(request.secrets.values()).cloned().collect(),
-            packages: self.packages.clone(),
+            packages: if request.has_own_packages { Vec::new() } else { self.packages.clone() },
             requested_packages: request.packages.clone(),
             preload: self.preload.clone(),
             allow_install: self.allow_install,

@@ -154,10 +154,6 @@ impl Command {
         self
     }
 
-    pub(crate) fn root(self, as_root: bool) -> Self {
-        self.user(as_root.then_some("root"))
-    }
-
     /// Runs it as `USER[:GROUP]`, each a name or a number, with that account's groups and `HOME`. It takes root.
     pub(crate) fn user(mut self, user: Option<&str>) -> Self {
         self.spawn.user = user.map(String::from);

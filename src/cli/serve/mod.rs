@@ -86,7 +86,8 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     listener.tls = Some(tls.into());
     let (stop, network) =
         (args.command.is_empty().then(stop_signal).transpose()?, network_in_words(&config.policy));
-    let server = Server::open(config, key, args.http.domain(listener.address), state)?;
+    let server =
+        Server::open(config, key, args.http.domain(listener.address), args.http.public_url(), state)?;
     server.self_check().await?.iter().for_each(|warning| say(format!("warning: {warning}")));
 
     let child = args.command.split_first().map(|(program, rest)| command::run(program, rest, &variables));

@@ -45,6 +45,8 @@ pub(crate) enum Source {
     /// With a path or a glob.
     Context(Context, String),
     Image(Image, String),
+    /// With a relative path that is no glob. A link there is copied as it is.
+    Entry(Image, PathBuf),
     /// A file's name, and its contents.
     Text(String, String),
 }
@@ -68,7 +70,7 @@ impl Transfer {
             if let Source::Context(context, glob) = source {
                 let mut context = context.clone();
                 for path in matches(&mut context, glob)? {
-                    walk(&mut context, &path, Some(&mut hash), &mut |_, _, _| Ok(()))
+                    walk(&mut context, &path, true, Some(&mut hash), &mut |_, _, _| Ok(()))
                         .map_err(|it| unusable(&it))?;
                 }
             }
@@ -84,19 +86,21 @@ impl Transfer {
             Unpacker::new(files, &budget).map_err(failed)?,
         );
         let owner = self.owner.as_deref().map(|it| look_up_owner(&mut to.base, it)).transpose()?;
-        let (mut hash, mut picked) = (self.hasher(), Vec::<(Box<dyn Tree>, Vec<PathBuf>, bool)>::new());
+        let (mut hash, mut picked) = (self.hasher(), Vec::<(Box<dyn Tree>, Vec<PathBuf>, &Source)>::new());
         for source in &self.sources {
-            let (mut tree, glob): (Box<dyn Tree>, _) = match source {
-                Source::Context(context, glob) => (Box::new(context.clone()), glob),
-                Source::Image(image, glob) => (Box::new(ImageFiles::open(image).map_err(failed)?), glob),
-                Source::Text(name, text) => (Box::new(Text(text.clone())), name),
+            let mut tree: Box<dyn Tree> = match source {
+                Source::Context(context, _) => Box::new(context.clone()),
+                Source::Image(image, _) | Source::Entry(image, _) => {
+                    Box::new(ImageFiles::open(image).map_err(failed)?)
+                }
+                Source::Text(_, text) => Box::new(Text(text.clone())),
             };
-            let paths = if let Source::Text(..) = source {
-                vec![PathBuf::from(glob)]
-            } else {
-                matches(&mut *tree, glob)?
+            let paths = match source {
+                Source::Context(_, glob) | Source::Image(_, glob) => matches(&mut *tree, glob)?,
+                Source::Entry(_, path) => vec![path.clone()],
+                Source::Text(name, _) => vec![PathBuf::from(name)],
             };
-            picked.push((tree, paths, matches!(source, Source::Context(..))));
+            picked.push((tree, paths, source));
         }
         let target = Path::new(&self.target);
         let (real, there) = to.resolve(target).map_err(|error| failed(at(target, &error)))?;
@@ -104,7 +108,9 @@ impl Transfer {
             || there.is_some_and(|it| it.is_directory())
             || picked.iter().map(|(_, paths, _)| paths.len()).sum::<usize>() > 1;
         let mut writer = Writer { transfer: self, to, owner, linked: HashMap::new() };
-        for (tree, paths, is_hashed) in &mut picked {
+        for (tree, paths, source) in &mut picked {
+            let (is_hashed, follows) =
+                (matches!(source, Source::Context(..)), !matches!(source, Source::Entry(..)));
             for path in paths.iter() {
                 let name = path.file_name().filter(|_| is_directory);
                 let mut sink = |inner: &Path, node: &Node, contents: &mut dyn Read| match &node.kind {
@@ -116,7 +122,8 @@ impl Transfer {
                         contents,
                     ),
                 };
-                walk(&mut **tree, path, Some(&mut hash).filter(|_| *is_hashed), &mut sink).map_err(failed)?;
+                walk(&mut **tree, path, follows, Some(&mut hash).filter(|_| is_hashed), &mut sink)
+                    .map_err(failed)?;
             }
         }
         let finish = || -> io::Result<_> {
@@ -138,6 +145,7 @@ impl Transfer {
         let sources = sources.iter().map(|source| match source {
             Source::Context(_, glob) => ["context", glob, ""],
             Source::Image(image, glob) => ["image", glob, image.id()],
+            Source::Entry(image, path) => ["entry", path.to_str().unwrap_or_default(), image.id()],
             Source::Text(name, text) => ["text", name, text],
         });
         let all = serde_json::json!([Vec::from_iter(sources), target, owner, mode, unpacks_archives, covers]);
@@ -164,6 +172,15 @@ impl Images {
 }
 
 impl Image {
+    /// The text of its /etc/passwd.
+    #[cfg(feature = "serve")]
+    pub fn accounts(&self) -> Result<String> {
+        let path = Path::new("/etc/passwd");
+        let text = ImageFiles::open(self).and_then(|mut files| files.read_small(path, MAX_ACCOUNTS_BYTES));
+        let text = text.map_err(|error| unusable(&at(path, &error)))?;
+        Ok(String::from_utf8_lossy(&text.unwrap_or_default()).into())
+    }
+
     pub fn has_directory(&self, path: &Path) -> Result<bool> {
         let found = ImageFiles::open(self).and_then(|mut files| resolve(|it| files.entry(it), path));
         found
@@ -243,14 +260,23 @@ fn matches(tree: &mut dyn Tree, glob: &str) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// Hands `sink` what is at `top`, where a link is followed, and then all below it, where none is.
+/// Hands `sink` what is at `top`, where a link is followed if it `follows`, and then all below it, where none is.
 fn walk(
     tree: &mut dyn Tree,
     top: &Path,
+    follows: bool,
     mut hash: Option<&mut blake3::Hasher>,
     sink: &mut Sink,
 ) -> io::Result<()> {
-    let (real, node) = resolve(|it| tree.entry(it), top).map_err(|error| at(top, &error))?;
+    let mut find = || -> io::Result<_> {
+        let (Some(parent), Some(name), false) = (top.parent(), top.file_name(), follows) else {
+            return resolve(|it| tree.entry(it), top);
+        };
+        let real = resolve(|it| tree.entry(it), parent)?.0.join(name);
+        let node = tree.entry(&real)?.ok_or(rustix::io::Errno::NOENT)?;
+        Ok((real, Some(node)))
+    };
+    let (real, node) = find().map_err(|error| at(top, &error))?;
     let mut pending = vec![(PathBuf::new(), node)];
     while let Some((inner, node)) = pending.pop() {
         let Some(node) = node else { continue };

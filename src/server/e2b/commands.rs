@@ -22,6 +22,7 @@ use crate::sync::lock;
 /// How long a kill waits to see the end. That comes after the output, which a reader may be holding up.
 const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Each stays until all that it started has ended, but callers see it only until its own end.
 #[derive(Default)]
 pub struct Table(Mutex<Vec<Arc<Command>>>);
 
@@ -38,6 +39,8 @@ pub struct Command {
     /// It was killed or has timed out, so those others are not waited for.
     released: CancellationToken,
     ended: CancellationToken,
+    /// It has left no process.
+    closed: CancellationToken,
 }
 
 pub struct Reader {
@@ -49,7 +52,28 @@ pub struct Reader {
 
 impl Table {
     pub fn list(&self) -> Vec<Info> {
-        lock(&self.0).iter().map(|command| command.info.clone()).collect()
+        lock(&self.0).iter().filter(|it| !it.ended.is_cancelled()).map(|it| it.info.clone()).collect()
+    }
+
+    /// The command line of a process that a caller has started, also if its command has left it behind.
+    pub async fn any_process(&self) -> Result<Option<String>> {
+        let all = lock(&self.0).clone();
+        for command in all {
+            if !command.ended.is_cancelled() {
+                let config = &command.info.config;
+                return Ok(Some(
+                    config.args.last().filter(|it| !it.starts_with('-')).unwrap_or(&config.cmd).clone(),
+                ));
+            }
+            let members = tokio::select! {
+                () = command.closed.cancelled() => continue,
+                members = command.handle.members() => members?,
+            };
+            if let Some((_, line)) = members.first.into_iter().next() {
+                return Ok(Some(line));
+            }
+        }
+        Ok(None)
     }
 
     pub fn find(&self, selector: Option<&Selector>) -> RpcResult<Arc<Command>> {
@@ -59,7 +83,7 @@ impl Table {
             Selector::Pid(pid) => command.info.pid == *pid,
             Selector::Tag(tag) => command.info.tag.as_ref() == Some(tag),
         };
-        lock(&self.0).iter().find(is_it).cloned().ok_or_else(|| {
+        lock(&self.0).iter().filter(|it| !it.ended.is_cancelled()).find(is_it).cloned().ok_or_else(|| {
             Code::NotFound.because(match selector {
                 Selector::Pid(pid) => format!("process with pid {pid} not found"),
                 Selector::Tag(tag) => format!("process with tag {tag:.100} not found"),
@@ -68,14 +92,10 @@ impl Table {
     }
 }
 
-fn command_for(start: &Start, user: User) -> sandbox::Command {
+fn command_for(start: &Start, user: &User) -> sandbox::Command {
     let config = &start.process;
-    let roots = [("HOME", user.home()), ("USER", "root"), ("LOGNAME", "root")];
-    let command = (sandbox::Command::new(&config.cmd).args(&config.args))
-        .root(user.is_root())
-        .cwd(user.resolve(config.cwd.as_deref().unwrap_or_default()))
-        .envs(roots.into_iter().filter(|_| user.is_root()))
-        .envs(&config.envs);
+    let command = sandbox::Command::new(&config.cmd).args(&config.args);
+    let command = user.command(command, config.cwd.as_deref().unwrap_or_default()).envs(&config.envs);
     match &start.pty {
         Some(pty) => command.terminal((pty.size.rows, pty.size.cols)),
         None => command.has_input(start.stdin != Some(false)),
@@ -89,7 +109,7 @@ pub async fn start(
     user: User,
     timeout: Option<Duration>,
 ) -> RpcResult<Reader> {
-    let (command, warnings) = (command_for(&start, user), instance.warnings.listen());
+    let (command, warnings) = (command_for(&start, &user), instance.warnings.listen());
     let cwd = command.directory().to_owned();
     instance.session.copy_in().await?;
     let process = instance.session.start(command).await.map_err(|failure| match failure.error.code() {
@@ -107,6 +127,7 @@ pub async fn start(
         held_open: CancellationToken::new(),
         released: CancellationToken::new(),
         ended: CancellationToken::new(),
+        closed: CancellationToken::new(),
     });
     lock(&instance.commands.0).push(command.clone());
     let reader = command.read();
@@ -125,7 +146,9 @@ pub async fn start(
         };
         let relay = async {
             let _ = command.relay(&instance, process, warnings).await;
-            command.unregister(&instance.commands);
+            lock(&instance.commands.0).retain(|other| !Arc::ptr_eq(other, &command));
+            command.ended.cancel();
+            command.closed.cancel();
             lock(&command.readers).clear();
         };
         tokio::join!(enforce_timeout, relay);
@@ -166,18 +189,8 @@ impl Command {
         Reader { pid: self.info.pid, handle: self.handle.clone(), held_open: self.held_open.clone(), frames }
     }
 
-    fn unregister(self: &Arc<Self>, table: &Table) {
-        lock(&table.0).retain(|other| !Arc::ptr_eq(other, self));
-        self.ended.cancel();
-    }
-
     /// Returns when all of its processes have ended.
-    async fn relay(
-        self: &Arc<Self>,
-        instance: &Instance,
-        mut process: Process,
-        mut warnings: Listener,
-    ) -> Result<()> {
+    async fn relay(&self, instance: &Instance, mut process: Process, mut warnings: Listener) -> Result<()> {
         let (mut tail, mut exited) = (Vec::new(), None);
         let exit = loop {
             let over = async move {
@@ -212,7 +225,7 @@ impl Command {
         if !instance.is_alive() {
             return Ok(());
         }
-        self.unregister(&instance.commands);
+        self.ended.cancel();
         let hints = (exit != Exit::Code(0)).then(|| warnings::hints(&instance.session, &{ tail })).flatten();
         for lines in hints.into_iter().chain({ warnings }.rest()) {
             self.warn(lines).await;

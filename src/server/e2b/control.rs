@@ -1,5 +1,6 @@
 //! The control API: the REST routes that make, find, pause and end sandboxes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -16,7 +17,7 @@ use serde::Deserialize;
 use super::lifecycle::DEFAULT_TIMEOUT;
 use super::reply::{Refusal, Reply, read_json, read_query};
 use super::stored::StoredSandbox;
-use super::{Server, listing, logs, secrets, volumes};
+use super::{Server, listing, logs, secrets, snapshots, templates, volumes};
 use crate::e2b_wire::control::{Change, PauseMode, Sandbox};
 use crate::e2b_wire::header;
 use crate::server::http::text;
@@ -34,26 +35,15 @@ struct Version {
 const V1: Version = Version { prefix: "", default_timeout: 15 };
 const V2: Version = Version { prefix: "/v2", default_timeout: DEFAULT_TIMEOUT };
 
-/// The features of E2B that Tideyard lacks, each by a segment of its path.
-const UNSUPPORTED: [(&str, &str); 4] = [
-    ("snapshots", "snapshots"),
-    ("fork", "forks, which are snapshots"),
-    ("templates", "template builds and snapshots; [templates.NAME] in the config file makes a template"),
-    ("events", "sandbox events; --audit-log records each command"),
-];
-
 pub fn routes() -> Router<Arc<Server>> {
-    routes_of(V1).nest(V2.prefix, routes_of(V2))
+    routes_of(V1).nest(V2.prefix, routes_of(V2)).merge(templates::v3_routes())
 }
 
 fn routes_of(version: Version) -> Router<Arc<Server>> {
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/sandboxes", get(list).post(create))
-        .route(
-            "/sandboxes/metrics",
-            get(async || Refusal::unsupported("the metrics of many sandboxes at once")),
-        )
+        .route("/sandboxes/metrics", get(latest_metrics))
         .route("/sandboxes/{id}", get(detail).delete(kill))
         .route("/sandboxes/{id}/metrics", get(metrics))
         .route("/sandboxes/{id}/logs", get(logs))
@@ -64,7 +54,11 @@ fn routes_of(version: Version) -> Router<Arc<Server>> {
         .route("/sandboxes/{id}/refreshes", post(refresh))
         .route("/sandboxes/{id}/paused-retention", put(set_retention))
         .route("/sandboxes/{id}/network", put(update_network))
+        .route("/sandboxes/{id}/snapshots", post(snapshot))
+        .route("/sandboxes/{id}/fork", post(fork))
         .route("/sandboxes/{id}/{action}", any(unknown))
+        .route("/snapshots", get(list_snapshots))
+        .merge(templates::routes())
         .merge(secrets::routes())
         .merge(volumes::routes())
         .method_not_allowed_fallback(unknown)
@@ -140,6 +134,40 @@ async fn metrics(Target(sandbox): Target, uri: Uri) -> Reply {
     Ok(Json(instance.metrics.between(&instance, start, end)).into_response())
 }
 
+#[derive(Deserialize)]
+struct Several {
+    sandbox_ids: String,
+}
+
+/// Those that are not running are left out.
+async fn latest_metrics(server: ServerState, uri: Uri) -> Reply {
+    let Several { sandbox_ids } = read_query(&uri)?;
+    let mut all = BTreeMap::new();
+    for id in sandbox_ids.split(',') {
+        let Some(instance) = server.find(id).and_then(|it| it.running()) else { continue };
+        instance.metrics.refresh(&instance).await;
+        all.extend(instance.metrics.between(&instance, None, None).pop().map(|it| (id, it)));
+    }
+    Ok(Json(serde_json::json!({"sandboxes": all})).into_response())
+}
+
+async fn snapshot(server: ServerState, Target(sandbox): Target, body: Body) -> Reply {
+    server.snapshot(&sandbox, read_json(body).await?).await
+}
+
+async fn list_snapshots(server: ServerState, uri: Uri) -> Reply {
+    snapshots::list(&server, &uri)
+}
+
+async fn fork(
+    server: ServerState,
+    version: Extension<Version>,
+    Target(sandbox): Target,
+    body: Body,
+) -> Reply {
+    server.fork(&sandbox, read_json(body).await?, version.default_timeout).await
+}
+
 async fn logs(server: ServerState, version: Extension<Version>, Target(sandbox): Target, uri: Uri) -> Reply {
     logs::page(server.log_of(&sandbox), &uri, *version == V2)
 }
@@ -205,8 +233,8 @@ async fn unknown(
         return Refusal::no_sandbox(&missing.id, "");
     }
     let (method, path) = (method.as_str(), [version.prefix, uri.path()].concat());
-    match UNSUPPORTED.iter().find(|(part, _)| path.split('/').any(|it| it == *part)) {
-        Some((_, feature)) => Refusal::unsupported(feature),
-        None => Refusal::new(StatusCode::NOT_FOUND, format!("there is no route {method:.20} {path:.200}")),
+    match path.split('/').any(|it| it == "events") {
+        true => Refusal::unsupported("sandbox events; --audit-log records each command"),
+        false => Refusal::new(StatusCode::NOT_FOUND, format!("there is no route {method:.20} {path:.200}")),
     }
 }

@@ -11,24 +11,25 @@ use tokio::sync::OnceCell;
 use super::Server;
 use super::header_rules::HeaderRules;
 use super::instance::Instance;
+use super::lifecycle::COLD_STARTS;
 use super::record::{Creation, Record};
 use super::reply::{Refusal, Reply};
 use super::state::StateDirectory;
 use super::stored::StoredSandbox;
 use super::user::HOME;
+use crate::audit::WarningKind;
 use crate::e2b_wire::control::{Network, NewSandbox};
-use crate::error::{ErrorCode, suggestion};
-use crate::policy::built_in::CODE_INTERPRETER;
+use crate::error::ErrorCode;
 use crate::policy::network::Narrowing;
-use crate::policy::{Config, Kept, Policy, Request};
+use crate::policy::{Kept, Policy, Request};
 use crate::session::Session;
 use crate::session::fleet::Wait;
 use crate::sync::lock;
 
-/// E2B's template ids, each with the Tideyard template that it maps to. The config file's take precedence.
-const BUILT_IN: [(&str, Option<&str>); 2] = [("base", None), (CODE_INTERPRETER, Some(CODE_INTERPRETER))];
 /// How long a creation waits for packages, before the timeout starts. The SDKs give up after 60 s.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(45);
+/// How long a sandbox that has files of its own waits for its start command.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(45);
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
 
 /// By idempotency key: the sandbox that was made with it, for as long as that exists.
@@ -70,7 +71,7 @@ impl Server {
             self.refuse_unsupported(&requested)?;
             let timeout = requested.timeout.unwrap_or(default_timeout);
             let volumes = self.volumes.to_mount(requested.volume_mounts.as_deref().unwrap_or_default())?;
-            let record = Record { volumes, creation: creation.clone(), ..Record::new(requested)? };
+            let record = Record { volumes, creation: creation.clone(), ..self.record_for(requested).await? };
             self.launch_new(record, timeout).await
         };
         let Some(key) = key else { return launch().await };
@@ -116,8 +117,8 @@ impl Server {
         launched
     }
 
-    /// The fleet counts the sandboxes that have processes, and this also those that have only files.
-    fn reserve_place(&self) -> Reply<Arc<()>> {
+    /// The fleet counts the sandboxes that have processes, and this also builds and those that have only files.
+    pub(super) fn reserve_place(&self) -> Reply<Arc<()>> {
         let (place, most) = (self.launching.clone(), self.fleet.config().fleet.max_sandboxes);
         let launching = Arc::strong_count(&place) - 1;
         if self.sandbox_count() + launching > most as usize { Err(self.too_many()) } else { Ok(place) }
@@ -126,23 +127,56 @@ impl Server {
     fn too_many(&self) -> Refusal {
         let most = self.fleet.config().fleet.max_sandboxes;
         let message = format!(
-            "{most} sandboxes are running or paused, which is the operator's --max-sandboxes; kill one"
+            "{most} sandboxes are running, paused or being built, which is the operator's --max-sandboxes; kill one"
         );
         Refusal::new(StatusCode::TOO_MANY_REQUESTS, message)
     }
 
+    /// Boots a sandbox, and runs its template's start command. Where the sandbox has files of its own, a failure of
+    /// that is only a warning, so that they can still be reached.
+    pub(super) async fn launch(
+        self: &Arc<Self>,
+        record: &mut Record,
+        lifetime: Option<Duration>,
+    ) -> Reply<Arc<Instance>> {
+        let origin = record.origin.clone().unwrap_or_default();
+        let is_pristine = record.id.is_empty() && origin.source.is_none();
+        let instance = self.boot(record, lifetime).await?;
+        let Some(start) = origin.start else { return Ok(instance) };
+        let limit = if is_pristine { Duration::MAX } else { RESTART_TIMEOUT };
+        let started = tokio::time::timeout(limit, start.run(&instance, Arc::new(|_: &str| {}))).await;
+        match started
+            .unwrap_or_else(|_| Err(ErrorCode::Io.because("the template's ready command still fails")))
+        {
+            Ok(()) => {}
+            Err(error) if is_pristine => {
+                self.discard(&record.id).await;
+                return Err(error.into());
+            }
+            Err(error) => instance.session.notices().add(WarningKind::Files, &error.to_string()),
+        }
+        Ok(instance)
+    }
+
+    /// Ends a sandbox that has no record, and removes its files.
+    pub(super) async fn discard(&self, id: &str) {
+        // This fails only if the fleet has let go of it long ago.
+        let _ = self.fleet.terminate(id).await;
+        self.state.remove_files(id).await;
+    }
+
     /// Starts the processes of a new or a stored sandbox, if this server's ceiling allows all that `record` asks
     /// for. It fills in what the sandbox has got.
-    pub(super) async fn launch(
+    pub(super) async fn boot(
         self: &Arc<Self>,
         record: &mut Record,
         lifetime: Option<Duration>,
     ) -> Reply<Arc<Instance>> {
         let (ceiling, requested) = (self.fleet.config(), &record.requested);
         let (narrowing, headers) = self.network_rules(requested, &ceiling.policy)?;
-        let template = template(&requested.template_id, ceiling)?;
+        let origin = record.origin.as_ref();
         let request = Request {
-            template,
+            has_own_packages: origin.is_some_and(|it| it.has_own_packages),
             memory: requested.memory_mb.map(|mebibytes| u64::from(mebibytes) << 20),
             cpus: requested.cpu_count.map(f64::from),
             env: requested.env_vars.clone(),
@@ -153,7 +187,7 @@ impl Server {
                 parent: self.state.files(),
                 id: Some(record.id.clone()).filter(|it| !it.is_empty()),
             }),
-            ..plain_request(&self.state)
+            ..self.settings_of(origin.map_or(&requested.template_id, |it| &it.settings))?
         };
         let launched = self.fleet.launch(request, lifetime, &Wait::default()).await;
         let session = launched.map_err(|error| match error.code() {
@@ -175,7 +209,7 @@ impl Server {
                 _ => error.into(),
             });
         }
-        let instance = Instance::new(session);
+        let instance = Instance::new(session, record.origin.clone().unwrap_or_default());
         record.id = instance.session.id().into();
         record.image = instance.session.sandbox().image().map(|it| it.id().into());
         record.backend = instance.session.sandbox().capabilities().name.into();
@@ -203,35 +237,13 @@ impl Server {
                 "traffic does not resume a filesystem-only pause, so drop `autoResume`",
             ));
         }
-        self.require_all_files_kept()
+        self.require_all_files_kept(COLD_STARTS)
     }
 }
 
 /// What takes too long goes on in the background, and commands wait for it.
 async fn await_packages(session: &Session) -> crate::error::Result<()> {
     tokio::time::timeout(INSTALL_TIMEOUT, session.python().installed(false)).await.unwrap_or(Ok(()))
-}
-
-fn template(id: &str, ceiling: &Config) -> Reply<Option<String>> {
-    // A tag picks one of a template's builds, and ours have one.
-    let name = id.strip_suffix(":latest").or(id.strip_suffix(":default")).unwrap_or(id);
-    if ceiling.templates().any(|known| known == name) {
-        return Ok(Some(name.into()));
-    }
-    if let Some((_, ours)) = BUILT_IN.iter().find(|(known, _)| *known == name) {
-        return Ok(ours.map(str::to_owned));
-    }
-    if id.is_empty() {
-        return Err(Refusal::invalid("`templateID` is required; `base` is the plain one"));
-    }
-    let known = Vec::from_iter(BUILT_IN.iter().map(|(name, _)| *name).chain(ceiling.templates()));
-    let id = String::from_iter(id.chars().take(100));
-    let message = format!(
-        "template '{id}' not found (there are: {}); [templates.NAME] in the config file makes one{}",
-        known.join(", "),
-        suggestion(&id, known.iter().copied())
-    );
-    Err(Refusal::new(StatusCode::NOT_FOUND, message))
 }
 
 fn refuse_cloud_services(requested: &NewSandbox) -> Reply<()> {

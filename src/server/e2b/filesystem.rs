@@ -43,13 +43,13 @@ struct Filesystem {
 
 fn method<F: Future<Output = RpcResult> + Send + 'static>(handle: fn(Filesystem, Call) -> F) -> MethodRouter {
     rpc::method(move |instance, call| async move {
-        let user = User::of_call(&call.headers)?;
-        let files = FileApi::new(instance.session.sandbox(), user.is_root())?;
+        let user = User::of_call(&instance, &call.headers).await?;
+        let files = user.files(&instance)?;
         handle(Filesystem { instance, user, files }, call).await
     })
 }
 
-async fn read_path(user: User, call: Call) -> RpcResult<PathBuf> {
+async fn read_path(user: &User, call: Call) -> RpcResult<PathBuf> {
     Ok(user.resolve(&call.message::<AtPath>().await?.path))
 }
 
@@ -58,11 +58,11 @@ async fn describe(files: &FileApi, path: &Path) -> RpcResult {
 }
 
 async fn stat(fs: Filesystem, call: Call) -> RpcResult {
-    describe(&fs.files, &read_path(fs.user, call).await?).await
+    describe(&fs.files, &read_path(&fs.user, call).await?).await
 }
 
 async fn make_directory(fs: Filesystem, call: Call) -> RpcResult {
-    let path = read_path(fs.user, call).await?;
+    let path = read_path(&fs.user, call).await?;
     if let Ok(found) = fs.files.describe(&path).await.map(entry) {
         return Err(match found.r#type {
             Some(FileType::Directory) => {
@@ -83,18 +83,18 @@ async fn rename(fs: Filesystem, call: Call) -> RpcResult {
 }
 
 async fn remove(fs: Filesystem, call: Call) -> RpcResult {
-    match fs.files.remove(&read_path(fs.user, call).await?).await {
+    match fs.files.remove(&read_path(&fs.user, call).await?).await {
         Err(error) if error.code() != ErrorCode::NotFound => Err(error.into()),
         _ => unary(Empty {}),
     }
 }
 
 async fn watch_directory(fs: Filesystem, call: Call) -> RpcResult {
-    watch::stream(&fs.files, fs.user, call).await
+    watch::stream(&fs.files, &fs.user, call).await
 }
 
 async fn create_watcher(fs: Filesystem, call: Call) -> RpcResult {
-    unary(fs.instance.watchers.create(&fs.files, fs.user, call.message().await?).await?)
+    unary(fs.instance.watchers.create(&fs.files, &fs.user, call.message().await?).await?)
 }
 
 async fn poll_watcher(fs: Filesystem, call: Call) -> RpcResult {

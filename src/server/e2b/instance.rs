@@ -7,9 +7,11 @@ use jiff::Timestamp;
 use tokio::sync::{RwLock, RwLockWriteGuard, watch};
 use tokio::time::Instant;
 
+use super::templates::catalog::Origin;
 use super::warnings::Warnings;
 use super::{commands, metrics};
 use crate::error::Result;
+use crate::policy::Limits;
 use crate::sandbox::Frozen;
 use crate::session::Session;
 
@@ -18,6 +20,9 @@ const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Instance {
     pub session: Session,
     pub started: Timestamp,
+    /// This and the directory are the template's, for the calls that name none.
+    pub user: Option<String>,
+    pub workdir: Option<String>,
     pub commands: commands::Table,
     pub watchers: super::watch::Table,
     pub metrics: metrics::History,
@@ -30,9 +35,17 @@ pub struct Instance {
     frozen: tokio::sync::Mutex<Option<Frozen>>,
 }
 
+pub fn cores(limits: &Limits) -> u32 {
+    static CORES: std::sync::LazyLock<u32> =
+        std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, |it| it.get() as u32));
+    limits.cpus.map_or_else(|| *CORES, |cpus| cpus.ceil() as u32)
+}
+
 impl Instance {
-    pub fn new(session: Session) -> Self {
+    pub fn new(session: Session, Origin { user, workdir, .. }: Origin) -> Self {
         Self {
+            user,
+            workdir,
             started: Timestamp::now(),
             commands: Default::default(),
             watchers: Default::default(),
@@ -68,9 +81,7 @@ impl Instance {
     }
 
     pub fn cpu_count(&self) -> u32 {
-        static CORES: std::sync::LazyLock<u32> =
-            std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, |it| it.get() as u32));
-        self.session.policy().limits.cpus.map_or_else(|| *CORES, |cpus| cpus.ceil() as u32)
+        cores(&self.session.policy().limits)
     }
 
     pub fn memory(&self) -> u64 {

@@ -22,6 +22,7 @@ use crate::sandbox::Sandbox;
 use crate::sync::{lock, on_thread};
 
 pub const DEFAULT_TIMEOUT: u32 = 300;
+pub const COLD_STARTS: &str = "filesystem-only pauses and reboots";
 
 pub struct Resumed {
     pub was_paused: bool,
@@ -120,13 +121,13 @@ impl Server {
         self.has_local_files && (policy.provider.backend == Backend::Native || !policy.allow_root)
     }
 
-    pub(super) fn require_all_files_kept(&self) -> Reply<()> {
+    pub(super) fn require_all_files_kept(&self, feature: &str) -> Reply<()> {
         if self.keeps_all_files() {
             return Ok(());
         }
         let (backend, root) = (self.backend(), if self.has_local_files { " with --allow-root" } else { "" });
         Err(Refusal::unsupported(format!(
-            "filesystem-only pauses and reboots on {backend}{root}, where files would go with the processes"
+            "{feature} on {backend}{root}, where files would go with the processes"
         )))
     }
 
@@ -139,7 +140,7 @@ impl Server {
             ));
         }
         if mode == PauseMode::Filesystem {
-            self.require_all_files_kept()?;
+            self.require_all_files_kept(COLD_STARTS)?;
         }
         let paused = Record { pause: Some(mode), end: Timestamp::now(), ..Record::clone(&before) };
         self.commit(sandbox, &turn, paused).await?;
@@ -199,7 +200,7 @@ impl Server {
             return Ok(Resumed { was_paused, warning: None });
         }
         if sandbox.instance().is_some() {
-            self.require_all_files_kept()?;
+            self.require_all_files_kept(COLD_STARTS)?;
         }
         self.stop(sandbox, &turn, "it was rebooted").await;
         let warning = (!reboots && record.pause != Some(PauseMode::Filesystem)).then(|| self.losses());

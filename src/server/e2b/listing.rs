@@ -43,7 +43,11 @@ pub fn list(mut all: Vec<Arc<StoredSandbox>>, uri: &Uri, is_v2: bool) -> Reply {
                     wanted.iter().all(|(name, value)| it.record().requested.metadata.get(name) == Some(value))
                 });
             }
-            "template" => all.retain(|it| it.record().requested.template_id == *value),
+            "template" => all.retain(|it| {
+                let record = it.record();
+                let (id, name) = record.template();
+                [Some(id), name, Some(record.requested.template_id.as_str())].contains(&Some(value.as_str()))
+            }),
             "startedAfter" => {
                 let time: Timestamp =
                     value.parse().map_err(|_| invalid("a time such as 2030-01-31T12:00:00Z"))?;

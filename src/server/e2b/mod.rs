@@ -21,11 +21,15 @@ mod process;
 mod prometheus;
 mod proxy;
 mod record;
+mod repeats;
 mod reply;
 mod rpc;
 mod secrets;
+mod snapshots;
+mod start;
 pub(crate) mod state;
 mod stored;
+mod templates;
 mod transfer;
 mod user;
 mod volumes;
@@ -61,6 +65,8 @@ pub(crate) struct Server {
     key: Token,
     /// What follows `PORT-ID.` in the name of a sandbox's port.
     domain: String,
+    /// What `--base-url` says.
+    public_url: Option<String>,
     state: Arc<StateDirectory>,
     /// Whether the back end has its sandboxes' files on this machine, so that they can outlast the server.
     has_local_files: bool,
@@ -68,25 +74,36 @@ pub(crate) struct Server {
     /// Each creation that is under way holds a clone.
     launching: Arc<()>,
     creations: create::Creations,
+    answers: repeats::Answers,
     secrets: secrets::Store,
+    templates: templates::Templates,
     volumes: volumes::Volumes,
 }
 
 impl Server {
-    /// Takes over the sandboxes, secrets and volumes in `state`.
-    pub fn open(config: Config, key: Token, domain: String, state: Arc<StateDirectory>) -> Result<Arc<Self>> {
+    /// Takes over the sandboxes, templates, secrets and volumes in `state`.
+    pub fn open(
+        config: Config,
+        key: Token,
+        domain: String,
+        public_url: Option<String>,
+        state: Arc<StateDirectory>,
+    ) -> Result<Arc<Self>> {
         let has_local_files = crate::backend::capabilities(&config)?.workspace == Workspace::Mounted;
         let server = Arc::new(Self {
             secrets: secrets::Store::open(&state),
+            templates: templates::Templates::open(&state)?,
             volumes: volumes::Volumes::open(&state, &config.fleet.volumes)?,
             fleet: Fleet::new(config, create::plain_request(&state)),
             key,
             domain,
+            public_url,
             state,
             has_local_files,
             sandboxes: Mutex::default(),
             launching: Arc::default(),
             creations: Default::default(),
+            answers: Default::default(),
         });
         for record in server.state.sandboxes() {
             server.adopt(record);
@@ -108,6 +125,7 @@ impl Server {
 
     /// Ends every process. The sandboxes' files and records stay, for the next server.
     pub async fn close(&self) {
+        self.templates.close();
         let stopped = Vec::from_iter(self.all().into_iter().filter_map(|it| Some((it.detach()?, it))));
         let _uploads = join_all(stopped.iter().map(|(instance, _)| instance.hold_uploads())).await;
         self.fleet.close().await;
@@ -139,7 +157,8 @@ struct Services {
 }
 
 pub(crate) fn routes(server: Arc<Server>) -> Router {
-    let control = merge_slashes(control::routes().with_state(server.clone()));
+    let control = control::routes().layer(from_fn_with_state(server.clone(), repeats::answer_once));
+    let control = merge_slashes(control.with_state(server.clone()));
     // A signed URL names no sandbox, so its signature is tried against each.
     let signed_url =
         async |State::<Arc<Server>>(server), request| transfer::serve(&server, &server.all(), request).await;
@@ -148,6 +167,7 @@ pub(crate) fn routes(server: Arc<Server>) -> Router {
         .route(transfer::PATH, any(signed_url))
         .route(crate::server::control::metrics::PATH, axum::routing::get(prometheus::page))
         .merge(volumes::content::routes())
+        .merge(templates::uploads::routes())
         .fallback_service(control.layer(from_fn_with_state(server.clone(), control::authorize)))
         .with_state(server.clone());
     let envd = envd::routes(&server);

@@ -26,7 +26,8 @@ pub fn routes() -> Router {
 }
 
 async fn start(instance: Arc<Instance>, mut call: Call) -> RpcResult {
-    let (start, user) = (call.single_message().await?, User::of_call(&call.headers)?);
+    let start = call.single_message().await?;
+    let user = User::of_call(&instance, &call.headers).await?;
     let reader = commands::start(instance, start, user, call.timeout).await?;
     let deadline = reader.deadline(call.deadline());
     call.stream(deadline, &update(Event::Keepalive(Empty {})), |sink| reader.copy_to(sink))

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::reply::{Refusal, Reply};
+use super::templates::catalog::Origin;
 use crate::e2b_wire::control::{NewSandbox, PauseMode};
 use crate::error::Result;
 use crate::host::random_hex;
@@ -28,6 +29,8 @@ pub struct Record {
     pub creation: Option<Creation>,
     /// The id of the stored image that its writable layer lies on, whatever image a later server has.
     pub image: Option<String>,
+    /// Absent if its template is one of the operator's.
+    pub origin: Option<Origin>,
     /// This and the sizes are those of its latest launch.
     pub backend: String,
     pub cpu_count: u32,
@@ -87,6 +90,7 @@ impl Record {
             volumes: BTreeMap::new(),
             creation: None,
             image: None,
+            origin: None,
             backend: String::new(),
             cpu_count: 0,
             memory_mb: 0,
@@ -101,6 +105,14 @@ impl Record {
     pub fn hold_image(&self) -> Option<Image> {
         let id = self.image.as_ref()?;
         Images::open(&Store::locate().ok()?).ok()?.find(id).ok()?
+    }
+
+    /// The id of its template, and the name.
+    pub fn template(&self) -> (&str, Option<&str>) {
+        match &self.origin {
+            Some(origin) => (&origin.template_id, origin.name.as_deref()),
+            None => (&self.requested.template_id, Some(&self.requested.template_id)),
+        }
     }
 
     pub fn auto_resumes(&self) -> bool {

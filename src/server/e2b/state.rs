@@ -1,7 +1,8 @@
-//! The directory in which one server keeps its sandboxes, secrets and volumes, for the server after it.
+//! The directory in which one server keeps its sandboxes, templates, secrets and volumes, for the server after it.
 //!
 //! A server locks one as a whole, so two that run at once share nothing. docs/e2b-storage.md has the format.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::net::SocketAddr;
@@ -14,16 +15,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
+use super::templates::catalog::Template;
 use crate::error::{Error, Result};
 use crate::host::children;
 use crate::host::store::{Store, check_format, make_private, remove_tree, replace_private};
-use crate::image::Image;
+use crate::image::{Image, Images};
 use crate::server::http::Token;
 
 const FORMAT: &str = "1";
 const PARENT: &str = "serve";
 const OWNER: &str = "server.json";
 const FILES: &str = "files";
+const SNAPSHOTS: &str = "snapshots";
 /// How long to wait for a server that has given up our address, and is still ending.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -34,6 +37,8 @@ pub enum Kind {
     Logs,
     Secrets,
     Volumes,
+    Templates,
+    BuildLogs,
 }
 
 /// The server that has a directory, or had it last.
@@ -53,7 +58,8 @@ pub(crate) struct StateDirectory {
 }
 
 impl Kind {
-    const ALL: [Self; 4] = [Self::Sandboxes, Self::Logs, Self::Secrets, Self::Volumes];
+    const ALL: [Self; 6] =
+        [Self::Sandboxes, Self::Logs, Self::Secrets, Self::Volumes, Self::Templates, Self::BuildLogs];
 
     fn name(self) -> &'static str {
         match self {
@@ -61,6 +67,8 @@ impl Kind {
             Self::Logs => "logs",
             Self::Secrets => "secrets",
             Self::Volumes => "volumes",
+            Self::Templates => "templates",
+            Self::BuildLogs => "build-logs",
         }
     }
 }
@@ -125,14 +133,17 @@ pub(crate) fn clean(store: &Store, all: bool, older_than: Option<Duration>) -> R
     Ok(removed)
 }
 
-/// The images of all stored sandboxes, which stay for as long as the result is held.
-pub(crate) fn hold_images(store: &Store) -> Vec<Image> {
+/// The images of all stored sandboxes and templates, which stay for as long as the result is held.
+pub(crate) fn hold_images(store: &Store) -> Result<Vec<Image>> {
     let states = numbered(&store.data.join(PARENT));
-    let records = states.iter().flat_map(|it| children(&it.join(Kind::Sandboxes.name())));
-    let mut records = Vec::from_iter(records.filter_map(|path| read_json::<Record>(&path).ok()));
-    records.sort_by(|one, other| one.image.cmp(&other.image));
-    records.dedup_by(|one, other| one.image == other.image);
-    records.iter().filter_map(Record::hold_image).collect()
+    let paths = |kind: Kind| states.iter().flat_map(move |it| children(&it.join(kind.name())));
+    let mut ids =
+        BTreeSet::from_iter(paths(Kind::Sandboxes).filter_map(|path| read_json::<Record>(&path).ok()?.image));
+    for template in paths(Kind::Templates).filter_map(|path| read_json::<Template>(&path).ok()) {
+        ids.extend(template.products().filter_map(|it| it.image.clone()));
+    }
+    let images = Images::open(store)?;
+    ids.iter().filter_map(|id| images.find(id).transpose()).collect()
 }
 
 impl StateDirectory {
@@ -164,7 +175,7 @@ impl StateDirectory {
                 make_private(&path).and_then(|()| Self::try_lock(&path)).map_err(failed("make", &path))?
             }
         };
-        for name in Kind::ALL.map(Kind::name).into_iter().chain([FILES]) {
+        for name in Kind::ALL.map(Kind::name).into_iter().chain([FILES, SNAPSHOTS]) {
             make_private(&state.path.join(name)).map_err(failed("use", &state.path))?;
         }
         replace_private(&state.path.join(OWNER), &serde_json::to_vec(owner).map_err(Error::internal)?)?;
@@ -201,6 +212,15 @@ impl StateDirectory {
     /// Holds each sandbox's files, under its id.
     pub fn files(&self) -> PathBuf {
         self.path.join(FILES)
+    }
+
+    /// Holds the files of each snapshot that is no image, under its build's id.
+    pub(super) fn snapshots(&self) -> PathBuf {
+        self.path.join(SNAPSHOTS)
+    }
+
+    pub(super) fn count(&self, kind: Kind) -> usize {
+        self.paths(kind).count()
     }
 
     fn path_of(&self, kind: Kind, id: &str) -> PathBuf {

@@ -18,7 +18,7 @@ use crate::server::http::{Token, text};
 use crate::sync::lock;
 
 /// The SDKs enable features by envd's version. This one enables them all.
-const ENVD_VERSION: &str = "0.6.4";
+pub const ENVD_VERSION: &str = "0.6.4";
 
 pub struct StoredSandbox {
     pub id: String,
@@ -93,11 +93,11 @@ impl StoredSandbox {
     pub fn summary(&self, domain: Option<&str>) -> control::Sandbox {
         let record = self.record();
         control::Sandbox {
-            template_id: record.requested.template_id.clone(),
+            template_id: record.template().0.into(),
             sandbox_id: self.id.clone(),
             client_id: "tideyard".into(),
             envd_version: ENVD_VERSION.into(),
-            alias: Some(record.requested.template_id.clone()),
+            alias: record.template().1.map(String::from),
             envd_access_token: domain.map(|_| record.access_token.clone()),
             traffic_access_token: domain.map(|_| record.traffic_token.clone()),
             domain: domain.map(str::to_owned),

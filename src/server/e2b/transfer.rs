@@ -52,11 +52,14 @@ pub async fn serve(server: &Arc<Server>, candidates: &[Arc<StoredSandbox>], requ
         _ => return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "files take GET and POST")),
     };
     let instance = server.wake(authorize(candidates, request.headers(), &query, operation)?).await?;
-    let user = User::named(&query.username).map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, why))?;
-    let files = FileApi::new(instance.session.sandbox(), user.is_root())?;
+    let user = User::find(&instance, &query.username).await.map_err(|failure| {
+        let status = StatusCode::from_u16(failure.code.http_status());
+        Refusal::new(status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), failure.message)
+    })?;
+    let files = user.files(&instance)?;
     match operation {
         "read" => download(&files, &user.resolve(&query.path)).await,
-        _ => upload(&instance, &files, user, &query.path, request).await,
+        _ => upload(&instance, &files, &user, &query.path, request).await,
     }
 }
 
@@ -114,7 +117,7 @@ async fn download(files: &FileApi, path: &Path) -> Reply {
         .into_response())
 }
 
-async fn upload(instance: &Instance, files: &FileApi, user: User, path: &str, request: Request) -> Reply {
+async fn upload(instance: &Instance, files: &FileApi, user: &User, path: &str, request: Request) -> Reply {
     let labels = labels(request.headers())?;
     let request = decompressed(request)?;
     if !text(request.headers(), CONTENT_TYPE).is_some_and(|it| it.starts_with("multipart/")) {

@@ -51,11 +51,11 @@ async fn next(changes: &mut Records<Change>) -> RpcResult<Option<(Event, usize)>
     }
 }
 
-async fn begin(files: &FileApi, user: User, watch: &Watch) -> RpcResult<Records<Change>> {
+async fn begin(files: &FileApi, user: &User, watch: &Watch) -> RpcResult<Records<Change>> {
     Ok(files.watch(&user.resolve(&watch.path), watch.recursive, watch.include_entry).await?)
 }
 
-pub async fn stream(files: &FileApi, user: User, mut call: Call) -> RpcResult {
+pub async fn stream(files: &FileApi, user: &User, mut call: Call) -> RpcResult {
     let mut changes = begin(files, user, &call.single_message().await?).await?;
     call.stream(call.deadline(), &WatchUpdate::Keepalive(Empty {}), async move |sink| {
         sink.send(connect::message(&WatchUpdate::Start(Empty {}))).await;
@@ -68,7 +68,7 @@ pub async fn stream(files: &FileApi, user: User, mut call: Call) -> RpcResult {
 }
 
 impl Table {
-    pub async fn create(&self, files: &FileApi, user: User, watch: Watch) -> RpcResult<Watcher> {
+    pub async fn create(&self, files: &FileApi, user: &User, watch: Watch) -> RpcResult<Watcher> {
         if lock(&self.0).len() >= MAX_WATCHERS {
             return Err(
                 Code::ResourceExhausted.because(format!("{MAX_WATCHERS} watchers are open; stop one"))

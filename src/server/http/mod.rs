@@ -138,6 +138,11 @@ impl Options {
         public.map_or_else(|| format!("localhost:{}", address.port()), str::to_owned)
     }
 
+    #[cfg(feature = "serve")]
+    pub fn public_url(&self) -> Option<String> {
+        self.base_url.as_ref().map(|base| base.whole.trim_end_matches('/').into())
+    }
+
     /// What a proxy puts before our paths.
     pub fn path_prefix(&self) -> &str {
         self.base_url.as_ref().map_or("", |base| &base.path)

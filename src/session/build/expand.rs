@@ -28,6 +28,12 @@ struct Lexer<'a> {
     depth: usize,
 }
 
+/// For a text in which only `$` is special.
+#[cfg(feature = "serve")]
+pub(crate) fn expand_variables(text: &str, variables: &[(String, String)]) -> Result<String> {
+    Scope { variables, escape: '\\', work: &AtomicUsize::new(0) }.heredoc(&text.replace('\\', "\\\\"))
+}
+
 impl Scope<'_> {
     pub fn word(&self, text: &str) -> Result<String> {
         Lexer { scope: self, rest: text.chars().peekable(), has_quotes: true, depth: 0 }.until(&[])

@@ -20,6 +20,8 @@ use crate::policy::{Backend, Config, MAX_TEXT_BYTES, Policy, decode_text, paths}
 use crate::progress::Progress;
 use crate::sync::on_thread;
 pub(crate) use builder::{Author, Builder, Reach, Run, Stage};
+#[cfg(feature = "serve")]
+pub(crate) use expand::expand_variables;
 
 /// [`resolve`], if it has anything to do, for a caller who must know what takes so long.
 pub(super) fn prepare(config: &Config, progress: Progress) -> Option<BoxFuture<'static, Result<()>>> {

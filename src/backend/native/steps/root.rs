@@ -147,9 +147,6 @@ impl Builder {
             list.extend([path.as_os_str().as_bytes(), b"\0"].concat());
         }
         self.make(Path::new(OWNED_LIST), Node::File { contents: list, mode: 0o444 });
-        if plan.is_for_build() {
-            return;
-        }
         let (programs, sudo) = (Path::new(OWN_PROGRAMS), Path::new(OWN_PROGRAMS).join("sudo"));
         self.mount(c"tmpfs", &[(c"mode", c"0755")], programs, MOUNT_ATTR_NODEV);
         self.make(&sudo, Node::File { contents: EMBEDDED.into(), mode: 0o700 });
@@ -157,6 +154,8 @@ impl Builder {
         self.steps.push(Step::Own { path: c_path(&sudo), owner: Ids { uid: 0, gid }, mode: 0o4750 });
         self.sealed.push(c_path(programs));
         match &plan.layers {
+            // A step finds it only by its path, so that the image can install its own.
+            _ if plan.is_for_build() => {}
             // A directory of ours would hide a link of the image's.
             Some(layers)
                 if Path::new(SUDO_DIRECTORY)

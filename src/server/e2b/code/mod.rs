@@ -97,7 +97,7 @@ async fn list_contexts(instance: Extension<Arc<Instance>>) -> TextReply {
 
 async fn create_context(instance: Extension<Arc<Instance>>, body: Body) -> TextReply {
     let new: NewContext = read_json(body).await?;
-    let cwd = User::Ordinary.resolve(new.cwd.as_deref().unwrap_or_default());
+    let cwd = User::ordinary(&instance).resolve(new.cwd.as_deref().unwrap_or_default());
     let (session, language) = (&instance.session, language(new.language.as_deref())?);
     let found = FileApi::new(session.sandbox(), false)?.describe(&cwd).await.map(super::filesystem::entry);
     if !found.is_ok_and(|it| it.r#type == Some(crate::e2b_wire::filesystem::FileType::Directory)) {
