@@ -246,11 +246,11 @@ def test_the_dashes_may_be_left_out_where_nothing_is_in_doubt(host, words):
     ("command", "flags"),
     [
         ("run {} -- true", "--allow-install --max-gpus=1 --max-sandboxes=2 --volume=v --warm=1"),
-        ("wrap {} -- cat", "--allow-install --max-gpus=1 --volume=v --warm=1"),
+        ("wrap {} -- cat", "--allow-install --max-gpus=1 --preload=a --volume=v --warm=1"),
         ("serve {} --listen 0", "--allow-install --max-gpus=1"),
         ("mcp {} --tools code", "--max-gpus=1 --volume=v --warm=1"),
         ("mcp {}", "--max-gpus=1"),
-        ("mcp {} --tools files", "--allow-install --max-sandboxes=2"),
+        ("mcp {} --tools files", "--allow-install --max-sandboxes=2 --preload=a"),
         ("mcp {} --writable-root .", "--git=read-only --git=protect"),
     ],
 )
