@@ -114,7 +114,7 @@ def test_failures_are_told_apart(host, canary):
     with pytest.raises(SandboxException, match="can be written"):
         files.write("/usr/mine", bytes(8 << 20))
     with pytest.raises(NotEnoughSpaceException):
-        files.write("/tmp/large", bytes(20 << 20))
+        files.write("/dev/shm/large", bytes(20 << 20))
     assert [it.name for it in files.list(".") if it.name[0] != "."] == ["file", "out", "pipe"]
 
 
