@@ -277,6 +277,8 @@ impl Backend for Native {
             };
             let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
             let (reader, writer) = stream.map_err(SetupError::Descriptors)?.into_split();
+            // Until the runtime knows this, it puts the first write off, and the guest would wait for its set-up.
+            writer.writable().await.map_err(SetupError::Descriptors)?;
             Ok(Launched {
                 reader: Box::new(reader),
                 writer: Box::new(writer),
