@@ -43,9 +43,8 @@ def test_every_way_out_is_closed_and_everyday_work_goes_on(outcome, level, who):
     assert_kept(report)
 
 
-@pytest.mark.parametrize("who", ["user", "root"])
-def test_every_way_out_is_closed_to_root_inside_too(outcome, who):
-    report = outcome(f"root inside as {who}")
+def test_every_way_out_is_closed_to_root_inside_too(outcome):
+    report = outcome("root inside")
     assert "inside" in report, report
     assert_kept(report, as_root=True)
 

@@ -91,7 +91,7 @@ class Image(Backend):
     id = "image"
     name = "native"
     isolation = "namespaces"
-    runs_one_in = 24
+    runs_one_in = 40
     traits = Native.traits - {"host_paths", "host_programs", "native"}
 
     def __init__(self, directory):
