@@ -1,6 +1,7 @@
 """The template `code-interpreter-v1`: its libraries, and their first install."""
 
 import base64
+import os
 import re
 
 import pytest
@@ -18,9 +19,11 @@ pytestmark = pytest.mark.only_as("user")
 LIST = (REPOSITORY / "src/policy/code_interpreter.txt").read_text()
 
 
+@pytest.mark.optional_data
 @pytest.mark.timeout(600)
-@pytest.mark.xdist_group("data-science")
 def test_code_that_was_written_for_e2b_runs(host, base_dir):
+    if "TIDEYARD_TEST_KERNELS" not in os.environ:
+        pytest.skip("installs 800 MB of libraries; scripts/kernels runs it")
     offer_data_science(host, base_dir)
     E2bServer(host)
     sandbox = Sandbox.create(timeout=600)
