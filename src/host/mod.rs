@@ -61,6 +61,11 @@ pub(crate) fn random_hex(bytes: usize) -> crate::error::Result<String> {
     Ok(random.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
+/// 32 or more hex digits, in the form of a random UUID.
+pub(crate) fn as_uuid(hex: &str) -> String {
+    format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..32])
+}
+
 /// The soft limit on descriptors that this process started with. The first call raises ours to the
 /// hard limit, since each sandbox takes a few; commands get the original, which `select` relies on.
 pub(crate) fn descriptor_limit() -> u64 {

@@ -4,7 +4,9 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::{Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Rootfs, Source, Storage, Variables};
+use super::{
+    Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Rootfs, Source, Storage, Variables, Workspace,
+};
 use crate::error::{Error, Result};
 use crate::guest::trees::locate;
 #[cfg(feature = "images")]
@@ -32,6 +34,11 @@ impl Plan {
     /// Whether Tideyard itself makes the sandbox's processes, and no engine or provider does.
     pub fn is_built_here(&self) -> bool {
         self.rootfs == Rootfs::Host || self.layers.is_some()
+    }
+
+    /// Whether it is due a [`Self::kept_root`].
+    pub fn keeps_hosts_root(&self) -> bool {
+        self.is_kept && self.allow_root && self.rootfs == Rootfs::Host && self.workspace == Workspace::Mounted
     }
 
     pub fn is_for_build(&self) -> bool {
@@ -85,6 +92,13 @@ impl Plan {
     }
 
     pub(super) fn add_layers(&mut self, policy: &Policy, store: &Store, storage: &mut Storage) -> Result<()> {
+        if self.keeps_hosts_root() {
+            let path = storage.scratch(store, "root")?;
+            if !storage.is_dry() {
+                prepare_overlay(&path)?;
+            }
+            self.kept_root = Some(path);
+        }
         // A build may start from nothing.
         let empty = || policy.build_layer.as_ref().map(|_| (Layers::default(), true));
         let Some((mut layers, is_root)) = storage.layers().or_else(empty) else { return Ok(()) };
@@ -103,12 +117,14 @@ impl Plan {
             None if self.allow_root || layers.is_open_to_user => Some(storage.scratch(store, "layer")?),
             given => given.clone(),
         };
-        if let Some(path) = &layers.writable {
-            overlay::prepare(path).map_err(|error| Error::io(format!("use {}", path.display()), error))?;
-        }
+        layers.writable.as_deref().map_or(Ok(()), prepare_overlay)?;
         self.layers = Some(layers);
         Ok(())
     }
+}
+
+fn prepare_overlay(path: &Path) -> Result<()> {
+    overlay::prepare(path).map_err(|error| Error::io(format!("use {}", path.display()), error))
 }
 
 /// A caller could name its snapshot after an image that the operator has not pulled yet.

@@ -98,6 +98,12 @@ pub(crate) struct Plan {
     /// Present if the root is an image of Tideyard's own store. A dry plan has not looked for that.
     #[serde(skip)]
     pub layers: Option<Layers>,
+    /// Its files outlive it, and a later launch may start on them.
+    #[serde(skip)]
+    pub is_kept: bool,
+    /// Holds the `upper` and `work` of a root that is no image's, if what root writes there must be kept.
+    #[serde(skip)]
+    pub kept_root: Option<PathBuf>,
     pub workspace: Workspace,
     #[serde(serialize_with = "as_word")]
     pub mode: SandboxMode,

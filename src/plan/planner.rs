@@ -132,6 +132,8 @@ impl Plan {
             workspace,
             mode: policy.mode,
             project,
+            is_kept: policy.kept.is_some(),
+            kept_root: None,
             host_workdir: workdir.clone(),
             workdir,
             home: policy.home.path.as_deref().unwrap_or(usual_home).into(),

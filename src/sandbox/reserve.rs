@@ -41,7 +41,8 @@ pub(super) fn resources(plan: &Plan) -> Resources {
     // A shortage is named after the first path on its file system.
     resources.writable.sort_by_key(|path| *path != plan.workdir);
     let writes_image = plan.layers.as_ref().map_or(plan.allow_root, |it| it.writable.is_some());
-    resources.writable.extend((plan.rootfs == Rootfs::Image && writes_image).then(|| "/".into()));
+    let writes_root = (plan.rootfs == Rootfs::Image && writes_image) || plan.kept_root.is_some();
+    resources.writable.extend(writes_root.then(|| "/".into()));
     // Their sizes are then a part of `--memory`.
     resources.temporary_may_fill = plan.limits.memory.is_some();
     if plan.workspace == Workspace::Mounted {

@@ -247,10 +247,11 @@ impl Backend for Native {
     fn begin(&self, policy: &Policy, target: Target, diagnostics: &Diagnostics) -> Option<Begin> {
         let (this, diagnostics) = (self.clone(), diagnostics.clone());
         // A launch that is going to be refused starts nothing.
-        (target.rootfs == Rootfs::Host && self.landlock_abi().is_ok()).then(|| -> Begin {
-            let outline = Plan::empty(policy, target, "/".as_ref());
-            Box::new(move |is_alone| this.clone_child(&outline, is_alone, &diagnostics))
-        })
+        let outline = (target.rootfs == Rootfs::Host && self.landlock_abi().is_ok())
+            .then(|| Plan::empty(policy, target, "/".as_ref()));
+        // A root that is an overlay takes the whole plan.
+        let outline = outline.filter(|it| !it.keeps_hosts_root())?;
+        Some(Box::new(move |is_alone| this.clone_child(&outline, is_alone, &diagnostics)))
     }
 
     fn launch<'a>(&'a self, plan: &'a Arc<Plan>, mut launch: Launch) -> BoxFuture<'a, Result<Launched>> {
@@ -321,7 +322,8 @@ fn hand_over(plan: &Plan, lent: &[Option<OwnedFd>], identity: &Identity) -> Resu
     });
     let stores =
         plan.overlays.iter().map(|it| &it.store).chain(plan.layers.iter().flat_map(|it| &it.writable));
-    let layers = stores.flat_map(|store| ["", "upper", "work"].map(|name| store.join(name)));
+    let layers =
+        stores.chain(&plan.kept_root).flat_map(|store| ["", "upper", "work"].map(|name| store.join(name)));
     // Root inside may have given a volume to an account.
     let has_owner = |path: &std::path::PathBuf| {
         plan.allow_root

@@ -143,10 +143,22 @@ impl Builder {
             .chain(DEVICES.iter().map(|path| (*path, Item::Device)))
             .chain(LINKS.iter().map(|(path, target)| (*path, Item::Link(Path::new(target)))));
         this.place_all(built_in, &system.mounts, &system.links, &|_| true);
+        if plan.is_kept && !plan.allow_nested {
+            this.renew_boot_id();
+        }
         // It takes effect only when the guest is executed, and here the child has time to spare.
         let last = (!plan.allow_root).then_some(Step::DropPrivileges).into_iter().chain([Step::AwaitHost]);
         let steps = if is_image { network } else { std::mem::take(&mut this.steps) };
         (Self { supplied: identity.leaves_root, ..this }, steps.into_iter().chain(last).collect())
+    }
+
+    /// Programs tell by this id that the locks and process ids in their files are of an earlier start. Without
+    /// random bytes, the host's own stays.
+    fn renew_boot_id(&mut self) {
+        if let Ok(hex) = crate::host::random_hex(16) {
+            let id = format!("{}\n", crate::host::as_uuid(&hex));
+            self.place(Path::new("/proc/sys/kernel/random/boot_id"), Item::File(&id), &|_| true);
+        }
     }
 
     pub fn add_files(&mut self, files: crate::backend::Files) {

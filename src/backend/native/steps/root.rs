@@ -49,6 +49,10 @@ impl Root {
     pub fn of(plan: &Plan) -> Self {
         match &plan.layers {
             Some(layers) => Self::Image(layers.clone(), Vec::new()),
+            // As an image with no layer but ours.
+            None if plan.kept_root.is_some() => {
+                Self::Image(Layers { writable: plan.kept_root.clone(), ..Layers::default() }, Vec::new())
+            }
             None if plan.allow_root => Self::Open(HashSet::new()),
             None => Self::Sealed,
         }
