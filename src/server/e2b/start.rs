@@ -18,6 +18,8 @@ const READY_TIMEOUT: Duration = Duration::from_secs(600);
 /// What E2B waits for a start command that has no ready command.
 const DEFAULT_READY: &str = "sleep 20";
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(5)..Duration::from_millis(500);
+/// An exit code that no shell or usual program has.
+const NO_PROGRAM: u8 = 217;
 const TAIL_LINES: usize = 10;
 const MAX_LINE_BYTES: usize = 4096;
 /// Dockerfiles end with these, only to keep a container up.
@@ -116,18 +118,40 @@ impl Start {
         in_shell: &(impl Fn(&str) -> Command + Sync),
         sink: &Sink,
     ) -> Result<()> {
-        let mut pause = PAUSES.start;
+        let (mut pause, (script, program)) = (PAUSES.start, ready_script(self.ready()));
         loop {
             // Not as a caller's command, since each try would be a line of the sandbox's log.
-            let command = instance.session.python().prepare(in_shell(self.ready())).await?;
+            let command = instance.session.python().prepare(in_shell(&script)).await?;
             let mut course = follow(instance.session.sandbox().spawn(command).await?, sink);
             let exit = course.wait_for(|it| it.exit.is_some()).await.ok().and_then(|it| it.exit);
             match exit.map(Exit::code) {
                 Some(0) => return Ok(()),
+                Some(NO_PROGRAM) if program.is_some() => {
+                    let program = program.unwrap_or_default();
+                    return Err(failure(format!(
+                        "the ready command takes `{program}`, which the image lacks"
+                    ))
+                    .advise("install it in a step, or wait for a port or a file"));
+                }
                 _ => tokio::time::sleep(pause).await,
             }
             pause = (pause * 3 / 2).min(PAUSES.end);
         }
+    }
+}
+
+/// The SDKs' ready commands count on programs that E2B adds to every image, and a server without a network cannot.
+/// So the test for a port reads /proc, and the others end with [`NO_PROGRAM`] if the program that is returned is missing.
+fn ready_script(ready: &str) -> (String, Option<&'static str>) {
+    let port = ready.strip_prefix(r#"[ -n "$(ss -Htuln sport = :"#).and_then(|it| it.strip_suffix(r#")" ]"#));
+    if let Some(port) = port.and_then(|it| it.parse::<u16>().ok()) {
+        // A listening TCP socket, or a UDP one with no peer.
+        let tables = "/proc/net/tcp /proc/net/tcp6 /proc/net/udp /proc/net/udp6";
+        return (format!("grep -qsE ':{port:04X} 0+:0000 0[A7] ' {tables}"), None);
+    }
+    match ["curl", "pgrep", "ss"].into_iter().find(|it| ready.split(' ').next() == Some(*it)) {
+        Some(name) => (format!("command -v {name} >/dev/null || exit {NO_PROGRAM}\n{ready}"), Some(name)),
+        None => (ready.into(), None),
     }
 }
 

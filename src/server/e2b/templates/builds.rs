@@ -115,6 +115,14 @@ async fn start(
     Ok(StatusCode::ACCEPTED)
 }
 
+fn failed(message: String) -> Refusal {
+    Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+}
+
+fn cancelled() -> Refusal {
+    failed("the build was cancelled".into())
+}
+
 impl Server {
     /// Also returns the image, which stays for as long as it is held.
     async fn make(
@@ -125,22 +133,26 @@ impl Server {
         running: &Running,
     ) -> Reply<(Product, Option<Image>)> {
         let limit = self.fleet.policy().limits.lifetime.unwrap_or(TIMEOUT);
-        let failed = |message: String| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, message);
         let steps = Box::pin(steps::perform(self, template_id, build, recipe, &running.log));
         let (product, image) = tokio::select! {
             made = steps => made?,
-            () = running.cancelled.cancelled() => return Err(failed("the build was cancelled".into())),
+            () = running.cancelled.cancelled() => return Err(cancelled()),
             () = tokio::time::sleep(limit) => {
                 return Err(failed(format!("the build took longer than its --lifetime of {} s", limit.as_secs())));
             }
         };
         running.log.begin("finalize");
-        Box::pin(self.try_out(build, &product, &running.log)).await?;
+        Box::pin(self.try_out(build, &product, running)).await?;
         Ok((product, image))
     }
 
     /// Starts a sandbox as a creation would, with the start command, and throws it away.
-    async fn try_out(self: &Arc<Self>, build: &Build, product: &Product, log: &Log) -> Reply<()> {
+    async fn try_out(self: &Arc<Self>, build: &Build, product: &Product, running: &Running) -> Reply<()> {
+        let log = &running.log;
+        if let Some(user) = product.origin.user.as_ref().filter(|_| !self.fleet.policy().allow_root) {
+            let remedy = "the operator can add --allow-root, or the template can end with set_user(\"user\")";
+            log.add(Level::Warn, format!("commands will be refused as its user '{user:.64}'; {remedy}"));
+        }
         let Some(start) = &product.origin.start else { return Ok(()) };
         let Sizes { cpu_count, memory_mb, .. } = build.sizes;
         let mut record = Record {
@@ -151,9 +163,12 @@ impl Server {
         let instance = self.boot(&mut record, None).await?;
         log.add(Level::Info, format!("[finalize] {start}"));
         let lines = log.clone();
-        let outcome = start.run(&instance, Arc::new(move |line: &str| lines.output(line))).await;
+        let outcome = tokio::select! {
+            outcome = start.run(&instance, Arc::new(move |line: &str| lines.output(line))) => outcome.map_err(Refusal::from),
+            () = running.cancelled.cancelled() => Err(cancelled()),
+        };
         self.discard(&record.id).await;
-        Ok(outcome?)
+        outcome
     }
 
     /// The log is stored first, so that whoever finds the build ended finds all of that.

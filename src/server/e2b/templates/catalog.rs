@@ -11,7 +11,7 @@ use super::super::reply::{Refusal, Reply};
 use super::super::start::Start;
 use super::super::state::{Kind, StateDirectory};
 use crate::error::Result;
-use crate::host::random_hex;
+use crate::host::{as_uuid, random_hex};
 use crate::sync::lock;
 
 pub const DEFAULT_TAG: &str = "default";
@@ -172,12 +172,8 @@ pub fn checked_tags<'a>(tags: impl IntoIterator<Item = &'a String>) -> Reply<Vec
     Ok(all)
 }
 
-/// The SDKs take no other form of id for a build.
-pub fn as_uuid(hex: &str) -> String {
-    format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..32])
-}
-
 impl Build {
+    /// The SDKs take no other id than a UUID.
     pub fn new(sizes: Sizes) -> Result<Self> {
         Ok(Self { id: as_uuid(&random_hex(16)?), created: Timestamp::now(), sizes, ..Self::default() })
     }
@@ -232,8 +228,9 @@ impl Template {
         self.builds.iter().filter_map(|it| it.product.as_ref())
     }
 
+    /// None of its builds is from steps.
     pub fn is_snapshot(&self) -> bool {
-        self.products().any(|it| it.origin.source.is_some())
+        self.builds.iter().all(|build| build.product.as_ref().is_some_and(|it| it.origin.source.is_some()))
     }
 }
 

@@ -7,11 +7,10 @@ use axum::http::StatusCode;
 use super::super::Server;
 use super::super::record::Record;
 use super::super::reply::{Refusal, Reply};
-use super::catalog::{
-    Build, DEFAULT_TAG, Origin, Product, Reference, Status, Template, as_uuid, checked_name,
-};
+use super::catalog::{Build, DEFAULT_TAG, Origin, Product, Reference, Status, Template, checked_name};
 use crate::e2b_wire::control::NewSandbox;
 use crate::error::suggestion;
+use crate::host::as_uuid;
 use crate::policy::Request;
 use crate::policy::built_in::CODE_INTERPRETER;
 

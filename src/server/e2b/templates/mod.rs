@@ -248,10 +248,17 @@ async fn remove_tags(server: ServerState, body: Body) -> Reply<StatusCode> {
 
 async fn remove(server: ServerState, Path(name): Path<String>) -> Reply<StatusCode> {
     let reference = Reference::parse(&name);
-    let id = server.callers_template(&reference)?.id.clone();
-    if reference.tag.as_ref().is_some_and(|it| it != DEFAULT_TAG) {
-        return Err(Refusal::invalid("that would delete every tag's build; name the template without a tag"));
+    let template = server.callers_template(&reference)?;
+    // A snapshot's id has its tag.
+    if let Some(tag) = reference.tag.as_deref().filter(|it| *it != DEFAULT_TAG) {
+        template.ready(Some(tag))?;
+        if template.tags.iter().any(|it| it.tag != tag) {
+            return Err(Refusal::invalid(
+                "that would delete other tags too; name the template without a tag",
+            ));
+        }
     }
+    let id = template.id.clone();
     let uses_it =
         |it: &Arc<super::StoredSandbox>| it.record().origin.as_ref().is_some_and(|it| it.template_id == id);
     if let Some(sandbox) = server.all().into_iter().find(uses_it) {
@@ -265,8 +272,13 @@ async fn remove(server: ServerState, Path(name): Path<String>) -> Reply<StatusCo
     for build in &template.builds {
         lock(&server.templates.running).get(&build.id).into_iter().for_each(|it| it.cancelled.cancel());
     }
-    let state = server.state.clone();
-    on_thread(move || template.builds.iter().try_for_each(|build| free(&state, build))).await?;
+    // The files of another snapshot may lie on one of its images.
+    let (state, mut builds) = (server.state.clone(), template.builds.clone());
+    let others = server.templates.catalog.all();
+    for product in builds.iter_mut().filter_map(|it| it.product.as_mut()) {
+        product.owns_image &= others.iter().flat_map(|it| it.products()).all(|it| it.image != product.image);
+    }
+    on_thread(move || builds.iter().try_for_each(|build| free(&state, build))).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

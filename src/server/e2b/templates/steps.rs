@@ -111,6 +111,8 @@ pub async fn perform(
     let config = server.fleet.config().for_request(&build.sizes.limit(request), &[])?;
     let progress = Progress::quiet();
     let mut builder = Builder::new(&config, Author::Sandbox, progress.clone())?;
+    // Another server's callers may have another network.
+    builder.scope = format!("{:?}", server.state.path());
     let lines = log.clone();
     builder.log = Arc::new(move |line: &str| lines.output(line));
 
@@ -128,7 +130,7 @@ pub async fn perform(
         };
         match origin.has_own_packages || config.policy.packages.is_empty() {
             true => Ok::<_, Refusal>(image),
-            false => Ok(with_packages(&config, image, log).await?),
+            false => Ok(with_packages(&config, image, &builder.scope, log).await?),
         }
     };
     let base = reporting(&progress, log, Box::pin(base)).await?;
@@ -202,10 +204,13 @@ async fn reporting<T>(progress: &Progress, log: &Log, work: impl Future<Output =
 
 /// Puts the operator's Python packages into the image, where later steps find them and can add to them. All
 /// templates on these settings share the layer.
-async fn with_packages(config: &Config, base: Image, log: &Log) -> Result<Image> {
+async fn with_packages(config: &Config, base: Image, scope: &str, log: &Log) -> Result<Image> {
     let is_trusted = !base.is_untrusted();
     let mut builder =
         Builder::new(config, if is_trusted { Author::Operator } else { Author::Sandbox }, Progress::quiet())?;
+    if !is_trusted {
+        builder.scope = scope.into();
+    }
     let lines = log.clone();
     builder.log = Arc::new(move |line: &str| lines.output(line));
     let (mut stage, packages) = (builder.stage(Some(base))?, &config.policy.packages);
