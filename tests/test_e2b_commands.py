@@ -54,6 +54,19 @@ def test_output_exit_code_and_environment(sandbox):
     assert out(sandbox, "python -c 'print(1)'") == "1"
 
 
+def test_a_command_may_be_longer_than_one_argument(sandbox):
+    text = '€ $1 \\ `x` " ${2}\n' * 70_000
+    script = f"cat <<'END'\n{text}END\necho $# $0 $LINENO; exit 3"
+    done = failure(sandbox, script)
+    assert (done.exit_code, done.stderr) == (3, "")
+    assert done.stdout == f"{text}0 /bin/bash 70003\n"
+    for length in (128 << 10) - 1, 128 << 10:
+        for shell in None, ["/bin/sh", "-c"]:
+            assert out(sandbox, "echo $# #".ljust(length, "x"), shell=shell) == "0"
+    with pytest.raises(InvalidArgumentException, match="write it to a file"):
+        sandbox.commands.run("#" * (7 << 20))
+
+
 def test_login_shell_keeps_the_operators_path(host):
     tools = host.mkdir(host.elsewhere / "bin")
     host.write(tools / "greet", "#!/bin/sh\necho hello\n", 0o755)

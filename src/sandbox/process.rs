@@ -222,7 +222,7 @@ impl Sandbox {
                 ))
             }
             (_, libc::E2BIG) => ErrorCode::TooLarge
-                .because("the command or one of its variables is longer than the kernel takes (128 KiB each)")
+                .because("the command or one of its variables is longer than the kernel takes (128 KiB each, and usually 2 MiB in all)")
                 .advise("write it to a file, and run that"),
             (Stage::Execute, libc::ENOENT) if program == SHELL => ErrorCode::NotFound
                 .because("the sandbox has no shell")

@@ -21,6 +21,8 @@ use crate::sync::lock;
 
 /// How long a kill waits to see the end. That comes after the output, which a reader may be holding up.
 const KILL_TIMEOUT: Duration = Duration::from_secs(1);
+/// The kernel's limit on one argument, without its NUL.
+const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 
 /// Each stays until all that it started has ended, but callers see it only until its own end.
 #[derive(Default)]
@@ -92,9 +94,30 @@ impl Table {
     }
 }
 
+/// The SDKs send a whole command line as the script of `bash -l -c`. One that is too long for an argument goes as
+/// several, which the shell joins.
+fn split_script(program: &str, arguments: &[String]) -> Option<Vec<String>> {
+    let [flags @ .., dash_c, script] = arguments else { return None };
+    let is_shell = matches!(program.rsplit('/').next(), Some("bash" | "sh"));
+    let is_script = dash_c == "-c" && flags.iter().all(|it| it == "-l");
+    if !is_shell || !is_script || script.len() <= MAX_ARGUMENT_BYTES {
+        return None;
+    }
+    let (mut pieces, mut rest) = (Vec::new(), script.as_str());
+    while !rest.is_empty() {
+        let end = (1..=MAX_ARGUMENT_BYTES).rfind(|at| rest.is_char_boundary(*at))?;
+        pieces.push(rest[..end].to_owned());
+        rest = &rest[end..];
+    }
+    let joined = String::from_iter((1..=pieces.len()).map(|number| format!("${{{number}}}")));
+    let own = [dash_c.clone(), format!("eval \"set --; {joined}\""), program.to_owned()];
+    Some(flags.iter().cloned().chain(own).chain(pieces).collect())
+}
+
 fn command_for(start: &Start, user: &User) -> sandbox::Command {
     let config = &start.process;
-    let command = sandbox::Command::new(&config.cmd).args(&config.args);
+    let split = split_script(&config.cmd, &config.args);
+    let command = sandbox::Command::new(&config.cmd).args(split.as_ref().unwrap_or(&config.args));
     let command = user.command(command, config.cwd.as_deref().unwrap_or_default()).envs(&config.envs);
     match &start.pty {
         Some(pty) => command.terminal((pty.size.rows, pty.size.cols)),
