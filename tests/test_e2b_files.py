@@ -19,6 +19,7 @@ from e2b import (
     SandboxException,
 )
 
+from harness.accounts import small_image, with_ids
 from harness.e2b import E2bServer, out
 from harness.observe import peak_memory, wait_until
 
@@ -223,3 +224,38 @@ def test_signed_url_opens_one_path_one_way_for_a_while(api, sandbox):
     assert out(sandbox, "cat named secret") == "yesno"
     sandbox.kill()
     assert follow(api, url).status == 401
+
+
+@with_ids("subordinate")
+def test_with_root_the_user_changes_files_anywhere_as_on_e2b(host, ids):
+    granted = host.mkdir(host.elsewhere / "granted")
+    E2bServer(host, small_image(host), "--allow-root", f"--readable-root={granted}")
+    files = Sandbox.create().files
+    files.write("/app/src/main.py", "new")
+    files.make_dir("/etc/app")
+    files.rename("/app/src/main.py", "/etc/main.py")
+    for path in "/app", "/app/src", "/etc/app", "/etc/main.py":
+        assert files.get_info(path).owner == "user"
+    files.write("/var/db/rows", "changed")
+    assert (files.read("/var/db/rows", user="db"), files.get_info("/var/db/rows").owner) == (
+        "changed",
+        "db",
+    )
+    files.remove("/var/db/rows")
+    assert not files.exists("/var/db/rows")
+
+    with pytest.raises(SandboxException, match="Permission denied"):
+        files.read("/root/notes")
+    with pytest.raises(SandboxException, match="Permission denied"):
+        files.write("/etc/other", "", user="db")
+    with pytest.raises(SandboxException, match="Read-only"):
+        files.write(f"{granted}/new", "")
+
+
+@with_ids("subordinate")
+def test_without_root_the_images_modes_hold(host, ids):
+    E2bServer(host, small_image(host))
+    files = Sandbox.create().files
+    files.write("/tmp/new", "")
+    with pytest.raises(SandboxException, match=r"Permission denied|Read-only"):
+        files.write("/etc/new", "")

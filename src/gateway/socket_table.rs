@@ -54,7 +54,8 @@ impl TableSource {
 async fn read_inside(link: &Link, file: &str) -> Option<Vec<u8>> {
     let operation =
         FileOperation::Read { path: file.into(), skip_lines: 0, max_bytes: MAX_FILE_BYTES as u64 };
-    let (mut channel, mut text) = (link.open(Request::File { operation, user: None }).ok()?, Vec::new());
+    let (mut channel, mut text) =
+        (link.open(Request::File { operation, user: None, overrides_modes: false }).ok()?, Vec::new());
     while text.len() < MAX_FILE_BYTES
         && let ToHost::Data { bytes, .. } = channel.next().await.ok()?
     {

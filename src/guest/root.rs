@@ -60,6 +60,19 @@ pub fn assume(user: Option<&str>) -> io::Result<Assumed> {
     Ok(Assumed(login))
 }
 
+/// As [`assume`] for the default account, but with the rights over files that its `sudo` would give it. What it makes
+/// is still its own.
+pub fn assume_with_override() -> io::Result<Assumed> {
+    const CAP_DAC_OVERRIDE: u64 = 1 << 1;
+    const CAP_FOWNER: u64 = 1 << 3;
+    let account = assume(None)?;
+    if is_set_uid() && sys::own_ids().0 != 0 {
+        let held = sys::capabilities()?;
+        sys::set_capabilities([held & (CAP_DAC_OVERRIDE | CAP_FOWNER), held, 0])?;
+    }
+    Ok(account)
+}
+
 /// With the account, unless it is the default one.
 pub struct Assumed(pub Option<Login>);
 

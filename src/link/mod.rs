@@ -394,7 +394,7 @@ mod tests {
         let (reader, writer) = tokio::io::split(ours);
         let (link, _control) = Link::start(Box::new(reader), Box::new(writer));
         let operation = FileOperation::Write { path: "x".into() };
-        let _channel = link.open(Request::File { operation, user: None }).unwrap();
+        let _channel = link.open(Request::File { operation, user: None, overrides_modes: false }).unwrap();
         theirs.write_all(frames).await.unwrap();
         theirs.shutdown().await.unwrap();
         while link.is_up() {

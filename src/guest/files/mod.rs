@@ -44,7 +44,12 @@ fn temporary_directory() -> &'static Path {
     TEMPORARY.get().map_or(Path::new("/tmp"), |path| path)
 }
 
-pub fn start(operation: FileOperation, user: Option<String>, allowance: Allowance) -> io::Result<Task> {
+pub fn start(
+    operation: FileOperation,
+    user: Option<String>,
+    overrides_modes: bool,
+    allowance: Allowance,
+) -> io::Result<Task> {
     let mut task = Task::default();
     let input = File::from(task.pipe_input()?);
     let output = File::from(task.pipe_output(Stream::Stdout)?);
@@ -52,6 +57,7 @@ pub fn start(operation: FileOperation, user: Option<String>, allowance: Allowanc
         let account = match operation {
             // These are about every account's processes.
             FileOperation::Measure | FileOperation::Freeze => Ok(Assumed(None)),
+            _ if overrides_modes => root::assume_with_override(),
             _ => root::assume(user.as_deref()),
         };
         let account = match account {

@@ -294,12 +294,12 @@ impl Server {
                 self.limits.expect_forks();
                 self.oom_score.for_command(|| command::start(spawn, defaults))
             }
-            Request::File { operation, user } => {
+            Request::File { operation, user, overrides_modes } => {
                 defaults()?;
                 let is_limited = self.reserve.governs(&operation);
                 let allowance = if is_limited { self.reserve.allowance() } else { Allowance::default() };
                 let is_save = matches!(operation, wire::FileOperation::Save { .. });
-                let mut task = files::start(operation, user, allowance)?;
+                let mut task = files::start(operation, user, overrides_modes, allowance)?;
                 task.is_save = is_save;
                 Ok(task)
             }

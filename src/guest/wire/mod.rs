@@ -209,7 +209,8 @@ wire! {
 wire! {
     enum Request {
         0 => Spawn { spawn: Spawn },
-        1 => File { operation: FileOperation, user: Option<String> },
+        /// With `overrides_modes`, the default account of a sandbox with root is stopped by no owner or mode.
+        1 => File { operation: FileOperation, user: Option<String>, overrides_modes: bool },
         /// Tries what a command must not be able to do, and sends a line for each try that worked.
         2 => Probe { file: PathBuf, variables: Vec<OsString>, port: u16 },
         /// Carries a connection to a port of the loopback. `Done` says that the other side sends no more.

@@ -178,7 +178,14 @@ impl Files<'_> {
         operation: impl FnOnce(PathBuf) -> FileOperation,
     ) -> Result<(Channel, PathBuf)> {
         let path = self.checked_path(path)?;
-        Ok((self.0.open(Request::File { operation: operation(path.clone()), user: None })?, path))
+        Ok((
+            self.0.open(Request::File {
+                operation: operation(path.clone()),
+                user: None,
+                overrides_modes: false,
+            })?,
+            path,
+        ))
     }
 
     /// Up to `limit` bytes of an operation's output, and the size that it reports.

@@ -15,6 +15,7 @@ use crate::sandbox::{Sandbox, account_error, advice};
 pub(crate) struct FileApi {
     sandbox: Sandbox,
     user: Option<String>,
+    overrides_modes: bool,
 }
 
 /// An operation under way. Dropping it ends it.
@@ -46,7 +47,13 @@ impl FileApi {
     /// container with root, the default account has root's.
     pub fn for_user(sandbox: &Sandbox, user: Option<&str>) -> Result<Self> {
         user.iter().try_for_each(|user| sandbox.require_root("files cannot be used as", user))?;
-        Ok(Self { sandbox: sandbox.clone(), user: user.map(String::from) })
+        Ok(Self { sandbox: sandbox.clone(), user: user.map(String::from), overrides_modes: false })
+    }
+
+    /// Where the default account has `sudo`, lets it make, change and describe whatever root could. It still reads
+    /// with its own rights.
+    pub fn overriding_modes(self) -> Self {
+        Self { overrides_modes: self.user.is_none() && self.sandbox.policy().allow_root, ..self }
     }
 
     pub(in crate::sandbox) fn begin(
@@ -56,8 +63,10 @@ impl FileApi {
         operation: impl FnOnce(PathBuf) -> FileOperation,
     ) -> Result<Operation> {
         let (path, user) = (self.sandbox.files().checked_path(path)?, self.user.clone());
-        let channel =
-            self.sandbox.open(Request::File { operation: operation(path.clone()), user: user.clone() })?;
+        let operation = operation(path.clone());
+        let overrides_modes = self.overrides_modes
+            && (operation.written_path().is_some() || matches!(operation, FileOperation::Describe { .. }));
+        let channel = self.sandbox.open(Request::File { operation, user: user.clone(), overrides_modes })?;
         Ok(Operation { channel, sandbox: self.sandbox.clone(), verb, path, user })
     }
 

@@ -80,8 +80,9 @@ impl User {
         Self::find(instance, login.rsplit_once(':').map_or(login.as_str(), |(name, _)| name)).await
     }
 
+    /// On E2B, root makes every change and gives the result to the user.
     pub fn files(&self, instance: &Instance) -> Result<FileApi> {
-        FileApi::for_user(instance.session.sandbox(), self.account.as_deref())
+        FileApi::for_user(instance.session.sandbox(), self.account.as_deref()).map(FileApi::overriding_modes)
     }
 
     /// Has a command run as this user, in that directory.
