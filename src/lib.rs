@@ -93,6 +93,7 @@ mod server;
 mod session;
 mod sync;
 mod tools;
+mod workers;
 
 pub use audit::{Warning, WarningKind};
 pub use backend::Isolation;

@@ -19,7 +19,7 @@ LAYERS = [
     ["host", "image", "checkpoint"],
     ["policy", "guest", "e2b_wire"],
     ["progress", "operator", "diagnostics"],
-    ["json_limit", "choice", "sync", "error", "fuzz_target"],
+    ["json_limit", "choice", "sync", "workers", "error", "fuzz_target"],
 ]
 DEPTH = {module: depth for depth, row in enumerate(LAYERS) for module in row}
 # Files that use a whole session, and so stand above its parts.

@@ -136,6 +136,10 @@ pub(crate) struct Interception {
     pub queries: Option<OwnedFd>,
     /// Gets the connections, if the policy allows any and the back end could redirect them.
     pub connections: Option<OwnedFd>,
+    /// Otherwise, the listeners at the proxy's ports, if the back end has made them.
+    pub proxies: Vec<std::net::TcpListener>,
+    /// Or a socket to which the guest can send those, with its path inside.
+    pub handover: Option<(std::os::unix::net::UnixListener, PathBuf)>,
     /// The operator insists on a proxy, which must then be there from the start, even with no host allowed.
     pub is_proxy: bool,
     /// The provider enforces the policy, and allowed traffic leaves from there.

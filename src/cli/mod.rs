@@ -122,6 +122,7 @@ pub fn main() -> u8 {
     let is_run = ["agent", "run", "exec", "attach"].iter().any(|it| name == *it);
     let is_server = ["mcp", "serve", "wrap"].iter().any(|it| name == *it);
     if is_server {
+        crate::workers::enable();
         crate::server::control::offer_all(name.to_string_lossy().into());
     }
 

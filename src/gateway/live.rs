@@ -133,8 +133,9 @@ impl Gateway {
     }
 
     /// Cuts the open connections too.
-    pub fn deny(&self, rule: Rule) {
+    pub async fn deny(&self, rule: Rule) {
         self.change(Verdict::Deny, rule);
+        self.catch_up().await;
     }
 
     fn change(&self, verdict: Verdict, rule: Rule) {

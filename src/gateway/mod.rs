@@ -1,8 +1,8 @@
 //! The gateway: the one way in or out of a sandbox's network, and it runs on the host.
 //!
 //! Connections reach it in one of two ways. Where the back end could redirect them, they arrive on a
-//! socket that was made in the sandbox's network namespace. Elsewhere the guest listens as a proxy,
-//! and carries them over its stream. From there on, both take the same path.
+//! socket that was made in the sandbox's network namespace. Elsewhere it is a proxy, at ports of the
+//! sandbox's loopback. From there on, both take the same path, and in a server they take it on a worker's thread.
 
 mod connections;
 mod dial;
@@ -20,6 +20,7 @@ mod local;
 #[cfg(feature = "secrets")]
 pub(crate) mod opened;
 mod proxy;
+mod proxy_ports;
 mod publish;
 mod questions;
 mod relay;
@@ -33,39 +34,39 @@ mod upstream;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpStream};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::audit::{Audit, Notices, WarningKind};
 use crate::backend::Interception;
 use crate::error::{Error, ErrorCode, Result};
-use crate::guest::wire::{Request, ToHost};
 use crate::link::Link;
 #[cfg(feature = "secrets")]
 use crate::plan::Variables;
 use crate::policy::network::{Host, Network, SecretValues};
 use crate::policy::{NetworkMode, Policy};
 use crate::sync::lock;
+use crate::workers::Lane;
 use connections::{Connection, Connections};
 use gatekeeper::Gatekeeper;
 #[cfg(feature = "serve")]
 pub(crate) use opened::{HeaderRules, Hidden, steers_request};
 use proxy::Opening;
+use proxy_ports::ProxyPorts;
 pub(crate) use questions::Question;
 use socket_table::{Ports, TableSource};
 #[cfg(any(test, fuzzing))]
 pub(crate) use ssh_agent::request::fuzz as ssh_agent_fuzz;
-use stream::End;
+use stream::Client;
 pub(crate) use upstream::Upstream;
 
-/// Where the guest listens as a proxy.
-const PROXY_PORT: u16 = 61080;
+const PROXY_PORT: u16 = Network::PROXY_PORT;
 /// How long what a finished sandbox has sent may take to go out.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -73,10 +74,13 @@ pub(crate) struct Gateway {
     keeper: Arc<Gatekeeper>,
     link: Link,
     mode: Option<NetworkMode>,
-    /// The guest listens as a proxy. With the network off, that is how we learn which host was wanted,
+    /// It is a proxy. With the network off, that is how we learn which host was wanted,
     /// where we get no DNS queries.
     has_proxy: bool,
+    proxy_ports: Arc<ProxyPorts>,
     is_absent: bool,
+    /// Where the connections are served. The listeners stay on the thread that started the sandbox.
+    lane: Lane,
     /// Each connection holds a receiver until the sandbox's last byte on it has gone out.
     sending: watch::Sender<()>,
     /// Dropping this ends every listener and connection.
@@ -110,6 +114,9 @@ impl Gateway {
         }
         let upstream = Upstream::from_environment(network)?;
         let mode = if sockets.connections.is_some() { NetworkMode::Transparent } else { NetworkMode::Proxy };
+        let failed = |error| Error::io("start the network gateway", error);
+        let handover = sockets.handover.map(|(listener, _)| listener);
+        let proxy_ports = Arc::new(ProxyPorts::new(link, sockets.proxies, handover).map_err(failed)?);
         let gateway = Self {
             keeper: Arc::new(Gatekeeper {
                 network: network.clone(),
@@ -130,13 +137,14 @@ impl Gateway {
                 } else {
                     sockets.queries.is_none() || sockets.is_proxy
                 },
+            proxy_ports,
             is_absent: sockets.is_absent,
+            lane: Lane::default(),
             sending: watch::Sender::new(()),
             tasks: Mutex::default(),
             published: Mutex::default(),
         };
         Self::check_rules(gateway.mode, network)?;
-        let failed = |error| Error::io("start the network gateway", error);
         if let Some(socket) = sockets.queries {
             gateway.answer_queries(socket).map_err(failed)?;
         }
@@ -175,13 +183,11 @@ impl Gateway {
 
     /// The ports on which the guest must listen for us.
     pub fn guest_ports(&self) -> Vec<u16> {
-        let mut ports = Vec::new();
-        if self.has_proxy {
-            ports.extend(self.keeper.network.loopback_ports().iter().map(|it| it.port()).chain([PROXY_PORT]));
-            ports.sort_unstable();
-            ports.dedup();
-        }
-        ports
+        self.first_ports().into_iter().filter(|port| !self.proxy_ports.is_made(*port)).collect()
+    }
+
+    fn first_ports(&self) -> Vec<u16> {
+        if self.has_proxy { self.keeper.network.proxy_ports() } else { Vec::new() }
     }
 
     /// No server of the sandbox's can be on a port that leads out of it.
@@ -262,7 +268,9 @@ impl Gateway {
             let keeper = keeper.clone();
             async move {
                 let opening = Opening::transparent(keeper.host_at(*wanted.ip()), wanted.port());
-                keeper.serve_until_denied(socket.into(), opening, &connection, sent).await;
+                if let Some(client) = Client::Socket(socket).into_end() {
+                    keeper.serve_until_denied(client, opening, &connection, sent).await;
+                }
             }
         });
         Ok(())
@@ -270,24 +278,18 @@ impl Gateway {
 
     /// Call this once the guest has been told of [`Self::guest_ports`].
     pub fn accept_from_guest(&self) {
-        self.accept_on(self.guest_ports());
+        self.accept_on(self.first_ports());
     }
 
     fn accept_on(&self, ports: Vec<u16>) {
         for port in ports {
-            let (link, keeper) = (self.link.clone(), self.keeper.clone());
-            let accept = move || {
-                let channel = link.open(Request::Accept { port });
-                async move {
-                    let mut channel = channel.ok()?;
-                    let ToHost::Connected { client_port } = channel.next().await.ok()? else { return None };
-                    Some((End::from(channel), Ports { local: client_port, remote: port }))
-                }
-            };
+            let (proxy_ports, keeper) = (self.proxy_ports.clone(), self.keeper.clone());
+            let accept = move || proxy_ports.clone().accept(port);
             let clients = TableSource::Sandbox(self.link.clone());
-            self.listen(clients, accept, move |mut client, connection, sent| {
+            self.listen(clients, accept, move |client: Client, connection, sent| {
                 let keeper = keeper.clone();
                 async move {
+                    let Some(mut client) = client.into_end() else { return };
                     let opening = match port {
                         PROXY_PORT => proxy::read_opening(&mut client).await,
                         _ => Some(Opening::transparent(Host::Loopback, port)),
@@ -313,7 +315,8 @@ impl Gateway {
     {
         let (connections, sending) =
             (Connections::new(clients, self.keeper.notices.clone()), self.sending.clone());
-        let serve = move |client, connection| serve(client, connection, sending.subscribe());
+        let lane = self.lane.clone();
+        let serve = move |client, connection| lane.run(serve(client, connection, sending.subscribe()));
         lock(&self.tasks).spawn(connections.serve(accept, serve));
     }
 
@@ -322,11 +325,18 @@ impl Gateway {
         self.mode().is_some() || !lock(&self.published).is_empty()
     }
 
+    /// Returns once the connections have seen what has happened so far, such as a new rule or a client's last bytes,
+    /// and have left their warnings.
+    pub async fn catch_up(&self) {
+        self.lane.catch_up().await;
+    }
+
     /// A program may send and exit at once, trusting the kernel to deliver. Here that is our job, so
     /// once the processes are gone, this waits for their last bytes to go out.
     pub async fn drain(&self) {
         // Lets the listeners take what is waiting for them.
         tokio::task::yield_now().await;
+        self.catch_up().await;
         self.keeper.live.questions.close(|_, _| true);
         if tokio::time::timeout(DRAIN_TIMEOUT, self.sending.closed()).await.is_err() {
             self.keeper.notices.add(
@@ -351,9 +361,10 @@ async fn next_redirected(listener: Arc<TcpListener>) -> Option<((TcpStream, Sock
     }
 }
 
+/// The socket belongs to no runtime, since it may be served on another.
 async fn accept(listener: Arc<TcpListener>) -> (TcpStream, SocketAddr) {
     loop {
-        match listener.accept().await {
+        match listener.accept().await.and_then(|(socket, client)| Ok((socket.into_std()?, client))) {
             Ok(accepted) => return accepted,
             // Out of descriptors, most likely. The connection waits in the queue until one is free.
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,

@@ -57,8 +57,9 @@ impl Gateway {
             move |socket, connection, sent| {
                 let channel = link.open(Request::Connect { port });
                 async move {
-                    if let Ok(channel) = channel {
-                        relay::inbound([channel.into(), socket.into()], &connection, sent).await;
+                    if let (Ok(channel), Some(client)) = (channel, stream::Client::Socket(socket).into_end())
+                    {
+                        relay::inbound([channel.into(), client], &connection, sent).await;
                     }
                 }
             },

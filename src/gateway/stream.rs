@@ -36,6 +36,22 @@ pub(super) struct End {
     pub sink: Sink,
 }
 
+/// A connection that has been accepted, on its way to the thread that serves it.
+pub(super) enum Client {
+    Socket(std::net::TcpStream),
+    Guest(Channel),
+}
+
+impl Client {
+    /// Call it on that thread. `None` if the kernel will watch no more sockets.
+    pub fn into_end(self) -> Option<End> {
+        match self {
+            Self::Socket(socket) => TcpStream::from_std(socket).ok().map(End::from),
+            Self::Guest(channel) => Some(channel.into()),
+        }
+    }
+}
+
 impl From<TcpStream> for End {
     fn from(socket: TcpStream) -> Self {
         // The sender has decided how to batch; a second Nagle would only add delay.

@@ -27,7 +27,7 @@ impl Sandbox {
     }
 
     /// With `save`, the rule is also taken off the workspace's saved hosts.
-    pub fn deny_host(&self, rule: Rule, save: bool) -> Result<()> {
+    pub async fn deny_host(&self, rule: Rule, save: bool) -> Result<()> {
         self.require_own_gateway()?;
         if self.has_open_network() {
             return Err(ErrorCode::Unsupported
@@ -37,7 +37,7 @@ impl Sandbox {
         let workspace = save.then(|| self.workspace_to_save_for()).transpose()?;
         // It is denied whether or not that can be recorded.
         let _ = self.record_control("deny", Some(&rule), save);
-        self.gateway().deny(rule.clone());
+        self.gateway().deny(rule.clone()).await;
         workspace.map_or(Ok(()), |workspace| saved_hosts::remove(workspace, &rule))
     }
 

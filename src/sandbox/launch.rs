@@ -43,6 +43,7 @@ impl Sandbox {
             secrets => warm.audit.hiding(secrets),
         };
         let Interception { is_bypassed: bypasses_gateway, keeps_plain_http, is_open, .. } = interception;
+        let handover = interception.handover.as_ref().map(|(_, inside)| inside.clone());
         let leads_to_gateway = |name: &OsStr| {
             let is_for_http = || ["http_proxy", "no_proxy"].iter().any(|it| name.eq_ignore_ascii_case(it));
             !bypasses_gateway || (keeps_plain_http && is_for_http())
@@ -89,6 +90,7 @@ impl Sandbox {
         let setup = Setup {
             env: variables.into_iter().collect(),
             ports: gateway.guest_ports(),
+            handover,
             agent_socket: plan.ssh_agent.as_ref().map(|it| it.inside.clone()),
             workdir: plan.workdir.clone(),
             seeds: seeds.collect(),

@@ -29,6 +29,7 @@ impl Sandbox {
 
     /// What has happened since the last call, such as a host that was denied, or a file planted for the host's git.
     pub async fn take_warnings(&self) -> Vec<Warning> {
+        self.gateway().catch_up().await;
         if let Some(watch) = self.git_guard().map(|it| it.watch.clone()).filter(|it| !it.is_current()) {
             // The sandbox decides how much there is to read, so keep that off the runtime's thread.
             tokio::task::spawn_blocking(move || watch.check()).await.unwrap_or_default();

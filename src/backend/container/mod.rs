@@ -39,7 +39,7 @@ use crate::policy::{Config, Provider};
 use crate::progress::Progress;
 use engine::Engine;
 use instance::{Cleanup, Container, Running};
-use mounts::Stage;
+use mounts::{BROKER_SOCKET, HANDOVER_SOCKET, Stage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -112,8 +112,11 @@ impl Containers {
         let ids = settings::ids(&engine, plan);
         let replaceable = Replaceable::among(&mounts);
         let stage = Stage::new(plan, &mounts, &program, ids)?;
-        let broker_socket = plan.brokered.as_ref().map(|_| stage.listen_for_broker()).transpose();
+        let broker_socket = plan.brokered.as_ref().map(|_| stage.listen_at(BROKER_SOCKET)).transpose();
         let broker_socket = broker_socket.map_err(|error| Error::io("listen for the git broker", error))?;
+        // Without it, connections go over the stream, which is only slower.
+        let handover = plan.network.is_on().then(|| stage.listen_at(HANDOVER_SOCKET).ok()).flatten();
+        let handover = handover.map(|listener| (listener, HANDOVER_SOCKET.into()));
         let binds = stage.binds(self.kind)?;
         let wanted = settings::container(self.kind, plan, &image, binds, ids, &id, resources.clone());
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
@@ -142,7 +145,7 @@ impl Containers {
             writer,
             variables: image.variables,
             guest_config: settings::guest_config(plan, &program, ids, &enforced),
-            interception: Interception::default(),
+            interception: Interception { handover, ..Interception::default() },
             notices: stage.notices.clone(),
             instance: Box::new(Running { container, stage, enforced, replaceable, broker_socket }),
         })

@@ -22,6 +22,7 @@ use crate::plan::{Access, Guard, Mount, Plan, SHARED, Source};
 
 const OWN: &str = "/.tideyard";
 pub(super) const BROKER_SOCKET: &str = "/.tideyard/git-broker";
+pub(super) const HANDOVER_SOCKET: &str = "/.tideyard/handover";
 
 /// One sandbox's scratch directory, and the binds for its container.
 pub(super) struct Stage {
@@ -95,10 +96,10 @@ impl Stage {
         Ok(())
     }
 
-    /// The socket at [`BROKER_SOCKET`]. Only the container can reach it, since the scratch directory is private.
-    pub fn listen_for_broker(&self) -> io::Result<UnixListener> {
+    /// A socket at this path in [`OWN`]. Only the container can reach it, since the scratch directory is private.
+    pub fn listen_at(&self, inside: &str) -> io::Result<UnixListener> {
         // The whole path may be too long for a socket's address.
-        let (path, directory) = (self.own(BROKER_SOCKET), fs::File::open(self.own(OWN))?);
+        let (path, directory) = (self.own(inside), fs::File::open(self.own(OWN))?);
         let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
         let listener = UnixListener::bind(short.join(path.file_name().unwrap_or_default()))?;
         fs::set_permissions(path, fs::Permissions::from_mode(0o666)).map(|()| listener)

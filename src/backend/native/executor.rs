@@ -72,12 +72,12 @@ impl<'a> Executor<'a> {
             Step::SetHostname(name) => rustix::system::sethostname(name.as_bytes()),
             Step::ConfigureLoopback(messages) => configure(None, messages),
             Step::Offer(transport, address) => self.offer(*transport, address),
-            Step::Redirect { rules, route, listener, required } => {
+            Step::Redirect { rules, route, listener, proxies, required } => {
                 match configure(Some(rustix::net::netlink::NETFILTER), rules) {
                     Ok(()) => configure(None, route).and_then(|()| self.offer(Transport::Tcp, listener)),
                     Err(errno) if *required => Err(errno),
                     // Without the listener the gateway is a proxy, which lets no more through, only fewer programs.
-                    Err(_) => Ok(()),
+                    Err(_) => proxies.iter().try_for_each(|address| self.offer(Transport::Tcp, address)),
                 }
             }
             Step::EnterNetwork => {

@@ -29,6 +29,7 @@ mod system;
 
 use std::fs::File;
 use std::io;
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -187,9 +188,14 @@ impl Native {
         })?;
         let (broker_socket, directories) = broker.unzip();
         let mut sockets = sent.sockets.into_iter();
+        let (queries, mut proxies) = (sockets.next(), Vec::from_iter(sockets.map(TcpListener::from)));
+        let is_redirected =
+            |it: &mut TcpListener| it.local_addr().is_ok_and(|it| it.port() == redirect::CONNECTIONS.port());
+        let connections = proxies.pop_if(is_redirected).map(OwnedFd::from);
         let interception = Interception {
-            queries: sockets.next(),
-            connections: sockets.next(),
+            queries,
+            connections,
+            proxies,
             is_proxy: plan.network_mode == Some(NetworkMode::Proxy),
             ..Interception::default()
         };

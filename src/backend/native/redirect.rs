@@ -6,6 +6,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use super::netlink::{CREATE, Messages, OWN_ADDRESS, attribute};
+use crate::policy::network::Network;
 
 /// Both are bound before any of the sandbox's own programs runs, unless its first host is allowed later.
 pub(super) const QUERIES: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53);
@@ -14,6 +15,12 @@ pub(super) const CONNECTIONS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHO
 const TABLE: &[u8] = b"tideyard\0";
 const CHAIN: &[u8] = b"output\0";
 const REGISTER: i32 = libc::NFT_REG_1;
+
+/// Where the gateway listens in place of [`CONNECTIONS`], as a proxy. It refuses a policy with a lower port.
+pub(super) fn proxies(network: &Network) -> Vec<SocketAddrV4> {
+    let ports = network.proxy_ports().into_iter().filter(|port| *port >= 1024);
+    ports.map(|port| SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)).collect()
+}
 
 /// In nft's own words:
 ///

@@ -30,11 +30,12 @@ pub(super) enum Step {
     ConfigureLoopback(Messages),
     /// Makes a socket in the sandbox's network, and sends it to the host.
     Offer(Transport, SocketAddrV4),
-    /// Also offers the listener, if the kernel takes the rules.
+    /// Also offers the listener, if the kernel takes the rules, and else the proxy's.
     Redirect {
         rules: Messages,
         route: Messages,
         listener: SocketAddrV4,
+        proxies: Vec<SocketAddrV4>,
         required: bool,
     },
     /// Joins the network of a sandbox that is already running. The parent supplies its pidfd.

@@ -99,11 +99,15 @@ impl Builder {
             Step::ConfigureLoopback(netlink::loopback()),
             Step::Offer(Transport::Udp, redirect::QUERIES),
         ]);
-        if plan.network.is_on() && plan.network_mode != Some(NetworkMode::Proxy) {
+        if plan.network.is_on() && plan.network_mode == Some(NetworkMode::Proxy) {
+            let proxies = redirect::proxies(&plan.network).into_iter();
+            steps.extend(proxies.map(|address| Step::Offer(Transport::Tcp, address)));
+        } else if plan.network.is_on() {
             steps.push(Step::Redirect {
                 rules: redirect::rules(&plan.network.loopback_ports()),
                 route: netlink::default_route(),
                 listener: redirect::CONNECTIONS,
+                proxies: redirect::proxies(&plan.network),
                 required: plan.network_mode.is_some(),
             });
         }

@@ -1,5 +1,7 @@
 //! Applies the host's [`Setup`]: the confinement that is the guest's to add, its proof, and the defaults.
 
+use std::os::unix::net::UnixStream;
+
 use super::super::command::Defaults;
 use super::super::limits::Limits;
 use super::super::reserve::Watch;
@@ -10,6 +12,8 @@ use super::Server;
 impl Server {
     /// Returns why the guest refuses to serve, if it does.
     pub(super) fn set_up(&mut self, setup: Setup) -> Result<(), String> {
+        // Before the host's sockets are closed. From another kernel, such as gVisor's, it cannot be reached.
+        let handover = setup.handover.as_ref().and_then(|path| UnixStream::connect(path).ok());
         if setup.forgoes_privileges {
             sys::forgo_privileges();
         }
@@ -47,7 +51,10 @@ impl Server {
         for port in setup.ports {
             let listener =
                 sockets::listen(port).map_err(|error| format!("cannot listen on port {port}: {error}"))?;
-            self.listeners.insert(port, listener);
+            if handover.as_ref().is_none_or(|host| sys::send_descriptor(host, listener.descriptor()).is_err())
+            {
+                self.listeners.insert(port, listener);
+            }
         }
         if let Some(path) = setup.agent_socket {
             let listener = sockets::listen_at(&path);

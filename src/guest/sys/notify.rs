@@ -213,14 +213,33 @@ pub fn take_broker_socket() -> io::Result<UnixStream> {
     unsafe { UnixStream::from_raw_fd(BROKER_FD) }.try_clone()
 }
 
+/// A `cmsghdr` with room for one descriptor.
+#[repr(C)]
+#[derive(Default)]
+struct Control(usize, c_int, c_int, RawFd);
+
+/// Sends one byte with a descriptor, without waiting.
+pub fn send_descriptor(socket: &UnixStream, fd: RawFd) -> io::Result<()> {
+    const MSG_DONTWAIT: c_int = 0x40;
+    const MSG_NOSIGNAL: c_int = 0x4000;
+    const SOL_SOCKET: c_int = 1;
+    const SCM_RIGHTS: c_int = 1;
+
+    let length = std::mem::offset_of!(Control, 3) + size_of::<RawFd>();
+    let (byte, control) = (0u8, Control(length, SOL_SOCKET, SCM_RIGHTS, fd));
+    let body = [(&raw const byte).expose_provenance(), 1];
+    let (body, control_at) =
+        ((&raw const body).expose_provenance(), (&raw const control).expose_provenance());
+    let message = [0, 0, body, 1, control_at, size_of::<Control>(), 0];
+    let (call, flags) = (by_architecture(46, 211), MSG_DONTWAIT | MSG_NOSIGNAL);
+    // SAFETY: the message is a `msghdr` whose buffers outlive the call.
+    check(unsafe { c::syscall(call, socket.as_raw_fd(), &raw const message, flags) } as c_int).map(drop)
+}
+
 /// Receives a number, and the descriptor that may come with it.
 pub fn receive_answer(socket: &UnixStream) -> io::Result<(i32, Option<File>)> {
     const MSG_WAITALL: c_int = 0x100;
     const MSG_CMSG_CLOEXEC: c_int = 0x4000_0000;
-    /// A `cmsghdr` with room for one descriptor.
-    #[repr(C)]
-    #[derive(Default)]
-    struct Control(usize, c_int, c_int, RawFd);
 
     let (mut number, mut control) = (0i32, Control::default());
     let body = [(&raw mut number).expose_provenance(), size_of_val(&number)];

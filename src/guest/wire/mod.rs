@@ -166,6 +166,8 @@ wire! {
         resources: Resources,
         /// Ports of the loopback to listen on, for `Accept`.
         ports: Vec<u16>,
+        /// A Unix socket of the host's. Each of those listeners that can be sent there is the host's from then on.
+        handover: Option<PathBuf>,
         /// A Unix socket to listen on, for `AcceptAgent`.
         agent_socket: Option<PathBuf>,
         /// The soft limit on descriptors that commands start with.

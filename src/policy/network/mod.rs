@@ -126,6 +126,9 @@ impl Host {
 }
 
 impl Network {
+    /// Where a sandbox finds the gateway as a proxy.
+    pub const PROXY_PORT: u16 = 61080;
+
     pub fn is_on(&self) -> bool {
         self.open || !self.rules.is_empty() || self.ask.is_some()
     }
@@ -167,6 +170,15 @@ impl Network {
             .iter()
             .filter_map(|rule| Some(std::net::SocketAddrV4::new(address(rule)?, rule.port?)))
             .collect()
+    }
+
+    /// The sandbox's ports that lead to the gateway where that is a proxy.
+    pub fn proxy_ports(&self) -> Vec<u16> {
+        let mut ports =
+            Vec::from_iter(self.loopback_ports().iter().map(|it| it.port()).chain([Self::PROXY_PORT]));
+        ports.sort_unstable();
+        ports.dedup();
+        ports
     }
 
     pub fn names_ipv6_address(&self) -> bool {

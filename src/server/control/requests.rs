@@ -73,7 +73,7 @@ pub(super) async fn serve(endpoint: &Endpoint, mut connection: Connection, mut c
             async { session.sandbox().allow_host(parse(&rule)?, save).await }.await
         }
         (Some(session), Action::Deny { rule, save }) => {
-            parse(&rule).and_then(|rule| session.sandbox().deny_host(rule, save))
+            async { session.sandbox().deny_host(parse(&rule)?, save).await }.await
         }
         #[cfg(feature = "images")]
         (Some(session), Action::Snapshot { name }) => {

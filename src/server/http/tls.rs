@@ -13,7 +13,9 @@ use rcgen::{
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, split};
 use tokio::net::TcpStream;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -24,11 +26,13 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::gateway::opened::authority::{Authority, cryptography};
 use crate::host::store::replace_private;
 use crate::policy::read_text;
+use crate::workers::Lane;
 
 /// The first byte that a TLS client sends. No HTTP method starts with it.
 const HANDSHAKE: u8 = 0x16;
 const PROTOCOL: &str = "http/1.1";
 const LOCALHOST: &str = "localhost";
+const PIECE_BYTES: usize = 32 << 10;
 
 pub(crate) enum Tls {
     Given(Arc<ServerConfig>),
@@ -111,9 +115,23 @@ impl Tls {
             return;
         }
         if first == [HANDSHAKE] {
-            if let Ok(Ok(stream)) = timeout(HEADER_TIMEOUT, self.accept(socket)).await {
-                connection::serve(stream, routes, shutdown).await;
-            }
+            let Ok(socket) = socket.into_std() else { return };
+            let (hand_over, handed) = oneshot::channel();
+            // The cryptography is a worker's. The requests are answered here.
+            let secured = Lane::default().run(async move {
+                let Ok(socket) = TcpStream::from_std(socket) else { return };
+                let Ok(Ok(stream)) = timeout(HEADER_TIMEOUT, self.accept(socket)).await else { return };
+                let (ours, theirs) = tokio::io::duplex(2 * PIECE_BYTES);
+                if hand_over.send(theirs).is_ok() {
+                    carry(stream, ours).await;
+                }
+            });
+            let answered = async {
+                if let Ok(plain) = handed.await {
+                    connection::serve(plain, routes, shutdown).await;
+                }
+            };
+            tokio::join!(secured, answered);
         // An operator who gives a certificate does not want keys to cross the network in the clear.
         } else if self.local_ca().is_some()
             || socket.peer_addr().is_ok_and(|it| it.ip().to_canonical().is_loopback())
@@ -141,4 +159,25 @@ impl Tls {
         };
         handshake.into_stream(config).await
     }
+}
+
+/// Ends once the server has closed `plain` and all that it wrote has gone out, or the client takes no more.
+async fn carry(secure: TlsStream<TcpStream>, plain: DuplexStream) {
+    let ((from_client, to_client), (from_server, to_server)) = (split(secure), split(plain));
+    let requests = async {
+        pump(from_client, to_server).await;
+        std::future::pending::<()>().await;
+    };
+    tokio::select! { () = requests => {}, () = pump(from_server, to_client) => {} }
+}
+
+async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    let mut piece = Vec::with_capacity(PIECE_BYTES);
+    while matches!(from.read_buf(&mut piece).await, Ok(1..))
+        && to.write_all(&piece).await.is_ok()
+        && to.flush().await.is_ok()
+    {
+        piece.clear();
+    }
+    let _ = to.shutdown().await;
 }

@@ -164,6 +164,7 @@ async fn report(instance: &Instance, mut running: Execution, sink: &BodySender) 
             }
         }
     }
+    instance.session.sandbox().gateway().catch_up().await;
     if let Some(lines) = warnings.rest() {
         sink.send(lines::of(Event::Output(Stream::Stderr, lines))).await;
     }
