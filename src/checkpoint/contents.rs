@@ -3,21 +3,21 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use blake3::Hash;
-use rustix::fs::{OFlags, Stat};
+use rustix::fs::Stat;
 
 use super::stamps::{self, Known, Stamp};
 use super::store::{Batch, LARGE, Objects, large};
 use super::tree::{FILE_BITS, Node, Reason};
 use super::workspace::Workspace;
 use crate::error::{Error, Result};
-use crate::host::confined::{READ, open_at};
+use crate::host::confined::READ;
 use crate::host::tree_watch::TreeWatch;
 use crate::progress::Progress;
 use crate::sync::lock;
@@ -90,15 +90,15 @@ impl Contents<'_> {
             _ => Node::File { mode: status.st_mode & FILE_BITS, size, content },
         };
         let is_kept = |content: &Hash| batch.is_none() || self.objects.contains(content);
+        let watch =
+            |status: &Stat| self.watch.is_some_and(|it| it.add_file((directory, parent, name), status));
         if let Some(content) = known.content(name, stamp).filter(is_kept) {
             stamps::remember(name, stamp, &content, stamps);
-            let open = || open_at(directory, name.as_ref(), OFlags::NONBLOCK | OFlags::NOCTTY);
-            let is_watched = self.watch.is_some_and(|it| it.wants_file(status))
-                && open().is_ok_and(|(file, _)| self.start_watch((parent, name), file, status));
+            let is_watched = watch(status);
             return Ok((node(status, stamp.size, content), stamp, is_watched));
         }
         let (file, mut status) = self.workspace.file(directory, parent, name)?;
-        let (is_watched, mut attempts) = (self.start_watch((parent, name), &file, &status), 1);
+        let (is_watched, mut attempts) = (watch(&status), 1);
         loop {
             let (stamp, now) = (Stamp::of(&status), stamps::now());
             let is_young = stamp.age(now) < WRITE_BACK;
@@ -120,13 +120,6 @@ impl Contents<'_> {
             }
             attempts += 1;
         }
-    }
-
-    /// Returns whether the file still has this `status`, and the watch will report its next change.
-    fn start_watch(&self, (parent, name): (&Path, &OsStr), file: impl AsFd, status: &Stat) -> bool {
-        let is_same = |now: Stat| (Stamp::of(&now), now.st_mode) == (Stamp::of(status), status.st_mode);
-        self.watch.is_some_and(|it| it.add_file(&parent.join(name), &file, status))
-            && rustix::fs::fstat(&file).is_ok_and(is_same)
     }
 
     /// Gives a file the hash that a checkpoint has for the same contents, where that is of the earlier kind.

@@ -30,6 +30,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Error, ErrorCode, Result};
+use crate::host::file_clock;
 use crate::policy::paths::normalize;
 use crate::progress::Progress;
 pub(crate) use compare::Change;
@@ -266,8 +267,11 @@ impl Checkpoints {
     fn publish(&self, turn: &Turn<'_>, record: &Record, snapshot: &Snapshot) -> Result<()> {
         turn.publish(record)?;
         // From now on, a change to what was left out must get a later time than the record has.
-        if !snapshot.left_out.is_empty() {
-            std::thread::sleep(FILE_CLOCK_LAG.saturating_sub(record.taken().elapsed().unwrap_or_default()));
+        while !snapshot.left_out.is_empty()
+            && file_clock() <= Duration::from_nanos(record.taken)
+            && record.taken().elapsed().is_ok_and(|it| it < FILE_CLOCK_LAG)
+        {
+            std::thread::sleep(Duration::from_micros(250));
         }
         Ok(())
     }

@@ -277,9 +277,6 @@ impl<'a> Scan<'a> {
                     (self.classify(&visit.job.path.join(&name), failure)?.map(Node::LeftOut), false)
                 }
             };
-            if let (Some(watch), Some(Node::LeftOut(_))) = (watch, &node) {
-                watch.remove(&visit.job.path.join(&name));
-            }
             // It may have been written between its reading for the rules and the start of its watch.
             let has_other_rules = name == ".gitignore"
                 && own_rules.is_some_and(|it| node.as_ref().and_then(Node::object) != Some(&it));

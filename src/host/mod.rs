@@ -30,6 +30,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use crate::policy::paths::directory_from;
+pub(crate) use sys::file_clock;
 
 /// In bytes.
 pub(crate) fn machine_memory() -> u64 {

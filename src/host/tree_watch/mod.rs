@@ -1,190 +1,239 @@
 //! Tells which paths of a tree may have changed, so that a scan can pass over all others.
 //!
-//! A directory's watch is not enough for its files: it hears nothing of a write through another hard link, which
-//! anyone can make later, and nothing of a write through a mapping. So each file has a watch of its own, set
-//! while nobody has it open for writing, and whoever opens it next ends that. A scan adds the watches from the
-//! top down, each before it looks, and must look every time at whatever got none.
+//! A directory's mark is not enough for its files: it hears nothing of a write through another hard link, which
+//! anyone can make later and anywhere. So each file has a mark of its own. A write through a mapping raises no
+//! event at all, so a file counts as changed from each opening until it is seen to have no writer.
+//!
+//! A scan adds paths from the top down, each before it looks there, and must look every time at those that were
+//! refused. All who watch one tree in this process share the marks.
 
-mod allowance;
+mod changes;
+mod fanotify;
+mod follower;
+mod state;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::ffi::{OsStr, OsString};
-use std::mem::MaybeUninit;
-use std::ops::Bound;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::collections::HashSet;
+use std::ffi::{CStr, CString, OsStr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
-use rustix::fs::Stat;
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::io::Errno;
+use rustix::event::EventfdFlags;
+use rustix::fs::{AtFlags, Stat, StatxFlags};
 
 use super::sys;
 use crate::sync::lock;
-use allowance::Allowance;
+pub(crate) use changes::Changes;
+use fanotify::{DIRECTORY_EVENTS, FILE_EVENTS, Group};
+use state::{Handle, State};
 
-/// Those that change only through this kernel, and only through themselves: ext4, XFS, Btrfs, F2FS, bcachefs
-/// and tmpfs. A network, a FUSE server or an overlay's layer changes the others unheard.
-const LOCAL_FILE_SYSTEMS: [u32; 6] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0xca45_1a4e, 0x0102_1994];
+/// A smaller tree is scanned in a few milliseconds, and so is not worth a thread and one of the user's groups.
+pub(crate) const MIN_FILES: u64 = 1000;
 
-const DIRECTORY_EVENTS: WatchFlags = (WatchFlags::CREATE.union(WatchFlags::DELETE).union(WatchFlags::MOVE))
-    .union(WatchFlags::ATTRIB.union(WatchFlags::DELETE_SELF).union(WatchFlags::MOVE_SELF));
-/// `truncate` modifies a file without opening it.
-const FILE_EVENTS: WatchFlags = (WatchFlags::OPEN.union(WatchFlags::MODIFY).union(WatchFlags::ATTRIB))
-    .union(WatchFlags::MOVE_SELF.union(WatchFlags::ONESHOT));
-/// Of an event, without its name.
-const EVENT_BYTES: u64 = 16;
+/// Those that change only through this kernel, and only through themselves: ext4, XFS, Btrfs, F2FS and tmpfs.
+/// A network, a FUSE server or an overlay's layer changes the others unheard.
+const LOCAL_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
 
-/// Paths are relative to the top of the tree.
-pub(crate) struct TreeWatch(Mutex<State>);
+static WATCHED: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+static NEXT_READER: AtomicU64 = AtomicU64::new(0);
 
-struct State {
-    queue: Arc<OwnedFd>,
-    paths: HashMap<i32, Arc<Path>>,
-    numbers: BTreeMap<Arc<Path>, i32>,
-    /// Absent once the kernel has refused a watch.
-    allowance: Option<Allowance>,
-    /// Whether each device has one of the [`LOCAL_FILE_SYSTEMS`].
-    is_local: HashMap<u64, bool>,
-    /// The users of whose files the kernel will not tell us who writes them.
-    strangers: HashSet<u32>,
+/// One reader's part in the watch of a tree. Paths are relative to the top of that.
+pub(crate) struct TreeWatch {
+    shared: Arc<Shared>,
+    number: u64,
+    /// As they were at its last scan. No mark hears of them.
+    mounts: Option<Vec<Vec<u8>>>,
 }
 
-/// What may have changed, with all that is below it.
-#[derive(Default)]
-pub(crate) struct Changes(HashMap<PathBuf, HashSet<OsString>>);
+struct Shared {
+    /// While it is open, no other directory can get its [`Place`].
+    top: OwnedFd,
+    place: Place,
+    user: u32,
+    group: Group,
+    /// For the thread.
+    wake: OwnedFd,
+    state: Mutex<State>,
+    /// Keeps the user's other processes from watching the tree too. Each would take the other's checks for use.
+    _claim: UnixListener,
+}
 
-impl Changes {
-    pub fn add(&mut self, path: &Path) {
-        let Some((parent, name)) = path.parent().zip(path.file_name()) else { return };
-        self.0.entry(parent.into()).or_default().insert(name.into());
-        parent.ancestors().skip(1).for_each(|outer| _ = self.0.entry(outer.into()).or_default());
-    }
+#[derive(Clone, Copy, PartialEq)]
+struct Place {
+    device: u64,
+    inode: u64,
+    mount: u64,
+}
 
-    pub fn include(&self, directory: &Path, name: &OsStr) -> bool {
-        self.0.get(directory).is_some_and(|names| names.contains(name))
-    }
-
-    pub fn reach_into(&self, directory: &Path) -> bool {
-        self.0.contains_key(directory)
+impl Place {
+    fn of(directory: BorrowedFd<'_>) -> Option<Self> {
+        let status = rustix::fs::fstat(directory).ok()?;
+        let mount =
+            rustix::fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+        Some(Self { device: status.st_dev, inode: status.st_ino, mount })
     }
 }
 
-fn is_local(handle: BorrowedFd<'_>) -> bool {
-    rustix::fs::fstatfs(handle).is_ok_and(|it| LOCAL_FILE_SYSTEMS.contains(&(it.f_type as u32)))
+/// The kernel's lines about the mounts in a tree.
+fn mounts_in(root: &Path) -> Option<Vec<Vec<u8>>> {
+    let escape = |byte: &u8| match byte {
+        b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
+        _ => vec![*byte],
+    };
+    let root: Vec<u8> = root.as_os_str().as_bytes().iter().flat_map(escape).collect();
+    let is_inside =
+        |line: &&[u8]| line.split(|it| *it == b' ').nth(4).is_some_and(|it| it.starts_with(&root));
+    let table = std::fs::read("/proc/self/mountinfo").ok()?;
+    Some(table.split(|it| *it == b'\n').filter(is_inside).map(<[u8]>::to_vec).collect())
+}
+
+impl Shared {
+    fn start(top: BorrowedFd<'_>, place: Place, first_reader: u64) -> Option<Arc<Self>> {
+        rustix::fs::fstatfs(top).ok().filter(|it| LOCAL_FILE_SYSTEMS.contains(&(it.f_type as u32)))?;
+        let user = rustix::process::geteuid().as_raw();
+        let name = format!("tideyard-watch-{user}-{}-{}", place.device, place.inode);
+        let claim = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+        let this = Arc::new(Self {
+            top: top.try_clone_to_owned().ok()?,
+            place,
+            user,
+            group: Group::new().ok()?,
+            wake: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?,
+            state: Mutex::new(State { unread: [(first_reader, None)].into(), ..State::default() }),
+            _claim: claim,
+        });
+        let shared = this.clone();
+        std::thread::Builder::new()
+            .name("tree-watch".into())
+            .spawn(move || follower::follow(&shared))
+            .ok()?;
+        Some(this)
+    }
+
+    fn admit(&self, reader: u64) -> bool {
+        let mut state = lock(&self.state);
+        !state.has_ended() && state.unread.insert(reader, None).is_none()
+    }
+
+    fn wake(&self) {
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+
+    /// Returns whether what has that `name` now is watched for the `path`.
+    fn add(&self, path: &Path, directory: BorrowedFd<'_>, name: &CStr, events: u64) -> bool {
+        let mut state = lock(&self.state);
+        let has_room = !state.is_full && state.paths.len() < self.group.max_marks;
+        let known = state.handles.get(path).cloned();
+        if known.is_none() && !(has_room && path.parent().is_none_or(|it| state.handles.contains_key(it))) {
+            return false;
+        }
+        let Ok(handle) = sys::file_handle(directory, name).map(Handle::from) else { return false };
+        match known {
+            Some(known) if known == handle => return true,
+            Some(_) => state.forget(path),
+            None => {}
+        }
+        // No inode is watched for two paths.
+        if state.paths.contains_key(&handle) {
+            return false;
+        }
+        if let Err(error) = self.group.mark(directory, name, events) {
+            state.is_full |= matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::ENOMEM));
+            return false;
+        }
+        let path = Arc::<Path>::from(path);
+        state.paths.insert(handle.clone(), path.clone());
+        state.handles.insert(path, handle.clone());
+        if events == FILE_EVENTS {
+            if state.unchecked.is_empty() {
+                self.wake();
+            }
+            // It may have been mapped long ago.
+            state.note_opened(handle);
+        }
+        true
+    }
 }
 
 impl TreeWatch {
-    /// `None` where the file system of the `top` cannot be watched, or the user has no watches to spare.
-    pub fn new(top: impl AsFd) -> Option<Self> {
-        is_local(top.as_fd()).then_some(())?;
-        let queue = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
-        let allowance = Some(Allowance::new(queue.as_raw_fd())?);
-        let (paths, numbers, is_local, strangers) = Default::default();
-        Some(Self(Mutex::new(State { queue: queue.into(), paths, numbers, allowance, is_local, strangers })))
-    }
-
-    /// Returns whether every later change to its names will be reported.
-    pub fn add_directory(&self, path: &Path, handle: impl AsFd, status: &Stat) -> bool {
-        let mut state = lock(&self.0);
-        state.numbers.contains_key(path) || state.add(path, handle.as_fd(), status, DIRECTORY_EVENTS)
-    }
-
-    /// Whether it is worth opening a file for [`Self::add_file`].
-    pub fn wants_file(&self, status: &Stat) -> bool {
-        let mut state = lock(&self.0);
-        // To open it by one name would end the watch that it has by another.
-        status.st_nlink == 1 && !state.strangers.contains(&status.st_uid) && state.has_room()
-    }
-
-    /// It was opened for reading. Returns whether every later change to it will be reported.
-    pub fn add_file(&self, path: &Path, file: impl AsFd, status: &Stat) -> bool {
-        if !(self.wants_file(status) && lock(&self.0).add(path, file.as_fd(), status, FILE_EVENTS)) {
-            return false;
+    /// To be called before each scan of the tree at `root`, whose directory is `top`. Returns what may have changed
+    /// since the last call, or `None` if anything may. It starts a watch where one is possible and worth it.
+    pub fn catch_up(
+        watch: &mut Option<Self>,
+        (root, top): (&Path, BorrowedFd<'_>),
+        is_large: impl FnOnce() -> bool,
+    ) -> Option<Changes> {
+        let place = Place::of(top);
+        watch.take_if(|it| place != Some(it.shared.place));
+        if watch.is_none() && is_large() {
+            *watch = Self::join(top, place?);
         }
-        // Only now, so that a writer is either found here or heard of.
-        let has_writer = sys::has_writer(&file);
-        if matches!(has_writer, Ok(false)) {
-            return true;
-        }
-        let mut state = lock(&self.0);
-        state.strangers.extend(has_writer.is_err().then_some(status.st_uid));
-        state.remove(path);
-        false
+        watch.as_mut()?.changes(root)
     }
 
-    /// Ends the watches at and below a path.
-    pub fn remove(&self, path: &Path) {
-        lock(&self.0).remove(path);
+    fn join(top: BorrowedFd<'_>, place: Place) -> Option<Self> {
+        let (mut watched, number) = (lock(&WATCHED), NEXT_READER.fetch_add(1, Ordering::Relaxed));
+        watched.retain(|it| it.strong_count() > 0);
+        let running =
+            watched.iter().filter_map(Weak::upgrade).find(|it| it.place == place && it.admit(number));
+        let shared = running
+            .or_else(|| Shared::start(top, place, number).inspect(|it| watched.push(Arc::downgrade(it))))?;
+        Some(Self { shared, number, mounts: None })
     }
 
-    /// Since the last call. What is among them is no longer watched. `None` if anything may have changed, after
-    /// which the watch is of no use.
-    pub fn changes(&self) -> Option<Changes> {
-        let (mut state, mut changes) = (lock(&self.0), Changes::default());
-        let (queue, mut buffer) = (state.queue.clone(), [MaybeUninit::uninit(); 16 << 10]);
-        // No more than are there now, so that a flood holds nobody up.
-        let mut left = rustix::io::ioctl_fionread(&*queue).ok()?;
-        let mut reader = inotify::Reader::new(&*queue, &mut buffer);
-        while left > 0 || !reader.is_buffer_empty() {
-            let event = match reader.next() {
-                Err(Errno::AGAIN) => break,
-                event => event.ok().filter(|it| !it.events().contains(ReadFlags::QUEUE_OVERFLOW))?,
-            };
-            let name = OsStr::from_bytes(event.file_name().unwrap_or_default().to_bytes());
-            left = left.saturating_sub(EVENT_BYTES + name.len() as u64);
-            let Some(watched) = state.paths.get(&event.wd()) else { continue };
-            let path = if name.is_empty() { watched.to_path_buf() } else { watched.join(name) };
-            // The top itself has moved, or has another mode.
-            path.parent()?;
-            state.remove(&path);
-            changes.add(&path);
+    fn changes(&mut self, root: &Path) -> Option<Changes> {
+        let mounts = std::mem::replace(&mut self.mounts, mounts_in(root));
+        let (mut guard, mut changes) = (lock(&self.shared.state), Changes::default());
+        let state = &mut *guard;
+        state.catch_up(&self.shared.group);
+        let unread = state.unread.insert(self.number, Some(HashSet::new())).flatten();
+        state.is_full = false;
+        state.opened.shrink_to_fit();
+        // Each gets another chance to be found without a writer.
+        for file in std::mem::take(&mut state.checks).into_keys().filter(|it| state.opened.contains(it)) {
+            state.unchecked.entry(file).or_insert_with(std::time::Instant::now);
         }
-        state.allowance.is_some().then_some(changes)
+        if !state.unchecked.is_empty() {
+            self.shared.wake();
+        }
+        let unread = unread.filter(|_| mounts.is_some() && mounts == self.mounts)?;
+        let opened: Vec<Arc<Path>> =
+            state.opened.iter().filter_map(|it| state.paths.get(it).cloned()).collect();
+        drop(guard);
+        unread.iter().chain(&opened).for_each(|path| changes.add(path));
+        Some(changes)
+    }
+
+    /// Returns whether it still has this `status`, and every later change to that or to its names will be reported.
+    pub fn add_directory(&self, path: &Path, directory: impl AsFd, status: &Stat) -> bool {
+        let rights = |it: &Stat| (it.st_mode, it.st_uid, it.st_gid);
+        status.st_dev == self.shared.place.device
+            && self.shared.add(path, directory.as_fd(), c".", DIRECTORY_EVENTS)
+            && rustix::fs::fstat(&directory).is_ok_and(|now| rights(&now) == rights(status))
+    }
+
+    /// For a regular file in a `directory`, which is at `parent`. Returns whether it still has this `status`, and
+    /// every later change to it will be reported.
+    pub fn add_file(&self, (directory, parent, name): (&OwnedFd, &Path, &OsStr), status: &Stat) -> bool {
+        let Shared { place, user, .. } = &*self.shared;
+        let stamp = |it: &Stat| (it.st_ino, it.st_mode, it.st_uid, it.st_size, it.st_ctime, it.st_ctime_nsec);
+        let add = |text: CString| self.shared.add(&parent.join(name), directory.as_fd(), &text, FILE_EVENTS);
+        // The kernel tells only root and a file's owner whether it has a writer.
+        (*user == 0 || *user == status.st_uid)
+            && status.st_dev == place.device
+            && CString::new(name.as_bytes()).is_ok_and(add)
+            && rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)
+                .is_ok_and(|now| stamp(&now) == stamp(status))
     }
 }
 
-impl State {
-    fn has_room(&mut self) -> bool {
-        self.allowance.as_mut().is_some_and(|it| it.has_more_than(self.paths.len()))
-    }
-
-    fn add(&mut self, path: &Path, handle: BorrowedFd<'_>, status: &Stat, events: WatchFlags) -> bool {
-        self.remove(path);
-        if !(path.parent().is_none_or(|it| self.numbers.contains_key(it))
-            && *self.is_local.entry(status.st_dev).or_insert_with(|| is_local(handle))
-            && self.has_room())
-        {
-            return false;
-        }
-        // By its handle, since a sandbox can change where the path leads. No inode is watched for two paths.
-        let link = format!("/proc/self/fd/{}", handle.as_raw_fd());
-        match inotify::add_watch(&*self.queue, link, events | WatchFlags::MASK_CREATE) {
-            Ok(number) => {
-                let path = Arc::<Path>::from(path);
-                self.paths.insert(number, path.clone());
-                self.numbers.insert(path, number);
-                true
-            }
-            // Processes that we cannot see have the rest, and may need more.
-            Err(Errno::NOSPC | Errno::NOMEM) => {
-                self.allowance = None;
-                self.remove(Path::new(""));
-                false
-            }
-            Err(_) => false,
-        }
-    }
-
-    fn remove(&mut self, top: &Path) {
-        let from_top = self.numbers.range::<Path, _>((Bound::Included(top), Bound::Unbounded));
-        let numbers: Vec<i32> = from_top.take_while(|it| it.0.starts_with(top)).map(|it| *it.1).collect();
-        for number in numbers {
-            // It fails for one that has ended by itself.
-            let _ = inotify::remove_watch(&*self.queue, number);
-            self.paths.remove(&number).and_then(|path| self.numbers.remove(&path));
-        }
+impl Drop for TreeWatch {
+    fn drop(&mut self) {
+        lock(&self.shared.state).unread.remove(&self.number);
+        self.shared.wake();
     }
 }
