@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
+use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::survey::{Survey, Surveyor};
 use crate::audit::WarningKind::{self, Files, LostChanges};
 use crate::error::describe;
 use crate::guest::wire::archive::{self, Node};
@@ -40,6 +42,9 @@ pub(super) struct Ledger {
     /// The host's files, as they were when they last had the agreed content.
     stamps: BTreeMap<PathBuf, Stamp>,
     rules: Ignored,
+    surveyor: Surveyor,
+    /// What the last survey found changed, unless that has been sent.
+    unsent: Vec<PathBuf>,
     /// What a warning has said of files of git's that cannot be read.
     told_troubles: BTreeSet<String>,
     /// The ignored paths and the closed directories that a warning has named.
@@ -64,6 +69,8 @@ impl Ledger {
             agreed: BTreeMap::new(),
             stamps: BTreeMap::new(),
             rules: Ignored::new(root),
+            surveyor: Surveyor::default(),
+            unsent: Vec::new(),
             told_troubles: BTreeSet::new(),
             told: BTreeSet::new(),
             warnings: Vec::new(),
@@ -76,31 +83,17 @@ impl Ledger {
 
     pub fn outgoing(&mut self, host: &Confined) -> Outgoing {
         self.refresh_rules();
-        let (mut pending, mut outgoing) = (vec![PathBuf::new()], Outgoing::default());
-        let mut present = BTreeMap::new();
-        while let Some(directory) = pending.pop() {
-            let entries = std::fs::read_dir(self.root.join(&directory));
-            if let Err(error) = &entries
-                && error.kind() != io::ErrorKind::NotFound
-                && self.told.len() < MAX_TOLD
-                && self.told.insert(directory.clone())
-            {
+        self.surveyor.doubtful.extend(self.unsent.drain(..));
+        let Survey { tops, present, unreadable } = self.surveyor.survey(&self.root, |path, is_directory| {
+            !host.hides(path, is_directory) && !self.rules.contains(path, is_directory)
+        });
+        for (directory, error) in unreadable {
+            if self.told.len() < MAX_TOLD && self.told.insert(directory.clone()) {
                 let directory = self.root.join(&directory);
                 self.warn(
                     Files,
-                    format!("what {} holds was not copied in: {}", directory.display(), describe(error)),
+                    format!("what {} holds was not copied in: {}", directory.display(), describe(&error)),
                 );
-            }
-            for entry in entries.into_iter().flatten().flatten() {
-                let path = directory.join(entry.file_name());
-                let Some(stamp) = entry.metadata().ok().as_ref().and_then(Stamp::of) else { continue };
-                if entry.file_name() != ".git"
-                    && !host.hides(&path, stamp.is_directory())
-                    && !self.rules.contains(&path, stamp.is_directory())
-                {
-                    pending.extend(stamp.is_directory().then(|| path.clone()));
-                    present.insert(path, stamp);
-                }
             }
         }
         for trouble in std::mem::take(&mut self.rules.troubles) {
@@ -108,8 +101,17 @@ impl Ledger {
                 self.warn(Files, trouble);
             }
         }
-        let is_gone = |path: &&PathBuf| !present.contains_key(*path) && matches!(host.find(path), Ok(None));
-        outgoing.removed.extend(self.agreed.keys().filter(is_gone).cloned());
+        let mut outgoing = Outgoing::default();
+        for top in &tops {
+            let from_top = self.agreed.range::<Path, _>((Bound::Included(top.as_path()), Bound::Unbounded));
+            let below = from_top.map(|(path, _)| path).take_while(|path| path.starts_with(top));
+            for path in below.filter(|path| !present.contains_key(*path)) {
+                match host.find(path) {
+                    Ok(None) => outgoing.removed.push(path.clone()),
+                    _ => _ = self.surveyor.doubtful.insert(path.clone()),
+                }
+            }
+        }
         for (path, stamp) in present {
             if stamp.vouches_for(self.stamps.get(&path)) {
                 continue;
@@ -121,6 +123,7 @@ impl Ledger {
                     outgoing.written.push((path, new, stamp));
                 }
                 (found, _) => {
+                    self.surveyor.doubtful.extend((!matches!(found, Ok(Some(_)))).then(|| path.clone()));
                     // What is hidden from every sandbox is no news.
                     if let Some(error) = found.err().filter(|error| error.raw_os_error() != Some(libc::EROFS))
                     {
@@ -134,10 +137,12 @@ impl Ledger {
             }
         }
         outgoing.removed.sort_by(|a, b| b.cmp(a));
+        self.unsent = outgoing.written.iter().map(|it| &it.0).chain(&outgoing.removed).cloned().collect();
         outgoing
     }
 
     pub fn sent(&mut self, outgoing: Outgoing) {
+        self.unsent = Vec::new();
         outgoing.removed.iter().for_each(|path| self.agree(path, None));
         for (path, content, stamp) in outgoing.written {
             self.agreed.insert(path.clone(), content);
@@ -147,6 +152,7 @@ impl Ledger {
 
     fn agree(&mut self, path: &Path, content: Option<Content>) {
         self.stamps.remove(path);
+        self.surveyor.doubtful.insert(path.into());
         match content {
             Some(content) => self.agreed.insert(path.into(), content),
             None => self.agreed.remove(path),

@@ -4,6 +4,7 @@
 //! ignores, go neither way.
 
 mod ledger;
+mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
