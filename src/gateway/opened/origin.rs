@@ -48,13 +48,16 @@ impl Sender {
     }
 }
 
+/// A handshake with the server that is under way.
+type Handshake = oneshot::Receiver<Result<Sender, String>>;
+
 pub(super) struct Origin {
     site: Arc<Site>,
     spawner: Spawner,
     /// Made when the client's connection was accepted, and not used yet.
     dialled: Mutex<Option<((TcpStream, Form), Instant)>>,
     /// Started with the client's handshake, and not used yet.
-    early: Mutex<Option<(oneshot::Receiver<Result<Sender, String>>, Instant)>>,
+    early: Mutex<Option<(Handshake, Instant)>>,
     kept: Mutex<Vec<Sender>>,
     /// Held while connecting, unless the server is known to need a connection for each request.
     connecting: tokio::sync::Mutex<()>,
