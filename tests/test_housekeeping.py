@@ -1,4 +1,4 @@
-"""`clean` and `completions`."""
+"""`clean`, `completions` and `man`."""
 
 import os
 import time
@@ -168,3 +168,12 @@ def test_unknown_shell_is_refused_with_the_known_ones(host):
     result = host.tideyard("completions", "frobnicate")
     assert (result.code, result.out) == (2, "")
     assert "zsh" in result.err
+
+
+@once
+def test_man_pages_describe_each_commands_own_flags(host):
+    host.tideyard("man", "pages/man1").ok()
+    assert "tideyard\\-run(1)" in host.read("pages/man1/tideyard.1")
+    run, serve = (host.read(f"pages/man1/tideyard-{it}.1") for it in ("run", "serve"))
+    assert "The most cores for each sandbox" in run
+    assert ["\\-\\-publish" in it for it in (run, serve)] == [True, False]

@@ -1,8 +1,11 @@
-//! What `-h` and `--help` add to the flags' own descriptions. None of it is set up unless help is asked for.
+//! What `-h`, `--help` and the man pages add to the flags' own descriptions. None of it is set up unless help is asked for.
+
+use std::path::Path;
 
 use clap::{Arg, Command, CommandFactory};
 
 use super::{Cli, misuse};
+use crate::error::{Error, Result};
 
 const FOR_RUNNING: [&str; 8] = ["ps", "exec", "logs", "allow", "deny", "attach", "snapshot", "stop"];
 
@@ -18,8 +21,26 @@ pub(super) fn requested() -> Option<clap::Error> {
             FOR_RUNNING.join(", ")
         ));
     }
+    described(cli).mut_subcommands(with_short_page).try_get_matches().err()
+}
+
+pub(super) fn write_man_pages(directory: &Path) -> Result<()> {
+    let cli = described(Cli::command().disable_help_subcommand(true));
+    std::fs::create_dir_all(directory)
+        .and_then(|()| clap_mangen::generate_to(cli, directory))
+        .map_err(|error| Error::io(format!("write the man pages into {}", directory.display()), error))
+}
+
+/// With each command's examples, and without the flags that it refuses.
+pub(super) fn described(mut cli: Command) -> Command {
     cli.build();
-    cli.mut_subcommands(with_page).try_get_matches().err()
+    cli.mut_subcommands(|command| {
+        let Some(page) = Page::of(&command) else { return command };
+        let is_refused = |flag: &Arg| page.refused.iter().any(|it| it.strip_prefix("--") == flag.get_long());
+        command
+            .mut_args(|flag| if is_refused(&flag) { flag.hide(true) } else { flag })
+            .after_help(page.examples())
+    })
 }
 
 /// A command with the sandbox flags has too many for a screen, so its `-h` has only the `common` ones.
@@ -161,18 +182,24 @@ const PAGES: &[Page] = &[
     Page { command: "clean", common: &[], examples: &["--homes --older-than 30d"], refused: &[] },
 ];
 
-fn with_page(command: Command) -> Command {
-    let Some(page) = PAGES.iter().find(|it| it.command == command.get_name()) else { return command };
-    let examples = page.examples.iter().map(|it| format!("\n  tideyard {} {it}", page.command));
-    let examples = format!("Examples:{}", String::from_iter(examples));
-    if page.common.is_empty() {
-        return command.after_help(examples);
+impl Page {
+    fn of(command: &Command) -> Option<&'static Self> {
+        PAGES.iter().find(|it| it.command == command.get_name())
     }
+
+    fn examples(&self) -> String {
+        let lines = self.examples.iter().map(|it| format!("\n  tideyard {} {it}", self.command));
+        format!("Examples:{}", String::from_iter(lines))
+    }
+}
+
+fn with_short_page(command: Command) -> Command {
+    let Some(page) = Page::of(&command).filter(|it| !it.common.is_empty()) else { return command };
+    let examples = page.examples();
     let common = String::from_iter(page.common.iter().map(|(flag, text)| format!("  {flag:26}{text}\n")));
     let pointer = format!("`tideyard {} --help` lists all the flags.", page.command);
-    let is_refused = |flag: &Arg| page.refused.iter().any(|it| it.strip_prefix("--") == flag.get_long());
     command
-        .mut_args(|flag| if is_refused(&flag) { flag.hide(true) } else { flag.hide_short_help(true) })
+        .mut_args(|flag| flag.hide_short_help(true))
         .after_help(format!("Common options:\n{common}\n{examples}\n\n{pointer}"))
         .after_long_help(examples)
 }

@@ -15,6 +15,8 @@ mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;
 mod misuse;
+#[cfg(test)]
+mod reference;
 mod run;
 #[cfg(feature = "serve")]
 mod serve;
@@ -96,6 +98,8 @@ enum Command {
     Clean(clean::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    Man { directory: std::path::PathBuf },
 }
 
 impl Command {
@@ -179,6 +183,7 @@ fn execute(command: Command) -> Result<u8> {
         #[cfg(feature = "images")]
         Command::Pull(args) => runtime.block_on(images::pull(args)),
         Command::Clean(args) => clean::run(&args),
+        Command::Man { directory } => help::write_man_pages(&directory).map(|()| 0),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tideyard", &mut script);

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use tideyard::{Policy, SideEffect, Tool, ToolSet};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/tool-reference.md");
-const REWRITE: &str = "REWRITE=1 cargo test --test api reference";
+const REWRITE: &str = "REWRITE=1 cargo test reference";
 
 #[test]
 fn the_reference_matches_the_schemas() {
