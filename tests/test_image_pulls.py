@@ -98,6 +98,62 @@ def test_stored_logins_and_credential_helpers(host, lab):
     assert host.inside(["cat", "/note"], "--image", other, cwd=elsewhere).ok() == "helped"
 
 
+def test_logins_as_other_tools_and_editors_leave_them(host, lab):
+    mock, registry = serve(lab, note("any"), lambda it: it.path == "/v2/" and ask(it)), MOCK[:-4]
+
+    def ask(request):
+        return request.answer(401, WWW_Authenticate='Basic realm="tests"')
+
+    def pull(settings, start=""):
+        host.write(host.home / ".docker/config.json", start + json.dumps(settings))
+        result = host.tideyard("pull", MOCK)
+        result.ok()
+        return mock.requests[-1][1], "".join(result.err.partition("warning: ")[2:])
+
+    login, stored_login = (f"Basic {AUTH}", ""), {"auths": {registry: {"auth": AUTH}}}
+    assert pull(stored_login, "\ufeff") == login
+    assert pull({"auths": {registry: {}, f"https://{registry}/v2/": {"auth": AUTH}}}) == login
+    assert pull({"auths": {registry: LOGIN | {"identitytoken": ""}}}) == login
+    assert pull({"auths": {f"{registry}/other": {"auth": AUTH}}}) == (None, "")
+    assert "config.json is not JSON" in pull(stored_login, ",")[1]
+
+    host.prepend_path(host.mkdir(host.elsewhere / "bin"))
+    for name, answer, warning in [
+        ("missing", None, "docker-credential-missing gives no login"),
+        ("locked", "echo canary; exit 1", "docker-credential-locked gives no login"),
+        ("none", "echo credentials not found in native keychain; exit 1", ""),
+        ("empty", """echo '{"Username": "", "Secret": ""}'""", ""),
+    ]:
+        if answer:
+            host.write(
+                host.elsewhere / f"bin/docker-credential-{name}", f"#!/bin/sh\n{answer}", 0o755
+            )
+        shown, said = pull({"credsStore": name})
+        assert (shown, said.partition(" for ")[0], "canary" in said) == (None, warning, False)
+
+
+def test_mirrors_that_cannot_be_parsed_are_not_passed_over(host, lab):
+    host.write(host.home / ".config/docker/daemon.json", '{"registry-mirrors": ["a.test",]}')
+    assert "daemon.json is not JSON" in host.tideyard("pull", "debian:12").err
+
+
+def test_a_mirror_that_lacks_a_layer_gives_way(host, lab):
+    image = Image(layer(entry("a")), layer(entry("b")))
+    lacking = image.layers[0]["digest"]
+    serve(lab, image, lambda it: it.path.endswith(lacking) and it.answer(404), port=5001)
+    serve(lab, image)
+    settings = '[[registry]]\nlocation = "127.0.0.1:5000"\nmirror = [{location = "127.0.0.1:5001"}]'
+    host.write(host.home / ".config/containers/registries.conf", settings)
+    result = host.tideyard("pull", MOCK)
+    assert (result.ok(), "warning: the mirror 127.0.0.1:5001/" in result.err) == (image.id, True)
+
+
+def test_a_registrys_passing_failure_is_outlasted(host, lab):
+    image, seen = note("flaky"), {"/v2/"}
+    serve(lab, image, lambda it: it.path not in seen and (seen.add(it.path) or it.answer(503)))
+    assert (host.tideyard("pull", MOCK).ok(), len(seen)) == (image.id, 4)
+
+
 @pytest.mark.parametrize("engine_name", ["docker", "podman"])
 def test_a_mirror_stands_in_for_docker_hub(host, lab, engine_name):
     registry, image = Distribution(lab), note("mirrored")

@@ -33,7 +33,9 @@ pub(crate) struct Budget {
     entries: AtomicU64,
     remembered: AtomicU64,
     disk: DiskMeter,
+    /// By whoever waits for the image, for which another source may be tried after this one.
     is_cancelled: Arc<AtomicBool>,
+    has_failed: AtomicBool,
 }
 
 impl Budget {
@@ -85,11 +87,15 @@ impl Budget {
 
     /// Makes the other layers' work fail soon. Returns whether this is the first call.
     pub fn cancel(&self) -> bool {
-        !self.is_cancelled.swap(true, Relaxed)
+        !self.has_failed.swap(true, Relaxed)
     }
 
     pub fn go_on(&self) -> io::Result<()> {
-        if self.is_cancelled.load(Relaxed) { Err(io::Error::other("it was cancelled")) } else { Ok(()) }
+        if self.is_cancelled.load(Relaxed) || self.has_failed.load(Relaxed) {
+            Err(io::Error::other("it was cancelled"))
+        } else {
+            Ok(())
+        }
     }
 
     fn check_growth(&self, unpacked: u64, packed: u64) -> io::Result<()> {

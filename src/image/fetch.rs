@@ -113,8 +113,10 @@ pub(crate) fn unusable(error: &io::Error) -> Error {
         io::ErrorKind::FileTooLarge => ErrorCode::TooLarge.because(describe(error)),
         io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput => Error::invalid(describe(error)),
         io::ErrorKind::Unsupported => ErrorCode::Unsupported.because(describe(error)),
+        io::ErrorKind::ConnectionAborted => ErrorCode::BackendUnavailable.because(describe(error)),
         io::ErrorKind::StorageFull => ErrorCode::Io.because(describe(error)).advise(
-            "free some space, as with `tideyard clean --images`, or point XDG_DATA_HOME at another disk",
+            "free some space, as with `tideyard clean --images`, which removes snapshots too, or point \
+             XDG_DATA_HOME at another disk",
         ),
         _ => ErrorCode::Io.because(describe(error)),
     }

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::error::{Error, ErrorCode, Result};
 use crate::host::children;
-use crate::host::engine_settings::{config_directory, read_json};
+use crate::host::engine_settings::{config_directory, read_settings};
 use crate::policy::image::reference::{DOCKER_HUB, Name, Version};
 use crate::policy::paths::Untrusted;
 use crate::policy::read_text;
@@ -43,12 +44,24 @@ pub(super) fn locations(name: &Name, untrusted: &Untrusted) -> Result<Vec<Name>>
             |error: toml::de::Error| Error::invalid(format!("{}: {}", file.display(), error.message()));
         registries.extend(parsed.map_err(wrong)?.registry);
     }
-    let files = [config_directory().join("docker/daemon.json"), "/etc/docker/daemon.json".into()];
-    let settings =
-        files.iter().filter(|file| untrusted.trusted(file).is_some()).find_map(|file| read_json(file));
-    let urls =
-        settings.iter().flat_map(|it| it["registry-mirrors"].as_array()).flatten().flat_map(|it| it.as_str());
+    let settings = if name.registry() == DOCKER_HUB { docker_settings(untrusted)? } else { Value::Null };
+    let urls = settings["registry-mirrors"].as_array().into_iter().flatten().flat_map(Value::as_str);
     choose(name, &registries, urls)
+}
+
+fn docker_settings(untrusted: &Untrusted) -> Result<Value> {
+    let files = [config_directory().join("docker/daemon.json"), "/etc/docker/daemon.json".into()];
+    match files.iter().find(|file| untrusted.trusted(file).is_some()) {
+        Some(file) if std::fs::File::open(file).is_ok() => return read_settings(file),
+        // The daemon's may be for root alone.
+        Some(file) => crate::operator::warn(format!(
+            "{} cannot be read, so its mirrors are left out; list them in {}",
+            file.display(),
+            files[0].display()
+        )),
+        None => {}
+    }
+    Ok(Value::Null)
 }
 
 fn choose<'a>(

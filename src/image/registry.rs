@@ -21,7 +21,7 @@ use tokio::runtime::Runtime;
 
 use super::budget::MAX_DOCUMENT_BYTES;
 use super::fetch::{Blob, Fetch, unusable};
-use super::manifest::{Document, Manifest, parse};
+use super::manifest::{Document, parse};
 use super::{Access, Image, mirrors};
 use crate::error::{Error, ErrorCode, Result, root_cause};
 use crate::host::engine_settings::{Login, config_directory, podman_login_files};
@@ -42,6 +42,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often one blob's download may break off.
 const MAX_RESUMES: u32 = 5;
+/// How often a request is made again after a failure that may pass.
+const MAX_RETRIES: u32 = 3;
 /// With which Azure, the one registry that hands out identity tokens, takes one as a password.
 const TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
 
@@ -49,15 +51,15 @@ pub(super) fn pull(name: &Name, access: &Access, fetch: &Fetch) -> Result<Image>
     let doing = format!("pulling the image {name}");
     let pull = || {
         fetch.progress.report(&doing);
-        let (registry, manifest) = first_that_answers(name, access)?;
-        let image = fetch.store(&doing, &manifest, |layer| registry.blob(&layer.blob))?;
+        let image = from_first_that_has_it(name, access, fetch, &doing)?;
         fetch.images.set_name(&name.to_string(), &image, None).map(|()| image)
     };
     pull().map_err(|error: Error| error.within(format!("cannot pull the image {name}")))
 }
 
-fn first_that_answers(name: &Name, access: &Access) -> Result<(Registry, Manifest)> {
-    let ask = |location: &Name| {
+/// A mirror that has the manifest may still lack a layer. Those that it has sent are kept.
+fn from_first_that_has_it(name: &Name, access: &Access, fetch: &Fetch, doing: &str) -> Result<Image> {
+    let from = |location: &Name| -> Result<Image> {
         // A caller's login is for the registry that it has named, and for no mirror.
         let given = access.login.clone().filter(|_| location.registry() == name.registry());
         let login = given.or_else(|| stored_login(location, &access.untrusted));
@@ -65,16 +67,20 @@ fn first_that_answers(name: &Name, access: &Access) -> Result<(Registry, Manifes
         let top: Document = parse("manifest", &registry.manifest(&registry.reference)?)?;
         let manifest = |digest: &str| registry.manifest(&registry.reference.clone_with_digest(digest.into()));
         let found = top.resolve(manifest, |digest| registry.document(digest))?;
-        Ok((registry, found))
+        fetch.store(doing, &found, |layer| registry.blob(&layer.blob))
     };
     let mut mirrors = mirrors::locations(name, &access.untrusted)?;
     let last = mirrors.pop().unwrap_or_else(|| name.clone());
-    let from_mirror = mirrors.iter().find_map(|mirror| {
-        ask(mirror)
-            .inspect_err(|error: &Error| crate::operator::warn(format!("the mirror {mirror}: {error}")))
-            .ok()
-    });
-    from_mirror.map_or_else(|| ask(&last), Ok)
+    for mirror in &mirrors {
+        match from(mirror) {
+            // No other source would mend a full disk, or a pull that nobody waits for.
+            Err(error) if error.code() != ErrorCode::Io => {
+                crate::operator::warn(format!("the mirror {mirror}: {error}"))
+            }
+            outcome => return outcome,
+        }
+    }
+    from(&last)
 }
 
 fn stored_login(name: &Name, untrusted: &Untrusted) -> Option<Login> {
@@ -135,9 +141,21 @@ impl Registry {
         self.runtime.block_on(request).map_err(|error| failure(error, self.reference.registry(), &self.auth))
     }
 
+    fn retry<T, F: Future<Output = Result<T, ClientError>>>(&self, request: impl Fn() -> F) -> Result<T> {
+        for attempt in 0..MAX_RETRIES {
+            match self.runtime.block_on(request()) {
+                Err(
+                    ClientError::ServerError { code: 408 | 429 | 500.., .. } | ClientError::RequestError(_),
+                ) => std::thread::sleep(Duration::from_millis(250 << attempt)),
+                outcome => return outcome.map_err(|it| failure(it, self.reference.registry(), &self.auth)),
+            }
+        }
+        self.run(request())
+    }
+
     /// The client checks it, if it is asked for by digest.
     fn manifest(&self, reference: &oci_client::Reference) -> Result<Vec<u8>> {
-        Ok(self.run(self.client.pull_manifest_raw(reference, &self.auth, &MANIFEST_TYPES))?.0.into())
+        Ok(self.retry(|| self.client.pull_manifest_raw(reference, &self.auth, &MANIFEST_TYPES))?.0.into())
     }
 
     fn document(&self, digest: &str) -> Result<Vec<u8>> {
@@ -148,7 +166,7 @@ impl Registry {
 
     /// By its digest alone: the other URLs that a manifest may list would let an image aim the host's requests.
     fn blob(&self, digest: &str) -> Result<Blob<'_>> {
-        let stream = self.run(self.client.pull_blob_stream(&self.reference, digest))?.fuse();
+        let stream = self.retry(|| self.client.pull_blob_stream(&self.reference, digest))?.fuse();
         let chunk = Default::default();
         Ok(Box::new(Download {
             registry: self,
@@ -214,7 +232,8 @@ impl Download<'_> {
             };
             return Ok(());
         }
-        Err(io::Error::other(format!("the download broke off: {}; try again", root_cause(cause))))
+        let cause = format!("the download broke off: {}; try again", root_cause(cause));
+        Err(io::Error::new(io::ErrorKind::ConnectionAborted, cause))
     }
 }
 
