@@ -1,13 +1,14 @@
 """Builds with no engine."""
 
 import gzip
+import os
 
 import pytest
 
 from harness import debs, images
 from harness.accounts import every_id_map, sh, small_image, with_a_range
 from harness.lab import API, PRIVATE, allow
-from harness.oci import Distribution, Image, entry, layer, stored, symlink
+from harness.oci import Distribution, Image, entry, layer, layers_of, stored, symlink
 
 BASE = "FROM localhost/small:1\n"
 FETCH = f"printf 'GET / HTTP/1.0\\r\\nHost: {API}\\r\\n\\r\\n' | nc {API} 80"
@@ -108,6 +109,57 @@ RUN --mount=type=bind,source=lock,target=/lock --mount=from=tools,source=/root,t
 
 
 @with_a_range
+def test_a_mounts_options_as_projects_write_them(host, ids):
+    text = """FROM localhost/small:1
+USER db
+RUN --mount=type=cache,target="/open",mode=0777 --mount="type=cache,target=/root,uid=70" \\
+    --mount=type=tmpfs,Target=/scratch --mount=type=secret,id=token --mount=type=ssh \\
+    touch /open/a /root/a /scratch/a && test ! -e /run/secrets/token
+"""
+    assert build(host, text, "stat -c %u:%a /root", "--allow-root").ok() == "0:700"
+
+
+def test_a_cache_lasts_from_one_step_to_the_next(host):
+    fetch = BASE + "RUN --mount=type=cache,id=a,target=/one echo fetched > /one/file\n"
+    build(host, fetch).ok()
+    for name in ("first", "second"):
+        use = f"RUN --mount=type=cache,id=a,target=/two cp /two/file /{name}"
+        result = build(host, fetch + use, f"cat /{name}; test ! -e /one -a ! -e /two")
+        assert (result.ok(), steps(result)) == ("fetched", [2, 3] if name == "first" else [3])
+
+
+def test_a_failed_step_keeps_no_copy_of_its_mounts(host):
+    before = layers_of(host)
+    assert "exited with 1" in build(host, BASE + "RUN --mount=target=/src false\n").err
+    assert sorted(layers_of(host)) == sorted(before)
+
+
+def test_modes_in_letters(host):
+    host.write("src/deep/plain", "", 0o640)
+    host.write("src/program", "", 0o700)
+    text = BASE + "COPY --chmod=+x src /a\nCOPY --chmod=u=rwX,go=rX,o-r src /b\n"
+    script = "stat -c %a /a/deep/plain /b/deep /b/deep/plain /b/program"
+    assert build(host, text, script).ok().split() == ["751", "751", "640", "751"]
+
+
+def test_the_later_of_an_argument_and_a_variable_counts(host):
+    text = f"""FROM --platform=linux/{os.uname().machine} localhost/small:1
+ENV A=env
+ARG A=arg B=arg
+ENV B=env C=$A
+RUN echo $A $B $C > /seen
+"""
+    assert build(host, text, "cat /seen; echo $A").ok().split() == ["arg", "env", "arg", "env"]
+
+
+def test_two_stars_ignore_a_name_at_any_depth(host):
+    for name in (".env", "src/a.env", "src/kept"):
+        host.write(name, "")
+    host.write(".dockerignore", "**.env\nDockerfile\n.dockerignore\n")
+    assert build(host, BASE + "COPY . /all\n", "find /all -type f").ok() == "/all/src/kept"
+
+
+@with_a_range
 def test_files_that_only_another_account_can_read_are_copied(host, ids):
     text = BASE + "COPY --from=small:1 /var/db /root/db\nCOPY --chown=db Dockerfile /var/db/\n"
     script = "sudo stat -c '%u:%g %a' /root /root/db/rows /var/db /var/db/Dockerfile"
@@ -126,7 +178,8 @@ def test_a_stage_that_the_last_does_not_need_is_not_built(host):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("RUN --mount=type=secret,id=a true", "`RUN --mount=type=secret` is not supported"),
+        ("RUN --mount=type=secret,id=a,required true", "a required `RUN --mount=type=secret`"),
+        ("COPY --chmod=rwx a b", "is no mode"),
         ("RUN --network=host true", "`RUN --network=host` is not supported"),
         ("RUN --security=insecure true", "`RUN --security` is not supported"),
         ("COPY --parents a b", "`COPY --parents` is not supported"),
@@ -194,6 +247,23 @@ class TestAProjectsOwn:
         archive = small_image(host).removeprefix("--image=")
         assert "only the operator may name a file" in build(host, f"FROM {archive}\n").err
         build(host, f"FROM {archive}\n", path=host.elsewhere / "Dockerfile").ok()
+
+    @pytest.mark.parametrize(
+        "start",
+        [
+            "FROM {}\nRUN",
+            BASE + "COPY --from={} /bin /bin\nRUN",
+            BASE + "RUN --mount=from={},source=/bin,target=/tools",
+        ],
+        ids=["from", "copy", "mount"],
+    )
+    def test_an_archive_of_its_own_in_the_operators_file(self, host, lab, start):
+        lab.site(API)
+        files, path = images.archive(images.busybox()), host.elsewhere / "Dockerfile"
+        for directory, is_open in ((host.elsewhere, True), (host.workspace, False)):
+            archive = images.save(directory / "a.tar", files, name="a:1")
+            result = build(host, f"{start.format(archive)} {FETCH} | grep hello\n", path=path)
+            assert (result.code == 0, "exited with" in result.err) == (is_open, not is_open)
 
     def test_files(self, host, canary, way_out):
         result = build(host, f"{BASE}COPY {way_out}/{canary.path.name} /\n")

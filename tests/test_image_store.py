@@ -216,6 +216,13 @@ class TestRemoval:
         assert_nothing_stored(host)
         assert "no stored image is named a:1" in host.tideyard("images", "--remove=a:1").err
 
+    def test_the_id_that_the_table_shows_names_the_image(self, host):
+        pull(host, images.archive(images.only("true"))).ok()
+        short = host.tideyard("images").ok().splitlines()[1].split()[1]
+        assert host.inside(["true"], "--image", short).err == ""
+        host.tideyard("images", "--remove", short).ok()
+        assert_nothing_stored(host)
+
     def test_a_store_of_a_newer_format_is_left_alone(self, host):
         pull(host, entry("a")).ok()
         (store_of(host) / "FORMAT").write_text("2\n")

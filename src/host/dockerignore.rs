@@ -26,7 +26,11 @@ impl Exclusions {
             let (pattern, is_exception) =
                 line.strip_prefix('!').map_or((line, false), |rest| (rest.trim(), true));
             let pattern = normalize(&Path::new("/").join(pattern));
-            let glob = without_alternatives(&pattern.to_string_lossy());
+            let mut glob = without_alternatives(&pattern.to_string_lossy());
+            // To Docker, `**.env` matches at any depth. To git, it is `*.env`.
+            if glob.strip_prefix("/**").is_some_and(|rest| !rest.is_empty() && !rest.starts_with('/')) {
+                glob.insert_str(3, "/*");
+            }
             let matcher = GitignoreBuilder::new("").add_line(None, &glob)?.build()?;
             Ok::<_, ignore::Error>(Rule { pattern, matcher, is_exception })
         };
@@ -76,6 +80,7 @@ mod tests {
     #[test]
     fn patterns_mean_what_they_do_to_docker() {
         assert_eq!(kept("./secret\nbuild/\n*.log\n{src,x}"), ["src/build/b", "src/c.log"]);
+        assert_eq!(kept("**.log\n**ret"), ["build/a", "src/build/b"]);
         assert_eq!(kept("*\n!src\n**/*.log"), ["src/build/b"]);
     }
 

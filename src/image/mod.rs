@@ -27,7 +27,7 @@ use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
 use crate::sync::on_thread;
 pub(crate) use config::{Config, Snapshot, SnapshotRoot};
-pub(crate) use copy::{Context, Filter, Source, Transfer};
+pub(crate) use copy::{Context, Filter, Source, Transfer, changed_mode};
 use fetch::Fetch;
 pub(crate) use prune::Listed;
 pub(crate) use store::{Image, Images, Layer, Staged};
@@ -80,7 +80,7 @@ impl Images {
     /// The stored image of that name or id. A name without a registry is first that of a pulled image, so that no
     /// snapshot can take one's place.
     pub fn find(&self, reference: &str) -> Result<Option<Image>> {
-        match parse(reference)? {
+        match parse(&self.in_full(reference)?)? {
             Reference::Id(id) => self.with_id(&id),
             Reference::Name(name) => {
                 let named = |name: &Name| self.named(&name.to_string(), None).transpose();

@@ -53,7 +53,8 @@ impl Images {
     /// Takes a name away, or for an id all of its names. An image that is left with none goes too, unless it is in
     /// use. Returns whether there was any such.
     pub fn remove(&self, reference: &str) -> Result<bool> {
-        let names = self.pointers(NAMES)?;
+        let (names, reference) = (self.pointers(NAMES)?, self.in_full(reference)?);
+        let reference = reference.as_str();
         let with = |name: &str| names.iter().find(|(_, it)| it.name == name);
         let named: Vec<_> = match (with(reference), parse(reference)) {
             (Some(exact), _) => vec![exact],

@@ -3,6 +3,7 @@
 //! A layer, a record and a name each appear whole, by one rename or link, and in that order. So whatever has a
 //! name is complete, however its maker ended.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
@@ -20,6 +21,7 @@ use crate::error::{Error, Result};
 use crate::host::ids::IdMap;
 use crate::host::store::{Store, check_format, make_private, remove_tree, remove_unless_leased};
 use crate::host::{children, random_hex};
+use crate::policy::image::reference::is_digest;
 
 const FORMAT: &str = "1";
 pub(super) const LAYERS: &str = "layers";
@@ -29,6 +31,8 @@ pub(super) const STEPS: &str = "steps";
 const STAGING: &str = "staging";
 /// Of a layer's name. With [`MAX_LAYERS`] of them, a mount's options fit one page.
 const NAME_DIGITS: usize = 28;
+/// Of an id, as `tideyard images` shows it.
+const SHORT_ID_DIGITS: usize = 12;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Images {
@@ -95,6 +99,15 @@ impl Image {
 
     pub fn is_untrusted(&self) -> bool {
         self.0.record.is_untrusted
+    }
+
+    /// A caller could name its snapshot after an image that the operator has not pulled yet.
+    pub fn warning_if_found_as(&self, name: &str) -> Option<String> {
+        let is_id = self.id().contains(name) && name.len() >= SHORT_ID_DIGITS;
+        let is_callers = self.config().snapshot.as_ref().is_some_and(|it| it.is_callers);
+        (is_callers && !is_id && !name.starts_with("localhost/")).then(|| {
+            format!("the image {name} is a snapshot that a client has taken; localhost/{name} says that you mean it")
+        })
     }
 
     /// Lowest first, and each once. `FROM scratch` has none.
@@ -189,6 +202,11 @@ impl Images {
         self.add_image(base, files, config, true)
     }
 
+    /// The same for a build, where it is trusted if both `base` and `files` are.
+    pub fn commit_above(&self, base: &Image, files: &Path, is_trusted: bool) -> Result<Image> {
+        self.add_image(Some(base), Some(files), Config::default(), !is_trusted || base.is_untrusted())
+    }
+
     /// The same, as the result of a build's step, which [`Self::cached_step`] then finds by `key`.
     pub fn commit_step(
         &self,
@@ -250,6 +268,25 @@ impl Images {
 
     pub(super) fn with_id(&self, id: &str) -> Result<Option<Image>> {
         self.record_paths(id).iter().find_map(|path| self.hold(path).transpose()).transpose()
+    }
+
+    /// The id of the stored image, if `reference` is the start of one. Anything else stays as it is.
+    pub(super) fn in_full(&self, reference: &str) -> Result<String> {
+        let start = reference.strip_prefix("sha256:").unwrap_or(reference);
+        let is_hex = start.len() >= SHORT_ID_DIGITS && start.bytes().all(|it| it.is_ascii_hexdigit());
+        if !is_hex || is_digest(reference) {
+            return Ok(reference.into());
+        }
+        let id = |path: PathBuf| {
+            let digits = path.file_name()?.to_str()?.split('-').next()?;
+            digits.starts_with(start).then(|| format!("sha256:{digits}"))
+        };
+        let mut ids: BTreeSet<String> = children(&self.root.join(RECORDS)).filter_map(id).collect();
+        match (ids.pop_first(), ids.is_empty()) {
+            (id, true) => Ok(id.unwrap_or_else(|| reference.into())),
+            _ => Err(Error::invalid(format!("the ids of several images start with {start}"))
+                .advise("`tideyard images --json` has them in full")),
+        }
     }
 
     /// Where it is if it was unpacked, which is done anew when the user's ids change; and if it was made here.

@@ -103,7 +103,9 @@ impl Plan {
         let empty = || policy.build_layer.as_ref().map(|_| (Layers::default(), true));
         let Some((mut layers, is_root)) = storage.layers().or_else(empty) else { return Ok(()) };
         #[cfg(feature = "images")]
-        self.warnings.extend(storage.image().and_then(|image| callers_name(&policy.image.base, image)));
+        self.warnings.extend(
+            storage.image().and_then(|image| image.warning_if_found_as(&policy.image.base.to_string())),
+        );
         for (in_image, _, directory) in self.own_directories() {
             fill(&layers.lower, in_image, directory)?;
         }
@@ -125,16 +127,6 @@ impl Plan {
 
 fn prepare_overlay(path: &Path) -> Result<()> {
     overlay::prepare(path).map_err(|error| Error::io(format!("use {}", path.display()), error))
-}
-
-/// A caller could name its snapshot after an image that the operator has not pulled yet.
-#[cfg(feature = "images")]
-fn callers_name(base: &crate::policy::image::Base, image: &crate::image::Image) -> Option<String> {
-    let name = base.to_string();
-    let is_plain = name == image.id() || name.starts_with("localhost/");
-    image.config().snapshot.as_ref().filter(|it| it.is_callers && !is_plain).map(|_| {
-        format!("the image {name} is a snapshot that a client has taken; --image localhost/{name} says that you mean it")
-    })
 }
 
 /// Copies what the image has at a path into the directory that will cover it, the first time that this is empty.

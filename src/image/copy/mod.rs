@@ -2,6 +2,7 @@
 
 mod context;
 mod destination;
+mod mode;
 mod tree;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::host::ids::{IdMap, USER_ID};
 pub(crate) use context::{Context, Filter};
 use destination::Destination;
+pub(crate) use mode::changed_mode;
 use tree::{ImageFiles, Node, Tree, is_glob, resolve};
 
 const MAX_ACCOUNTS_BYTES: u64 = 16 << 20;
@@ -33,10 +35,14 @@ pub(crate) struct Transfer {
     /// are root's.
     pub owner: Option<String>,
     pub mode: Option<u32>,
+    /// For each file's own mode, as [`changed_mode`] takes them.
+    pub mode_changes: Option<String>,
     /// A source that is a tar file is unpacked, as by `ADD`.
     pub unpacks_archives: bool,
-    /// What the image has in `target` is hidden, as by a mount.
+    /// What the image has in `target` is hidden, as by a mount, and that directory is `owner`'s too.
     pub covers: bool,
+    /// Of the directory that covers.
+    pub top_mode: Option<u32>,
 }
 
 /// Of a directory, its contents are copied.
@@ -76,6 +82,12 @@ impl Transfer {
             }
         }
         Ok(hash.finalize().to_string())
+    }
+
+    /// Whether a sandbox has had a hand in an image that it copies from.
+    pub fn is_untrusted(&self) -> bool {
+        let is_untrusted = |source: &Source| matches!(source, Source::Image(it, _) | Source::Entry(it, _) if it.is_untrusted());
+        self.sources.iter().any(is_untrusted)
     }
 
     /// Makes `files` a layer to lie on `base`.
@@ -130,8 +142,12 @@ impl Transfer {
             if self.sources.is_empty() {
                 writer.make_directory(target)?;
             }
-            if self.covers && writer.to.resolve(&real)?.1.is_some_and(|it| it.is_directory()) {
-                writer.to.make_directory(&real, (0, 0))?;
+            if self.covers
+                && let Some(mut top) = writer.to.resolve(&real)?.1.filter(Node::is_directory)
+            {
+                let Attributes { uid, gid, mode, .. } = &mut top.attributes;
+                ((*uid, *gid), *mode) = (owner.unwrap_or((*uid, *gid)), self.top_mode.unwrap_or(*mode));
+                writer.to.add(&real, &top, &mut io::empty(), (0, 0))?;
                 writer.to.layer.make_opaque(&real)?;
             }
             writer.to.layer.finish()
@@ -141,14 +157,15 @@ impl Transfer {
     }
 
     fn hasher(&self) -> blake3::Hasher {
-        let Self { sources, target, owner, mode, unpacks_archives, covers } = self;
+        let Self { sources, target, owner, mode, mode_changes, unpacks_archives, covers, top_mode } = self;
         let sources = sources.iter().map(|source| match source {
             Source::Context(_, glob) => ["context", glob, ""],
             Source::Image(image, glob) => ["image", glob, image.id()],
             Source::Entry(image, path) => ["entry", path.to_str().unwrap_or_default(), image.id()],
             Source::Text(name, text) => ["text", name, text],
         });
-        let all = serde_json::json!([Vec::from_iter(sources), target, owner, mode, unpacks_archives, covers]);
+        let (sources, modes) = (Vec::from_iter(sources), (mode, mode_changes, top_mode));
+        let all = serde_json::json!([sources, target, owner, modes, unpacks_archives, covers]);
         blake3::Hasher::new().update(all.to_string().as_bytes()).clone()
     }
 }
@@ -204,7 +221,10 @@ impl Writer<'_> {
 
     fn add(&mut self, path: &Path, node: &Node, contents: &mut dyn Read) -> io::Result<()> {
         let Attributes { uid, gid, mode, modified } = node.attributes;
-        let ((uid, gid), mode) = (self.owner.unwrap_or((uid, gid)), self.transfer.mode.unwrap_or(mode));
+        let changed =
+            self.transfer.mode_changes.as_ref().and_then(|it| changed_mode(it, mode, node.is_directory()));
+        let ((uid, gid), mode) =
+            (self.owner.unwrap_or((uid, gid)), self.transfer.mode.or(changed).unwrap_or(mode));
         let first = node.shared_inode.and_then(|inode| self.linked.get(&inode));
         let kind = first.map_or(node.kind.clone(), |first| Kind::HardLink(first.clone()));
         let copy = Node { kind, attributes: Attributes { uid, gid, mode, modified }, shared_inode: None };

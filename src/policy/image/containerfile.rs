@@ -1,6 +1,7 @@
 //! Splits a Containerfile into instructions, as BuildKit does, without judging them.
 //!
-//! The parsers on crates.io miss a heredoc that is not an instruction's first word, as in `RUN cat <<EOF`.
+//! The `parse-dockerfile` crate (0.1.9) takes a `RUN`'s heredoc only as its first word, and only one, so it would
+//! read the body of `RUN cat <<EOF` as instructions.
 
 use std::collections::HashMap;
 
@@ -85,7 +86,9 @@ impl Containerfile {
 
     /// Whether it needs the files beside it.
     pub fn copies_files(&self) -> bool {
-        let binds = |mount: &str| ["from=", "type=cache", "type=tmpfs"].iter().all(|it| !mount.contains(it));
+        let others = ["from=", "type=cache", "type=tmpfs", "type=secret", "type=ssh"];
+        let binds =
+            |mount: &str| !mount.split(',').any(|option| others.iter().any(|it| option.starts_with(it)));
         self.instructions.iter().any(|it| match it.verb.as_str() {
             "COPY" | "ADD" => it.flag_values("--from").next().is_none(),
             _ => it.flag_values("--mount").any(binds),

@@ -12,7 +12,8 @@ use crate::host::engine_settings::Login;
 use crate::host::ids::IdMap;
 use crate::host::store::Store;
 use crate::image::{self, Access, Image, Images, Staged, Transfer};
-use crate::policy::{Config, Policy};
+use crate::policy::image::reference::Archive;
+use crate::policy::{Config, Policy, paths};
 use crate::progress::Progress;
 use crate::sandbox::{Command, Exit, Sandbox};
 use crate::session::packages::{follow, without_credentials};
@@ -108,6 +109,26 @@ impl Builder {
         self.images.obtain(reference, &access.with_login(login), &self.progress).await
     }
 
+    /// Whether it names a file or a directory that a sandbox can write.
+    pub fn is_writable_archive(&self, reference: &str) -> bool {
+        let path = Archive::parse(reference).and_then(|it| std::path::absolute(it.path).ok());
+        path.is_some_and(|it| self.config.policy.untrusted().contains(&paths::resolve_partly(&it).0.real))
+    }
+
+    /// An image that a Dockerfile names. If a sandbox has had a hand in it, all that is made of it says so.
+    pub async fn obtain_for_file(&self, reference: &str) -> Result<Image> {
+        let image = self.obtain(reference, None).await?;
+        image.warning_if_found_as(reference).into_iter().for_each(crate::operator::warn);
+        if !self.is_writable_archive(reference) {
+            return Ok(image);
+        }
+        let key = json!(["untrusted", image.id()]).to_string();
+        match self.images.cached_step(&key)? {
+            Some(marked) => Ok(marked),
+            None => self.images.commit_step(&key, Some(&image), None, image.config().clone(), false),
+        }
+    }
+
     /// Reports `title` as progress, if `step` has work to do. A build that is all stored says nothing.
     pub async fn announced<T>(&self, title: String, step: impl Future<Output = T>) -> T {
         *lock(&self.title) = Some(title);
@@ -140,10 +161,11 @@ impl Builder {
         let Some(staged) = self.claim(stage, &key(&on_thread(move || hashed.digest()).await?)).await? else {
             return Ok(());
         };
-        let (below, files) = (base.clone(), staged.path().join("files"));
+        let (below, files, is_untrusted) =
+            (base.clone(), staged.path().join("files"), transfer.is_untrusted());
         let write = move || transfer.write(&below, &files).map(|done| (done, staged, files));
         let (done, staged, files) = on_thread(write).await?;
-        self.store(stage, key(&done.digest), staged, files).await
+        self.store(stage, key(&done.digest), staged, files, is_untrusted).await
     }
 
     /// Makes a directory the stage's working one. Where it is missing, it is made for the stage's user.
@@ -161,27 +183,36 @@ impl Builder {
                 .map(|_| Some((staged, files))),
         };
         match on_thread(make).await? {
-            Some((staged, files)) => self.store(stage, key, staged, files).await,
+            Some((staged, files)) => self.store(stage, key, staged, files, false).await,
             None => self.images.cache_step(&key, &stage.image),
         }
     }
 
     pub async fn run(&self, stage: &mut Stage, run: Run) -> Result<()> {
+        self.run_step(stage, run, false).await.map(drop)
+    }
+
+    /// If it `keeps_mounts`, it returns an image that also has those as the step has left them, unless that has
+    /// been cleaned away since.
+    pub async fn run_step(&self, stage: &mut Stage, run: Run, keeps_mounts: bool) -> Result<Option<Image>> {
         let Run { argv, user, variables, reach, mounts } = run;
         let user = user.or(Some(stage.config.user.clone())).filter(|it| !it.is_empty()).unwrap_or("0".into());
         let variables = [variables, stage.config.env.clone()].concat();
         let (base, workdir, hashed) = (stage.image.clone(), stage.absolute("."), mounts.clone());
         let key = |mounts: &[String]| {
-            self.key(&base, json!(["run", argv, user, variables, workdir, reach, mounts]))
+            self.key(&base, json!(["run", argv, user, variables, workdir, reach, mounts, keeps_mounts]))
         };
         let digests: Vec<String> = on_thread(move || hashed.iter().map(Transfer::digest).collect()).await?;
-        let Some(staged) = self.claim(stage, &key(&digests)).await? else { return Ok(()) };
+        let with_mounts = |digests: &[String]| format!("{} with its mounts", key(digests));
+        let Some(staged) = self.claim(stage, &key(&digests)).await? else {
+            return if keeps_mounts { self.images.cached_step(&with_mounts(&digests)) } else { Ok(None) };
+        };
         let directory = staged.path().to_owned();
 
         let (images, below) = (self.images.clone(), base.clone());
         let (root, digests, targets) = on_thread(move || mount(&images, below, &mounts)).await?;
-        let is_trusted =
-            self.author == Author::Operator && !base.is_untrusted() && !self.config.policy.image.is_untrusted;
+        let (is_operators, is_untrusted) = (self.author == Author::Operator, root.is_untrusted());
+        let is_trusted = is_operators && !is_untrusted && !self.config.policy.image.is_untrusted;
         let policy = |policy: &Policy| {
             let step = match reach {
                 Reach::Nothing => policy.for_offline_work(),
@@ -192,19 +223,28 @@ impl Builder {
             step.with_stored_image(root.id(), !is_trusted).for_build_step(&directory.join("step"))
         };
         let command = Command::from_argv(&argv).user(Some(&user)).cwd(&workdir).envs(variables.clone());
-        self.execute(self.config.derive(policy), command).await?;
+        let outcome = self.execute(self.config.derive(policy), command).await;
 
         let (upper, kept) = (directory.join("step/upper"), directory.join("files"));
-        let (images, temporary) = (self.images.clone(), root.id().to_owned());
-        drop(root);
-        let files = on_thread(move || match targets.is_empty() {
-            true => Ok(upper),
-            false => images
-                .remove(&temporary)
-                .and(IdMap::get().copy_layer(Some(&upper), &kept, &targets, &[]))
-                .map(|()| kept),
-        });
-        self.store(stage, key(&digests), staged, files.await?).await
+        let (images, mounts_key) = (self.images.clone(), keeps_mounts.then(|| with_mounts(&digests)));
+        let finish = move || {
+            if targets.is_empty() {
+                return outcome.map(|()| (upper, None));
+            }
+            let keep = |key: String| {
+                images.commit_step(&key, Some(&root), Some(&upper), image::Config::default(), is_operators)
+            };
+            let whole = outcome
+                .and_then(|()| IdMap::get().copy_layer(Some(&upper), &kept, &targets, &[]))
+                .and_then(|()| mounts_key.map(keep).transpose());
+            // The copies of the mounts go, also if the step has failed.
+            let temporary = root.id().to_owned();
+            drop(root);
+            let removed = images.remove(&temporary);
+            whole.and_then(|whole| removed.map(|_| (kept, whole)))
+        };
+        let (files, whole) = on_thread(finish).await?;
+        self.store(stage, key(&digests), staged, files, is_untrusted).await.map(|()| whole)
     }
 
     /// The stage as an image, which is on the disk by then.
@@ -249,9 +289,17 @@ impl Builder {
         Ok(None)
     }
 
-    async fn store(&self, stage: &mut Stage, key: String, staged: Staged, files: PathBuf) -> Result<()> {
+    /// `is_untrusted` says that of what the step has read, apart from the stage's image.
+    async fn store(
+        &self,
+        stage: &mut Stage,
+        key: String,
+        staged: Staged,
+        files: PathBuf,
+        is_untrusted: bool,
+    ) -> Result<()> {
         let (images, base, is_trusted) =
-            (self.images.clone(), stage.image.clone(), self.author == Author::Operator);
+            (self.images.clone(), stage.image.clone(), self.author == Author::Operator && !is_untrusted);
         self.has_stored.store(true, Ordering::Relaxed);
         stage.image = on_thread(move || {
             let _staged = staged;
@@ -308,7 +356,7 @@ impl Builder {
 impl Stage {
     /// A relative path starts at the working directory.
     pub fn absolute(&self, path: &str) -> PathBuf {
-        crate::policy::paths::normalize(&Path::new("/").join(&self.config.workdir).join(path))
+        paths::normalize(&Path::new("/").join(&self.config.workdir).join(path))
     }
 }
 
@@ -323,7 +371,7 @@ fn mount(
         let staged = images.stage()?;
         let files = staged.path().join("files");
         let done = transfer.write(&image, &files)?;
-        let above = images.commit(Some(&image), Some(&files), image::Config::default())?;
+        let above = images.commit_above(&image, &files, !transfer.is_untrusted())?;
         let below = std::mem::replace(&mut image, above).id().to_owned();
         if !targets.is_empty() {
             images.remove(&below)?;

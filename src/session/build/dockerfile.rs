@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 
 use super::builder::{Builder, Reach, Run, Stage};
 use super::expand::Scope;
-use super::syntax::{self, Section, mount_options};
+use super::mounts::{Mount, TARGET};
+use super::syntax::{self, Section};
 use crate::error::{Error, Result};
 use crate::image::{Context, Image, Source, Transfer};
-use crate::policy::image::{ARCHITECTURE, Containerfile, Instruction, platform_argument};
+use crate::policy::image::{Containerfile, Instruction, platform_argument};
+use crate::sync::{lock, on_thread};
 
 /// Where a heredoc with a `#!` line is while it runs.
 const SCRIPT: &str = "/.tideyard-script";
@@ -26,9 +29,13 @@ struct Build<'a> {
     sections: &'a [Section<'a>],
     /// By their numbers.
     done: BTreeMap<usize, Current>,
+    /// The last line that mounts each cache, by its id as that is written.
+    last_uses: BTreeMap<&'a str, usize>,
+    /// By their ids, each with the image and the directory where the last step has left it.
+    caches: Mutex<BTreeMap<String, (Image, String)>>,
 }
 
-/// A stage, with the `ARG`s that it has declared.
+/// A stage, with the `ARG`s that it has declared. Of an `ARG` and an `ENV` of one name, the later counts.
 #[derive(Clone)]
 struct Current {
     stage: Stage,
@@ -52,6 +59,9 @@ pub(super) async fn build(
         .flat_map(|side| ["OS", "ARCH", "PLATFORM"].map(|it| format!("{side}{it}")));
     let globals: Variables =
         platform.filter_map(|name| platform_argument(&name).map(|value| (name, value))).collect();
+    let caches = file.instructions.iter().flat_map(|it| {
+        it.flag_values("--mount").filter_map(move |text| Some((Mount::parse(text).cache_id()?, it.line)))
+    });
     let mut build = Build {
         builder,
         escape: file.escape,
@@ -60,6 +70,8 @@ pub(super) async fn build(
         globals,
         sections: &sections,
         done: BTreeMap::new(),
+        last_uses: caches.collect(),
+        caches: Mutex::default(),
     };
     for instruction in preamble {
         let declared = build.declare(instruction, &build.globals).map_err(|error| at(instruction, error))?;
@@ -103,7 +115,7 @@ impl Build<'_> {
 
     /// The stages and images that an instruction names.
     fn origins(&self, instruction: &Instruction) -> Result<Vec<String>> {
-        let mounted = instruction.flag_values("--mount").filter_map(|it| mount_options(it).remove("from"));
+        let mounted = instruction.flag_values("--mount").filter_map(|it| Mount::parse(it).get(&["from"]));
         let base = instruction.arguments.first().map(String::as_str).filter(|_| instruction.verb == "FROM");
         let all = base.into_iter().chain(instruction.flag_values("--from")).chain(mounted);
         all.map(|name| self.scope(&self.globals).word(name)).collect()
@@ -121,14 +133,14 @@ impl Build<'_> {
         if let Some(done) = self.earlier(&name, number).and_then(|it| self.done.get(&it)) {
             return Ok(done.clone());
         }
-        let image = if name == "scratch" { None } else { Some(self.builder.obtain(&name, None).await?) };
+        let image = if name == "scratch" { None } else { Some(self.builder.obtain_for_file(&name).await?) };
         Ok(Current { stage: self.builder.stage(image)?, arguments: Vec::new() })
     }
 
     async fn start(&self, from: &Instruction, number: usize) -> Result<Current> {
         for platform in from.flag_values("--platform") {
             let platform = self.scope(&self.globals).word(platform)?;
-            if !Path::new(&platform).starts_with(format!("linux/{ARCHITECTURE}")) {
+            if !syntax::is_this_machine(&platform) {
                 return Err(syntax::unsupported(&format!(
                     "the platform {platform:.40}, which is not this machine's,"
                 )));
@@ -151,7 +163,7 @@ impl Build<'_> {
     }
 
     async fn apply(&self, current: &mut Current, instruction: &Instruction, number: usize) -> Result<()> {
-        let variables = [&current.arguments[..], &current.stage.config.env].concat();
+        let variables = [&current.stage.config.env[..], &current.arguments[..]].concat();
         let (scope, stage, text) = (self.scope(&variables), &mut current.stage, &instruction.text);
         match instruction.verb.as_str() {
             _ if instruction.is_on_build => stage.config.on_build.push(format!(
@@ -160,9 +172,12 @@ impl Build<'_> {
                 instruction.flags.join(" ")
             )),
             "ARG" => current.arguments.extend(self.declare(instruction, &variables)?),
-            "ENV" => pairs(instruction, &scope)?
-                .iter()
-                .for_each(|(name, value)| stage.config.set_variable(name, value)),
+            "ENV" => {
+                for (name, value) in pairs(instruction, &scope)? {
+                    current.arguments.retain(|(known, _)| *known != name);
+                    stage.config.set_variable(&name, &value);
+                }
+            }
             "LABEL" => stage.config.labels.extend(pairs(instruction, &scope)?),
             "USER" => stage.config.user = scope.word(text)?,
             "WORKDIR" => self.builder.change_directory(stage, &scope.word(text)?).await?,
@@ -176,11 +191,11 @@ impl Build<'_> {
                 self.builder.copy(stage, transfer).await?
             }
             "RUN" => {
-                let mut run = command(stage, instruction);
-                for options in Vec::from_iter(instruction.flag_values("--mount")) {
-                    run.mounts.push(self.mount(stage, options, &scope, number).await?);
-                }
-                self.builder.run(stage, Run { variables: current.arguments.clone(), ..run }).await?
+                // The image keeps the `ENV` that an `ARG` has taken the place of.
+                let mut step = stage.clone();
+                current.arguments.iter().for_each(|(name, value)| step.config.set_variable(name, value));
+                self.run(&mut step, instruction, &scope, number).await?;
+                stage.image = step.image;
             }
             // The rest only advise whoever runs a container.
             _ => {}
@@ -235,50 +250,84 @@ impl Build<'_> {
             let text = if heredoc.expands { scope.heredoc(&heredoc.text())? } else { heredoc.text() };
             sources.push(Source::Text(heredoc.name.clone(), text));
         }
+        let modes = flag("--chmod").map(|it| syntax::mode(&scope.word(it)?)).transpose()?;
+        let (mode, mode_changes) = modes.unwrap_or_default();
         let is_directory = target.ends_with('/') || matches!(target.rsplit('/').next(), Some("." | ".."));
         Ok(Transfer {
             sources,
             target: format!("{}{}", stage.absolute(&target).display(), if is_directory { "/" } else { "" }),
             owner: flag("--chown").map(|it| scope.word(it)).transpose()?.filter(|it| !it.is_empty()),
-            mode: flag("--chmod").map(|it| syntax::mode(&scope.word(it)?)).transpose()?,
+            mode,
+            mode_changes,
             unpacks_archives: instruction.verb == "ADD",
-            covers: false,
+            ..Transfer::default()
         })
     }
 
-    /// A cache starts empty at each step, as it may anywhere.
+    /// A cache starts empty in each build, and is kept only for a later step that mounts it.
+    async fn run(
+        &self,
+        stage: &mut Stage,
+        instruction: &Instruction,
+        scope: &Scope<'_>,
+        number: usize,
+    ) -> Result<()> {
+        let (mut run, mut kept) = (command(stage, instruction), Vec::new());
+        let mounts: Vec<_> =
+            instruction.flag_values("--mount").map(Mount::parse).filter(|it| !it.is_left_out()).collect();
+        for mount in &mounts {
+            let mut transfer = self.mount(stage, mount, scope, number).await?;
+            if let Some(written) = mount.cache_id() {
+                let id = scope.word(written)?;
+                let earlier = lock(&self.caches).get(&id).cloned();
+                if let Some((image, directory)) = earlier {
+                    transfer.sources = vec![Source::Image(image, directory)];
+                }
+                if self.last_uses.get(written).is_some_and(|line| *line > instruction.line) {
+                    kept.push((id, transfer.target.clone()));
+                }
+            }
+            run.mounts.push(transfer);
+        }
+        let Some(image) = self.builder.run_step(stage, run, !kept.is_empty()).await? else { return Ok(()) };
+        for (id, directory) in kept {
+            // The step may have removed it.
+            let (whole, path) = (image.clone(), directory.clone());
+            let is_there = on_thread(move || whole.has_directory(Path::new(&path))).await?;
+            let mut caches = lock(&self.caches);
+            caches.remove(&id);
+            caches.extend(is_there.then(|| (id, (image.clone(), directory))));
+        }
+        Ok(())
+    }
+
     async fn mount(
         &self,
         stage: &Stage,
-        options: &str,
+        mount: &Mount<'_>,
         scope: &Scope<'_>,
         number: usize,
     ) -> Result<Transfer> {
-        let options = mount_options(options);
-        let get = |names: &[&str]| {
-            names.iter().find_map(|it| options.get(*it)).map(|it| scope.word(it)).transpose()
-        };
-        let target = stage.absolute(&get(&["target", "dst", "destination"])?.unwrap_or_default());
+        let get = |names: &[&str]| mount.get(names).map(|it| scope.word(it)).transpose();
+        let target = stage.absolute(&get(TARGET)?.unwrap_or_default());
         if target == Path::new("/") {
             return Err(syntax::unsupported("a mount on /").advise("or give it another `target`"));
         }
-        let from = options.get("from").copied();
-        let sources = match options.get("type") {
-            Some(&("cache" | "tmpfs")) if from.is_none() => Vec::new(),
+        let from = mount.get(&["from"]);
+        let sources = match mount.kind() {
+            "cache" | "tmpfs" if from.is_none() => Vec::new(),
             _ => self.sources(from, vec![get(&["source", "src"])?.unwrap_or(".".into())], number).await?,
         };
         let ids = (get(&["uid"])?, get(&["gid"])?);
         let owner = (ids != (None, None))
             .then(|| format!("{}:{}", ids.0.unwrap_or("0".into()), ids.1.unwrap_or("0".into())));
-        // Anyone may write to a tmpfs.
-        let owner = owner
-            .or((options.get("type") == Some(&"tmpfs")).then(|| stage.config.user.clone()))
-            .filter(|it| !it.is_empty());
+        let mode = get(&["mode"])?.map(|it| syntax::octal(&it)).transpose()?;
         Ok(Transfer {
             sources,
             target: target.display().to_string(),
             owner,
             covers: true,
+            top_mode: mode.or((mount.kind() == "tmpfs").then_some(0o1777)),
             ..Transfer::default()
         })
     }

@@ -3,6 +3,7 @@
 mod builder;
 mod dockerfile;
 mod expand;
+mod mounts;
 mod syntax;
 
 use std::path::Path;
@@ -14,7 +15,6 @@ use crate::host::read_bounded;
 use crate::host::store::Store;
 use crate::image::{Context, Filter, Image};
 use crate::plan::{Plan, Reason, Rootfs, Sight, Storage, Target, Workspace};
-use crate::policy::image::reference::Archive;
 use crate::policy::image::{Base, Containerfile, DEFAULT_PYTHON, apt_scripts, python_image};
 use crate::policy::{Backend, Config, MAX_TEXT_BYTES, Policy, decode_text, paths};
 use crate::progress::Progress;
@@ -42,16 +42,13 @@ pub(crate) async fn resolve(config: &Config, progress: &Progress) -> Result<(Con
     if !is_needed(&config.policy) {
         return Ok((config.clone(), None));
     }
-    let (recipe, untrusted) = (&config.policy.image, config.policy.untrusted());
+    let recipe = &config.policy.image;
     let builder = &Builder::new(config, Author::Operator, progress.clone())?;
     let pull = |reference: String| async move { builder.obtain(&reference, None).await };
     let (image, is_writable) = match &recipe.base {
         Base::Default => (pull(python_image(DEFAULT_PYTHON)).await?, false),
         Base::Python(version) => (pull(python_image(version)).await?, false),
-        Base::Named(name) => {
-            let file = Archive::parse(name).map(|it| paths::resolve_partly(&it.path).0.real);
-            (pull(name.clone()).await?, file.is_some_and(|it| untrusted.contains(&it)))
-        }
+        Base::Named(name) => (pull(name.clone()).await?, builder.is_writable_archive(name)),
         Base::Containerfile(file) => (Box::pin(from_file(config, file, progress)).await?, false),
     };
     let stored = |image: &Image| {
@@ -59,7 +56,10 @@ pub(crate) async fn resolve(config: &Config, progress: &Progress) -> Result<(Con
     };
     let image = match &recipe.apt_packages[..] {
         [] => image,
-        packages => Box::pin(with_packages(&stored(&image), image, packages, progress)).await?,
+        packages => {
+            image.warning_if_found_as(&recipe.base.to_string()).into_iter().for_each(crate::operator::warn);
+            Box::pin(with_packages(&stored(&image), image, packages, progress)).await?
+        }
     };
     progress.finish();
     Ok((stored(&image), Some(image)))

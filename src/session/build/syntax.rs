@@ -1,9 +1,9 @@
 //! Refuses, by name and before any step runs, what a Dockerfile has that the builder lacks.
 
-use std::collections::HashMap;
-
+use super::mounts::Mount;
 use crate::error::{Error, ErrorCode, Result, suggestion};
-use crate::policy::image::{Containerfile, Instruction};
+use crate::image::changed_mode;
+use crate::policy::image::{ARCHITECTURE, Containerfile, Instruction};
 
 /// Each with the least number of its arguments, and its flags. `--link` changes only how layers are cached.
 const VERBS: [(&str, usize, &[&str]); 17] = [
@@ -25,26 +25,6 @@ const VERBS: [(&str, usize, &[&str]); 17] = [
     ("VOLUME", 1, &[]),
     ("WORKDIR", 1, &[]),
 ];
-const MOUNT_OPTIONS: [&str; 17] = [
-    "type",
-    "target",
-    "dst",
-    "destination",
-    "source",
-    "src",
-    "from",
-    "uid",
-    "gid",
-    "mode",
-    "id",
-    "sharing",
-    "size",
-    "rw",
-    "readwrite",
-    "ro",
-    "readonly",
-];
-
 const MAX_INSTRUCTIONS: usize = 10_000;
 
 /// One stage's instructions.
@@ -105,7 +85,8 @@ pub(super) fn check(instruction: &Instruction) -> Result<()> {
             ("--link", _) | ("--network", "none" | "default") => {}
             (_, "") => return Err(Error::invalid(format!("`{name}` takes its value after an `=`"))),
             ("--network", _) => return Err(unsupported(&format!("`RUN {flag:.40}`"))),
-            ("--mount", _) => check_mount(value)?,
+            ("--mount", _) => Mount::parse(value).check()?,
+            ("--chmod", _) if !value.contains(['$', '"', '\'']) => mode(value).map(drop)?,
             _ => {}
         }
     }
@@ -127,25 +108,31 @@ pub(super) fn check(instruction: &Instruction) -> Result<()> {
     }
 }
 
-fn check_mount(text: &str) -> Result<()> {
-    let options = mount_options(text);
-    if let Some(kind) = options.get("type").filter(|it| !["bind", "cache", "tmpfs"].contains(it)) {
-        return Err(unsupported(&format!("`RUN --mount=type={kind:.40}`")));
+/// A mode in octal, or else changes in letters.
+pub(super) fn mode(text: &str) -> Result<(Option<u32>, Option<String>)> {
+    match octal(text) {
+        Ok(mode) => Ok((Some(mode), None)),
+        Err(_) if changed_mode(text, 0, false).is_some() => Ok((None, Some(text.into()))),
+        Err(error) => Err(error.advise("or use letters, as in u+x")),
     }
-    let unknown = options.keys().find(|name| !MOUNT_OPTIONS.contains(name));
-    unknown.map_or(Ok(()), |name| Err(unsupported(&format!("a mount's option `{name:.40}`"))))
 }
 
-pub(super) fn mount_options(text: &str) -> HashMap<&str, &str> {
-    text.trim_matches(['"', '\''])
-        .split(',')
-        .map(|option| option.split_once('=').unwrap_or((option, "")))
-        .collect()
-}
-
-pub(super) fn mode(text: &str) -> Result<u32> {
+pub(super) fn octal(text: &str) -> Result<u32> {
     let mode = u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777);
-    mode.ok_or_else(|| unsupported(&format!("`--chmod={text:.40}`, which is no octal mode,")))
+    mode.ok_or_else(|| {
+        Error::invalid(format!("{text:.40?} is no mode")).advise("write it in octal, as in 755")
+    })
+}
+
+/// In any of BuildKit's spellings. The variant is not looked at.
+pub(super) fn is_this_machine(platform: &str) -> bool {
+    let platform = platform.to_lowercase().replace("x86_64", "amd64").replace("x86-64", "amd64");
+    let platform = platform.replace("aarch64", "arm64");
+    match platform.split('/').collect::<Vec<_>>()[..] {
+        ["linux"] => true,
+        [architecture] | ["linux", architecture, ..] => architecture == ARCHITECTURE,
+        _ => false,
+    }
 }
 
 pub(super) fn unsupported(what: &str) -> Error {
