@@ -26,6 +26,7 @@ from harness.api import CURL, VALUE, serve_api
 from harness.e2b import E2bServer, failure, listed, out, stored_files
 from harness.lab import API, allow
 from harness.observe import Sleeper, children, wait_until
+from harness.oci import stored
 
 pytest_plugins = ["harness.e2b"]
 pytestmark = pytest.mark.only_as("user")
@@ -111,6 +112,8 @@ def test_an_image_and_the_changes_to_it_last(host, ids):
     api.process.kill()
     api.wait()
     assert "it is in use" in host.tideyard("clean", "--images").ok()
+    for name in stored(host):
+        host.tideyard("images", "--remove", name).ok()
 
     # This server has neither the image nor root.
     api.restart()

@@ -29,7 +29,12 @@ pub(super) struct PullArgs {
 }
 
 pub(super) fn list(args: &ListArgs) -> Result<u8> {
-    let images = Images::open(&Store::locate()?)?;
+    let store = Store::locate()?;
+    let images = Images::open(&store)?;
+    // A paused sandbox or a template needs its image as much as a running sandbox does.
+    #[cfg(feature = "serve")]
+    let _held =
+        (!args.remove.is_empty()).then(|| crate::server::e2b::state::hold_images(&store)).transpose()?;
     for reference in &args.remove {
         if !images.remove(&absolute_reference(reference).unwrap_or_else(|_| reference.clone()))? {
             return Err(ErrorCode::NotFound
