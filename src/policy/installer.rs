@@ -54,6 +54,12 @@ impl Policy {
         }
     }
 
+    /// On the host's programs, where a sandbox has had a hand in the image's. Only the native back end has such images.
+    pub fn without_untrusted_image(&self) -> Self {
+        let image = if self.image.is_untrusted { Default::default() } else { self.image.clone() };
+        Self { image, ..self.clone() }
+    }
+
     /// For a step of a build on the native back end. It has root, and no home, workspace or account of ours.
     #[cfg(feature = "images")]
     pub fn for_build_step(self, layer: &std::path::Path) -> Self {

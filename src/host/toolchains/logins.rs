@@ -9,6 +9,10 @@ const MAX_FILE_BYTES: u64 = 8 << 20;
 /// Git's settings whose values are secrets, or commands that print them.
 const SECRET_KEYS: &[&str] = &["extraheader", "helper", "password", "token", "askpass"];
 
+/// Why an installer may have been refused.
+pub(super) const WITHHELD_FROM_IMAGE: &str = "your logins were not used, since a sandbox has had a hand in this \
+    image and so in its installer; install on an image that no sandbox can change";
+
 /// Where each `user:password@` or `token@` is. An ssh URL's user alone is no secret.
 fn logins(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
     memchr::memmem::find_iter(text, "://").filter_map(|at| {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 
+use super::logins::{WITHHELD_FROM_IMAGE, without_logins};
 use super::npmrc::{assignment, from_variables, is_source};
 use super::read_trusted;
 use crate::error::Result;
@@ -88,6 +89,16 @@ impl Registry {
         }
         self.caveats.extend(reasons.iter().cloned());
         Ok(reasons)
+    }
+
+    /// Leaves out every token, password and key, for an npm that could be anybody's.
+    pub fn withhold_logins(&mut self) {
+        let is_login = |name: &str| name.starts_with("//") || ["_auth", "key", "keyfile"].contains(&name);
+        let harmless = self.settings.iter().filter(|(name, _)| !is_login(name));
+        let kept = Vec::from_iter(harmless.map(|(name, value)| (name.clone(), without_logins(value))));
+        self.files.retain(|file, _| kept.iter().any(|(_, value)| value == file));
+        self.caveats.extend((kept != self.settings).then(|| WITHHELD_FROM_IMAGE.to_owned()));
+        self.settings = kept;
     }
 
     /// The settings that tell one source of packages from another.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
-use super::logins::has_login;
+use super::logins::{WITHHELD_FROM_IMAGE, has_login, without_logins};
 use super::{Extras, Finder, WITHHELD_REGISTRY, netrc, read_trusted, text_variables};
 use crate::host::directory_from;
 use crate::policy::network::Host;
@@ -99,6 +99,24 @@ impl Index {
         self.files.extend((!logins.is_empty()).then(|| ("~/.netrc", logins.into_bytes())));
     }
 
+    /// Leaves out every password and key, those in the `requirements` too, for a Python that could be anybody's.
+    pub fn withhold_logins(&mut self, requirements: &mut BTreeSet<String>) {
+        let before = (self.settings.clone(), self.contents(), requirements.clone());
+        self.settings.remove("client-cert");
+        self.files.retain(|name, _| !["client-cert", "~/.netrc"].contains(name));
+        self.uv_variables.retain(|name, _| !is_login_variable(name));
+        for text in self.settings.values_mut().chain(self.uv_variables.values_mut()) {
+            *text = without_logins(text);
+        }
+        if let Some(file) = self.files.get_mut("uv.toml") {
+            *file = without_logins(&String::from_utf8_lossy(file)).into_bytes();
+        }
+        *requirements = requirements.iter().map(|it| without_logins(it)).collect();
+        if before != (self.settings.clone(), self.contents(), requirements.clone()) {
+            self.caveats.push(WITHHELD_FROM_IMAGE.into());
+        }
+    }
+
     /// All that an installer is given, each with its name for the user.
     pub fn contents(&self) -> Vec<(String, String)> {
         let pip = self.settings.iter().map(|(name, it)| (format!("pip's `{name}`"), it.clone()));
@@ -146,15 +164,18 @@ impl Index {
     pub fn sources(&self) -> String {
         let pip =
             self.settings.iter().filter(|(name, _)| SOURCES.contains(name)).map(|(name, it)| (*name, it));
-        let is_secret = |name: &str| name.ends_with("_USERNAME") || name.ends_with("_PASSWORD");
         let uv = self
             .uv_variables
             .iter()
             .map(|(name, it)| (name.as_str(), it))
-            .filter(|(name, _)| !is_secret(name));
+            .filter(|(name, _)| !is_login_variable(name));
         let words: String = pip.chain(uv).map(|(name, value)| format!("{name} {value} ")).collect();
         words + &String::from_utf8_lossy(self.files.get("uv.toml").map_or(&[], Vec::as_slice))
     }
+}
+
+fn is_login_variable(name: &str) -> bool {
+    name.ends_with("_USERNAME") || name.ends_with("_PASSWORD")
 }
 
 fn read_netrc(untrusted: &Untrusted, home: &Path) -> Option<Vec<u8>> {
@@ -271,6 +292,22 @@ fn section(text: &str, wanted: &str) -> Vec<(String, String)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_login_is_withheld_and_the_sources_stay() {
+        let mut index = Index::default();
+        index.settings.insert("index-url", "https://me:canary@a.test/".into());
+        index.settings.insert("client-cert", String::new());
+        for name in ["client-cert", "~/.netrc", "uv.toml"] {
+            index.files.insert(name, b"index-url = \"https://canary@b.test/\"".to_vec());
+        }
+        index.uv_variables.insert("UV_INDEX_OWN_PASSWORD".into(), "canary".into());
+        let mut requirements = BTreeSet::from(["a @ https://canary@c.test/a.whl".to_owned()]);
+        index.withhold_logins(&mut requirements);
+        let all = format!("{:?} {requirements:?}", index.contents());
+        assert!(!all.contains("canary") && all.matches(".test/").count() == 3, "{all}");
+        assert_eq!((index.files.len(), index.settings.len(), index.caveats.len()), (1, 1, 1));
+    }
 
     #[test]
     fn a_section_is_read_with_its_continued_lines() {

@@ -31,7 +31,10 @@ pub(crate) struct Npm<'a> {
 
 impl Npm<'_> {
     /// A package that Tideyard itself needs, from the user's registry. It must hold nothing that is built.
+    ///
+    /// All sandboxes share the result, so an npm that a sandbox has had a hand in never fetches it.
     pub async fn fetch(package: &str, config: &Config) -> Result<Cached> {
+        let config = &config.derive(Policy::without_untrusted_image);
         let (mut registry, progress) =
             (Registry::read(&config.policy.untrusted(), None), Progress::default());
         // Without a network, npm would try for over a minute.
@@ -94,6 +97,9 @@ impl Npm<'_> {
         target: PathBuf,
         warn: impl Fn(&str),
     ) -> Result<()> {
+        if self.config.policy.image.is_untrusted {
+            registry.withhold_logins();
+        }
         if !registry.is_empty() {
             let secrets = Box::pin(crate::gateway::secret_values(&self.config.policy)).await?;
             registry.withhold_secrets(&secrets)?.iter().for_each(|reason| warn(reason));

@@ -59,6 +59,9 @@ impl Order {
             }
         }
         this.index.add_logins(&this.remote);
+        if policy.image.is_untrusted {
+            this.index.withhold_logins(&mut this.remote);
+        }
         Ok(this)
     }
 
