@@ -125,6 +125,14 @@ def test_bash_keeps_its_state_through_failures(sandbox):
     assert bash(sandbox, "pwd") == "/home/user\n"
 
 
+def test_no_bash_cell_spoils_the_next(sandbox):
+    bash(sandbox, "\ufeffset -ex; x=7; alias show='echo $x'")
+    failed = sandbox.run_code("false", language="bash")
+    assert (failed.error.name, failed.logs.stderr) == ("ExitStatus", [])
+    for word in "break", "continue":
+        assert bash(sandbox, f"show; {word}; echo more") == "7\n"
+
+
 def test_bash_cell_that_ignores_the_interrupt_is_killed(sandbox):
     sleeper = Sleeper()
     with pytest.raises(TimeoutException):

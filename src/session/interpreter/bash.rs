@@ -26,7 +26,7 @@ fn quoted(word: impl AsRef<OsStr>) -> Vec<u8> {
 
 pub(super) fn request(cell: &Cell) -> Vec<u8> {
     let (file, code) = match &cell.source {
-        Source::Code(code) => (quoted("/dev/fd/63"), code.as_str()),
+        Source::Code(code) => (quoted("/dev/fd/63"), code.trim_start_matches('\u{feff}')),
         Source::Path(path) => (quoted(path), ""),
     };
     let mut request = Vec::new();
