@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from pathlib import Path
+from uuid import UUID
 
 import e2b_code_interpreter
 import pytest
@@ -146,6 +147,18 @@ def test_reboot_drops_the_memory_and_may_resize(host, api):
     assert sandbox.sandbox_id in host.tideyard("ps", "--json").ok()
     host.tideyard("stop", sandbox.sandbox_id).ok()
     wait_until(lambda: not stored_files(host), "the operator's stop to remove it")
+
+
+@pytest.mark.as_root_too
+def test_only_a_cold_start_has_a_new_boot_id(sandbox):
+    def boot_id():
+        return UUID(sandbox.connect().files.read("/proc/sys/kernel/random/boot_id").strip())
+
+    first = boot_id()
+    sandbox.pause()
+    assert boot_id() == first
+    sandbox.pause(mode="filesystem")
+    assert boot_id() != first
 
 
 def test_run_code_starts_afresh_and_says_why(api):
