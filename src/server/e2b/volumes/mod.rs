@@ -186,7 +186,9 @@ async fn create(server: State<Arc<Server>>, body: Body) -> Reply {
             "a volume's `name` is 1 to {MAX_NAME_BYTES} letters, digits, hyphens and underscores"
         )));
     }
-    let all = volumes.all();
+    // Held to the end, so that two requests cannot both find the name free.
+    let mut by_id = lock(&volumes.by_id);
+    let all = Vec::from_iter(by_id.values().filter(|it| !it.is_destroyed));
     if all.iter().any(|it| it.name == name) {
         return Err(Refusal::new(StatusCode::CONFLICT, format!("the volume {name} exists; connect to it")));
     }
@@ -197,7 +199,7 @@ async fn create(server: State<Arc<Server>>, body: Body) -> Reply {
     // The record first, so that a kill leaves no directory that nothing names.
     server.state.write(Kind::Volumes, &volume.id, &volume)?;
     volumes.tree(&volume.id)?;
-    lock(&volumes.by_id).insert(volume.id.clone(), volume.clone());
+    by_id.insert(volume.id.clone(), volume.clone());
     Ok((StatusCode::CREATED, volume.with_token(&server.domain)).into_response())
 }
 
