@@ -50,6 +50,13 @@ def test_the_printed_variables_make_clients_trust_a_sandboxs_port(host, api, san
         handshake(api, API, bundle)
 
 
+def test_the_server_says_where_programs_cannot_resolve_the_names(host, lab):
+    (host.root / "etc/resolv.conf").write_text("nameserver 127.0.0.1\n")
+    assert "nss-myhostname" in E2bServer(host).log
+    (host.root / "etc/nsswitch.conf").write_text("passwd: files\nhosts: files myhostname\n")
+    assert "nss-myhostname" not in E2bServer(host).log
+
+
 def test_the_bundles_keep_what_was_trusted_and_do_not_grow(host):
     own = host.write("company.pem", authority().bundle)
     first = E2bServer(host, env={"SSL_CERT_FILE": str(own), "NODE_EXTRA_CA_CERTS": str(own)})

@@ -93,6 +93,12 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     let child = args.command.split_first().map(|(program, rest)| command::run(program, rest, &variables));
     if child.is_none() {
         say(network);
+        if args.http.domain(listener.address).starts_with("localhost") && !resolves_names_below_localhost() {
+            say(
+                "get_host gives names below localhost, which on this host perhaps only browsers and curl resolve; \
+                 nss-myhostname does that for every program",
+            );
+        }
         if let count @ 1.. = server.sandbox_count() {
             say(format!("sandboxes from before: {count}; connecting resumes them, without their processes"));
         }
@@ -132,6 +138,17 @@ fn refuse_what_cannot_apply(flags: &Settings) -> Result<()> {
     }
     let reason = "the E2B API has no such request; drop it";
     super::misuse::refuse_unusable(flags, &["--allow-install", "--max-gpus"], reason)
+}
+
+/// Judged by the settings, since a look-up would go to the network's resolver.
+fn resolves_names_below_localhost() -> bool {
+    let has = |file: &str, start: &str, wanted: &[&str]| {
+        let text = std::fs::read_to_string(file).unwrap_or_default();
+        let mut words = text.lines().filter(|it| it.starts_with(start)).flat_map(str::split_whitespace);
+        words.any(|word| wanted.contains(&word))
+    };
+    has("/etc/nsswitch.conf", "hosts:", &["myhostname", "resolve"])
+        || has("/etc/resolv.conf", "nameserver", &["127.0.0.53"])
 }
 
 fn network_in_words(policy: &Policy) -> String {
