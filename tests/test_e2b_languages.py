@@ -1,13 +1,14 @@
 """Other languages than Python, through the E2B code interpreter's SDK."""
 
+import asyncio
 import base64
 import os
 
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
-from e2b_code_interpreter import Sandbox
+from e2b_code_interpreter import AsyncSandbox, Sandbox
 
-from harness.e2b import E2bServer
+from harness.e2b import E2bServer, run_javascript
 from harness.kernels import ipykernel, use_new_node
 
 pytest_plugins = ["harness.e2b"]
@@ -72,6 +73,45 @@ def test_a_jupyter_kernel_works_once_it_is_installed(host, base_dir):
     with pytest.raises(TimeoutException):
         run("import time; time.sleep(99)", timeout=1)
     assert run("os.environ['NAME']").text == "usual"
+
+
+@pytest.fixture
+def polyglot(host, base_dir):
+    """A server whose sandboxes have TypeScript, and a Jupyter kernel named `real`."""
+    packages, spec = ipykernel(base_dir)
+    use_new_node(host)
+    host.write(host.elsewhere / "kernels/real/kernel.json", spec)
+    roots = [f"--readable-root={it}" for it in (packages, host.elsewhere)]
+    return E2bServer(host, *roots, f"--env=JUPYTER_PATH={host.elsewhere}")
+
+
+def test_contexts_with_the_asynchronous_sdk(polyglot):
+    async def use(sandbox, language, keep, show):
+        context = await sandbox.create_code_context(cwd="/tmp", language=language)
+        assert context in await sandbox.list_code_contexts()
+        assert (await sandbox.run_code(keep, context=context)).error is None
+        cell = await sandbox.run_code(show, context=context)
+        assert "".join(cell.logs.stdout) == "7\n"
+        await sandbox.restart_code_context(context)
+        assert (await sandbox.run_code(show, context=context)).error
+        await sandbox.remove_code_context(context)
+        with pytest.raises(NotFoundException):
+            await sandbox.run_code(show, context=context)
+
+    async def run():
+        sandbox = await AsyncSandbox.create("base")
+        await asyncio.gather(
+            use(sandbox, "js", "const x = 7", "console.log(x)"),
+            use(sandbox, "ts", "const x: number = 7", "console.log(x!)"),
+            use(sandbox, "bash", "x=7", '[ "$x" ] && echo $x'),
+            use(sandbox, "real", "x = 7", "print(x)"),
+        )
+
+    asyncio.run(run())
+
+
+def test_contexts_with_the_javascript_sdk(polyglot):
+    assert run_javascript(polyglot, "e2b_languages") == 4
 
 
 @pytest.mark.optional_data
