@@ -9,6 +9,7 @@ from e2b_code_interpreter import Sandbox as Interpreter
 
 from harness.e2b import E2bServer, failure, out, serve_files
 from harness.lab import API, OTHER_PUBLIC, PUBLIC, allow, curl
+from harness.mocks import authority
 from harness.observe import wait_until
 
 pytest_plugins = ["harness.e2b"]
@@ -23,6 +24,18 @@ class Echo(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps([self.path, size, dict(self.headers)]).encode())
 http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_forever()
+"""
+SECURE = """
+import http.server, ssl
+class Unmeasured(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\nsecure")
+server = http.server.HTTPServer(("0.0.0.0", 8443), Unmeasured)
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("both.pem")
+server.socket = context.wrap_socket(server.socket, server_side=True)
+print(flush=True)
+server.serve_forever()
 """
 UPGRADE = """
 import socket
@@ -72,6 +85,11 @@ def test_callers_rules_narrow_the_operators(host, lab, sites, gateway):
     assert "own network rules" in failure(by_name, fetch(OTHER)).stderr
     failure(by_name, fetch(API, "-H", f"Host: {OTHER}"))
     assert OTHER not in sites[0].hosts
+    with_server = {"deny_out": [ALL_TRAFFIC], "dns_servers": [OTHER_PUBLIC]}
+    by_name.update_network(with_server | {"allow_out": [API]})
+    assert reachable(by_name) == [API, OTHER_PUBLIC]
+    by_name.update_network(with_server)
+    assert reachable(by_name) == []
 
     lab.dns.asked.clear()
     assert reachable(Sandbox.create(allow_internet_access=False)) == []
@@ -123,6 +141,29 @@ def test_private_port_needs_the_token_and_never_sees_it(api):
     assert (reply.status, path, size) == (201, "/a?b=c", 2 << 20)
     assert headers["Host"] == "inner.test:8000"
     assert not set(token.values()) & set(headers.values())
+
+
+def test_https_ports_are_reached_over_tls(api):
+    sandbox = Sandbox.create(network={"https_ports": [8443]})
+    assert "port is not open" in api.visit(sandbox, 8443).text
+    sandbox.files.write("both.pem", authority().certificate_and_key)
+    next(iter(sandbox.commands.run(shlex.join(["python3", "-c", SECURE]), background=True)))
+    sandbox.update_network({})
+    assert api.visit(sandbox, 8443).text == "secure"
+    assert sandbox.get_info().network == {"https_ports": [8443]}
+    with pytest.raises(SandboxException, match="the agent's port"):
+        Sandbox.create(network={"https_ports": [49983]})
+
+
+def test_servers_for_the_loopback_can_be_kept_private(api):
+    sandbox = Sandbox.create(network={"expose_localhost_ports": False})
+    sandbox.update_network({})
+    serve_files(api, sandbox)
+    command = "python3 -u -m http.server --bind 127.0.0.1 8001"
+    next(iter(sandbox.commands.run(command, background=True)))
+    assert "Directory listing" in out(sandbox, fetch("127.0.0.1:8001"))
+    hidden = api.visit(sandbox, 8001)
+    assert (hidden.status, "exposeLocalhostPorts" in hidden.text) == (502, True)
 
 
 def test_websocket_is_carried(api, sandbox):

@@ -286,7 +286,7 @@ def test_what_is_not_supported_is_named(sandbox):
         ("forks", sandbox.fork),
         ("template builds", lambda: Template.build(Template().from_base_image(), "mine")),
         ("`mcp`", lambda: Sandbox.create(mcp={"duckduckgo": {}})),
-        ("`httpsPorts`", lambda: Sandbox.create(network={"https_ports": [8443]})),
+        ("`egressProxy`", lambda: Sandbox.create(network={"egress_proxy": {"address": "a:1"}})),
     ]:
         with pytest.raises(Exception, match=f"does not support.*{words}"):
             call()

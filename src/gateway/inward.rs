@@ -3,11 +3,17 @@
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
 use super::Gateway;
+use super::socket_table;
 use super::stream::End;
 use crate::error::Result;
 use crate::guest::wire::{CHUNK, Request};
 
 impl Gateway {
+    /// Whether [`Self::connect`] would reach a server that is not for the loopback alone.
+    pub async fn listens_on_every_address(&self, port: u16) -> bool {
+        socket_table::listens_on_every_address(&self.link, port).await
+    }
+
     /// If nothing listens there, the stream ends at once. Dropping it ends the connection.
     pub fn connect(&self, port: u16) -> Result<DuplexStream> {
         self.refuse_own_port(port)?;

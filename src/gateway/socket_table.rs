@@ -51,6 +51,27 @@ impl TableSource {
     }
 }
 
+/// Whether the port has listeners in the sandbox, and none of them is bound to a single address.
+#[cfg(feature = "serve")]
+pub(super) async fn listens_on_every_address(link: &Link, port: u16) -> bool {
+    const LISTEN: &str = "0A";
+    let (ending, mut addresses) = (format!(":{port:04X}"), Vec::new());
+    for file in FILES {
+        let text = match tokio::time::timeout(READ_TIMEOUT, read_inside(link, file)).await {
+            Ok(Some(text)) => text,
+            // A kernel without IPv6 has no table of it.
+            Ok(None) if file.ends_with('6') => continue,
+            _ => return false,
+        };
+        for row in String::from_utf8_lossy(&text).lines() {
+            if let [_, local, _, LISTEN, ..] = Vec::from_iter(row.split_ascii_whitespace())[..] {
+                addresses.extend(local.strip_suffix(ending.as_str()).map(String::from));
+            }
+        }
+    }
+    !addresses.is_empty() && addresses.iter().all(|it| it.bytes().all(|digit| digit == b'0'))
+}
+
 async fn read_inside(link: &Link, file: &str) -> Option<Vec<u8>> {
     let operation =
         FileOperation::Read { path: file.into(), skip_lines: 0, max_bytes: MAX_FILE_BYTES as u64 };

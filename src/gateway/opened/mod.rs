@@ -19,7 +19,7 @@ mod swap;
 mod tasks;
 pub(crate) mod trust;
 mod vault;
-mod watched;
+pub(crate) mod watched;
 mod websocket;
 
 use std::collections::HashMap;
@@ -59,7 +59,7 @@ use vault::Vault;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 
-trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// Headers that a caller has set for its sandbox's HTTPS requests.

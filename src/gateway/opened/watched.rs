@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Io;
 
-pub(super) struct Watched<S, F> {
+pub(crate) struct Watched<S, F> {
     stream: S,
     on_read: F,
 }

@@ -66,12 +66,16 @@ impl Narrowing {
                     .advise("they can allow a host with --allow-host, and all public ones with --network"));
             }
         }
-        if (this.any_name || !this.names.is_empty()) && !this.denies_all() {
+        if this.allows_names() && !this.denies_all() {
             return Err(Error::invalid(
                 "allowing a name has no effect unless the rest is denied; deny 0.0.0.0/0",
             ));
         }
         Ok(this)
+    }
+
+    pub fn allows_names(&self) -> bool {
+        self.any_name || !self.names.is_empty()
     }
 
     pub fn denies_any(&self) -> bool {

@@ -280,19 +280,26 @@ pub fn narrow(session: &Session, narrowing: Narrowing, headers: HeaderRules) -> 
 
 /// Internet access means what the operator allows, and is never refused, since some SDKs always ask for it.
 fn narrowing(network: &Network, internet: Option<bool>, ceiling: &Policy) -> Reply<Narrowing> {
-    let unsupported = [
-        (network.egress_proxy.is_some(), "egressProxy"),
-        (network.dns_servers.as_ref().is_some_and(|it| !it.is_empty()), "dnsServers"),
-        (network.https_ports.as_ref().is_some_and(|it| !it.is_empty()), "httpsPorts"),
-        (network.expose_localhost_ports == Some(false), "exposeLocalhostPorts"),
-    ];
-    if let Some((_, name)) = unsupported.iter().find(|(is_set, _)| *is_set) {
-        return Err(Refusal::unsupported(format!("the network setting `{name}`")));
+    if network.egress_proxy.is_some() {
+        return Err(Refusal::unsupported("the network setting `egressProxy`"));
+    }
+    if network.https_ports.iter().flatten().any(|port| [0, crate::e2b_wire::ENVD_PORT].contains(port)) {
+        return Err(Refusal::invalid(
+            "`httpsPorts` cannot hold 0 or the agent's port; list your own servers'",
+        ));
+    }
+    let servers = network.dns_servers.as_deref().unwrap_or_default();
+    if servers.iter().any(|it| it.parse::<std::net::Ipv4Addr>().is_err()) {
+        return Err(Refusal::invalid("`dnsServers` must be IPv4 addresses, such as 1.1.1.1"));
     }
     if network.mask_request_host.as_ref().is_some_and(|it| !it.bytes().all(|byte| byte.is_ascii_graphic())) {
         return Err(Refusal::invalid("`maskRequestHost` must be a host, such as localhost:${PORT}"));
     }
     let mut denied = network.deny_out.clone().unwrap_or_default();
     denied.extend((internet == Some(false)).then(|| ALL_TRAFFIC.into()));
-    Ok(Narrowing::new(network.allow_out.as_deref().unwrap_or_default(), &denied, &ceiling.network)?)
+    let mut allowed = network.allow_out.clone().unwrap_or_default();
+    if Narrowing::new(&allowed, &denied, &ceiling.network)?.allows_names() {
+        allowed.extend_from_slice(servers);
+    }
+    Ok(Narrowing::new(&allowed, &denied, &ceiling.network)?)
 }

@@ -96,6 +96,8 @@ impl Server {
         let network = record.requested.network.get_or_insert_default();
         *network = Network {
             allow_public_traffic: network.allow_public_traffic,
+            expose_localhost_ports: network.expose_localhost_ports,
+            https_ports: network.https_ports.take(),
             mask_request_host: network.mask_request_host.take(),
             allow_internet_access: None,
             ..update

@@ -12,6 +12,7 @@ mod drain;
 mod envd;
 mod filesystem;
 mod header_rules;
+mod https_ports;
 mod instance;
 mod lifecycle;
 mod listing;

@@ -1,15 +1,19 @@
 //! Passes HTTP, and what it is upgraded to, on to a server in a sandbox.
 
+use std::io::ErrorKind;
+
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::header::{CONNECTION, HOST, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 
+use super::https_ports;
 use super::instance::Instance;
 use super::reply::{Refusal, Reply};
 use super::stored::StoredSandbox;
 use crate::e2b_wire::{PORT_NOT_OPEN, header};
+use crate::gateway::opened::Io;
 use crate::server::http::text;
 
 /// Headers that are meant for this server, and that the sandbox must not see.
@@ -25,6 +29,40 @@ fn strip(headers: &mut HeaderMap, keeps_upgrade: bool) {
     }
 }
 
+/// For a connection that has ended before any answer.
+fn closed(instance: &Instance, port: u16, more: &str) -> Refusal {
+    let id = instance.session.id();
+    if !instance.is_alive() {
+        return Refusal::gone(id, "");
+    }
+    Refusal::new(StatusCode::BAD_GATEWAY, format!("{PORT_NOT_OPEN}{more}"))
+        .with("sandboxId", id)
+        .with("port", port)
+}
+
+async fn connect(sandbox: &StoredSandbox, instance: &Instance, port: u16) -> Reply<Box<dyn Io>> {
+    let (record, gateway) = (sandbox.record(), instance.session.sandbox().gateway());
+    let network = record.requested.network.as_ref();
+    let hides_loopback = network.is_some_and(|it| it.expose_localhost_ports == Some(false));
+    let is_https = network.and_then(|it| it.https_ports.as_ref()).is_some_and(|it| it.contains(&port));
+    if hides_loopback && !gateway.listens_on_every_address(port).await {
+        return Err(closed(instance, port, " on 0.0.0.0, which `exposeLocalhostPorts: false` asks for"));
+    }
+    let stream = gateway.connect(port)?;
+    if !is_https {
+        return Ok(Box::new(stream));
+    }
+    https_ports::secure(stream).await.map_err(|error| match error.kind() {
+        ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe => closed(instance, port, ""),
+        _ => Refusal::new(
+            StatusCode::BAD_GATEWAY,
+            format!(
+                "TLS with port {port} failed ({error}); serve HTTPS there, or take it out of `httpsPorts`"
+            ),
+        ),
+    })
+}
+
 pub async fn forward(
     sandbox: &StoredSandbox,
     instance: &Instance,
@@ -32,12 +70,8 @@ pub async fn forward(
     key: crate::server::http::Token,
     mut request: Request,
 ) -> Reply {
-    let id = instance.session.id();
-    let closed = |_| match instance.is_alive() {
-        true => Refusal::new(StatusCode::BAD_GATEWAY, PORT_NOT_OPEN).with("sandboxId", id).with("port", port),
-        false => Refusal::gone(id, ""),
-    };
-    let stream = TokioIo::new(instance.session.sandbox().gateway().connect(port)?);
+    let stream = TokioIo::new(connect(sandbox, instance, port).await?);
+    let closed = |_| closed(instance, port, "");
     let mut builder = hyper::client::conn::http1::Builder::new();
     let (mut sender, connection) =
         builder.title_case_headers(true).handshake(stream).await.map_err(closed)?;
