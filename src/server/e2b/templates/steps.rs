@@ -44,8 +44,14 @@ pub struct Recipe {
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
 enum Registry {
-    Registry { username: String, password: String },
-    Gcp { service_account_json: String },
+    #[serde(rename = "registry")]
+    Basic {
+        username: String,
+        password: String,
+    },
+    Gcp {
+        service_account_json: String,
+    },
     Aws {},
 }
 
@@ -61,7 +67,7 @@ struct Step {
 impl Registry {
     fn login(&self) -> Reply<Login> {
         match self {
-            Self::Registry { username, password } => {
+            Self::Basic { username, password } => {
                 Ok(Login { user: username.clone(), secret: password.clone() })
             }
             Self::Gcp { service_account_json } => {
@@ -82,7 +88,6 @@ struct Draft<'a> {
     /// Its user and directory are the present ones.
     origin: Origin,
     template_id: &'a str,
-    log: &'a Log,
 }
 
 /// Also returns the image, which stays for as long as it is held.
@@ -136,7 +141,7 @@ pub async fn perform(
     let base = reporting(&progress, log, Box::pin(base)).await?;
     let stage = Stage { force: recipe.force == Some(true), ..builder.stage(Some(base))? };
     let origin = Origin { has_own_packages: true, ..origin };
-    let mut draft = Draft { builder, stage, origin, template_id, log };
+    let mut draft = Draft { builder, stage, origin, template_id };
     draft.prepare(&config).await.map_err(|error| error.within("cannot set the image up"))?;
 
     for (number, step) in (1..).zip(&recipe.steps) {
@@ -263,8 +268,8 @@ impl Draft<'_> {
         let hosts = Vec::from_iter(
             network.rules.iter().map(ToString::to_string).chain(network.open.then(|| "*".into())),
         );
-        self.script(include_str!("tools.sh"), &[&hosts.join(" ")], true).await?;
-        self.script(include_str!("prepare.sh"), &[RESTORE_PATH], false).await
+        let script = concat!("(\n", include_str!("tools.sh"), ")\n", include_str!("prepare.sh"));
+        self.script(script, &[&hosts.join(" "), RESTORE_PATH], true).await
     }
 
     async fn apply(&mut self, step: &Step, title: String) -> Result<()> {
@@ -335,8 +340,10 @@ impl Draft<'_> {
 
     async fn set_user(&mut self, user: &str) -> Result<()> {
         let name = user.split(':').next().unwrap_or_default();
-        if name.is_empty() || name.starts_with('-') {
-            return Err(Error::invalid(format!("{user:.64?} is no user's name")));
+        let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it));
+        if name.is_empty() || name.starts_with(['-', '.']) || !is_plain {
+            return Err(Error::invalid(format!("{user:.64?} is no user's name"))
+                .advise("use letters, digits and ._-"));
         }
         if ![USER, ROOT].contains(&name) && name.parse::<u32>().is_err() {
             IdMap::get().require_range(&format!("the account {name:.64}"))?;
