@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
 use super::accounts::Login;
+use super::notify::caller::handle;
 use super::sys;
 use super::wire::{Account, GUEST_PATH, OWN_PROGRAMS, OWNED_LIST, SUDO_DIRECTORY};
 
@@ -131,6 +132,7 @@ pub fn restore_ownership() {
     let is_native = Path::new(OWN_PROGRAMS).exists();
     let is_sandboxes = |group: u32| is_native && ![gid, 65534].contains(&group);
     let mut pending: Vec<PathBuf> = roots.map(|path| OsStr::from_bytes(path).into()).collect();
+    let mut held = Vec::new();
     while let Some(path) = pending.pop() {
         let Ok(metadata) = path.symlink_metadata() else { continue };
         if Some(changed(&metadata)) >= started {
@@ -143,6 +145,10 @@ pub fn restore_ownership() {
             }
         }
         if metadata.is_dir() {
+            // The kernel takes no path of over 4,095 bytes, but a tree can be deeper.
+            let place = (path.as_os_str().len() > 3800).then(|| sys::open_place(&path, false).ok()).flatten();
+            let path = place.as_ref().map_or(path, handle);
+            held.extend(place);
             pending.extend(fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
         }
     }

@@ -1,63 +1,116 @@
 //! The `sudo` of `--allow-root`, which is the guest's program under that name. [`root`] says where its rights come from.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::process::Command;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
 use std::{env, io};
 
 use super::accounts::Login;
-use super::wire::Outcome;
 use super::{root, sys};
 
 const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/sbin:/sbin";
+const USAGE: &str =
+    "usage: sudo [-bEHilnsV] [-D DIRECTORY] [-g GROUP] [-u USER] [NAME=VALUE]... COMMAND [ARGUMENT]...";
+const WITH_VALUE: [char; 4] = ['D', 'g', 'p', 'u'];
+const LONG_FLAGS: &[(&str, &str)] = &[
+    ("askpass", "A"),
+    ("background", "b"),
+    ("chdir", "D"),
+    ("group", "g"),
+    ("help", "h"),
+    ("list", "l"),
+    ("login", "i"),
+    ("non-interactive", "n"),
+    ("preserve-env", "E"),
+    ("prompt", "p"),
+    ("remove-timestamp", "K"),
+    ("reset-timestamp", "k"),
+    ("set-home", "H"),
+    ("shell", "s"),
+    ("stdin", "S"),
+    ("user", "u"),
+    ("validate", "v"),
+    ("version", "V"),
+];
 
 /// Returns the exit code.
 pub fn main(arguments: &[OsString]) -> i32 {
     let outcome = parse(arguments).and_then(|request| run(&request).map_err(|error| error.to_string()));
+    let status = match outcome {
+        Ok(None) => return 0,
+        Ok(Some(status)) => status,
+        Err(reason) => {
+            let _ = writeln!(io::stderr(), "sudo: {reason}");
+            return 1;
+        }
+    };
     root::restore_ownership();
-    outcome.unwrap_or_else(|reason| {
-        let _ = io::Write::write_all(&mut io::stderr(), format!("sudo: {reason}\n").as_bytes());
-        1
-    })
+    // A shell leaves its script at Ctrl-C only if the command has died of it.
+    if status.signal() == Some(sys::SIGINT) {
+        sys::clear_signals();
+        sys::kill(std::process::id() as i32, sys::SIGINT);
+    }
+    status.code().unwrap_or(128 + status.signal().unwrap_or_default())
 }
 
 #[derive(Debug, Default, PartialEq)]
 struct Request {
-    user: String,
+    user: Option<String>,
+    group: Option<String>,
     /// `-E`: the caller's home stays too. Other variables always do.
     keeps_home: bool,
+    directory: Option<OsString>,
+    is_in_background: bool,
+    /// Is printed, and nothing is run.
+    answer: Option<&'static str>,
     variables: Vec<OsString>,
     argv: Vec<OsString>,
 }
 
 fn parse(mut words: &[OsString]) -> Result<Request, String> {
-    let (mut request, mut shell) = (Request { user: "root".into(), ..Request::default() }, None);
-    while let Some(flags) = words.first().and_then(|word| word.to_str()?.strip_prefix('-')) {
+    let (mut request, mut shell, mut needs_command) = (Request::default(), None, true);
+    while let Some(word) = words.first().and_then(|word| word.to_str()?.strip_prefix('-')) {
         words = &words[1..];
-        let (flags, user) = match flags {
-            "-" => break,
-            "-preserve-env" => ("E", None),
-            "-login" => ("i", None),
-            "-non-interactive" => ("n", None),
-            long if long.starts_with("-user") => ("", Some(long["-user".len()..].trim_start_matches('='))),
-            long if long.starts_with('-') => return Err(format!("this sudo has no -{long}")),
-            short => short.split_once('u').map_or((short, None), |(flags, user)| (flags, Some(user))),
+        let (flags, attached) = match word.strip_prefix('-') {
+            Some("") => break,
+            Some(long) => {
+                let (name, value) = long.split_once('=').unwrap_or((long, ""));
+                let known = LONG_FLAGS.iter().find(|it| it.0 == name);
+                (known.ok_or_else(|| format!("this sudo has no --{name}"))?.1, value)
+            }
+            None => word.split_at(word.find(WITH_VALUE).map_or(word.len(), |at| at + 1)),
         };
         for flag in flags.chars() {
+            let value = match attached {
+                "" if WITH_VALUE.contains(&flag) => {
+                    words.split_off_first().ok_or_else(|| format!("-{flag} needs a value"))?.as_os_str()
+                }
+                given => OsStr::new(given),
+            };
+            let name = || Some(value.to_string_lossy().trim_start_matches('#').to_owned());
             match flag {
+                'u' => request.user = name(),
+                'g' => request.group = name(),
+                'D' => request.directory = Some(value.into()),
+                // The long form may list the variables.
+                'E' if word.starts_with('-') && !attached.is_empty() => {
+                    request.keeps_home |= attached.split(',').any(|it| it == "HOME");
+                }
                 'E' | 'H' => request.keeps_home = flag == 'E',
+                'b' => request.is_in_background = true,
                 'i' => shell = Some("-lc"),
                 's' => shell = Some("-c"),
+                'h' => request.answer = Some(USAGE),
+                'l' => request.answer = Some("(ALL : ALL) NOPASSWD: ALL"),
+                'V' => request.answer = Some("Sudo of Tideyard"),
                 // These are about passwords.
-                'n' | 'S' | 'k' | 'K' | 'v' | 'A' => {}
+                'k' | 'K' | 'v' => needs_command = false,
+                'n' | 'p' | 'S' | 'A' => {}
                 _ => return Err(format!("this sudo has no -{flag}")),
             }
         }
-        request.user = match user {
-            Some("") => words.split_off_first().ok_or("-u needs a user's name")?.to_string_lossy().into(),
-            Some(user) => user.into(),
-            None => continue,
-        };
     }
     let (variables, argv) = words.split_at(words.iter().take_while(|word| is_assignment(word)).count());
     let script =
@@ -67,6 +120,9 @@ fn parse(mut words: &[OsString]) -> Result<Request, String> {
         .argv
         .extend(shell.into_iter().flat_map(|flag| ["/bin/sh", flag, &script, "sh"]).map(OsString::from));
     request.argv.extend_from_slice(argv);
+    if request.argv.is_empty() && request.answer.is_none() && needs_command {
+        return Err(USAGE.into());
+    }
     Ok(Request { variables: variables.to_vec(), ..request })
 }
 
@@ -74,10 +130,26 @@ fn is_assignment(word: &OsStr) -> bool {
     word.as_bytes().iter().find(|byte| !byte.is_ascii_alphanumeric() && **byte != b'_') == Some(&b'=')
 }
 
-fn run(request: &Request) -> io::Result<i32> {
-    let Some((program, arguments)) = request.argv.split_first() else { return Ok(0) };
-    let login = Login::find(request.user.trim_start_matches('#'));
-    let login = login.map_err(|_| io::Error::other(format!("unknown user {}", request.user)))?;
+/// Returns how the command has ended, if one was waited for.
+fn run(request: &Request) -> io::Result<Option<ExitStatus>> {
+    if let Some(answer) = request.answer {
+        return writeln!(io::stdout(), "{answer}").map(|()| None);
+    }
+    let Some((program, arguments)) = request.argv.split_first() else { return Ok(None) };
+    let account = match (&request.user, &request.group) {
+        (Some(user), Some(group)) => format!("{user}:{group}"),
+        (Some(user), None) => user.clone(),
+        (None, Some(group)) => format!("{}:{group}", sys::own_ids().0),
+        (None, None) => "root".into(),
+    };
+    let kind = if request.group.is_some() { "user or group" } else { "user" };
+    let login = Login::find(&account).map_err(|_| io::Error::other(format!("unknown {kind} {account}")))?;
+    if let Some(directory) = &request.directory {
+        env::set_current_dir(directory)
+            .map_err(|error| io::Error::other(format!("{}: {}", directory.display(), error.kind())))?;
+    }
+    // As the real one does. cron, ssh and others refuse files that a group can write.
+    sys::add_to_umask(0o022);
     let mut command = Command::new(program);
     command
         .args(arguments)
@@ -94,19 +166,30 @@ fn run(request: &Request) -> io::Result<i32> {
     }
     let not_run = |error: io::Error| match error.raw_os_error() {
         Some(sys::EINVAL) => io::Error::other(format!(
-            "cannot become {}, which has no id on the host; `tideyard doctor` says how to get subordinate ids",
-            request.user
+            "cannot become {account}, which has no id on the host; `tideyard doctor` says how to get subordinate ids"
         )),
         Some(sys::ENOENT) => io::Error::other(format!("{}: command not found", program.display())),
         _ => io::Error::other(format!("{}: {}", program.display(), error.kind())),
     };
-    let mut child = command.spawn().map_err(not_run)?;
+    sys::expect_children();
+    let child = command.spawn().map_err(not_run)?.id() as i32;
+    Ok((!request.is_in_background).then(|| attend(child)))
+}
+
+/// Passes signals on, and stops when the child does as a job, so that the shell gets its terminal back.
+fn attend(child: i32) -> ExitStatus {
     sys::block_all_signals();
     loop {
-        match child.try_wait()?.map(Outcome::of) {
-            Some(Outcome::Exited { code }) => return Ok(code.into()),
-            Some(Outcome::Signaled { signal }) => return Ok(128 + i32::from(signal)),
-            _ => sys::next_signal().into_iter().for_each(|signal| sys::kill(child.id() as i32, signal)),
+        match sys::changed_child() {
+            None => sys::next_signal().into_iter().for_each(|signal| sys::kill(child, signal)),
+            // A shell that has executed us may have left others.
+            Some((pid, _)) if pid != child => {}
+            Some((_, status)) => match status.stopped_signal() {
+                None => return status,
+                // Whoever sends that one, as for a snapshot, continues the child without us.
+                Some(sys::SIGSTOP) => {}
+                Some(_) => sys::kill(std::process::id() as i32, sys::SIGSTOP),
+            },
         }
     }
 }
@@ -122,13 +205,13 @@ mod tests {
     #[test]
     fn flags_and_variables_end_at_the_program() {
         let request = parsed("-nEu postgres A=b psql -u x=y").unwrap();
-        assert_eq!((request.user.as_str(), request.keeps_home), ("postgres", true));
+        assert_eq!((request.user.as_deref(), request.keeps_home), (Some("postgres"), true));
         assert_eq!(request.variables, ["A=b"]);
         assert_eq!(request.argv, ["psql", "-u", "x=y"]);
     }
 
     #[test]
     fn an_unknown_flag_is_not_ignored() {
-        assert_eq!(parsed("-b sleep 1").unwrap_err(), "this sudo has no -b");
+        assert_eq!(parsed("-e file").unwrap_err(), "this sudo has no -e");
     }
 }

@@ -10,6 +10,7 @@ use super::super::wire::LINK_FD;
 use super::{c, check, control};
 
 const WNOHANG: c_int = 1;
+const WUNTRACED: c_int = 2;
 const WALL: c_int = 0x4000_0000;
 const RLIMIT_NPROC: c_int = 6;
 const RLIMIT_NOFILE: c_int = 7;
@@ -73,8 +74,12 @@ pub fn reap(block: bool) -> Option<(i32, ExitStatus)> {
 
 /// Waits until a child ends or stops. `None` means that no child is left.
 pub fn next_child_change() -> Option<(i32, ExitStatus)> {
-    const WUNTRACED: c_int = 2;
     wait(WUNTRACED)
+}
+
+/// A child that has ended or stopped, if there is one.
+pub fn changed_child() -> Option<(i32, ExitStatus)> {
+    wait(WUNTRACED | WNOHANG)
 }
 
 fn wait(flags: c_int) -> Option<(i32, ExitStatus)> {

@@ -7,6 +7,7 @@ use std::os::fd::FromRawFd;
 
 use super::{ESRCH, O_CLOEXEC, O_NONBLOCK, c, check};
 
+pub const SIGINT: i32 = 2;
 pub const SIGKILL: i32 = 9;
 pub const SIGTERM: i32 = 15;
 pub const SIGCONT: i32 = 18;
@@ -51,6 +52,11 @@ fn dispose(signal: i32, is_ignored: bool) {
     unsafe {
         c::syscall(SYS_RT_SIGACTION, c_long::from(signal), &raw const action, 0usize, size_of::<u64>())
     };
+}
+
+/// A parent may have ignored SIGCHLD, and the kernel would then collect our children unseen.
+pub fn expect_children() {
+    dispose(SIGCHLD, false);
 }
 
 /// Leaves no signal blocked or ignored, for a program that is about to be executed.

@@ -11,6 +11,10 @@ pub fn own_ids() -> (u32, u32) {
     (c::getuid(), c::getgid())
 }
 
+pub fn add_to_umask(bits: u32) {
+    c::umask(c::umask(0) | bits);
+}
+
 const PR_CAP_AMBIENT: c_int = 47;
 
 pub fn can_hand_on_capabilities() -> bool {
