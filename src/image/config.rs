@@ -30,6 +30,9 @@ pub(crate) struct Snapshot {
     pub root: SnapshotRoot,
     /// A tool's or an API's caller has asked for it, and not the operator.
     pub is_callers: bool,
+    /// The requirements of the callers' sets of Python packages, lowest first. Their files are in the package cache.
+    #[serde(default)]
+    pub packages: Vec<Vec<String>>,
 }
 
 /// Where a snapshot's root file system is. Its layers have the home and the workspace in any case.

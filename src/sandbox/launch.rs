@@ -118,6 +118,8 @@ impl Sandbox {
             control: control.into(),
             is_shutting_down: false.into(),
             is_frozen: false.into(),
+            #[cfg(feature = "images")]
+            callers_packages: Default::default(),
             commands: 0.into(),
             bypasses_gateway,
             has_open_network: is_open,

@@ -73,6 +73,9 @@ struct Inner {
     /// The guest has been told to kill every process.
     is_shutting_down: AtomicBool,
     is_frozen: AtomicBool,
+    /// For a snapshot, which cannot copy them.
+    #[cfg(feature = "images")]
+    callers_packages: Mutex<Vec<Vec<String>>>,
     /// How many were started. Diagnostics call each by its number.
     commands: AtomicU64,
     /// Allowed traffic leaves through the provider, and not through the gateway.

@@ -46,6 +46,16 @@ impl Sandbox {
         lock(&self.0.storage).as_ref().and_then(Storage::image).cloned()
     }
 
+    /// Those of the snapshot that it runs on; see [`Snapshot::packages`].
+    pub fn saved_packages(&self) -> Vec<Vec<String>> {
+        self.image().and_then(|it| it.config().snapshot.clone()).map(|it| it.packages).unwrap_or_default()
+    }
+
+    /// Says what its snapshots are to list.
+    pub fn set_callers_packages(&self, sets: Vec<Vec<String>>) {
+        *lock(&self.0.callers_packages) = sets;
+    }
+
     /// Its processes stand still while the files are copied. Without a name, the image is known by its id alone.
     pub async fn snapshot(&self, name: Option<&str>, taker: Taker) -> Result<Image> {
         require_support(&self.capabilities())?;
@@ -59,7 +69,7 @@ impl Sandbox {
 
     async fn save(&self, images: Images, name: Option<String>, taker: Taker) -> Result<Image> {
         let (staged, turn) = (images.stage()?, self.0.writing.lock().await);
-        let base = self.image();
+        let (base, packages) = (self.image(), lock(&self.0.callers_packages).clone());
         let frozen = if self.is_frozen() { None } else { Some(Frozen::freeze(self).await?) };
         let files = staged.path().join("files");
         let root = self.copy_files(files.clone()).await;
@@ -72,9 +82,11 @@ impl Sandbox {
         on_thread(move || {
             let base = base.filter(|_| root == SnapshotRoot::Layers);
             let config = Config {
-                snapshot: Some(Snapshot { root, is_callers: taker == Taker::Caller }),
+                snapshot: Some(Snapshot { root, is_callers: taker == Taker::Caller, packages }),
                 ..base.as_ref().map(|it| it.config().clone()).unwrap_or_default()
             };
+            // Or after a loss of power, the name could stand for empty files.
+            images.flush()?;
             let image = images.commit(base.as_ref(), Some(&files), config)?;
             drop(staged);
             name.iter().try_for_each(|name| images.name(&image, name)).map(|()| image)

@@ -27,6 +27,8 @@ pub(crate) struct PythonEnvironment {
     pub sandbox: Sandbox,
     /// Of the policy's packages.
     pub progress: Progress,
+    /// What it starts with: the base, and what is laid over that.
+    sets: [Vec<String>; 2],
     /// The install of the base. A failure stays here until a caller has been told.
     base: Mutex<Option<watch::Receiver<Outcome>>>,
     /// What callers have asked for so far. It is held while that is installed.
@@ -49,17 +51,33 @@ struct Shared {
 
 impl PythonEnvironment {
     pub(super) fn new(sandbox: Sandbox) -> Self {
+        #[cfg(feature = "images")]
+        let saved = sandbox.saved_packages();
+        #[cfg(not(feature = "images"))]
+        let saved: Vec<Vec<String>> = Vec::new();
+        // Without the operator's, a caller's packages make the base.
+        let policy = sandbox.policy();
+        let all = std::iter::once(&policy.packages).chain(&saved).chain([&policy.requested_packages]);
+        let mut all = all.filter(|it| !it.is_empty() && policy.image.pip_installs.is_empty());
+        let first = all.next().cloned().unwrap_or_default();
+        let sets = [first, all.fold(Vec::new(), |earlier, later| merged(&earlier, later))];
         let (progress, base, asked, added) = Default::default();
-        Self { sandbox, progress, base, asked, added }
+        let this = Self { sandbox, progress, sets, base, asked, added };
+        #[cfg(feature = "images")]
+        this.list_for_snapshots(&this.sets[1]);
+        this
     }
 
-    /// Without the operator's, a caller's packages make the set.
     fn base_packages(&self) -> (&[String], &[String]) {
-        match self.sandbox.policy() {
-            policy if !policy.image.pip_installs.is_empty() => (&[], &[]),
-            policy if policy.packages.is_empty() => (&policy.requested_packages, &[]),
-            policy => (&policy.packages, &policy.requested_packages),
-        }
+        (&self.sets[0], &self.sets[1])
+    }
+
+    /// Set by set, so that a sandbox from a snapshot finds each in the cache.
+    #[cfg(feature = "images")]
+    fn list_for_snapshots(&self, added: &[String]) {
+        let base = self.sandbox.policy().packages.is_empty().then(|| self.sets[0].clone());
+        let sets = base.into_iter().chain([added.to_vec()]);
+        self.sandbox.set_callers_packages(sets.filter(|it| !it.is_empty()).collect());
     }
 
     /// Checks the policy's packages, and installs them in the background.
@@ -246,15 +264,15 @@ impl PythonEnvironment {
         if requirements.iter().all(|it| earlier.contains(it)) {
             return Ok(());
         }
-        let names: Vec<_> = requirements.iter().map(|it| name_of(it)).collect();
-        let kept = earlier.iter().filter(|it| !names.contains(&name_of(it)));
-        let wanted: Vec<_> = kept.chain(requirements).cloned().collect();
+        let wanted = merged(earlier, requirements);
         check_requested(&wanted)?;
         let (order, python) = (Order::new(&wanted, self.sandbox.policy())?, self.survey().await?);
         let below = base.set.as_ref().map(|it| &*it.set);
         let set = order.fill(self.sandbox.config(), &python, below, progress).await?;
         let shared = self.show(set).await?;
         lock(&self.added).push(shared);
+        #[cfg(feature = "images")]
+        self.list_for_snapshots(&wanted);
         *asked = wanted;
         Ok(())
     }
@@ -263,4 +281,10 @@ impl PythonEnvironment {
     pub async fn survey(self: &Arc<Self>) -> Result<Python> {
         Python::probe(&self.sandbox, self.prepare(python3(["-", "packages"])).await?).await
     }
+}
+
+/// The later requirements, after the earlier ones that they do not replace.
+fn merged(earlier: &[String], later: &[String]) -> Vec<String> {
+    let names: Vec<_> = later.iter().map(|it| name_of(it)).collect();
+    earlier.iter().filter(|it| !names.contains(&name_of(it))).chain(later).cloned().collect()
 }
