@@ -14,6 +14,7 @@ use std::sync::OnceLock;
 use rustix::process::Pid;
 
 use crate::error::{Error, ErrorCode, Result};
+use crate::guest::trees::is_covered;
 pub(crate) use crate::guest::wire::{Graft, Owner, TreeSize as Usage};
 use crate::guest::wire::{IN_USER_NAMESPACE, TREES, TreeJob, TreeQuery, Wire, read_counted, write_counted};
 
@@ -22,6 +23,13 @@ pub(crate) const USER_ID: u32 = 1000;
 /// What root's sandboxes run as. It is in a range that neither distributions nor systemd assign, and low
 /// enough for every archive format.
 pub(crate) const RESERVED_ID: u32 = 65529;
+
+/// On a layer that one id owns: the image has given the default account something in it.
+const HAS_USERS_FILES: &str = "user.tideyard.open";
+
+pub(crate) const UNMAPPED_REMEDY: &str = "newuidmap and newgidmap must be set-uid or have their capabilities, and take only \
+                                          a user in their primary group; or remove this user's lines from /etc/subuid, and \
+                                          do with one id";
 
 const RANGE_LENGTH: u32 = 1 << 16;
 const NOBODY: u32 = 65534;
@@ -85,13 +93,11 @@ impl IdMap {
             |name| PROGRAM_DIRECTORIES.iter().map(|it| Path::new(it).join(name)).find(|it| it.exists());
         let one = |reason: &str, remedy: String| Self::One { reason: reason.into(), remedy };
         match (start("/etc/subuid").zip(start("/etc/subgid")), find("newuidmap").zip(find("newgidmap"))) {
-            (None, _) => one(
-                "/etc/subuid and /etc/subgid give this user no 65,536 subordinate ids",
-                format!(
-                    "add a range that nobody else has, as with `sudo usermod --add-subuids 100000-165535 \
-                     --add-subgids 100000-165535 {name}`"
-                ),
-            ),
+            (None, _) => one("/etc/subuid and /etc/subgid give this user no 65,536 subordinate ids", {
+                let [uids, gids] = ["/etc/subuid", "/etc/subgid"]
+                    .map(|file| free_range(&fs::read_to_string(file).unwrap_or_default()));
+                format!("add some with `sudo usermod --add-subuids {uids} --add-subgids {gids} {name}`")
+            }),
             (_, None) => one("newuidmap is missing", "install the package uidmap, or shadow-utils".into()),
             _ if rustix::thread::no_new_privs() == Ok(true) => one(
                 "Tideyard runs with no-new-privileges, under which newuidmap cannot work",
@@ -147,6 +153,11 @@ impl IdMap {
 
     /// Gives each file its owner, and then its mode.
     pub fn give(&self, root: &Path, owners: &[Owner]) -> Result<()> {
+        let is_users = |it: &Owner| it.uid == USER_ID || (it.gid == USER_ID && it.mode & 0o020 != 0);
+        if !self.has_range() && owners.iter().any(|it| is_users(it) && !is_covered(&it.path)) {
+            rustix::fs::setxattr(root, HAS_USERS_FILES, b"y", rustix::fs::XattrFlags::empty())
+                .map_err(|errno| Error::io(format!("set the owners in {}", root.display()), errno))?;
+        }
         let owner = |it: &Owner| Owner { uid: self.for_job(it.uid), gid: self.for_job(it.gid), ..it.clone() };
         let job = TreeJob::Give { root: root.into(), owners: owners.iter().map(owner).collect() };
         self.perform("set the owners in", root, &job).map(drop)
@@ -154,7 +165,9 @@ impl IdMap {
 
     pub fn measure(&self, root: &Path) -> Result<Usage> {
         let user = self.has_range().then(|| self.for_job(USER_ID));
-        self.perform("measure", root, &TreeJob::Measure { root: root.into(), user })
+        let usage = self.perform("measure", root, &TreeJob::Measure { root: root.into(), user })?;
+        let is_marked = rustix::fs::getxattr(root, HAS_USERS_FILES, &mut [0; 1]).is_ok();
+        Ok(Usage { needs_range: usage.needs_range || is_marked, ..usage })
     }
 
     /// Makes `to` a copy of the layer `from`, or an empty layer, and adds the grafts.
@@ -232,7 +245,11 @@ impl IdMap {
     }
 
     fn perform(&self, verb: &str, path: &Path, job: &TreeJob) -> Result<Usage> {
-        self.run(job).map_err(|error| Error::io(format!("{verb} {}", path.display()), error))
+        self.run(job).map_err(|error| {
+            let is_unmapped = ["newuidmap", "newgidmap"].iter().any(|it| error.to_string().contains(it));
+            let error = Error::io(format!("{verb} {}", path.display()), error);
+            if is_unmapped { error.advise(UNMAPPED_REMEDY) } else { error }
+        })
     }
 
     fn run(&self, job: &TreeJob) -> io::Result<Usage> {
@@ -321,6 +338,16 @@ fn range_start(text: &str, names: [&str; 2]) -> Option<u32> {
         let start = start.parse::<u32>().ok().filter(|it| it.checked_add(RANGE_LENGTH).is_some())?;
         (names.contains(&name) && length.parse::<u64>().ok()? >= RANGE_LENGTH.into()).then_some(start)
     })
+}
+
+/// As `usermod` takes it, and above all in the text of /etc/subuid. Two users of one range could reach each other's files.
+fn free_range(text: &str) -> String {
+    let end = |line: &str| {
+        let mut numbers = line.trim().split(':').skip(1).map(|it| it.parse::<u32>().ok().map(u64::from));
+        Some(numbers.next()?? + numbers.next()??)
+    };
+    let start = text.lines().filter_map(end).fold(100_000, u64::max);
+    format!("{start}-{}", start + u64::from(RANGE_LENGTH) - 1)
 }
 
 /// The text of an id map: the range from `start` on, but for the user's own id.

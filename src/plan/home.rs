@@ -32,7 +32,13 @@ impl Plan {
         store: &Store,
         storage: &mut Storage,
     ) -> Result<PathBuf> {
-        let grants = || grants(policy, self.rootfs, self.workspace);
+        // A home is filled once, and would hide what a later snapshot or build has there.
+        let version = storage.layers().and_then(|(layers, _)| layers.home_version());
+        let grants = || {
+            let mut grants = grants(policy, self.rootfs, self.workspace);
+            grants.extend(version.clone().map(|it| ("image", it)));
+            grants
+        };
         match (&policy.home, &self.project) {
             (Home { is_fresh: true, .. }, _) | (Home { chosen: None, name: None, .. }, None) => {
                 storage.scratch(store, "home")

@@ -1,5 +1,6 @@
 //! What a sandbox gets of a stored image: its layers as the root, and its files for the home and the workspace.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -78,15 +79,17 @@ impl Plan {
         // Installers add to the profile, and it has nothing of the host's.
         let seeds = self.seeds.iter().map(|(path, _)| &**path).filter(|it| *it != Path::new(".profile"));
         let logins = policy.agent.iter().flat_map(|it| &it.profile.login).flat_map(|it| &it.files);
-        let ours = seeds
-            .chain(logins.map(|it| it.path()))
-            .chain(self.mount_points_in_home())
-            .chain([Path::new(".tideyard")]);
+        let ours = seeds.chain(logins.map(|it| it.path())).chain(self.mount_points_in_home());
         let ours = Vec::from_iter(ours.map(Path::to_owned));
+        let real_place = |path: &Path| self.layers.as_ref().map_or(path.into(), |it| it.real_place(path));
         let graft = |(in_image, inside, on_host): (&Path, &Path, &Path)| Graft {
             from: on_host.into(),
-            to: in_image.components().skip(1).collect(),
-            left_out: if inside == self.home { ours.clone() } else { Vec::new() },
+            to: real_place(in_image).components().skip(1).collect(),
+            left_out: if inside == self.home {
+                [ours.clone(), own_files(on_host)].concat()
+            } else {
+                Vec::new()
+            },
         };
         self.own_directories().into_iter().map(graft).collect()
     }
@@ -107,7 +110,7 @@ impl Plan {
             storage.image().and_then(|image| image.warning_if_found_as(&policy.image.base.to_string())),
         );
         for (in_image, _, directory) in self.own_directories() {
-            fill(&layers.lower, in_image, directory)?;
+            fill(&layers, in_image, directory)?;
         }
         if !is_root {
             return Ok(());
@@ -129,8 +132,37 @@ fn prepare_overlay(path: &Path) -> Result<()> {
     overlay::prepare(path).map_err(|error| Error::io(format!("use {}", path.display()), error))
 }
 
+/// What Tideyard keeps in a home, but for the virtual environments in which pip installs.
+#[cfg(feature = "images")]
+fn own_files(home: &Path) -> Vec<PathBuf> {
+    let top = Path::new(".tideyard");
+    let entries = fs::read_dir(home.join(top)).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+    let names = Vec::from_iter(entries.iter().flatten().map(fs::DirEntry::file_name));
+    match names.iter().any(|it| it == "python") {
+        true => names.iter().filter(|it| *it != "python").map(|it| top.join(it)).collect(),
+        false => vec![top.into()],
+    }
+}
+
+impl Layers {
+    /// Names the layers that have more in the home than `useradd` puts there, if there are any.
+    pub(super) fn home_version(&self) -> Option<OsString> {
+        const SKELETON: [&str; 4] = [".bash_logout", ".bash_profile", ".bashrc", ".profile"];
+        let home = self.real_place(IMAGE_HOME.as_ref());
+        let home = home.strip_prefix("/").ok()?;
+        let has_files = |layer: &&PathBuf| match fs::read_dir(layer.join(home)) {
+            Ok(entries) => entries.flatten().any(|it| SKELETON.iter().all(|name| it.file_name() != *name)),
+            Err(error) => error.kind() == ErrorKind::PermissionDenied,
+        };
+        let names = Vec::from_iter(self.lower.iter().filter(has_files).filter_map(|it| it.file_name()));
+        (!names.is_empty()).then(|| names.join(OsStr::new(" ")))
+    }
+}
+
 /// Copies what the image has at a path into the directory that will cover it, the first time that this is empty.
-fn fill(layers: &[PathBuf], in_image: &Path, directory: &Path) -> Result<()> {
+fn fill(layers: &Layers, in_image: &Path, directory: &Path) -> Result<()> {
+    let (place, layers) = (layers.real_place(in_image), &layers.lower[..]);
+    let in_image = place.as_path();
     let has_entries = |path: &Path| match fs::read_dir(path) {
         Ok(mut entries) => entries.next().is_some(),
         Err(error) => error.kind() == ErrorKind::PermissionDenied,

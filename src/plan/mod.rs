@@ -11,6 +11,7 @@ mod git;
 mod git_credential;
 mod hidden_toolchains;
 mod home;
+mod image_paths;
 mod in_place;
 mod layers;
 mod login;

@@ -66,7 +66,7 @@ impl SetupError {
                  that is no overlay itself, such as a container's volume; or use --backend docker"
                     .into(),
             ),
-            (Self::IdMaps(_), _, 0) => isolation("check this user's lines in /etc/subuid and /etc/subgid"),
+            (Self::IdMaps(_), _, 0) => isolation(crate::host::ids::UNMAPPED_REMEDY),
             (Self::OnlyLandlock(_), ..) => isolation(
                 "add `landlock` to the kernel's `lsm=` boot option; in a container, the engine's seccomp profile must allow \
                  the landlock_* calls",

@@ -71,11 +71,13 @@ pub(crate) struct HeadStart {
     // In this order: a cgroup can be removed only once it is empty.
     child: Underway,
     cgroup: Option<cgroup::Cgroup>,
-    /// A failure waits for the child's own report, which is likely to name its cause.
-    builder: Result<steps::Builder, SetupError>,
+    /// Absent while the child has only the namespaces to make.
+    begun: Option<Begun>,
     cores: limits::Cores,
-    identity: Identity,
 }
+
+/// A failure waits for the child's own report, which is likely to name its cause.
+type Begun = (Identity, Result<steps::Builder, SetupError>);
 
 #[derive(Clone)]
 pub(crate) struct Native {
@@ -140,15 +142,28 @@ impl Native {
         let cgroup = cgroup::Cgroup::create(&plan.limits).map_err(SetupError::Cgroup)?;
         let child = Underway::start(self.review(steps::namespaces(), diagnostics), steps::CLONED)?;
         child.run_beside_us(own_cores);
+        // A root that is an overlay takes the whole plan.
+        let begun = (plan.rootfs == Rootfs::Host && !plan.keeps_hosts_root())
+            .then(|| self.hand_common_steps(plan, &child, cgroup.as_ref(), diagnostics));
+        Ok(HeadStart { child, cgroup, begun, cores })
+    }
+
+    fn hand_common_steps(
+        &self,
+        plan: &Plan,
+        child: &Underway,
+        cgroup: Option<&cgroup::Cgroup>,
+        diagnostics: &Diagnostics,
+    ) -> Begun {
         let identity = Identity::for_plan(plan);
         let hand_steps = || {
             identity.write_maps(child.pid).map_err(SetupError::IdMaps)?;
             cgroup.iter().try_for_each(|cgroup| cgroup.admit(child.pid)).map_err(SetupError::Cgroup)?;
-            let system = if plan.layers.is_some() { System::default() } else { System::inspect(&identity) };
+            let system = if plan.layers.is_some() { System::for_image() } else { System::inspect(&identity) };
             let (builder, second) = steps::Builder::begin(plan, identity, &system);
             child.go_on(self.review(second, diagnostics), &identity).map(|()| builder)
         };
-        Ok(HeadStart { builder: hand_steps(), child, cgroup, cores, identity })
+        (identity, hand_steps())
     }
 
     fn start(
@@ -159,7 +174,9 @@ impl Native {
     ) -> Result<Started> {
         let head_start =
             head_start.map_or_else(|| self.clone_child(plan, lent.is_some(), &diagnostics), Ok)?;
-        let HeadStart { cgroup, child, builder, cores, identity } = head_start;
+        let HeadStart { cgroup, child, begun, cores } = head_start;
+        let (identity, builder) =
+            begun.unwrap_or_else(|| self.hand_common_steps(plan, &child, cgroup.as_ref(), &diagnostics));
         let (lent, pid) = (lent.unwrap_or_default(), Some(child.pid));
         let (pidfd, sent, (link, renewals, broker)) = child.finish(|child| {
             let mut builder = builder?;
@@ -253,10 +270,8 @@ impl Backend for Native {
     fn begin(&self, policy: &Policy, target: Target, diagnostics: &Diagnostics) -> Option<Begin> {
         let (this, diagnostics) = (self.clone(), diagnostics.clone());
         // A launch that is going to be refused starts nothing.
-        let outline = (target.rootfs == Rootfs::Host && self.landlock_abi().is_ok())
-            .then(|| Plan::empty(policy, target, "/".as_ref()));
-        // A root that is an overlay takes the whole plan.
-        let outline = outline.filter(|it| !it.keeps_hosts_root())?;
+        self.landlock_abi().ok()?;
+        let outline = Plan::empty(policy, target, "/".as_ref());
         Some(Box::new(move |is_alone| this.clone_child(&outline, is_alone, &diagnostics)))
     }
 

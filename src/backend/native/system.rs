@@ -29,6 +29,14 @@ pub(super) struct System {
 }
 
 impl System {
+    /// Beside an image's files, only what describes the processors. Libraries for numbers size their threads by it.
+    pub fn for_image() -> Self {
+        let path = PathBuf::from("/sys/devices/system/cpu");
+        let source = Source::Host { path: path.clone(), is_directory: true, access: Access::Read };
+        let mounts = Vec::from_iter(path.is_dir().then_some(Mount { target: path, source }));
+        Self { mounts, links: Vec::new() }
+    }
+
     pub fn inspect(identity: &Identity) -> Self {
         let mut system = Self::default();
         for Resolved { real, links, is_directory } in relocated_system_paths() {

@@ -15,7 +15,9 @@ use super::wire::{Owner, TreeJob, TreeSize, Wire, read_counted};
 pub use copy::locate;
 
 /// A sandbox that cannot become root has mounts of its own here, so what a layer has there does not count.
-const COVERED: [&str; 6] = ["dev", "home/user", "run", "tmp", "var/tmp", "workspace"];
+pub fn is_covered(path: &Path) -> bool {
+    ["dev", "home/user", "run", "tmp", "var/tmp", "workspace"].iter().any(|it| path.starts_with(it))
+}
 
 pub fn serve(in_user_namespace: bool) -> io::Result<()> {
     let mut output = io::stdout();
@@ -79,7 +81,7 @@ fn measure(root: &Path, user: Option<u32>) -> io::Result<TreeSize> {
             let (path, found) = (directory.join(entry.file_name()), entry.metadata()?);
             size.files += 1;
             size.bytes += found.blocks() * 512 / if found.is_dir() { 1 } else { found.nlink().max(1) };
-            size.needs_range |= is_writable(&found) && !COVERED.iter().any(|it| path.starts_with(it));
+            size.needs_range |= is_writable(&found) && !is_covered(&path);
             pending.extend(found.is_dir().then_some(path));
         }
     }
@@ -108,7 +110,11 @@ pub fn remove_tree(root: &Path) -> io::Result<()> {
                 fs::remove_file(path)?;
                 continue;
             }
-            open_up(&path)?;
+            if let Err(error) = open_up(&path) {
+                // Another account's goes all the same if it is empty, as an unused layer is.
+                fs::remove_dir(path).map_err(|_| error)?;
+                continue;
+            }
             if directory != root {
                 let unused = (moved..)
                     .map(|number| (number, root.join(format!(".{number}"))))

@@ -1,12 +1,12 @@
 //! The root file system where it is more than a frame for the host's directories: an image's, or one that root can write.
 //!
 //! An image is an overlay. Its uppermost lower layer is ours, in memory, and has every mount point and settings file.
-//! So no link of the image's is on the way to a mount, and nothing of ours lands in the writable layer.
+//! So no link of the image's is on the way to a mount, and nothing of ours lands in the writable layer. Where
+//! our directory takes the place of such a link, the directory that it led to is mounted there.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::CString;
 use std::fs::{File, Metadata};
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -20,11 +20,9 @@ use super::super::system;
 use super::{Builder, READ_ONLY, WRITABLE, c_path, making, on_host, tmpfs_options};
 use crate::backend::tmpfs::TmpfsSize;
 use crate::backend::{account_entries, account_files};
-use crate::guest::trees::locate;
 use crate::guest::wire::{OWN_PROGRAMS, OWNED_LIST, SUDO_DIRECTORY};
 use crate::host::guest_file::EMBEDDED;
 use crate::host::ids::IdMap;
-use crate::host::read_bounded;
 use crate::plan::{Layers, Plan};
 
 /// On the stage.
@@ -41,18 +39,28 @@ pub(super) enum Root {
     Sealed,
     /// The same, but root can write it. With the directories that it cannot rename.
     Open(HashSet<PathBuf>),
-    /// With the steps on the stage, which come before the overlay is mounted.
-    Image(Layers, Vec<Step>),
+    Image(Layers, OwnLayer),
+}
+
+#[derive(Default)]
+pub(super) struct OwnLayer {
+    /// On the stage, before the overlay is mounted.
+    steps: Vec<Step>,
+    /// Where the image has each directory in which something was made.
+    places: HashMap<PathBuf, PathBuf>,
+    /// The mounts that stand for the image's links. They come before all others.
+    aliases: Vec<Step>,
 }
 
 impl Root {
     pub fn of(plan: &Plan) -> Self {
         match &plan.layers {
-            Some(layers) => Self::Image(layers.clone(), Vec::new()),
+            Some(layers) => Self::Image(layers.clone(), OwnLayer::default()),
             // As an image with no layer but ours.
-            None if plan.kept_root.is_some() => {
-                Self::Image(Layers { writable: plan.kept_root.clone(), ..Layers::default() }, Vec::new())
-            }
+            None if plan.kept_root.is_some() => Self::Image(
+                Layers { writable: plan.kept_root.clone(), ..Layers::default() },
+                OwnLayer::default(),
+            ),
             None if plan.allow_root => Self::Open(HashSet::new()),
             None => Self::Sealed,
         }
@@ -73,19 +81,47 @@ impl Builder {
         {
             self.bind(Origin::Inside(c_path(parent)), parent, WRITABLE);
         }
-        let Root::Image(layers, _) = &self.root else {
+        if !matches!(self.root, Root::Image(..)) {
             let own = self.own(path, &node, None);
             return self.steps.extend([making(path, node)].into_iter().chain(own));
-        };
+        }
+        let place = self.place_in_image(path);
+        self.make_in_own_layer(&place, node);
+    }
+
+    /// Where a node must lie in the overlay, in order to appear at `path`.
+    fn place_in_image(&mut self, path: &Path) -> PathBuf {
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else { return path.into() };
+        if let Root::Image(_, own) = &self.root
+            && let Some(known) = own.places.get(parent)
+        {
+            return known.join(name);
+        }
+        let place = self.place_in_image(parent);
+        let Root::Image(layers, own) = &mut self.root else { return path.into() };
+        let real = layers.linked_directory(&place).unwrap_or(place.clone());
+        own.places.insert(parent.into(), real.clone());
+        if real != place {
+            let origin = Origin::Inside(c_path(&real));
+            own.aliases.push(Step::Bind { origin, target: c_path(parent), flags: MOUNT_ATTR_NODEV });
+            for directory in Vec::from_iter(real.ancestors()).into_iter().rev().skip(1) {
+                self.make_in_own_layer(directory, Node::Directory);
+            }
+        }
+        real.join(name)
+    }
+
+    fn make_in_own_layer(&mut self, place: &Path, node: Node) {
+        let Root::Image(layers, _) = &self.root else { return };
         let is_merged = layers.writable.is_some() && node == Node::Directory;
-        let like = is_merged.then(|| found(layers, path)).flatten().map(|it| it.1).filter(Metadata::is_dir);
-        self.make_on_stage(&within(OWN_LAYER, path), node, like);
+        let like = is_merged.then(|| layers.find(place)).flatten().map(|it| it.1).filter(Metadata::is_dir);
+        self.make_on_stage(&within(OWN_LAYER, place), node, like);
     }
 
     fn make_on_stage(&mut self, path: &Path, node: Node, like: Option<Metadata>) {
         let own = self.own(path, &node, like).filter(|_| self.identity.has_range || self.root.is_writable());
-        if let Root::Image(_, steps) = &mut self.root {
-            steps.extend([making(path, node)].into_iter().chain(own));
+        if let Root::Image(_, own_layer) = &mut self.root {
+            own_layer.steps.extend([making(path, node)].into_iter().chain(own));
         }
     }
 
@@ -125,19 +161,21 @@ impl Builder {
         let Ids { uid, gid } = self.identity.inside;
         let whole = account_files(uid, gid, &plan.home, &plan.login);
         let accounts = whole.into_iter().zip(account_entries(uid, gid, &plan.home, &plan.login));
-        // With root, packages add accounts and count on the image's.
         let accounts = accounts.filter(|_| !layers.is_for_build).map(|((path, whole), (_, entry))| {
-            let own = plan.allow_root.then(|| read(layers, path)).flatten();
-            (path.into(), own.map_or(whole, |own| with_entry(&own, &entry)))
+            let own = layers.read(path.as_ref(), MAX_ACCOUNT_FILE);
+            // Root may have changed the account before a snapshot.
+            let extended = |own: Vec<u8>| with_entry(&String::from_utf8_lossy(&own), &entry, plan.allow_root);
+            (path.into(), own.map_or(whole, extended))
         });
         let mut files: Vec<(PathBuf, String)> = accounts.collect();
         files.extend(system::network_files().map(|(path, text)| (path.into(), text)));
-        if plan.allow_root && !self.identity.has_range && is_directory(layers, APT_SETTINGS) == Some(true) {
+        let has_apt = || is_directory(layers, layers.real_place(APT_SETTINGS.as_ref())) == Some(true);
+        if plan.allow_root && !self.identity.has_range && has_apt() {
             // apt would download as an account of its own.
             files.push((Path::new(APT_SETTINGS).join("00tideyard"), "APT::Sandbox::User \"root\";\n".into()));
         }
         for (path, text) in files {
-            self.make(&path, Node::File { contents: text.into(), mode: 0o644 });
+            self.make(&layers.real_place(&path), Node::File { contents: text.into(), mode: 0o644 });
         }
     }
 
@@ -160,12 +198,10 @@ impl Builder {
         match &plan.layers {
             // A step finds it only by its path, so that the image can install its own.
             _ if plan.is_for_build() => {}
-            // A directory of ours would hide a link of the image's.
-            Some(layers)
-                if Path::new(SUDO_DIRECTORY)
-                    .ancestors()
-                    .any(|it| is_directory(layers, it) == Some(false)) => {}
-            Some(_) => self.make(&Path::new(SUDO_DIRECTORY).join("sudo"), Node::Symlink(c_path(&sudo))),
+            Some(layers) => {
+                let link = layers.real_place(&Path::new(SUDO_DIRECTORY).join("sudo"));
+                self.make(&link, Node::Symlink(c_path(&sudo)));
+            }
             None => self.make(Path::new("/root"), Node::Directory),
         }
     }
@@ -180,12 +216,12 @@ impl Builder {
         let home = Path::new("/root");
         let is_closed =
             |(_, it): (File, Metadata)| it.uid() != self.identity.on_host.uid && it.mode() & 0o5 == 0;
-        if found(layers, home).is_some_and(is_closed) {
+        if layers.find(home).is_some_and(is_closed) {
             self.make(home, Node::Directory);
             masked.insert(home.into());
         }
-        let outermost =
-            Vec::from_iter(masked.iter().filter(|it| !it.ancestors().skip(1).any(|it| masked.contains(it))));
+        let places: BTreeSet<_> = outermost(&masked).into_iter().map(|it| self.place_in_image(it)).collect();
+        let outermost = outermost(&places);
         let parents = BTreeSet::from_iter(outermost.iter().flat_map(|it| it.ancestors().skip(1)));
         let nodes = parents.into_iter().skip(1).map(|it| (it, Node::Directory));
         let nodes = nodes.chain(outermost.iter().map(|it| (it.as_path(), Node::Whiteout)));
@@ -201,7 +237,7 @@ impl Builder {
             |path: &Path| Step::Own { path: c_path(path), owner: self.identity.root(), mode: 0o755 };
         steps.extend([OWN_LAYER, MASKS, MERGED].map(|it| making(Path::new(it), Node::Directory)));
         steps.push(own_by_root(Path::new(OWN_LAYER)));
-        steps.extend(own_layer.drain(..).chain(masks));
+        steps.extend(own_layer.steps.drain(..).chain(masks));
         // Each gets a short name, since the options must fit one page.
         let names = Vec::from_iter((0..layers.lower.len()).rev().map(|number| number.to_string()));
         steps.extend(names.iter().map(|name| making(&Path::new("/").join(name), Node::Directory)));
@@ -226,6 +262,7 @@ impl Builder {
             target: c_path(Path::new(MERGED)),
             has_set_id: plan.allow_root,
         });
+        steps.append(&mut own_layer.aliases);
         steps
     }
 }
@@ -234,26 +271,19 @@ fn within(layer: &str, path: &Path) -> PathBuf {
     Path::new(layer).join(path.strip_prefix("/").unwrap_or(path))
 }
 
-fn found(layers: &Layers, path: &Path) -> Option<(File, Metadata)> {
-    let place = locate(&layers.lower, path).ok()?.into_iter().next()?;
-    place.metadata().ok().map(|metadata| (place, metadata))
+fn outermost(paths: &BTreeSet<PathBuf>) -> Vec<&PathBuf> {
+    paths.iter().filter(|it| !it.ancestors().skip(1).any(|it| paths.contains(it))).collect()
 }
 
 fn is_directory(layers: &Layers, path: impl AsRef<Path>) -> Option<bool> {
-    found(layers, path.as_ref()).map(|it| it.1.is_dir())
+    layers.find(path.as_ref()).map(|it| it.1.is_dir())
 }
 
-fn read(layers: &Layers, path: &str) -> Option<String> {
-    let (place, _) = found(layers, path.as_ref()).filter(|it| it.1.is_file())?;
-    let bytes = read_bounded(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref(), MAX_ACCOUNT_FILE)?;
-    Some(String::from_utf8_lossy(&bytes).into())
-}
-
-/// Adds a line to /etc/passwd or /etc/group, unless that has the name with the same number.
-fn with_entry(table: &str, entry: &str) -> String {
+/// Adds a line to /etc/passwd or /etc/group. It `keeps` one that has the same name and number instead.
+fn with_entry(table: &str, entry: &str, keeps: bool) -> String {
     let field = |line: &'_ str, at| line.split(':').nth(at).map(String::from);
     let mut lines = Vec::from_iter(table.lines().map(|line| format!("{line}\n")));
-    lines.retain(|line| field(line, 0) != field(entry, 0) || field(line, 2) == field(entry, 2));
+    lines.retain(|line| field(line, 0) != field(entry, 0) || (keeps && field(line, 2) == field(entry, 2)));
     if lines.iter().all(|line| field(line, 0) != field(entry, 0)) {
         // After root's, and before any other of the same number, since the first one counts. With `x` for its
         // password, `su` would miss a line in /etc/shadow.
@@ -269,7 +299,8 @@ mod tests {
     #[test]
     fn the_default_account_is_listed_once() {
         let (entry, added) = ("user:x:1000:\n", "root:x:0:\nuser:*:1000:\nnode:x:1000:\n");
-        assert_eq!(with_entry("root:x:0:\nnode:x:1000:\nuser:x:1001:", entry), added);
-        assert_eq!(with_entry(added, entry), added);
+        assert_eq!(with_entry("root:x:0:\nnode:x:1000:\nuser:x:1001:", entry, true), added);
+        assert_eq!(with_entry(added, entry, true), added);
+        assert_eq!(with_entry(added, entry, false), added);
     }
 }
