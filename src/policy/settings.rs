@@ -160,7 +160,7 @@ pub(crate) struct Settings {
     /// Let callers ask for Python packages too: by name and version, and only wheels
     #[arg(long, value_name = SWITCH, help_heading = SERVERS)]
     pub allow_install: Option<bool>,
-    /// Let commands be root inside, so that `sudo apt-get` works (not on native)
+    /// Give commands a `sudo`; on native, a package manager needs --image too
     #[arg(long, value_name = SWITCH, help_heading = BACKEND)]
     pub allow_root: Option<bool>,
     /// Let programs build sandboxes of their own, as Chromium and bubblewrap do; this weakens the outer one
@@ -181,7 +181,7 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "LEVEL", value_parser = IsolationLevel::parser(), help_heading = BACKEND)]
     pub isolation: Option<IsolationLevel>,
 
-    /// The container image, or the E2B template [default: python:3.13-slim; base]
+    /// The container image, or the E2B template [default: on native, the host's system; else python:3.13-slim; base]
     #[arg(long, value_name = "REF", value_parser = image::name_or_archive, help_heading = BACKEND)]
     pub image: Option<String>,
     /// A registry to pull from when a caller or the project's Dockerfile names an image (repeatable)

@@ -230,9 +230,15 @@ impl Sandbox {
             (Stage::Execute, libc::ENOENT) if program.contains([' ', '=']) => ErrorCode::NotFound
                 .because(format!("{program}: command not found"))
                 .advise("no shell reads it, so give each argument on its own, or use sh -c"),
-            (Stage::Execute, libc::ENOENT) if self.plan().rootfs == Rootfs::Image => ErrorCode::NotFound
-                .because(format!("{program}: command not found in the image, or its interpreter is not"))
-                .advise("choose an image that has it with --image"),
+            (Stage::Execute, libc::ENOENT) if self.plan().rootfs == Rootfs::Image => {
+                let remedy = match program == "sudo" {
+                    true => advice::remedies::no_root(self),
+                    false => advice::remedies::closed_programs(self),
+                };
+                ErrorCode::NotFound
+                    .because(format!("{program}: command not found in the image, or its interpreter is not"))
+                    .advise(remedy.unwrap_or("choose an image that has it with --image".into()))
+            }
             (Stage::Execute, libc::ENOENT) => ErrorCode::NotFound
                 .because(format!("{program}: command not found in the sandbox, or its interpreter is not"))
                 .advise(advice::remedies::missing_program(self, program).unwrap_or("check its name".into())),

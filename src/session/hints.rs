@@ -31,8 +31,14 @@ const MISSING_OBJECTS: &[&str] = &["alternate object", "info/alternates", "bad o
 const REFUSALS: &[&str] =
     &["onnection refused", "ECONNREFUSED", "Failed to connect", "Can't connect", "Could not connect"];
 /// What `sudo`, `su` and package managers say.
-const NO_ROOT: &[&str] =
-    &["sudo: ", "su: Authentication", "su: must be", "are you root?", "requires superuser privilege"];
+const NO_ROOT: &[&str] = &[
+    "sudo: ",
+    "su: Authentication",
+    "su: must be",
+    "are you root?",
+    "requires superuser privilege",
+    "read only lock file",
+];
 /// Programs that change the system, or need its other accounts.
 const ADMINISTRATION: &[&str] = &[
     "adduser", "apk", "apt", "apt-get", "chgrp", "chown", "dnf", "dpkg", "groupadd", "pacman", "runuser",
@@ -137,7 +143,8 @@ pub(crate) fn for_command(sandbox: &Sandbox, attempt: &Attempt<'_>, code: u8) ->
         hints.extend(remedies::closed_port(sandbox, &ports));
     }
     hints.extend(withheld_from_conda(sandbox, attempt.command));
-    if programs().any(|it| it == "sudo") {
+    if programs().any(|it| it == "sudo") || (sandbox.plan().layers.is_some() && administers(attempt.command))
+    {
         hints.extend(remedies::no_root(sandbox));
     }
     if administers(attempt.command) {

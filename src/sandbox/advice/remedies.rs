@@ -121,6 +121,9 @@ pub(crate) fn missing_program(sandbox: &Sandbox, name: &str) -> Option<String> {
     if name.contains('/') {
         return unseen(sandbox, &sandbox.workspace().join(name));
     }
+    if let Some(hint) = closed_programs(sandbox) {
+        return Some(hint);
+    }
     let is_program = |it: &PathBuf| {
         it.is_absolute() && it.is_file() && rustix::fs::access(it, rustix::fs::Access::EXEC_OK).is_ok()
     };
@@ -144,6 +147,19 @@ pub(crate) fn missing_program(sandbox: &Sandbox, name: &str) -> Option<String> {
     }
     let flag = grant(sandbox, on_own_path.first()?, on_own_path.first()?, false)?;
     Some(format!("the sandbox cannot see the program {name}; {flag} grants it"))
+}
+
+/// For a program that was not found in an image whose installers have used root's home, as many do.
+pub(crate) fn closed_programs(sandbox: &Sandbox) -> Option<String> {
+    let (layers, home) = (sandbox.plan().layers.as_ref()?, Path::new("/root"));
+    let directory =
+        std::env::split_paths(sandbox.env().get(OsStr::new("PATH"))?).find(|it| it.starts_with(home))?;
+    layers.find(home).filter(|it| it.1.mode() & 0o001 == 0 && IdMap::get().has_range())?;
+    let flag = if sandbox.policy().allow_root { "" } else { ", which --allow-root gives" };
+    Some(format!(
+        "only root can enter {}, which is on the image's PATH; run its programs with `sudo`{flag}",
+        directory.display()
+    ))
 }
 
 /// For the first of these ports that the host listens on, and the sandbox may not reach.
@@ -220,5 +236,11 @@ pub(crate) fn no_remedy(sandbox: &Sandbox) -> String {
         SandboxMode::ReadOnly => String::new(),
         SandboxMode::WorkspaceWrite => format!("the workspace ({}), ", sandbox.workspace().display()),
     };
-    format!("only {workspace}{temporary}, the home and the writable roots can be written; use one of those")
+    let root = match sandbox.plan().layers.is_some() && !sandbox.policy().allow_root {
+        true => ", or --allow-root and `sudo` to change the image's files",
+        false => "",
+    };
+    format!(
+        "only {workspace}{temporary}, the home and the writable roots can be written; use one of those{root}"
+    )
 }
