@@ -35,6 +35,8 @@ pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
     let mut standard = Vec::<OwnedFd>::new();
     for (number, attach) in (0..).zip([spawn.stdin, spawn.stdout, spawn.stderr]) {
         standard.push(match (attach, &terminal, standard.get(1)) {
+            // To open a file for writing takes a round trip through the thread that answers seccomp.
+            (Attach::Null, ..) if number == 0 => File::open("/dev/null")?.into(),
             (Attach::Null, ..) => sys::null()?.into(),
             (Attach::Channel, ..) if number == 0 => task.pipe_input()?,
             (Attach::Channel, ..) => {

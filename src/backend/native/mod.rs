@@ -15,6 +15,7 @@ mod landlock_only;
 mod launch;
 mod limits;
 mod listener;
+mod low_descriptor;
 mod netlink;
 mod overlays;
 mod privileges;

@@ -10,9 +10,11 @@ use std::ptr;
 use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
-use rustix::net::{AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
 use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
+
+use super::low_descriptor::Loan;
 
 const STACK_BYTES: usize = 256 << 10;
 /// The guest's stdin, stdout, stderr, link and socket to the git broker.
@@ -76,8 +78,8 @@ pub(super) trait Body: Send + Sync + 'static {
 /// with that.
 pub(super) struct Spawned<T> {
     socket: OwnedFd,
-    /// With the number of the child's end.
-    start: Arc<(T, RawFd)>,
+    /// With the number of the child's end, and whether the child starts on our own table of descriptors.
+    start: Arc<(T, RawFd, bool)>,
     stack: Vec<u128>,
 }
 
@@ -103,13 +105,18 @@ impl Child {
     /// Runs `body` in a new process.
     pub fn spawn<T: Body>(flags: c_int, body: T) -> Result<(Self, Spawned<T>)> {
         extern "C" fn enter<T: Body>(start: *mut c_void) -> c_int {
-            // SAFETY: this is the `start` below, which outlives the child's use of it. The child's
-            // descriptor table is a copy, and it never returns to the owners of what it closes.
+            // SAFETY: this is the `start` below, which outlives the child's use of it. From the first
+            // call on, its descriptor table is a copy, and it never returns to the owners of what it closes.
             let outcome = unsafe {
-                let &(ref body, socket) = &*start.cast::<(T, RawFd)>();
-                syscall(libc::SYS_close_range, [0, socket as usize - 1])
-                    .and_then(|_| syscall(libc::SYS_close_range, [socket as usize + 1, u32::MAX as usize]))
-                    .and_then(|_| body.run(BorrowedFd::borrow_raw(socket)))
+                let &(ref body, number, is_awaited) = &*start.cast::<(T, RawFd, bool)>();
+                let socket = BorrowedFd::borrow_raw(number);
+                let tell =
+                    |_| if is_awaited { rustix::net::send(socket, &[0], SendFlags::NOSIGNAL) } else { Ok(0) };
+                let above = [number as usize + 1, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
+                syscall(libc::SYS_close_range, above)
+                    .and_then(tell)
+                    .and_then(|_| syscall(libc::SYS_close_range, [0, number as usize - 1]))
+                    .and_then(|_| body.run(socket))
             };
             outcome.is_err().into()
         }
@@ -119,12 +126,22 @@ impl Child {
         // Out of the way of the numbers that `execute` assigns.
         let theirs = rustix::io::fcntl_dupfd_cloexec(low, GUEST_DESCRIPTORS as RawFd)?;
         let stack = Vec::with_capacity(STACK_BYTES / size_of::<u128>());
-        let mut spawned = Spawned { socket, start: Arc::new((body, theirs.as_raw_fd())), stack };
+        let loan = Loan::of(theirs.as_fd(), GUEST_DESCRIPTORS as RawFd);
+        let (number, flags) = match &loan {
+            Some(loan) => (loan.number, flags | libc::CLONE_FILES),
+            None => (theirs.as_raw_fd(), flags),
+        };
+        let mut spawned = Spawned { socket, start: Arc::new((body, number, loan.is_some())), stack };
         let (start, stack) =
             (Arc::as_ptr(&spawned.start).cast_mut().cast(), spawned.stack.spare_capacity_mut());
         // SAFETY: the stack and `start` are on the heap, and are freed only after `spawned` has seen the socket end.
         // The kernel closes the child's end only after the child has let go of our memory.
         let child = unsafe { Self::start(flags | libc::SIGCHLD, enter::<T>, stack, start) };
+        // In either case the loan is over before `spawned` can be dropped, which waits for the socket's end.
+        match (loan, &child) {
+            (Some(loan), Ok(child)) => loan.end(&spawned.socket, &child.pidfd),
+            unused => drop(unused),
+        }
         drop(theirs);
         Ok((child?, spawned))
     }

@@ -121,7 +121,10 @@ impl Server {
     pub(super) fn reserve_place(&self) -> Reply<Arc<()>> {
         let (place, most) = (self.launching.clone(), self.fleet.config().fleet.max_sandboxes);
         let launching = Arc::strong_count(&place) - 1;
-        if self.sandbox_count() + launching > most as usize { Err(self.too_many()) } else { Ok(place) }
+        let is_over = |count: usize| count + launching > most as usize;
+        // To leave out those that have expired takes a look at each.
+        let listed = lock(&self.sandboxes).len();
+        if is_over(listed) && is_over(self.sandbox_count()) { Err(self.too_many()) } else { Ok(place) }
     }
 
     fn too_many(&self) -> Refusal {
