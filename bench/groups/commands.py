@@ -14,7 +14,7 @@ def measure(lab: Lab) -> Iterator[Row]:
     direct = lab.command("bash", "-c", "true").time
     with mcp.connect(mcp.server_command(lab)) as client:
         ours, theirs = medians(lab.size(1000, quick=100), partial(time_call, client), direct)
-    yield Row("`run_command` of `true`, round trip", ours, ("`bash -c true`", theirs), at_most(1.5))
+    yield Row("`run_command` of `true`, round trip", ours, ("`bash -c true`", theirs), at_most(1.3))
 
 
 def time_call(client: mcp.Client) -> float:

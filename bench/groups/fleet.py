@@ -47,7 +47,7 @@ def _launch(lab: Lab) -> Row:
 
 
 def _idle(lab: Lab) -> Iterator[Row]:
-    total, watch_seconds = lab.size(1000, quick=100), lab.size(5, quick=2)
+    total, watch_seconds = lab.size(5000, quick=100), lab.size(5, quick=2)
     with _server(lab, "--max-sandboxes", str(total)) as client:
         time.sleep(SETTLE_SECONDS)
         slab_before = usage.slab()
@@ -61,12 +61,12 @@ def _idle(lab: Lab) -> Iterator[Row]:
         memory = sum(map(usage.proportional, processes))
 
     name = f"{total:,} idle sandboxes"
-    target = under(0.5 * MB, megabytes)
+    target = under(0.25 * MB, megabytes)
     yield Row(f"{name}: PSS of each", memory / total, target=target, unit=megabytes)
     yield Row(f"{name}: kernel slab for each", slab / total, unit=megabytes)
     yield Row(f"{name}: CPU", load, target=under(0.02, share_of_a_core), unit=share_of_a_core)
     early, late = median(launches[9 - WINDOW : 10 + WINDOW]), median(launches[-2 * WINDOW - 1 :])
-    yield Row(f"the {total:,}th launch", late, ("the tenth", early), at_most(2))
+    yield Row(f"the {total:,}th launch", late, ("the tenth", early), at_most(1.3))
 
 
 def _churn(lab: Lab) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from bench import traffic_client, traffic_mock
+from bench.groups import containers
 from bench.lab import Lab
 from bench.process import Process
 from bench.rows import (
@@ -30,9 +31,10 @@ def measure(lab: Lab) -> Iterator[Row]:
     with traffic_mock.serving() as port:
         allow = ("--allow-host", f"localhost:{port}")
         yield from _through_gateway(lab, port, allow)
-        # The fallback for kernels that cannot redirect connections. It has no targets.
+        # The fallback for kernels that cannot redirect connections.
         for row in _through_gateway(lab, port, (*allow, "--network-mode", "proxy")):
-            yield replace(row, measure=f"{row.measure}, proxy mode", target=None)
+            yield replace(row, measure=f"{row.measure}, proxy mode")
+        yield from _in_container(lab, port, allow)
 
 
 def _through_gateway(lab: Lab, port: int, flags: tuple[str, ...]) -> Iterator[Row]:
@@ -49,6 +51,23 @@ def _through_gateway(lab: Lab, port: int, flags: tuple[str, ...]) -> Iterator[Ro
         Process(lab.command(*client)) as outside,
     ):
         yield from _traffic(lab, inside, outside)
+
+
+def _in_container(lab: Lab, port: int, allow: tuple[str, ...]) -> Iterator[Row]:
+    """The client inside is the image's Python."""
+    suffix = ", proxy mode on docker"
+    if reason := containers.obstacle("docker"):
+        yield Row(f"traffic{suffix}", skipped=reason)
+        return
+    client = ("-I", "-S", os.path.basename(traffic_client.__file__), str(port))
+    in_container = lab.sandboxed("python3", *client, flags=(*allow, "--backend", "docker"))
+    with (
+        containers.start(lab, "docker", "network-docker") as docker,
+        Process(docker.direct(in_container)) as inside,
+        Process(lab.command(sys.executable, *client)) as outside,
+    ):
+        for row in _traffic(lab, inside, outside):
+            yield replace(row, measure=row.measure + suffix)
 
 
 def _traffic(lab: Lab, inside: Process, outside: Process) -> Iterator[Row]:
