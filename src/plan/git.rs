@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Access, Guard, Plan, Rootfs, Source, Workspace};
 use crate::error::Result;
 use crate::host::children;
-use crate::host::clients::SETTINGS_FILES;
+use crate::host::clients::{PROGRAM_DIRECTORIES, SETTINGS_FILES};
 use crate::host::git::{self, Brokered, Repository, Right, Rules, Scope, Survey, UserConfig, WorkTree};
 use crate::policy::paths::{self, Untrusted};
 use crate::policy::{GitMode, Policy, SandboxMode};
@@ -193,6 +193,9 @@ impl Plan {
             tops,
             user,
             client_settings,
+            opened: (policy.writable_roots.iter().map(|it| it.real.clone()))
+                .filter(|it| !self.host_workdir.starts_with(it))
+                .collect(),
         };
         let workspace = (self.workdir.clone(), self.host_workdir.clone());
         let rules = has_broker.then_some(Rules { reach, untrusted, workspace, ..rules });
@@ -242,7 +245,7 @@ impl Plan {
     fn guard_client_settings(&mut self, policy: &Policy) -> Vec<PathBuf> {
         let Some(top) = policy.workspace.as_ref().map(|it| &it.real) else { return Vec::new() };
         let mut guarded = Vec::new();
-        for file in SETTINGS_FILES.iter().map(|name| top.join(name)) {
+        for file in SETTINGS_FILES.iter().chain(PROGRAM_DIRECTORIES).map(|name| top.join(name)) {
             let is_opened =
                 |root: &&paths::Resolved| !top.starts_with(&root.real) && file.starts_with(&root.real);
             match policy.writable_roots.iter().find(is_opened) {
@@ -252,7 +255,9 @@ impl Plan {
                 }
                 Some(_) => {}
                 None => {
-                    if file.is_file() && self.workspace != Workspace::InPlace {
+                    let is_programs = |it: &&str| file.ends_with(it) && file.is_dir();
+                    let exists = file.is_file() || PROGRAM_DIRECTORIES.iter().any(is_programs);
+                    if exists && self.workspace != Workspace::InPlace {
                         self.view.protect(&file);
                     }
                     guarded.push(file);

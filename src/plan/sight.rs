@@ -176,7 +176,7 @@ impl Plan {
             return Some((Sight::Hidden, Reason::Git));
         }
         let git = self.git.as_ref()?;
-        let is_for_client = git.scope.client_settings.iter().any(|it| it == real);
+        let is_for_client = git.scope.client_settings.iter().any(|it| real.starts_with(it));
         // Hooks at the top of a work tree do not make all of it a hook.
         let holds_it = |path: &PathBuf| {
             let is_top = |path: &Path| git.scope.tops.iter().any(|top| top.starts_with(path));

@@ -6,7 +6,7 @@ mod sensitive;
 use std::path::Path;
 
 use super::Sandbox;
-use crate::host::clients::SETTINGS_FILES;
+use crate::host::clients::{PROGRAM_DIRECTORIES, SETTINGS_FILES};
 use crate::plan::Workspace;
 use crate::policy::paths::normalize;
 use crate::policy::units::show_size;
@@ -97,5 +97,10 @@ pub(crate) fn write_limit(sandbox: &Sandbox) -> String {
 }
 
 pub(crate) fn client_settings_in(text: &str) -> Option<&'static str> {
-    SETTINGS_FILES.iter().copied().filter(|name| text.contains(name)).max_by_key(|name| name.len())
+    SETTINGS_FILES
+        .iter()
+        .chain(PROGRAM_DIRECTORIES)
+        .copied()
+        .filter(|name| text.contains(name))
+        .max_by_key(|name| name.len())
 }

@@ -11,7 +11,7 @@ use blake3::Hash;
 use super::config::{self, Setting};
 use super::formats::{self, Format, STATE_FILES};
 use super::settings::Effect;
-use crate::host::read_bounded;
+use crate::host::{clients, read_bounded};
 use crate::policy::paths::{self, Untrusted};
 
 /// In the name of a file that could only be set aside in its own directory.
@@ -25,8 +25,12 @@ pub(super) enum Kind {
     State(Format),
     /// An editor or an agent starts what it names.
     ClientSettings,
+    /// An agent's skill or command, of which only some parts run anything.
+    Prompt,
     /// It does harm if it is a link.
     Link,
+    /// The same, on the way to an agent's files.
+    ClientLink,
     /// It sends git to a config that cannot be checked, or past the right one.
     Pointer,
     /// It runs nothing of a sandbox's, as far as is known, so it is only reported.
@@ -85,7 +89,7 @@ impl Hazard<'_> {
                 Vec::new()
             }
             (_, Contents::Link(_)) => whole("a link"),
-            (Kind::Link, _) => Vec::new(),
+            (Kind::Link | Kind::ClientLink, _) => Vec::new(),
             // Its writer is not done yet.
             (_, Contents::Text { text, .. }) if text.is_empty() => Vec::new(),
             (Kind::Config, Contents::Text { text, .. }) => match config::File::parse(text) {
@@ -100,15 +104,23 @@ impl Hazard<'_> {
             (Kind::Hook, Contents::Text { text, .. }) if Format::LfsHook.is_plain(text) => Vec::new(),
             (Kind::Hook, _) => whole("a hook"),
             (Kind::Pointer, _) => whole("a pointer to another config"),
-            (Kind::ClientSettings, _) => whole("settings from which an editor or an agent starts programs"),
+            (Kind::Prompt, Contents::Text { text, .. }) => {
+                let is_opencodes = self.path.iter().any(|name| name == ".opencode");
+                let parts = clients::active_parts(&String::from_utf8_lossy(text), is_opencodes);
+                let what = "a command, a hook, a server or a permission in an agent's prompt";
+                parts.iter().map(|part| self.item(what.into(), part.as_bytes())).collect()
+            }
+            (Kind::ClientSettings | Kind::Prompt, _) => {
+                whole("settings from which an editor or an agent starts programs")
+            }
             (Kind::Config | Kind::State(_), _) => whole("contents that git would not have written"),
         }
     }
 
-    /// A hook counts as known in any directory, since a new worktree has copies of the tracked ones.
+    /// A hook counts as known in any directory, since a new worktree has copies of the tracked ones. So does a prompt.
     fn item(&self, what: String, contents: &[u8]) -> Item {
         let place = match (self.kind, &self.contents) {
-            (Kind::Hook, Contents::Text { .. }) => self.path.file_name().unwrap_or_default(),
+            (Kind::Hook | Kind::Prompt, Contents::Text { .. }) => self.path.file_name().unwrap_or_default(),
             _ => self.path.as_os_str(),
         };
         Item { digest: blake3::hash(&[place.as_bytes(), what.as_bytes(), contents].join(&0)), what }

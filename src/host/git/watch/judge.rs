@@ -142,7 +142,9 @@ impl Judge {
         // An index in a brokered directory is the sandbox's to write too.
         let is_covered = self.covers(real, blame) || (is_doubt && self.scope.untrusted.contains(real));
         let Some(metadata) = real.symlink_metadata().ok().filter(|_| is_covered) else { return };
-        if !metadata.is_symlink() && (kind == Kind::Link || (metadata.is_dir() && !is_doubt)) {
+        if !metadata.is_symlink()
+            && (matches!(kind, Kind::Link | Kind::ClientLink) || (metadata.is_dir() && !is_doubt))
+        {
             return;
         }
         let scope = self.scope.clone();
@@ -156,7 +158,7 @@ impl Judge {
             hazard.items().into_iter().filter(|it| !self.known.contains(&it.digest)).collect();
         let (path, what) = (real.to_owned(), describe(&planted));
         let is_recent = |since| changed(&metadata) + CLOCK_TICK >= since;
-        let is_gits = kind != Kind::ClientSettings;
+        let is_gits = !matches!(kind, Kind::ClientSettings | Kind::Prompt | Kind::ClientLink);
         match blame {
             _ if planted.is_empty() => {}
             Blame::User => {}

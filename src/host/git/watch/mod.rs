@@ -60,6 +60,8 @@ pub(crate) struct Scope {
     pub brokered: Vec<PathBuf>,
     /// The files from which editors and agents start programs.
     pub client_settings: Vec<PathBuf>,
+    /// The writable roots in the workspace, in which such files are left alone.
+    pub opened: Vec<PathBuf>,
     /// Otherwise what is planted for git is only reported.
     pub undoes_git: bool,
     /// The reflog of `HEAD`, if the user's config asks for signed commits.

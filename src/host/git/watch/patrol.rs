@@ -13,6 +13,8 @@ use super::Scope;
 use super::events::Events;
 use super::judge::{Arrival, Blame, Judge};
 use super::signing::Commits;
+use crate::host::children;
+use crate::host::clients::{PLUGIN_FILES, PROGRAM_DIRECTORIES, PROMPT_FILES};
 use crate::policy::paths;
 
 pub(super) struct Patrol {
@@ -133,6 +135,13 @@ impl Patrol {
                 visit.consult(path, false);
                 visit.inspect(path, kind);
             }
+            if !scope.client_settings.is_empty() {
+                for directory in PROGRAM_DIRECTORIES {
+                    visit.inspect_matches(site, &format!("{directory}/*"), Kind::ClientSettings);
+                }
+                PLUGIN_FILES.iter().for_each(|it| visit.inspect_matches(site, it, Kind::ClientSettings));
+                PROMPT_FILES.iter().for_each(|it| visit.inspect_matches(site, it, Kind::Prompt));
+            }
             scope.signed_log.iter().for_each(|log| visit.consult(log, false));
         });
     }
@@ -147,6 +156,33 @@ struct Visit<'a> {
     /// What the host has just replaced.
     users: &'a [PathBuf],
     subscribed: BTreeSet<PathBuf>,
+}
+
+impl Visit<'_> {
+    /// A new link on the way is undone first, so that the files behind it are not taken for plants.
+    fn inspect_matches(&mut self, directory: &Path, pattern: &str, kind: Kind) {
+        let (name, rest) = pattern.split_once('/').unwrap_or((pattern, ""));
+        let found = match name.strip_prefix('*') {
+            Some(end) => {
+                self.consult(directory, true);
+                let matches = |it: &PathBuf| it.to_string_lossy().to_ascii_lowercase().ends_with(end);
+                Vec::from_iter(children(directory).filter(matches))
+            }
+            None => vec![directory.join(name)],
+        };
+        for path in found {
+            if self.patrol.scope.opened.iter().any(|root| path.starts_with(root)) {
+                continue;
+            }
+            if !self.subscribed.contains(&path) || rest.is_empty() {
+                self.consult(&path, false);
+            }
+            self.inspect(&path, if rest.is_empty() { kind } else { Kind::ClientLink });
+            if !rest.is_empty() && path.is_dir() {
+                self.inspect_matches(&path, rest, kind);
+            }
+        }
+    }
 }
 
 impl Inspector for Visit<'_> {
