@@ -52,7 +52,7 @@ pub(super) struct HostArgs {
     #[arg(value_name = "HOST[:PORT]")]
     host: Rule,
 
-    /// Also add it to, or take it off, the workspace's saved hosts
+    /// Keep this answer for the workspace's later sandboxes
     #[arg(long)]
     save: bool,
 }
@@ -110,7 +110,13 @@ fn row(sandbox: &Summary) -> [String; 9] {
         });
     let command = sandbox.command.as_ref().map(|command| match command.chars().count() {
         ..=MAX_COMMAND_WIDTH => command.clone(),
-        _ => format!("{command:.0$}...", MAX_COMMAND_WIDTH - 3),
+        _ => {
+            // A program's directory alone can fill the column.
+            let directory = command.split(' ').next().and_then(|program| program.rfind('/'));
+            let short = &command[directory.map_or(0, |at| at + 1)..];
+            let cut = if short.chars().count() > MAX_COMMAND_WIDTH - 3 { "..." } else { "" };
+            format!("{short:.0$}{cut}", MAX_COMMAND_WIDTH - 3)
+        }
     });
     let cells = [
         Some(format!("{:.12}", sandbox.id)),

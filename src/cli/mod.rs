@@ -135,6 +135,9 @@ pub fn main() -> u8 {
             .and_then(|()| execute(cli.command)),
         Err(error) if error.use_stderr() => {
             let _ = error.print();
+            if name == "agent" && error.kind() == clap::error::ErrorKind::UnknownArgument {
+                say("the agent's own arguments go after `--`, as in `tideyard agent claude -- --continue`");
+            }
             Ok(if is_run { run::REFUSED } else { BAD_USAGE })
         }
         Err(plain) => printed(help::requested().unwrap_or(plain).print()).map(|()| 0),
@@ -233,7 +236,8 @@ fn load_config(flags: Settings, defaults: Settings) -> Result<Config> {
     let config = with_own_config(flags, defaults)?;
     misuse::refuse_git_without_workspace(git, &config.policy)?;
     let saved = config.policy.workspace.as_ref().map(|it| crate::host::saved_hosts::load(&it.real));
-    Ok(config.with_saved_hosts(saved.unwrap_or_default()))
+    let saved = saved.unwrap_or_default();
+    Ok(config.with_saved_hosts(saved.allowed).with_saved_denials(saved.denied))
 }
 
 fn with_own_config(mut flags: Settings, defaults: Settings) -> Result<Config> {

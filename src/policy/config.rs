@@ -100,6 +100,17 @@ impl Config {
         })
     }
 
+    /// Adds the hosts that the operator does not want to be asked about again.
+    pub(crate) fn with_saved_denials(self, unasked: Vec<Rule>) -> Self {
+        if unasked.is_empty() {
+            return self;
+        }
+        self.derive(|policy| Policy {
+            network: Network { unasked, ..policy.network.clone() },
+            ..policy.clone()
+        })
+    }
+
     /// `flag` as the highest layer that `gives` it has it: among `flags`, in the template, or in the file.
     pub(crate) fn origin(
         &self,

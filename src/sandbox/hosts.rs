@@ -23,10 +23,10 @@ impl Sandbox {
         let workspace = save.then(|| self.workspace_to_save_for()).transpose()?;
         self.record_control("allow", Some(&rule), save)?;
         self.gateway().allow(rule.clone(), self.instance()).await?;
-        workspace.map_or(Ok(()), |workspace| saved_hosts::add(workspace, &rule))
+        workspace.map_or(Ok(()), |workspace| saved_hosts::allow(workspace, &rule))
     }
 
-    /// With `save`, the rule is also taken off the workspace's saved hosts.
+    /// With `save`, the rule is also taken off the workspace's saved hosts, and is not asked about again.
     pub async fn deny_host(&self, rule: Rule, save: bool) -> Result<()> {
         self.require_own_gateway()?;
         if self.has_open_network() {
@@ -38,7 +38,25 @@ impl Sandbox {
         // It is denied whether or not that can be recorded.
         let _ = self.record_control("deny", Some(&rule), save);
         self.gateway().deny(rule.clone()).await;
-        workspace.map_or(Ok(()), |workspace| saved_hosts::remove(workspace, &rule))
+        workspace.map_or(Ok(()), |workspace| self.save_denial(workspace, &rule))
+    }
+
+    /// A saved denial beats no rule, so the operator must hear of one that would open the host again.
+    fn save_denial(&self, workspace: &Path, rule: &Rule) -> Result<()> {
+        saved_hosts::deny(workspace, rule)?;
+        let (network, saved) = (&self.policy().network, saved_hosts::load(workspace).allowed);
+        let given = network.rules.iter().filter(|it| !network.saved.contains(it));
+        let other = given
+            .chain(&saved)
+            .find(|it| it.beats(rule) || rule.beats(it))
+            .map(|it| format!("the rule {it}"));
+        match other.or_else(|| network.open.then(|| "--network".to_owned())) {
+            Some(other) => Err(Error::invalid(format!(
+                "{rule} is denied now, but at the next start {other} counts again"
+            ))
+            .advise("`tideyard explain` says where that comes from")),
+            None => Ok(()),
+        }
     }
 
     /// Puts what the operator does into the audit log and the journal.

@@ -65,6 +65,13 @@ impl LiveRules {
     }
 }
 
+impl Rule {
+    /// Whether it allows all of the hosts that `denied` names, on some port that is denied.
+    pub fn beats(&self, denied: &Self) -> bool {
+        denied.pattern.is_within(&self.pattern) && denied.port.is_none_or(|port| self.covers(port))
+    }
+}
+
 impl Pattern {
     fn is_within(&self, outer: &Self) -> bool {
         match (self, outer) {

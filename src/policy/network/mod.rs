@@ -47,7 +47,7 @@ pub(crate) struct Network {
     pub saved: Vec<Rule>,
     /// How long a connection to any other host waits for the operator's answer.
     pub ask: Option<Duration>,
-    /// The hosts that are denied at once all the same. Only an agent's profile names any.
+    /// The hosts that are denied at once all the same. An agent's profile and `tideyard deny --save` name them.
     pub unasked: Vec<Rule>,
 }
 
