@@ -16,6 +16,7 @@ const BUILT_IN: &str = include_str!("agents.toml");
 /// The keys of `[agents.NAME]` that are no sandbox flags.
 pub(super) const PROFILE_KEYS: &[&str] = &[
     "args",
+    "commands-without-args",
     "files",
     "install",
     "installed-at",
@@ -45,6 +46,8 @@ pub(crate) struct Profile {
     pub args: Vec<String>,
     /// First arguments that ask no model, and so need no key and none of `args`.
     pub plain_commands: Vec<String>,
+    /// First arguments that start a session, and cannot follow `args`.
+    pub commands_without_args: Vec<String>,
     pub providers: BTreeMap<String, Provider>,
     pub own_providers: Option<OwnProviders>,
     /// It calls them by itself at each start, and does without them.
@@ -62,6 +65,12 @@ pub(crate) struct Profile {
     pub shown: Vec<Below>,
     pub project_settings: Vec<Below>,
     pub login: Option<Login>,
+}
+
+impl Profile {
+    pub fn built_in() -> Result<BTreeMap<String, Self>> {
+        toml::from_str(BUILT_IN).map_err(Error::internal)
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -236,7 +245,8 @@ impl Config {
         let settings = Settings::clone(&self.settings).over(agent.grants.clone());
         flags.refuse_unused_secret_flags(&settings)?;
         let config = Self::from_settings(settings, self.file.clone())?;
-        let unasked = agent.profile.unasked_hosts.iter().map(|it| it.0.clone()).collect();
+        let own = agent.profile.unasked_hosts.iter().map(|it| it.0.clone());
+        let unasked = own.chain(self.policy.network.unasked.iter().cloned()).collect();
         Ok(config.with_saved_hosts(self.policy.network.saved.clone()).derive(|policy| Policy {
             programs: Vec::from_iter(program.map(Into::into)),
             network: Network { unasked, ..policy.network.clone() },

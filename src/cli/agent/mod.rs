@@ -168,7 +168,9 @@ pub(super) async fn run(args: Args) -> Result<u8> {
         notes.iter().for_each(say);
     }
 
-    let own = profile.args.iter().map(OsString::from).filter(|it| !is_plain && !args.arguments.contains(it));
+    let is_bare = |first: &OsString| profile.commands_without_args.iter().any(|it| first == it.as_str());
+    let takes_args = !is_plain && !args.arguments.first().is_some_and(is_bare);
+    let own = profile.args.iter().map(OsString::from).filter(|it| takes_args && !args.arguments.contains(it));
     let command =
         [launch.program.clone().into()].into_iter().chain(own).chain(args.arguments.clone()).collect();
     let at_end = |session: &Session| {

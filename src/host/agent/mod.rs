@@ -2,7 +2,9 @@
 
 pub(crate) mod document;
 pub(crate) mod login;
+mod named;
 pub(crate) mod program;
+mod prose;
 pub(crate) mod providers;
 pub(crate) mod scrub;
 pub(crate) mod shown;

@@ -9,19 +9,24 @@ use std::ffi::OsStr;
 use serde_json::{Map, Value};
 
 use super::document::assignment;
+use super::prose::without_written_keys;
 use crate::host::toolchains::pattern;
 use crate::policy::Policy;
 
 /// A shorter value is a stand-in, such as the `ollama` that a local server is given.
 pub(super) const MIN_KEY_BYTES: usize = 8;
-const WITHHELD: &str = "WITHHELD";
+pub(super) const WITHHELD: &str = "WITHHELD";
 /// The ends of names, in lower case and with `_` between their words.
 const TABLES: &[&str] = &["env", "environment", "headers", "query_params", "set"];
 const COMMANDS: &[&str] = &["args", "command", "notify", "url", "cmd"];
 const KEY_NAMES: &[&str] = &[
+    "accesstoken",
     "apikey",
+    "apitoken",
     "auth",
     "authorization",
+    "authtoken",
+    "clientsecret",
     "cookie",
     "credential",
     "credentials",
@@ -31,12 +36,26 @@ const KEY_NAMES: &[&str] = &[
     "passwd",
     "password",
     "pat",
+    "pw",
     "pwd",
     "secret",
+    "sig",
     "token",
 ];
 const HARMLESS_NAMES: &[&str] =
     &["accept", "content_type", "dir", "lang", "level", "mode", "model", "node_env", "path", "region", "tz"];
+/// Inside, they would lead round the gateway, or to a file that is not there.
+const GATEWAY_VARIABLES: &[&str] = &[
+    "all_proxy",
+    "curl_ca_bundle",
+    "http_proxy",
+    "https_proxy",
+    "no_proxy",
+    "node_extra_ca_certs",
+    "requests_ca_bundle",
+    "ssl_cert_dir",
+    "ssl_cert_file",
+];
 const KEY_PREFIXES: &[&str] = &[
     "AIza",
     "AKIA",
@@ -61,6 +80,8 @@ pub(crate) struct Scrubber<'a> {
     placeholders: BTreeMap<&'a str, &'a str>,
     /// The names of the settings from which something was taken.
     pub withheld: BTreeSet<String>,
+    /// The variables that were left out because they are the gateway's business.
+    pub for_gateway: BTreeSet<String>,
 }
 
 impl<'a> Scrubber<'a> {
@@ -69,7 +90,7 @@ impl<'a> Scrubber<'a> {
         let known =
             secrets.filter_map(|it| Some((it.source.fixed()?.text.as_str(), it.placeholder.as_str())));
         let placeholders = known.filter(|(value, _)| value.len() >= MIN_KEY_BYTES).collect();
-        Self { policy, placeholders, withheld: BTreeSet::new() }
+        Self { policy, placeholders, withheld: BTreeSet::new(), for_gateway: BTreeSet::new() }
     }
 
     /// A whole file, as [`super::document::parse`] gives it.
@@ -80,14 +101,16 @@ impl<'a> Scrubber<'a> {
         }
     }
 
-    /// Whether [`Self::prose`] would change it. It is far faster.
+    /// Whether [`Self::prose`] would change it.
     pub fn finds_key_in(&self, text: &str) -> bool {
-        holds_key(text) || self.placeholders.keys().any(|value| text.contains(value))
+        holds_key(text)
+            || self.placeholders.keys().any(|value| text.contains(value))
+            || without_written_keys(text) != text
     }
 
     /// Text for the model, in which only what is plainly a key is replaced.
     pub fn prose(&self, text: &str) -> String {
-        without_keys(&self.with_placeholders(text), false)
+        without_written_keys(&without_keys(&self.with_placeholders(text), false))
     }
 
     fn with_placeholders(&self, text: &str) -> String {
@@ -107,8 +130,13 @@ impl<'a> Scrubber<'a> {
     }
 
     fn is_key(&self, name: &str, text: &str) -> bool {
-        let is_long_enough = text.len() >= MIN_KEY_BYTES || ends_in(name, &["password", "passwd"]);
+        let is_long_enough = text.len() >= MIN_KEY_BYTES || names_password(name);
         names_key(name) && is_long_enough && !self.stands_for_key(&self.with_placeholders(text))
+    }
+
+    /// As in `apiKeys`. A list of a table's or a keyboard's keys has plain words.
+    fn is_listed_key(&self, name: &str, text: &str) -> bool {
+        is_mixed(text) && (self.is_key(name, text) || self.is_key(name.trim_end_matches('s'), text))
     }
 
     fn value(&mut self, name: &str, value: &mut Value) {
@@ -126,6 +154,10 @@ impl<'a> Scrubber<'a> {
                 let mut expects_key = false;
                 for item in items {
                     match item {
+                        Value::String(text) if self.is_listed_key(name, text) => {
+                            self.withheld.insert(name.into());
+                            *text = WITHHELD.into();
+                        }
                         Value::String(text) => *text = self.words(name, text, &mut expects_key),
                         other => self.value(name, other),
                     }
@@ -144,6 +176,10 @@ impl<'a> Scrubber<'a> {
             let given = secret.map(|it| it.placeholder.as_str());
             match given.or_else(|| self.policy.env.get(OsStr::new(name))?.to_str()) {
                 Some(given) => *value = given.into(),
+                None if GATEWAY_VARIABLES.iter().any(|it| name.eq_ignore_ascii_case(it)) => {
+                    self.for_gateway.insert(name.clone());
+                    return false;
+                }
                 None if self.stands_for_key(&text) => *value = text.into(),
                 None if self.is_harmless(name, &text) => {
                     if value.is_string() {
@@ -174,7 +210,15 @@ impl<'a> Scrubber<'a> {
     fn words(&mut self, name: &str, text: &str, expects_key: &mut bool) -> String {
         // A gateway's base URL may have an account's long id in its path.
         let is_command = ends_in(name, COMMANDS) && !ends_in(name, &["base_url"]);
-        let text = self.with_placeholders(text);
+        let mut text = self.with_placeholders(text);
+        // Some servers take their settings as JSON in an argument.
+        if let Ok(fields) = serde_json::from_str::<Map<String, Value>>(&text) {
+            let (before, mut after) = (Value::from(fields.clone()), Value::from(fields));
+            self.value("", &mut after);
+            if after != before {
+                text = after.to_string();
+            }
+        }
         let cleaned = self.cleaned(&text, is_command, expects_key);
         if cleaned != text {
             self.withheld.insert(format!("a part of `{name}`"));
@@ -184,6 +228,7 @@ impl<'a> Scrubber<'a> {
 
     /// In a command, anything that looks random is taken for a key too.
     fn cleaned(&self, text: &str, is_command: bool, expects_key: &mut bool) -> String {
+        let mut follows_user = false;
         let clean = |piece: &str| {
             let word = piece.trim_matches(|it: char| it.is_whitespace() || "\"'\\(),;".contains(it));
             if word.is_empty() {
@@ -192,12 +237,25 @@ impl<'a> Scrubber<'a> {
             let could_be_key = |it: &str| {
                 !it.is_empty() && (is_command || it.len() >= MIN_KEY_BYTES) && !self.stands_for_key(it)
             };
+            let is_value = |it: &str| !["", "*"].contains(&it) && !self.stands_for_key(it);
+            // As curl takes it. Docker's `-u` has numbers.
+            let login = word.split_once(':').filter(|(_, password)| {
+                is_value(password)
+                    && password.starts_with(char::is_alphanumeric)
+                    && password.parse::<u32>().is_err()
+            });
+            if std::mem::replace(&mut follows_user, ["-u", "--user"].contains(&word))
+                && let Some((user, _)) = login
+            {
+                return piece.replacen(word, &format!("{user}:{WITHHELD}"), 1);
+            }
             let is_expected = std::mem::take(expects_key);
             let is_label = word.starts_with('-') || word.ends_with(':');
-            *expects_key = match word.rsplit_once(':').map_or(word, |(_, last)| last) {
-                last if is_scheme(last) => is_expected || last == "Bearer",
-                _ => is_label && !word.contains('=') && names_key(word),
-            };
+            *expects_key =
+                match word.rsplit_once(':').map_or(word, |(_, last)| last.trim_matches(['"', '\\'])) {
+                    last if is_scheme(last) => is_expected || last == "Bearer",
+                    _ => is_label && !word.contains('=') && names_key(word),
+                };
             let new = match word {
                 _ if self.stands_for_key(word) => word.into(),
                 _ if is_expected && !*expects_key && !word.starts_with('-') && could_be_key(word) => {
@@ -207,7 +265,9 @@ impl<'a> Scrubber<'a> {
                     let is_pinned = word.starts_with(['/', '~', '.', '$'])
                         || word.contains("sha256:")
                         || word.starts_with("git");
-                    let word = without_assigned_keys(&without_login(word), could_be_key);
+                    let is_key =
+                        |name: &str, it: &str| could_be_key(it) || (names_password(name) && is_value(it));
+                    let word = without_assigned_keys(&without_login(word), is_key);
                     without_keys(&word, is_command && !is_pinned)
                 }
             };
@@ -261,13 +321,17 @@ fn is_scheme(word: &str) -> bool {
 }
 
 fn names_key(name: &str) -> bool {
-    (ends_in(name, KEY_NAMES) || name.ends_with("PASSWORD")) && name != "env_key"
+    (ends_in(name, KEY_NAMES) || names_password(name)) && name != "env_key"
+}
+
+fn names_password(name: &str) -> bool {
+    ends_in(name, &["password", "passwd"]) || name.ends_with("PASSWORD")
 }
 
 /// By whole words, so that `apiKey`, `api-key` and `API_KEY` end in `key`, and `monkey` does not.
-fn ends_in(name: &str, ends: &[&str]) -> bool {
+pub(super) fn ends_in(name: &str, ends: &[&str]) -> bool {
     let (mut words, mut was_lower) = (String::from("_"), false);
-    for letter in name.trim_end_matches(':').chars() {
+    for letter in name.trim_end_matches([':', '"', '\'', '\\']).chars() {
         if was_lower && letter.is_ascii_uppercase() {
             words.push('_');
         }
@@ -278,6 +342,10 @@ fn ends_in(name: &str, ends: &[&str]) -> bool {
 }
 
 fn without_login(word: &str) -> String {
+    // As Go's driver for MySQL has it.
+    if let Some((_, server)) = word.rsplit_once("@tcp(") {
+        return format!("{WITHHELD}@tcp({server}");
+    }
     let Some((scheme, rest)) = word.split_once("://") else { return word.into() };
     let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
     match authority.rsplit_once('@').filter(|(login, _)| *login != "git") {
@@ -287,14 +355,14 @@ fn without_login(word: &str) -> String {
 }
 
 /// As in `--token=...`, `API_KEY=...`, `X-Api-Key:...` and a URL's query.
-fn without_assigned_keys(word: &str, could_be_key: impl Fn(&str) -> bool) -> String {
+fn without_assigned_keys(word: &str, could_be_key: impl Fn(&str, &str) -> bool) -> String {
     let clean = |part: &str| {
         let pair = part.trim_end_matches(['?', '&', ';']);
         let is_key = |(at, _): &(usize, &str)| {
             let value = pair[at + 1..].trim_matches(['"', '\'']);
-            names_key(pair[..*at].trim_end_matches('"')) && could_be_key(value) && !is_scheme(value)
+            names_key(&pair[..*at]) && could_be_key(&pair[..*at], value) && !is_scheme(value)
         };
-        match pair.match_indices(['=', ':']).take(4).find(is_key) {
+        match pair.match_indices(['=', ':']).take(32).find(is_key) {
             Some((at, _)) => {
                 let value = pair[at + 1..].trim_matches(['"', '\'']);
                 format!("{}{}", &part[..=at], part[at + 1..].replacen(value, WITHHELD, 1))
@@ -309,7 +377,7 @@ fn is_in_run(character: char) -> bool {
     character.is_ascii_alphanumeric() || matches!(character, '-' | '_')
 }
 
-fn is_mixed(run: &str) -> bool {
+pub(super) fn is_mixed(run: &str) -> bool {
     run.contains(|it: char| it.is_ascii_digit()) && run.contains(char::is_alphabetic)
 }
 

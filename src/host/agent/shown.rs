@@ -10,8 +10,8 @@ use crate::policy::paths::{self, Resolved};
 
 /// Each takes a mount. A directory with more is shown whole, and so the agent can add nothing to it.
 const MAX_ENTRIES: usize = 256;
-const TEXT_AND_CODE: &[&str] = &["js", "md", "mjs", "py", "rules", "sh", "ts", "txt"];
-const DATA: &[&str] = &["json", "toml", "yaml", "yml"];
+const TEXT_AND_CODE: &[&str] = &["bash", "cjs", "js", "md", "mjs", "py", "rb", "rules", "sh", "ts", "txt"];
+const DATA: &[&str] = &["cfg", "conf", "env", "ini", "json", "key", "pem", "toml", "yaml", "yml"];
 /// The directories that hold what others have published.
 const INSTALLED: &[&str] = &["extensions", "packages", "cache", "marketplaces"];
 /// The files that define MCP servers.
@@ -137,7 +137,7 @@ fn is_text(name: &Path) -> bool {
     name.extension().is_none_or(|extension| TEXT_AND_CODE.iter().chain(DATA).any(|it| extension == *it))
 }
 
-fn is_text_or_code(path: &Path) -> bool {
+pub(super) fn is_text_or_code(path: &Path) -> bool {
     path.extension().is_some_and(|extension| TEXT_AND_CODE.iter().any(|it| extension == *it))
         || path.metadata().is_ok_and(|it| it.permissions().mode() & 0o111 != 0)
 }

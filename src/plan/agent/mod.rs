@@ -1,5 +1,6 @@
 //! What `tideyard agent` adds to a sandbox: the user's settings and skills, the agent's variables, and its login.
 
+mod originals;
 mod settings;
 
 use std::ffi::OsStr;
@@ -10,12 +11,13 @@ use crate::error::{Error, Result};
 use crate::host::agent::scrub::Scrubber;
 use crate::host::agent::shown::Entry;
 use crate::host::agent::{UserFiles, document, login};
+use crate::host::git::Repository;
 use crate::host::read_bounded;
 use crate::host::store::Store;
 use crate::host::toolchains::is_program;
 use crate::policy::Policy;
 use crate::policy::agent::Agent;
-use crate::policy::paths::{self, Link};
+use crate::policy::paths::Link;
 
 /// Where the shared login appears.
 const LOGIN: &str = "/.tideyard/login";
@@ -31,6 +33,8 @@ struct Furnisher<'a> {
     blanks: [(&'static str, Option<String>); 5],
     /// Of the files that are written to the home.
     written: Vec<PathBuf>,
+    /// Of the scripts and imports that those name.
+    named: Vec<PathBuf>,
     /// Each goes over a file that another mount shows.
     covers: Vec<Mount>,
 }
@@ -60,11 +64,22 @@ impl Plan {
             ("{url}", agent.url.clone()),
         ];
         let files = UserFiles::new(&agent.profile, policy.untrusted());
-        let mut this =
-            Furnisher { plan: self, policy, agent, files, blanks, written: Vec::new(), covers: Vec::new() };
+        // An agent keeps its commands' errors to itself, so the hint that follows one would never come.
+        if let Repository::Above { root } = &self.repository
+            && !self.view.shows(&root.join(".git"))
+        {
+            self.warnings.push(format!(
+                "git will not work, since the workspace is only a subfolder of the repository; --workspace {} gives all of it",
+                root.display()
+            ));
+        }
+        let (written, named, covers) = Default::default();
+        let mut this = Furnisher { plan: self, policy, agent, files, blanks, written, named, covers };
         this.add_variables();
         this.add_settings()?;
+        this.guard_originals()?;
         this.add_shown();
+        this.add_named();
         this.add_login(store, storage)?;
         this.copy_project_settings(storage)?;
         Ok(this.covers)
@@ -113,27 +128,6 @@ impl Furnisher<'_> {
         }
     }
 
-    /// The user's file may be a link into the workspace, as into a repository of dotfiles. The agent on the host
-    /// would obey what is written there.
-    fn guard_original(&mut self, name: &Path) {
-        let place = self.files.place(name);
-        let Some(real) = paths::real(&place).ok().filter(|_| self.files.untrusted.trusted(&place).is_none())
-        else {
-            return;
-        };
-        if self.plan.host_workdir.starts_with(&real)
-            || self.policy.writable_roots.iter().any(|it| real.starts_with(&it.real))
-        {
-            return;
-        }
-        self.plan.view.protect(&place);
-        self.plan.warnings.push(format!(
-            "{} is in the workspace, so it is read-only there, and is not taken as yours; --writable-root {} opens it",
-            place.display(),
-            real.display()
-        ));
-    }
-
     fn add_variables(&mut self) {
         let own = self
             .agent
@@ -161,7 +155,7 @@ impl Furnisher<'_> {
                     "{} is left out, since it is a link to something that is no skill, prompt or script; copy that there",
                     place.display()
                 )),
-                None => self.guard_original(&name),
+                None => {}
             }
         }
         // Plugins and hooks record full paths.
@@ -174,6 +168,24 @@ impl Furnisher<'_> {
                 || self.plan.view.places().iter().any(|it| it.starts_with(&place));
             if !is_taken && self.plan.rootfs == Rootfs::Host {
                 self.plan.links.insert(Link { path: place, target });
+            }
+        }
+    }
+
+    /// Those that are not there by now.
+    fn add_named(&mut self) {
+        for name in std::mem::take(&mut self.named) {
+            let target = self.plan.home.join(&name);
+            let has_room = self.plan.view.enclosing(&target).is_some_and(|(mount, source)| {
+                *mount == self.plan.home || matches!(source, Source::Empty { .. })
+            });
+            if has_room
+                && self.plan.workspace == Workspace::Mounted
+                && !self.written.contains(&name)
+                && !self.plan.links.iter().any(|link| target.starts_with(&link.path))
+                && let Some(entry) = self.files.entry(name)
+            {
+                self.show(entry);
             }
         }
     }

@@ -11,6 +11,7 @@ use super::Furnisher;
 use crate::error::{Error, Result};
 use crate::host::agent::document::{self, lay_over};
 use crate::host::agent::scrub::Scrubber;
+use crate::host::clients::SETTINGS_FILES;
 use crate::host::confined::{kind, open_at};
 use crate::host::hidden::is_tracked;
 use crate::plan::{Access, Mount, Source, Storage, Workspace};
@@ -79,9 +80,9 @@ impl Furnisher<'_> {
     }
 
     fn add_settings_file(&mut self, name: &Path, rules: &SettingsFile) -> Result<()> {
-        self.guard_original(name);
         self.written.push(name.into());
         let mut taken = self.chosen_part(self.files.read(name)?.unwrap_or(document::empty(name)), rules);
+        self.named.extend(self.files.scripts_in("", &taken));
         let mut scrubber = Scrubber::new(self.policy);
         scrubber.settings(&mut taken);
         let has_key = self.fill("{key}").is_some();
@@ -111,6 +112,12 @@ impl Furnisher<'_> {
         if let Some(names) = crate::checkpoint::report::listed(scrubber.withheld.iter()) {
             self.plan.warnings.push(format!(
                 "left out of {}, as possible keys: {names}; --secret NAME@HOST or --env NAME=VALUE gives one back",
+                file.display()
+            ));
+        }
+        if let Some(names) = crate::checkpoint::report::listed(scrubber.for_gateway.iter()) {
+            self.plan.warnings.push(format!(
+                "left out of {}, since Tideyard makes the sandbox's connections: {names}; export them in your shell for it",
                 file.display()
             ));
         }
@@ -170,7 +177,6 @@ impl Furnisher<'_> {
         let names = &self.agent.profile.instructions;
         let mut note = self.fill(include_str!("note.md"));
         for (at, name) in names.iter().map(|it| it.path()).enumerate() {
-            self.guard_original(name);
             self.written.push(name.into());
             let users = self.files.read(name)?;
             let users = users.as_ref().and_then(Value::as_str).map(str::trim_end).filter(|it| !it.is_empty());
@@ -178,6 +184,7 @@ impl Furnisher<'_> {
                 let users =
                     users.map(|text| Scrubber::new(self.policy).prose(text) + "\n\n").unwrap_or_default();
                 self.require_small(name, users.len())?;
+                self.named.extend(self.files.imports_of(name));
                 self.write(name, users + &note.take().unwrap_or_default());
                 break;
             }
@@ -192,13 +199,26 @@ impl Furnisher<'_> {
     }
 
     /// Each copy lies beside the home. A file that git tracks gets none, since a commit would then hold the copy.
+    /// The agent's own are writable. Those of other agents and of editors get one only if they hold a key.
     pub(super) fn copy_project_settings(&mut self, storage: &Storage) -> Result<()> {
         let is_writable =
             self.plan.workspace == Workspace::Mounted && self.policy.mode == SandboxMode::WorkspaceWrite;
         let home = self.plan.source_of(&self.plan.home).filter(|_| is_writable);
         let Some(directory) = home.map(|it| it.with_file_name("project")) else { return Ok(()) };
-        for name in self.agent.profile.project_settings.iter().map(|it| it.path()) {
-            let original = self.plan.host_workdir.join(name);
+        let agent = self.agent;
+        let own = Vec::from_iter(agent.profile.project_settings.iter().map(|it| it.path()));
+        let others = SETTINGS_FILES.iter().map(|it| Path::new(*it)).filter(|it| !own.contains(it));
+        for name in own.iter().copied().chain(others) {
+            let (original, is_own) = (self.plan.host_workdir.join(name), own.contains(&name));
+            let Some(mut taken) = read_plain(&original).and_then(|it| document::parse(name, &it).ok()) else {
+                continue;
+            };
+            let (mut scrubber, before) = (Scrubber::new(self.policy), taken.clone());
+            scrubber.settings(&mut taken);
+            // A key that the sandbox has a placeholder for is replaced, and not withheld.
+            if !is_own && scrubber.withheld.is_empty() && !scrubber.finds_key_in(&before.to_string()) {
+                continue;
+            }
             let is_named = self
                 .policy
                 .roots()
@@ -206,10 +226,9 @@ impl Furnisher<'_> {
                 .any(|it| original.starts_with(&it.real) && it.real.starts_with(&self.plan.host_workdir));
             let is_hidden =
                 crate::host::hidden::Finder::new(self.plan.hidden.clone()).hides(&original, false);
-            let bytes = read_plain(&original).filter(|_| !is_named && !is_hidden && !is_tracked(&original));
-            let Some(mut taken) = bytes.and_then(|it| document::parse(name, &it).ok()) else { continue };
-            let mut scrubber = Scrubber::new(self.policy);
-            scrubber.settings(&mut taken);
+            if is_named || is_hidden || is_tracked(&original) {
+                continue;
+            }
 
             let record = directory.join(record_name(name));
             let path = record.with_extension("");
@@ -222,7 +241,8 @@ impl Furnisher<'_> {
             storage.write(&path, update.own.or_else(first))?;
             storage.write(&record, update.record)?;
             self.plan.view.protect(&original);
-            let source = Source::Host { path, is_directory: false, access: Access::Write };
+            let access = if is_own { Access::Write } else { Access::ReadAsOwner };
+            let source = Source::Host { path, is_directory: false, access };
             self.covers.push(Mount { target: self.plan.inside(&original), source });
         }
         Ok(())
