@@ -72,11 +72,12 @@ impl Contents<'_> {
     }
 
     /// The file is given by its directory, that directory's path, and its name. Adds it to `stamps`, if
-    /// the next scan may rely on that. Also returns whether the watch will report its next change.
+    /// the next scan may rely on that. Also returns whether the watch will report its next change, which the
+    /// caller may know already.
     pub fn of_file(
         &self,
         (directory, parent, name): (&OwnedFd, &Path, &OsStr),
-        status: &Stat,
+        (status, is_watched): (&Stat, Option<bool>),
         known: &mut Known<'_>,
         stamps: &mut Vec<u8>,
     ) -> Result<(Node, Stamp, bool), Failure> {
@@ -90,8 +91,11 @@ impl Contents<'_> {
             _ => Node::File { mode: status.st_mode & FILE_BITS, size, content },
         };
         let is_kept = |content: &Hash| batch.is_none() || self.objects.contains(content);
-        let watch =
-            |status: &Stat| self.watch.is_some_and(|it| it.add_file((directory, parent, name), status));
+        let watch = |status: &Stat| {
+            is_watched.unwrap_or_else(|| {
+                self.watch.is_some_and(|it| it.add_file((directory, parent, name), status))
+            })
+        };
         if let Some(content) = known.content(name, stamp).filter(is_kept) {
             stamps::remember(name, stamp, &content, stamps);
             let is_watched = watch(status);

@@ -390,8 +390,12 @@ impl<'a> Scan<'a> {
             }
             (Seen::Now(status), FileType::RegularFile, _) => {
                 let place = (directory, path, name);
+                let is_still_watched = job.changes.is_some_and(|it| it.is_only_opened(path, name))
+                    && job.before.is_some_and(|it| it.watched(name).is_some());
+                let is_watched =
+                    if listing.is_watched { is_still_watched.then_some(true) } else { Some(false) };
                 let (node, read, is_watched) =
-                    self.contents.of_file(place, &status, known, &mut listing.stamps)?;
+                    self.contents.of_file(place, (&status, is_watched), known, &mut listing.stamps)?;
                 *stamp = Some(read);
                 (node, is_watched)
             }

@@ -204,7 +204,8 @@ impl TreeWatch {
         let opened: Vec<Arc<Path>> =
             state.opened.iter().filter_map(|it| state.paths.get(it).cloned()).collect();
         drop(guard);
-        unread.iter().chain(&opened).for_each(|path| changes.add(path));
+        unread.iter().for_each(|path| changes.add(path));
+        opened.iter().for_each(|path| changes.add_opened(path));
         Some(changes)
     }
 
