@@ -1,13 +1,15 @@
 """A workspace that is copied to another machine and back."""
 
+import contextlib
 import os
 
 import pytest
 
 from harness.client import warnings_of
-from harness.host import TIDEYARD_FAILED
+from harness.host import TIDEYARD_FAILED, probe
 from harness.observe import Sleeper, snapshot
 from harness.repos import git, make_repository
+from harness.watch import FILES, make_large_tree, overflowed, wait_for_the_watch, watches
 
 pytestmark = pytest.mark.only_on("e2b", "e2b-faulty")
 
@@ -277,3 +279,26 @@ def test_many_files(host):
         host.write(f"d{number % 7}/{number}", str(number))
     host.inside("rm -r d0; for n in {1..300}; do echo $n > d1/new$n; done").ok()
     assert (len(files(host)), host.read("d1/new300")) == (6 + 257 + 300, "300\n")
+
+
+def test_a_large_workspace_is_watched_and_every_change_of_the_hosts_goes_in(host):
+    host.write(".gitignore", "kept/\n")
+    host.write("kept/file", "kept")
+    make_repository(host, ".")
+    make_large_tree(host)
+    server, away = host.mcp(), host.mkdir(host.elsewhere / "away")
+    listing = "(find tree -printf '%p %y %l\\n'; find tree -type f | xargs md5sum) | sort | md5sum"
+
+    server.call("create_checkpoint")
+    server.output("test ! -e kept")
+    # Checkpoints and the copy share their marks.
+    assert FILES < watches(server) < FILES * 1.5
+    for seed, queue in enumerate([contextlib.nullcontext(), overflowed(host, server)]):
+        wait_for_the_watch(server)
+        with queue:
+            host.outside(probe("random_edits", seed, away, "change_rules")).ok()
+        # So that a checkpoint hears of them first.
+        server.call("create_checkpoint")
+        assert server.output(listing).strip() == host.outside(listing).ok()
+    git(host, "add", "--force", "kept")
+    assert server.output("cat kept/file") == "kept"
