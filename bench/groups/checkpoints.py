@@ -1,4 +1,7 @@
-"""Checkpoints and restores of a large repository, beside `cp -a` and `git status`."""
+"""Checkpoints and restores of a large repository, beside `cp -a` and `git status`.
+
+A command scans the whole tree each time. A server watches it.
+"""
 
 import itertools
 import os
@@ -7,11 +10,13 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
 from bench.failure import expect
-from bench.lab import Lab
+from bench.lab import SPARE_ID, Lab
+from bench.mcp import Client, Json, connect
 from bench.process import Command
 from bench.rows import Row, at_most
 from bench.sampling import medians
@@ -24,6 +29,7 @@ IN_MEMORY = Path("/dev/shm")
 BYTES_FOR_A_FILE = 8192
 # For so many seconds, ext4 may search past the inodes that were freed, which would slow `cp`.
 INODE_REST = 6
+MARK_LIMIT = Path("/proc/sys/fs/fanotify/max_user_marks")
 
 
 class Project:
@@ -65,7 +71,7 @@ class Project:
         command = self.lab.command(self.lab.binary, *arguments, "--workspace", self.root)
         return _timed(Command(command.argv, {**command.env, "XDG_DATA_HOME": str(self._store)}))
 
-    def _edit(self) -> None:
+    def edit(self) -> None:
         for number in range(0, self.count, self.count // CHANGED):
             with open(self._path(number), "a") as file:
                 file.write(f"{next(self._edits)}\n")
@@ -85,24 +91,65 @@ class Project:
         return elapsed
 
     def later_checkpoint(self) -> float:
-        self._edit()
+        self.edit()
         return self._tideyard("checkpoint")[0]
 
     def restore(self) -> float:
-        self._edit()
+        self.edit()
         elapsed, said = self._tideyard("restore", "base")
         expect("the restore", said.splitlines()[0], f"undid {CHANGED} changes since base")
         return elapsed
 
     def status(self) -> float:
         """It does not write the index, which would be one more change to restore."""
-        self._edit()
+        self.edit()
         elapsed, said = _timed(self.git("--no-optional-locks", "status", "--porcelain"))
         expect("the files that git finds changed", len(said.splitlines()), CHANGED)
         return elapsed
 
     def remove(self) -> None:
         self.lab.command("rm", "-rf", self.root, self._store).time()
+
+
+class Served:
+    """A project in a running `tideyard mcp`."""
+
+    def __init__(self, project: Project, client: Client) -> None:
+        self._project, self._client = project, client
+
+    def _call(self, tool: str, **arguments: str) -> tuple[float, Json]:
+        self._project.edit()
+        start = time.perf_counter()
+        result = self._client.call(tool, **arguments)
+        return time.perf_counter() - start, result
+
+    def checkpoint(self) -> float:
+        return self._call("create_checkpoint")[0]
+
+    def restore(self) -> float:
+        elapsed, result = self._call("restore_checkpoint", checkpoint="base")
+        expect("the files that were restored", len(result["restored"]), CHANGED)
+        return elapsed
+
+
+@contextmanager
+def _serve(lab: Lab, project: Project) -> Iterator[Served]:
+    """After its first checkpoint, and the check of each file for a writer that follows."""
+    store = lab.directory / f"served-{project.count}"
+    command = lab.command(lab.binary, "mcp", "--workspace", project.root)
+    with connect(Command(command.argv, {**command.env, "XDG_DATA_HOME": str(store)})) as client:
+        client.call("create_checkpoint", name="base")
+        os.sync()
+        before = None
+        while before != (before := _ticks(client.pid)):
+            time.sleep(0.5)
+        yield Served(project, client)
+    lab.command("rm", "-rf", store).time()
+
+
+def _ticks(pid: int) -> list[str]:
+    """The processor time that a process has used, in its own code and in the kernel."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
 
 
 def _timed(command: Command) -> tuple[float, str]:
@@ -116,11 +163,17 @@ STEPS = {
     "later checkpoint": Project.later_checkpoint,
     f"restore of {CHANGED} files": Project.restore,
 }
+SERVED_STEPS = {
+    "a server's checkpoint": Served.checkpoint,
+    f"a server's restore of {CHANGED} files": Served.restore,
+}
 
 
 def measure(lab: Lab) -> Iterator[Row]:
     count = lab.size(50_000, quick=2_000)
     yield from _beside_peers(lab, count)
+    with lab.as_spare_user() if os.geteuid() == 0 else nullcontext(lab) as user:
+        yield from _served_beside_git(user, count)
     yield from _growth(lab, count)
 
 
@@ -138,6 +191,29 @@ def _beside_peers(lab: Lab, count: int) -> Iterator[Row]:
     project.remove()
 
 
+def _served_beside_git(lab: Lab, count: int) -> Iterator[Row]:
+    project = Project(lab, lab.directory, count)
+    project.commit()
+    with _serve(lab, project) as served:
+        for name, step in SERVED_STEPS.items():
+            ours, git = medians(lab.size(21, quick=3), partial(step, served), project.status)
+            yield Row(f"{name}, among {count:,} files", ours, ("`git status`", git), at_most(0.15))
+    project.remove()
+
+
+def _served_growth(lab: Lab, large: Project, small: Project) -> Iterator[Row]:
+    """A user's server scans the files for which the kernel has no mark left."""
+    marks = f"as a user with {int(MARK_LIMIT.read_text()):,} marks"
+    who = "as root" if os.geteuid() == 0 else marks
+    with ExitStack() as stack:
+        # The small one first, or it might get none.
+        servers = [stack.enter_context(_serve(lab, it)) for it in (small, large)]
+        for name, step in SERVED_STEPS.items():
+            fewer, ours = medians(lab.size(21, quick=3), *(partial(step, it) for it in servers))
+            peer = (f"among {small.count:,}", fewer)
+            yield Row(f"{name}, among {large.count:,} files, {who}", ours, peer, at_most(2))
+
+
 def _growth(lab: Lab, count: int) -> Iterator[Row]:
     """A disk that discards takes minutes to remove the large tree, so both go in memory if they
     fit. Their stores are on the disk either way."""
@@ -150,5 +226,10 @@ def _growth(lab: Lab, count: int) -> Iterator[Row]:
             )
             peer = (f"among {count:,}", fewer)
             yield Row(f"{name}, among {10 * count:,} files", ours, peer, at_most(12))
+        yield from _served_growth(lab, *projects)
+        if os.geteuid() == 0:
+            lab.command("chown", "-R", f"{SPARE_ID}:{SPARE_ID}", parent).time()
+            with lab.as_spare_user() as user:
+                yield from _served_growth(user, *projects)
         for project in projects:
             project.remove()
