@@ -1,6 +1,7 @@
 """An image as the root of a native sandbox."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,7 @@ from harness.accounts import every_id_map, sh, small_image, with_a_range, with_i
 from harness.lab import API, allow
 from harness.observe import Sleeper
 from harness.repos import make_repository
-from harness.sandboxes import scratch_directories
+from harness.sandboxes import Launched, scratch_directories
 
 OPEN = images.archive({"opt/app/data": b"old\n"}, {"opt/app": (1000, 0o777)})
 
@@ -53,6 +54,57 @@ def test_an_images_links_redirect_no_mount(host, ids, canary, flags):
     assert host.inside(sh(script), small_image(host, links), *flags).ok() == "2"
     assert host.path("made").exists()
     assert list(host.elsewhere.iterdir()) == [canary.path]
+
+
+@every_id_map
+def test_what_lies_behind_an_images_links_is_there_and_in_its_snapshots(host, ids):
+    links = {"etc": "usr/etc", "home": "/var/home", "var": "data/var", "usr/local": "../var/local"}
+    files = {
+        "usr/etc/passwd": "../share/passwd",
+        "usr/share/passwd": b"root:x:0:0::/root:/bin/sh\ndb:x:70:70::/:/bin/sh\n",
+        "data/var/home/app/file": b"home\n",
+        "data/var/home/user/file": b"own\n",
+        "data/var/local/file": b"local\n",
+    }
+    image = small_image(host, images.archive(links | files))
+    show = "id -u db; id -un; cat /home/app/file ~/file /usr/local/file; touch /var/tmp/x ~/x"
+    expected = ["70", "home", "own", "local"]
+    assert [it for it in host.inside(sh(show), image).ok().split() if it != "user"] == expected
+    server = host.mcp(image, "--allow-root")
+    source = Launched(server)
+    source.output("echo new | sudo tee /var/new /etc/new /home/new ~/new")
+    copy = Launched(server, from_snapshot=source.call("snapshot_sandbox")["snapshot"])
+    show = "cat /data/var/new /usr/etc/new /var/home/new ~/new /home/app/file; id -u db"
+    assert copy.output(show).split() == ["new"] * 4 + ["home", "70"]
+
+
+@every_id_map
+def test_the_default_account_can_write_its_own_files_and_count_the_cores(host, ids):
+    image = small_image(host, images.archive({"app/data": b"old\n"}, {"app/data": (1000, 0o644)}))
+    cores = Path("/sys/devices/system/cpu/possible")
+    found = host.inside(sh(f"echo new >> /app/data; cat /app/data {cores}"), image).ok()
+    assert found.split() == ["old", "new", cores.read_text().strip()]
+
+
+@with_ids("one")
+def test_a_lasting_home_hides_no_newer_images_files(host, ids):
+    def run(script, files):
+        layer = images.archive({f"home/user/{name}": text for name, text in files.items()})
+        base = images.archive(images.busybox())
+        image = images.save(host.root / "app.tar", base, layer, name="app:1")
+        return host.inside(sh(script), "--image", image).ok()
+
+    run("echo kept > ~/notes", {".bashrc": b"first"})
+    assert run("cat ~/notes", {".bashrc": b"second"}) == "kept"
+    for version in ("1", "2"):
+        assert run("cat ~/.local/version", {".local/version": version.encode()}) == version
+
+
+@with_ids("subordinate")
+def test_what_only_root_could_do_names_the_flag(host, ids):
+    image = small_image(host, Env=["PATH=/root/.local/bin:/bin"])
+    for command in (["sudo", "true"], ["touch", "/bin/new"], ["uv"], sh("uv")):
+        assert "--allow-root" in host.inside(command, image).err, command
 
 
 @every_id_map
@@ -138,3 +190,10 @@ def test_a_file_is_hidden_at_both_places_of_the_workspace_and_when_it_is_new(hos
     )
     assert (found["output"].count(secret), found["output"].count(plain)) == (0, 2)
     assert server.run("mv new moved")["exit_code"] == 1
+
+
+@with_ids("one")
+def test_doctor_proposes_ids_that_nobody_has(host, ids):
+    (host.user.etc / "subuid").write_text("first:100000:65536\nsecond:165536:65536")
+    (host.user.etc / "subgid").write_text("")
+    assert "--add-subuids 231072-296607 --add-subgids 100000-165535" in host.tideyard("doctor").out

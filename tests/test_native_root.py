@@ -13,6 +13,7 @@ from harness.lab import PRIVATE, allow
 from harness.observe import Sleeper, status_fields, wait_until
 from harness.promises import assert_kept
 from harness.repos import make_repository
+from harness.terminal import Terminal
 
 ROOT = "--allow-root"
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
@@ -46,6 +47,38 @@ def test_only_the_default_account_may_use_sudo(host, ids):
     flags = [small_image(host), ROOT]
     assert host.inside(["sudo", "sudo", "id", "-u"], *flags).ok() == "0"
     assert host.inside(["sudo", "-u", "db", "sudo", "id", "-u"], *flags).failed
+
+
+@with_ids("subordinate")
+def test_sudo_takes_what_installers_give_it(host, ids):
+    script = """sudo -v; sudo -l mkdir >&2; sudo -V >&2; sudo || echo usage
+        umask 002; sudo sh -c umask
+        for kept in PATH A,HOME; do sudo --preserve-env=$kept sh -c 'echo $HOME'; done
+        sudo --set-home -p '' -D /var pwd; sudo -udb -g keys id -gn; sudo -g keys id -un
+        mkfifo pipe; sudo -b sh -c 'echo later > pipe'; cat pipe"""
+    expected = ["usage", "0022", "/root", "/home/user", "/var", "keys", "user", "later"]
+    assert host.inside(sh(script), small_image(host), ROOT).ok().split() == expected
+    ignoring = ["env", "--ignore-signal=CHLD", "sudo", "echo", "ended"]
+    assert host.inside(ignoring, ROOT).ok() == "ended"
+
+
+@with_ids("subordinate")
+def test_ctrl_z_and_ctrl_c_work_on_a_command_under_sudo(host, ids):
+    shell = Terminal(host).start(host.run_argv(["bash", "--norc", "--noediting", "-i"], ROOT))
+    shell.type("bash -c 'sudo sed s/^/got-/; echo went-$((1))'\r")
+    shell.type("one\r")
+    shell.expect("got-one")
+    shell.type("\x03")
+    shell.expect(r"\$ $")
+    shell.type("sudo sed s/^/got-/\r")
+    shell.type("two\r")
+    shell.expect("got-two")
+    shell.type("\x1a")
+    shell.expect("Stopped")
+    shell.type("fg\r")
+    shell.type("three\r")
+    shell.expect("got-three")
+    assert "went-1" not in shell.read()
 
 
 @with_ids("subordinate")
@@ -111,6 +144,13 @@ def test_what_root_leaves_in_the_workspace_is_the_users(host, ids):
     host.inside(["sudo", *python("import os; os.open('empty', os.O_CREAT, 0o6755)")], ROOT).ok()
     host.inside(sudo(LITTER), ROOT).ok()
     assert owners(host) == {(host.user.uid, host.user.gid, 0)}
+
+
+@with_ids("subordinate")
+def test_that_holds_deeper_than_any_path_reaches(host, ids):
+    deep = "import os\nfor _ in range(50): os.mkdir('d' * 200); os.chdir('d' * 200)"
+    host.inside(["sudo", *python(deep)], ROOT).ok()
+    assert host.outside(["find", "-printf", "%U "]).ok().split() == [str(host.user.uid)] * 51
 
 
 @with_a_range

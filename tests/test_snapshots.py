@@ -4,6 +4,7 @@ import pytest
 
 from harness import control
 from harness.accounts import every_id_map, sh, small_image, with_a_range, with_ids
+from harness.index import Index, wheel
 from harness.repos import make_repository
 from harness.sandboxes import Launched, data_of
 
@@ -92,6 +93,31 @@ def test_nothing_of_the_hosts_gets_into_one(host, ids):
     contents = b"".join(path.read_bytes() for path in stored if path.is_file())
     assert [it for it in (b"kept\n", b"canary-", b"Tess Tester") if it in contents] == [b"kept\n"]
     assert {"README", ".tideyard", "hosts"}.isdisjoint(path.name for path in stored)
+
+
+@pytest.mark.only_as("user")
+def test_python_packages_are_kept_however_they_were_installed(host, lab):
+    index = Index(lab).add(wheel("sand"), wheel("moss"))
+    host.env["PIP_INDEX_URL"] = index.url
+    file = host.write(host.elsewhere / wheel("mine")[0], wheel("mine")[1])
+    server = host.mcp("--allow-install", "--readable-root", host.elsewhere)
+    source = Launched(server, pip_packages=["sand"])
+    source.call("run_code", code="import moss", packages=["moss"])
+    source.output(f"pip install --quiet --no-index {file}")
+    index.requests.clear()
+    copy = Launched(server, from_snapshot=take(source))
+    second = Launched(server, from_snapshot=take(copy))
+    assert second.output("sand; moss; mine").split()[::2] == ["sand", "moss", "mine"]
+    assert index.requests == []
+
+
+@with_ids("one")
+def test_a_new_snapshot_of_the_same_name_brings_its_home(host, ids):
+    control.detach(host, ["sleep", "99"], small_image(host))
+    for version in ("1", "2"):
+        control.enter(host, "web", sh(f"echo {version} > ~/version")).ok()
+        host.tideyard("snapshot", "web", "saved").ok()
+        assert host.inside(sh("cat ~/version"), "--image=saved").ok() == version
 
 
 def test_a_caller_cannot_take_an_operators_name_or_pass_for_a_registry(host):
