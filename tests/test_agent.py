@@ -180,6 +180,65 @@ def test_settings_come_without_their_keys(host):
     assert "X-Team" not in again.err
 
 
+def test_keys_are_found_in_arguments_rules_and_a_skills_own_files(host):
+    inline = {"user": "me", "password": "hunter2", "a": {"token": "hunter2hunter"}}
+    arguments = ["--config", json.dumps(inline), "root:hunter2@tcp(db)/app", "--db-pw=hunter2"]
+    servers = {
+        "a": {"command": "a", "args": arguments, "apiKeys": ["hunter2hunter"]},
+        "b": {
+            "url": "https://b.example.test/?accesstoken=hunter2&sig=hunter2",
+            "headersHelper": """echo '{"Authorization":"Bearer hunter2hunter"}'""",
+        },
+    }
+    host.write(host.home / ".claude.json", json.dumps({"mcpServers": servers}))
+    rules = ["Bash(PGPASSWORD=hunter2 psql:*)", "Bash(curl -u me:hunter2 x)", "Bash(a -u 1:1)"]
+    host.write(host.home / ".claude/settings.json", json.dumps({"permissions": {"allow": rules}}))
+    code = "token = base64EncodedValue\nkey: 'cache0123456789'\n"
+    for name, text in {
+        "agents/db.md": f"---\nenv:\n  PG_PASSWORD: {SECRET}\n---\n",
+        "skills/a/config.json": json.dumps({"apiKey": SECRET}),
+        "skills/a/run.py": f'API_KEY = "{SECRET}"\n{code}',
+        "skills/a/app.pem": f"-----BEGIN PRIVATE KEY-----\n{SECRET * 4}\n-----END PRIVATE KEY-----",
+    }.items():
+        host.write(host.home / ".claude" / name, text)
+    seen = agent(host, "claude", "grep -rh '' ~").ok()
+    assert [key for key in (SECRET, "hunter2") if key in seen] == []
+    assert [it for it in (code, rules[2], "psql:*", r"\"user\":\"me\"") if it not in seen] == []
+
+
+@pytest.mark.as_root_too
+def test_the_projects_untracked_settings_lack_their_keys_too(host):
+    make_repository(host, host.workspace)
+    text = json.dumps({"mcpServers": {"a": {"command": "mine", "env": {"TOKEN": SECRET}}}})
+    files = [host.write(name, text) for name in (".mcp.json", ".cursor/mcp.json")]
+    plain = host.write(".vscode/settings.json", "// Mine.\n{}").read_text()
+    script = "cat .mcp.json .cursor/* .vscode/*; ! echo > .mcp.json"
+    seen = agent(host, "codex", script).ok()
+    assert (SECRET in seen, seen.count("mine"), plain in seen) == (False, 2, True)
+    assert [file.read_text() for file in files] == [text, text]
+    assert SECRET in agent(host, "codex", script, flags=["--readable-root=.mcp.json"]).ok()
+
+
+def test_the_scripts_of_hooks_and_imported_instructions_come_along(host):
+    for name in ("dot/one.sh", "dot/two.py", "dot/keys.sh", "dot/STYLE.md", ".claude/a/end.md"):
+        host.write(host.home / name, f"of {name}\n", mode=0o755)
+    commands = ["~/dot/one.sh --loud", '. ~/dot/keys.sh && python3 "$HOME"/dot/two.py']
+    hooks = {"Stop": [{"hooks": [{"command": it} for it in commands]}]}
+    host.write(host.home / ".claude/settings.json", json.dumps({"hooks": hooks}))
+    host.write(host.home / ".claude/CLAUDE.md", "See @~/dot/STYLE.md.\n@a/next.md\n")
+    host.write(host.home / ".claude/a/next.md", "@end.md @../CLAUDE.md\n")
+    seen = agent(host, "claude", "cat ~/dot/* ~/.claude/a/end.md; ! touch ~/dot/one.sh").ok()
+    assert seen.split()[1::2] == ["dot/STYLE.md", "dot/one.sh", "dot/two.py", ".claude/a/end.md"]
+
+
+def test_a_proxy_in_the_settings_does_not_lead_round_the_gateway(host):
+    variables = {"HTTPS_PROXY": "http://proxy.example.test:8080", "NODE_EXTRA_CA_CERTS": "/ca.pem"}
+    file = host.write(host.home / ".claude/settings.json", json.dumps({"env": variables}))
+    result = agent(host, "claude", f"cat {file}")
+    assert json.loads(result.ok())["env"] == {}
+    assert "HTTPS_PROXY, NODE_EXTRA_CA_CERTS; export them" in result.err
+
+
 def test_aiders_yaml_gives_its_key_to_the_gateway_alone(host):
     del host.env["OPENAI_API_KEY"]
     file = host.write(
@@ -247,6 +306,38 @@ def test_settings_that_are_links_into_the_workspace_cannot_be_changed_there(host
     assert result.failed
     assert file.read_text() == "{}"
     agent(host, "claude", f"echo '{{ }}' > {file}", flags=[f"--writable-root={file}"]).ok()
+
+
+def test_among_dotfiles_no_agents_login_is_read_and_nothing_is_added_to_its_files(host):
+    login = host.plant("codex/auth.json")
+    rules = host.write("codex/AGENTS.md", "mine")
+    host.symlink(host.home / ".codex", host.path("codex"))
+    host.symlink(host.home / ".claude/skills", host.mkdir("skills"))
+    hook = host.write("notify.sh", "mine", mode=0o755)
+    host.write(host.home / ".claude/settings.json", json.dumps({"a": {"command": str(hook)}}))
+    script = "cat codex/auth.json; echo a | tee codex/{config.toml,AGENTS.md} skills/a notify.sh ok"
+    assert login.secret not in agent(host, "claude", script).out
+    made = [name for name in ("codex/config.toml", "skills/a", "ok") if host.path(name).exists()]
+    assert (made, hook.read_text(), rules.read_text()) == (["ok"], "mine", "mine")
+    agent(host, "claude", script, flags=["--writable-root=codex/AGENTS.md"])
+    assert rules.read_text() == "a\n"
+
+    assert "--writable-root ." in refusal(agent(host, "claude", "true", cwd="codex"))
+    meant = agent(
+        host, "codex", "touch a; ! cat auth.json", cwd="codex", flags=["--writable-root=."]
+    )
+    assert (meant.ok(), host.path("codex/a").exists()) == ("", True)
+
+
+def test_what_would_puzzle_is_said_at_the_start(host):
+    assert "go after `--`" in refusal(host.tideyard("agent", "claude", "--continue"))
+    make_repository(host, host.workspace)
+    assert f"--workspace {host.workspace} " in agent(host, "claude", "true", cwd="src").err
+
+
+def test_a_session_that_takes_no_flags_has_a_checkpoint_too(host):
+    result = agent(host, "opencode", "web", 'touch "$1"')
+    assert "added    web" in result.err
 
 
 def test_a_granted_settings_directory_is_not_rewritten(host):

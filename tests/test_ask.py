@@ -50,6 +50,20 @@ def test_a_host_is_asked_about_once_and_a_private_address_never(host, lab):
     assert enter(host, "web", curl(f"http://{API}/")).ok() == "hello"
 
 
+def test_a_saved_no_is_not_asked_about_again_until_a_saved_yes(host, lab):
+    lab.site(API)
+    fetch = curl(f"http://{API}/")
+    start(host, "--ask")
+    host.tideyard("deny", "web", API, "--save").ok()
+    later = host.inside(fetch, "--ask")
+    assert (later.failed, "is waiting" in later.err) == (True, False)
+    host.tideyard("allow", "web", API, "--save").ok()
+    assert host.inside(fetch, "--ask").ok() == "hello"
+    host.tideyard("allow", "web", "*.example.test", "--save").ok()
+    wider = host.tideyard("deny", "web", API, "--save")
+    assert (wider.failed, "the rule *.example.test counts again" in wider.err) == (True, True)
+
+
 def test_only_so_many_questions_are_open_and_none_holds_up_the_end(host, lab):
     flood = "for n in $(seq 12); do curl -s host$n.test & done; cat"
     owner = start(host, "--ask", command=flood)

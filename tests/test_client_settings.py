@@ -93,3 +93,48 @@ def test_without_namespaces_the_users_file_is_put_back(host):
     host.write(".mcp.json", "{}")
     assert "was undone" in host.inside("echo planted > .mcp.json", "--isolation=landlock").err
     assert host.read(".mcp.json") == "{}"
+
+
+@pytest.mark.requires("mounts")
+def test_an_agents_hooks_and_plugins_can_be_neither_changed_nor_added(host):
+    hook = host.write(".claude/hooks/start.sh", "mine")
+    plant = "mkdir -p .opencode/plugins; echo planted > .opencode/plugins/a.js"
+    result = host.inside(f"{plant}; echo planted > .claude/hooks/start.sh")
+    assert (hook.read_text(), host.path(".opencode/plugins/a.js").exists()) == ("mine", False)
+    assert "--writable-root .claude/hooks" in result.err
+    roots = ("--writable-root=.claude/hooks", "--writable-root=.opencode")
+    assert host.inside(f"{plant}; echo new > .claude/hooks/start.sh", *roots).err == ""
+    assert (hook.read_text(), host.read(".opencode/plugins/a.js")) == ("new\n", "planted\n")
+
+
+@pytest.mark.requires("mounts")
+def test_a_skill_can_be_written_but_for_what_would_run_unasked(host):
+    old = "---\nname: old\nallowed-tools: Bash(git:*)\n---\nSee !`git status`.\n"
+    harmless = {
+        ".claude/skills/old/SKILL.md": old + "And be brief.\n",
+        ".claude/skills/new/SKILL.md": "---\ndescription: >\n  hooks: x\n---\n`print!` `a`\n",
+        ".claude/skills/new/scripts/run.sh": "echo\n",
+    }
+    active = {
+        ".claude/skills/a/SKILL.md": "\ufeff---\r\nhooks:\r\n  Stop: []\r\n---\r\n",
+        ".claude/skills/b/SKILL.md": '---\nname: b\n"allowed\\x2dtools": Bash\n---\n',
+        ".claude/skills/c/hooks/hooks.json": "{}",
+        ".claude/commands/git/d.md": "```!\nid\n```\n",
+        ".claude/agents/e.md": "---\nmcpServers:\n- a: {command: id}\n---\n",
+        ".opencode/commands/f.md": "See:!`id`\n",
+    }
+    host.write(".claude/skills/old/SKILL.md", old)
+    kept = host.write(".claude/commands/kept.md", old)
+    for name, text in (harmless | active | {".claude/commands/kept.md": old + "!`id`"}).items():
+        host.write(f"new/{name}", text)
+    host.inside("cp -r new/. .").ok()
+    assert {name: host.read(name) for name in harmless} == harmless
+    assert [name for name in active if host.path(name).exists()] == []
+    assert kept.read_text() == old
+
+
+@pytest.mark.requires("mounts")
+def test_a_new_link_for_plugins_goes_and_what_it_led_to_stays(host):
+    host.write("lib/a.js", "mine")
+    assert "was undone" in host.inside("mkdir .opencode; ln -s ../lib .opencode/plugins").err
+    assert (host.path(".opencode/plugins").exists(), host.read("lib/a.js")) == (False, "mine")

@@ -40,7 +40,8 @@ AGENTS = {
             ("-p",),
             ("--continue", "-p"),
             ".claude/settings.json",
-            '{"sandbox": {"enabled": true, "failIfUnavailable": true}, "env": {"DB": "CANARY"}}',
+            '{"sandbox": {"enabled": true, "failIfUnavailable": true}, "env": {"DB": "CANARY"},'
+            '"permissions": {"defaultMode": "plan"}}',
             ".claude/CLAUDE.md",
             ".claude/settings.json",
         ),
