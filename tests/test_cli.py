@@ -208,7 +208,7 @@ def test_printed_config_starts_the_same_server_from_anywhere(host, canary):
         ("mcp --print-config --runtime runsc", "--runtime"),
         ("mcp --print-config --isolation landlock --network", "--network"),
         ("mcp --print-config --stateless --tools files", "--stateless"),
-        ("wrap --print-config --python-version 3.12 -- cat", "--python-version"),
+        ("wrap --print-config --runtime runsc -- cat", "--runtime"),
     ],
 )
 def test_print_config_prints_nothing_that_could_not_start(host, words, named):

@@ -78,6 +78,14 @@ def test_what_lies_behind_an_images_links_is_there_and_in_its_snapshots(host, id
     assert copy.output(show).split() == ["new"] * 4 + ["home", "70"]
 
 
+@with_a_range
+def test_a_volume_behind_a_link_is_at_both_its_paths(host, ids):
+    image = small_image(host, images.archive({"srv": "var/srv", "var/srv/old": b""}))
+    server = host.mcp(image, "--volume=db")
+    Launched(server, volumes={"/srv/db": "db"}).output("echo row > /var/srv/db/rows; ls /srv/old")
+    assert Launched(server, volumes={"/data": "db"}).output("cat /data/rows") == "row"
+
+
 @every_id_map
 def test_the_default_account_can_write_its_own_files_and_count_the_cores(host, ids):
     image = small_image(host, images.archive({"app/data": b"old\n"}, {"app/data": (1000, 0o644)}))

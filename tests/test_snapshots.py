@@ -120,6 +120,15 @@ def test_a_new_snapshot_of_the_same_name_brings_its_home(host, ids):
         assert host.inside(sh("cat ~/version"), "--image=saved").ok() == version
 
 
+def test_the_workspace_keeps_its_path_unless_another_is_named(host):
+    server = host.mcp()
+    source = Launched(server, workdir="/app")
+    source.output("echo work > work")
+    snapshot = take(source)
+    assert Launched(server, from_snapshot=snapshot).output("cat /app/work") == "work"
+    assert Launched(server, from_snapshot=snapshot, workdir="/b").output("cat /b/work") == "work"
+
+
 def test_a_caller_cannot_take_an_operators_name_or_pass_for_a_registry(host):
     server = host.mcp()
     sandbox = Launched(server)

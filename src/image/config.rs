@@ -33,6 +33,8 @@ pub(crate) struct Snapshot {
     /// The requirements of the callers' sets of Python packages, lowest first. Their files are in the package cache.
     #[serde(default)]
     pub packages: Vec<Vec<String>>,
+    /// Where the caller had put the workspace, whose files may name that path.
+    pub workdir: Option<String>,
 }
 
 /// Where a snapshot's root file system is. Its layers have the home and the workspace in any case.

@@ -70,6 +70,9 @@ impl Sandbox {
     async fn save(&self, images: Images, name: Option<String>, taker: Taker) -> Result<Image> {
         let (staged, turn) = (images.stage()?, self.0.writing.lock().await);
         let (base, packages) = (self.image(), lock(&self.0.callers_packages).clone());
+        let policy = self.policy();
+        let workdir = policy.workdir.as_ref().filter(|_| policy.home.path.is_none());
+        let workdir = workdir.map(|it| it.to_string_lossy().into_owned());
         let frozen = if self.is_frozen() { None } else { Some(Frozen::freeze(self).await?) };
         let files = staged.path().join("files");
         let root = self.copy_files(files.clone()).await;
@@ -82,7 +85,7 @@ impl Sandbox {
         on_thread(move || {
             let base = base.filter(|_| root == SnapshotRoot::Layers);
             let config = Config {
-                snapshot: Some(Snapshot { root, is_callers: taker == Taker::Caller, packages }),
+                snapshot: Some(Snapshot { root, is_callers: taker == Taker::Caller, packages, workdir }),
                 ..base.as_ref().map(|it| it.config().clone()).unwrap_or_default()
             };
             // Or after a loss of power, the name could stand for empty files.

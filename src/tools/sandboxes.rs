@@ -137,6 +137,9 @@ async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Reply<Laun
     if saved.is_some() {
         snapshot::require_support(&crate::backend::capabilities(context.fleet.config())?)?;
     }
+    let workdir = args.workdir;
+    #[cfg(feature = "images")]
+    let workdir = workdir.or_else(|| saved.as_ref()?.config().snapshot.as_ref()?.workdir.clone());
     let request = Request {
         #[cfg(feature = "images")]
         image: saved.as_ref().map(|it| it.id().into()),
@@ -147,7 +150,7 @@ async fn launch_sandbox(mut context: Context, args: Launch) -> Result<Reply<Laun
         env: args.env.unwrap_or_default(),
         secrets: args.secrets.unwrap_or_default(),
         volumes: args.volumes.unwrap_or_default(),
-        workdir: args.workdir,
+        workdir,
         packages: args.pip_packages.unwrap_or_default(),
         apt_packages: args.apt_packages.unwrap_or_default(),
         python_version: args.python_version,

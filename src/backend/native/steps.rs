@@ -203,6 +203,7 @@ impl Builder {
         self.overlaid = overlays::places(&plan.overlays);
         // The host's links have no place among an image's files.
         self.place_all(files, &plan.mounts, plan.links.iter().filter(|_| plan.layers.is_none()), exists);
+        plan.volumes.keys().for_each(|path| self.mirror_volume(path));
         let mut steps = self.mount_image(plan);
         let Self { steps: rest, mut rules, sealed, root, .. } = self;
         steps.extend(rest);

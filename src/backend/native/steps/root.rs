@@ -111,6 +111,16 @@ impl Builder {
         real.join(name)
     }
 
+    /// Mounts a volume that lies behind a link at the link's other end too, or what is written there would be lost.
+    pub(super) fn mirror_volume(&mut self, path: &Path) {
+        let Root::Image(_, own) = &self.root else { return };
+        let place = path.parent().and_then(|it| own.places.get(it)).zip(path.file_name());
+        let Some(place) = place.map(|(parent, name)| parent.join(name)) else { return };
+        if self.mounted.iter().all(|(mount, _)| !place.starts_with(mount) && !mount.starts_with(&place)) {
+            self.bind(Origin::Inside(c_path(path)), &place, WRITABLE);
+        }
+    }
+
     fn make_in_own_layer(&mut self, place: &Path, node: Node) {
         let Root::Image(layers, _) = &self.root else { return };
         let is_merged = layers.writable.is_some() && node == Node::Directory;
