@@ -127,10 +127,12 @@ impl Server {
         if is_over(listed) && is_over(self.sandbox_count()) { Err(self.too_many()) } else { Ok(place) }
     }
 
+    /// Some clients wait for a place only on E2B's words, "maximum number of concurrent".
     fn too_many(&self) -> Refusal {
         let most = self.fleet.config().fleet.max_sandboxes;
         let message = format!(
-            "{most} sandboxes are running, paused or being built, which is the operator's --max-sandboxes; kill one"
+            "{most} sandboxes are running, paused or being built, which is the maximum number of concurrent ones \
+             under the operator's --max-sandboxes; kill one"
         );
         Refusal::new(StatusCode::TOO_MANY_REQUESTS, message)
     }

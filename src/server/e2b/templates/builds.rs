@@ -28,6 +28,7 @@ use crate::sync::{lock, on_thread};
 
 /// As on E2B. The operator's `--lifetime` takes its place.
 const TIMEOUT: Duration = Duration::from_secs(3600);
+const PLACE_INTERVAL: Duration = Duration::from_millis(200);
 const PAGE: usize = 10_000;
 /// How many of a failed step's last entries come with the reason.
 const REASON_ENTRIES: usize = 20;
@@ -80,6 +81,7 @@ pub async fn request(server: ServerState, body: Body) -> Reply {
         &new.sizes.limit(Request { disk: disk.map(|it| u64::from(it) << 20), ..Request::default() }),
         &[],
     )?;
+    server.reserve_place()?;
     let build = Build::new(new.sizes)?;
     let build_id = build.id.clone();
     let template = server.templates.catalog.add(Some(&name), build, &tags)?;
@@ -97,7 +99,7 @@ async fn start(
 ) -> Reply<StatusCode> {
     let recipe: Recipe = read_json(body).await?;
     let id = server.callers_template(&Reference::parse(&template))?.id.clone();
-    let (place, running) = (server.reserve_place()?, Arc::<Running>::default());
+    let running = Arc::<Running>::default();
     let build = server.templates.catalog.change(&id, |template| {
         let build = template.build_mut(&build_id)?;
         if build.status != Status::Waiting {
@@ -109,7 +111,6 @@ async fn start(
     lock(&server.templates.running).insert(build_id, running.clone());
     tokio::spawn(async move {
         let made = server.make(&id, &build, &recipe, &running).await;
-        drop(place);
         server.conclude(&id, build, made, &running.log).await;
     });
     Ok(StatusCode::ACCEPTED)
@@ -133,8 +134,12 @@ impl Server {
         running: &Running,
     ) -> Reply<(Product, Option<Image>)> {
         let limit = self.fleet.policy().limits.lifetime.unwrap_or(TIMEOUT);
-        let steps = Box::pin(steps::perform(self, template_id, build, recipe, &running.log));
-        let (product, image) = tokio::select! {
+        running.log.begin("base");
+        let steps = Box::pin(async {
+            let place = self.await_place(&running.log).await;
+            steps::perform(self, template_id, build, recipe, &running.log).await.map(|made| (made, place))
+        });
+        let ((product, image), _place) = tokio::select! {
             made = steps => made?,
             () = running.cancelled.cancelled() => return Err(cancelled()),
             () = tokio::time::sleep(limit) => {
@@ -144,6 +149,20 @@ impl Server {
         running.log.begin("finalize");
         Box::pin(self.try_out(build, &product, running)).await?;
         Ok((product, image))
+    }
+
+    /// There was one when the build was asked for. A refusal now would leave it waiting, and others polling it.
+    async fn await_place(&self, log: &Log) -> Arc<()> {
+        let mut has_told = false;
+        loop {
+            match self.reserve_place() {
+                Ok(place) => return place,
+                Err(full) if !has_told => log.add(Level::Warn, format!("waiting, since {}", full.message)),
+                Err(_) => {}
+            }
+            has_told = true;
+            tokio::time::sleep(PLACE_INTERVAL).await;
+        }
     }
 
     /// Starts a sandbox as a creation would, with the start command, and throws it away.

@@ -98,7 +98,6 @@ pub async fn perform(
     recipe: &Recipe,
     log: &Log,
 ) -> Reply<(Product, Option<Image>)> {
-    log.begin("base");
     let parent = match (&recipe.from_template, &recipe.from_image) {
         (Some(name), None) => parent_of(server, name, log)?,
         (None, Some(name)) => {
