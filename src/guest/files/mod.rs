@@ -2,6 +2,7 @@
 
 pub mod atomic_file;
 mod attributes;
+mod freeze;
 pub mod mounts;
 mod processes;
 mod save;
@@ -126,7 +127,7 @@ fn perform(
             Ok(watch::watch(path, recursive, describe, input, output).map(|()| 0)?)
         }
         FileOperation::Measure => Ok(send(&processes::measure(), &output)?),
-        FileOperation::Freeze => Ok(processes::freeze(input, output).map(|()| 0)?),
+        FileOperation::Freeze => Ok(freeze::freeze(input, output).map(|()| 0)?),
     }
 }
 
