@@ -4,8 +4,9 @@ use std::env;
 use std::ffi::OsStr;
 use std::path::Path;
 
-use super::{Plan, Rootfs, Variables};
+use super::{Plan, Rootfs, Variables, Workspace};
 use crate::guest::wire::{OWN_PROGRAMS, SUDO_DIRECTORY};
+use crate::policy::Policy;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -23,6 +24,24 @@ fn is_locale_category(name: &str) -> bool {
 }
 
 impl Plan {
+    /// Call it once the home and the ssh-agent have their paths.
+    pub(super) fn add_variables(&mut self, policy: &Policy) {
+        self.env.insert("HOME".into(), self.home.clone().into());
+        self.add_given_variables(policy);
+        self.env.extend(self.ssh_agent.iter().map(|it| ("SSH_AUTH_SOCK".into(), it.inside.clone().into())));
+        if self.workspace == Workspace::InPlace && policy.network.is_on() {
+            self.pass_on_proxy();
+        }
+    }
+
+    /// The secrets' placeholders, and over those the policy's own variables.
+    pub(super) fn add_given_variables(&mut self, policy: &Policy) {
+        let secrets = policy.network.secrets.iter();
+        self.env
+            .extend(secrets.filter_map(|it| Some((it.variable()?.into(), it.placeholder.clone().into()))));
+        self.env.extend(policy.env.clone());
+    }
+
     /// What every command gets. An image's own variables are known only once its back end has found it.
     pub fn environment(&self, mut image: Variables) -> Variables {
         if self.rootfs == Rootfs::Image && !self.is_for_build() {

@@ -76,12 +76,7 @@ impl Plan {
         attribute(&mut this, Reason::Git);
         this.add_layers(policy, &store, storage)?;
         this.add_login(policy);
-        this.env.insert("HOME".into(), this.home.clone().into());
         this.add_variables(policy);
-        this.env.extend(this.ssh_agent.iter().map(|it| ("SSH_AUTH_SOCK".into(), it.inside.clone().into())));
-        if target.workspace == Workspace::InPlace && policy.network.is_on() {
-            this.pass_on_proxy();
-        }
         this.add_python(policy);
         if is_dry {
             this.hidden = std::mem::take(&mut this.hidden).search()?;
@@ -105,18 +100,11 @@ impl Plan {
         (self.workdir, self.host_workdir, self.home) = ("/".into(), "/".into(), "/dev/shm".into());
         self.env.clear();
         self.add_certificates(policy, host_home);
-        self.add_variables(policy);
+        self.add_given_variables(policy);
         self.protect_own_files(policy, store, storage)?;
         self.add_layers(policy, store, storage)?;
         self.mounts = self.view.mounts(&self.workdir, &self.workdir);
         Ok(self)
-    }
-
-    fn add_variables(&mut self, policy: &Policy) {
-        let secrets = policy.network.secrets.iter();
-        self.env
-            .extend(secrets.filter_map(|it| Some((it.variable()?.into(), it.placeholder.clone().into()))));
-        self.env.extend(policy.env.clone());
     }
 
     /// With what the policy says outright, and nothing mounted yet.
