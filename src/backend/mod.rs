@@ -189,6 +189,12 @@ pub(crate) trait Instance: Send + Sync {
         Vec::new()
     }
 
+    /// Fails if isolation that the launch has checked, and that others can change, no longer holds. It is asked
+    /// before a caller gets the sandbox, which may be long after its start.
+    fn recheck_isolation(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// Restores the guards and tracked files that the host has replaced since the last call. Returns a
     /// warning for each that cannot be.
     fn renew(&self) -> Result<Vec<String>> {

@@ -341,10 +341,6 @@ impl Link {
     }
 
     async fn write_frames(&self, mut writer: Writer) -> io::Result<()> {
-        // The greeting waits for the first frame, since a back end takes the first write for the first use.
-        while self.state().unsent == wire::GREETING {
-            self.0.wake_writer.notified().await;
-        }
         while self.is_up() {
             let frames = {
                 let mut state = self.state();

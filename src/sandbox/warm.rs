@@ -7,7 +7,9 @@ use std::time::Instant;
 use super::ID_BYTES;
 use super::granted_directories::GrantedDirectories;
 use crate::audit::Audit;
-use crate::backend::{Backend, Capabilities, GuestConfig, Instance, Interception, Launch, Launched};
+use crate::backend::{
+    Backend, BoxFuture, Capabilities, GuestConfig, Instance, Interception, Launch, Launched,
+};
 use crate::error::Result;
 #[cfg(feature = "secrets")]
 use crate::gateway::opened::Certificates;
@@ -145,6 +147,11 @@ impl WarmSandbox {
         self.env.extend(whole.env.clone());
         self.audit = Audit::for_sandbox(whole, &self.id)?;
         Ok(self)
+    }
+
+    /// See [`Instance::recheck_isolation`].
+    pub fn recheck_isolation(&self) -> BoxFuture<'_, Result<()>> {
+        self.instance.recheck_isolation()
     }
 
     pub fn is_up(&self) -> bool {

@@ -3,7 +3,6 @@
 mod access;
 mod api;
 mod exec;
-mod gate;
 mod guest;
 mod lease;
 mod manifest;
@@ -78,7 +77,7 @@ async fn start(
     let began = Instant::now();
     let program = Program::of(&plan.provider)?;
     let (lease, job, owner) = Lease::take(access, plan).await?;
-    let (api, pod) = (&job.api, Pod::claim(lease, job.clone())?);
+    let (api, mut pod) = (&job.api, Pod::claim(lease, job.clone())?);
     let (name, architecture) = (&pod.name, program.architecture);
     let wanted = manifest::pod(plan, name, &id, owner, architecture)?;
     network::refuse_unless_allowed(&network::cover(api, &wanted).await?, plan)?;
@@ -102,10 +101,8 @@ async fn start(
     network::refuse_unless_allowed(&gap, plan)?;
     diagnostics.step("network check", began);
 
-    let (reader, mut writer, variables) = remote::connect(pod.guest.clone()).await?;
-    if gap.is_none() {
-        writer = gate::after(network::recheck(api.clone(), running), writer);
-    }
+    let (reader, writer, variables) = remote::connect(pod.guest.clone()).await?;
+    pod.proved_closed = gap.is_none().then_some(running);
     let notice = match &gap {
         Some(gap) => Some(format!("the sandbox's network is open, whatever hosts are allowed: {gap}")),
         None => {

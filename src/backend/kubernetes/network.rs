@@ -36,9 +36,11 @@ pub(super) async fn review(api: &Api, pod: &Value) -> Result<Gap> {
 }
 
 /// For a pod that has passed its review, and may have waited long for a user since, as a warm one does.
-pub(super) async fn recheck(api: Api, pod: Value) -> Result<()> {
-    review(&api, &pod).await?.map_or(Ok(()), |gap| {
-        Err(ErrorCode::IsolationUnavailable.because(format!("its network is no longer closed: {gap}")))
+pub(super) async fn recheck(api: &Api, pod: &Value) -> Result<()> {
+    review(api, pod).await?.map_or(Ok(()), |gap| {
+        Err(ErrorCode::IsolationUnavailable
+            .because(format!("the sandbox's network is no longer closed: {gap}"))
+            .advise("nothing was run; restore the namespace's NetworkPolicies"))
     })
 }
 

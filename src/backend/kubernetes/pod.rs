@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::api::PODS;
 use super::guest::Guest;
 use super::lease::{Job, Lease};
+use super::network;
 use crate::backend::{BoxFuture, Enforcement, Instance};
 use crate::error::Result;
 
@@ -18,6 +20,8 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Pod {
     pub name: String,
     pub guest: Guest,
+    /// The pod as the API server described it, if its network was closed at its start.
+    pub proved_closed: Option<Value>,
     job: Arc<Job>,
     /// Until the pod is deleted.
     lease: Mutex<Option<Arc<Lease>>>,
@@ -26,7 +30,13 @@ pub(super) struct Pod {
 impl Pod {
     pub fn claim(lease: Arc<Lease>, job: Arc<Job>) -> Result<Self> {
         let name = format!("tideyard-{}", crate::host::random_hex(8)?);
-        Ok(Self { guest: Guest::new(&job.api, &name, job.endurance()), name, job, lease: Some(lease).into() })
+        Ok(Self {
+            guest: Guest::new(&job.api, &name, job.endurance()),
+            name,
+            proved_closed: None,
+            job,
+            lease: Some(lease).into(),
+        })
     }
 }
 
@@ -37,6 +47,15 @@ impl Instance for Pod {
             cpus: "the container's limit",
             processes: "sampling by the guest",
         }
+    }
+
+    fn recheck_isolation(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async {
+            match &self.proved_closed {
+                Some(pod) => network::recheck(&self.job.api, pod).await,
+                None => Ok(()),
+            }
+        })
     }
 
     fn terminate(&self) -> BoxFuture<'_, ()> {
