@@ -111,11 +111,7 @@ fn exchange(a: u32, b: u32) -> String {
             (high + 1, high + 1, u32::MAX - high - 1),
         ],
     };
-    ranges
-        .iter()
-        .filter(|range| range.2 > 0)
-        .map(|(from, to, count)| format!("{from} {to} {count}\n"))
-        .collect()
+    ids::map_text(&ranges)
 }
 
 #[cfg(test)]
