@@ -1,6 +1,7 @@
 //! What the user has of a coding agent on this host: its program, its keys, its settings and its skills.
 
 pub(crate) mod document;
+mod keys;
 pub(crate) mod login;
 mod named;
 pub(crate) mod program;

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::scrub::holds_key;
+use super::keys::holds_key;
 use crate::error::{Error, ErrorCode, Result};
 use crate::host::read_bounded;
 use crate::host::toolchains::is_program;

@@ -1,6 +1,6 @@
 //! Finds the keys that are written out in a skill or a script, where a wrong guess would break something.
 
-use super::scrub::{WITHHELD, ends_in, is_mixed};
+use super::keys::{WITHHELD, ends_in, is_mixed};
 use crate::policy::network::PLACEHOLDER_PREFIX;
 
 /// A bare `key` or `auth` is mostly something else in a program.

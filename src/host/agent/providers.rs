@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 
 use serde_json::Value;
 
-use super::scrub::{MIN_KEY_BYTES, is_passed};
+use super::keys::{MIN_KEY_BYTES, is_passed};
 use super::{UserFiles, document, login};
 use crate::error::{Error, Result};
 use crate::policy::Config;
@@ -213,8 +213,8 @@ impl Search<'_> {
         self.found.agent.grants.allow_host.push(rule.clone());
         for key in keys.iter().filter(|key| !self.config.policy.env.contains_key(OsStr::new(key))) {
             let value = self.variables.get(key).filter(|_| !self.has_own_source(key));
-            if let Some(stand_in) = value.filter(|it| it.len() < MIN_KEY_BYTES) {
-                self.found.agent.passed.insert(key.clone(), stand_in.clone());
+            if let Some(dummy) = value.filter(|it| it.len() < MIN_KEY_BYTES) {
+                self.found.agent.passed.insert(key.clone(), dummy.clone());
             } else if takes_secrets {
                 let grants = &mut self.found.agent.grants;
                 grants.secret.push(SecretHosts { name: key.clone(), hosts: vec![rule.clone()] });
