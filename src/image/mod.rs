@@ -11,8 +11,10 @@ mod fetch;
 pub(crate) mod fuzz;
 mod manifest;
 mod mirrors;
+mod names;
 mod prune;
 mod registry;
+mod staging;
 mod store;
 mod stream;
 mod unpack;
@@ -22,7 +24,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, ErrorCode, Result};
 use crate::host::engine_settings::Login;
-use crate::policy::image::reference::{self, LOCAL, Name, Reference};
+use crate::policy::image::reference::{LOCAL, Name, Reference};
 use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
 use crate::sync::on_thread;
@@ -30,7 +32,8 @@ pub(crate) use config::{Config, Snapshot, SnapshotRoot};
 pub(crate) use copy::{Context, Filter, Source, Transfer, changed_mode};
 use fetch::Fetch;
 pub(crate) use prune::Listed;
-pub(crate) use store::{Image, Images, Layer, Staged};
+pub(crate) use staging::Staged;
+pub(crate) use store::{Image, Images, Layer};
 
 /// On whose word an image is fetched.
 #[derive(Clone)]
@@ -133,39 +136,6 @@ impl Images {
             _ => Err(missing),
         })
         .await
-    }
-
-    /// Gives an image the names that its archive has for it. Only the operator may, since a registry's are among them.
-    pub fn take_names(&self, image: &Image, names: &[Name]) -> Result<()> {
-        names.iter().try_for_each(|name| self.set_name(&name.to_string(), image, None))
-    }
-
-    /// Lists an image under a text that says where it is from, by which it cannot be asked for.
-    pub fn describe(&self, image: &Image, origin: &str) -> Result<()> {
-        match self.named(origin, None)? {
-            Some(listed) if listed.id() == image.id() => Ok(()),
-            _ => self.set_name(origin, image, None),
-        }
-    }
-
-    /// Gives an image that was made here a name, `NAME[:TAG]`, which any other image loses.
-    pub fn name(&self, image: &Image, name: &str) -> Result<()> {
-        self.set_name(&self.local_name(name)?, image, None)
-    }
-
-    /// How the store spells a name for [`Self::name`], if it may be used.
-    pub fn local_name(&self, text: &str) -> Result<String> {
-        let refused = |cause: &str| Error::invalid(format!("an image cannot be named {text:.80?}: {cause}"));
-        let Ok(Reference::Name(name @ Name { version: reference::Version::Tag(_), .. })) =
-            Reference::parse(text)
-        else {
-            return Err(refused("expected NAME or NAME:TAG, of letters, digits and ._-"));
-        };
-        let local = name.as_local().ok_or_else(|| refused("that names a registry; leave the host out"))?;
-        if local != name && self.named(&name.to_string(), None)?.is_some() {
-            return Err(refused("a pulled image has that name; choose another"));
-        }
-        Ok(local.to_string())
     }
 }
 

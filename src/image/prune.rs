@@ -5,7 +5,8 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::store::{LAYERS, NAMES, Pointer, RECORDS, Record, STEPS, failed, read_json, unless_missing};
+use super::names::{NAMES, Pointer, STEPS};
+use super::store::{LAYERS, RECORDS, Record, failed, read_json, unless_missing};
 use super::{Images, parse};
 use crate::error::Result;
 use crate::host::children;

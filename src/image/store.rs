@@ -19,16 +19,13 @@ use super::budget::{MAX_LAYERS, too_many_layers};
 use super::unpack::OPAQUE_ATTRIBUTE;
 use crate::error::{Error, Result};
 use crate::host::ids::IdMap;
-use crate::host::store::{Store, check_format, make_private, remove_tree, remove_unless_leased};
+use crate::host::store::{Store, check_format, make_private, remove_tree};
 use crate::host::{children, random_hex};
 use crate::policy::image::reference::is_digest;
 
 const FORMAT: &str = "1";
 pub(super) const LAYERS: &str = "layers";
 pub(super) const RECORDS: &str = "records";
-pub(super) const NAMES: &str = "names";
-pub(super) const STEPS: &str = "steps";
-const STAGING: &str = "staging";
 /// Of a layer's name. With [`MAX_LAYERS`] of them, a mount's options fit one page.
 const NAME_DIGITS: usize = 28;
 /// Of an id, as `tideyard images` shows it.
@@ -70,16 +67,6 @@ pub(crate) struct Layer {
     pub needs_range: bool,
     /// Whether it hides all the layers below it, which overlayfs cannot be told.
     is_opaque: bool,
-}
-
-/// What a name or a build step stands for.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Pointer {
-    /// Empty for a step.
-    pub name: String,
-    pub id: String,
-    /// The state of the archive that it was read from.
-    stamp: Option<String>,
 }
 
 impl Record {
@@ -132,68 +119,12 @@ impl Drop for Held {
     }
 }
 
-/// Room for work in progress. It goes when it is dropped, or with a later pull if this process is killed.
-pub(crate) struct Staged {
-    directory: PathBuf,
-    _lock: File,
-}
-
-impl Staged {
-    /// Empty at first, and on the store's file system.
-    pub fn path(&self) -> &Path {
-        &self.directory
-    }
-}
-
-impl Drop for Staged {
-    fn drop(&mut self) {
-        let _ = remove_tree(&self.directory);
-    }
-}
-
 impl Images {
     pub fn open(store: &Store) -> Result<Self> {
         let root = store.area("images")?;
         check_format(&root, FORMAT)?;
         let root = root.canonicalize().map_err(|error| failed(&root, error))?;
         Ok(Self { root: root.into() })
-    }
-
-    pub fn stage(&self) -> Result<Staged> {
-        self.stage_as(&random_hex(8)?)
-    }
-
-    /// Waits for any other build that is at the step which `key` stands for.
-    pub fn stage_step(&self, key: &str) -> Result<Staged> {
-        self.stage_as(&short_hash(key))
-    }
-
-    /// Waits for whoever else has that name.
-    pub(super) fn stage_as(&self, name: &str) -> Result<Staged> {
-        let directory = self.root.join(STAGING).join(name);
-        let attempt = || {
-            make_private(&directory)?;
-            let lock = File::open(&directory)?;
-            lock.lock()?;
-            if lock.metadata()?.ino() != directory.metadata()?.ino() {
-                return Err(io::ErrorKind::NotFound.into());
-            }
-            if children(&directory).next().is_some() {
-                return remove_tree(&directory).and(Err(io::ErrorKind::NotFound.into()));
-            }
-            Ok(Staged { directory: directory.clone(), _lock: lock })
-        };
-        loop {
-            match attempt() {
-                // Its last holder has removed it, or was killed and has left it to us.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                outcome => return outcome.map_err(|error| failed(&directory, error)),
-            }
-        }
-    }
-
-    pub fn remove_abandoned_work(&self) {
-        children(&self.root.join(STAGING)).for_each(|path| _ = remove_unless_leased(&path));
     }
 
     /// A new image: `base`'s layers, and on top the directory `files`, which is moved into the store. That is in
@@ -351,42 +282,7 @@ impl Images {
         lock.map_err(|error| failed(&self.root, error))
     }
 
-    /// `name` is in full. With a `stamp`, only if it has that.
-    pub(super) fn named(&self, name: &str, stamp: Option<&str>) -> Result<Option<Image>> {
-        self.follow(&self.name_path(name), stamp)
-    }
-
-    pub(super) fn set_name(&self, name: &str, image: &Image, stamp: Option<String>) -> Result<()> {
-        self.point(&self.name_path(name), Pointer { name: name.into(), id: image.id().into(), stamp })
-    }
-
-    pub(super) fn name_path(&self, name: &str) -> PathBuf {
-        self.root.join(NAMES).join(short_hash(name))
-    }
-
-    /// What an earlier build has made of the inputs that `key` stands for.
-    pub fn cached_step(&self, key: &str) -> Result<Option<Image>> {
-        self.follow(&self.step_path(key), None)
-    }
-
-    pub fn cache_step(&self, key: &str, image: &Image) -> Result<()> {
-        self.point(&self.step_path(key), Pointer { name: String::new(), id: image.id().into(), stamp: None })
-    }
-
-    fn step_path(&self, key: &str) -> PathBuf {
-        self.root.join(STEPS).join(self.layer_name(key))
-    }
-
-    fn follow(&self, path: &Path, stamp: Option<&str>) -> Result<Option<Image>> {
-        let pointer = read_json::<Pointer>(path)?.filter(|it| it.stamp.as_deref() == stamp);
-        pointer.map_or(Ok(None), |it| self.with_id(&it.id))
-    }
-
-    fn point(&self, path: &Path, pointer: Pointer) -> Result<()> {
-        self.write_json(path, &pointer, |from, to| fs::rename(from, to))
-    }
-
-    fn write_json(
+    pub(super) fn write_json(
         &self,
         path: &Path,
         value: &impl Serialize,
@@ -416,7 +312,7 @@ pub(super) fn unless_missing<T>(path: &Path, outcome: io::Result<T>) -> Result<O
     }
 }
 
-fn short_hash(text: &str) -> String {
+pub(super) fn short_hash(text: &str) -> String {
     blake3::hash(text.as_bytes()).to_hex()[..NAME_DIGITS].into()
 }
 
