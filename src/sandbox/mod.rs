@@ -17,6 +17,7 @@ mod reserve;
 mod self_check;
 #[cfg(feature = "images")]
 pub(crate) mod snapshot;
+mod start_error;
 pub(crate) mod usage;
 pub(crate) mod warm;
 mod warnings;
@@ -46,8 +47,9 @@ use git_guard::GitGuard;
 use granted_directories::GrantedDirectories;
 pub use handle::Killed;
 pub(crate) use handle::{BRIEF_GRACE, Handle, KILL_TIMEOUT, Members, OUTPUT_LIMIT};
-pub(crate) use process::{Event, Exit, Process, StartError, Stream};
+pub(crate) use process::{Event, Exit, Process, Stream};
 pub(crate) use self_check::self_check;
+pub(crate) use start_error::StartError;
 pub(crate) use warm::WarmSandbox;
 
 pub(crate) const ID_BYTES: usize = 34;

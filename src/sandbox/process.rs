@@ -1,7 +1,6 @@
 //! One command in a sandbox, as a stream of events.
 
 use std::ffi::OsStr;
-use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -9,18 +8,15 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 
 use super::reserve::CgroupReports;
+use super::start_error::{SHELL, StartError};
 use super::{
     BRIEF_GRACE, Command, GUEST_TIMEOUT, Handle, KILL_TIMEOUT, Killed, Sandbox, WeakSandbox, advice,
 };
 use crate::audit::WarningKind;
-use crate::error::{Error, ErrorCode, Result, describe};
+use crate::error::{Error, ErrorCode, Result};
 use crate::guest::wire::{self, Attach, Outcome, Request, Shortage, Stage, ToHost};
 use crate::link::Channel;
-use crate::plan::Rootfs;
 use crate::policy::Policy;
-use crate::policy::paths::normalize;
-
-const SHELL: &str = "the shell";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stream {
@@ -102,24 +98,6 @@ pub(crate) struct Process {
     _cgroup_reports: Option<CgroupReports>,
 }
 
-pub(crate) struct StartError {
-    pub error: Error,
-    /// The program is to blame: it is missing, or cannot be executed.
-    pub program_failed: bool,
-}
-
-impl From<Error> for StartError {
-    fn from(error: Error) -> Self {
-        Self { error, program_failed: false }
-    }
-}
-
-impl From<StartError> for Error {
-    fn from(error: StartError) -> Self {
-        error.error
-    }
-}
-
 impl Sandbox {
     /// Every process in a sandbox starts here.
     pub async fn spawn(&self, command: Command) -> Result<Process, StartError> {
@@ -197,53 +175,6 @@ impl Sandbox {
             kernel_killed: false,
             shortage: None,
         })
-    }
-
-    fn start_error(&self, stage: Stage, errno: i32, program: &str, cwd: &str) -> Error {
-        let cause = describe(&io::Error::from_raw_os_error(errno));
-        let workspace = self.workspace().display();
-        // Of a path that the sandbox cannot see, "outside" is the more useful truth.
-        let outside = !normalize(cwd.as_ref()).starts_with(self.workspace());
-        match (stage, errno) {
-            (Stage::DirectoryOutside | Stage::ChangeDirectory, _)
-                if outside || stage == Stage::DirectoryOutside =>
-            {
-                ErrorCode::OutsideWorkspace
-                    .because(format!("{cwd} is outside the workspace"))
-                    .advise(format!("give a directory in {workspace}"))
-            }
-            (Stage::ChangeDirectory, _) => super::files::code_for(errno)
-                .because(format!("cannot enter {cwd}: {cause}"))
-                .advise(format!("give an existing directory in {workspace}")),
-            (_, libc::EAGAIN | libc::EMFILE | libc::ENOSPC | libc::ENOMEM) => {
-                ErrorCode::LimitReached.because(format!("cannot start {program}: {cause}")).advise(format!(
-                    "stop some processes; --max-processes is {}",
-                    self.policy().limits.processes
-                ))
-            }
-            (_, libc::E2BIG) => ErrorCode::TooLarge
-                .because("the command or one of its variables is longer than the kernel takes (128 KiB each, and usually 2 MiB in all)")
-                .advise("write it to a file, and run that"),
-            (Stage::Execute, libc::ENOENT) if program == SHELL => ErrorCode::NotFound
-                .because("the sandbox has no shell")
-                .advise("name a program to run, or choose an image that has sh with --image"),
-            (Stage::Execute, libc::ENOENT) if program.contains([' ', '=']) => ErrorCode::NotFound
-                .because(format!("{program}: command not found"))
-                .advise("no shell reads it, so give each argument on its own, or use sh -c"),
-            (Stage::Execute, libc::ENOENT) if self.plan().rootfs == Rootfs::Image => {
-                let remedy = match program == "sudo" {
-                    true => advice::remedies::no_root(self),
-                    false => advice::remedies::closed_programs(self),
-                };
-                ErrorCode::NotFound
-                    .because(format!("{program}: command not found in the image, or its interpreter is not"))
-                    .advise(remedy.unwrap_or("choose an image that has it with --image".into()))
-            }
-            (Stage::Execute, libc::ENOENT) => ErrorCode::NotFound
-                .because(format!("{program}: command not found in the sandbox, or its interpreter is not"))
-                .advise(advice::remedies::missing_program(self, program).unwrap_or("check its name".into())),
-            _ => super::files::code_for(errno).because(format!("cannot run {program}: {cause}")),
-        }
     }
 }
 

@@ -18,6 +18,7 @@ mod listener;
 mod low_descriptor;
 mod netlink;
 mod overlays;
+mod ownership;
 mod privileges;
 mod redirect;
 mod report;
@@ -29,13 +30,10 @@ mod sys;
 mod system;
 
 use std::fs::File;
-use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-
-use rustix::fs::Mode;
 
 use super::replaced::Replaceable;
 use super::seccomp::notify;
@@ -48,8 +46,7 @@ use crate::diagnostics::Diagnostics;
 use crate::error::{Error, Result};
 use crate::guest::wire::Account;
 use crate::guest::wire::notify::BrokerSetup;
-use crate::host::ids::{IdMap, Ids, USER_ID};
-use crate::plan::{Plan, Rootfs, Source, Target, Workspace};
+use crate::plan::{Plan, Rootfs, Target, Workspace};
 use crate::policy::{IsolationLevel, NetworkMode, Policy};
 #[cfg(feature = "images")]
 use crate::{image::Image, policy::image::Recipe, progress::Progress};
@@ -183,10 +180,10 @@ impl Native {
             let mut builder = builder?;
             builder.add_files(files);
             if identity.leaves_root {
-                hand_over(plan, &lent, &identity)?;
+                ownership::hand_over(plan, &lent, &identity)?;
             }
             if plan.allow_root {
-                open_to_accounts(plan);
+                ownership::open_to_accounts(plan);
             }
             let renewals = Replaceable::among(&plan.mounts);
             let exists = |path: &std::path::Path| path.symlink_metadata().is_ok();
@@ -324,47 +321,6 @@ impl Backend for Native {
             })
         })
     }
-}
-
-/// Other accounts start in the workspace too. On the host, the directories above keep everybody else out.
-fn open_to_accounts(plan: &Plan) {
-    for (.., path) in plan.own_directories() {
-        if rustix::fs::stat(path).is_ok_and(|it| it.st_mode & 0o7777 == 0o700) {
-            // It fails only for a directory that root inside has given away.
-            let _ = rustix::fs::chmod(path, Mode::from_raw_mode(0o755));
-        }
-    }
-}
-
-/// Lets the unprivileged uid use what root made for it.
-fn hand_over(plan: &Plan, lent: &[Option<OwnedFd>], identity: &Identity) -> Result<(), SetupError> {
-    let private = plan.mounts.iter().filter_map(|mount| match &mount.source {
-        Source::Private { path } => Some(path.clone()),
-        _ => None,
-    });
-    let stores =
-        plan.overlays.iter().map(|it| &it.store).chain(plan.layers.iter().flat_map(|it| &it.writable));
-    let layers =
-        stores.chain(&plan.kept_root).flat_map(|store| ["", "upper", "work"].map(|name| store.join(name)));
-    // Root inside may have given a volume to an account.
-    let has_owner = |path: &std::path::PathBuf| {
-        plan.allow_root
-            && path
-                .metadata()
-                .is_ok_and(|it| IdMap::get().in_image(Ids::of(&it)).is_some_and(|it| it.uid != USER_ID))
-    };
-    for path in private.filter(|it| !has_owner(it)).chain(layers) {
-        std::os::unix::fs::lchown(&path, Some(identity.on_host.uid), Some(identity.on_host.gid))
-            .map_err(|error| SetupError::Chown(path, error))?;
-    }
-    // `> /dev/stderr` opens the pipe anew, which its mode must allow. Only its holders can name it.
-    for (pipe, access) in lent.iter().zip([Mode::ROTH, Mode::WOTH, Mode::WOTH]) {
-        let Some(pipe) = pipe else { continue };
-        rustix::fs::fstat(pipe)
-            .and_then(|status| rustix::fs::fchmod(pipe, Mode::from_raw_mode(status.st_mode) | access))
-            .map_err(|errno| SetupError::Descriptors(io::Error::from(errno)))?;
-    }
-    Ok(())
 }
 
 /// A layer that a test can take away.
