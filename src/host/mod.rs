@@ -59,12 +59,27 @@ pub(crate) fn random_hex(bytes: usize) -> crate::error::Result<String> {
     let mut random = vec![0; bytes];
     rustix::rand::getrandom(&mut random[..], rustix::rand::GetRandomFlags::empty())
         .map_err(|errno| crate::error::Error::io("get random bytes", errno))?;
-    Ok(random.iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex(&random))
+}
+
+/// Two lower-case digits for each byte.
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// 32 or more hex digits, in the form of a random UUID.
 pub(crate) fn as_uuid(hex: &str) -> String {
     format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..32])
+}
+
+/// The TLS libraries take their cryptography from the process, where a program may have put its own.
+#[cfg(any(feature = "images", feature = "_remote"))]
+#[allow(
+    deprecated,
+    reason = "the other provider takes minutes to build, and runs code at every start of ours"
+)]
+pub(crate) fn enable_tls() {
+    let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 /// The soft limit on descriptors that this process started with. The first call raises ours to the

@@ -204,5 +204,5 @@ fn check_size(document: &[u8]) -> Result<()> {
 }
 
 pub(super) fn spelled(hash: Sha256) -> String {
-    hash.finalize().iter().fold("sha256:".into(), |text, byte| text + &format!("{byte:02x}"))
+    format!("sha256:{}", crate::host::hex(&hash.finalize()))
 }

@@ -25,7 +25,7 @@ use super::manifest::{Document, parse};
 use super::{Access, Image, mirrors};
 use crate::error::{Error, ErrorCode, Result, root_cause};
 use crate::host::engine_settings::{Login, config_directory, podman_login_files};
-use crate::host::{children, read_bounded};
+use crate::host::{children, enable_tls, read_bounded};
 use crate::policy::image::reference::{Name, Version};
 use crate::policy::paths::Untrusted;
 
@@ -99,8 +99,7 @@ struct Registry {
 
 impl Registry {
     fn connect(name: &Name, login: Option<Login>, untrusted: &Untrusted) -> Result<Self> {
-        #[allow(deprecated, reason = "the other provider takes CMake to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        enable_tls();
         let (host, repository) = (name.registry(), name.repository());
         let reference = match name.version.clone() {
             Version::Tag(tag) => oci_client::Reference::with_tag(host.into(), repository, tag),

@@ -5,10 +5,10 @@ use std::time::Duration;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 
-use crate::backend::remote::enable_tls;
 use crate::e2b_wire::control::{Change, Detail, NewSandbox, Sandbox};
 use crate::e2b_wire::{ENVD_PORT, header};
 use crate::error::{Error, ErrorCode, Result, root_cause};
+use crate::host::enable_tls;
 use crate::plan::USER;
 use crate::policy::Credentials;
 

@@ -11,8 +11,8 @@ use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 
 use super::plugin;
-use crate::backend::remote::enable_tls;
 use crate::error::{Error, ErrorCode, Result, root_cause};
+use crate::host::enable_tls;
 use crate::policy::paths::{self, Untrusted};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

@@ -17,8 +17,8 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Uri};
 use tonic::{Extensions, Request, Status, Streaming};
 
 use super::messages::{Many, Method};
-use crate::backend::remote::enable_tls;
 use crate::error::root_cause;
+use crate::host::enable_tls;
 use crate::sync::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -64,15 +64,6 @@ impl Egress {
     }
 }
 
-/// The TLS libraries take their cryptography from the process, where a program may have put its own.
-#[allow(
-    deprecated,
-    reason = "the other provider takes minutes to build, and runs code at every start of ours"
-)]
-pub(super) fn enable_tls() {
-    let _ = rustls::crypto::ring::default_provider().install_default();
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -176,7 +176,7 @@ fn is_harmless(text: &str) -> bool {
 fn id(blob: Option<&Blob>) -> String {
     let Some(Blob { bytes, .. }) = blob else { return "0".repeat(40) };
     let digest = Sha1::new().chain_update(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize();
-    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+    crate::host::hex(&digest)
 }
 
 /// As C writes a string, where the name needs that.

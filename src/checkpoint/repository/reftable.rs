@@ -106,7 +106,7 @@ impl Stack {
                 0 => self.refs.remove(&path),
                 hashes @ (1 | 2) => {
                     let bytes = records.split_off(..hashes * hash_bytes)?;
-                    self.refs.insert(path, bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+                    self.refs.insert(path, crate::host::hex(bytes))
                 }
                 3 => {
                     let length = take_varint(&mut records)?;

@@ -57,10 +57,7 @@ impl Index {
         read: impl FnOnce(&str) -> Option<Vec<u8>>,
     ) -> Option<Self> {
         let shared = match Entries::of(&own, hash_bytes)?.split()? {
-            Some(split) => {
-                let hex: String = split.shared.iter().map(|byte| format!("{byte:02x}")).collect();
-                read(&format!("sharedindex.{hex}"))?
-            }
+            Some(split) => read(&format!("sharedindex.{}", crate::host::hex(split.shared)))?,
             None => Vec::new(),
         };
         Some(Self { own, shared, hash_bytes })
