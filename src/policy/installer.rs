@@ -68,7 +68,11 @@ impl Policy {
 
     /// As [`Self::for_offline_work`], with this policy's hosts, and if `is_open` every public address.
     pub fn for_own_network(&self, is_open: bool) -> Self {
-        let network = Network { open: self.network.open || is_open, ask: None, ..self.network.clone() };
+        let Network { open, local, rules, secrets, requests, may_set_headers, saved, ask: _, unasked } =
+            self.network.clone();
+        let open = open || is_open;
+        let network =
+            Network { open, local, rules, secrets, requests, may_set_headers, saved, ask: None, unasked };
         Self { network, network_mode: self.network_mode, ..self.for_offline_work() }
     }
 

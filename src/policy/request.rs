@@ -46,11 +46,31 @@ pub(crate) struct Request {
 impl Request {
     /// Whether it has nothing of one caller's own, so that a sandbox for it can be set up before anybody asks.
     pub fn is_impersonal(&self) -> bool {
-        let has_values = !(self.env.is_empty() && self.secrets.is_empty());
-        let installs = !(self.packages.is_empty() && self.apt_packages.is_empty());
-        let has_files =
-            !self.volumes.is_empty() || self.image.is_some() || self.kept.iter().any(|it| it.id.is_some());
-        !(has_values || installs || has_files) && self.gpus.count == 0
+        let Self {
+            template: _,
+            rereads_templates: _,
+            memory: _,
+            disk: _,
+            cpus: _,
+            env,
+            secrets,
+            volumes,
+            callers_volumes: _,
+            workdir: _,
+            packages,
+            apt_packages,
+            python_version: _,
+            image,
+            has_own_packages: _,
+            gpus,
+            home: _,
+            kept,
+            may_set_headers: _,
+        } = self;
+        let has_values = !(env.is_empty() && secrets.is_empty());
+        let installs = !(packages.is_empty() && apt_packages.is_empty());
+        let has_files = !volumes.is_empty() || image.is_some() || kept.iter().any(|it| it.id.is_some());
+        !(has_values || installs || has_files) && gpus.count == 0
     }
 
     /// The part that a sandbox is started from. The rest reaches the guest over its stream, and so can be
@@ -208,7 +228,14 @@ impl Policy {
             allow_nested: self.allow_nested,
             network: Network {
                 may_set_headers: request.may_set_headers && self.network.is_on(),
-                ..self.network.clone()
+                open: self.network.open,
+                local: self.network.local,
+                rules: self.network.rules.clone(),
+                secrets: self.network.secrets.clone(),
+                requests: self.network.requests.clone(),
+                saved: self.network.saved.clone(),
+                ask: self.network.ask,
+                unasked: self.network.unasked.clone(),
             },
             network_mode: self.network_mode,
             publish: Vec::new(),
