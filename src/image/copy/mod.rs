@@ -1,9 +1,12 @@
 //! The layers that `COPY`, `ADD` and `WORKDIR` make. No program of the image runs for them.
 
+mod accounts;
 mod context;
 mod destination;
 mod mode;
 mod tree;
+mod walk;
+mod writer;
 
 use std::collections::HashMap;
 use std::io::{self, Read};
@@ -11,18 +14,18 @@ use std::path::{Path, PathBuf};
 
 use super::budget::Budget;
 use super::fetch::unusable;
-use super::stream::{Compression, decompressed};
+use super::stream::decompressed;
 use super::unpack::{Attributes, Kind, Unpacker, at, describe_entry, for_each_entry};
 use super::{Config, Image, Images};
-use crate::error::{Error, ErrorCode, Result};
-use crate::host::ids::{IdMap, USER_ID};
+use crate::error::{ErrorCode, Result};
+use crate::host::ids::IdMap;
+use accounts::look_up_owner;
 pub(crate) use context::{Context, Filter};
 use destination::Destination;
 pub(crate) use mode::changed_mode;
 use tree::{ImageFiles, Node, Tree, is_glob, resolve};
-
-const MAX_ACCOUNTS_BYTES: u64 = 16 << 20;
-const TAR_BLOCK: u64 = 512;
+use walk::walk;
+use writer::Writer;
 
 /// Files to add to an image.
 #[derive(Clone, Default)]
@@ -64,9 +67,6 @@ pub(crate) struct Transferred {
     /// Relative, and without links.
     pub target: PathBuf,
 }
-
-/// Takes each file of a source, by its path in that source.
-type Sink<'a> = dyn FnMut(&Path, &Node, &mut dyn Read) -> io::Result<()> + 'a;
 
 impl Transfer {
     /// Stands for all that decides the layer, but for the image below it. Times do not count.
@@ -189,84 +189,11 @@ impl Images {
 }
 
 impl Image {
-    /// The text of its /etc/passwd.
-    #[cfg(feature = "serve")]
-    pub fn accounts(&self) -> Result<String> {
-        let path = Path::new("/etc/passwd");
-        let text = ImageFiles::open(self).and_then(|mut files| files.read_small(path, MAX_ACCOUNTS_BYTES));
-        let text = text.map_err(|error| unusable(&at(path, &error)))?;
-        Ok(String::from_utf8_lossy(&text.unwrap_or_default()).into())
-    }
-
     pub fn has_directory(&self, path: &Path) -> Result<bool> {
         let found = ImageFiles::open(self).and_then(|mut files| resolve(|it| files.entry(it), path));
         found
             .map(|(_, node)| node.is_some_and(|it| it.is_directory()))
             .map_err(|error| unusable(&at(path, &error)))
-    }
-}
-
-struct Writer<'a> {
-    transfer: &'a Transfer,
-    to: Destination<'a>,
-    owner: Option<(u32, u32)>,
-    /// Where the first copy is, of each file that has several names.
-    linked: HashMap<(u64, u64), PathBuf>,
-}
-
-impl Writer<'_> {
-    fn make_directory(&mut self, path: &Path) -> io::Result<()> {
-        self.to.make_directory(path, self.owner.unwrap_or_default()).map(drop)
-    }
-
-    fn add(&mut self, path: &Path, node: &Node, contents: &mut dyn Read) -> io::Result<()> {
-        let Attributes { uid, gid, mode, modified } = node.attributes;
-        let changed =
-            self.transfer.mode_changes.as_ref().and_then(|it| changed_mode(it, mode, node.is_directory()));
-        let ((uid, gid), mode) =
-            (self.owner.unwrap_or((uid, gid)), self.transfer.mode.or(changed).unwrap_or(mode));
-        let first = node.shared_inode.and_then(|inode| self.linked.get(&inode));
-        let kind = first.map_or(node.kind.clone(), |first| Kind::HardLink(first.clone()));
-        let copy = Node { kind, attributes: Attributes { uid, gid, mode, modified }, shared_inode: None };
-        let real = self.to.add(path, &copy, contents, self.owner.unwrap_or_default())?;
-        // A later file of that name is no copy of an earlier one.
-        if node.shared_inode.is_none() && self.transfer.sources.len() > 1 {
-            self.linked.retain(|_, first| *first != real);
-        }
-        self.linked.extend(node.shared_inode.map(|inode| (inode, real)));
-        Ok(())
-    }
-
-    /// Docker tells a tar file by its contents.
-    fn add_or_unpack(&mut self, path: &Path, node: &Node, contents: &mut dyn Read) -> io::Result<()> {
-        let (Kind::File { size }, true) = (&node.kind, self.transfer.unpacks_archives) else {
-            return self.add(path, node, contents);
-        };
-        // A compressor may give nothing before the end of its first block.
-        let mut start = Vec::new();
-        (&mut *contents).take(256 << 10).read_to_end(&mut start)?;
-        Compression::of(&start)?;
-        let (mut header, budget) = (Vec::new(), Budget::new(Some(*size), Default::default()));
-        let _ = decompressed(&start[..], &budget).and_then(|it| it.take(TAR_BLOCK).read_to_end(&mut header));
-        let mut whole = start.as_slice().chain(contents);
-        if !header.get(257..).is_some_and(|it| it.starts_with(b"ustar")) {
-            return self.add(path, node, &mut whole);
-        }
-        let target = Path::new(&self.transfer.target);
-        self.make_directory(target)?;
-        for_each_entry(decompressed(whole, &budget)?, |inner, entry| {
-            let Some((kind, attributes)) = describe_entry(entry)?.filter(|_| inner != Path::new("")) else {
-                return Ok(());
-            };
-            let kind = match kind {
-                Kind::HardLink(first) => {
-                    let (directory, _) = self.to.resolve(&target.join(first.parent().unwrap_or(&first)))?;
-                    Kind::HardLink(directory.join(first.file_name().unwrap_or_default()))
-                }
-                other => other,
-            };
-            self.add(&target.join(inner), &Node { kind, attributes, shared_inode: None }, entry)
-        })
     }
 }
 
@@ -278,66 +205,6 @@ fn matches(tree: &mut dyn Tree, glob: &str) -> Result<Vec<PathBuf>> {
         ));
     }
     Ok(found)
-}
-
-/// Hands `sink` what is at `top`, where a link is followed if it `follows`, and then all below it, where none is.
-fn walk(
-    tree: &mut dyn Tree,
-    top: &Path,
-    follows: bool,
-    mut hash: Option<&mut blake3::Hasher>,
-    sink: &mut Sink,
-) -> io::Result<()> {
-    let mut find = || -> io::Result<_> {
-        let (Some(parent), Some(name), false) = (top.parent(), top.file_name(), follows) else {
-            return resolve(|it| tree.entry(it), top);
-        };
-        let real = resolve(|it| tree.entry(it), parent)?.0.join(name);
-        let node = tree.entry(&real)?.ok_or(rustix::io::Errno::NOENT)?;
-        Ok((real, Some(node)))
-    };
-    let (real, node) = find().map_err(|error| at(top, &error))?;
-    let mut pending = vec![(PathBuf::new(), node)];
-    while let Some((inner, node)) = pending.pop() {
-        let Some(node) = node else { continue };
-        let path: PathBuf = real.iter().chain(&inner).collect();
-        let mut visit = || -> io::Result<()> {
-            let (size, target) = match &node.kind {
-                Kind::File { size } => (Some(*size), None),
-                Kind::Symlink(target) => (None, Some(target)),
-                _ => (None, None),
-            };
-            if let Some(hash) = &mut hash {
-                let facts = (top, &inner, node.is_directory(), size, target, node.attributes.mode);
-                hash.update(format!("{facts:?}").as_bytes());
-            }
-            let contents: Box<dyn Read + '_> = match size {
-                Some(size) => tree.open(&path, size)?,
-                None => Box::new(io::empty()),
-            };
-            let mut contents = Hashed(contents, hash.as_deref_mut());
-            sink(&inner, &node, &mut contents)?;
-            io::copy(&mut contents, &mut io::sink())?;
-            drop(contents);
-            let names = if node.is_directory() { tree.names(&path)? } else { Vec::new() };
-            for name in names.iter().rev() {
-                pending.push((inner.join(name), tree.entry(&path.join(name))?));
-            }
-            Ok(())
-        };
-        visit().map_err(|error| at(&path, &error))?;
-    }
-    Ok(())
-}
-
-struct Hashed<'a, R>(R, Option<&'a mut blake3::Hasher>);
-
-impl<R: Read> Read for Hashed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        self.1.iter_mut().for_each(|hash| _ = hash.update(&buffer[..length]));
-        Ok(length)
-    }
 }
 
 /// One file, under any name.
@@ -357,34 +224,4 @@ impl Tree for Text {
     fn open(&mut self, _: &Path, _: u64) -> io::Result<Box<dyn Read + '_>> {
         Ok(Box::new(self.0.as_bytes()))
     }
-}
-
-/// Without a group, a name has its account's, and a number the same number.
-fn look_up_owner(files: &mut ImageFiles, owner: &str) -> Result<(u32, u32)> {
-    let mut ids = |name: &str, file: &str| -> Result<(u32, u32)> {
-        if let Some(id) = name.parse::<u32>().ok().or((name == "root").then_some(0)) {
-            return Ok((id, id));
-        }
-        let text = files
-            .read_small(file.as_ref(), MAX_ACCOUNTS_BYTES)
-            .map_err(|error| unusable(&at(file.as_ref(), &error)))?;
-        let text = String::from_utf8_lossy(text.as_deref().unwrap_or_default());
-        let found = text.lines().find_map(|line| {
-            let mut fields =
-                line.strip_prefix(name)?.strip_prefix(':')?.split(':').skip(1).map(str::parse::<u32>);
-            let id = fields.next()?.ok()?;
-            Some((id, fields.next().and_then(Result::ok).unwrap_or(id)))
-        });
-        found.ok_or_else(|| {
-            Error::invalid(format!("the image's {file} has no {name:.64}"))
-                .advise("add it first, or give its number")
-        })
-    };
-    let (user, group) = owner.split_once(':').unwrap_or((owner, ""));
-    let (uid, gid) = ids(user, "/etc/passwd")?;
-    let gid = if group.is_empty() { gid } else { ids(group, "/etc/group")?.0 };
-    if ![uid, gid].iter().all(|id| [0, USER_ID].contains(id)) {
-        IdMap::get().require_range(&format!("giving files to {owner:.64}"))?;
-    }
-    Ok((uid, gid))
 }
