@@ -122,6 +122,11 @@ def test_private_mirror_with_its_own_ca_password_and_file_host(host, lab, instal
     assert files.downloads
 
 
+def test_refusal_hides_a_password_that_holds_a_slash(host):
+    said = refusal(host, "--package=git+https://me:hun/ter2@git.example.test/pebble@v1")
+    assert '"git+https://git.example.test/pebble@v1" is not a requirement' in said
+
+
 def test_extra_index_netrc_and_a_directory_of_wheels(host, lab, index, installer):
     extra = Index(lab, 8098, password="hunter2").add(wheel("pebble", "3.0", requires=["local"]))
     host.write(host.home / ".netrc", "machine 127.0.0.1 login me password hunter2\n", mode=0o600)

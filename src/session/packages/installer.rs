@@ -87,7 +87,11 @@ pub(crate) async fn follow(
 pub(crate) fn without_credentials(text: &str) -> String {
     let word = |word: &str| {
         let hidden = word.split_once("://").and_then(|(scheme, rest)| {
-            let at = rest.split('/').next()?.rfind('@')?;
+            let authority = rest.split('/').next()?;
+            // An unescaped `/` in a password leaves a port that is no number. Such a URL fails, and is then quoted.
+            let is_cut_short = !authority.starts_with('[')
+                && authority.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+            let at = authority.rfind('@').or_else(|| rest.find('@').filter(|_| is_cut_short))?;
             Some(format!("{scheme}://{}", &rest[at + 1..]))
         });
         hidden.unwrap_or_else(|| word.into())
@@ -103,5 +107,7 @@ mod tests {
     fn credentials_go_and_the_rest_of_a_url_stays() {
         let text = "from `https://me:p@ss@mirror/simple`,\n http://token@b:1/x@2 a@b";
         assert_eq!(without_credentials(text), "from `https://mirror/simple`, http://b:1/x@2 a@b");
+        let text = "https://me:a/b@mirror/x@1 http://b:1/@scope http://[::1]/@scope";
+        assert_eq!(without_credentials(text), "https://mirror/x@1 http://b:1/@scope http://[::1]/@scope");
     }
 }
