@@ -11,17 +11,8 @@ use crate::host::hidden::Finder;
 use crate::policy::paths::{self, Link, SYSTEM_PATHS};
 
 /// Every sandbox with mounts has its own of these.
-const OWN: &[&str] = &[
-    "/tmp",
-    "/var/tmp",
-    "/run",
-    "/dev",
-    "/proc",
-    "/etc/passwd",
-    "/etc/group",
-    "/etc/hosts",
-    "/etc/resolv.conf",
-];
+const OWN_DIRECTORIES: &[&str] = &["/tmp", "/var/tmp", "/run", "/dev", "/proc"];
+const OWN_FILES: &[&str] = &["/etc/passwd", "/etc/group", "/etc/hosts", "/etc/resolv.conf"];
 /// One without mounts uses the host's.
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
@@ -75,7 +66,7 @@ impl Seen {
 impl Plan {
     /// Each place at which what the sandbox sees changes.
     pub fn sights(&self) -> Vec<Seen> {
-        let system = SYSTEM_PATHS.iter().chain(&OWN[..5]).map(Path::new).filter(|it| it.exists());
+        let system = SYSTEM_PATHS.iter().chain(OWN_DIRECTORIES).map(Path::new).filter(|it| it.exists());
         let system = system.filter(|_| self.workspace != Workspace::Copied).map(|it| self.sight_at(it));
         let places = self.view.places().into_iter().map(|it| self.sight_at(it));
         let hidden = self.hidden.existing().map(|(path, _)| Seen::hidden(path, path));
@@ -140,7 +131,10 @@ impl Plan {
         let is_in = |places: &[&str]| places.iter().any(|it| real.starts_with(it));
         let Some((at, source, reason)) = self.view.cover(real) else {
             let sight = match self.workspace {
-                Workspace::Mounted if is_in(OWN) && !(is_in(&["/run"]) && self.view.shows(real)) => {
+                Workspace::Mounted
+                    if (is_in(OWN_DIRECTORIES) || is_in(OWN_FILES))
+                        && !(is_in(&["/run"]) && self.view.shows(real)) =>
+                {
                     Sight::Private
                 }
                 Workspace::InPlace if is_in(DEVICES) => Sight::Writable,
