@@ -191,6 +191,17 @@ def test_policies_must_cover_the_pod_and_allow_it_nothing(host, cluster):
     }
 
 
+def test_warm_pod_is_not_given_out_once_a_policy_has_opened_its_network(host, cluster):
+    server = host.mcp("--warm=1", "-v")
+    wait_until(lambda: server.log.count("back end took") == 2, "the default and the warm pod")
+    spec = {"podSelector": {}, "policyTypes": ["Egress"], "egress": [{}]}
+    with cluster.having("networkpolicies", "opening", spec=spec):
+        error = server.error("launch_sandbox")
+    assert error.code == "isolation_unavailable"
+    assert "the NetworkPolicy opening allows" in error.message
+    assert Launched(server).output("echo closed") == "closed"
+
+
 def test_what_cannot_work_is_refused_by_name(host, cluster):
     assert "--allow-root" in refusal(host, "--allow-root")
     assert "apt_packages" in refusal(host, "--apt-package=git")
