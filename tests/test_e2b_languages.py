@@ -70,6 +70,7 @@ def test_a_jupyter_kernel_works_once_it_is_installed(host, base_dir):
     assert (shown.html, shown.png, shown.is_main_result) == ("<b>", "iVBORw==", False)
     assert (main.text, main.is_main_result) == ("/tmp", True)
     assert run("print(os.environ['NAME'])", envs={"NAME": '"\\é'}).logs.stdout == ['"\\é\n']
+    assert run("for it in 'abc': print(it, end='', flush=True)").logs.stdout == ["a", "b", "c"]
     with pytest.raises(TimeoutException):
         run("import time; time.sleep(99)", timeout=1)
     assert run("os.environ['NAME']").text == "usual"

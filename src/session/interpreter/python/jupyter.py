@@ -221,6 +221,8 @@ class Bridge:
         if kind == "stream":
             stream = sys.stderr if content.get("name") == "stderr" else sys.stdout
             write(stream, encode(content.get("text", "")))
+            # Any reply ends a piece of output, so callers get the kernel's own, as from E2B.
+            self.link.send("piece", descriptor=stream.fileno())
         elif kind == "error":
             self.fail(content)
         elif kind in ("execute_result", "display_data", "update_display_data"):
