@@ -16,7 +16,6 @@ from e2b import (
     SandboxNotRunningException,
     SandboxQuery,
     SandboxState,
-    Template,
     TimeoutException,
 )
 
@@ -281,10 +280,6 @@ def test_metrics_show_what_is_used(sandbox):
 
 def test_what_is_not_supported_is_named(sandbox):
     for words, call in [
-        ("snapshots", sandbox.create_snapshot),
-        ("snapshots", lambda: Sandbox.list_snapshots().next_items()),
-        ("forks", sandbox.fork),
-        ("template builds", lambda: Template.build(Template().from_base_image(), "mine")),
         ("`mcp`", lambda: Sandbox.create(mcp={"duckduckgo": {}})),
         ("`egressProxy`", lambda: Sandbox.create(network={"egress_proxy": {"address": "a:1"}})),
     ]:

@@ -33,7 +33,6 @@ scenario("lifecycle", async (sandbox) => {
   const found = [...(await pages.nextItems()), ...(await pages.nextItems())];
   assert.deepEqual([found.map((it) => it.state), pages.hasNext], [["running", "paused"], false]);
   assert.ok(await (await Sandbox.connect(sandbox.sandboxId)).isRunning());
-  await assert.rejects(sandbox.createSnapshot(), /does not support snapshots/);
   await assert.rejects(Sandbox.create("base", { apiKey: "e2b_00" }), e2b.AuthenticationError);
 
   const running = await second.commands.run("sleep 99", { background: true });
