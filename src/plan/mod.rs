@@ -31,6 +31,8 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use crate::choice::as_word;
+#[cfg(feature = "serve")]
+pub(crate) use crate::guest::wire::OWN_PROGRAMS;
 use crate::host::git::Repository;
 use crate::host::hidden::Hidden;
 use crate::policy::image::Recipe;

@@ -17,7 +17,7 @@ use super::fetch::unusable;
 use super::stream::decompressed;
 use super::unpack::{Attributes, Kind, Unpacker, at, describe_entry, for_each_entry};
 use super::{Config, Image, Images};
-use crate::error::{ErrorCode, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::host::ids::IdMap;
 use accounts::look_up_owner;
 pub(crate) use context::{Context, Filter};
@@ -183,7 +183,13 @@ impl Images {
             })?;
             unpacker.finish()
         };
-        IdMap::get().give(&files, &unpack().map_err(|error| unusable(&error))?)?;
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::Other | io::ErrorKind::UnexpectedEof => {
+                Error::invalid(format!("that is no whole tar file: {:.200}", error.to_string()))
+            }
+            _ => unusable(&error),
+        };
+        IdMap::get().give(&files, &unpack().map_err(failed)?)?;
         self.commit(None, Some(&files), Config::default())
     }
 }
