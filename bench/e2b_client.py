@@ -9,11 +9,11 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from e2b import AsyncSandbox, Sandbox
+from e2b import AsyncSandbox, Sandbox, Template
 
 KEY = "e2b_" + os.urandom(20).hex()
 
@@ -40,6 +40,42 @@ def life() -> float:
     return seconds
 
 
+def first_command(template: str) -> float:
+    began = time.perf_counter()
+    with Sandbox.create(template) as sandbox:
+        sandbox.commands.run("true")
+        return time.perf_counter() - began
+
+
+def fork(template: str) -> float:
+    """Of 10 MB, in 100 files."""
+    with Sandbox.create(template) as source:
+        source.commands.run("head -c 10000000 /dev/urandom | split -b 100000")
+        began = time.perf_counter()
+        (copy,) = source.fork()
+        seconds = time.perf_counter() - began
+    if isinstance(copy, Exception):
+        raise copy
+    with copy:
+        copy.commands.run("test $(cat x* | wc -c) = 10000000")
+    return seconds
+
+
+def build(name: str, image: str) -> float:
+    """It copies from the working directory."""
+    began = time.perf_counter()
+    template = (
+        Template(file_context_path=Path.cwd())
+        .from_image(image)
+        .set_envs({"MODE": "bench"})
+        .set_workdir("/app")
+        .copy("README", ".")
+        .run_cmd("python3 -m venv --without-pip environment")
+    )
+    Template.build(template, name)
+    return time.perf_counter() - began
+
+
 async def crowd(at_once: int, tasks: int) -> tuple[float, int]:
     """Each task makes a sandbox, writes a file, runs a command on it and reads the result."""
     slots = asyncio.Semaphore(at_once)
@@ -63,6 +99,7 @@ def point_at(url: str) -> None:
 
 
 def main() -> None:
+    jobs: dict[str, Callable[..., float]] = {"start": first_command, "fork": fork, "build": build}
     with (
         server(sys.argv[1], "serve", "--listen", "0") as ours,
         server(sys.executable, Path(__file__).with_name("e2b_mock.py")) as idle,
@@ -70,7 +107,10 @@ def main() -> None:
         for line in sys.stdin:
             job, *arguments = json.loads(line)
             point_at(idle if arguments == ["idle"] else ours)
-            print(*([life()] if job == "life" else asyncio.run(crowd(*arguments))), flush=True)
+            if job == "crowd":
+                print(*asyncio.run(crowd(*arguments)), flush=True)
+            else:
+                print(life() if job == "life" else jobs[job](*arguments), flush=True)
 
 
 if __name__ == "__main__":
