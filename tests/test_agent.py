@@ -270,10 +270,12 @@ def test_what_the_agent_saves_stays_and_the_users_changes_follow(host):
     host.env["CODEX_HOME"] = str(host.elsewhere / "codex")
     file = host.write(host.elsewhere / "codex/config.toml", "model = 'a'\nold = 1\n")
     agent(host, "codex", "sed -i '1i own = true' ~/.codex/config.toml").ok()
-    host.write(file, "model = 'b'\n")
+    host.write(file, "model = 'b'\nday = 2025-01-02\nprojects.other.a = 1\n")
+    before = file.read_text()
     inside = tomllib.loads(agent(host, "codex", f"cat {file}").ok())
     assert (inside["own"], inside["model"], "old" in inside) == (True, "b", False)
-    assert file.read_text() == "model = 'b'\n"
+    assert (str(inside["day"]), [*inside["projects"]]) == ("2025-01-02", [str(host.workspace)])
+    assert file.read_text() == before
 
 
 def test_a_link_in_its_home_gets_it_none_of_the_hosts_files(host):

@@ -181,6 +181,14 @@ def test_exec_gives_a_terminal_and_takes_its_command_along_when_killed(host):
         sleeper.assert_gone()
 
 
+def test_a_stopped_full_screen_program_gives_the_screen_back(host):
+    script = r"printf '\033[?1049h\033[?1000hready'; sleep 60"
+    terminal = Terminal(host).start(host.run_argv(script, "--name=web"))
+    terminal.expect("ready")
+    host.tideyard("stop", "web").ok()
+    terminal.expect(r"\x1b\[\?1000l.*\x1b\[\?1049l")
+
+
 def test_names_are_unique_and_ids_must_be(host):
     assert (ps(host), host.tideyard("logs", "web").code) == ([], 1)
     start(host)

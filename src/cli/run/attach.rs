@@ -62,7 +62,7 @@ pub(in crate::cli) async fn run(Which { sandbox }: Which) -> Result<u8> {
         Ok(()) = detached => Ok(Parting::Detached),
         () = follow_signals => Ok(Parting::Detached),
     };
-    if has_screen && !matches!(parting, Ok(Parting::Exited(_))) {
+    if has_screen && (uses_alternate_screen || !matches!(parting, Ok(Parting::Exited(_)))) {
         let _ = write_output((reset_modes(uses_alternate_screen) + "\r\n").into_bytes()).await;
     }
     drop((raw_mode, process));
@@ -80,8 +80,8 @@ async fn relay_output(process: &mut Process, uses_alternate_screen: &mut bool) -
     loop {
         match process.next().await? {
             Event::Output(_, bytes) => {
-                let [on, off] = [b"\x1b[?1049h", b"\x1b[?1049l"].map(|switch| memmem::rfind(&bytes, switch));
-                *uses_alternate_screen = if on == off { *uses_alternate_screen } else { on > off };
+                *uses_alternate_screen =
+                    terminal::last_screen_switch(&bytes).unwrap_or(*uses_alternate_screen);
                 if write_output(bytes).await.is_err() {
                     return Ok(Parting::Detached);
                 }

@@ -8,7 +8,7 @@ use super::{Warnings, follow, unstarted};
 use crate::audit::journal::{Entry, Kind};
 use crate::cli::control::Which;
 use crate::error::{Error, Result};
-use crate::sandbox::Command;
+use crate::sandbox::{Command, Exit};
 use crate::server::control::client::{self, Target};
 
 #[derive(clap::Args)]
@@ -40,10 +40,12 @@ pub(in crate::cli) async fn run(args: Args) -> Result<u8> {
     let (handle, has_terminal) = (process.handle.clone(), wiring.has_terminal());
     let (mut relay, terminal) = wiring.connect(&handle);
     let exit = tokio::select! {
-        exit = follow(&mut process, &mut relay, &terminal) => exit?,
+        exit = follow(&mut process, &mut relay, &terminal) => exit,
         never = signals.forward(None, &handle, &terminal, has_terminal) => match never {},
     };
+    relay.restore_screen(exit.as_ref().map_or(Exit::KILLED, |it| *it));
     drop(terminal);
+    let exit = exit?;
     relay.finish()?;
     if process.shortage().is_some() {
         crate::cli::say("the command was killed, since its output would have filled the disk");

@@ -227,6 +227,7 @@ async fn run_in(
         // A full-screen program's display would be garbled, so there they wait for its end.
         never = warnings.follow(sandbox), if !terminal.is_wanted() => match never {},
     };
+    relay.restore_screen(exit.as_ref().map_or(Exit::KILLED, |it| *it));
     Ok(Ended::Ran { exit: exit?, relay, timed_out: handle.killed() == Some(Killed::Timeout) })
 }
 

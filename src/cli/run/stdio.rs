@@ -22,7 +22,8 @@ use super::terminal::{self, RawMode};
 use crate::error::{Error, Result};
 use crate::guest::wire::{Attach, CHUNK};
 use crate::host::reserve::DiskMeter;
-use crate::sandbox::{Command, Handle, Stream};
+use crate::sandbox::{Command, Exit, Handle, Stream};
+use crate::server::control::reset_modes;
 use crate::session::hints::TAIL_BYTES;
 use crate::sync::lock;
 
@@ -141,6 +142,7 @@ impl Wiring {
             errors,
             tail: Vec::new(),
             failure: None,
+            uses_alternate_screen: (self.attached[1] == Attach::Terminal).then_some(false),
             feeder: self.feeder,
             side,
             to_files: self.to_files,
@@ -214,6 +216,8 @@ pub(super) struct Relay {
     errors: Option<Stream>,
     tail: Vec<u8>,
     failure: Option<Errno>,
+    /// `None` if our stdout is no terminal.
+    uses_alternate_screen: Option<bool>,
     side: Option<SideTerminal>,
     feeder: Option<FileFeeder>,
     to_files: [bool; 2],
@@ -248,6 +252,9 @@ impl Relay {
             self.tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
             self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         }
+        if let Some(is_used) = &mut self.uses_alternate_screen {
+            *is_used = terminal::last_screen_switch(&bytes).unwrap_or(*is_used);
+        }
         let (screen, bytes) = match self.side.as_ref().filter(|_| stream == Stream::Terminal) {
             Some(side) => (Some(side.screen.clone()), lock(&side.echo).remove_from(bytes)),
             None => (None, bytes),
@@ -259,6 +266,13 @@ impl Relay {
             self.command.close_output(stream);
             self.failure =
                 self.failure.or(Some(errno).filter(|errno| ![Errno::PIPE, Errno::CONNRESET].contains(errno)));
+        }
+    }
+
+    /// A full-screen program that was killed leaves its screen and its mouse reports on.
+    pub fn restore_screen(&self, exit: Exit) {
+        if exit != Exit::Code(0) && self.uses_alternate_screen == Some(true) {
+            let _ = write_all(stdout(), reset_modes(true).as_bytes());
         }
     }
 

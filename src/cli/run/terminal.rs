@@ -13,6 +13,12 @@ pub(super) fn size() -> (u16, u16) {
     size.map_or((24, 80), |size| (size.ws_row, size.ws_col))
 }
 
+/// Whether the last switch in this output, if there is one, is to the alternate screen.
+pub(super) fn last_screen_switch(output: &[u8]) -> Option<bool> {
+    let [on, off] = [b"\x1b[?1049h", b"\x1b[?1049l"].map(|switch| memchr::memmem::rfind(output, switch));
+    (on != off).then_some(on > off)
+}
+
 /// A background job that read the terminal, or changed its mode, would be stopped.
 pub(super) fn in_foreground(terminal: BorrowedFd<'_>) -> bool {
     termios::tcgetpgrp(terminal).map_or(true, |group| group == rustix::process::getpgrp())

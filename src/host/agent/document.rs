@@ -50,7 +50,12 @@ pub(crate) fn parse(name: &Path, bytes: &[u8]) -> Result<Value, String> {
 pub(crate) fn print(name: &Path, value: &Value) -> Result<String, String> {
     match (format(name), value) {
         (Format::Text, Value::String(text)) => Ok(text.clone()),
-        (Format::Toml, _) => toml::to_string(value).map_err(|error| error.to_string()),
+        // By way of TOML's own values, which turns a date back into one.
+        (Format::Toml, _) => {
+            let table =
+                serde_json::from_value::<toml::Table>(value.clone()).map_err(|error| error.to_string())?;
+            toml::to_string(&table).map_err(|error| error.to_string())
+        }
         _ => Ok(format!("{value:#}\n")),
     }
 }
