@@ -167,6 +167,7 @@ def test_files_that_only_another_account_can_read_are_copied(host, ids):
     assert found == ["0:0 700", "70:70 600", "70:70 700", "70:70 644"]
 
 
+@pytest.mark.only_as("user")
 def test_with_one_id_another_owner_is_refused(host):
     assert "takes subordinate ids" in build(host, BASE + "COPY --chown=db Dockerfile /\n").err
 

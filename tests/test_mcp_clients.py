@@ -25,7 +25,7 @@ async def use_every_tool(call_tool):
     """Returns the names of the tools that it called. Results are as on the wire."""
     used = set()
 
-    async def call(name, **arguments):
+    async def call(name, /, **arguments):
         used.add(name)
         result = await call_tool(name, arguments)
         assert not result.get("isError"), result["content"]
