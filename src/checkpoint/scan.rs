@@ -2,13 +2,14 @@
 //!
 //! With a watch, it takes from the last scan whatever cannot have changed, and gives the same as without one.
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+mod guide;
+mod queue;
+
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use blake3::Hash;
 use rustix::fs::{AtFlags, FileType, Stat};
@@ -25,15 +26,13 @@ use super::workspace::{Identity, Workspace, has_moved, is_mount_point};
 use crate::error::{Error, Result};
 use crate::host::confined::{READ, SEARCH, kind};
 use crate::host::hidden::Finder;
-use crate::host::ignored::{MAX_FILE_BYTES, Outer, Rules};
+use crate::host::ignored::Outer;
 use crate::host::tree_watch::Changes;
 use crate::progress::Progress;
 use crate::sync::lock;
+use guide::Guide;
 
 pub(super) const MAX_DEPTH: usize = 256;
-/// Leaves room for a name within the kernel's limit.
-const MAX_PATH_BYTES: usize = 3800;
-const MAX_THREADS: usize = 8;
 
 /// What a scan covers.
 #[derive(Clone, Copy)]
@@ -103,40 +102,6 @@ impl Scanner<'_> {
     }
 }
 
-/// Whose word counts on what is left out of a directory.
-#[derive(Clone)]
-enum Guide {
-    /// Its own `.gitignore`, and those above it.
-    Present(Arc<Rules>),
-    /// A checkpoint's listing of it, if there is one, and that checkpoint's rules.
-    Recorded(Option<Hash>, Arc<Rules>),
-    /// Nothing is: it is git's own, or stands where a checkpoint has a file.
-    Everything(Option<Hash>),
-}
-
-impl Guide {
-    /// For the top, with the digest of its rules.
-    fn first(extent: Extent<'_>) -> (Self, Option<Hash>) {
-        let rules = |outer| Rules::none().with_outer(Path::new(""), outer);
-        match extent {
-            Extent::Present(outer) => {
-                (Self::Present(rules(outer)), Some(blake3::hash(format!("{outer:?}").as_bytes())))
-            }
-            Extent::Recorded(it) => (Self::Recorded(Some(it.tree), rules(&it.outer_rules)), None),
-            Extent::Repository(it) => {
-                (Self::Everything(None), Some(blake3::hash(it.entry().as_os_str().as_bytes())))
-            }
-        }
-    }
-
-    fn recorded(&self) -> Option<&Hash> {
-        match self {
-            Self::Present(_) => None,
-            Self::Recorded(tree, _) | Self::Everything(tree) => tree.as_ref(),
-        }
-    }
-}
-
 /// A directory that is to be listed.
 struct Job<'a> {
     path: PathBuf,
@@ -170,14 +135,6 @@ enum Seen<'a> {
 /// What stands in a listing for a directory or a file that could not be read: nothing, if it is gone.
 type Missing = Option<Reason>;
 
-#[derive(Default)]
-struct Queue<'a> {
-    waiting: Vec<Job<'a>>,
-    running: usize,
-    done: HashMap<PathBuf, Result<Listing, Missing>>,
-    failure: Option<Error>,
-}
-
 struct Scan<'a> {
     contents: &'a Contents<'a>,
     extent: Extent<'a>,
@@ -191,53 +148,6 @@ struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    fn run(&self, first: Job<'a>) -> Result<Arc<Directory>> {
-        let queue = Mutex::new(Queue { waiting: vec![first], ..Queue::default() });
-        let (threads, changed) =
-            (std::thread::available_parallelism().map_or(1, usize::from), Condvar::new());
-        std::thread::scope(|scope| {
-            // Where no thread can be had, this one does it all.
-            for _ in 1..threads.min(MAX_THREADS) {
-                let _ = std::thread::Builder::new().spawn_scoped(scope, || self.work(&queue, &changed));
-            }
-            self.work(&queue, &changed);
-        });
-        let Queue { mut done, failure, .. } = queue.into_inner().unwrap_or_else(PoisonError::into_inner);
-        failure.map_or(Ok(()), Err)?;
-        self.seal(Path::new(""), &mut done)?.map_err(|_| {
-            let root = self.contents.workspace.access.root.display();
-            Error::io(format!("read {root}"), rustix::io::Errno::ACCESS)
-        })
-    }
-
-    fn work(&self, queue: &Mutex<Queue<'a>>, changed: &Condvar) {
-        let mut state = lock(queue);
-        while state.failure.is_none() && (state.running > 0 || !state.waiting.is_empty()) {
-            let Some(job) = state.waiting.pop() else {
-                state = changed.wait(state).unwrap_or_else(PoisonError::into_inner);
-                continue;
-            };
-            state.running += 1;
-            drop(state);
-            let path = job.path.clone();
-            let found = |inner: Job<'a>| {
-                lock(queue).waiting.push(inner);
-                changed.notify_one();
-            };
-            let listed = match self.list(job, &found) {
-                Ok(listing) => Ok(Ok(listing)),
-                Err(failure) => self.classify(&path, failure).map(Err),
-            };
-            state = lock(queue);
-            state.running -= 1;
-            match listed {
-                Ok(listed) => _ = state.done.insert(path, listed),
-                Err(error) => state.failure = Some(error),
-            }
-        }
-        changed.notify_all();
-    }
-
     /// What a listing shows for a path that failed, unless the failure ends the scan.
     fn classify(&self, path: &Path, failure: Failure) -> Result<Missing> {
         match failure {
@@ -287,34 +197,6 @@ impl<'a> Scan<'a> {
         }
         progress.count(visit.listing.entries.len() as u64, 0);
         Ok(visit.listing)
-    }
-
-    /// Turns a directory's guide into that of its entries. Returns the hash of the `.gitignore` that it has read
-    /// from the workspace for that, if any.
-    fn add_rules(&self, job: &mut Job<'_>, names: &[OsString], recorded: &[Entry]) -> Result<Option<Hash>> {
-        let (Contents { workspace, objects, .. }, path) = (self.contents, job.path.as_path());
-        // A nested repository goes by its own rules alone.
-        let is_nested = path.parent().is_some()
-            && match job.guide {
-                Guide::Present(_) => names.iter().any(|name| is_repository(name)),
-                _ => tree::find(recorded, ".git".as_ref()).is_some(),
-            };
-        let (rules, text, is_present) = match (&mut job.guide, tree::find(recorded, ".gitignore".as_ref())) {
-            (Guide::Present(rules), _) if names.iter().any(|name| name == ".gitignore") => {
-                (rules, workspace.read(&path.join(".gitignore"), MAX_FILE_BYTES).unwrap_or_default(), true)
-            }
-            (Guide::Recorded(_, rules), Some(Node::File { size: ..=MAX_FILE_BYTES, content, .. })) => {
-                (rules, objects.read(content)?, false)
-            }
-            (Guide::Present(rules) | Guide::Recorded(_, rules), _) => (rules, Vec::new(), false),
-            (Guide::Everything(_), _) => return Ok(None),
-        };
-        let own = blake3::hash(&text);
-        *rules = if is_nested { Rules::none() } else { rules.clone() }.with(path, text);
-        let digest =
-            |outer: Hash| [&outer.as_bytes()[..], &own.as_bytes()[..], &[u8::from(is_nested)][..]].concat();
-        job.rules = job.rules.map(|outer| blake3::hash(&digest(outer)));
-        Ok(is_present.then_some(own))
     }
 
     /// What is at a name, and whether the watch will report whatever makes that something else.
@@ -437,68 +319,5 @@ impl<'a> Scan<'a> {
             |finder| lock::<Finder>(finder).hides(&access.root.join(directory).join(name), is_directory);
         (!access.hide.hide.is_empty() && reading.hides(&directory.join(name), is_directory))
             || (is_new && self.hidden_then.as_ref().is_some_and(by_record))
-    }
-
-    /// For a directory in one that has the `outer` guide, and that `listing`. `then` is what a checkpoint has there.
-    fn guide_for(
-        &self,
-        path: &Path,
-        outer: &Guide,
-        then: Option<&Node>,
-        listing: &mut Listing,
-    ) -> Result<Guide, Reason> {
-        if path.as_os_str().len() > MAX_PATH_BYTES || path.iter().count() >= MAX_DEPTH {
-            return Err(Reason::TooDeep);
-        }
-        let tree = then.filter(|it| it.is_directory()).and_then(Node::object).copied();
-        match outer {
-            _ if path.file_name().is_some_and(is_repository) => Ok(Guide::Everything(tree)),
-            Guide::Present(rules) if rules.ignore_directory(path) => {
-                let is_tracked = self.tracked.contains(&self.contents.workspace.access, path);
-                listing.matched.extend(path.file_name().map(|name| (name.to_owned(), is_tracked)));
-                if is_tracked { Ok(outer.clone()) } else { Err(Reason::Ignored) }
-            }
-            Guide::Present(_) => Ok(outer.clone()),
-            Guide::Recorded(_, rules) if then.is_none() && rules.ignore_directory(path) => {
-                Err(Reason::Ignored)
-            }
-            Guide::Recorded(_, rules) if then.is_none() || tree.is_some() => {
-                Ok(Guide::Recorded(tree, rules.clone()))
-            }
-            _ => Ok(Guide::Everything(tree)),
-        }
-    }
-
-    /// Hashes a directory's listing, after those of the directories in it.
-    fn seal(
-        &self,
-        path: &Path,
-        done: &mut HashMap<PathBuf, Result<Listing, Missing>>,
-    ) -> Result<Result<Arc<Directory>, Missing>> {
-        let mut listing = match done.remove(path).unwrap_or(Err(None)) {
-            Ok(listing) => listing,
-            Err(missing) => return Ok(Err(missing)),
-        };
-        let (Listing { entries, inner, unwatched, .. }, mut gone) = (&mut listing, Vec::new());
-        for (at, Entry { name, node, .. }) in
-            entries.iter_mut().enumerate().filter(|it| it.1.node.is_directory())
-        {
-            let sealed = match inner.get(&*name) {
-                Some(same) => Ok(same.clone()),
-                None => self.seal(&path.join(&*name), done)?,
-            };
-            unwatched.extend(sealed.is_err().then(|| name.clone()));
-            match sealed {
-                Ok(directory) => {
-                    *node = directory.node();
-                    inner.insert(name.clone(), directory);
-                }
-                Err(Some(reason)) => *node = Node::LeftOut(reason),
-                Err(None) => gone.push(at),
-            }
-        }
-        gone.into_iter().rev().for_each(|at| _ = entries.remove(at));
-        let tree = self.contents.keep(&tree::encode(entries))?;
-        Ok(Ok(Arc::new(Directory::new(path, listing, tree))))
     }
 }
