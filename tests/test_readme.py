@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 
 import pytest
 from e2b import Sandbox
@@ -202,7 +201,7 @@ def test_published_server_serves_the_project(host, lab, command):
         try:
             connection = lab.connect(8000)
             connection.sendall(b"GET /page.txt HTTP/1.0\r\n\r\n")
-            return connection.recv(1 << 16, socket.MSG_WAITALL)
+            return connection.makefile("rb").read()
         except ConnectionError:
             return b""
 
