@@ -53,11 +53,18 @@ def zstd(data):
 class Image:
     """`blobs` has all but the manifest, by digest."""
 
-    def __init__(self, *layers, compress=gzip.compress, architecture=ARCHITECTURE, diff_ids=None):
+    def __init__(
+        self,
+        *layers,
+        compress=gzip.compress,
+        architecture=ARCHITECTURE,
+        diff_ids=None,
+        env=("PATH=/bin",),
+    ):
         self.blobs = {}
         self.platform = {"os": "linux", "architecture": architecture}
         rootfs = {"type": "layers", "diff_ids": diff_ids or [digest(it) for it in layers]}
-        config = self.platform | {"config": {"Env": ["PATH=/bin"]}, "rootfs": rootfs}
+        config = self.platform | {"config": {"Env": env}, "rootfs": rootfs}
         self.config = self._add("config.v1+json", json.dumps(config).encode())
         self.id = self.config["digest"]
         self.layers = [self._add("layer.v1.tar+gzip", compress(it)) for it in layers]
