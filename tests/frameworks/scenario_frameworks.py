@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from harbor_tasks import TASKS, write_tasks
 from recipes import TIMEOUT, Model, Recipe, mirror_python_image
 
+from harness import debs
 from harness.accounts import with_ids
+from harness.lab import API, OTHER_PUBLIC, PRIVATE, allow
 
 pytestmark = [pytest.mark.timeout(TIMEOUT), pytest.mark.usefixtures("ids", "lab")]
 ordinary_user = with_ids("subordinate")
@@ -56,7 +59,7 @@ def test_inspect_self_check(host, registry):
 def test_inspect_recipe(host, registry, model):
     recipe = Recipe(host, "Inspect")
     # For the editor, Inspect copies a program of its own into the sandbox.
-    create = {"command": "create", "path": "/data/add.sh", "file_text": ADD_UP}
+    create = {"command": "create", "path": "/root/add.sh", "file_text": ADD_UP}
     model.script = [("text_editor", create), ("bash", {"command": "bash add.sh"}), None]
     host.env["INSPECT_LOG_FORMAT"] = "json"
     recipe.follow()
@@ -70,6 +73,20 @@ def test_inspect_recipe(host, registry, model):
 def test_harbor_recipe(host, registry):
     Recipe(host, "Harbor").follow()
     assert rewards(host) == [("total", 1)]
+
+
+@ordinary_user
+def test_harbor_runs_more_tasks_than_there_are_places(host, lab, registry):
+    lab.site(address=PRIVATE).pages |= debs.repository("greet")
+    lab.site(API)
+    lab.site("other.example.test", address=OTHER_PUBLIC)
+    write_tasks(host)
+    command = "harbor run --path tasks --agent oracle --env e2b"
+    result = Recipe(host, "Harbor").serve(command, "--max-sandboxes=2", *allow(PRIVATE))
+    for output in host.workspace.glob("jobs/*/*/*/*.txt"):
+        print(output.relative_to(host.workspace), output.read_text())
+    result.ok()
+    assert rewards(host) == sorted((name, int(name != "unsolved")) for name in TASKS)
 
 
 @ordinary_user
