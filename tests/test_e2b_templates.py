@@ -40,7 +40,7 @@ KEY = "e2b_" + "1" * 40
 
 
 def saying(word):
-    return on_base().set_envs({"WORD": word})
+    return on_base().run_cmd(f"echo WORD={word} >> ~/.profile")
 
 
 def word_of(template):
@@ -208,7 +208,7 @@ def test_images_come_only_from_allowed_registries(host, lab):
         (Template().from_aws_registry(name, "id", "key", "region"), "get-login-password"),
     ]:
         assert words in build_failure(template)
-    log = build(Template().from_image(name, **LOGIN).set_envs({"WORD": "pulled"}))
+    log = build(Template().from_image(name, **LOGIN).run_cmd("echo WORD=pulled >> ~/.profile"))
     assert (word_of("mine"), LOGIN["password"] in "".join(log)) == ("pulled", False)
 
 

@@ -38,7 +38,7 @@ def test_a_sandbox_has_what_the_steps_have_made(host, ids):
         .set_workdir("/srv")
         .set_workdir("app")
         .copy("app", ".")
-        .run_cmd("main.sh > said")
+        .run_cmd(["main.sh > said", 'echo "$CACHE $LITERAL" > ~/variables'])
         .make_dir(["a/b", "gone"], mode=0o750)
         .make_symlink("said", "link")
         .rename("a", "c")
@@ -46,10 +46,10 @@ def test_a_sandbox_has_what_the_steps_have_made(host, ids):
     )
     made = Template.build(template, "mine")
     sandbox = Sandbox.create("mine", envs={"FROM_IMAGE": "replaced"})
-    assert out(sandbox, "echo $(whoami) $PWD $CACHE $FROM_IMAGE $(main.sh)") == (
-        "user /srv/app /home/user/cache replaced main"
+    assert out(sandbox, "echo $(whoami) $PWD $FROM_IMAGE $(main.sh)") == (
+        "user /srv/app replaced main"
     )
-    assert out(sandbox, 'echo "$LITERAL"') == literal
+    assert sandbox.files.read("variables") == f"/home/user/cache {literal}\n"
     assert out(sandbox, "ls; cat link; stat -c %a c/b").split() == (
         ["c", "link", "main.sh", "said", "main", "750"]
     )
@@ -63,6 +63,18 @@ def test_a_sandbox_has_what_the_steps_have_made(host, ids):
     assert "--allow-root" in failure(sandbox, "sudo true").stderr
     other = Sandbox.create("mine")
     assert out(other, "echo $FROM_IMAGE; find . ~ /usr/local /code -name own") == "kept"
+
+
+@with_ids("subordinate")
+def test_a_builds_variables_do_not_reach_commands(host, ids):
+    serve_with_base_image(host)
+    template = on_base().set_envs({"TOKEN": "secret", "FROM_IMAGE": "changed"})
+    Template.build(template.set_start_cmd("echo $TOKEN > started", "test -s started"), "parent")
+    build(Template().from_template("parent").run_cmd("echo $TOKEN $FROM_IMAGE > built"))
+    for name in "parent", "mine":
+        sandbox = Sandbox.create(name)
+        assert out(sandbox, "echo ${TOKEN-unset} $FROM_IMAGE; cat started") == "unset kept\nsecret"
+    assert sandbox.files.read("built") == "secret changed\n"
 
 
 @with_ids("subordinate")

@@ -35,6 +35,8 @@ pub struct Start {
     pub ready: Option<String>,
     pub user: Option<String>,
     pub workdir: Option<String>,
+    #[serde(default)]
+    pub variables: Vec<(String, String)>,
 }
 
 /// How far a command has got.
@@ -84,7 +86,7 @@ impl Start {
         let in_shell = |script: &str| {
             let shell =
                 Command::interactive_shell().args(["-l", "-c", script]).has_input(false).merge_stderr();
-            user.command(shell, directory)
+            user.command(shell, directory).envs(self.variables.iter().cloned())
         };
         let Some(command) = &self.command else { return self.await_ready(instance, &in_shell, sink).await };
         let mut course = follow(instance.session.start(in_shell(command)).await?, sink);

@@ -120,6 +120,9 @@ pub struct Origin {
     pub user: Option<String>,
     pub workdir: Option<String>,
     pub start: Option<Start>,
+    /// What its steps have set, but `PATH`. They may be secrets, so they are for builds and not for commands.
+    #[serde(default)]
+    pub variables: Vec<(String, String)>,
 }
 
 /// A template's id or name, and what follows the colon.

@@ -141,6 +141,10 @@ pub async fn perform(
     let origin = Origin { has_own_packages: true, ..origin };
     let mut draft = Draft { builder, stage, origin, template_id };
     draft.prepare(&config).await.map_err(|error| error.within("cannot set the image up"))?;
+    let images_variables = draft.stage.config.env.clone();
+    for (name, value) in &draft.origin.variables {
+        draft.stage.config.set_variable(name, value);
+    }
 
     for (number, step) in (1..).zip(&recipe.steps) {
         log.begin(number);
@@ -154,6 +158,7 @@ pub async fn perform(
         }
     }
     log.begin("finalize");
+    draft.restore_variables(images_variables);
     let image = draft.finish(&build.id).await?;
     let origin = Origin { start: start_of(recipe, &draft.origin), ..draft.origin };
     Ok((Product::of(&image, origin), Some(image)))
@@ -187,7 +192,13 @@ fn start_of(recipe: &Recipe, origin: &Origin) -> Option<Start> {
     match origin.start.clone().filter(|_| command.is_none()) {
         Some(inherited) => Some(Start { ready: ready.or(inherited.ready.clone()), ..inherited }),
         None if command.is_none() && ready.is_none() => None,
-        None => Some(Start { command, ready, user: origin.user.clone(), workdir: origin.workdir.clone() }),
+        None => Some(Start {
+            command,
+            ready,
+            user: origin.user.clone(),
+            workdir: origin.workdir.clone(),
+            variables: origin.variables.clone(),
+        }),
     }
 }
 
@@ -332,8 +343,21 @@ impl Draft<'_> {
             let value = crate::session::build::expand_variables(pair[1], &before)?;
             check_variable(pair[0].as_ref(), value.as_ref())?;
             self.stage.config.set_variable(pair[0], &value);
+            if pair[0] != "PATH" {
+                self.origin.variables.retain(|(name, _)| name != pair[0]);
+                self.origin.variables.push((pair[0].to_owned(), value));
+            }
         }
         Ok(())
+    }
+
+    /// The SDKs promise that the steps' variables are for the build alone. `PATH` stays, as it is no secret and
+    /// leads to what the steps have installed.
+    fn restore_variables(&mut self, earlier: Vec<(String, String)>) {
+        let of_steps = std::mem::replace(&mut self.stage.config.env, earlier);
+        if let Some((name, value)) = of_steps.iter().find(|(name, _)| name == "PATH") {
+            self.stage.config.set_variable(name, value);
+        }
     }
 
     async fn set_user(&mut self, user: &str) -> Result<()> {
