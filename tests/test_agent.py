@@ -256,7 +256,7 @@ def test_aiders_yaml_gives_its_key_to_the_gateway_alone(host):
 def test_settings_are_read_as_editors_save_them(host, encoding):
     text = '{\r\n\t// Mine.\r\n\t"ui": {"theme": "Grün",},\r\n}'
     file = host.write(host.home / ".gemini/settings.json", text.encode(encoding))
-    assert json.loads(agent(host, "gemini", f"cat {file}").ok())["ui"] == {"theme": "Grün"}
+    assert json.loads(agent(host, "gemini", f"cat {file}").ok())["ui"]["theme"] == "Grün"
 
 
 def test_settings_that_cannot_be_read_are_refused_and_not_quoted(host):

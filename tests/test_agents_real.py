@@ -46,6 +46,8 @@ def files_below(*tops):
     return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
+# Aider starts three times.
+@pytest.mark.timeout(3 * SLOW)
 @pytest.mark.parametrize("name", TESTED)
 def test_an_agent_works_unasked_without_its_key_and_is_undone_and_resumed(host, model, name):
     profile = set_up(host, name)
