@@ -195,6 +195,15 @@ def test_an_import_that_fails_is_told_and_the_cell_runs(host, flags, library):
     assert "start without them: the interpreter exited with code 3" in str(result["warnings"])
 
 
+def test_a_module_that_was_mended_meanwhile_is_imported(host, flags, library):
+    host.write(library / "broken.py", "raise ValueError")
+    server = host.mcp("--preload=broken", *flags)
+    next_import(host)
+    (library / "broken.py").write_text("")
+    result = cell(server, "import sys; 'broken' in sys.modules")
+    assert (result["result"], result["stderr"]) == ("True", "")
+
+
 def test_the_next_launch_finds_its_interpreter_ready_unless_it_has_variables(host, flags):
     server = host.mcp(*flags, "--max-sandboxes=3")
     first = Launched(server)
@@ -215,6 +224,21 @@ def test_the_next_launch_finds_its_interpreter_ready_unless_it_has_variables(hos
     assert spare not in imported(host)
     server.close()
     assert scratch_directories(host) == []
+
+
+def test_no_launch_gets_a_root_that_was_replaced_meanwhile(host, flags):
+    data = host.elsewhere / "data.csv"
+    host.write(data, "old")
+    server = host.mcp(*flags, f"--readable-root={data}")
+    known = {token_of(server), token_of(Launched(server))}
+    known.add(next_import(host, known))
+    data.unlink()
+    host.write(data, "new")
+    sandbox = Launched(server)
+    assert sandbox.output(f"cat {data}") == "new"
+
+    ready = next_import(host, known | {token_of(sandbox)})
+    assert token_of(Launched(server)) == ready
 
 
 def test_warm_has_that_many_ready_from_the_start(host, flags):
@@ -243,3 +267,14 @@ def test_serve_keeps_a_template_ready(host, flags):
     assert sandbox.run_code(TOKEN).text == ready
     sandbox.pause()
     assert Sandbox.connect(sandbox.sandbox_id).run_code(TOKEN).text == ready
+
+
+def test_serve_keeps_no_template_ready_that_was_edited_meanwhile(host, flags):
+    config = host.elsewhere / "config.toml"
+    template = '[templates.paint]\nenv = {{ COLOUR = "{}" }}'
+    host.write(config, template.format("red"))
+    E2bServer(host, f"--config={config}", *(it for it in flags if it != "--fresh-home"))
+    assert Sandbox.create("paint").run_code("import pebble; pebble.COLOUR").text == "red"
+    wait_until(lambda: len(list(host.root.rglob("imported-*"))) == 2, "an import")
+    config.write_text(template.format("blue"))
+    assert Sandbox.create("paint").run_code("import pebble; pebble.COLOUR").text == "blue"

@@ -22,6 +22,8 @@ type Complaint = (Range<usize>, String);
 #[derive(Debug, Default)]
 pub(super) struct ConfigFile {
     pub path: Option<PathBuf>,
+    /// Of its text.
+    pub digest: Option<blake3::Hash>,
     pub settings: Settings,
     pub templates: BTreeMap<String, Settings>,
     pub agents: BTreeMap<String, Section>,
@@ -48,7 +50,7 @@ impl ConfigFile {
             .chain(config.agents.values_mut().map(|it| &mut it.settings))
             .chain([&mut config.settings])
             .for_each(|settings| settings.anchor(directory));
-        Ok(Self { path: Some(path), ..config })
+        Ok(Self { path: Some(path), digest: Some(blake3::hash(text.as_bytes())), ..config })
     }
 
     fn parse(text: &str) -> Result<Self, Complaint> {

@@ -6,6 +6,7 @@
 pub(crate) mod agent;
 mod amend;
 mod assembly;
+mod basis;
 mod builder;
 pub(crate) mod built_in;
 mod config;
@@ -33,6 +34,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+pub(crate) use basis::Basis;
 pub use builder::PolicyBuilder;
 pub use config::Config;
 #[cfg(feature = "_remote")]

@@ -17,7 +17,7 @@ use crate::audit::Warning;
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorCode, Result};
 use crate::plan::Workspace;
-use crate::policy::{Config, Policy, Request};
+use crate::policy::{Basis, Config, Policy, Request};
 use crate::sandbox::Sandbox;
 use crate::sync::lock;
 use members::Members;
@@ -109,8 +109,11 @@ impl Fleet {
         }
     }
 
-    async fn take_preloaded(&self, request: &Request) -> Option<(Session, Share)> {
-        let Spare { pending, share, .. } = self.pool.take_preloaded(request)?;
+    async fn take_preloaded(&self, request: &Request, config: &Config) -> Option<(Session, Share)> {
+        if config.policy.preload.is_empty() {
+            return None;
+        }
+        let Spare { pending, share, .. } = self.pool.take_preloaded(request, &Basis::of(config))?;
         Some((pending.claim().await?, share))
     }
 
@@ -205,7 +208,7 @@ impl Fleet {
     ) -> Result<(Session, Share)> {
         let wanted = request.for_warm_sandbox(self.policy(), backend.installs_packages());
         if request.is_impersonal()
-            && let Some(preloaded) = self.take_preloaded(&wanted).await
+            && let Some(preloaded) = self.take_preloaded(&wanted, config).await
         {
             return Ok(preloaded);
         }
@@ -266,7 +269,7 @@ impl Fleet {
     }
 
     async fn take_for_one_call(&self, policy: &Policy) -> Option<Session> {
-        if let Some((session, _)) = self.take_preloaded(&self.usual).await {
+        if let Some((session, _)) = self.take_preloaded(&self.usual, &self.config).await {
             return Some(session);
         }
         let spare = self.pool.take(&self.usual);

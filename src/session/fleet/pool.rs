@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use super::pending::Pending;
 use super::preparation::Preparations;
 use crate::error::{ErrorCode, Result};
-use crate::policy::{Config, FleetLimits, Request, SHELF_LIFE};
+use crate::policy::{Basis, Config, FleetLimits, Request, SHELF_LIFE};
 use crate::sync::lock;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,12 +39,19 @@ pub(super) struct Spare {
     /// What it is made for: a [`Request::for_warm_sandbox`].
     request: Request,
     purpose: Purpose,
+    /// Of a preloaded one, from before it was begun.
+    basis: Option<Basis>,
     expires: Instant,
 }
 
 impl Spare {
     pub fn new(request: Request, pending: Pending, share: Share) -> Self {
-        Self { pending, share, request, purpose: Purpose::Retry, expires: Instant::now() + CALLERS_TIME }
+        let expires = Instant::now() + CALLERS_TIME;
+        Self { pending, share, request, purpose: Purpose::Retry, basis: None, expires }
+    }
+
+    fn is_preloaded_for(&self, request: &Request, basis: &Basis) -> bool {
+        self.request == *request && self.basis.as_ref() == Some(basis)
     }
 
     fn gpus(&self) -> usize {
@@ -74,7 +81,7 @@ struct State {
     /// What the warm ones are made for.
     usual: Option<(Request, Config)>,
     /// What the preloaded ones are made for.
-    preloaded: Option<(Request, Config)>,
+    preloaded: Option<(Request, Config, Basis)>,
     /// After a failure: until when none is made, how long that is, and what the operator was told.
     setback: Option<(Instant, Duration, String)>,
 }
@@ -104,16 +111,16 @@ impl Pool {
     }
 
     /// From the next upkeep on, so as not to slow the launch at hand, keeps sandboxes whose interpreter is ready.
-    /// They take the place of those for another request.
+    /// They take the place of those for another request, or on another basis.
     pub fn keep_preloaded(self: &Arc<Self>, request: Request, config: Config) {
-        lock(&self.state).preloaded = Some((request, config));
+        let basis = Basis::of(&config);
+        lock(&self.state).preloaded = Some((request, config, basis));
         self.begin_upkeep();
     }
 
     /// The oldest, whose imports have come furthest.
-    pub fn take_preloaded(&self, request: &Request) -> Option<Spare> {
-        let fits =
-            |it: &mut Spare| it.purpose == Purpose::Preloaded && it.request == *request && !it.is_useless();
+    pub fn take_preloaded(&self, request: &Request, basis: &Basis) -> Option<Spare> {
+        let fits = |it: &mut Spare| it.is_preloaded_for(request, basis) && !it.is_useless();
         lock(&self.state).spares.extract_if(.., fits).next()
     }
 
@@ -204,12 +211,13 @@ impl Pool {
 
     /// Begins one at most, since each keeps a core busy.
     fn refill_preloaded(&self, state: &mut State) -> Option<()> {
-        let (request, config) = state.preloaded.as_ref()?;
+        let (request, config, basis) = state.preloaded.as_ref()?;
         let count = state.spares.iter().filter(|it| it.purpose == Purpose::Preloaded).count();
         let share = self.free_share().filter(|_| count < self.limits.warm.max(1) as usize)?;
         let spare = Spare::new(request.clone(), Pending::start_preloaded(config, &self.images).ok()?, share);
         state.spares.push(Spare {
             purpose: Purpose::Preloaded,
+            basis: Some(basis.clone()),
             expires: Instant::now() + SHELF_LIFE,
             ..spare
         });
@@ -245,7 +253,9 @@ impl Pool {
             state.preloaded = None;
         }
         let State { spares, preloaded, .. } = &mut *state;
-        let is_wanted = |it: &Spare| preloaded.as_ref().is_some_and(|(request, _)| *request == it.request);
+        let is_wanted = |it: &Spare| {
+            preloaded.as_ref().is_some_and(|(request, _, basis)| it.is_preloaded_for(request, basis))
+        };
         spent.extend(spares.extract_if(.., |it| it.purpose == Purpose::Preloaded && !is_wanted(it)));
         if let Some(failure) =
             spent.iter().find_map(|it| it.pending.failure().filter(|_| it.purpose == Purpose::Warm))

@@ -16,14 +16,18 @@ if TYPE_CHECKING:
     Stamp = tuple[int, int, int] | None
 
 
-def import_modules(names: list[str]) -> None:
+def import_modules(names: list[str]) -> bool:
+    """Returns whether all could be imported."""
+    has_all = True
     for name in names:
         try:
             __import__(name)
         except BaseException as error:
             cause = f"{type(error).__name__}: {attempt(str, error)}"
             print(f"tideyard: --preload could not import {name} ({cause})", file=sys.stderr)
+            has_all = False
     flush()
+    return has_all
 
 
 def stamp(path: str) -> Stamp:
@@ -41,7 +45,7 @@ class EarlyImports:
         workspace_at = sys.path.index("")
         del sys.path[workspace_at]
         sys.meta_path.insert(0, self)
-        import_modules(names)
+        self.has_all = import_modules(names)
         sys.meta_path.remove(self)
         sys.path.insert(workspace_at, "")
         # The standard library comes before the workspace.
@@ -58,6 +62,8 @@ class EarlyImports:
         """Whether an interpreter that started now would import the same."""
         if not self.is_unchanged(self.fonts):
             self.remove_font_list()
+            return False
+        if not self.has_all:  # What an import has failed on may have been mended, wherever it is.
             return False
         for name in self.sought & {entry.partition(".")[0] for entry in os.listdir()}:
             spec = PathFinder.find_spec(name, [""])
