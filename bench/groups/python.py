@@ -101,7 +101,7 @@ def _preloaded(lab: Lab) -> Iterator[Row]:
         yield Row(f"{name}, with one kept ready", first, ("plain Python", their), at_most(0.05))
         yield Row(f"{name}, with none ready", cold, ("plain Python", their))
 
-        for _ in range(lab.size(20, quick=3)):
+        for _ in range(lab.size(100, quick=3)):
             _cell(client, f"{IMPORTS}; 42", sandbox_id=client.call("launch_sandbox")["sandbox_id"])
         _await_quiet(client)
         sizes = [usage.proportional(pid) for pid in _interpreters(client)]
