@@ -62,7 +62,7 @@ class Client:
         return self.send("POST", "/process.Process/Start", frame, headers)
 
     def run_true(self, sandbox: Sandbox) -> None:
-        events = [it.get("event", it) for it in _messages(self.start(sandbox, "true").read())]
+        events = [it.get("event", it) for it in messages(self.start(sandbox, "true").read())]
         ends = [it["end"]["status"] for it in events if "end" in it]
         expect("the end of true", ends or events, ["exit status 0"])
 
@@ -71,7 +71,7 @@ class Client:
         self.send("POST", "/files?path=upload", contents, headers).read()
 
 
-def _messages(frames: bytes) -> Iterator[Any]:
+def messages(frames: bytes) -> Iterator[Any]:
     while frames:
         end = FRAME_HEAD + int.from_bytes(frames[1:FRAME_HEAD], "big")
         yield json.loads(frames[FRAME_HEAD:end])

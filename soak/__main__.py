@@ -1,137 +1,112 @@
-"""Runs the clients in rounds, and looks at the server each time that it has come to rest."""
+"""Runs the clients in rounds, and looks at the servers each time that they have come to rest."""
 
 import argparse
-import os
 import random
-import re
 import secrets
-import subprocess
 import sys
-import tempfile
+import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
-from bench import usage
 from bench.failure import Failure, expect
-from soak.client import PATIENCE, Client
-from soak.scenes import Actor, wait_until
+from soak import holdings
+from soak.client import Tally
+from soak.scenes import SCENES, Actor
+from soak.serve_scenes import Veterans
+from soak.servers import Stage, open_stage
 
 ROUNDS = 10
-# The server keeps a bounded history of output and of ended sandboxes, which the first half fills.
-MEMORY_GROWTH = 1.15
-MEMORY_NOISE = 8 << 20
-SETTLING_SECONDS = 15
-# The server gives free memory back a moment after its last sandbox has ended.
+CALLS = 1_000_000
+# A server gives free memory back a moment after its last sandbox has ended.
 RELEASE_SECONDS = 3
 
-
-@dataclass(frozen=True)
-class Server:
-    pid: int
-    port: int
-    token: str
-    top: Path
-
-    def connect(self) -> Client:
-        return Client(self.port, self.token)
-
-    def holdings(self) -> dict[str, int]:
-        """What must be the same whenever no client is at work."""
-        return {
-            "descriptors": usage.descriptors(self.pid),
-            "processes": len(usage.family(self.pid)),
-            "directories": len(list(self.top.glob(".cache/tideyard/scratch/*/*"))),
-        }
+Cast = Callable[[random.Random], Actor]
 
 
-@contextmanager
-def serve(flags: list[str]) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory(prefix="soak-", dir="/var/tmp") as name:
-        top, token = Path(name), secrets.token_hex(16)
-        log = top / "log"
-        (top / "project").mkdir()
-        argv = [os.environ["TIDEYARD_BIN"], "mcp", "--workspace", f"{top}/project", "--listen=0"]
-        env = {"HOME": name, "PATH": "/usr/local/bin:/usr/bin:/bin", "TIDEYARD_TOKEN": token}
-        with log.open("wb") as errors:
-            process = subprocess.Popen([*argv, *flags], env=env, stderr=errors)
-        try:
-            wait_until(lambda: "listening" in log.read_text() or process.poll(), "the server")
-            if not (address := re.search(r"listening on http://\S+:(\d+)", log.read_text())):
-                raise Failure(f"the server did not start: {log.read_text()}")
-            yield Server(process.pid, int(address[1]), token, top)
-            process.terminate()
-            expect("the server's exit code", process.wait(PATIENCE), 0)
-        finally:
-            process.kill()
-            process.wait()
-            if "panicked" in log.read_text():
-                raise Failure(log.read_text())
-
-
-def play(server: Server, seed: str, until: float) -> Counter[str]:
-    actor = Actor(server.connect(), random.Random(seed))
-    while time.monotonic() < until:
-        actor.act()
+def rehearse(actor: Actor) -> set[str]:
+    """Plays each scene, so that all that a server opens only once is open. Returns its tools."""
+    tools = {tool["name"] for tool in actor.client.request("tools/list", {}).result()["tools"]}
+    actor.client.call("run_command", command="true")
+    for scene, needs_own, _ in SCENES:
+        actor.play(scene, needs_own)
     actor.leave()
-    return actor.client.calls
+    return tools
 
 
-def come_to_rest(server: Server, idle: dict[str, int]) -> dict[str, int]:
-    """A call that its client has hung up on may still be running for a moment."""
-    deadline = time.monotonic() + SETTLING_SECONDS
-    while (held := server.holdings()) != idle and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return held
+def play_round(cast: Cast, seeds: list[str], is_over: Callable[[], bool]) -> None:
+    stopped = threading.Event()
+
+    def play(seed: str) -> None:
+        try:
+            actor = cast(random.Random(seed))
+            while not (stopped.is_set() or is_over()):
+                actor.act()
+            actor.leave()
+        finally:
+            stopped.set()
+
+    with ThreadPoolExecutor(len(seeds)) as pool:
+        try:
+            list(pool.map(play, seeds))
+        finally:
+            stopped.set()
 
 
-def soak(server: Server, seconds: float, clients: int, seed: int) -> None:
-    first = server.connect()
-    tools = {tool["name"] for tool in first.request("tools/list", {}).result()["tools"]}
-    first.call("run_command", command="true")
-    first.close()
-    time.sleep(1)
-    idle, calls, memory = server.holdings(), Counter[str](), list[int]()
+def soak(stage: Stage, options: argparse.Namespace) -> None:
+    calls, scenes, sizes = Tally(), Tally(), holdings.Sizes()
+    cast = partial(Actor, stage, Veterans(stage, calls), calls, scenes)
+    tools = rehearse(cast(random.Random(options.seed)))
+    expect("the tools that no scene calls", sorted(tools - calls.counts.keys()), [])
+    time.sleep(RELEASE_SECONDS)
+    idle = holdings.counts(stage)
+
+    def is_over(number: int, began: float) -> bool:
+        if options.seconds is None:
+            return bool(calls.total * ROUNDS >= options.calls * number)
+        return bool(time.monotonic() >= began + options.seconds / ROUNDS)
+
     for number in range(1, ROUNDS + 1):
-        until = time.monotonic() + seconds / ROUNDS
-        with ThreadPoolExecutor(clients) as pool:
-            plays = [
-                pool.submit(play, server, f"{seed}/{number}/{it}", until) for it in range(clients)
-            ]
-        calls = sum((it.result() for it in plays), calls)
-        held = come_to_rest(server, idle)
+        seeds = [f"{options.seed}/{number}/{it}" for it in range(options.clients)]
+        play_round(cast, seeds, partial(is_over, number, time.monotonic()))
+        held = holdings.come_to_rest(stage, idle)
         time.sleep(RELEASE_SECONDS)
-        memory.append(usage.resident(server.pid))
-        counts = ", ".join(f"{count} {name}" for name, count in held.items())
-        print(
-            f"round {number}: {calls.total()} calls, {memory[-1] / 2**20:.1f} MiB, {counts}",
-            flush=True,
-        )
-        expect("what the server holds at rest", held, idle)
-    expect("the tools that were never called", sorted(tools - calls.keys()), [])
-    early, late = max(memory[: ROUNDS // 2]), min(memory[-2:])
-    if late > early * MEMORY_GROWTH + MEMORY_NOISE:
-        raise Failure(f"the server's memory grew from {early >> 20} to {late >> 20} MiB")
+        histories = {"histories of checkpoints": holdings.clean_checkpoints(stage)}
+        counts = ", ".join(f"{count} {name}" for name, count in (held | histories).items())
+        print(f"round {number}: {calls.total} calls, {sizes.measure(stage)}, {counts}", flush=True)
+        if held != idle:
+            files = sorted(holdings.open_files(stage))
+            raise Failure(
+                f"at rest the servers hold {held}, and not {idle}; they have open {files}"
+            )
+    print("Scenes:", ", ".join(f"{count} {name}" for name, count in scenes.counts.most_common()))
+    sizes.expect_flat()
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--clients", type=int, default=32)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--calls", type=positive, default=CALLS, help=f"by default {CALLS:,}")
+    length.add_argument("--seconds", type=positive, help="work for this long instead")
+    parser.add_argument("--clients", type=positive, default=32)
     parser.add_argument("--seed", type=int, default=secrets.randbits(32))
     parser.add_argument("flags", nargs="*", help="for `tideyard mcp`, after --")
     options = parser.parse_args()
-    print(f"{options.clients} clients for {options.seconds:g} s, with --seed {options.seed}")
+    goal = f"{options.seconds} s" if options.seconds else f"{options.calls:,} calls"
+    print(f"{options.clients} clients for {goal}, with --seed {options.seed}", flush=True)
     try:
-        with serve(options.flags) as server:
-            soak(server, options.seconds, options.clients, options.seed)
+        with open_stage(options.flags) as stage:
+            soak(stage, options)
     except Failure as failure:
         sys.exit(f"soak: {failure}")
-    print("No reply was wrong or lost, nothing was left over, and memory stayed within bounds.")
+    print("No reply was wrong or lost, nothing was left over, and memory and disk stayed flat.")
 
 
 main()

@@ -3,7 +3,10 @@
 import http.client
 import itertools
 import json
+import threading
+import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 
 from bench.failure import Failure, expect
@@ -11,6 +14,28 @@ from bench.mcp import HELLO, Json
 
 # A reply that takes longer than this is lost.
 PATIENCE = 120
+
+
+def wait_until(condition: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            raise Failure(f"waited {PATIENCE} s for {what}")
+        time.sleep(0.05)
+
+
+class Tally:
+    """Counts for all clients."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[str]()
+        self.total = 0
+        self._lock = threading.Lock()
+
+    def add(self, name: str) -> None:
+        with self._lock:
+            self.counts[name] += 1
+            self.total += 1
 
 
 class Refused(Failure):
@@ -50,8 +75,8 @@ class Pending:
 
 
 class Client:
-    def __init__(self, port: int, token: str) -> None:
-        self.calls = Counter[str]()
+    def __init__(self, port: int, token: str, calls: Tally) -> None:
+        self._calls = calls
         self._port = port
         self._numbers = itertools.count(1)
         self._headers = {
@@ -71,7 +96,7 @@ class Client:
         )
 
     def begin(self, tool: str, **arguments: object) -> Pending:
-        self.calls[tool] += 1
+        self._calls.add(tool)
         return self.request("tools/call", {"name": tool, "arguments": arguments})
 
     def call(self, tool: str, **arguments: object) -> Json:

@@ -7,38 +7,48 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bench.failure import Failure, expect
+from bench.https_mock import KEY
 from bench.mcp import Json
-from soak.client import PATIENCE, Client, Pending, Refused
+from soak import image
+from soak.client import PATIENCE, Client, Pending, Refused, Tally, wait_until
+from soak.serve_scenes import LIFETIME, Tenant, Veterans
+from soak.servers import OFFLINE, ON_IMAGE, SECRET, Stage
 
 ECHO_SERVER = """python3 -S -c 'import socket
 server = socket.create_server(("127.0.0.1", 8000))
 print("ready")
 client = server.accept()[0]
 client.send(client.recv(99))'"""
-
-
-def wait_until(condition: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        if time.monotonic() > deadline:
-            raise Failure(f"waited {PATIENCE} s for {what}")
-        time.sleep(0.05)
+# Given a port, a size and keys, it prints the status and the size of the answer to each key.
+HTTPS_CLIENT = """python3 -S -c 'import http.client, sys
+connection = http.client.HTTPSConnection("localhost", int(sys.argv[1]))
+for key in sys.argv[3:]:
+    connection.request("GET", "/" + sys.argv[2], headers={"Authorization": "Bearer " + key})
+    response = connection.getresponse()
+    print(response.status, len(response.read()))'"""
 
 
 class Actor:
     """A client, with a sandbox of its own beside the default one that all share."""
 
-    def __init__(self, client: Client, chance: random.Random) -> None:
-        self.client = client
-        self.chance = chance
-        self.own = self._launch()
+    def __init__(
+        self, stage: Stage, veterans: Veterans, calls: Tally, scenes: Tally, chance: random.Random
+    ) -> None:
+        self.stage, self.scenes, self.chance = stage, scenes, chance
+        self.client = Client(stage.mcp.port, stage.mcp.token, calls)
+        self.tenant = Tenant(stage, veterans, calls, chance)
+        self._launch_own()
         self.where: Json = {}
         self.word = ""
 
     def act(self) -> None:
         scene, needs_own, _ = self.chance.choices(SCENES, [weight for *_, weight in SCENES])[0]
+        self.play(scene, needs_own)
+
+    def play(self, scene: Callable[["Actor"], None], needs_own: bool) -> None:
         self.where = {"sandbox_id": self.own} if needs_own or self.chance.random() < 0.5 else {}
         self.word = f"w{self.chance.getrandbits(64):x}"
+        self.scenes.add(scene.__name__)
         try:
             scene(self)
         except Exception as error:
@@ -48,8 +58,17 @@ class Actor:
         self.client.call("terminate_sandbox", sandbox_id=self.own)
         self.client.close()
 
-    def _launch(self) -> str:
-        return str(self.client.call("launch_sandbox")["sandbox_id"])
+    def _launch(self, **arguments: object) -> str:
+        launched = self.client.call("launch_sandbox", timeout_seconds=LIFETIME, **arguments)
+        return str(launched["sandbox_id"])
+
+    def _launch_own(self) -> None:
+        self.is_offline = self.chance.random() < 0.5
+        self.own = self._launch(template=OFFLINE) if self.is_offline else self._launch()
+
+    def _expect_output(self, script: str, wanted: str) -> None:
+        result = self._call("run_command", command=script)
+        expect(f"the result of `{script}`", (result["exit_code"], result["output"]), (0, wanted))
 
     def _begin(self, tool: str, **arguments: object) -> Pending:
         return self.client.begin(tool, **self.where, **arguments)
@@ -202,7 +221,7 @@ class Actor:
 
     def termination(self) -> None:
         pending = self._begin_sleeping()
-        self._call("extend_sandbox", timeout_seconds=600)
+        self._call("extend_sandbox", timeout_seconds=LIFETIME)
         listed = {
             it["sandbox_id"]: it["status"] for it in self.client.call("list_sandboxes")["sandboxes"]
         }
@@ -211,11 +230,59 @@ class Actor:
         with suppress(Refused):
             expect("why a command was killed", pending.data().get("killed"), "stopped")
         expect("a call on an ended sandbox", self._refusal("list_processes"), "sandbox_not_running")
-        self.own = self._launch()
+        self._launch_own()
+
+    def secret(self) -> None:
+        """The mock accepts only the real key, which the sandbox does not have."""
+        if self.is_offline:
+            self.where = {}
+        size = self.chance.randrange(200000)
+        request = f"{HTTPS_CLIENT} {self.stage.mock_port} {size} ${SECRET} {self.word}"
+        self._expect_output(request, f"200 {size}\n401 {size}\n")
+        variables = self._call("run_command", command="env")["output"]
+        expect(
+            "whether a sandbox has the key", (SECRET in variables, KEY in variables), (True, False)
+        )
+
+    def on_image(self) -> None:
+        """It has the image's files, and none that another sandbox has written over them."""
+        self.where = {"sandbox_id": self._launch(template=ON_IMAGE)}
+        self._expect_output(f"cat {image.MARK}", image.MARK_TEXT)
+        self._call("write_file", path=f"{image.WRITABLE}/{self.word}", content=self.word)
+        self._expect_output(f"cat {image.WRITABLE}/*", self.word)
+        self._call("terminate_sandbox")
+
+    def snapshot(self) -> None:
+        """A launch from it has the files of that moment, whatever becomes of their source."""
+        is_on_image = self.chance.random() < 0.5
+        places = ["~/kept", "kept", *([f"{image.WRITABLE}/kept"] if is_on_image else [])]
+        self.where = {"sandbox_id": self._launch(template=ON_IMAGE if is_on_image else None)}
+        write = f"for file in {' '.join(places)}; do echo {{}} > $file; done"
+        self._expect_output(write.format(self.word), "")
+        expect("a snapshot", self._call("snapshot_sandbox", name=self.word)["snapshot"], self.word)
+        for _ in range(2):
+            self._expect_output(write.format("later"), "")
+            self._call("terminate_sandbox")
+            self.where = {"sandbox_id": self._launch(from_snapshot=self.word)}
+            self._expect_output(f"cat {' '.join(places)}", f"{self.word}\n" * len(places))
+        self._call("terminate_sandbox")
+        self.stage.tideyard("images", "--remove", self.word)
+
+    def pause(self) -> None:
+        self.tenant.pause(self.word)
+
+    def fork(self) -> None:
+        self.tenant.fork(self.word)
+
+    def template_from_snapshot(self) -> None:
+        self.tenant.template_from_snapshot(self.word)
+
+    def restart(self) -> None:
+        self.tenant.restart(self.word)
 
 
 # Each with whether it needs the client's own sandbox, and how often it is picked.
-SCENES: list[tuple[Callable[[Actor], None], bool, int]] = [
+SCENES: list[tuple[Callable[[Actor], None], bool, float]] = [
     (Actor.command, False, 12),
     (Actor.flood, False, 2),
     (Actor.argv, True, 4),
@@ -231,4 +298,11 @@ SCENES: list[tuple[Callable[[Actor], None], bool, int]] = [
     (Actor.kill, False, 2),
     (Actor.crash, True, 1),
     (Actor.termination, True, 2),
+    (Actor.secret, False, 1),
+    (Actor.on_image, True, 1),
+    (Actor.snapshot, True, 0.5),
+    (Actor.pause, True, 0.5),
+    (Actor.fork, True, 0.3),
+    (Actor.template_from_snapshot, True, 0.3),
+    (Actor.restart, True, 0.2),
 ]
