@@ -279,12 +279,8 @@ def test_metrics_show_what_is_used(sandbox):
 
 
 def test_what_is_not_supported_is_named(sandbox):
-    for words, call in [
-        ("`mcp`", lambda: Sandbox.create(mcp={"duckduckgo": {}})),
-        ("`egressProxy`", lambda: Sandbox.create(network={"egress_proxy": {"address": "a:1"}})),
-    ]:
-        with pytest.raises(Exception, match=f"does not support.*{words}"):
-            call()
+    with pytest.raises(Exception, match=r"does not support.*`mcp`"):
+        Sandbox.create(mcp={"duckduckgo": {}})
     assert listed() == [sandbox.sandbox_id]
     assert sandbox.is_running()
 

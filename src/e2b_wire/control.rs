@@ -78,9 +78,27 @@ messages! {
         #[serde(skip_serializing_if = "Option::is_none")]
         pub dns_servers: Option<Vec<String>>,
         #[serde(skip_serializing_if = "Option::is_none")]
-        pub egress_proxy: Option<Value>,
+        pub egress_proxy: Option<EgressProxy>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub rules: Option<Rules>,
+    }
+
+    pub struct EgressProxy {
+        pub address: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub username: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub password: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub tls: Option<ProxyTls>,
+    }
+
+    pub struct ProxyTls {
+        pub enabled: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub server_name: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub ca_cert: Option<String>,
     }
 
     pub struct Rule {

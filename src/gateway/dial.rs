@@ -59,9 +59,7 @@ impl Dialer {
         admits: impl Fn(IpAddr) -> bool,
     ) -> io::Result<Route<'_>> {
         if let Some(proxy) = self.late_upstream.get().unwrap_or(&self.upstream).proxy_for(destination) {
-            // The proxy wants the name, and picks the address. Refuse what we can see to be wrong.
-            let known = self.known_addresses(&destination.host).await;
-            let forbidden = known.into_iter().find(|address| !admits(*address));
+            let forbidden = self.forbidden_address(&destination.host, admits).await;
             return Ok(forbidden.map_or(Route::Proxy(proxy), Route::Forbidden));
         }
         let addresses = self.addresses(&destination.host).await?;
@@ -70,6 +68,11 @@ impl Dialer {
             .first()
             .filter(|_| admitted.is_empty())
             .map_or(Route::Direct(admitted), |it| Route::Forbidden(*it)))
+    }
+
+    /// A proxy wants the name, and picks the address. This finds what we can see to be wrong.
+    pub async fn forbidden_address(&self, host: &Host, admits: impl Fn(IpAddr) -> bool) -> Option<IpAddr> {
+        self.known_addresses(host).await.into_iter().find(|address| !admits(*address))
     }
 
     /// Those that can be learnt without a long wait.

@@ -25,6 +25,8 @@ pub(super) struct Gatekeeper {
     pub network: Network,
     pub live: super::live::Live,
     pub narrowing: Mutex<Narrowing>,
+    #[cfg(feature = "serve")]
+    pub egress: Mutex<Option<Arc<super::EgressProxy>>>,
     pub dialer: Dialer,
     pub audit: Audit,
     pub notices: Notices,
@@ -136,7 +138,18 @@ impl Gatekeeper {
         // The host's own services trust what comes from the host, so its address counts as a private one.
         let in_reach = |address| reach.admits(address) && (reach > Reach::Public || !is_own_address(address));
         let admits = |address| in_reach(address) && lock(&self.narrowing).admits_at(host, address);
-        let route = self.dialer.route(destination, admits).await;
+        #[cfg(feature = "serve")]
+        let egress = self.egress_for(host);
+        #[cfg(not(feature = "serve"))]
+        let egress = None::<()>;
+        let route = match egress {
+            Some(_) => Ok(self
+                .dialer
+                .forbidden_address(host, admits)
+                .await
+                .map_or(Route::Direct(Vec::new()), Route::Forbidden)),
+            None => self.dialer.route(destination, admits).await,
+        };
         if let Ok(Route::Forbidden(address)) = route {
             if in_reach(address) {
                 self.deny(host, port, &format!("it resolves to {address}, and {NARROWED}"), None);
@@ -155,7 +168,14 @@ impl Gatekeeper {
         }
         self.audit.diagnostics.network(format_args!("allowed {destination}"));
         self.notices.journal().add_about(host, port, Kind::Connection, destination.to_string(), None);
-        async { route?.connect(destination).await }.await.map_err(|error| {
+        let connect = async {
+            #[cfg(feature = "serve")]
+            if let Some(proxy) = &egress {
+                return Box::pin(proxy.open(self, destination)).await;
+            }
+            route?.connect(destination).await
+        };
+        connect.await.map_err(|error| {
             self.notices.add(
                 WarningKind::Network,
                 &format!("{destination} is allowed, but the host cannot reach it: {}", describe(&error)),

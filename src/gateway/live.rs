@@ -45,7 +45,7 @@ impl Gatekeeper {
         self.live.rules.borrow().decide(host, port)
     }
 
-    /// [`Self::serve`], until the operator denies the destination.
+    /// [`Self::serve`], until the operator denies the destination, or the egress proxy on the way there.
     pub async fn serve_until_denied(
         self: &Arc<Self>,
         inner: End,
@@ -55,9 +55,15 @@ impl Gatekeeper {
     ) {
         let (destination, mut rules) = (opening.destination.clone(), self.live.rules.subscribe());
         let socket = if let Sink::Socket(socket) = &inner.sink { Some(Arc::downgrade(socket)) } else { None };
+        #[cfg(feature = "serve")]
+        let proxy = self.egress_for(&destination.host).map(|it| it.address.clone());
         let denied = async {
             while rules.changed().await.is_ok() {
                 if rules.borrow().denies(&destination.host, Some(destination.port)) {
+                    break;
+                }
+                #[cfg(feature = "serve")]
+                if proxy.as_ref().is_some_and(|it| rules.borrow().denies(&it.host, Some(it.port))) {
                     break;
                 }
             }

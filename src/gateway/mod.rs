@@ -7,6 +7,10 @@
 mod connections;
 mod dial;
 mod dns;
+#[cfg(feature = "serve")]
+mod egress;
+#[cfg(feature = "serve")]
+mod egress_tls;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod gatekeeper;
@@ -54,6 +58,10 @@ use crate::policy::{NetworkMode, Policy};
 use crate::sync::lock;
 use crate::workers::Lane;
 use connections::{Connection, Connections};
+#[cfg(feature = "serve")]
+pub(crate) use egress::EgressProxy;
+#[cfg(feature = "serve")]
+pub(crate) use egress_tls::EgressTls;
 use gatekeeper::Gatekeeper;
 #[cfg(feature = "serve")]
 pub(crate) use opened::{HeaderRules, Hidden, steers_request};
@@ -122,6 +130,8 @@ impl Gateway {
                 network: network.clone(),
                 live: live::Live::new(network),
                 narrowing: Mutex::default(),
+                #[cfg(feature = "serve")]
+                egress: Mutex::default(),
                 dialer: dial::Dialer::new(upstream),
                 audit: audit.clone(),
                 notices: notices.clone(),

@@ -143,6 +143,12 @@ impl Opener {
         *lock(&self.header_rules) = Some(rules);
     }
 
+    /// For a client that trusts the host's roots.
+    #[cfg(feature = "serve")]
+    pub async fn host_trust(&self) -> Result<Arc<rustls::ClientConfig>> {
+        self.trust.client_config().await.cloned()
+    }
+
     fn header_rules(&self, Destination { host, port }: &Destination) -> Option<Arc<dyn HeaderRules>> {
         lock(&self.header_rules).clone().filter(|rules| rules.opens(host, Some(*port)))
     }

@@ -8,7 +8,6 @@ use axum::http::StatusCode;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
-use super::Server;
 use super::header_rules::HeaderRules;
 use super::instance::Instance;
 use super::lifecycle::COLD_STARTS;
@@ -17,9 +16,11 @@ use super::reply::{Refusal, Reply};
 use super::state::StateDirectory;
 use super::stored::StoredSandbox;
 use super::user::HOME;
+use super::{Server, egress_proxy};
 use crate::audit::WarningKind;
 use crate::e2b_wire::control::{Network, NewSandbox};
 use crate::error::ErrorCode;
+use crate::gateway::EgressProxy;
 use crate::policy::network::Narrowing;
 use crate::policy::{Kept, Policy, Request};
 use crate::session::Session;
@@ -48,6 +49,13 @@ impl Creations {
     }
 }
 
+/// What a caller has set for its sandbox's way out.
+pub struct NetworkRules {
+    narrowing: Narrowing,
+    headers: HeaderRules,
+    proxy: Option<EgressProxy>,
+}
+
 pub fn plain_request(state: &StateDirectory) -> Request {
     Request {
         workdir: Some(HOME.into()),
@@ -69,6 +77,7 @@ impl Server {
         let creation = key.map(|key| Creation::new(key, &requested));
         let launch = async || {
             self.refuse_unsupported(&requested)?;
+            egress_proxy::check(requested.network.as_ref(), &self.fleet.policy().network).await?;
             let timeout = requested.timeout.unwrap_or(default_timeout);
             let volumes = self.volumes.to_mount(requested.volume_mounts.as_deref().unwrap_or_default())?;
             let record = Record { volumes, creation: creation.clone(), ..self.record_for(requested).await? };
@@ -178,7 +187,7 @@ impl Server {
         lifetime: Option<Duration>,
     ) -> Reply<Arc<Instance>> {
         let (ceiling, requested) = (self.fleet.config(), &record.requested);
-        let (narrowing, headers) = self.network_rules(requested, &ceiling.policy)?;
+        let rules = self.network_rules(requested, &ceiling.policy)?;
         let origin = record.origin.as_ref();
         let request = Request {
             has_own_packages: origin.is_some_and(|it| it.has_own_packages),
@@ -203,7 +212,7 @@ impl Server {
             _ => error.into(),
         })?;
         session.lifetime().extend_to_limit();
-        let installed = match narrow(&session, narrowing, headers) {
+        let installed = match narrow(&session, rules) {
             Ok(()) => await_packages(&session).await,
             refused => refused,
         };
@@ -222,14 +231,11 @@ impl Server {
         Ok(instance.into())
     }
 
-    pub(super) fn network_rules(
-        &self,
-        requested: &NewSandbox,
-        ceiling: &Policy,
-    ) -> Reply<(Narrowing, HeaderRules)> {
+    pub(super) fn network_rules(&self, requested: &NewSandbox, ceiling: &Policy) -> Reply<NetworkRules> {
         let network = requested.network.clone().unwrap_or_default();
         let narrowing = narrowing(&network, requested.allow_internet_access, ceiling)?;
-        Ok((narrowing, HeaderRules::new(network.rules.as_ref(), &ceiling.network, &self.secrets)?))
+        let headers = HeaderRules::new(network.rules.as_ref(), &ceiling.network, &self.secrets)?;
+        Ok(NetworkRules { narrowing, headers, proxy: egress_proxy::parse(Some(&network), &ceiling.network)? })
     }
 
     fn refuse_unsupported(&self, requested: &NewSandbox) -> Reply<()> {
@@ -267,17 +273,21 @@ fn refuse_cloud_services(requested: &NewSandbox) -> Reply<()> {
     Ok(())
 }
 
-pub fn narrow(session: &Session, narrowing: Narrowing, headers: HeaderRules) -> crate::error::Result<()> {
-    if session.sandbox().bypasses_gateway() && (narrowing.denies_any() || !headers.is_empty()) {
+pub fn narrow(session: &Session, rules: NetworkRules) -> crate::error::Result<()> {
+    let NetworkRules { narrowing, headers, proxy } = rules;
+    let confines = narrowing.denies_any() || proxy.is_some();
+    if session.sandbox().bypasses_gateway() && (confines || !headers.is_empty()) {
         return Err(ErrorCode::Unsupported
             .because("this back end lets traffic out by itself, so a sandbox's own network rules cannot be enforced")
             .advise("with --network-mode proxy they can"));
     }
-    if session.sandbox().has_open_network() && narrowing.denies_any() {
+    if session.sandbox().has_open_network() && confines {
         return Err(ErrorCode::Unsupported
             .because("this sandbox's network is open, so its own network rules cannot be enforced")
             .advise("they take a cluster that enforces NetworkPolicies"));
     }
+    // First, so that no host that the new rules allow is reached without it.
+    session.sandbox().gateway().set_egress_proxy(proxy);
     session.sandbox().gateway().narrow(narrowing);
     session.sandbox().gateway().set_header_rules(Arc::new(headers));
     Ok(())
@@ -285,9 +295,6 @@ pub fn narrow(session: &Session, narrowing: Narrowing, headers: HeaderRules) -> 
 
 /// Internet access means what the operator allows, and is never refused, since some SDKs always ask for it.
 fn narrowing(network: &Network, internet: Option<bool>, ceiling: &Policy) -> Reply<Narrowing> {
-    if network.egress_proxy.is_some() {
-        return Err(Refusal::unsupported("the network setting `egressProxy`"));
-    }
     if network.https_ports.iter().flatten().any(|port| [0, crate::e2b_wire::ENVD_PORT].contains(port)) {
         return Err(Refusal::invalid(
             "`httpsPorts` cannot hold 0 or the agent's port; list your own servers'",

@@ -104,9 +104,10 @@ impl Server {
         };
         let instance = sandbox.instance();
         let policy = instance.as_ref().map_or(self.fleet.policy(), |it| it.session.policy());
-        let (narrowing, headers) = self.network_rules(&record.requested, policy)?;
+        let rules = self.network_rules(&record.requested, policy)?;
+        super::egress_proxy::check(record.requested.network.as_ref(), &policy.network).await?;
         self.commit(sandbox, &turn, record).await?;
-        if let Some(Err(error)) = instance.as_ref().map(|it| narrow(&it.session, narrowing, headers)) {
+        if let Some(Err(error)) = instance.as_ref().map(|it| narrow(&it.session, rules)) {
             self.commit(sandbox, &turn, Record::clone(&before)).await?;
             return Err(error.into());
         }

@@ -9,6 +9,7 @@ mod commands;
 mod control;
 mod create;
 mod drain;
+mod egress_proxy;
 mod envd;
 mod filesystem;
 mod header_rules;

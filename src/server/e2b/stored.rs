@@ -128,8 +128,11 @@ impl StoredSandbox {
             expires_at: pause_mode.and(record.expiry()).map(shown),
             metadata: requested.metadata.clone(),
             allow_internet_access: requested.allow_internet_access,
-            network: (requested.network.clone())
-                .map(|it| control::Network { rules: it.rules.map(header_rules::shown), ..it }),
+            network: (requested.network.clone()).map(|it| control::Network {
+                rules: it.rules.map(header_rules::shown),
+                egress_proxy: it.egress_proxy.map(super::egress_proxy::shown),
+                ..it
+            }),
             lifecycle: Some(Lifecycle {
                 auto_resume: record.auto_resumes(),
                 on_timeout: if record.pauses_on_timeout() { "pause" } else { "kill" }.into(),
