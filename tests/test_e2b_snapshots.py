@@ -40,6 +40,8 @@ def copies_of(source):
 
 
 @pytest.mark.as_root_too
+@pytest.mark.portable
+@pytest.mark.requires("mounts")
 def test_a_copy_has_the_files_and_goes_its_own_way(api):
     source = Sandbox.create(envs={"NAME": "kept"})
     out(source, FILL)
