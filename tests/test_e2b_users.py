@@ -70,9 +70,9 @@ def test_files(api):
         assert not files.exists("made", user=user)
 
     assert files.read("/var/db/rows", user="root") == files.read("rows", user="db") == "rows\n"
-    for user, path in ("user", "/var/db/rows"), ("db", "/root/notes"):
-        with pytest.raises(SandboxException, match=r"(?i)permission denied"):
-            files.read(path, user=user)
+    assert files.read("/var/db/rows") == "rows\n"
+    with pytest.raises(SandboxException, match=r"(?i)permission denied"):
+        files.read("/root/notes", user="db")
     for act in files.remove, lambda it, user: files.write(it, "", user=user):
         with pytest.raises(SandboxException, match=r"(?i)permission denied"):
             act("/etc/passwd", user="db")

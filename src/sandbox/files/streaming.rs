@@ -50,8 +50,7 @@ impl FileApi {
         Ok(Self { sandbox: sandbox.clone(), user: user.map(String::from), overrides_modes: false })
     }
 
-    /// Where the default account has `sudo`, lets it make, change and describe whatever root could. It still reads
-    /// with its own rights.
+    /// Where the default account has `sudo`, lets it do whatever root could. What it makes is still its own.
     pub fn overriding_modes(self) -> Self {
         Self { overrides_modes: self.user.is_none() && self.sandbox.policy().allow_root, ..self }
     }
@@ -64,8 +63,7 @@ impl FileApi {
     ) -> Result<Operation> {
         let (path, user) = (self.sandbox.files().checked_path(path)?, self.user.clone());
         let operation = operation(path.clone());
-        let overrides_modes = self.overrides_modes
-            && (operation.written_path().is_some() || matches!(operation, FileOperation::Describe { .. }));
+        let overrides_modes = self.overrides_modes;
         let channel = self.sandbox.open(Request::File { operation, user: user.clone(), overrides_modes })?;
         Ok(Operation { channel, sandbox: self.sandbox.clone(), verb, path, user })
     }

@@ -80,7 +80,7 @@ impl User {
         Self::find(instance, login.rsplit_once(':').map_or(login.as_str(), |(name, _)| name)).await
     }
 
-    /// On E2B, root makes every change and gives the result to the user.
+    /// On E2B, root makes every call, and gives what it has made to the user.
     pub fn files(&self, instance: &Instance) -> Result<FileApi> {
         FileApi::for_user(instance.session.sandbox(), self.account.as_deref()).map(FileApi::overriding_modes)
     }

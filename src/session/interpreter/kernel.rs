@@ -64,7 +64,8 @@ impl Kernel {
         loop {
             let marker = new_marker()?;
             let Program { command, greeting } = Program::new(language, &marker, compiler.as_ref());
-            let command = python.prepare_with(command.cwd(cwd).unattended(sandbox.policy()), true).await?;
+            let command = program::with_account(command.cwd(cwd).unattended(sandbox.policy()), sandbox);
+            let command = python.prepare_with(command, true).await?;
             let process = sandbox.spawn(command).await.map_err(|failure| match failure.error.code() {
                 ErrorCode::NotFound if failure.program_failed => program::missing(language, sandbox),
                 _ => failure.error,

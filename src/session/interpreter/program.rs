@@ -2,6 +2,7 @@
 //!
 //! All of them reply as `protocol.rs` describes, starting with `ready`.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -103,6 +104,19 @@ impl Program {
             greeting: [DEFERRED.as_bytes(), source.as_bytes(), marker].concat(),
         }
     }
+}
+
+/// E2B's cells run as root, and so do those of the sandboxes that `serve` keeps, where root has an image to install in.
+/// On the host's root, the toolchains and their settings are in the user's home, so cells stay that user's.
+pub(super) fn with_account(command: Command, sandbox: &Sandbox) -> Command {
+    let (policy, plan) = (sandbox.policy(), sandbox.plan());
+    if policy.kept.is_none() || !policy.allow_root || plan.rootfs != Rootfs::Image {
+        return command;
+    }
+    // A cell must find what a command's pip has installed for the user.
+    let base = "PYTHONUSERBASE";
+    let packages = (!sandbox.env().contains_key(OsStr::new(base))).then(|| (base, plan.home.join(".local")));
+    command.user(Some("root")).envs([("HOME", "/root"), ("USER", "root"), ("LOGNAME", "root")]).envs(packages)
 }
 
 /// For a sandbox that lacks what the language runs on.

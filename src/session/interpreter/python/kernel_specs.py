@@ -26,6 +26,7 @@ def data_directories() -> list[Path]:
     data_home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     prefixes = [Path(sys.prefix), *(Path(it).parent for it in os.get_exec_path())]
     prefixes += [Path(it, "../../..").resolve() for it in sys.path if it.endswith("site-packages")]
+    prefixes += [Path(it) for it in [os.environ.get("PYTHONUSERBASE")] if it]
     prefixes += [Path("/usr/local"), Path("/usr")]
     shares = [Path(data_home), *(it / "share" for it in prefixes)]
     return [*map(Path, filter(None, listed)), *(it / "jupyter" for it in shares)]
