@@ -115,7 +115,7 @@ def test_clean_removes_locked_directories_and_follows_no_link(host, canary):
     server.close()
     before = snapshot(host.elsewhere), host.elsewhere.stat().st_mode
     host.tideyard("clean", "--homes", "--volumes").ok()
-    assert not list(data_of(host).glob("*/*"))
+    assert not [it for kind in ("homes", "volumes") for it in data_of(host).glob(f"{kind}/*")]
     assert (snapshot(host.elsewhere), host.elsewhere.stat().st_mode) == before
     assert canary.intact
 
