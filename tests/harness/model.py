@@ -91,6 +91,14 @@ def _chat(_call, text, id):
     ]
 
 
+def _whole_chat(text):
+    message = {"role": "assistant", "content": text}
+    choice = {"index": 0, "message": message, "finish_reason": "stop"}
+    usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
+    reply = {"id": "whole", "object": "chat.completion", "created": 1, "model": "mock"}
+    return reply | {"choices": [choice], "usage": usage}
+
+
 def _gemini(call, text, _id):
     part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": text}
     content = {"role": "model", "parts": [part]}
@@ -120,6 +128,9 @@ class _Handler(BaseHTTPRequestHandler):
         api = next((api for end, api in APIS.items() if path.endswith(end)), None)
         if not api:
             return self._reply(404, "application/json", "{}")
+        # Aider asks so for a commit's message, and would retry for minutes.
+        if api is _chat and not json.loads(body).get("stream"):
+            return self._reply(200, "application/json", json.dumps(_whole_chat(DONE)))
         events = api(model.next_call(json.loads(body)), model.text, secrets.token_hex(8))
         names = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
         text = "".join(f"{n}data: {json.dumps(e)}\n\n" for n, e in zip(names, events, strict=True))
