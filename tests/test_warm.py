@@ -120,6 +120,18 @@ def test_launches_at_once_never_share_a_place(host):
 
 
 @pytest.mark.only_as("user")
+def test_no_launch_gets_a_root_that_was_replaced_meanwhile(host):
+    data = host.elsewhere / "data.csv"
+    host.write(data, "old")
+    server = host.mcp("--warm=2", f"--readable-root={data}")
+    wait_until(lambda: len(scratch_directories(host)) == 2, "two warm places")
+    assert Launched(server).output(f"cat {data}") == "old"
+    data.unlink()
+    host.write(data, "new")
+    assert Launched(server).output(f"cat {data}") == "new"
+
+
+@pytest.mark.only_as("user")
 def test_serve_and_stateless_calls_take_warm_places(host):
     def warm_place():
         wait_until(lambda: len(scratch_directories(host)) == 2, "a warm place")

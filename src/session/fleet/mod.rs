@@ -212,7 +212,7 @@ impl Fleet {
         {
             return Ok(preloaded);
         }
-        let (spare, is_new) = match self.pool.take(&wanted) {
+        let (spare, is_new) = match self.pool.take(&wanted, config) {
             Some(spare) => (spare, false),
             None => {
                 let share = self.share(config.policy.gpus.count).await?;
@@ -272,7 +272,7 @@ impl Fleet {
         if let Some((session, _)) = self.take_preloaded(&self.usual, &self.config).await {
             return Some(session);
         }
-        let spare = self.pool.take(&self.usual);
+        let spare = self.pool.take(&self.usual, &self.config);
         self.keep_warm();
         let spare = spare?;
         spare.pending.preparation.clone().finish(&Wait::default()).await.ok()?;

@@ -39,7 +39,7 @@ pub(super) struct Spare {
     /// What it is made for: a [`Request::for_warm_sandbox`].
     request: Request,
     purpose: Purpose,
-    /// Of a preloaded one, from before it was begun.
+    /// Of one that was made ahead, from before it was begun.
     basis: Option<Basis>,
     expires: Instant,
 }
@@ -51,7 +51,11 @@ impl Spare {
     }
 
     fn is_preloaded_for(&self, request: &Request, basis: &Basis) -> bool {
-        self.request == *request && self.basis.as_ref() == Some(basis)
+        self.purpose == Purpose::Preloaded && self.request == *request && !self.is_outdated(basis)
+    }
+
+    fn is_outdated(&self, now: &Basis) -> bool {
+        self.basis.as_ref().is_some_and(|then| then != now)
     }
 
     fn gpus(&self) -> usize {
@@ -125,12 +129,15 @@ impl Pool {
     }
 
     /// One that is made for this request: a ready one, or else the one that was begun first.
-    pub fn take(&self, request: &Request) -> Option<Spare> {
+    pub fn take(&self, request: &Request, config: &Config) -> Option<Spare> {
+        let basis = Basis::of(config);
+        let is_like = |it: &Spare| it.purpose != Purpose::Preloaded && it.request == *request;
         let spares = &mut lock(&self.state).spares;
-        let fitting = spares
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| it.purpose != Purpose::Preloaded && it.request == *request && !it.is_useless());
+        for outdated in spares.iter_mut().filter(|it| is_like(it) && it.is_outdated(&basis)) {
+            outdated.expires = Instant::now();
+        }
+        let fits = |it: &Spare| is_like(it) && !it.is_outdated(&basis) && !it.is_useless();
+        let fitting = spares.iter().enumerate().filter(|(_, it)| fits(it));
         let (at, _) = fitting.min_by_key(|(_, it)| it.pending.is_up().is_none())?;
         Some(spares.remove(at))
     }
@@ -198,11 +205,13 @@ impl Pool {
         let room = at_once.saturating_sub(warm().filter(|it| it.pending.is_up().is_none()).count());
         for _ in 0..(self.limits.warm as usize).saturating_sub(warm().count()).min(room) {
             let Some(share) = self.free_share() else { return };
+            let basis = Some(Basis::of(config));
             // A launch would fail alike, and say why.
             let Ok(pending) = Pending::start(config, &self.images) else { return };
             let spare = Spare::new(request.clone(), pending, share);
             state.spares.push(Spare {
                 purpose: Purpose::Warm,
+                basis,
                 expires: Instant::now() + SHELF_LIFE,
                 ..spare
             });
