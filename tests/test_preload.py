@@ -204,6 +204,23 @@ def test_a_module_that_was_mended_meanwhile_is_imported(host, flags, library):
     assert (result["result"], result["stderr"]) == ("True", "")
 
 
+def test_a_submodule_that_came_meanwhile_is_imported(host, flags, library):
+    host.write(library / "kit/__init__.py", "try: import kit.extra\nexcept ImportError: pass")
+    server = host.mcp("--preload=kit", *flags)
+    next_import(host)
+    host.write(library / "kit/extra.py", "")
+    assert value(server, "import sys; 'kit.extra' in sys.modules") == "True"
+
+
+def test_a_module_that_extends_the_path_leaves_the_standard_library_first(host, flags, library):
+    host.write(library / "extender.py", "import sys; sys.path[:0] = ['/a', '/b', '/c']")
+    host.write("colorsys.py", "")
+    server = host.mcp("--preload=extender", *flags)
+    early = next_import(host)
+    assert token_of(server) == early
+    assert value(server, "import colorsys; hasattr(colorsys, 'rgb_to_hsv')") == "True"
+
+
 def test_the_next_launch_finds_its_interpreter_ready_unless_it_has_variables(host, flags):
     server = host.mcp(*flags, "--max-sandboxes=3")
     first = Launched(server)

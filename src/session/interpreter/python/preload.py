@@ -9,8 +9,9 @@ from importlib.machinery import PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
 
+    from .imports import first_site
     from .link import attempt, flush
 
     Stamp = tuple[int, int, int] | None
@@ -41,22 +42,31 @@ class EarlyImports:
     def __init__(self, names: list[str], immutable: str) -> None:
         self.began = time.time_ns()
         self.sought: set[str] = set()
+        self.submodules: dict[str, Iterable[object]] = {}  # Where each was sought.
         # Nobody has asked to run the workspace's code yet.
-        workspace_at = sys.path.index("")
-        del sys.path[workspace_at]
+        sys.path.remove("")
         sys.meta_path.insert(0, self)
         self.has_all = import_modules(names)
         sys.meta_path.remove(self)
-        sys.path.insert(workspace_at, "")
+        sys.path.insert(first_site(), "")
         # The standard library comes before the workspace.
         self.sought -= sys.modules.keys() & getattr(sys, "stdlib_module_names", ())
         self.fonts = {path: stamp(path) for path in font_directories()}
-        paths = (*python_paths(), *matplotlib_paths())
+        paths = (*python_paths(), *matplotlib_paths(), *self.missing_submodules())
         self.stamps = {path: stamp(path) for path in paths if not path.startswith(immutable)}
 
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
+    def find_spec(self, name: str, path: Iterable[object] | None, target: object = None) -> None:
         if path is None:
             self.sought.add(name)
+        else:
+            self.submodules[name] = path
+
+    def missing_submodules(self) -> Iterator[str]:
+        """Where those would be that a package has tried to import, and has done without."""
+        for name in self.submodules.keys() - sys.modules.keys():
+            for directory in attempt(list, self.submodules[name]) or []:
+                stem = f"{directory}/{name.rpartition('.')[2]}"
+                yield from (f"{stem}.py", f"{stem}/__init__.py")
 
     def are_current(self) -> bool:
         """Whether an interpreter that started now would import the same."""
