@@ -137,6 +137,20 @@ def test_claude_from_its_native_installer_has_the_users_hooks_skills_and_gateway
     assert KEY not in model.heard
 
 
+def test_codex_has_the_users_skills(host, model):
+    profile = set_up(host, "codex")
+    for directory, name in ((".codex", "brew"), (".agents", "bake")):
+        skill = f"---\nname: {name}\ndescription: Use it to {name} something.\n---\nBoil.\n"
+        host.write(host.home / directory / "skills" / name / "SKILL.md", skill)
+    model.command = "cat ~/.codex/skills/brew/SKILL.md | tr a-z A-Z"
+
+    result = agent(host, "codex", *profile.ask, "Go.", timeout=SLOW)
+
+    assert DONE in result.ok()
+    assert all(f"{name}/SKILL.md" in model.requests[0].body for name in ("brew", "bake"))
+    assert "BOIL." in model.heard
+
+
 @pytest.mark.parametrize("name", ["claude", "codex"])
 def test_in_a_terminal_it_asks_nothing_and_follows_resizing_ctrl_z_and_ctrl_c(host, model, name):
     set_up(host, name)

@@ -110,8 +110,12 @@ def test_proc_offers_no_path_to_the_hosts_root(host, canary):
     [pytest.param("user", marks=pytest.mark.requires("native")), "mnt", "pid", "ipc", "uts", "net"],
 )
 def test_namespace_is_the_sandboxs_own(host, kind):
-    identify = ["readlink", f"/proc/self/ns/{kind}"]
-    assert host.inside(identify).ok() != host.outside(identify).ok()
+    # Both at once, since the number of a namespace that has ended is used again.
+    identify = f"readlink /proc/self/ns/{kind}"
+    outside, inside = (
+        host.outside(f"{identify} && {host.binary} run -- {identify} && :").ok().split()
+    )
+    assert outside != inside
 
 
 def test_no_privilege_is_left_or_can_be_gained(host):
