@@ -61,7 +61,7 @@ pub(crate) fn sweep_aside(store: PathBuf, limit: usize) {
 }
 
 /// Removes what earlier mounts have left, up to a limit. What cannot be removed now is tried again.
-fn sweep(store: &Path, limit: usize) {
+pub(crate) fn sweep(store: &Path, limit: usize) {
     let is_spent =
         |path: &PathBuf| path.file_name().is_some_and(|it| it.as_bytes().starts_with(SPENT.as_bytes()));
     for spent in children(&store.join("work")).filter(is_spent).take(limit) {

@@ -129,7 +129,10 @@ impl Plan {
 }
 
 fn prepare_overlay(path: &Path) -> Result<()> {
-    overlay::prepare(path).map_err(|error| Error::io(format!("use {}", path.display()), error))
+    overlay::prepare(path).map_err(|error| Error::io(format!("use {}", path.display()), error))?;
+    // Only a resumed sandbox has any. They go now, since a fork or a kill may soon walk its files.
+    overlay::sweep(path, usize::MAX);
+    Ok(())
 }
 
 /// What Tideyard keeps in a home, but for the virtual environments in which pip installs.
