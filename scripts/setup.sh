@@ -10,6 +10,7 @@ NPM_PREFIX=target/npm
 AGENTS_PREFIX=target/agents
 # tests/test_code_notebook.py looks here.
 NEWEST_PYTHON_PREFIX=target/python
+OLDEST_PYTHON_PREFIX=target/oldest-python
 # scripts/cluster looks here.
 KUBERNETES_PREFIX=target/kubernetes
 
@@ -108,6 +109,12 @@ install_node() {
             --override-channels --channel conda-forge nodejs=22.22
 }
 
+# The first that cells run on.
+install_oldest_python() {
+    [[ -x $OLDEST_PYTHON_PREFIX/bin/python3.9 ]] || micromamba create --yes --quiet \
+        --prefix "$PWD/$OLDEST_PYTHON_PREFIX" --override-channels --channel conda-forge python=3.9
+}
+
 # Its multiprocessing no longer forks by default.
 install_newest_python() {
     [[ -x $NEWEST_PYTHON_PREFIX/bin/python3.14 ]] || micromamba create --yes --quiet \
@@ -204,6 +211,7 @@ set_up() {
     fi
     make_venv
     install_node || lacking "Node 22 (put it or micromamba on PATH)"
+    install_oldest_python || lacking "Python 3.9 (put micromamba on PATH)"
     install_newest_python || lacking "Python 3.14 (put micromamba on PATH)"
     install_npm_packages || lacking "the npm packages in tests/npm"
     install_agents --omit=dev || lacking "the agents in tests/agents"

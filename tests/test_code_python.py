@@ -1,13 +1,12 @@
 """Which Python a sandbox has: the same one for cells, commands and login shells."""
 
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 
 from harness.client import warnings_of
 from harness.code import cell, value
+from harness.host import REPOSITORY
 from harness.index import Index, wheel
 from harness.lab import allow
 from harness.toolchains import install_pyenv, install_python
@@ -98,24 +97,17 @@ def test_description_names_the_real_version_and_libraries(host):
     assert {"odd-name==4", "p39==1"} <= set(listing["contents"][0]["text"].splitlines())
 
 
-def other_pythons():
-    """Those of the machine's that the system's is not, if pyenv has any."""
-    versions = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
-    found = [it for minor in range(9, 20) for it in versions.glob(f"3.{minor}.*")]
-    return [found[0], found[-1]] if found else [None]
-
-
-@pytest.mark.optional_data
 @pytest.mark.only_as("root")
-@pytest.mark.parametrize("prefix", other_pythons(), ids=lambda it: it and it.name)
-def test_oldest_and_newest_python(host, lab, prefix):
-    if not prefix:
-        pytest.skip("needs pyenv with other versions of Python")
+@pytest.mark.parametrize(("name", "version"), [("oldest-python", "3.9"), ("python", "3.14")])
+def test_oldest_and_newest_python(host, lab, name, version):
+    prefix = (REPOSITORY / "target" / name).resolve()
+    if not (prefix / f"bin/python{version}").exists():
+        pytest.skip(f"needs Python {version}, which scripts/test installs")
     host.prepend_path(prefix / "bin")
     host.env["PIP_INDEX_URL"] = Index(lab).add(wheel("pebble")).url
-    server = host.mcp("--package", "pebble")
+    server = host.mcp("--package", "pebble", f"--readable-root={prefix}")
     code = "import asyncio, pebble, platform\nawait asyncio.sleep(0, platform.python_version())"
-    assert value(server, code) == repr(prefix.name)
+    assert value(server, code).startswith(f"'{version}.")
     assert "    1 / 0" in cell(server, "1 / 0")["error"]["traceback"]
     assert cell(server, "await asyncio.sleep(99)", timeout_seconds=0.3)["killed"] == "timeout"
     assert value(server, "pebble.VERSION") == "'1.0'"

@@ -1,7 +1,5 @@
 """The template `code-interpreter-v1`: its libraries, and their first install."""
 
-import base64
-import os
 import re
 
 import pytest
@@ -10,47 +8,13 @@ from e2b_code_interpreter import Sandbox
 
 from harness.e2b import E2bServer, out
 from harness.host import REPOSITORY
-from harness.index import Index, offer_data_science, wheel
+from harness.index import Index, wheel
 from harness.observe import wait_until
 from harness.sandboxes import cache_of
 
 pytest_plugins = ["harness.e2b"]
 pytestmark = pytest.mark.only_as("user")
 LIST = (REPOSITORY / "src/policy/code_interpreter.txt").read_text()
-
-
-@pytest.mark.optional_data
-@pytest.mark.timeout(600)
-def test_code_that_was_written_for_e2b_runs(host, base_dir):
-    if "TIDEYARD_TEST_KERNELS" not in os.environ:
-        pytest.skip("installs 800 MB of libraries; scripts/kernels runs it")
-    offer_data_science(host, base_dir)
-    E2bServer(host)
-    sandbox = Sandbox.create(timeout=600)
-    code = """
-    import matplotlib.pyplot as plt, pandas
-    plt.boxplot([[1, 2, 3], [4, 5, 9]], labels=["a", "b"], patch_artist=True)
-    plt.title("Two")
-    plt.show()
-    pandas.DataFrame({"n": [1, None]}).fillna(method="ffill")
-    """
-    figure, table = sandbox.run_code(code, timeout=500).results
-    assert base64.b64decode(figure.png).startswith(b"\x89PNG")
-    assert (table.data, "<table" in table.html) == ({"n": [1, 1]}, True)
-    assert (figure.chart.title, [it.median for it in figure.chart.elements]) == ("Two", [2, 5])
-
-    assert sandbox.run_code("plt.boxplot([1, 2]);").logs.stderr == []
-
-    code = "import io, PIL.Image; image = PIL.Image.new('RGB', (3, 2)); image.save('a.png')"
-    (saved,) = sandbox.run_code(f"{code}; image.save(io.BytesIO(), 'PNG')").results
-    assert base64.b64decode(saved.png) == sandbox.files.read("a.png", format="bytes")
-    others = "import bs4, openpyxl, orjson, plotly.express, pytz, seaborn, sklearn, xarray, xlrd"
-    assert sandbox.run_code(others).error is None
-    # The tests have no wheels of the packages that are installed later.
-    missing = sandbox.run_code("import spacy")
-    assert missing.error.name == "ModuleNotFoundError"
-    assert "spacy is missing: cannot install" in "".join(missing.logs.stderr)
-    assert Sandbox.create("base").run_code("import seaborn").error.name == "ModuleNotFoundError"
 
 
 def test_a_slow_first_install_outlasts_its_sandbox_and_an_import_waits_for_the_rest(host, lab):

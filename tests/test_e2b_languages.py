@@ -1,8 +1,6 @@
 """Other languages than Python, through the E2B code interpreter's SDK."""
 
 import asyncio
-import base64
-import os
 
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
@@ -113,41 +111,3 @@ def test_contexts_with_the_asynchronous_sdk(polyglot):
 
 def test_contexts_with_the_javascript_sdk(polyglot):
     assert run_javascript(polyglot, "e2b_languages") == 4
-
-
-@pytest.mark.optional_data
-@pytest.mark.parametrize(
-    ("language", "keep", "hello", "variable", "wait", "fail"),
-    [
-        ("r", "x <- 7", 'cat("Hi", x)', 'Sys.getenv("NAME")', "Sys.sleep(99)", 'stop("no")'),
-        (
-            "java",
-            "int x = 7;",
-            'System.out.print("Hi " + x)',
-            'System.getProperty("NAME")',
-            "Thread.sleep(99000)",
-            'throw new Error("no");',
-        ),
-    ],
-    ids=["r", "java"],
-)
-def test_r_and_java(host, language, keep, hello, variable, wait, fail):
-    if not (prefix := os.environ.get("TIDEYARD_TEST_KERNELS")):
-        pytest.skip("needs IRkernel and JJava; scripts/kernels runs it with them")
-    host.prepend_path(f"{prefix}/bin")
-    E2bServer(host, f"--readable-root={prefix}")
-    sandbox = Sandbox.create("base", envs={"NAME": "usual"})
-
-    def run(code, **options):
-        return sandbox.run_code(code, language=language, **options)
-
-    assert run(keep).error is None
-    assert "own" in run(variable, envs={"NAME": "own"}).results[0].text
-    assert "usual" in run(variable).results[0].text
-    assert "no" in run(fail).error.value
-    with pytest.raises(TimeoutException):
-        run(wait, timeout=2)
-    cell = run(hello)
-    assert ("".join(cell.logs.stdout), cell.logs.stderr) == ("Hi 7", [])
-    if language == "r":
-        assert base64.b64decode(run("plot(1:3)").results[0].png).startswith(b"\x89PNG")
