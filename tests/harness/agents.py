@@ -1,5 +1,6 @@
 """The real coding agents, laid out as their installers leave them, and a stand-in for any."""
 
+import functools
 import os
 import subprocess
 from dataclasses import dataclass
@@ -108,6 +109,7 @@ def copy(source, target):
         subprocess.run(argv, check=True)
 
 
+@functools.cache
 def install(top):
     """Returns the directories for PATH. The checkout may be closed to the tests' user."""
     if not (INSTALLED / "node_modules/installed.json").exists():

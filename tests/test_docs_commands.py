@@ -1,41 +1,56 @@
-"""Every command in the README runs as printed, and does its job."""
+"""Every command in the README and the guides runs as printed, and does its job."""
 
 import json
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
 from e2b import Sandbox
 
-from harness import toolchains
+from harness import agents, images, oci, toolchains
 from harness.agents import KEY, stand_in
 from harness.api import VALUE, Api
 from harness.client import text_of
 from harness.code import cell, replies, with_pictures
+from harness.control import pending
 from harness.e2b import E2bServer
 from harness.host import REPOSITORY
 from harness.index import offer_data_science
-from harness.observe import wait_until
+from harness.observe import PATIENCE, wait_until
 from harness.registry import Registry
+from harness.repos import git, make_repository
 from harness.sandboxes import scratch_directories
 from harness.terminal import Terminal
 from harness.web import WebServer
 
 pytestmark = pytest.mark.only_as("user")
-README = (REPOSITORY / "README.md").read_text()
-BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/guides/*.md"))]
+# scripts/frameworks follows the recipes that come after this heading.
+TEXT, RECIPES = (
+    "".join(page.read_text().partition("\n## Frameworks\n")[part] for page in PAGES)
+    for part in (0, 2)
+)
+BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", TEXT, re.MULTILINE | re.DOTALL)
 LINES = [line for kind, text in BLOCKS if kind == "sh" for line in text.splitlines()]
 # Those in the text and in comments count too.
 COMMANDS = {
     *(re.sub(r"\s+#.*", "", line) for line in LINES if line),
-    *re.findall(r"`((?:tideyard |scripts/)[^`]+)`", README),
+    *re.findall(r"`((?:tideyard |scripts/)[^`]+)`", TEXT + RECIPES),
 }
-# scripts/check-install does the first. The others would start this suite, or take 20 minutes.
-RECOGNISED = {
+# These need a release build, and scripts/check-install installs the same files.
+INSTALLS = {
     "cargo install --locked --path . && tideyard run -- ls -A . ~",
-    "scripts/test",
-    "scripts/bench",
-    "scripts/compat",
+    "sudo apt install ./tideyard_*.deb",
+    "pip install ./tideyard-*.whl",
+    "npm install --global ./tideyard-*.tgz",
+    "tar -xf tideyard-*.tar.gz --strip-components 1 -C ~/.local",
+    # This suite's own requirements have it.
+    "pip install e2b",
 }
+# The text names these, which need arguments.
+NAMES = {"tideyard agent", "tideyard mcp"}
 SYNC = """
 import os
 from urllib.request import Request, urlopen
@@ -45,12 +60,17 @@ print(login, urlopen(Request("https://api.example.com/", headers=login)).read().
 checked = set()
 
 
+def printed(*patterns):
+    """The one command that each pattern matches, which then counts as checked."""
+    found = [[it for it in COMMANDS if re.fullmatch(pattern, it)] for pattern in patterns]
+    assert all(len(it) == 1 for it in found), f"{patterns} match {found}"
+    checked.update(it for (it,) in found)
+    return [it for (it,) in found]
+
+
 def checks(pattern):
-    """Gives a test each of the README's commands that `pattern` matches, as `command`."""
-    found = sorted(it for it in COMMANDS if re.fullmatch(pattern, it))
-    assert found, f"the README has no command that matches {pattern!r}"
-    checked.update(found)
-    return pytest.mark.parametrize("command", found, ids=lambda it: re.sub(r"\W+", "-", it)[9:49])
+    """Gives a test the command that `pattern` matches, as `command`."""
+    return pytest.mark.parametrize("command", printed(pattern), ids=["as-printed"])
 
 
 def typed(command):
@@ -69,8 +89,19 @@ def _installed(request):
 
 
 def test_no_command_goes_unchecked():
-    assert COMMANDS - checked == RECOGNISED
-    assert [kind for kind, _ in BLOCKS if kind != "sh"] == ["json"]
+    # The scripts would start this suite, or take many minutes.
+    scripts = {it for it in COMMANDS if it.startswith("scripts/")}
+    assert COMMANDS - checked - scripts == INSTALLS | NAMES
+    assert all(os.access(REPOSITORY / it.split()[0], os.X_OK) for it in scripts)
+    assert [kind for kind, _ in BLOCKS if kind != "sh"] == ["python"]
+
+
+def test_no_recipe_goes_unchecked():
+    scenario = (REPOSITORY / "tests/frameworks/scenario_frameworks.py").read_text()
+    followed = set(re.findall(r'Recipe\(host, "(.+?)"\)', scenario))
+    introduction, *recipes = RECIPES.split("\n### ")
+    assert {it.partition("\n")[0] for it in recipes} == followed
+    assert "```" not in introduction
 
 
 def test_look_around_that_follows_the_install(host):
@@ -82,23 +113,27 @@ def test_look_around_that_follows_the_install(host):
     assert "diary.txt" not in listing
 
 
-def check_entry(host, config):
-    """Starts the server as a client would."""
-    entry = json.loads(config)["mcpServers"]["tideyard"]
+@checks(r"tideyard mcp .*--print-config")
+def test_printed_config_starts_a_server(host, command):
+    entry = json.loads(host.outside(command).ok())["mcpServers"]["tideyard"]
     client = host.connect([entry["command"], *entry["args"]], env=entry["env"])
     client.output("echo made > by-the-agent")
     assert host.read("by-the-agent") == "made\n"
 
 
-def test_clients_config(host):
-    (config,) = (text for kind, text in BLOCKS if kind == "json")
-    host.symlink(host.home / ".cargo/bin/tideyard", host.binary)
-    check_entry(host, config.replace("/home/me", str(host.home)))
+@checks("claude mcp add .*")
+def test_claude_code_connects(host, base_dir, command):
+    host.prepend_path(agents.install(base_dir / "agents"))
+    host.outside(command).ok()
+    assert re.search(r"^tideyard: .* Connected$", host.outside("claude mcp list").ok(), re.M)
 
 
-@checks(r"tideyard mcp .*--print-config")
-def test_printed_config(host, command):
-    check_entry(host, host.outside(command).ok())
+@checks("codex mcp add .*")
+def test_codex_saves_an_entry_that_starts(host, base_dir, command):
+    host.prepend_path(agents.install(base_dir / "agents"))
+    host.outside(command).ok()
+    entry = json.loads(host.outside("codex mcp get tideyard --json").ok())["transport"]
+    assert host.connect([entry["command"], *entry["args"]]).output("pwd") == str(host.workspace)
 
 
 @checks("tideyard agent claude")
@@ -108,6 +143,49 @@ def test_agent_starts_without_its_key_and_sums_up(host, command):
     result = host.outside(command, env={"ANTHROPIC_API_KEY": KEY})
     assert "added    made" in result.err
     assert "ANTHROPIC_API_KEY=tideyard_" in host.read("made")
+
+
+START, PS, ALLOW, EXEC, DIFF, RESTORE_ONE, RESTORE, RESUME = printed(
+    "tideyard agent claude --name work",
+    "tideyard ps",
+    r"tideyard allow work pypi\.org .*",
+    "tideyard exec work",
+    "tideyard diff",
+    r"tideyard restore --path README\.md",
+    "tideyard restore",
+    "tideyard agent claude .*-- --continue",
+)
+AGENT = """#!/bin/bash
+[[ ${*: -1} == --continue ]] && exec curl -sf http://pypi.org/
+curl -sf http://pypi.org/ > fetched
+echo ruined > README.md; git add -A; git commit -qm Ruin
+until [[ -e /tmp/quit ]]; do sleep 0.02; done
+"""
+
+
+@pytest.mark.needs("curl")
+def test_coding_agent_guide_from_start_to_end(host, lab):
+    lab.site("pypi.org")
+    host.write("README.md", "mine\n")
+    make_repository(host, host.workspace)
+    host.write(stand_in(host, "claude"), AGENT, mode=0o755)
+    host.env["ANTHROPIC_API_KEY"] = KEY
+
+    agent = host.spawn(typed(START))
+    assert pending(host) == ["pypi.org"]
+    assert re.search(r"work.*pypi\.org", host.outside(PS).ok(), re.DOTALL)
+    host.outside(ALLOW).ok()
+    shell = Terminal(host).start(EXEC)
+    shell.type("touch /tmp/quit; exit\n")
+    shell.wait()
+    assert agent.wait(PATIENCE) == 0
+
+    assert "+ruined" in host.outside(DIFF).ok()
+    host.outside(RESTORE_ONE).ok()
+    assert (host.read("README.md"), host.read("fetched")) == ("mine\n", "hello\n")
+    host.outside(RESTORE).ok()
+    assert (git(host, "log", "--format=%s"), git(host, "status", "-s")) == ("first", "")
+    assert host.outside(RESUME).ok() == "hello"
 
 
 @checks("tideyard doctor")
@@ -161,38 +239,45 @@ def test_host_gets_the_key_and_the_script_does_not(host, lab, command):
     api = Api(lab, "api.example.com")
     lab.trust_sites()
     host.write("sync.py", SYNC)
-    printed = host.outside(command, env={"API_KEY": VALUE}).ok()
-    assert (printed.split()[-1], VALUE in printed) == ("ok", False)
+    output = host.outside(command, env={"API_KEY": VALUE}).ok()
+    assert (output.split()[-1], VALUE in output) == ("ok", False)
     assert api.sent() == [f"Bearer {VALUE}"]
 
 
-@checks(r"tideyard run --hide \.env -- \./agent\.sh")
+@checks(r"tideyard run --hide \.env -- \./build\.sh")
 def test_hidden_file_is_not_read(host, command):
     host.plant(".env")
     host.write("notes.txt", "mine")
-    host.write("agent.sh", "#!/bin/sh\ncat .env; cat notes.txt\n", mode=0o755)
+    host.write("build.sh", "#!/bin/sh\ncat .env; cat notes.txt\n", mode=0o755)
     assert host.outside(command).ok() == "mine"
 
 
-@checks(r"tideyard run --checkpoint -- \./agent\.sh")
+@checks(r"tideyard run --checkpoint -- \./migrate\.sh")
 def test_checkpoint_then_diff_and_restore(host, command):
     host.write("notes.txt", "mine\n")
-    host.write("agent.sh", "#!/bin/sh\necho ruined > notes.txt\n", mode=0o755)
+    host.write("migrate.sh", "#!/bin/sh\necho ruined > notes.txt\n", mode=0o755)
     host.outside(command).ok()
-    assert "+ruined" in host.outside("tideyard diff").ok()
-    host.outside("tideyard restore").ok()
+    assert "+ruined" in host.outside(DIFF).ok()
+    host.outside(RESTORE).ok()
     assert host.read("notes.txt") == "mine\n"
 
 
-checked.update(["tideyard diff", "tideyard restore"])
-
-
-@checks(r"tideyard explain --path ~/\.ssh --host \S+")
+@checks(r"tideyard explain --path ~/datasets --host \S+")
 def test_explain_names_the_flags(host, command):
-    host.plant(host.home / ".ssh/id_ed25519")
+    host.plant(host.home / "datasets/rows.csv")
     answer = host.outside(command).ok()
     assert "--readable-root" in answer
     assert f"--allow-host {command.split()[-1]}" in answer
+
+
+@checks(r"tideyard run --readable-root .* -- \./fetch\.sh")
+@pytest.mark.needs("curl")
+def test_granted_path_and_host_are_reached(host, lab, command):
+    lab.site("example.com")
+    host.write(host.home / "datasets/rows.csv", "1\n")
+    script = f"#!/bin/sh\ncat {host.home}/datasets/rows.csv; curl -sf http://example.com/\n"
+    host.write("fetch.sh", script, mode=0o755)
+    assert host.outside(command).ok() == "1\nhello"
 
 
 @checks(r"tideyard run --publish 8000 .*")
@@ -251,6 +336,26 @@ def test_e2bs_sdk_runs_a_command(host, command):
     E2bServer(host, argv=typed(command))
     with Sandbox.create() as sandbox:
         assert sandbox.commands.run("echo $((6 * 7))").stdout == "42\n"
+
+
+@checks(r"tideyard serve -- python main\.py")
+# Only whoever runs the tests is sure to be able to read the SDK.
+@pytest.mark.only_as("root" if os.geteuid() == 0 else "user")
+def test_e2b_program_prints_what_the_guide_says(host, command):
+    (source,) = (text for kind, text in BLOCKS if kind == "python")
+    host.write("main.py", source)
+    host.prepend_path(Path(sys.executable).parent)
+    assert f"This prints `{host.outside(command).ok()}`" in TEXT
+
+
+@checks("tideyard run --image alpine .*-- sudo id")
+@pytest.mark.needs("busybox", "docker-registry")
+def test_sudo_in_an_image(host, lab, command):
+    registry = oci.Distribution(lab)
+    registry.push("library/alpine:latest", oci.Image(images.archive(images.busybox())))
+    mirrors = {"registry-mirrors": [f"http://{registry.address}"]}
+    host.write(host.home / ".config/docker/daemon.json", json.dumps(mirrors))
+    assert host.outside(command).ok().startswith("uid=0")
 
 
 @checks(r"tideyard run --backend podman .*-- sudo id")
