@@ -1,4 +1,4 @@
-"""A user who follows docs/frameworks.md, in a network that has only a registry and a mock model."""
+"""A user who follows docs/guides/e2b.md, in a network that has only a registry and a mock model."""
 
 import json
 import re
@@ -88,8 +88,8 @@ class Recipe:
 
     def __init__(self, host, title):
         self.host, name = host, title.split()[0].lower()
-        page = (REPOSITORY / "docs/frameworks.md").read_text()
-        self.text = page.split(f"\n## {title}\n")[1].split("\n## ")[0]
+        page = (REPOSITORY / "docs/guides/e2b.md").read_text()
+        self.text = page.split(f"\n### {title}\n")[1].split("\n### ")[0]
         for language, block in re.findall(r"^```(\w+)\n(.*?)^```$", self.text, re.M | re.S):
             first, _, rest = block.partition("\n")
             if language == "sh":
