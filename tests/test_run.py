@@ -256,6 +256,7 @@ def test_background_writer_is_dead_when_the_run_returns(host):
 
 
 @pytest.mark.needs("unshare")
+@pytest.mark.requires("native")
 @pytest.mark.only_as("user")
 def test_no_zombie_is_left_in_a_container_whose_first_process_collects_none(host):
     first = """

@@ -57,6 +57,7 @@ def test_run(host):
     assert (process.communicate(), process.returncode) == ((b"done\n", b""), 0)
 
 
+@pytest.mark.only_on("user", "docker", "podman", "podman-rootless")
 def test_run_whose_output_is_read_late(host):
     # Without namespaces, as in a container, the output passes through Tideyard.
     flags = ["--isolation=landlock"] if host.backend.is_plain else []

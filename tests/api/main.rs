@@ -271,9 +271,9 @@ async fn a_sandbox_tells_which_level_confines_it() {
 
 #[test]
 fn a_tool_set_is_refused_at_once_for_what_its_back_end_cannot_do() {
-    let policy = Policy::builder().image("debian").build().unwrap();
+    let policy = Policy::builder().runtime("runsc").build().unwrap();
     let error = ToolSet::builder(policy).build().err().unwrap();
-    assert!(error.code() == ErrorCode::Unsupported && error.to_string().contains("--image"), "{error}");
+    assert!(error.code() == ErrorCode::Unsupported && error.to_string().contains("--runtime"), "{error}");
 }
 
 #[test]
