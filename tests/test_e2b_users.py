@@ -11,9 +11,10 @@ from e2b import (
     SandboxException,
     TimeoutException,
 )
+from e2b_code_interpreter import Sandbox as Interpreter
 
 from harness.accounts import with_a_range, with_ids
-from harness.e2b import failure, out
+from harness.e2b import E2bServer, failure, out
 from harness.e2b_templates import BASE_IMAGE, serve_with_base_image
 from harness.observe import Sleeper, wait_until
 
@@ -101,3 +102,28 @@ def test_async_client(api):
             await sandbox.files.read("note", user="ghost")
 
     asyncio.run(run())
+
+
+@with_ids("subordinate")
+def test_cells_are_roots_on_an_image(api):
+    sandbox = Interpreter.create("base")
+
+    def said(code, **options):
+        return "".join(sandbox.run_code(code, language="bash", **options).logs.stdout).strip()
+
+    assert (
+        said("echo $(whoami) $HOME $PWD $PYTHONUSERBASE")
+        == "root /root /home/user /home/user/.local"
+    )
+    said("umask 77; mkdir /data; echo made > /data/a; KEPT=yes")
+    assert sandbox.files.read("/data/a") == "made\n"
+    assert [it.owner for it in sandbox.files.list("/data")] == ["root"]
+    with pytest.raises(TimeoutException):
+        said("sleep 99", timeout=0.3)
+    assert (said("echo $KEPT"), out(sandbox, "whoami")) == ("yes", "user")
+
+
+@with_ids("subordinate")
+def test_cells_are_the_users_on_the_hosts_root(host, ids):
+    E2bServer(host, "--allow-root")
+    assert Interpreter.create("base").run_code("id -un", language="bash").logs.stdout == ["user\n"]
