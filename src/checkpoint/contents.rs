@@ -1,4 +1,7 @@
 //! Hashes the files that a scan finds, and stores them if it is for a checkpoint.
+//!
+//! A file is read again only if its stamp differs, or was too young to rely on. A write through a mapping can go unseen
+//! on tmpfs, whose pages never become clean, and where more than [`MAX_DOUBTED`] small files are that young.
 
 use std::ffi::OsStr;
 use std::fs::File;

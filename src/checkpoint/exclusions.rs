@@ -2,6 +2,10 @@
 //!
 //! A new checkpoint goes by git's rules as they are. A scan that is compared with a checkpoint goes by
 //! what that one recorded, since whoever changed the files could change the rules too.
+//!
+//! An ignored directory that was renamed is known by its inode and time of birth, and stays under its new name. It
+//! counts as new, and so a restore removes it, where the checkpoint has something else at that path, where the host may
+//! run the new name, and on a file system that keeps no times of birth.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;

@@ -1,4 +1,7 @@
 //! What a server keeps from one checkpoint, diff or restore to the next, so that each costs what has changed.
+//!
+//! Some costs do not shrink with the change. Each call asks about every ignored directory, and reads git's index if
+//! that has changed. A diff also reads the index, and looks through what is left out until it finds a change there.
 
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};

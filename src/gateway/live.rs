@@ -2,6 +2,8 @@
 //!
 //! A sandbox that starts with no host allowed has no listener for connections, since that would slow every
 //! launch. It gets one with its first host.
+//!
+//! A denial resets the open connections, but where the guest carries them, the program sees only a close.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

@@ -1,7 +1,22 @@
-//! The directory of images; docs/storage.md has its layout.
+//! The directory of images. Only the user can enter it, since layers have set-id files.
 //!
 //! A layer, a record and a name each appear whole, by one rename or link, and in that order. So whatever has a
 //! name is complete, however its maker ended.
+//!
+//! `FORMAT` holds the version of this layout, and any other version is refused.
+//!
+//! `layers/NAME/` is a layer as overlayfs takes it: a deleted name is the character device 0:0, and a replaced
+//! directory has `user.overlay.opaque=y`. `layers/NAME.json` is its [`Layer`]. A pull flushes each layer to the disk
+//! before its record, and a build all of them at its end.
+//!
+//! `records/ID` is the [`Record`] of an image that was made here, and `records/ID-IDS` of one that was unpacked for
+//! that map of ids. Its layers come lowest first. Its users hold a shared `flock`, and its time is that of its last
+//! use.
+//!
+//! `names/HASH` is a JSON pointer to an image: the full `name`, the `id`, and for an archive the file's `stamp`. `HASH`
+//! is the start of the name's BLAKE3 hash. `steps/` has the same for the steps of builds, and may be deleted.
+//!
+//! `staging/` is work in progress. What a killed Tideyard leaves there goes with the next pull, build or `clean`.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};

@@ -1,5 +1,5 @@
-//! What `tideyard agent` knows of a coding agent. docs/agents.md explains each key, and `agents.toml` has the
-//! built-in profiles.
+//! What `tideyard agent` knows of a coding agent. `agents.toml` explains each key, and has the built-in
+//! profiles.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path};

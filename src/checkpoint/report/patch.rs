@@ -1,4 +1,7 @@
 //! Writes changes in the form that `git apply` takes.
+//!
+//! A patch has no empty directories, so it does not apply where a file has replaced a directory that held an empty one.
+//! Binary changes name their contents by SHA-1, which a SHA-256 repository refuses.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};

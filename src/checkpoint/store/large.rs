@@ -1,5 +1,10 @@
 //! Large files, which are never held in memory. Their blocks are shared where the file system can, and their
 //! holes are neither read nor filled.
+//!
+//! A file is hashed in chunks of 256 KiB: plainly, up to and including the chunk at which its all-zero chunks pass 16
+//! MiB. If they do, its hash is BLAKE3's key derivation with the context `tideyard sparse file 1`, over the hash so
+//! far, each later chunk that is not all zeros after its offset (8 bytes), and the file's size (8 bytes). Such a file
+//! is also accepted under its plain hash.
 
 use std::fs::File;
 use std::io;

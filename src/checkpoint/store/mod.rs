@@ -2,6 +2,10 @@
 //!
 //! Nothing that has its final name is ever changed. A checkpoint exists once its record does, and that is
 //! written after all that it refers to is on the disk. So a crash leaves at most unused files.
+//!
+//! The history of a scratch workspace is named after its sandbox's id. A sandbox that starts from a checkpoint shares
+//! that history's objects by hard links. In `damaged/`, an object of a pack is an empty file `PACK.HASH`, and a large
+//! file is the file itself. A pack's index is in no order.
 
 mod batch;
 #[cfg(any(test, fuzzing))]

@@ -1,4 +1,8 @@
 //! `tideyard explain`
+//!
+//! It makes a plan and launches nothing. So it does not know whether the kernel, the engine or the account will do, nor
+//! an image's files and variables, the proxy's variables or the installed packages. It assumes that Docker runs on this
+//! kernel.
 
 mod answers;
 mod overview;

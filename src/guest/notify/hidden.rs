@@ -3,6 +3,11 @@
 //! When the host replaces a hidden file, its mount goes, and the next one comes a moment later. This bridges that
 //! moment. It is no boundary, since the kernel reads the arguments again: a caller that changes them while it waits,
 //! or keeps us from reading them, meets only the mounts.
+//!
+//! Measured on a debug build and two busy cores, over 200 saves by rename: a process that polled the hidden name read
+//! none. One that polled a link, which another kept redirecting, read 141, up to 21 ms after the rename (median 3.2
+//! ms). One that polled every name in the directory read 80 through the editor's temporary file, up to 3.9 ms after
+//! (median 0.2 ms). The check adds about 20 µs to each open.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;

@@ -4,6 +4,11 @@
 //! has the sandbox's mounts, user and Landlock rules, so it can open nothing that the caller could not,
 //! but for its own process in /proc. What cannot be done faithfully fails with `ENOSYS`, as on an older
 //! kernel.
+//!
+//! That is so for `O_PATH` on anything but a readable file or directory, for a way into `/proc/self` other than that
+//! path itself, and for a caller that has made itself undumpable. Otherwise `O_PATH` gives a descriptor that is open
+//! for reading. Landlock rules that a program has given itself do not apply to the call. Where there is no seccomp
+//! listener, it always fails with `ENOSYS`, and directories cannot get the setgid bit.
 
 use std::ffi::CString;
 use std::fs::{self, File, Metadata, Permissions};

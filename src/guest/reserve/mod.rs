@@ -3,6 +3,10 @@
 //! While commands run, the guest samples what is left, which takes a few system calls. Only near a reserve
 //! does it inspect processes, and only where that leaves a loss unexplained does it scan directories.
 //! [`Record`] has the rule for a kill, and [`account`] decides whose a loss is.
+//!
+//! Some memory is traced to no command, and is left to the OOM killer: what only the kernel holds, such as sockets'
+//! buffers, and what forks take by writing to pages that they share. So is the limit of Tideyard's own cgroup while
+//! Tideyard is suspended, since the host samples that.
 
 mod account;
 mod pool;

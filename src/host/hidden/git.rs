@@ -2,6 +2,8 @@
 //!
 //! Git cannot read them, so `git add -A` and `git stash` would fail. The sandbox therefore sees an `info/exclude`
 //! that lists them, and an index in which the tracked ones are marked `skip-worktree`.
+//!
+//! No substitute is made for a split index, so there `git add -A` and `git stash` fail on a tracked hidden file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;

@@ -2,6 +2,9 @@
 //!
 //! A directory with a known layout is shown with its toolchain. One such as `~/.local/bin` holds a bit of
 //! everything, so its programs are judged one by one. So are the links of the former, which may lead out of it.
+//!
+//! A tool that the user has linked into `~/.local/bin` is linked again at each start, over one of the same name that a
+//! sandbox has installed.
 
 use std::collections::BTreeSet;
 use std::env;

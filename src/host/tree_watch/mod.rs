@@ -6,6 +6,10 @@
 //!
 //! A scan adds paths from the top down, each before it looks there, and must look every time at those that were
 //! refused. All who watch one tree in this process share the marks.
+//!
+//! Everything is scanned where fanotify is refused, as in a Docker container by default, and in a Btrfs subvolume
+//! before Linux 6.8. A user has about 9,000 marks for each GiB of memory (`fs.fanotify.max_user_marks`), and the files
+//! that get none are looked at by every scan.
 
 mod changes;
 mod fanotify;

@@ -98,6 +98,7 @@ pub(crate) struct Summary {
     pub workspace: Option<String>,
     pub command: Option<String>,
     pub started_at: String,
+    /// What its processes have to themselves. Absent if the guest was too slow to say.
     pub memory_bytes: Option<u64>,
     pub denied_hosts: Vec<String>,
     pub pending_hosts: Vec<String>,

@@ -2,6 +2,8 @@
 //!
 //! Unlike the copy of a user's workspace it is exact, with `.git`, ignored files, all modes and every link, and nobody else
 //! changes it. It is brought up to date before each use, which moves only the files that have changed.
+//!
+//! It lacks named pipes, and what the sandbox cannot read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};

@@ -2,6 +2,9 @@
 //!
 //! Nothing can be mounted, so every file keeps its path on the host, and a plan becomes Landlock rules.
 //! A supervisor (`guest/supervisor/`) applies them, starts the guest, and stays above it.
+//!
+//! The supervisor needs a seccomp listener, of which a process can have only one. So this level does not start under a
+//! program that already has one.
 
 mod instance;
 mod promises;

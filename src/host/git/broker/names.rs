@@ -1,4 +1,6 @@
 //! Which names in a git directory a sandbox may write.
+//!
+//! A submodule cannot be added with `refs`, `logs` or `hooks` as a later part of its name.
 
 use std::path::Path;
 

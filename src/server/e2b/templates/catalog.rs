@@ -1,4 +1,9 @@
-//! The templates and snapshots that callers have made, as they are stored. docs/e2b-storage.md has the format.
+//! The templates and snapshots that callers have made, as they are stored.
+//!
+//! In the server's state directory, `templates/ID.json` is a [`Template`], and `build-logs/BUILD.json` has a finished
+//! build's log entries. `snapshots/BUILD/` is a copy of a sandbox's `files/ID/`, for a snapshot that is no image, and
+//! is deleted if no template has that build. A build that is not `finished` when a server starts has failed. Images,
+//! uploads and cached steps are in the image store.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
