@@ -2,6 +2,9 @@
 //!
 //! A server decides everything on one thread, and its code relies on that between two awaits. Only work that shares
 //! nothing with it but locks and channels may come here.
+//!
+//! Each worker has a single-threaded runtime of its own, and ends once it has no work. All connections of one sandbox
+//! are on the same worker.
 
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,6 +1,9 @@
 //! Walks a workspace on several threads, and gives its listings and their hashes.
 //!
 //! With a watch, it takes from the last scan whatever cannot have changed, and gives the same as without one.
+//!
+//! A comparison passes over every directory whose hash is the same. A scan does not enter what it leaves out: a diff
+//! finds changes there by their times.
 
 mod guide;
 mod queue;

@@ -4,6 +4,8 @@
 //! launch. It gets one with its first host.
 //!
 //! A denial resets the open connections, but where the guest carries them, the program sees only a close.
+//!
+//! On the native back end, a short-lived child joins the sandbox's network namespace to make a late listener.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

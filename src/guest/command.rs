@@ -2,6 +2,8 @@
 //!
 //! The reaper is a subreaper, so everything that the command starts stays below it, whatever it does
 //! with `setsid` or double forks. It lives until the last of those processes is gone.
+//!
+//! To kill a tree, the guest kills its reaper, and then every orphan that it inherits.
 
 use std::collections::BTreeMap;
 use std::env;

@@ -3,6 +3,10 @@
 //! In a container no program can gain privileges, so a set-uid `sudo` would not work. The guest hands its few
 //! capabilities on to every command, and our `sudo` uses them to change the uid. On the native back end, set-uid
 //! programs work, and each account has only its own rights.
+//!
+//! There the guest keeps its capabilities, the bounding set holds root's few, and each fork takes on its account before
+//! it works. Such a guest is asked to end, and not killed, since it first gives the user what other accounts have left
+//! in the workspace.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;

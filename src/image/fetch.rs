@@ -1,4 +1,6 @@
 //! Brings an image's missing layers into the store, side by side.
+//!
+//! Each layer streams through three threads: the download, the decompressor with the hash, and the unpacker.
 
 use std::io::{self, IsTerminal, Read};
 use std::sync::Arc;

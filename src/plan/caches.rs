@@ -2,6 +2,10 @@
 //!
 //! An overlay costs as much as dozens of bind mounts, so one serves all the caches below a directory, usually the
 //! user's home. It is mounted where the sandbox cannot reach it, and only the caches are bound from there.
+//!
+//! A layer in memory, built at each launch, lies between the host's files and the sandbox's writes. It has whiteouts
+//! for what is left out, and copies of files without their tokens. The upper directory is locked, and a second sandbox
+//! takes another.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;

@@ -1,6 +1,9 @@
 //! What a sandbox gets, as plain data: a policy, applied to what is on this host.
 //!
 //! [`Plan::new`] reads the host and starts nothing. A back end builds the sandbox from the result alone.
+//!
+//! A plan is always worked out in the host's paths, so every guard is found once for all back ends. The workspace moves
+//! to `/workspace` only in the final list of mounts.
 
 mod agent;
 mod caches;

@@ -1,4 +1,7 @@
 //! A running native sandbox.
+//!
+//! `tideyard run` has the guest kill every process, and then exits without waiting for the kernel to take the
+//! namespaces apart, unless it is in a container whose PID 1 is no known init.
 
 use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, OwnedFd};

@@ -1,6 +1,10 @@
 //! The native back end: namespaces, Landlock and seccomp on the host's own kernel.
 //!
 //! A plan becomes a list of typed steps. A cloned child runs the steps, and executes the guest as PID 1.
+//!
+//! The child shares the host's memory, so a launch costs the same in a large process as in a small one. Mount sources
+//! and targets are opened without following links, so a sandbox that is already running cannot redirect another's
+//! mounts.
 
 mod cgroup;
 mod control;

@@ -1,4 +1,8 @@
 //! `tideyard agent`
+//!
+//! A profile is data. `host/agent/providers.rs` turns it and the user's variables into ordinary flags, as the lowest
+//! layer of settings, and this command then does what `run` does. `plan/agent/` adds the rest to the plan: settings
+//! without their keys, as files that the guest writes into the home; skills as read-only mounts; and the shared login.
 
 mod summary;
 

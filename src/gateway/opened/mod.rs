@@ -2,6 +2,10 @@
 //!
 //! Each request is parsed, judged, and written anew on a connection of the gateway's own. Nothing on this path
 //! falls back to relaying bytes, so whatever is not understood does not pass.
+//!
+//! `exchange.rs` takes each request through `request.rs` (the rules), `swap.rs`, `origin.rs` (the real server, whose
+//! handshake runs beside the client's) and `response.rs` (the scrubber). The plan holds only placeholders, and the CA's
+//! certificate reaches a guest as plain files.
 
 mod aliases;
 pub(crate) mod authority;

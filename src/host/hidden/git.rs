@@ -4,6 +4,9 @@
 //! that lists them, and an index in which the tracked ones are marked `skip-worktree`.
 //!
 //! No substitute is made for a split index, so there `git add -A` and `git stash` fail on a tracked hidden file.
+//!
+//! The substitutes are mounts, made anew when the host's files change. The broker unmarks an index before it
+//! installs that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;

@@ -3,6 +3,8 @@
 //! When the host renames a new file over a hidden one, the kernel detaches the mount that covered it. So every
 //! directory that could hold a match is watched with inotify, and each new name is judged at once. Until the
 //! next cover is there, the guest refuses the name.
+//!
+//! A directory is watched before it is listed, and every request to the sandbox waits until the watch has caught up.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;

@@ -1,6 +1,9 @@
 //! Pausing, resuming and removing stored sandboxes, for a caller or at a deadline.
 //!
 //! Each change is made in the sandbox's turn, and is on the disk before it is acknowledged.
+//!
+//! A pause copies no files. Under `Policy::kept`, the directories that would be scratch space lie in the server's state
+//! directory, and a resume is an ordinary launch on them, with the first request's checks.
 
 use std::sync::Arc;
 

@@ -1,4 +1,7 @@
 //! Snapshots and forks. They carry a sandbox's files, and are refused where its memory was asked for and matters.
+//!
+//! A snapshot is a template's build, which is a stored image and an `Origin`. A fork is a resume on a copy of the
+//! files.
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -1,4 +1,7 @@
 //! Builds an image step by step, with no engine. Each step's result is stored under a digest of its inputs.
+//!
+//! A Dockerfile, `--apt-package` and the templates of `serve` are its front ends. A `RUN` is a sandbox whose upper
+//! directory becomes the layer.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};

@@ -2,6 +2,9 @@
 //!
 //! The copies and the interpreters that come of them all share the first one's streams, and at most one of
 //! them serves cells at a time.
+//!
+//! A parked Python is a fork that sleeps under its context's reaper, and keeps that context's streams. To restore, the
+//! guest kills the whole tree but the parked copies, and wakes one, whose new fork takes the cells.
 
 use std::time::Duration;
 

@@ -1,6 +1,10 @@
 //! The program that serves each language's cells, and what to say when it does not start.
 //!
 //! All of them reply as `protocol.rs` describes, starting with `ready`.
+//!
+//! Node's rewrites each cell with Node's own parser, and stops a busy one from a second thread, through the inspector.
+//! The one for Jupyter kernels speaks ZeroMQ's wire format with Python's standard library, inside the sandbox, so the
+//! host parses nothing more for it.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;

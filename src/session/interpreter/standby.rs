@@ -2,6 +2,9 @@
 //!
 //! A sandbox's standby is one that starts before a context needs it. It is an ordinary command, so it is confined
 //! as any is. A context takes it only if an interpreter that started now would import the same.
+//!
+//! Standbys are not forks of one common interpreter. A Landlock domain, a seccomp listener and a reaper pass only from
+//! parent to child, so a fork that joined a sandbox's namespaces would have none of that sandbox's own.
 
 use std::ffi::OsString;
 use std::path::Path;

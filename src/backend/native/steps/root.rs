@@ -3,6 +3,9 @@
 //! An image is an overlay. Its uppermost lower layer is ours, in memory, and has every mount point and settings file.
 //! So no link of the image's is on the way to a mount, and nothing of ours lands in the writable layer. Where
 //! our directory takes the place of such a link, the directory that it led to is mounted there.
+//!
+//! The writable layer holds only what commands wrote: a copy of it is a snapshot's layer, and after a build step it
+//! is a layer itself. Where the default account could write nothing, there is no writable layer.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::CString;

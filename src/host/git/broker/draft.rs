@@ -1,6 +1,9 @@
 //! What a sandbox writes in place of a file that git obeys.
 //!
 //! It never gets a descriptor for the real file, through which it could write again after the review.
+//!
+//! It gets a file in memory, and a reviewed copy is installed at the rename, or else when that file is closed. Until
+//! then, a lease holds up the real file's readers.
 
 use std::fs::File;
 use std::io::{self, Write};

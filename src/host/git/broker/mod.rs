@@ -3,6 +3,9 @@
 //! The mount is what refuses; the broker only grants exceptions. It judges each request by the file's name,
 //! and for the few files that git obeys by their contents too. It follows no link and makes none, and it takes
 //! git's real locks, so the host's git can work beside it. Requests come from the guest, and are hostile.
+//!
+//! `objects` stays writable, for speed. A private git directory that is copied back would be simpler, but loses data
+//! when either side runs `git gc`.
 
 mod draft;
 mod names;

@@ -6,6 +6,9 @@
 //!
 //! Until then a plant is live. Of 1,000 plants of each of three kinds, half were undone within 1.4 ms, and the slowest
 //! after 5.1 ms; `scripts/bench git` measures that.
+//!
+//! The watch starts at the sandbox's first write. It surveys each repository, subscribes by inotify to every path that
+//! the survey read, and compares what would run with what was there while the sandbox was idle.
 
 mod events;
 mod journal;
