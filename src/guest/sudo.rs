@@ -1,4 +1,7 @@
 //! The `sudo` of `--allow-root`, which is the guest's program under that name. [`root`] says where its rights come from.
+//!
+//! It keeps all variables but the account's own. A group that the default account is added to counts only under
+//! `sudo -u`.
 
 use std::ffi::{OsStr, OsString};
 use std::io::Write;

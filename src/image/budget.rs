@@ -1,4 +1,6 @@
 //! The limits on what an image may unpack to.
+//!
+//! Apart from these, the zstd decoder refuses a window over its default of 128 MiB.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,4 +1,7 @@
 //! Lists the stored images, and removes them.
+//!
+//! An image that has lost its name to a newer one stays until `tideyard clean --images`. That removes nothing that is
+//! in use, or that a paused sandbox needs.
 
 use std::collections::HashSet;
 use std::fs::{self, File};

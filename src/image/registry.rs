@@ -2,6 +2,10 @@
 //!
 //! A pull has a runtime of its own, which the threads that unpack take turns to drive. So TLS and hashing never
 //! hold up a server's thread.
+//!
+//! A redirect to another host or port gets no login, and none leads to plain HTTP, except to a host that `NO_PROXY`
+//! names. The loopback is never proxied. A mirror that fails or lacks a layer gives way to the next, and the last to
+//! the registry. Manifests, tokens and error messages are read whole before they are measured.
 
 use std::io::{self, BufRead, Read};
 use std::net::IpAddr;

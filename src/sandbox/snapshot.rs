@@ -1,4 +1,9 @@
 //! Saves a sandbox's root file system, home and scratch workspace as an image, while it goes on.
+//!
+//! Sandboxes share a snapshot's root, and each gets a copy of its home and workspace. A sandbox without an image has
+//! the host's system, so its snapshot has only those two. Caches, and the settings and certificates that Tideyard
+//! puts into a home, are left out. A caller's Python packages are saved by name, and come from the package cache, or
+//! else are installed again through the sandbox's hosts. A caller cannot take a name from the operator's images.
 
 use std::path::PathBuf;
 

@@ -2,6 +2,9 @@
 //!
 //! The container starts as a shell that waits. An exec writes the guest and signals that shell, which
 //! then becomes the guest. So the guest is PID 1, and the pod ends when it does.
+//!
+//! Commands have the guest's uid. One that replaces the guest's file runs under the runtime's seccomp filter alone
+//! when the stream is next opened, so the pod is the boundary.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};

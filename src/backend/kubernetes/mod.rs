@@ -1,4 +1,14 @@
 //! The Kubernetes back end: one pod for each sandbox, and one exec stream to its guest.
+//!
+//! These limits for 10,000 sandboxes follow from the design, and were not measured:
+//!
+//! - Each stream is a connection through an API server and a kubelet, with a heartbeat every 10 s. When an API server
+//!   restarts, all of its streams come back at once, and have 60 s for it. Several API servers spread that load.
+//! - A launch takes about ten API requests, and a stock scheduler places some 50 pods a second.
+//! - A kubelet takes 110 pods by default, so it takes 91 nodes. Each pod has two processes of the guest's, and one
+//!   for the stream.
+//! - The server has a descriptor for each sandbox and each open connection of the gateway's, and holds up to 4 MiB
+//!   for each stream that is behind. All streams pass through its one thread.
 
 mod access;
 mod api;

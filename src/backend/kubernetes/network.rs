@@ -1,5 +1,8 @@
 //! Finds out whether a pod's network is closed. It is if the namespace's NetworkPolicies say so, and
 //! the pod shows that they are enforced.
+//!
+//! The policies are read again when a warm pod is taken. Kubernetes lets a plugin exempt the pod's own node, so a
+//! kubelet that answers is a warning and no refusal.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

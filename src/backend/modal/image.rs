@@ -1,4 +1,7 @@
 //! Has Modal build the policy's image, a layer at a time. Modal keeps each layer under its definition.
+//!
+//! A build has the network, and no secret, variable or workspace. Where the user's pip has another index, Python
+//! packages are not left to Modal, whose builder would find other packages under those names.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -1,4 +1,9 @@
 //! The Modal back end: a client of the gRPC API that Modal's own SDKs use.
+//!
+//! The tests' stand-in is built on the stubs of Modal's SDK, and its decoded requests are compared with the SDK's
+//! own. `scripts/test --backend modal` runs the suite against it, and `--backend modal-faulty` adds `UNAVAILABLE`
+//! replies, dropped streams and expiring tokens. It has no GPU, no gVisor and no idle timeout, so it shows what is
+//! asked of Modal, and not what Modal makes of it.
 
 mod account;
 mod api;

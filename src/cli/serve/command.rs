@@ -1,4 +1,6 @@
 //! The program of `tideyard serve -- CMD`. It runs on the host, and the server lasts until it has ended.
+//!
+//! A signal that would stop the server goes to the program, so that it can still kill its sandboxes.
 
 use std::ffi::{OsStr, OsString};
 use std::io;

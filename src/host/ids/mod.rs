@@ -2,6 +2,11 @@
 //!
 //! The default account is the user. Every other account has the id at its own number in a range: the user's
 //! subordinate ids, or a fixed range if root starts Tideyard. A user without a range has one id, which owns all.
+//!
+//! An image's ids above the range become `nobody`. `newuidmap` slows a launch, so an ordinary user's sandbox runs it
+//! only under `--allow-root`, or on an image that has files for the default account to write. Otherwise root's files
+//! appear as `nobody`'s. Root inside can write a directory of the host's only if that has the user's uid and primary
+//! group.
 
 mod trees;
 

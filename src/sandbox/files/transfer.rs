@@ -1,4 +1,8 @@
 //! Copies files and directories between the host and a sandbox, as a stream.
+//!
+//! No link is followed out, and no set-id bit is kept. A pulled file gets the user's umask, or the read and write
+//! bits of the file that it replaces. Devices, and on a pull links that lead out of the directory, are left out with
+//! a warning. Each file is replaced atomically.
 
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::MetadataExt;

@@ -1,4 +1,7 @@
 //! The commands that run in a sandbox. Each outlives the call that started it, and has any number of readers.
+//!
+//! While a command's process runs, a timeout kills all that it started, and `kill` its process group. After that,
+//! `kill` ends all that it has left.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

@@ -1,4 +1,7 @@
 //! E2B's `network.egressProxy`: a SOCKS5 proxy of the caller's for all that a sandbox sends out.
+//!
+//! If the proxy fails, so does the connection. Only an allowed port of the host's loopback is reached directly. The
+//! password is stored with the sandbox and never shown. An update that leaves the proxy out removes it.
 
 use super::reply::{Refusal, Reply};
 use crate::e2b_wire::control::{self, ProxyTls};

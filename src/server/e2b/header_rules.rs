@@ -1,4 +1,10 @@
 //! E2B's `network.rules`: headers that the gateway sets on a sandbox's HTTPS requests.
+//!
+//! A rule allows no host, and the operator's `--allow-request` still binds. An update replaces all rules, but a
+//! connection that was made while its host had none stays without. Since rules can come at any time, every sandbox
+//! that has a network trusts the gateway's CA.
+//!
+//! No rule can set `Host`, a length, or a header that overrides the method or the path.
 
 use std::collections::BTreeMap;
 

@@ -4,6 +4,10 @@
 //!
 //! A pause copies no files. Under `Policy::kept`, the directories that would be scratch space lie in the server's state
 //! directory, and a resume is an ordinary launch on them, with the first request's checks.
+//!
+//! `--disk` counts from each cold start. A sandbox whose guest has crashed is listed as paused, as after a restart.
+//! What expires while no server runs is deleted at the next start of any of the user's servers, or by
+//! `tideyard clean`.
 
 use std::sync::Arc;
 

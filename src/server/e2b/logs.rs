@@ -1,4 +1,6 @@
 //! A sandbox's log in E2B's form: the same events as `tideyard logs` shows.
+//!
+//! The last lines are saved when the sandbox's processes end, so a server that is killed loses them.
 
 use std::collections::BTreeMap;
 

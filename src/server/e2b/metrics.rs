@@ -1,4 +1,6 @@
 //! What a sandbox has used over the last hour.
+//!
+//! The disk figures are those of the host's disk that holds the sandbox.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;

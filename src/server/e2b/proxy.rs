@@ -1,4 +1,7 @@
 //! Passes HTTP, and what it is upgraded to, on to a server in a sandbox.
+//!
+//! With `exposeLocalhostPorts: false`, a port that has a listener on any single address counts as closed. The server
+//! in the sandbox judges `Origin` itself.
 
 use std::io::ErrorKind;
 

@@ -15,7 +15,7 @@ use crate::host::random_hex;
 use crate::host::store::Store;
 use crate::image::{Image, Images};
 
-/// Its fields are a part of the stored format, which docs/e2b-storage.md describes. A new one must be optional.
+/// Its fields are a part of the stored format, which `state.rs` describes. A new one must be optional.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     /// Empty until the first launch.

@@ -1,4 +1,8 @@
 //! A template's start and ready commands. E2B runs them once and saves the memory; here they run at each start.
+//!
+//! A ready command that is only a timeout, which is also what a Dockerfile's `CMD` gets, is waited out unless the
+//! start command has ended or does nothing. A sandbox that has files of its own waits less, and then starts with a
+//! warning.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};

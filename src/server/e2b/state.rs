@@ -1,6 +1,23 @@
 //! The directory in which one server keeps its sandboxes, templates, secrets and volumes, for the server after it.
 //!
-//! A server locks one as a whole, so two that run at once share nothing. docs/e2b-storage.md has the format.
+//! A server locks one as a whole, so two that run at once share nothing.
+//!
+//! All are in `serve/` of the store, which only the user can read. Nothing is encrypted or flushed. Each JSON file is
+//! replaced whole before a change is acknowledged, and one that cannot be read is left as it is, with a warning. `N`
+//! is one server's directory.
+//!
+//! - `FORMAT`: the version of this layout. Any other is refused.
+//! - `ca.pem`, `ca.key`: the local CA, which all servers share. It is not the CA that sandboxes trust.
+//! - `N/lock`, `N/server.json`: the lock, and the [`Owner`], whose key's digest is BLAKE3.
+//! - `N/ca-bundle.pem`, `N/ca-extra.pem`: what the printed variables name, written at each start.
+//! - `N/sandboxes/ID.json`, `N/logs/ID.json`: a sandbox's [`Record`], and the log of its earlier starts.
+//! - `N/files/ID/`: its `home`, `workspace`, `tmp` and `var-tmp`, and an image's writable `layer`, or without an
+//!   image what root has written, in `root`. Without a record, it is deleted.
+//! - `N/templates/`, `N/build-logs/`, `N/snapshots/`: see `templates/catalog.rs`.
+//! - `N/secrets/ID.json`: what is `shown` of a secret, and its last four `values`, since a host may still echo an
+//!   earlier one.
+//! - `N/volumes/ID.json`: `id`, `name`, `token`, `is_operators` and `is_destroyed`. The files are those of the
+//!   store's volume `ID`, beside which `staging-N/` has unfinished uploads and removals.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};

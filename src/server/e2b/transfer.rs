@@ -1,4 +1,6 @@
 //! envd's `/files`: downloads and uploads of any size, by token or by signed URL.
+//!
+//! In a container, a file that is uploaded as root still belongs to `user`. Downloads are not compressed.
 
 use std::io;
 use std::path::Path;

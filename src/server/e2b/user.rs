@@ -1,4 +1,7 @@
 //! The account that a call is made as, and the paths that start at its home.
+//!
+//! Under `--allow-root` the file calls of `user` work wherever root's do, as on E2B. Unlike there, other accounts
+//! keep to their own rights.
 
 use std::path::{Path, PathBuf};
 

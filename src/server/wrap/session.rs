@@ -1,4 +1,6 @@
 //! A client that has a stream of its own each way: stdio, the SSE transport, or the library's.
+//!
+//! A batch reaches the server one message at a time. A response to no open request is dropped.
 
 use std::collections::HashMap;
 use std::sync::Arc;

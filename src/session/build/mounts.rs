@@ -1,4 +1,7 @@
 //! The options of `RUN --mount`.
+//!
+//! A mount is a copy, which the step can write and which goes with it. A build is given no secret, so the optional
+//! mounts of `secret` and `ssh` are left out.
 
 use std::collections::HashMap;
 

@@ -2,6 +2,9 @@
 //!
 //! One leaves the pool once, and never returns after its guest has been told anything. Each holds a
 //! share of the operator's limits, as a sandbox does, and gives way to a launch that needs that share.
+//!
+//! A preloaded one serves the next launch with the same template and limits, and none that has its own variables,
+//! secrets, packages, volumes, snapshot or GPUs. It keeps the image that it started on.
 
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::{Duration, Instant};

@@ -1,4 +1,6 @@
 //! A cell as `driver.sh` takes it, since bash cannot read the lengths of other languages' requests.
+//!
+//! `set -e` and `set -x` hold for their cell alone.
 
 use std::ffi::OsStr;
 

@@ -5,6 +5,12 @@
 //!
 //! Standbys are not forks of one common interpreter. A Landlock domain, a seccomp listener and a reaper pass only from
 //! parent to child, so a fork that joined a sandbox's namespaces would have none of that sandbox's own.
+//!
+//! A standby imports nothing from the workspace, except through a `.venv` or `PYTHONPATH`. It is stale once a package
+//! was installed, a module's file has changed, another Python was chosen, the workspace has a module of a name that
+//! was looked for, or matplotlib's settings or fonts have changed. Other files that a module reads on import are not
+//! watched. Interpreters share no memory but the libraries' files, so each one with the templates' modules
+//! holds about 70 MB.
 
 use std::ffi::OsString;
 use std::path::Path;

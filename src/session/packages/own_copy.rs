@@ -3,6 +3,8 @@
 //! It is a plain directory and no overlay, so sandboxes that share the home see each other's writes. A new
 //! version goes into the same place, as a package manager's does: only files that are as they were shipped
 //! are replaced. The sandbox can change anything there, so the guest does all reading and writing.
+//!
+//! A wrapped server's is at `~/.tideyard/servers/NAME`, and counts towards `--disk`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};

@@ -1,4 +1,6 @@
 //! A set of Python packages, laid out as in a virtual environment: `bin` and `lib/*/site-packages`.
+//!
+//! A caller's packages keep to the versions in the operator's set, except for those that the caller names.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;

@@ -2,6 +2,10 @@
 //!
 //! The host's changes go in before a call, and the sandbox's come back after it. `.git`, and what git
 //! ignores, go neither way.
+//!
+//! What was ignored at the launch stays so, whatever is done to `.gitignore`. A submodule or nested repository has
+//! its own rules and index, and where those say nothing of an untracked file, the rules around it apply. An ignore
+//! file that cannot be read, or is too large, keeps back all that is untracked, with a warning.
 
 mod ledger;
 mod survey;

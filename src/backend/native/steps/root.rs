@@ -6,6 +6,10 @@
 //!
 //! The writable layer holds only what commands wrote: a copy of it is a snapshot's layer, and after a build step it
 //! is a layer itself. Where the default account could write nothing, there is no writable layer.
+//!
+//! `--disk` does not count the copy that overlayfs makes of an image's file when it is first changed. Without an
+//! image, what root writes outside the workspace and the home is in memory and shares the size of `/tmp`, except
+//! under `serve`, which keeps it on the disk.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::CString;

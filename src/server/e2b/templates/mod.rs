@@ -1,4 +1,7 @@
 //! E2B's templates: the routes that describe, tag and delete them. A snapshot is a template too.
+//!
+//! Nothing but the host's reserve limits their number and size. As on E2B, a snapshot cannot be deleted while
+//! sandboxes use it.
 
 mod builds;
 pub mod catalog;

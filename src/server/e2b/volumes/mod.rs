@@ -2,6 +2,10 @@
 //!
 //! Both kinds are volumes of the store, under their ids. A caller's has a random id, so no name that a caller
 //! picks can lead to a volume that the operator has not named.
+//!
+//! A destroyed volume is gone for callers at once, but sandboxes that have it keep its files until they end. The
+//! server has only the user's rights, so a file of another account of an image can shut it out, which gives a 403. An
+//! upload is at most as large as `--disk`, and stays out of the host's reserve.
 
 pub mod content;
 mod tree;

@@ -6,6 +6,9 @@
 //! or has shown that it takes long. A question with several owners waits while all but one may yet end
 //! without it, and is otherwise refused. From then on, calls to those tools keep their turn until they have
 //! asked, and go to another child while this one has a parked or cancelled call.
+//!
+//! Two mix-ups cannot be detected: a question for a call that has already succeeded looks like the current call's,
+//! and a server may keep one client's roots for the next.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, Mutex};

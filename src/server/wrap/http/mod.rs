@@ -1,4 +1,7 @@
 //! One server's HTTP endpoints, and the reaping of the children that their clients have left.
+//!
+//! A child ends when its client deletes the session or closes its SSE stream, soon after the client has lost its GET
+//! stream and sent nothing since, and after `--idle-timeout` with no request and no open stream.
 
 mod headers;
 mod streamable;

@@ -1,5 +1,7 @@
 //! Commands that would download their server: `npx`, `uvx` and their like. Offline they stall or fail,
 //! even with a warm cache, so the package is fetched beforehand and its program is run directly.
+//!
+//! A refresh that fails is an error, and the next start without `--refresh` uses the last version.
 
 mod npm;
 

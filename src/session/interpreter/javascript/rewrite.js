@@ -2,6 +2,9 @@
 //
 // Top-level declarations become assignments to the variables of scope.js. The result calls the methods
 // of `__cell`, which kernel.js supplies.
+//
+// So an imported name keeps the value that it had at the import, and older functions see a name that a later cell
+// declares again. A cell is not in strict mode unless it asks.
 "use strict";
 const acorn = require("internal/deps/acorn/acorn/dist/acorn");
 

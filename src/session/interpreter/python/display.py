@@ -161,6 +161,7 @@ class Display:
 
         def notebook(module: Any) -> None:
             vars(module).update(display=self.display, publish_display_data=publish)
+            # Output cannot be taken back, so an updated display is shown anew too.
             module.clear_output = lambda wait=False: None
 
         def images(module: Any) -> None:
