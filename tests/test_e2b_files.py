@@ -230,7 +230,8 @@ def test_signed_url_opens_one_path_one_way_for_a_while(api, sandbox):
 def test_with_root_the_user_changes_files_anywhere_as_on_e2b(host, ids):
     granted = host.mkdir(host.elsewhere / "granted")
     E2bServer(host, small_image(host), "--allow-root", f"--readable-root={granted}")
-    files = Sandbox.create().files
+    sandbox = Sandbox.create()
+    files = sandbox.files
     files.write("/app/src/main.py", "new")
     files.make_dir("/etc/app")
     files.rename("/app/src/main.py", "/etc/main.py")
@@ -243,9 +244,11 @@ def test_with_root_the_user_changes_files_anywhere_as_on_e2b(host, ids):
     )
     files.remove("/var/db/rows")
     assert not files.exists("/var/db/rows")
+    assert files.read("/root/notes") == "root's\n"
 
+    sandbox.commands.run("chmod 0 /etc/main.py", shell=["/bin/sh", "-c"])
     with pytest.raises(SandboxException, match="Permission denied"):
-        files.read("/root/notes")
+        files.read("/etc/main.py")
     with pytest.raises(SandboxException, match="Permission denied"):
         files.write("/etc/other", "", user="db")
     with pytest.raises(SandboxException, match="Read-only"):

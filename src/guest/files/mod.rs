@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::reserve::Allowance;
@@ -58,6 +58,10 @@ pub fn start(
         let account = match operation {
             // These are about every account's processes.
             FileOperation::Measure | FileOperation::Freeze => Ok(Assumed(None)),
+            // Whoever has closed a file of their own expects that to hold.
+            FileOperation::Read { ref path, .. } if overrides_modes && is_closed_by_owner(path) => {
+                root::assume(None)
+            }
             _ if overrides_modes => root::assume_with_override(),
             _ => root::assume(user.as_deref()),
         };
@@ -81,6 +85,10 @@ pub fn start(
         });
     })?;
     Ok(task)
+}
+
+fn is_closed_by_owner(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|it| it.uid() == sys::own_ids().0 && it.mode() & 0o400 == 0)
 }
 
 fn perform(

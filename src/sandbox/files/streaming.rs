@@ -50,7 +50,8 @@ impl FileApi {
         Ok(Self { sandbox: sandbox.clone(), user: user.map(String::from), overrides_modes: false })
     }
 
-    /// Where the default account has `sudo`, lets it do whatever root could. What it makes is still its own.
+    /// Where the default account has `sudo`, lets it do whatever root could. What it makes is still its own,
+    /// and a file of its own that it has made unreadable stays so.
     pub fn overriding_modes(self) -> Self {
         Self { overrides_modes: self.user.is_none() && self.sandbox.policy().allow_root, ..self }
     }
