@@ -127,3 +127,13 @@ def test_cells_are_roots_on_an_image(api):
 def test_cells_are_the_users_on_the_hosts_root(host, ids):
     E2bServer(host, "--allow-root")
     assert Interpreter.create("base").run_code("id -un", language="bash").logs.stdout == ["user\n"]
+
+
+@with_a_range
+def test_temporary_directories_are_roots_also_after_a_cold_start(api):
+    sandbox = Sandbox.create()
+    show = "stat -c '%U %a' /tmp /var/tmp; cat /var/tmp/mine"
+    out(sandbox, "echo kept > /var/tmp/mine")
+    assert out(sandbox, show) == "root 1777\nroot 1777\nkept"
+    sandbox.pause(mode="filesystem")
+    assert out(sandbox.connect(), show) == "root 1777\nroot 1777\nkept"

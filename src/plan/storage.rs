@@ -125,11 +125,14 @@ impl Storage {
     /// As [`Self::scratch`], with the mode of /tmp.
     pub(super) fn temporary(&mut self, store: &Store, name: &str) -> Result<PathBuf> {
         let path = self.scratch(store, name)?;
-        if !self.is_dry {
-            rustix::fs::chmod(&path, Mode::from_raw_mode(0o1777))
-                .map_err(|errno| Error::io(format!("use {}", path.display()), errno))?;
+        if self.is_dry {
+            return Ok(path);
         }
-        Ok(path)
+        match rustix::fs::chmod(&path, Mode::from_raw_mode(0o1777)) {
+            // An earlier launch has given it to root inside, and this one sets its mode there.
+            Ok(()) | Err(rustix::io::Errno::PERM) => Ok(path),
+            Err(errno) => Err(Error::io(format!("use {}", path.display()), errno)),
+        }
     }
 
     /// A directory in `parent` that takes this sandbox's writes to an overlay of `lower`, and keeps them for the next.

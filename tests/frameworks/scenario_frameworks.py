@@ -58,7 +58,9 @@ def test_inspect_self_check(host, registry):
 @ordinary_user
 def test_inspect_recipe(host, registry, model):
     recipe = Recipe(host, "Inspect")
-    model.script = [("bash", {"command": ADD_UP}), None]
+    # For the editor, Inspect copies a program of its own into the sandbox.
+    create = {"command": "create", "path": "/root/add.sh", "file_text": ADD_UP}
+    model.script = [("text_editor", create), ("bash", {"command": "bash add.sh"}), None]
     host.env["INSPECT_LOG_FORMAT"] = "json"
     recipe.follow()
     log = json.loads(next(host.path("logs").glob("*.json")).read_text())

@@ -204,6 +204,7 @@ impl Builder {
         // The host's links have no place among an image's files.
         self.place_all(files, &plan.mounts, plan.links.iter().filter(|_| plan.layers.is_none()), exists);
         plan.volumes.keys().for_each(|path| self.mirror_volume(path));
+        self.give_root_the_temporary_directories(plan);
         let mut steps = self.mount_image(plan);
         let Self { steps: rest, mut rules, sealed, root, .. } = self;
         steps.extend(rest);

@@ -128,6 +128,16 @@ impl Builder {
         }
     }
 
+    /// Where they are on the disk, the user has made them. Root's programs distrust a shared directory of another account's.
+    pub(super) fn give_root_the_temporary_directories(&mut self, plan: &Plan) {
+        if !(plan.allow_root && self.identity.has_range) {
+            return;
+        }
+        for (_, path, _) in plan.own_directories().into_iter().filter(|it| it.0.ends_with("tmp")) {
+            self.steps.push(Step::Own { path: c_path(path), owner: Ids::ROOT, mode: 0o1777 });
+        }
+    }
+
     fn make_in_own_layer(&mut self, place: &Path, node: Node) {
         let Root::Image(layers, _) = &self.root else { return };
         let is_merged = layers.writable.is_some() && node == Node::Directory;
