@@ -10,6 +10,7 @@ use crate::policy::modal::Modal;
 use crate::policy::{Backend, Config, IsolationLevel, NetworkMode};
 
 const CONTAINERS: &str = "that takes a container: use --backend docker or --backend podman";
+const IMAGES: &str = "that takes an image: use --backend native with its default isolation, docker or podman";
 const NAMESPACES: &str =
     "that takes namespaces or a container, so drop --isolation landlock, or use --backend docker";
 const NO_IMAGES: &str = "this Tideyard was built without the feature `images`, so build it with that";
@@ -58,7 +59,7 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
             "`python_version` (--python-version)",
             matches!(base, Base::Python(_)),
             can.builds_images || has_pods,
-            CONTAINERS,
+            IMAGES,
         ),
         (
             "an --image that is a file",
@@ -67,13 +68,8 @@ pub(super) fn check(config: &Config, can: &Capabilities) -> Result<()> {
             "load it into the engine or a registry and give its name, or use --backend native",
         ),
         ("--allow-registry", !policy.image.registries.is_empty(), is_native && takes_image, NATIVE),
-        ("--containerfile", matches!(base, Base::Containerfile(_)), can.builds_images, CONTAINERS),
-        (
-            "`apt_packages` (--apt-package)",
-            !policy.image.apt_packages.is_empty(),
-            can.builds_images,
-            CONTAINERS,
-        ),
+        ("--containerfile", matches!(base, Base::Containerfile(_)), can.builds_images, IMAGES),
+        ("`apt_packages` (--apt-package)", !policy.image.apt_packages.is_empty(), can.builds_images, IMAGES),
         ("--allow-root", policy.allow_root, can.workspace != Workspace::InPlace, NAMESPACES),
         ("--guest-binary", provider.guest_binary.is_some(), !is_native, CONTAINERS),
         ("--runtime", provider.runtime.is_some(), can.has_runtimes, CONTAINERS),

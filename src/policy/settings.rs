@@ -157,7 +157,7 @@ pub(crate) struct Settings {
     /// Import nothing ahead, not even a template's modules
     #[arg(long, value_name = SWITCH, help_heading = PYTHON)]
     pub no_preload: Option<bool>,
-    /// Let callers ask for Python packages too: by name and version, and only wheels
+    /// Let callers ask for packages too: Debian's by name, and Python's by name and version, as wheels
     #[arg(long, value_name = SWITCH, help_heading = SERVERS)]
     pub allow_install: Option<bool>,
     /// Give commands a `sudo`; on native, a package manager needs --image too

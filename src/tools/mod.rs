@@ -46,7 +46,7 @@ choices! {
         Terminal => "terminal",
         /// Read, write and list files
         Files => "files",
-        /// Run Python that keeps its variables
+        /// Run Python and other languages, which keep their variables
         Code => "code",
         /// Launch more sandboxes, and move files to and from them
         Sandboxes => "sandboxes",
