@@ -75,7 +75,7 @@ impl Saved {
             (Reason::TooDeep, "they nest too deep"),
             (Reason::Special, "they are sockets or devices"),
             (Reason::Mounted, "they are mount points"),
-            (Reason::Hidden, "they are hidden, or not the workspace's own"),
+            (Reason::Hidden, "they are hidden from the sandbox, or it has its own copy"),
         ];
         let line = |(reason, why)| {
             let paths = listed(self.left_out.iter().filter(|it| it.1 == reason).map(|(path, _)| path))?;

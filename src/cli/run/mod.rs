@@ -242,7 +242,7 @@ async fn offer(session: &Session, options: &Options) -> Result<()> {
         }
         Ok(()) if asks && std::io::stderr().is_terminal() => {
             let name = control::questions::short_name(session.id());
-            say(format!("a new host waits for your answer, which is `tideyard allow {name} HOST`"));
+            say(format!("connections to other hosts will wait until you run `tideyard allow {name} HOST`"));
         }
         Ok(()) => {}
     }
