@@ -13,5 +13,13 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) async fn on_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| ErrorCode::Internal.because(error))?
+    start_on_thread(work).await
+}
+
+/// The same, but the work starts before its result is awaited.
+pub(crate) fn start_on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> {
+    let task = tokio::task::spawn_blocking(work);
+    async move { task.await.map_err(|error| ErrorCode::Internal.because(error))? }
 }

@@ -89,6 +89,8 @@ impl WarmSandbox {
         if let Some(image) = backend.stored_image(&policy.image, progress.clone()) {
             storage.hold(image.await?);
         }
+        #[cfg(feature = "secrets")]
+        let certificates = certificates_and_files(&policy);
         let begin = backend.begin(&policy, target, diagnostics);
         let make_plan = move || {
             let head_start = begin.map(|begin| begin(is_alone)).transpose();
@@ -99,7 +101,7 @@ impl WarmSandbox {
         let (plan, granted, storage, head_start) =
             if is_alone { make_plan()? } else { on_thread(make_plan).await? };
         #[cfg(feature = "secrets")]
-        let (certificates, files) = certificates_and_files(&config.policy, is_alone).await?;
+        let (certificates, files) = certificates.await?;
         #[cfg(not(feature = "secrets"))]
         let files = Vec::new();
         let began = diagnostics.step("plan", began);
@@ -164,16 +166,21 @@ impl WarmSandbox {
     }
 }
 
+/// The work starts at once, so that it goes on beside the plan.
 #[cfg(feature = "secrets")]
-async fn certificates_and_files(
+fn certificates_and_files(
     policy: &Arc<Policy>,
-    is_alone: bool,
-) -> Result<(Option<Certificates>, crate::backend::Files)> {
-    let (may_block, policy) = (is_alone || !policy.network.opens_any(), policy.clone());
-    let read = move || {
-        let certificates = Certificates::of(&policy)?;
-        let files = certificates.as_ref().map(Certificates::files).unwrap_or_default();
-        Ok((certificates, files))
-    };
-    if may_block { read() } else { on_thread(read).await }
+) -> impl Future<Output = Result<(Option<Certificates>, crate::backend::Files)>> + use<> {
+    let policy = policy.clone();
+    let making = policy.network.opens_any().then(|| {
+        crate::sync::start_on_thread(move || {
+            let certificates = Certificates::of(&policy)?;
+            let files = certificates.as_ref().map(Certificates::files).unwrap_or_default();
+            Ok((certificates, files))
+        })
+    });
+    async move {
+        let Some(making) = making else { return Ok((None, Vec::new())) };
+        making.await
+    }
 }
