@@ -205,7 +205,7 @@ def test_images_come_only_from_allowed_registries(host, lab):
     for template, words in [
         (Template().from_image(name, "tess", "wrong"), "login"),
         (Template().from_gcp_registry(name, {"type": "service_account"}), "login"),
-        (Template().from_aws_registry(name, "id", "key", "region"), "get-login-password"),
+        (Template().from_aws_registry(name, "id", "key", "region"), "ACCOUNT.dkr.ecr.REGION"),
     ]:
         assert words in build_failure(template)
     log = build(Template().from_image(name, **LOGIN).run_cmd("echo WORD=pulled >> ~/.profile"))

@@ -32,6 +32,8 @@ pub(crate) use config::{Config, Snapshot, SnapshotRoot};
 pub(crate) use copy::{Context, Filter, Source, Transfer, changed_mode};
 use fetch::Fetch;
 pub(crate) use prune::Listed;
+#[cfg(feature = "serve")]
+pub(crate) use registry::proxy_settings;
 pub(crate) use staging::Staged;
 pub(crate) use store::{Image, Images, Layer};
 
@@ -58,6 +60,20 @@ impl Access {
 
     pub fn with_login(self, login: Option<Login>) -> Self {
         Self { login, ..self }
+    }
+
+    /// The registry that the image would be pulled from, if that is allowed.
+    #[cfg(feature = "serve")]
+    pub fn registry_of(&self, reference: &str) -> Result<String> {
+        let parsed = parse(reference)?;
+        self.check(&parsed)?;
+        match parsed {
+            Reference::Name(name) => Ok(name.registry().into()),
+            _ => {
+                Err(Error::invalid(format!("{reference:.200} names no registry"))
+                    .advise("give the image's name"))
+            }
+        }
     }
 
     fn check(&self, reference: &Reference) -> Result<()> {

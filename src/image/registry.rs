@@ -240,8 +240,8 @@ impl Download<'_> {
     }
 }
 
-/// The client takes the CAs from the system or `SSL_CERT_FILE`.
-fn client_config(host: &str, protocol: ClientProtocol, untrusted: &Untrusted) -> ClientConfig {
+/// The proxy for HTTPS, and the hosts that are reached without it.
+pub(crate) fn proxy_settings(host: &str) -> (Option<String>, Option<String>) {
     let first =
         |names: &[&str]| names.iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()));
     let proxy = first(&["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"]);
@@ -250,6 +250,12 @@ fn client_config(host: &str, protocol: ClientProtocol, untrusted: &Untrusted) ->
         true => Some("localhost,127.0.0.0/8,::1".to_owned()),
         false => first(&["NO_PROXY", "no_proxy"]).filter(|_| proxy.is_some()),
     };
+    (proxy, direct)
+}
+
+/// The client takes the CAs from the system or `SSL_CERT_FILE`.
+fn client_config(host: &str, protocol: ClientProtocol, untrusted: &Untrusted) -> ClientConfig {
+    let (proxy, direct) = proxy_settings(host);
     ClientConfig {
         protocol,
         extra_root_certificates: certificates(host, untrusted),

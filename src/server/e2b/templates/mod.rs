@@ -5,6 +5,7 @@
 
 mod builds;
 pub mod catalog;
+mod ecr;
 mod log;
 mod lookup;
 mod steps;

@@ -10,6 +10,7 @@ use super::super::reply::{Refusal, Reply};
 use super::super::start::Start;
 use super::super::user::{HOME, home_in};
 use super::catalog::{Build, Origin, Product, Reference};
+use super::ecr::AwsKey;
 use super::log::{Level, Log};
 use super::lookup::BASE;
 use super::uploads;
@@ -17,7 +18,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::host::engine_settings::Login;
 use crate::host::ids::IdMap;
 use crate::host::toolchains::pip::Index;
-use crate::image::{Image, Source, Transfer};
+use crate::image::{Access, Image, Source, Transfer};
 use crate::plan::{OWN_PROGRAMS, RESTORE_PATH, USER};
 use crate::policy::{Config, Request, check_variable};
 use crate::progress::Progress;
@@ -51,7 +52,7 @@ enum Registry {
     Gcp {
         service_account_json: String,
     },
-    Aws {},
+    Aws(AwsKey),
 }
 
 #[derive(Default, Deserialize)]
@@ -64,7 +65,7 @@ struct Step {
 }
 
 impl Registry {
-    fn login(&self) -> Reply<Login> {
+    async fn login(&self, image: &str, config: &Config) -> Result<Login> {
         match self {
             Self::Basic { username, password } => {
                 Ok(Login { user: username.clone(), secret: password.clone() })
@@ -72,10 +73,10 @@ impl Registry {
             Self::Gcp { service_account_json } => {
                 Ok(Login { user: "_json_key".into(), secret: service_account_json.clone() })
             }
-            Self::Aws {} => Err(Refusal::invalid(
-                "that image is not stored, and an AWS key is not traded for a login here; give from_image the user \
-                 `AWS` and what `aws ecr get-login-password` prints",
-            )),
+            Self::Aws(key) => {
+                let access = Access::limited(&config.policy.untrusted(), &config.policy.image.registries);
+                key.login(image, &access).await
+            }
         }
     }
 }
@@ -122,8 +123,11 @@ pub async fn perform(
     let base = async {
         let image = match &recipe.from_image {
             Some(name) => {
-                let login = recipe.from_image_registry.as_ref().map(Registry::login).transpose();
-                let login = if builder.images.find(name)?.is_some() { None } else { login? };
+                let is_stored = builder.images.find(name)?.is_some();
+                let login = match &recipe.from_image_registry {
+                    Some(registry) if !is_stored => Some(registry.login(name, &config).await?),
+                    _ => None,
+                };
                 return Ok(builder.obtain(name, login).await?);
             }
             None => match resolve(&config, &progress).await?.1 {
