@@ -16,7 +16,14 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-CERTIFIED_NAMES = ("*.example.test", "api.example.com", "evil.test")
+CERTIFIED_NAMES = (
+    "*.example.test",
+    "api.example.com",
+    "evil.test",
+    "*.dkr.ecr.eu-west-1.amazonaws.com",
+    "api.ecr.eu-west-1.amazonaws.com",
+    "api.ecr.cn-north-1.amazonaws.com.cn",
+)
 
 
 class Dns:
