@@ -111,7 +111,8 @@ def test_pod_has_the_settings_and_no_secret_or_token(host, cluster):
 
 def test_volume_is_a_claim_that_outlasts_its_sandbox(host, cluster):
     cluster.add_disk("disk")
-    server = host.mcp("--volume=My_data", f"--image={BUSYBOX}")
+    # The scheduler can miss that the claim was bound, and then finds out at its next sweep.
+    server = host.mcp("--volume=My_data", f"--image={BUSYBOX}", "--k8s-start-timeout=90")
     first = Launched(server, volumes={"/data": "My_data"})
     first.output("umask 077; echo kept > /data/note")
     first.call("terminate_sandbox")
