@@ -9,7 +9,7 @@ from e2b_code_interpreter import Sandbox
 from harness.code import cell, value
 from harness.e2b import E2bServer
 from harness.index import wheel
-from harness.observe import wait_until
+from harness.observe import matches, wait_until
 from harness.sandboxes import Launched, scratch_directories, statuses
 
 pytest_plugins = ["harness.e2b"]
@@ -58,7 +58,7 @@ def flags(host, library):
 
 def imported(host):
     """The tokens of all imports so far, in the sandboxes that are still there."""
-    marks = (it for top in scratch_directories(host) for it in top.glob("*/imported-*"))
+    marks = (it for top in scratch_directories(host) for it in matches(top, "*/imported-*"))
     return {it.name.removeprefix("imported-") for it in marks}
 
 
@@ -292,6 +292,6 @@ def test_serve_keeps_no_template_ready_that_was_edited_meanwhile(host, flags):
     host.write(config, template.format("red"))
     E2bServer(host, f"--config={config}", *(it for it in flags if it != "--fresh-home"))
     assert Sandbox.create("paint").run_code("import pebble; pebble.COLOUR").text == "red"
-    wait_until(lambda: len(list(host.root.rglob("imported-*"))) == 2, "an import")
+    wait_until(lambda: len(matches(host.root, "**/imported-*")) == 2, "an import")
     config.write_text(template.format("blue"))
     assert Sandbox.create("paint").run_code("import pebble; pebble.COLOUR").text == "blue"

@@ -1,6 +1,7 @@
 """Looking at the host: waiting for a state, finding processes, recording a directory."""
 
 import contextlib
+import glob
 import os
 import secrets
 import time
@@ -8,6 +9,12 @@ from pathlib import Path
 
 # Only a hang takes this long, even on a busy machine.
 PATIENCE = 30
+
+
+def matches(directory, pattern):
+    """As `Path.glob`, which fails if a directory goes away meanwhile."""
+    names = glob.glob(pattern, root_dir=directory, recursive=True, include_hidden=True)
+    return sorted(directory / name for name in names)
 
 
 def wait_until(condition, what, timeout=PATIENCE, pause=0.01):

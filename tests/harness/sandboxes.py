@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.observe import wait_until
+from harness.observe import matches, wait_until
 
 
 class Launched:
@@ -55,7 +55,7 @@ def data_of(host):
 
 def scratch_directories(host):
     """One for each sandbox that has throw-away files, below one for each running Tideyard."""
-    return sorted(cache_of(host).glob("scratch/*/*"))
+    return matches(cache_of(host), "scratch/*/*")
 
 
 def statuses(server):
