@@ -24,7 +24,7 @@ from e2b.api.client.models import SandboxLogs, SandboxLogsV2Response
 from harness import images
 from harness.accounts import small_image, with_a_range
 from harness.api import CURL, VALUE, serve_api
-from harness.e2b import E2bServer, failure, listed, out, stored_files
+from harness.e2b import E2bServer, failure, listed, move_into_archive, out, stored_files
 from harness.lab import API, allow
 from harness.observe import Sleeper, children, wait_until
 from harness.oci import stored
@@ -415,14 +415,7 @@ def test_what_a_release_has_served_still_opens(host):
         sandbox.files.write("token", sandbox._envd_access_token)
         out(sandbox, "echo earlier")
         sandbox.pause(mode="filesystem")
-        api.process.terminate()
-        api.wait()
-        # The CA, the seeded settings and the mount points are this machine's.
-        left_out = [f"--exclude={it}" for it in ("ca.*", "ca-*.pem", "home/.[a-z]*", "ty-*")]
-        packed = host.outside(["tar", "-cz", "--owner=0", "--group=0", *left_out, "-C", data, "."])
-        with ARCHIVE.open("xb") as file:
-            file.write(packed.stdout)
-        host.outside(["find", data, "-mindepth", "1", "-delete"]).ok()
+        move_into_archive(host, api, data, ARCHIVE)
     host.outside(["tar", "-xzp", "-C", data], input=ARCHIVE.read_bytes()).ok()
 
     api = E2bServer(host, token=KEY)

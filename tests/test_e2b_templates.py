@@ -18,7 +18,7 @@ from e2b import (
     TemplateNotFoundException,
 )
 
-from harness.e2b import E2bServer, listed, out, run_javascript, stored_files
+from harness.e2b import E2bServer, listed, move_into_archive, out, run_javascript, stored_files
 from harness.e2b_templates import (
     all_of,
     base_layer,
@@ -291,13 +291,7 @@ def test_what_a_release_has_built_still_opens(host):
         with Sandbox.create("mine:v1", envs={"WORD": "kept"}) as sandbox:
             sandbox.files.write("/tmp/note", "text")
             sandbox.create_snapshot("saved")
-        api.process.terminate()
-        api.wait()
-        left_out = [f"--exclude={it}" for it in ("ca.*", "ca-*.pem", "home/.[a-z]*", "ty-*")]
-        packed = host.outside(["tar", "-cz", "--owner=0", "--group=0", *left_out, "-C", data, "."])
-        with ARCHIVE.open("xb") as file:
-            file.write(packed.stdout)
-        host.outside(["find", data, "-mindepth", "1", "-delete"]).ok()
+        move_into_archive(host, api, data, ARCHIVE)
     host.outside(["tar", "-xzp", "-C", data], input=ARCHIVE.read_bytes()).ok()
 
     E2bServer(host, token=KEY)

@@ -72,6 +72,18 @@ def stored_files(host):
     return {it.name for it in host.home.glob(".local/share/tideyard/serve/*/files/*")}
 
 
+def move_into_archive(host, api, data, archive):
+    """Stops the server, and packs what it has stored in `data` for tests/released/."""
+    api.process.terminate()
+    api.wait()
+    # The CA, the seeded settings and the mount points are this machine's.
+    left_out = [f"--exclude={it}" for it in ("ca.*", "ca-*.pem", "home/.[a-z]*", "ty-*")]
+    packed = host.outside(["tar", "-cz", "--owner=0", "--group=0", *left_out, "-C", data, "."])
+    with archive.open("xb") as file:
+        file.write(packed.stdout)
+    host.outside(["find", data, "-mindepth", "1", "-delete"]).ok()
+
+
 def run_javascript(api, name):
     """Runs the tests of a script in probes/, and returns how many there are."""
     result = subprocess.run(
