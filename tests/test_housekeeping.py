@@ -115,7 +115,9 @@ def test_clean_removes_locked_directories_and_follows_no_link(host, canary):
     server.close()
     before = snapshot(host.elsewhere), host.elsewhere.stat().st_mode
     host.tideyard("clean", "--homes", "--volumes").ok()
-    assert not [it for kind in ("homes", "volumes") for it in data_of(host).glob(f"{kind}/*")]
+    # On the image back ends, the harness has filled the store of images.
+    kept = {"images"} if host.backend.id.startswith("image") else set()
+    assert {it.parent.name for it in data_of(host).glob("*/*")} == kept
     assert (snapshot(host.elsewhere), host.elsewhere.stat().st_mode) == before
     assert canary.intact
 
