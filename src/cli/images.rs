@@ -9,6 +9,8 @@ use crate::image::{Access, Images, Listed};
 use crate::policy::image::absolute_reference;
 use crate::policy::paths::Untrusted;
 use crate::progress::Progress;
+#[cfg(feature = "serve")]
+use crate::server::e2b::state::needed_images;
 
 #[derive(clap::Args)]
 pub(super) struct ListArgs {
@@ -28,15 +30,17 @@ pub(super) struct PullArgs {
     reference: String,
 }
 
+#[cfg(not(feature = "serve"))]
+fn needed_images(_: &Store) -> Result<std::collections::BTreeSet<String>> {
+    Ok(Default::default())
+}
+
 pub(super) fn list(args: &ListArgs) -> Result<u8> {
     let store = Store::locate()?;
     let images = Images::open(&store)?;
-    // A paused sandbox or a template needs its image as much as a running sandbox does.
-    #[cfg(feature = "serve")]
-    let _held =
-        (!args.remove.is_empty()).then(|| crate::server::e2b::state::hold_images(&store)).transpose()?;
     for reference in &args.remove {
-        if !images.remove(&absolute_reference(reference).unwrap_or_else(|_| reference.clone()))? {
+        let absolute = absolute_reference(reference).unwrap_or_else(|_| reference.clone());
+        if !images.remove(&absolute, &|| needed_images(&store))? {
             return Err(ErrorCode::NotFound
                 .because(format!("no stored image is named {reference}"))
                 .advise("`tideyard images` lists them"));
@@ -88,19 +92,17 @@ pub(super) async fn pull(args: PullArgs) -> Result<u8> {
     print(&format!("{}\n", image.id())).map(|()| 0)
 }
 
-/// Returns the report. Unless `all` is asked for, only what killed pulls and builds have left goes.
+/// Returns the report. Unless `all` is asked for, only what was removed while in use goes, and what a kill has left.
 pub(super) fn clean(store: &Store, all: bool, unused_for: Option<Duration>) -> Result<String> {
     if !store.data.join("images").exists() {
         return Ok(String::new());
     }
     let images = Images::open(store)?;
-    images.remove_abandoned_work();
     if !all {
-        return Ok(String::new());
+        return images.sweep(&|| needed_images(store)).map(|()| String::new());
     }
-    #[cfg(feature = "serve")]
-    let _held = crate::server::e2b::state::hold_images(store)?;
-    let pruned = images.prune(unused_for)?;
+    images.remove_abandoned_work();
+    let pruned = images.prune(unused_for, &|| needed_images(store))?;
     let removed = pruned.removed.iter().map(|name| format!("removed the image {}\n", printable(name)));
     let kept = pruned.in_use.iter().map(|name| format!("kept the image {}: it is in use\n", printable(name)));
     let layers = match pruned.freed_bytes {

@@ -54,6 +54,15 @@ pub(crate) fn children(directory: &Path) -> impl Iterator<Item = std::path::Path
     std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// The same for a caller that removes what is not listed, and so must hear of any failure but a missing directory.
+#[cfg(feature = "images")]
+pub(crate) fn all_children(directory: &Path) -> std::io::Result<Vec<std::path::PathBuf>> {
+    match std::fs::read_dir(directory) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| entry.map(|it| it.path())).collect(),
+    }
+}
+
 /// Hex digits that nobody can guess.
 pub(crate) fn random_hex(bytes: usize) -> crate::error::Result<String> {
     let mut random = vec![0; bytes];

@@ -14,6 +14,7 @@ mod mirrors;
 mod names;
 mod prune;
 mod registry;
+mod removal;
 mod staging;
 mod store;
 mod stream;

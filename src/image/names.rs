@@ -61,7 +61,7 @@ impl Images {
     }
 
     pub(super) fn set_name(&self, name: &str, image: &Image, stamp: Option<String>) -> Result<()> {
-        self.point(&self.name_path(name), Pointer { name: name.into(), id: image.id().into(), stamp })
+        self.point(&self.name_path(name), image, name, stamp)
     }
 
     pub(super) fn name_path(&self, name: &str) -> PathBuf {
@@ -74,7 +74,7 @@ impl Images {
     }
 
     pub fn cache_step(&self, key: &str, image: &Image) -> Result<()> {
-        self.point(&self.step_path(key), Pointer { name: String::new(), id: image.id().into(), stamp: None })
+        self.point(&self.step_path(key), image, "", None)
     }
 
     fn step_path(&self, key: &str) -> PathBuf {
@@ -86,7 +86,8 @@ impl Images {
         pointer.map_or(Ok(None), |it| self.with_id(&it.id))
     }
 
-    fn point(&self, path: &Path, pointer: Pointer) -> Result<()> {
-        self.write_json(path, &pointer, |from, to| fs::rename(from, to))
+    fn point(&self, path: &Path, image: &Image, name: &str, stamp: Option<String>) -> Result<()> {
+        let pointer = Pointer { name: name.into(), id: image.id().into(), stamp };
+        self.write_json(path, &pointer, |from, to| fs::rename(from, to)).map(|()| image.keep())
     }
 }

@@ -3,17 +3,16 @@
 //! An image that has lost its name to a newer one stays until `tideyard clean --images`. That removes nothing that is
 //! in use, or that a paused sandbox needs.
 
-use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::names::{NAMES, Pointer, STEPS};
-use super::store::{LAYERS, RECORDS, Record, failed, read_json, unless_missing};
+use super::removal::Needed;
+use super::store::{RECORDS, Record, failed, read_json, unless_missing};
 use super::{Images, parse};
 use crate::error::Result;
-use crate::host::children;
-use crate::host::ids::IdMap;
+use crate::host::{all_children, children};
 use crate::policy::image::reference::Reference;
 
 /// One name of an image.
@@ -54,9 +53,10 @@ impl Images {
         Ok(all)
     }
 
-    /// Takes a name away, or for an id all of its names. An image that is left with none goes too, unless it is in
-    /// use. Returns whether there was any such.
-    pub fn remove(&self, reference: &str) -> Result<bool> {
+    /// Takes a name away, or for an id all of its names. An image that is left with none goes too, or if it is in
+    /// use, with a later sweep. Returns whether there was any such.
+    pub fn remove(&self, reference: &str, needed: Needed<'_>) -> Result<bool> {
+        let turn = self.turn_to_remove()?;
         let (names, reference) = (self.pointers(NAMES)?, self.in_full(reference)?);
         let reference = reference.as_str();
         let with = |name: &str| names.iter().find(|(_, it)| it.name == name);
@@ -69,28 +69,30 @@ impl Images {
             (_, Ok(Reference::Archive(archive))) => with(&archive.to_string()).into_iter().collect(),
             (_, Err(error)) => return Err(error),
         };
+        let id = named.first().map_or(reference, |(_, it)| &it.id);
+        let is_stored = id.starts_with("sha256:") && self.record_of(id).is_some();
+        let is_unwanted = is_stored && names.iter().filter(|(_, it)| it.id == id).count() == named.len();
+        if is_unwanted {
+            self.mark_unwanted(id);
+        }
         for (path, _) in &named {
             unless_missing(path, fs::remove_file(path))?;
         }
-        let id = named.first().map_or(reference, |(_, it)| &it.id);
-        let Some(record) = self.record_of(id).filter(|_| id.starts_with("sha256:")) else {
-            return Ok(!named.is_empty());
-        };
-        if names.iter().filter(|(_, it)| it.id == id).count() == named.len() && remove_unless_held(&record)? {
-            self.remove_unused_layers()?;
-        }
-        Ok(true)
+        self.remove_marked(&turn, is_unwanted.then_some(id), needed)?;
+        drop(turn);
+        self.remove_unused_layers()?;
+        Ok(is_stored || !named.is_empty())
     }
 
     /// Removes the images that are not in use, and the builds' cached steps.
-    pub fn prune(&self, unused_for: Option<Duration>) -> Result<Pruned> {
-        let (mut pruned, mut held) = (Pruned::default(), Vec::new());
-        for path in children(&self.root.join(RECORDS)) {
-            let age = last_use(&path).and_then(|used| used.elapsed().ok()).unwrap_or_default();
-            if unused_for.is_none_or(|limit| age >= limit) && !remove_unless_held(&path)? {
-                held.push(path);
-            }
-        }
+    pub fn prune(&self, unused_for: Option<Duration>, needed: Needed<'_>) -> Result<Pruned> {
+        let is_old = |path: &PathBuf| {
+            let age = last_use(path).and_then(|used| used.elapsed().ok()).unwrap_or_default();
+            unused_for.is_none_or(|limit| age >= limit)
+        };
+        let old = Vec::from_iter(children(&self.root.join(RECORDS)).filter(is_old));
+        let held = self.remove_records(&self.turn_to_remove()?, &old, needed)?;
+        let mut pruned = Pruned::default();
         for kind in [NAMES, STEPS] {
             for (path, Pointer { name, id, .. }) in self.pointers(kind)? {
                 let name = Some(name).filter(|_| kind == NAMES);
@@ -104,49 +106,21 @@ impl Images {
         Ok(Pruned { freed_bytes: self.remove_unused_layers()?, ..pruned })
     }
 
-    fn remove_unused_layers(&self) -> Result<Option<u64>> {
-        // Declared first, so that the slow part comes after the lock has gone.
-        let bin = self.stage()?;
-        let lock = File::open(&self.root).map_err(|error| failed(&self.root, error))?;
-        if lock.try_lock().is_err() {
-            return Ok(None);
-        }
-        let mut used = HashSet::new();
-        for path in children(&self.root.join(RECORDS)) {
-            used.extend(read_json::<Record>(&path)?.into_iter().flat_map(|it| it.layers).map(|it| it.name));
-        }
-        let mut freed = 0;
-        for path in children(&self.root.join(LAYERS)) {
-            let name = path.file_stem().unwrap_or_default();
-            if name.to_str().is_some_and(|it| used.contains(it)) {
-                continue;
-            }
-            if path.extension().is_some() {
-                freed += read_json::<super::Layer>(&path).ok().flatten().map_or(0, |layer| layer.bytes);
-                unless_missing(&path, fs::remove_file(&path))?;
-            } else {
-                IdMap::get().move_tree(&path, &bin.path().join(name))?;
-            }
-        }
-        Ok(Some(freed))
-    }
-
-    fn pointers(&self, kind: &str) -> Result<Vec<(PathBuf, Pointer)>> {
+    pub(super) fn pointers(&self, kind: &str) -> Result<Vec<(PathBuf, Pointer)>> {
         let read = |path: PathBuf| Some(read_json(&path).transpose()?.map(|pointer| (path, pointer)));
-        children(&self.root.join(kind)).filter_map(read).collect()
+        let directory = self.root.join(kind);
+        all_children(&directory)
+            .map_err(|error| failed(&directory, error))?
+            .into_iter()
+            .filter_map(read)
+            .collect()
     }
 
-    fn record_of(&self, id: &str) -> Option<PathBuf> {
+    pub(super) fn record_of(&self, id: &str) -> Option<PathBuf> {
         self.record_paths(id).into_iter().find(|path| path.exists())
     }
 }
 
 fn last_use(record: &Path) -> Option<SystemTime> {
     record.metadata().ok()?.modified().ok()
-}
-
-fn remove_unless_held(record: &Path) -> Result<bool> {
-    let remove =
-        |lock: File| if lock.try_lock().is_ok() { fs::remove_file(record).map(|()| true) } else { Ok(false) };
-    Ok(unless_missing(record, File::open(record).and_then(remove))?.unwrap_or(true))
 }

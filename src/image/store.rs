@@ -16,6 +16,8 @@
 //! `names/HASH` is a JSON pointer to an image: the full `name`, the `id`, and for an archive the file's `stamp`. `HASH`
 //! is the start of the name's BLAKE3 hash. `steps/` has the same for the steps of builds, and may be deleted.
 //!
+//! `unwanted/ID` marks an image that is to go once nothing uses it; see `removal.rs`.
+//!
 //! `staging/` is work in progress. What a killed Tideyard leaves there goes with the next pull, build or `clean`.
 
 use std::collections::BTreeSet;
@@ -60,7 +62,33 @@ pub(crate) struct Image(Arc<Held>);
 struct Held {
     record: Record,
     layer_directory: PathBuf,
-    lock: File,
+    lock: Flock,
+}
+
+/// A `flock` that ends with its owner. One that is merely closed lives on in any child that is being started.
+#[derive(Debug)]
+pub(super) struct Flock(File);
+
+impl Flock {
+    pub fn shared(path: &Path) -> io::Result<Self> {
+        File::open(path).and_then(|file| file.lock_shared().map(|()| Self(file)))
+    }
+
+    pub fn exclusive(path: &Path) -> io::Result<Self> {
+        File::open(path).and_then(|file| file.lock().map(|()| Self(file)))
+    }
+
+    /// An exclusive one, unless anybody has a lock.
+    pub fn if_free(path: &Path) -> io::Result<Option<Self>> {
+        let file = File::open(path)?;
+        Ok(file.try_lock().ok().map(|()| Self(file)))
+    }
+}
+
+impl Drop for Flock {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -122,6 +150,10 @@ impl Image {
         &self.0.layer_directory
     }
 
+    pub(super) fn store_root(&self) -> &Path {
+        self.layer_directory().parent().unwrap_or(self.layer_directory())
+    }
+
     pub fn layer_paths(&self) -> Vec<PathBuf> {
         self.layers().iter().map(|layer| self.layer_directory().join(&layer.name)).collect()
     }
@@ -130,7 +162,7 @@ impl Image {
 impl Drop for Held {
     fn drop(&mut self) {
         // Marks the last use, for `tideyard clean --older-than`.
-        let _ = self.lock.set_modified(SystemTime::now());
+        let _ = self.lock.0.set_modified(SystemTime::now());
     }
 }
 
@@ -143,7 +175,8 @@ impl Images {
     }
 
     /// A new image: `base`'s layers, and on top the directory `files`, which is moved into the store. That is in
-    /// the form of an upper directory, and on the store's file system.
+    /// the form of an upper directory, and on the store's file system. Once nobody holds it, a sweep removes it,
+    /// unless it was named or [kept](Image::keep).
     pub fn commit(&self, base: Option<&Image>, files: Option<&Path>, config: Config) -> Result<Image> {
         self.add_image(base, files, config, true)
     }
@@ -174,7 +207,8 @@ impl Images {
         config: Config,
         is_untrusted: bool,
     ) -> Result<Image> {
-        let _writing = self.lock_for_writing()?;
+        let (_writing, id) = (self.lock_for_writing()?, format!("sha256:{}", random_hex(32)?));
+        self.mark_unwanted(&id);
         let mut layers = base.map(|it| it.layers().to_vec()).unwrap_or_default();
         if let Some(files) = files {
             if layers.len() >= MAX_LAYERS {
@@ -182,7 +216,6 @@ impl Images {
             }
             layers.push(self.add_layer(files, &random_hex(NAME_DIGITS / 2)?)?);
         }
-        let id = format!("sha256:{}", random_hex(32)?);
         let [_, path] = self.record_paths(&id);
         self.add_record(&path, Record { is_untrusted, ..Record::new(id, config, layers) })
     }
@@ -204,12 +237,19 @@ impl Images {
     }
 
     fn add_record(&self, path: &Path, record: Record) -> Result<Image> {
-        // Never in the place of another, on which its users have their locks.
-        self.write_json(path, &record, |from, to| match fs::hard_link(from, to) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            other => other,
+        // Held from the moment that it appears, or a sweep could take it.
+        let mut first_lock = None;
+        self.write_json(path, &record, |from, to| {
+            first_lock = Some(Flock::shared(from)?);
+            // Never in the place of another, on which its users have their locks.
+            match fs::hard_link(from, to) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+                other => other,
+            }
         })?;
-        self.hold(path)?.ok_or_else(|| failed(path, io::ErrorKind::NotFound.into()))
+        let image = self.hold(path)?;
+        drop(first_lock);
+        image.ok_or_else(|| failed(path, io::ErrorKind::NotFound.into()))
     }
 
     pub(super) fn with_id(&self, id: &str) -> Result<Option<Image>> {
@@ -244,12 +284,11 @@ impl Images {
 
     fn hold(&self, path: &Path) -> Result<Option<Image>> {
         let read = || {
-            let (mut lock, mut bytes) = (File::open(path)?, Vec::new());
-            lock.lock_shared()?;
-            if lock.metadata()?.nlink() == 0 {
+            let (mut lock, mut bytes) = (Flock::shared(path)?, Vec::new());
+            if lock.0.metadata()?.nlink() == 0 {
                 return Err(io::ErrorKind::NotFound.into());
             }
-            if lock.read_to_end(&mut bytes)? == 0 {
+            if lock.0.read_to_end(&mut bytes)? == 0 {
                 return fs::remove_file(path).and(Err(io::ErrorKind::NotFound.into()));
             }
             let record = serde_json::from_slice(&bytes)?;
@@ -288,13 +327,6 @@ impl Images {
     pub fn flush(&self) -> Result<()> {
         let flushed = File::open(&self.root).and_then(|root| Ok(rustix::fs::syncfs(root)?));
         flushed.map_err(|error| failed(&self.root, error))
-    }
-
-    /// Layers that no record lists yet are safe from removal while this is held.
-    pub(super) fn lock_for_writing(&self) -> Result<File> {
-        self.remove_abandoned_work();
-        let lock = File::open(&self.root).and_then(|lock| lock.lock_shared().map(|()| lock));
-        lock.map_err(|error| failed(&self.root, error))
     }
 
     pub(super) fn write_json(

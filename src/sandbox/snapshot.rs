@@ -61,7 +61,8 @@ impl Sandbox {
         *lock(&self.0.callers_packages) = sets;
     }
 
-    /// Its processes stand still while the files are copied. Without a name, the image is known by its id alone.
+    /// Its processes stand still while the files are copied. Without a name, the image is known by its id alone,
+    /// and the caller must [keep](Image::keep) it.
     pub async fn snapshot(&self, name: Option<&str>, taker: Taker) -> Result<Image> {
         require_support(&self.capabilities())?;
         let images = Images::open(&Store::locate()?)?;

@@ -19,11 +19,12 @@ use super::create::narrow;
 use super::instance::Instance;
 use super::record::{Record, later, until};
 use super::reply::{Refusal, Reply};
-use super::state::Kind;
+use super::state::{Kind, sweep_images};
 use super::stored::{StoredSandbox, Turn};
 use crate::audit::WarningKind;
 use crate::e2b_wire::control::{Change, Network, PauseMode};
 use crate::error::{Error, Result};
+use crate::image::Image;
 use crate::policy::Backend;
 use crate::sandbox::Sandbox;
 use crate::sync::{lock, on_thread};
@@ -302,6 +303,10 @@ impl Server {
         forgotten?;
         self.state.remove_files(&sandbox.id).await;
         self.sweep_volumes();
+        let image = lock(&sandbox.image).take();
+        if image.is_some_and(Image::release) {
+            sweep_images().await;
+        }
         Ok(())
     }
 

@@ -119,6 +119,7 @@ impl Server {
         tokio::task::spawn_blocking(|| {
             crate::host::store::Store::locate().map(|it| it.remove_abandoned_scratch())
         });
+        tokio::spawn(state::sweep_images());
         let session = self.fleet.launch(create::plain_request(&self.state), None, &Wait::default()).await?;
         let outcome =
             crate::sandbox::self_check(session.sandbox()).await.map(|()| session.notices().take_texts());

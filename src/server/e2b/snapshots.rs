@@ -125,7 +125,7 @@ impl Server {
         // anew for that image, by programs that a caller has chosen.
         let session = &instance.session;
         let has_own_root = session.plan().layers.as_ref().is_some_and(|it| it.writable.is_some());
-        let (product, _image) = if has_own_root && session.policy().packages.is_empty() {
+        let (product, image) = if has_own_root && session.policy().packages.is_empty() {
             let _uploads = instance.hold_uploads().await;
             let image = session.sandbox().snapshot(None, Taker::Caller).await?;
             (Product::of(&image, origin), Some(image))
@@ -139,6 +139,7 @@ impl Server {
             ..product
         }));
         let template = self.templates.catalog.add(name.as_deref(), build, std::slice::from_ref(&tag))?;
+        image.iter().for_each(|it| it.keep());
         Ok((StatusCode::CREATED, Json(describe(&template, &tag))).into_response())
     }
 

@@ -34,10 +34,11 @@ use serde::{Deserialize, Serialize};
 use super::record::Record;
 use super::templates::catalog::Template;
 use crate::error::{Error, Result};
-use crate::host::children;
 use crate::host::store::{Store, check_format, make_private, remove_tree, replace_private};
-use crate::image::{Image, Images};
+use crate::host::{all_children, children};
+use crate::image::Images;
 use crate::server::http::Token;
+use crate::sync::on_thread;
 
 const FORMAT: &str = "1";
 const PARENT: &str = "serve";
@@ -150,17 +151,41 @@ pub(crate) fn clean(store: &Store, all: bool, older_than: Option<Duration>) -> R
     Ok(removed)
 }
 
-/// The images of all stored sandboxes and templates, which stay for as long as the result is held.
-pub(crate) fn hold_images(store: &Store) -> Result<Vec<Image>> {
-    let states = numbered(&store.data.join(PARENT));
-    let paths = |kind: Kind| states.iter().flat_map(move |it| children(&it.join(kind.name())));
-    let mut ids =
-        BTreeSet::from_iter(paths(Kind::Sandboxes).filter_map(|path| read_json::<Record>(&path).ok()?.image));
-    for template in paths(Kind::Templates).filter_map(|path| read_json::<Template>(&path).ok()) {
-        ids.extend(template.products().filter_map(|it| it.image.clone()));
+/// The ids of the images of all stored sandboxes and templates, which need theirs as much as a running sandbox does.
+pub(crate) fn needed_images(store: &Store) -> Result<BTreeSet<String>> {
+    let (parent, mut ids) = (store.data.join(PARENT), BTreeSet::new());
+    for state in all_children(&parent).map_err(failed("list", &parent))?.iter().filter(|it| it.is_dir()) {
+        ids.extend(read_every::<Record>(state, Kind::Sandboxes)?.into_iter().filter_map(|it| it.image));
+        for template in read_every::<Template>(state, Kind::Templates)? {
+            ids.extend(template.products().filter_map(|it| it.image.clone()));
+        }
     }
-    let images = Images::open(store)?;
-    ids.iter().filter_map(|id| images.find(id).transpose()).collect()
+    Ok(ids)
+}
+
+/// Passes over a file that is gone or damaged, but not over one that could be read at another time.
+fn read_every<T: DeserializeOwned>(state: &Path, kind: Kind) -> Result<Vec<T>> {
+    let (directory, mut all) = (state.join(kind.name()), Vec::new());
+    for path in all_children(&directory).map_err(failed("list", &directory))? {
+        match fs::read(&path) {
+            Ok(bytes) => all.extend(serde_json::from_slice::<T>(&bytes).ok()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(failed("read", &path)(error)),
+        }
+    }
+    Ok(all)
+}
+
+/// Removes the images that nothing wants any more. What a failure leaves goes with the next sweep.
+pub(super) async fn sweep_images() {
+    let sweep = || {
+        let store = Store::locate()?;
+        if !store.data.join("images").exists() {
+            return Ok(());
+        }
+        Images::open(&store)?.sweep(&|| needed_images(&store))
+    };
+    on_thread(sweep).await.unwrap_or_else(crate::operator::warn);
 }
 
 impl StateDirectory {

@@ -26,7 +26,8 @@ pub struct StoredSandbox {
     pub(super) instance: Mutex<Option<Arc<Instance>>>,
     pub(super) removed: CancellationToken,
     changing: tokio::sync::Mutex<()>,
-    _image: Option<Image>,
+    /// Nothing removes it until the sandbox is removed.
+    pub(super) image: Mutex<Option<Image>>,
 }
 
 /// The right to change a sandbox. While it is held, nobody else pauses, resumes or removes that.
@@ -36,7 +37,7 @@ impl StoredSandbox {
     pub fn new(record: Record) -> Self {
         Self {
             id: record.id.clone(),
-            _image: record.hold_image(),
+            image: record.hold_image().into(),
             record: watch::Sender::new(record.into()),
             instance: Mutex::default(),
             removed: CancellationToken::new(),

@@ -243,8 +243,8 @@ impl Builder {
             // The copies of the mounts go, also if the step has failed.
             let temporary = root.id().to_owned();
             drop(root);
-            let removed = images.remove(&temporary);
-            whole.and_then(|whole| removed.map(|_| (kept, whole)))
+            let removed = images.discard(&temporary);
+            whole.and_then(|whole| removed.map(|()| (kept, whole)))
         };
         let (files, whole) = on_thread(finish).await?;
         self.store(stage, key(&digests), staged, files, is_untrusted).await.map(|()| whole)
@@ -377,7 +377,7 @@ fn mount(
         let above = images.commit_above(&image, &files, !transfer.is_untrusted())?;
         let below = std::mem::replace(&mut image, above).id().to_owned();
         if !targets.is_empty() {
-            images.remove(&below)?;
+            images.discard(&below)?;
         }
         digests.push(done.digest);
         targets.push(done.target);

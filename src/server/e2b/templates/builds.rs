@@ -213,12 +213,14 @@ impl Server {
         let product = outcome.as_ref().ok().cloned();
         let is_listed = self.templates.catalog.finish(template_id, &build.id, outcome).is_ok();
         lock(&self.templates.running).remove(&build.id);
-        drop(image);
+        image.into_iter().filter(|_| is_listed).for_each(|it| it.keep());
         if !is_listed {
             let state = self.state.clone();
             let freed = on_thread(move || super::free(&state, &Build { product, ..build })).await;
             freed.unwrap_or_else(crate::operator::warn);
         }
+        // A build may have failed after it made its image.
+        super::sweep_images().await;
     }
 }
 

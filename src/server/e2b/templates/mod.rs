@@ -27,7 +27,7 @@ use serde_json::{Value, json};
 use super::Server;
 use super::instance::cores;
 use super::reply::{Refusal, Reply, read_json, read_query};
-use super::state::{Kind, StateDirectory};
+use super::state::{Kind, StateDirectory, needed_images, sweep_images};
 use super::stored::ENVD_VERSION;
 use crate::e2b_wire::header;
 use crate::error::Result;
@@ -272,21 +272,22 @@ async fn remove(server: ServerState, Path(name): Path<String>) -> Reply<StatusCo
         )));
     }
     let _alone = server.templates.deleting.write().await;
+    // First, so that a kill from here on leaves no image that nothing would remove.
+    for image in template.products().filter_map(|it| it.image.as_ref().filter(|_| it.owns_image)) {
+        Images::open(&Store::locate()?)?.mark_unwanted(image);
+    }
     let template = server.templates.catalog.remove(&id)?.ok_or_else(|| reference.missing())?;
     for build in &template.builds {
         lock(&server.templates.running).get(&build.id).into_iter().for_each(|it| it.cancelled.cancel());
     }
-    // The files of another snapshot may lie on one of its images.
-    let (state, mut builds) = (server.state.clone(), template.builds.clone());
-    let others = server.templates.catalog.all();
-    for product in builds.iter_mut().filter_map(|it| it.product.as_mut()) {
-        product.owns_image &= others.iter().flat_map(|it| it.products()).all(|it| it.image != product.image);
-    }
+    let (state, builds) = (server.state.clone(), template.builds.clone());
     on_thread(move || builds.iter().try_for_each(|build| free(&state, build))).await?;
+    // A snapshot's files may have been the last to lie on a deleted template's image.
+    sweep_images().await;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Removes what a build has to itself. An image that something else has stays, until `tideyard clean --images`.
+/// Removes what a build has to itself. An image that something else uses goes after that.
 fn free(state: &StateDirectory, build: &Build) -> Result<()> {
     state.remove(Kind::BuildLogs, &build.id)?;
     let Some(product) = &build.product else { return Ok(()) };
@@ -294,8 +295,7 @@ fn free(state: &StateDirectory, build: &Build) -> Result<()> {
         // What cannot be removed now is tried again at the next start.
         let _ = remove_tree(&state.snapshots().join(&build.id));
     }
-    match product.image.as_ref().filter(|_| product.owns_image) {
-        Some(image) => Images::open(&Store::locate()?)?.remove(image).map(drop),
-        None => Ok(()),
-    }
+    let Some(image) = product.image.as_ref().filter(|_| product.owns_image) else { return Ok(()) };
+    let store = Store::locate()?;
+    Images::open(&store)?.remove(image, &|| needed_images(&store)).map(drop)
 }
