@@ -5,10 +5,23 @@ mod system;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 use std::{env, fs, io};
 
 pub(crate) use system::{SYSTEM_PATHS, TEMPORARY_PATHS, is_system_path, relocated_system_paths};
+
+/// Tells what is at a path from its replacement. File systems reuse an inode's number at once, so the time of birth
+/// counts too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Identity(Option<(u64, u64, Option<SystemTime>)>);
+
+impl Identity {
+    pub fn of(path: &Path) -> Self {
+        Self(path.symlink_metadata().ok().map(|it| (it.dev(), it.ino(), it.created().ok())))
+    }
+}
 
 /// A path without links, and the links that led there.
 #[derive(Clone, Debug, PartialEq, Eq)]

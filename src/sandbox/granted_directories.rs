@@ -3,16 +3,12 @@
 //! A mount follows the directory, and the host's own file work follows the path. After a replacement the two
 //! differ, so a write would go elsewhere than it says, and a restore or a copy would hit the new directory.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::SystemTime;
 
 use crate::policy::Policy;
+use crate::policy::paths::Identity;
 use crate::sync::lock;
-
-/// File systems reuse an inode's number at once, so the time of birth counts too.
-type Identity = Option<(u64, u64, Option<SystemTime>)>;
 
 pub(super) struct GrantedDirectories {
     workspace: Option<(PathBuf, Identity)>,
@@ -20,18 +16,14 @@ pub(super) struct GrantedDirectories {
     unreported: Mutex<Vec<(PathBuf, Identity)>>,
 }
 
-fn identity(path: &Path) -> Identity {
-    path.symlink_metadata().ok().map(|it| (it.dev(), it.ino(), it.created().ok()))
-}
-
 fn is_replaced((path, first): &(PathBuf, Identity)) -> bool {
-    identity(path) != *first
+    Identity::of(path) != *first
 }
 
 impl GrantedDirectories {
     pub fn of(policy: &Policy) -> Self {
         let roots = policy.workspace.iter().chain(&policy.writable_roots).filter(|it| it.is_directory);
-        let all: Vec<_> = roots.map(|it| (it.real.clone(), identity(&it.real))).collect();
+        let all: Vec<_> = roots.map(|it| (it.real.clone(), Identity::of(&it.real))).collect();
         Self { workspace: policy.workspace.as_ref().and(all.first().cloned()), unreported: Mutex::new(all) }
     }
 
