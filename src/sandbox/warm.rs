@@ -174,9 +174,9 @@ fn certificates_and_files(
     let policy = policy.clone();
     let making = policy.network.opens_any().then(|| {
         crate::sync::start_on_thread(move || {
-            let certificates = Certificates::of(&policy)?;
-            let files = certificates.as_ref().map(Certificates::files).unwrap_or_default();
-            Ok((certificates, files))
+            let certificates = Certificates::read(&policy)?;
+            let files = certificates.files();
+            Ok((Some(certificates), files))
         })
     });
     async move {

@@ -116,11 +116,9 @@ pub(crate) struct Certificates {
 }
 
 impl Certificates {
-    /// `None` if the policy opens no host. It reads the host's files, so it may block.
-    pub fn of(policy: &Policy) -> Result<Option<Self>> {
-        let read =
-            || Ok(Self { authority: Authority::shared()?, trust: Trust::of_host(&policy.untrusted()) });
-        policy.network.opens_any().then(read).transpose()
+    /// It reads the host's files, so it may block.
+    pub fn read(policy: &Policy) -> Result<Self> {
+        Ok(Self { authority: Authority::shared()?, trust: Trust::of_host(&policy.untrusted()) })
     }
 
     /// What the sandbox's programs need in order to trust both.
