@@ -137,3 +137,11 @@ def test_temporary_directories_are_roots_also_after_a_cold_start(api):
     assert out(sandbox, show) == "root 1777\nroot 1777\nkept"
     sandbox.pause(mode="filesystem")
     assert out(sandbox.connect(), show) == "root 1777\nroot 1777\nkept"
+
+
+@with_ids("subordinate")
+def test_a_tmp_that_root_has_closed_is_open_again_under_a_server_without_root(api):
+    sandbox = Sandbox.create()
+    out(sandbox, "chmod 700 /tmp", user="root")
+    api.restart(f"--image={BASE_IMAGE}")
+    assert out(sandbox.connect(), "touch /tmp/new; stat -c %a /tmp") == "1777"

@@ -4,15 +4,19 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 
 use super::Layers;
 use crate::error::{Error, Result};
+use crate::host::ids::{IdMap, Owner};
 use crate::host::store::{Lease, MOUNT_POINTS, Scratch, Store, make_private, remove_tree};
 use crate::host::{confined, overlay};
 use crate::policy::Policy;
+
+const TEMPORARY_MODE: u32 = 0o1777;
 
 /// Makes the directories that a plan names, and holds them for as long as its sandbox runs. It is the planner's
 /// only way to write.
@@ -128,9 +132,16 @@ impl Storage {
         if self.is_dry {
             return Ok(path);
         }
-        match rustix::fs::chmod(&path, Mode::from_raw_mode(0o1777)) {
-            // An earlier launch has given it to root inside, and this one sets its mode there.
-            Ok(()) | Err(rustix::io::Errno::PERM) => Ok(path),
+        match rustix::fs::chmod(&path, Mode::from_raw_mode(TEMPORARY_MODE)) {
+            Ok(()) => Ok(path),
+            // An earlier launch has given it to root inside, who may have changed its mode.
+            Err(rustix::io::Errno::PERM) => {
+                if !path.metadata().is_ok_and(|it| it.mode() & 0o7777 == TEMPORARY_MODE) {
+                    let roots = Owner { path: PathBuf::new(), uid: 0, gid: 0, mode: TEMPORARY_MODE };
+                    IdMap::get().give(&path, &[roots])?;
+                }
+                Ok(path)
+            }
             Err(errno) => Err(Error::io(format!("use {}", path.display()), errno)),
         }
     }
