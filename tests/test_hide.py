@@ -333,3 +333,19 @@ def test_explain_names_the_glob_and_the_flag_that_opens_a_path(host):
     rows = json.loads(host.tideyard("explain", "--json", *hide("*.key"), *asked).ok())["files"]
     assert [it["value"] for it in rows] == ["hidden", "hidden"]
     assert rows[0]["changes"][0]["flag"] == f"--readable-root {host.path('a.key')}"
+
+
+@pytest.mark.needs("strace")
+def test_a_servers_main_thread_does_not_search_for_matches(host):
+    first, later = host.plant("deep/.env"), host.plant(host.elsewhere / "moved/deeper/.env")
+    # Without -f, only that thread is traced.
+    log = host.elsewhere / "trace"
+    trace = ["strace", "-e", "trace=inotify_add_watch,execve", "-o", log]
+    server = host.connect([*trace, *host.mcp_argv(*hide(".env"))])
+    assert first.secret not in server.output("cat deep/.env; ls deep -a")
+    (host.elsewhere / "moved").rename(host.path("moved"))
+    seen = server.output("cat moved/deeper/.env; ls -a moved/deeper")
+    assert ".env" in seen
+    assert later.secret not in seen
+    assert "execve" in log.read_text()
+    assert "deep" not in log.read_text()

@@ -20,11 +20,9 @@ impl Frozen {
     /// Fails, and stops nothing, if a process could wake itself.
     pub async fn freeze(sandbox: &Sandbox) -> Result<Self> {
         let mut frozen = Self(
-            sandbox.open(Request::File {
-                operation: FileOperation::Freeze,
-                user: None,
-                overrides_modes: false,
-            })?,
+            sandbox
+                .open(Request::File { operation: FileOperation::Freeze, user: None, overrides_modes: false })
+                .await?,
             sandbox.clone(),
         );
         frozen.expect("stop", |it| matches!(it, ToHost::Data { .. })).await?;

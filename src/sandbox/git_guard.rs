@@ -103,7 +103,7 @@ impl Orders {
                 match order {
                     Some(Report::End { reason }) => return Box::pin(sandbox.end(&reason)).await,
                     // If this fails, so does the next request.
-                    Some(_) => _ = sandbox.renew_guards(),
+                    Some(_) => _ = sandbox.renew_guards().await,
                     None => return sandbox.finish_git_guard().await,
                 }
             }

@@ -10,12 +10,13 @@ use crate::guest::wire::{MAX_HOST_FRAME, ToGuest};
 use crate::host::hidden::{Cover, Coverer, Hidden, News, Watch, marker};
 use crate::link::{Link, Sender};
 use crate::plan::{Plan, Workspace};
+use crate::sync::on_thread;
 
 /// With room for paths of twice the kernel's limit.
 const PATHS_IN_A_FRAME: usize = MAX_HOST_FRAME / 8192;
 
 /// `None` if there is nothing that a glob could match in.
-pub(super) fn start(
+pub(super) async fn start(
     plan: &Plan,
     instance: &dyn Instance,
     link: &Link,
@@ -82,12 +83,26 @@ pub(super) fn start(
         };
         notices.add(WarningKind::Files, &warning);
     };
-    Watch::start(plan.hidden.clone(), mounts, shorten_time_slice, report).map(Some)
+    let hidden = plan.hidden.clone();
+    on_thread(move || Watch::start(hidden, mounts, shorten_time_slice, report)).await.map(Some)
 }
 
 impl Sandbox {
+    /// Returns once `--hide` has dealt with all that the host has done so far.
+    pub async fn await_hiding(&self) -> Result<()> {
+        match &self.0.hiding {
+            Some(watch) => watch.catch_up().await,
+            None => Ok(()),
+        }
+    }
+
     /// What `--hide` hides at this moment, in the host's paths.
-    pub fn hidden(&self) -> Result<Hidden> {
-        self.0.hiding.as_ref().map_or_else(|| Ok(Hidden::default()), Watch::current)
+    pub async fn hidden(&self) -> Result<Hidden> {
+        self.await_hiding().await.map(|()| self.hidden_so_far())
+    }
+
+    /// For messages only, since it may lack what the host has made after the last request.
+    pub fn hidden_so_far(&self) -> Hidden {
+        self.0.hiding.as_ref().map(Watch::found).unwrap_or_default()
     }
 }

@@ -17,15 +17,14 @@ impl Sandbox {
     /// Returns once it has proved its confinement. A caller's sandbox needs more, and is a
     /// [`Session`](crate::session::Session).
     pub async fn launch(config: Config) -> Result<Self> {
-        let sandbox = Self::begin(
-            WarmSandbox::start(&*backend::select(&config)?, config, None, Default::default()).await?,
-        )?;
+        let warm = WarmSandbox::start(&*backend::select(&config)?, config, None, Default::default()).await?;
+        let sandbox = Self::begin(warm).await?;
         sandbox.proved().await.map(|()| sandbox)
     }
 
     /// Starts the gateway and the git guards, and sends the guest its config. Requests may be sent at once,
     /// since the guest refuses them all unless [`Self::proved`] succeeds.
-    pub fn begin(mut warm: WarmSandbox) -> Result<Self> {
+    pub async fn begin(mut warm: WarmSandbox) -> Result<Self> {
         let WarmSandbox { id, config, plan, env, control, guest_config, interception, .. } = warm;
         let (policy, link, notices) = (config.policy.clone(), warm.link.take(), Notices::default());
         warm.notices.iter().for_each(|notice| notices.add(WarningKind::Isolation, notice));
@@ -65,8 +64,9 @@ impl Sandbox {
             &notices,
         )
         .inspect_err(give_up)?;
-        let hiding =
-            hiding::start(&plan, &*warm.instance, &link, control.sender(), &notices).inspect_err(give_up)?;
+        let hiding = hiding::start(&plan, &*warm.instance, &link, control.sender(), &notices)
+            .await
+            .inspect_err(give_up)?;
         let git_guard = plan.git.clone().map(|mut git| {
             git.rules.iter_mut().for_each(|it| it.index_filter = hiding.as_ref().map(|it| it.index_filter()));
             let (notices, audit, workspace) = (notices.clone(), audit.clone(), plan.host_workdir.clone());

@@ -198,10 +198,10 @@ impl Sandbox {
     }
 
     /// Guards again the files that the host has replaced.
-    pub fn renew_guards(&self) -> Result<()> {
+    pub async fn renew_guards(&self) -> Result<()> {
         let warnings = self.0.instance.renew()?;
-        self.0.hiding.iter().try_for_each(|it| it.catch_up())?;
         warnings.iter().for_each(|it| self.0.notices.add(WarningKind::Isolation, it));
+        self.await_hiding().await?;
         if let Some(guard) = self.git_guard().filter(|_| self.0.instance.renews_guards()) {
             guard.watch.restore_guards();
         }
@@ -209,9 +209,9 @@ impl Sandbox {
     }
 
     /// Every request to the guest passes here, so that none runs before the guards are in place.
-    pub fn open(&self, request: Request) -> Result<Channel> {
+    pub async fn open(&self, request: Request) -> Result<Channel> {
         self.require_running()?;
-        self.renew_guards()?;
+        self.renew_guards().await?;
         // Where the workspace is a copy, it is the copying back that writes on the host.
         let writes_host = self.plan().workspace != Workspace::Copied && request.may_write();
         match self.git_guard().filter(|_| writes_host).map(GitGuard::enter).transpose()? {

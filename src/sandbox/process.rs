@@ -128,7 +128,7 @@ impl Sandbox {
 
         let (started, timeout) = (Instant::now(), command.timeout);
         let mut channel =
-            self.open(Request::Spawn { spawn: wire::Spawn { cwd: cwd.clone(), ..command.into() } })?;
+            self.open(Request::Spawn { spawn: wire::Spawn { cwd: cwd.clone(), ..command.into() } }).await?;
         let unanswered = || ErrorCode::Io.because("the sandbox did not report the command's start");
         let (pid, cwd, early_exit) =
             match tokio::time::timeout(GUEST_TIMEOUT, channel.next()).await.map_err(|_| unanswered())?? {

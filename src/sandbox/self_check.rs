@@ -29,9 +29,10 @@ pub(crate) async fn self_check(sandbox: &Sandbox) -> Result<()> {
         TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| Ok((it.local_addr()?.port(), it)));
     let (port, _listener) =
         listener.map_err(|error| Error::io("listen on the loopback for the self-check", error))?;
-    let withheld = env::vars_os().map(|(name, _)| name).filter(|name| !sandbox.env().contains_key(name));
+    let withheld =
+        env::vars_os().map(|(name, _)| name).filter(|name| !sandbox.env().contains_key(name)).collect();
     let mut channel =
-        sandbox.open(Request::Probe { file: canary.0.clone(), variables: withheld.collect(), port })?;
+        sandbox.open(Request::Probe { file: canary.0.clone(), variables: withheld, port }).await?;
     let finding = match tokio::time::timeout(GUEST_TIMEOUT, collect(&mut channel, 1024)).await {
         Ok(Ok((breaches, Outcome::Done { .. }))) if breaches.is_empty() => return Ok(()),
         Ok(Ok((breaches, Outcome::Done { .. }))) => {
@@ -95,6 +96,7 @@ mod tests {
 
     async fn begin(backend: &dyn Backend, settings: Settings) -> Result<Sandbox> {
         Sandbox::begin(WarmSandbox::start(backend, Config::new(settings)?, None, Default::default()).await?)
+            .await
     }
 
     async fn check(backend: &dyn Backend) -> Result<()> {

@@ -29,8 +29,9 @@ impl Record for Usage {
 }
 
 pub(crate) async fn measure(sandbox: &Sandbox) -> Result<Usage> {
-    let operation =
-        FileApi::new(sandbox, false)?.begin("measure", Path::new("/proc"), |_| FileOperation::Measure)?;
+    let operation = FileApi::new(sandbox, false)?
+        .begin("measure", Path::new("/proc"), |_| FileOperation::Measure)
+        .await?;
     let answer = tokio::time::timeout(GUEST_TIMEOUT, operation.records().first()).await;
     answer.map_err(|_| ErrorCode::Io.because("the sandbox did not answer"))?
 }

@@ -25,7 +25,7 @@ pub(crate) async fn start(
 /// Returns once it has proved its confinement, and has the workspace.
 pub(crate) async fn finish(warm: WarmSandbox) -> Result<Session> {
     warm.recheck_isolation().await?;
-    let session = Session::new(Sandbox::begin(warm)?);
+    let session = Session::new(Sandbox::begin(warm).await?);
     let (proof, link) = (session.sandbox().proved().await, session.sandbox().link());
     proof.map_err(|error| if session.lifetime().has_expired() { link.not_running() } else { error })?;
     session.copy_in().await.map(|()| session)

@@ -66,7 +66,7 @@ async fn play(script: Script, mut stream: DuplexStream) -> std::io::Result<()> {
 
 async fn begin(liar: Liar, config: &Config) -> Session {
     let sandbox =
-        Sandbox::begin(launch::start(&liar, config, None, Default::default()).await.unwrap()).unwrap();
+        Sandbox::begin(launch::start(&liar, config, None, Default::default()).await.unwrap()).await.unwrap();
     sandbox.proved().await.unwrap();
     Session::new(sandbox)
 }

@@ -174,7 +174,7 @@ pub(super) struct Info {
 }
 
 async fn workspace_info(call: Call, _: NoArguments) -> Result<Reply<Info>> {
-    let info = describe(call.session.sandbox());
+    let info = describe(call.session.sandbox()).await;
     let fields = serde_json::to_value(&info).unwrap_or_default();
     let line = |(name, value): (&String, &serde_json::Value)| match value.as_str() {
         Some(text) => format!("{name}: {text}"),
@@ -184,7 +184,8 @@ async fn workspace_info(call: Call, _: NoArguments) -> Result<Reply<Info>> {
     Ok(Reply::new(lines.join("\n"), info))
 }
 
-pub(super) fn describe(sandbox: &Sandbox) -> Info {
+pub(super) async fn describe(sandbox: &Sandbox) -> Info {
+    let hidden = sandbox.hidden().await.unwrap_or_default();
     let (policy, plan, capabilities) = (sandbox.policy(), sandbox.plan(), sandbox.capabilities());
     Info {
         workspace: shown(sandbox.workspace()),
@@ -215,9 +216,7 @@ pub(super) fn describe(sandbox: &Sandbox) -> Info {
         protected_paths: plan.protected_paths().map(|path| shown(&path)).collect(),
         hide: policy.hide.texts(),
         // It fails only once the sandbox has ended.
-        hidden_paths: (sandbox.hidden().unwrap_or_default().existing().take(100))
-            .map(|(path, _)| shown(&plan.inside(path)))
-            .collect(),
+        hidden_paths: (hidden.existing().take(100)).map(|(path, _)| shown(&plan.inside(path))).collect(),
         toolchains: plan
             .toolchains
             .iter()

@@ -89,7 +89,7 @@ impl ToolSet {
         let session = self.context.fleet.get(None).await?;
         match (uri, uri.strip_prefix(FILES)) {
             (POLICY, _) => {
-                let described = info::describe(session.sandbox());
+                let described = info::describe(session.sandbox()).await;
                 Ok(Contents { media_type: "application/json", body: Ok(format!("{:#}", json!(described))) })
             }
             (PACKAGES_URI, _) if self.shows_files() => {

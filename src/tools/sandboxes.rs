@@ -328,10 +328,15 @@ fn transferred(size: u64) -> Reply<Transferred> {
 
 /// The default sandbox has the workspace itself, so both ends of a copy can lie there. Returns the local end
 /// and the sandbox's as paths on the host, if they do.
-fn ends_on_host(call: &Call, default: &Session, local: &Confined, inside: &str) -> Option<[PathBuf; 2]> {
+async fn ends_on_host(
+    call: &Call,
+    default: &Session,
+    local: &Confined,
+    inside: &str,
+) -> Option<[PathBuf; 2]> {
     let is_mounted = call.session.id() == default.id() && default.plan().workspace != Workspace::Copied;
     let inside = default.plan().resolve(Path::new(inside));
-    let inside = is_mounted.then(|| default.files().granted(&inside, false).ok())??;
+    let inside = if is_mounted { default.files().granted(&inside, false).await.ok()? } else { return None };
     Some([local, &inside].map(|it| it.root.iter().chain(&it.path).collect()))
 }
 
@@ -349,8 +354,8 @@ fn check_overlap(source: &Path, target: &Path) -> Result<Option<Reply<Transferre
 
 async fn push_file(call: Call, args: Transfer) -> Result<Reply<Transferred>> {
     let default = call.context.fleet.default_session().await?;
-    let local = default.files().granted(Path::new(&args.local_path), false)?;
-    if let Some([source, target]) = ends_on_host(&call, &default, &local, &args.sandbox_path)
+    let local = default.files().granted(Path::new(&args.local_path), false).await?;
+    if let Some([source, target]) = ends_on_host(&call, &default, &local, &args.sandbox_path).await
         && let Some(reply) = check_overlap(&source, &target)?
     {
         return Ok(reply);
@@ -360,8 +365,8 @@ async fn push_file(call: Call, args: Transfer) -> Result<Reply<Transferred>> {
 
 async fn pull_file(call: Call, args: Transfer) -> Result<Reply<Transferred>> {
     let default = call.context.fleet.default_session().await?;
-    let local = default.files().granted(Path::new(&args.local_path), true)?;
-    if let Some([target, source]) = ends_on_host(&call, &default, &local, &args.sandbox_path)
+    let local = default.files().granted(Path::new(&args.local_path), true).await?;
+    if let Some([target, source]) = ends_on_host(&call, &default, &local, &args.sandbox_path).await
         && let Some(reply) = check_overlap(&source, &target)?
     {
         return Ok(reply);

@@ -125,7 +125,7 @@ async fn run_on(
     let mut wiring = Wiring::inspect(backend.capabilities().lends_descriptors && !args.options.detach)
         .map_err(|error| Error::io("inspect stdio", error))?;
     let warm = launch::start(backend, config, Some(wiring.take_lent()), Default::default()).await?;
-    let session = Session::new(Sandbox::begin(warm)?);
+    let session = Session::new(Sandbox::begin(warm).await?);
     // The guest gets its set-up now, and proves its confinement while we get the command ready.
     tokio::task::yield_now().await;
     announce_ports(&session);

@@ -25,7 +25,7 @@ use super::{Cause, Finder, Hidden, may_exist, memory};
 use crate::error::{Error, Result};
 use crate::host::git::{IndexFilter, Reach};
 use crate::policy::hide::{copies, originals};
-use crate::sync::lock;
+use crate::sync::{lock, on_thread};
 
 /// A mount that a back end adds to a running sandbox.
 #[derive(Debug)]
@@ -80,11 +80,14 @@ pub(crate) enum News<'a> {
 /// Its thread ends when it is dropped.
 pub(crate) struct Watch {
     state: Arc<Mutex<State>>,
+    /// As of the last catching up. Unlike `state`, it is never locked for long.
+    found: Arc<Mutex<Hidden>>,
     _stop: PipeWriter,
 }
 
 struct State {
     finder: Finder,
+    found: Arc<Mutex<Hidden>>,
     directories: Directories,
     /// Absent where the sandbox has a copy of the workspace, which is made without what is hidden.
     mounts: Option<(Coverer, Substitutes)>,
@@ -145,7 +148,9 @@ impl Watch {
                 Error::io("watch the files for --hide", errno)
                     .advise("raise the sysctl fs.inotify.max_user_instances")
             })?);
+        let found = Arc::new(Mutex::new(hidden.clone()));
         let mut state = State {
+            found: found.clone(),
             finder: Finder::new(hidden),
             directories: Directories { queue: queue.clone(), watched: HashMap::new() },
             mounts: mounts.map(|(coverer, reach)| (coverer, Substitutes::new(reach))),
@@ -167,6 +172,7 @@ impl Watch {
             }
         }
         state.cover(true)?;
+        state.publish();
 
         let state = Arc::new(Mutex::new(state));
         let spawn = |(stopped, stop), state: Arc<Mutex<State>>| {
@@ -179,17 +185,25 @@ impl Watch {
                 .map(|_| stop)
         };
         let stop = io::pipe().and_then(|pipe| spawn(pipe, state.clone()));
-        Ok(Self { state, _stop: stop.map_err(|error| Error::io("watch the files for --hide", error))? })
+        Ok(Self {
+            state,
+            found,
+            _stop: stop.map_err(|error| Error::io("watch the files for --hide", error))?,
+        })
     }
 
-    /// Returns once all that the host did before the call has been dealt with.
-    pub fn catch_up(&self) -> Result<()> {
-        lock(&self.state).catch_up()
+    /// Returns once all that the host did before the call has been dealt with. That can take a search of the whole
+    /// tree, so only the look at whether there is anything to do is made on the caller's thread.
+    pub async fn catch_up(&self) -> Result<()> {
+        if self.state.try_lock().is_ok_and(|it| it.is_up_to_date()) {
+            return Ok(());
+        }
+        let state = self.state.clone();
+        on_thread(move || lock(&state).catch_up()).await
     }
 
-    pub fn current(&self) -> Result<Hidden> {
-        let mut state = lock(&self.state);
-        state.catch_up().map(|()| state.finder.hidden.clone())
+    pub fn found(&self) -> Hidden {
+        lock(&self.found).clone()
     }
 
     /// For the git broker, so that the host's index never gets the marks that the sandbox's has.
@@ -221,8 +235,21 @@ impl State {
     fn catch_up(&mut self) -> Result<()> {
         if self.failure.is_none() {
             self.failure = self.drain().err().inspect(|error| (self.report)(News::Failed(error)));
+            self.publish();
         }
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn is_up_to_date(&self) -> bool {
+        self.failure.is_none() && rustix::io::ioctl_fionread(&*self.directories.queue) == Ok(0)
+    }
+
+    fn publish(&self) {
+        let mut found = lock(&self.found);
+        // Paths are only ever added.
+        if found.paths.len() != self.finder.hidden.paths.len() {
+            found.clone_from(&self.finder.hidden);
+        }
     }
 
     fn search_all(&mut self) -> Result<()> {

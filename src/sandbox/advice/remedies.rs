@@ -56,7 +56,7 @@ fn grant(sandbox: &Sandbox, root: &Path, path: &Path, writes: bool) -> Option<St
 
 /// For an absolute path in the sandbox, if `--hide` hides it or something in it.
 pub(crate) fn hidden(sandbox: &Sandbox, inside: &Path, counts_contents: bool) -> Option<String> {
-    let hidden = sandbox.hidden().ok().filter(|it| !it.hide.is_empty())?;
+    let hidden = Some(sandbox.hidden_so_far()).filter(|it| !it.hide.is_empty())?;
     let path = sandbox.plan().on_host(&normalize(inside));
     let name = path.strip_prefix(&sandbox.plan().host_workdir).unwrap_or(&path).display().to_string();
     let holds_one = counts_contents
@@ -87,7 +87,7 @@ pub(crate) fn unseen(sandbox: &Sandbox, inside: &Path) -> Option<String> {
 
 /// The kernel reports a script as missing if its interpreter is.
 fn unseen_interpreter(sandbox: &Sandbox, script: &Path) -> Option<String> {
-    let is_hidden = sandbox.hidden().is_ok_and(|it| Finder::new(it).hides(script, false));
+    let is_hidden = Finder::new(sandbox.hidden_so_far()).hides(script, false);
     script.metadata().ok().filter(|it| it.is_file() && it.mode() & 0o111 != 0 && !is_hidden)?;
     let (file, _) = open_at(CWD, script, OFlags::NONBLOCK | OFlags::NOCTTY).ok()?;
     let mut start = [0; 256];

@@ -118,7 +118,7 @@ impl Files<'_> {
             let path = self.0.plan().resolve(path);
             return Err(self.file_error("write", &path, Stage::FileOperation, libc::EISDIR));
         }
-        let (mut channel, path) = self.open(path, |path| FileOperation::Write { path })?;
+        let (mut channel, path) = self.open(path, |path| FileOperation::Write { path }).await?;
         let sender = channel.sender();
         let send = async {
             for piece in contents.chunks(CHUNK - 4).chain([&[][..]]) {
@@ -167,23 +167,25 @@ impl Files<'_> {
         operation: impl FnOnce(PathBuf) -> FileOperation,
         limit: u64,
     ) -> Result<(Vec<u8>, u64)> {
-        let (mut channel, path) = self.open(path, operation)?;
+        let (mut channel, path) = self.open(path, operation).await?;
         self.answer(verb, &path, &mut channel, limit).await
     }
 
     /// Starts an operation, and returns the absolute path that it was given.
-    fn open(
+    async fn open(
         &self,
         path: &Path,
         operation: impl FnOnce(PathBuf) -> FileOperation,
     ) -> Result<(Channel, PathBuf)> {
         let path = self.checked_path(path)?;
         Ok((
-            self.0.open(Request::File {
-                operation: operation(path.clone()),
-                user: None,
-                overrides_modes: false,
-            })?,
+            self.0
+                .open(Request::File {
+                    operation: operation(path.clone()),
+                    user: None,
+                    overrides_modes: false,
+                })
+                .await?,
             path,
         ))
     }

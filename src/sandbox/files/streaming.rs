@@ -56,7 +56,7 @@ impl FileApi {
         Self { overrides_modes: self.user.is_none() && self.sandbox.policy().allow_root, ..self }
     }
 
-    pub(in crate::sandbox) fn begin(
+    pub(in crate::sandbox) async fn begin(
         &self,
         verb: &'static str,
         path: &Path,
@@ -65,43 +65,50 @@ impl FileApi {
         let (path, user) = (self.sandbox.files().checked_path(path)?, self.user.clone());
         let operation = operation(path.clone());
         let overrides_modes = self.overrides_modes;
-        let channel = self.sandbox.open(Request::File { operation, user: user.clone(), overrides_modes })?;
+        let channel =
+            self.sandbox.open(Request::File { operation, user: user.clone(), overrides_modes }).await?;
         Ok(Operation { channel, sandbox: self.sandbox.clone(), verb, path, user })
     }
 
-    pub fn read(&self, path: &Path) -> Result<Operation> {
+    pub async fn read(&self, path: &Path) -> Result<Operation> {
         self.begin("read", path, |path| FileOperation::Read { path, skip_lines: 0, max_bytes: u64::MAX })
+            .await
     }
 
-    pub fn write(&self, path: &Path, labels: Labels) -> Result<Upload> {
-        self.begin("write", path, |path| FileOperation::Save { path, labels }).map(Upload)
+    pub async fn write(&self, path: &Path, labels: Labels) -> Result<Upload> {
+        self.begin("write", path, |path| FileOperation::Save { path, labels }).await.map(Upload)
     }
 
     pub async fn describe(&self, path: &Path) -> Result<Metadata> {
-        self.begin("find", path, |path| FileOperation::Describe { path })?.records().first().await
+        self.begin("find", path, |path| FileOperation::Describe { path }).await?.records().first().await
     }
 
-    pub fn walk(&self, path: &Path, depth: u32) -> Result<Records<Metadata>> {
-        self.begin("list", path, |path| FileOperation::Walk { path, depth }).map(Operation::records)
+    pub async fn walk(&self, path: &Path, depth: u32) -> Result<Records<Metadata>> {
+        self.begin("list", path, |path| FileOperation::Walk { path, depth }).await.map(Operation::records)
     }
 
     pub async fn make_directory(&self, path: &Path) -> Result<()> {
-        self.begin("make", path, |path| FileOperation::MakeDirectory { path, parents: true })?.done().await
+        self.begin("make", path, |path| FileOperation::MakeDirectory { path, parents: true })
+            .await?
+            .done()
+            .await
     }
 
     pub async fn remove(&self, path: &Path) -> Result<()> {
-        self.begin("remove", path, |path| FileOperation::Remove { path, recursive: true })?.done().await
+        self.begin("remove", path, |path| FileOperation::Remove { path, recursive: true }).await?.done().await
     }
 
     pub async fn relocate(&self, from: &Path, to: &Path) -> Result<()> {
         let to = self.sandbox.files().checked_path(to)?;
-        self.begin("move", from, |from| FileOperation::Move { from, to })?.done().await
+        self.begin("move", from, |from| FileOperation::Move { from, to }).await?.done().await
     }
 
     /// Returns once no change can be missed.
     pub async fn watch(&self, path: &Path, recursive: bool, describe: bool) -> Result<Records<Change>> {
-        let mut changes =
-            self.begin("watch", path, |path| FileOperation::Watch { path, recursive, describe })?.records();
+        let mut changes = self
+            .begin("watch", path, |path| FileOperation::Watch { path, recursive, describe })
+            .await?
+            .records();
         changes.first().await.map(|_| changes)
     }
 }

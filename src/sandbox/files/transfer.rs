@@ -72,7 +72,7 @@ impl Files<'_> {
         path: &Path,
         pack: impl FnOnce(&Confined, &mut dyn Write, &mut Copied) -> io::Result<()> + Send + 'static,
     ) -> Result<u64> {
-        let (mut channel, path) = self.open(path, |path| FileOperation::Unpack { path })?;
+        let (mut channel, path) = self.open(path, |path| FileOperation::Unpack { path }).await?;
         let ((chunks, mut packed), sender) = (mpsc::channel(QUEUE), channel.sender());
         let packing = on_host("read", local, move |local, copied| {
             pack(local, &mut BufWriter::with_capacity(CHUNK, Outgoing(chunks)), copied)
@@ -92,18 +92,18 @@ impl Files<'_> {
     }
 
     pub async fn pull_to(&self, path: &Path, local: Confined) -> Result<u64> {
-        let (channel, path) = self.open(path, |path| FileOperation::Pack { path })?;
+        let (channel, path) = self.open(path, |path| FileOperation::Pack { path }).await?;
         self.pull_with(channel, &path, local, Confined::unpack).await
     }
 
     /// Starts a step of keeping a copy of the workspace up to date.
-    pub fn open_mirror(&self, step: MirrorStep) -> Result<Channel> {
-        self.0.open(Request::Mirror { root: self.0.workspace().into(), step })
+    pub async fn open_mirror(&self, step: MirrorStep) -> Result<Channel> {
+        self.0.open(Request::Mirror { root: self.0.workspace().into(), step }).await
     }
 
     /// Runs such a step to its end, and returns its output.
     pub async fn mirror(&self, verb: &str, step: MirrorStep) -> Result<Vec<u8>> {
-        let mut channel = self.open_mirror(step)?;
+        let mut channel = self.open_mirror(step).await?;
         Ok(self.answer(verb, self.0.workspace(), &mut channel, MAX_LISTING_BYTES).await?.0)
     }
 
@@ -159,8 +159,9 @@ impl Files<'_> {
     }
 
     /// The host's side of a path as this sandbox sees it, if it lies in a grant that allows the access.
-    pub fn granted(&self, path: &Path, write: bool) -> Result<Confined> {
+    pub async fn granted(&self, path: &Path, write: bool) -> Result<Confined> {
         self.0.require_workspace()?;
+        let hidden = self.0.hidden().await?;
         let view = &self.0.plan().view;
         let named =
             normalize(&self.0.workspace().join(paths::expand_home(self.checked_path(path).map(|_| path)?)));
@@ -196,7 +197,6 @@ impl Files<'_> {
                 .because(format!("{} is read-only", named.display()))
                 .advise(advice::write_limit(self.0)));
         }
-        let hidden = self.0.hidden()?;
         if Finder::new(hidden.clone()).hides(&real, real.is_dir()) {
             return Err(ErrorCode::PermissionDenied
                 .because(format!("cannot reach {}", named.display()))

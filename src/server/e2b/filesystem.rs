@@ -109,7 +109,7 @@ async fn remove_watcher(fs: Filesystem, call: Call) -> RpcResult {
 async fn list(fs: Filesystem, call: Call) -> RpcResult {
     let AtPath { path, depth } = call.message().await?;
     let (mut records, mut body) =
-        (fs.files.walk(&fs.user.resolve(&path), depth)?, br#"{"entries":["#.to_vec());
+        (fs.files.walk(&fs.user.resolve(&path), depth).await?, br#"{"entries":["#.to_vec());
     while let Some(status) = records.next().await? {
         body.extend((body.last() == Some(&b'}')).then_some(b','));
         let _ = serde_json::to_writer(&mut body, &entry(status));

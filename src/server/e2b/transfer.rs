@@ -96,7 +96,7 @@ fn authorize<'a>(
 }
 
 async fn download(files: &FileApi, path: &Path) -> Reply {
-    let mut reading = files.read(path)?;
+    let mut reading = files.read(path).await?;
     // The status goes out first, and a small file can then have its length too.
     let mut start = Vec::new();
     let body = loop {
@@ -188,7 +188,7 @@ async fn save<E: std::fmt::Display>(
         ErrorCode::LimitReached => Refusal::new(StatusCode::INSUFFICIENT_STORAGE, error),
         _ => error.into(),
     };
-    let mut upload = files.write(path, labels.clone())?;
+    let mut upload = files.write(path, labels.clone()).await?;
     while let Some(piece) = pieces.next().await {
         let piece =
             piece.map_err(|error| Refusal::invalid(format!("the upload is cut or damaged: {error}")))?;

@@ -40,7 +40,7 @@ pub fn home_in<'a>(accounts: &'a str, account: &str) -> Option<&'a str> {
 
 async fn accounts_of(instance: &Instance) -> Result<String> {
     let files = FileApi::new(instance.session.sandbox(), true)?;
-    let (mut reading, mut all) = (files.read("/etc/passwd".as_ref())?, Vec::new());
+    let (mut reading, mut all) = (files.read("/etc/passwd".as_ref()).await?, Vec::new());
     while let Some(bytes) = reading.next().await?.filter(|_| all.len() < MAX_ACCOUNTS_BYTES) {
         all.extend(bytes);
     }

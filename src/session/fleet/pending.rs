@@ -54,7 +54,7 @@ impl Pending {
             }
             let warm = launch::start(&*backend, &config, None, progress).await?;
             let made = if preloads {
-                let unclaimed = Unclaimed::new(Sandbox::begin(warm)?);
+                let unclaimed = Unclaimed::new(Sandbox::begin(warm).await?);
                 unclaimed.sandbox.proved().await?;
                 unclaimed.contexts.preload();
                 Made::Preloaded(unclaimed)

@@ -221,11 +221,13 @@ async fn read_copy(sandbox: &Sandbox, copy: &Path, on_host: Confined) -> Result<
         }
         sender.send(tree).map_err(|_| io::ErrorKind::BrokenPipe.into())
     };
-    let channel = sandbox.open(Request::File {
-        operation: FileOperation::Pack { path: copy.into() },
-        user: None,
-        overrides_modes: false,
-    })?;
+    let channel = sandbox
+        .open(Request::File {
+            operation: FileOperation::Pack { path: copy.into() },
+            user: None,
+            overrides_modes: false,
+        })
+        .await?;
     match sandbox.files().pull_with(channel, copy, on_host, read).await {
         Err(error) if error.code() != ErrorCode::NotFound => Err(error),
         _ => Ok(receiver.try_recv().unwrap_or_default()),

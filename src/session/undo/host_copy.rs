@@ -138,7 +138,7 @@ impl HostCopy {
             workspace.settle();
             report.send(awaited).or(Ok(()))
         };
-        let channel = sandbox.files().open_mirror(step)?;
+        let channel = sandbox.files().open_mirror(step).await?;
         sandbox.files().pull_with(channel, sandbox.workspace(), local, unpack).await?;
         let missing: BTreeSet<PathBuf> = reported.await.unwrap_or_default();
         self.known.extend(files.iter().filter(|(path, _)| !missing.contains(path)).cloned());

@@ -186,7 +186,7 @@ impl Undo {
         let access = Access {
             root,
             hidden: self.hidden_paths(),
-            hide: if is_scratch { Default::default() } else { self.sandbox.hidden()? },
+            hide: if is_scratch { Default::default() } else { self.sandbox.hidden().await? },
             protected: self.unwritable_paths(),
             is_read_only: policy.mode == SandboxMode::ReadOnly,
             sandbox_started: Some(self.started),
@@ -289,7 +289,7 @@ impl Undo {
     }
 
     pub async fn withheld(&self) -> Result<Withheld> {
-        let (hidden, mut finder) = (self.hidden_paths(), Finder::new(self.sandbox.hidden()?));
+        let (hidden, mut finder) = (self.hidden_paths(), Finder::new(self.sandbox.hidden().await?));
         let root = self.sandbox.plan().project.clone();
         let mut uncopied = match &self.copy {
             Some(copy) => Some(copy.withheld().await),

@@ -143,7 +143,7 @@ impl WorkspaceCopy {
         work: impl FnOnce(&mut Ledger, &Confined) -> T + Send + 'static,
     ) -> Result<T> {
         let (ledger, host) =
-            (state.ledger.clone(), self.sandbox.files().granted(self.sandbox.workspace(), write)?);
+            (state.ledger.clone(), self.sandbox.files().granted(self.sandbox.workspace(), write).await?);
         on_thread(move || Ok(work(&mut lock(&ledger), &host))).await
     }
 
@@ -163,7 +163,7 @@ impl WorkspaceCopy {
             // It is gone already, or is a directory that holds files of the sandbox's own.
             let _ = files.remove(path, false).await;
         }
-        let (host, packed) = (files.granted(workspace, false)?, outgoing.clone());
+        let (host, packed) = (files.granted(workspace, false).await?, outgoing.clone());
         files.push_with(host, workspace, move |host, out, _| packed.pack(host, out)).await?;
         lock(&state.ledger).sent(outgoing);
         // Git has come to track a file in it, which would seem deleted if the directory were not listed.
@@ -262,7 +262,7 @@ impl WorkspaceCopy {
             let (paths, scratch) = (within_limit(files.iter().cloned()), Store::locate()?.scratch()?);
             files.drain(..paths.len());
             let staged = || Confined { root: scratch.path.clone(), ..Confined::default() };
-            let channel = self.sandbox.files().open_mirror(MirrorStep::Pack { paths: paths.clone() })?;
+            let channel = self.sandbox.files().open_mirror(MirrorStep::Pack { paths: paths.clone() }).await?;
             self.sandbox
                 .files()
                 .pull_with(channel, self.sandbox.workspace(), staged(), Confined::unpack)

@@ -16,7 +16,7 @@ impl Relay<'_> {
     /// What each new command gets: files that the host has replaced are guarded again, and a workspace that is a
     /// copy gets the host's changes.
     async fn catch_up(&self) -> crate::error::Result<()> {
-        self.session.sandbox().renew_guards()?;
+        self.session.sandbox().renew_guards().await?;
         self.session.copy_in().await
     }
 
