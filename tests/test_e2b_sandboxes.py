@@ -278,6 +278,20 @@ def test_metrics_show_what_is_used(sandbox):
     assert sandbox.get_metrics(end=start - timedelta(minutes=1)) == []
 
 
+def test_an_idle_sandbox_is_left_alone_and_still_has_a_history(sandbox):
+    def next_pid():
+        return int(out(sandbox, "echo $$"))
+
+    first, second = next_pid(), next_pid()
+    # One sample follows the last use. Another would be due after 10 s, and would take a pid.
+    time.sleep(12)
+    third = next_pid()
+    assert (third - second) - (second - first) == 1
+    measured, repeated, *_ = sandbox.get_metrics()
+    assert (repeated.timestamp - measured.timestamp).total_seconds() == 5
+    assert (repeated.mem_used, repeated.cpu_used_pct) == (measured.mem_used, 0)
+
+
 def test_what_is_not_supported_is_named(sandbox):
     with pytest.raises(Exception, match=r"does not support.*`mcp`"):
         Sandbox.create(mcp={"duckduckgo": {}})

@@ -121,6 +121,7 @@ impl Sandbox {
             #[cfg(feature = "images")]
             callers_packages: Default::default(),
             commands: 0.into(),
+            activity: Default::default(),
             bypasses_gateway,
             has_open_network: is_open,
             granted: warm.granted,

@@ -80,6 +80,7 @@ struct Inner {
     callers_packages: Mutex<Vec<Vec<String>>>,
     /// How many were started. Diagnostics call each by its number.
     commands: AtomicU64,
+    activity: usage::Activity,
     /// Allowed traffic leaves through the provider, and not through the gateway.
     bypasses_gateway: bool,
     /// Nothing keeps programs from going round the gateway.
@@ -212,6 +213,7 @@ impl Sandbox {
     pub async fn open(&self, request: Request) -> Result<Channel> {
         self.require_running()?;
         self.renew_guards().await?;
+        self.0.activity.note(&request);
         // Where the workspace is a copy, it is the copying back that writes on the host.
         let writes_host = self.plan().workspace != Workspace::Copied && request.may_write();
         match self.git_guard().filter(|_| writes_host).map(GitGuard::enter).transpose()? {

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -96,6 +97,8 @@ pub(crate) struct Process {
     kernel_killed: bool,
     shortage: Option<Killed>,
     _cgroup_reports: Option<CgroupReports>,
+    /// Counts it among the sandbox's processes.
+    _running: Arc<()>,
 }
 
 impl Sandbox {
@@ -126,7 +129,7 @@ impl Sandbox {
             format!("command {number}{shell}: {}", words.to_string_lossy().trim_start_matches("-c -- "))
         });
 
-        let (started, timeout) = (Instant::now(), command.timeout);
+        let (started, timeout, running) = (Instant::now(), command.timeout, self.0.activity.running.clone());
         let mut channel =
             self.open(Request::Spawn { spawn: wire::Spawn { cwd: cwd.clone(), ..command.into() } }).await?;
         let unanswered = || ErrorCode::Io.because("the sandbox did not report the command's start");
@@ -159,6 +162,7 @@ impl Sandbox {
         Ok(Process {
             // A container is in its engine's cgroup, not in ours.
             _cgroup_reports: self.plan().is_built_here().then(|| CgroupReports::start(channel.sender())),
+            _running: running,
             channel,
             number,
             handle,
@@ -206,6 +210,7 @@ impl Process {
             kernel_killed: false,
             shortage: None,
             _cgroup_reports: None,
+            _running: Arc::default(),
         }
     }
 
