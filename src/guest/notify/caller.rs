@@ -138,30 +138,3 @@ impl Caller<'_> {
         ALIASES.into_iter().find_map(translate).unwrap_or_else(|| path.into())
     }
 }
-
-/// A call's arguments, from left to right.
-pub struct Arguments<'a> {
-    pub caller: Caller<'a>,
-    next: u8,
-}
-
-impl<'a> Arguments<'a> {
-    pub fn of(caller: Caller<'a>) -> Self {
-        Self { caller, next: 0 }
-    }
-
-    pub fn number(&mut self) -> u64 {
-        self.next += 1;
-        self.caller.argument(self.next - 1)
-    }
-
-    /// Absolute, but not resolved.
-    pub fn path(&mut self, is_at: bool) -> io::Result<PathBuf> {
-        let directory = if is_at { self.number() as i32 } else { AT_FDCWD };
-        let name = self.caller.string(self.number())?;
-        match as_path(&name) {
-            name if name.is_absolute() => Ok(name.into()),
-            name => Ok(fs::read_link(self.caller.link_to(directory))?.join(name)),
-        }
-    }
-}

@@ -19,7 +19,7 @@ use std::sync::{PoisonError, RwLock};
 
 use super::super::sys::{self, refusal};
 use super::super::wire::notify::FileCall;
-use super::caller::{Arguments, Caller};
+use super::arguments::Arguments;
 
 const O_CREAT: u64 = 0o100;
 /// The kernel follows no more.
@@ -44,16 +44,16 @@ impl HiddenPaths {
         known.whole.extend(paths);
     }
 
-    pub fn screen(&self, caller: Caller<'_>, call: FileCall) -> io::Result<()> {
+    pub fn screen(&self, arguments: Arguments<'_>, call: FileCall) -> io::Result<()> {
         let known = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        let errno = if known.whole.is_empty() { None } else { known.errno(caller, call) };
+        let errno = if known.whole.is_empty() { None } else { known.errno(arguments, call) };
         errno.map_or(Ok(()), refusal)
     }
 }
 
 impl Paths {
-    fn errno(&self, caller: Caller<'_>, call: FileCall) -> Option<i32> {
-        let mut arguments = Arguments::of(caller);
+    fn errno(&self, mut arguments: Arguments<'_>, call: FileCall) -> Option<i32> {
+        let caller = arguments.caller;
         let mut path = |is_at| arguments.path(is_at).ok().map(|it| caller.as_we_see(&it));
         let held = |path: Option<PathBuf>| path.filter(|it| self.holds(it));
         let (hidden, makes) = match call {

@@ -4,6 +4,7 @@
 //! it, which only the main thread and its forks have. It makes `openat2` and the `chmod` of a setgid
 //! directory itself, refuses hidden names, and passes writes in a git directory on to the host's broker.
 
+mod arguments;
 pub mod caller;
 mod git;
 mod hidden;
@@ -21,6 +22,7 @@ use std::thread;
 use super::root;
 use super::sys::{self, Listener, Notification, Verdict, refusal};
 use super::wire::notify::{FOR_WRITING, FileCall, Notify};
+use arguments::{Arguments, DirectoryLinks};
 use caller::{Caller, handle};
 use git::BrokerClient;
 pub use hidden::HiddenPaths;
@@ -34,6 +36,7 @@ struct Handler {
     calls: Vec<(u32, FileCall)>,
     broker: Option<BrokerClient>,
     hidden: Arc<HiddenPaths>,
+    links: DirectoryLinks,
     /// Present if commands may have others.
     namespace: Option<MountNamespace>,
     /// Commands may become other users, and may set any mode.
@@ -65,8 +68,8 @@ pub fn start(
     let guest = std::process::id() as i32;
     let serve = move || {
         if let (Ok(()), Ok(listener)) = (root::drop_admin_capability(), handed.recv()) {
-            Handler { listener: Arc::new(listener), calls, broker, hidden, namespace, has_root, guest }
-                .serve();
+            let (listener, links) = (Arc::new(listener), DirectoryLinks::default());
+            Handler { listener, calls, broker, hidden, links, namespace, has_root, guest }.serve();
         }
     };
     spawn(serve).map_err(|error| format!("cannot start a thread: {error}"))?;
@@ -126,7 +129,7 @@ impl Handler {
         if notification.thread == self.guest {
             return Ok(());
         }
-        self.hidden.screen(Caller(notification), call)?;
+        self.hidden.screen(Arguments::of(Caller(notification), &mut self.links), call)?;
         let may_write = !matches!(call, FileCall::Access { .. }) && !only_reads(notification, call);
         self.broker.as_mut().filter(|_| may_write).map_or(Ok(()), BrokerClient::announce_write)
     }
@@ -159,7 +162,7 @@ impl Handler {
         let Some(broker) = self.broker.as_mut().filter(|_| caller.0.thread != self.guest) else {
             return Ok(Verdict::Proceed);
         };
-        let mut attempt = || broker.forward(&self.listener, caller, call);
+        let mut attempt = || broker.forward(&self.listener, Arguments::of(caller, &mut self.links), call);
         let outcome = attempt().or_else(|error| match error.kind() {
             io::ErrorKind::PermissionDenied if self.has_root => as_user_of(caller, attempt),
             _ => Err(error),
