@@ -120,10 +120,7 @@ impl Judge {
         let (resolved, _) = paths::resolve_partly(path);
         let is_through_proc = resolved.links.iter().any(|link| link.path.starts_with("/proc"));
         if path.symlink_metadata().is_err() && !is_through_proc {
-            if matches!(blame(path), Blame::User) {
-                self.forget(path);
-            }
-            return;
+            return self.note_missing(path, blame(path));
         }
         let mut judge = |real: &Path, kind| self.judge(real, kind, arrival, blame(real));
         // Such a way leads elsewhere for another process.
@@ -134,6 +131,13 @@ impl Judge {
         judge(&real, kind);
         if real.is_symlink() && !matches!(kind, Kind::Doubt(_)) {
             paths::real(&real).iter().for_each(|target| judge(target, kind));
+        }
+    }
+
+    /// What the user has removed is never put back.
+    pub fn note_missing(&mut self, path: &Path, blame: Blame) {
+        if matches!(blame, Blame::User) {
+            self.forget(path);
         }
     }
 

@@ -1,6 +1,8 @@
 //! Surveys the sites that may have changed.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::OsString;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -53,7 +55,7 @@ impl Patrol {
         *known = arrival.max(*known);
     }
 
-    /// Returns false for a site that has been surveyed before.
+    /// Returns false for a site that has been surveyed before, whose changes the events tell.
     pub fn add_unknown(&mut self, site: &Path) -> bool {
         let is_new = !self.sites.contains(site);
         is_new.then(|| self.add(site, Arrival::Found)).is_some()
@@ -95,7 +97,7 @@ impl Patrol {
                     && (self.events.has_new_directories() || (old > 0 && self.events.is_walking())) =>
                 {
                     old = old.saturating_sub(1);
-                    self.events.walk().iter().for_each(|site| self.add(site, Arrival::Found));
+                    self.events.walk().iter().for_each(|site| _ = self.add_unknown(site));
                 }
                 None => return has_surveyed,
             }
@@ -124,7 +126,8 @@ impl Patrol {
     }
 
     fn visit(&mut self, scope: &Scope, site: &Path, arrival: Arrival, blame: Blame, users: &[PathBuf]) {
-        let mut visit = Visit { patrol: self, site, arrival, blame, users, subscribed: BTreeSet::new() };
+        let (subscribed, is_missing) = Default::default();
+        let mut visit = Visit { patrol: self, site, arrival, blame, users, subscribed, is_missing };
         paths::remembering(|| {
             Surveyor::new(&scope.user, &scope.untrusted, Some(&mut visit)).top(site);
             if site != scope.owner() {
@@ -132,8 +135,10 @@ impl Patrol {
             }
             let clients = scope.client_settings.iter().map(|path| (path, Kind::ClientSettings));
             for (path, kind) in clients.chain(scope.user.sources.iter().map(|path| (path, Kind::Config))) {
-                visit.consult(path, false);
-                visit.inspect(path, kind);
+                if !visit.lacks_start_of(path) {
+                    visit.consult(path, false);
+                    visit.inspect(path, kind);
+                }
             }
             if !scope.client_settings.is_empty() {
                 for directory in PROGRAM_DIRECTORIES {
@@ -156,9 +161,30 @@ struct Visit<'a> {
     /// What the host has just replaced.
     users: &'a [PathBuf],
     subscribed: BTreeSet<PathBuf>,
+    /// By the names at the site's top that have been looked for.
+    is_missing: BTreeMap<OsString, bool>,
 }
 
 impl Visit<'_> {
+    /// Whether the first name on the way from the site to `path` is missing. Few clients' directories exist, and this
+    /// settles all their files with one look. If the name appears, the site is surveyed again.
+    fn lacks_start_of(&mut self, path: &Path) -> bool {
+        let Some(name) = path.strip_prefix(self.site).ok().and_then(|it| it.iter().next()) else {
+            return false;
+        };
+        if !self.is_missing.contains_key(name) {
+            let start = self.site.join(name);
+            self.consult(&start, false);
+            let is_missing = start.symlink_metadata().is_err_and(|it| it.kind() == io::ErrorKind::NotFound);
+            self.is_missing.insert(name.into(), is_missing);
+        }
+        let is_missing = self.is_missing.get(name) == Some(&true);
+        if is_missing {
+            self.patrol.judge.note_missing(path, blame_for(path, self.users, self.blame));
+        }
+        is_missing
+    }
+
     /// A new link on the way is undone first, so that the files behind it are not taken for plants.
     fn inspect_matches(&mut self, directory: &Path, pattern: &str, kind: Kind) {
         let (name, rest) = pattern.split_once('/').unwrap_or((pattern, ""));
@@ -171,7 +197,9 @@ impl Visit<'_> {
             None => vec![directory.join(name)],
         };
         for path in found {
-            if self.patrol.scope.opened.iter().any(|root| path.starts_with(root)) {
+            if self.patrol.scope.opened.iter().any(|root| path.starts_with(root))
+                || self.lacks_start_of(&path)
+            {
                 continue;
             }
             if !self.subscribed.contains(&path) || rest.is_empty() {
@@ -185,6 +213,11 @@ impl Visit<'_> {
     }
 }
 
+/// What the host has just replaced is the user's.
+fn blame_for(real: &Path, users: &[PathBuf], otherwise: Blame) -> Blame {
+    if users.iter().any(|it| real.starts_with(it)) { Blame::User } else { otherwise }
+}
+
 impl Inspector for Visit<'_> {
     fn consult(&mut self, path: &Path, lists: bool) {
         let Patrol { events, scope, .. } = self.patrol;
@@ -196,9 +229,7 @@ impl Inspector for Visit<'_> {
     }
 
     fn inspect(&mut self, path: &Path, kind: Kind) {
-        let is_users = |real: &Path| self.users.iter().any(|it| real.starts_with(it));
-        let blame = |real: &Path| if is_users(real) { Blame::User } else { self.blame };
-        self.patrol.judge.inspect(path, kind, self.arrival, blame);
+        self.patrol.judge.inspect(path, kind, self.arrival, |real| blame_for(real, self.users, self.blame));
     }
 
     fn add_nested(&mut self, top: PathBuf) {
