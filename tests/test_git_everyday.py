@@ -193,6 +193,29 @@ def test_a_lock_does_not_outlive_its_sandbox(host, origin):
     git(host, "config", "user.name", "Host")
 
 
+def test_a_relative_path_starts_where_its_process_is_now(host, origin):
+    script = """
+import os
+def make(name, start=None):
+    os.close(os.open(name, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=start))
+make("OUTSIDE")
+os.chdir(".git")
+make("BY_CWD")
+start = os.open("..", os.O_RDONLY)
+make("OUTSIDE", start)
+os.dup2(os.open(".", os.O_RDONLY), start)
+make("BY_DESCRIPTOR", start)
+# The broker makes a new submodule's objects, and the kernel the repository's own.
+os.makedirs("modules/m/objects")
+for store in ("./objects/ab", "modules/m/objects/ab") * 2:
+    os.makedirs(store, exist_ok=True)
+    make(f"{store}/tmp_obj_{len(os.listdir(store))}")
+"""
+    host.inside(python(script)).ok()
+    assert all(host.path(f".git/{name}").exists() for name in ("BY_CWD", "BY_DESCRIPTOR"))
+    assert len(list(host.path(".git").rglob("tmp_obj_*"))) == 4
+
+
 def test_the_file_tools_write_what_git_may(host, origin):
     host.mcp().call("write_file", path=".git/info/exclude", content="mine\n")
     assert host.read(".git/info/exclude") == "mine\n"
