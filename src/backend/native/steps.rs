@@ -3,6 +3,8 @@
 //! The steps come in three parts, and the child runs each while the host works out the next: the namespaces, what
 //! every sandbox has, and the plan's own mounts.
 
+mod place;
+mod renewal;
 mod root;
 
 use std::collections::HashSet;
@@ -10,20 +12,22 @@ use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use rustix::thread::UnshareFlags;
 
 use super::identity::Identity;
 use super::landlock::Rights;
 use super::limits::Cores;
-use super::step::{MountPoint, Node, Options, Origin, Ownership, Step, Transport};
+use super::step::{Node, Options, Origin, Ownership, Step, Transport};
 use super::system::{self, HOSTNAME, Quirks, System};
 use super::{netlink, overlays, privileges, redirect, ssh};
 use crate::backend::seccomp;
 use crate::backend::tmpfs::TmpfsSize;
-use crate::plan::{Access, Guard, Mount, Plan, SHARED, Source};
+use crate::plan::{Plan, SHARED};
 use crate::policy::NetworkMode;
-use crate::policy::paths::{Link, TEMPORARY_PATHS};
+use crate::policy::paths::TEMPORARY_PATHS;
+use place::Item;
+pub(super) use renewal::{renewable, share};
 use root::Root;
 
 /// The namespaces that only a clone can give. The child makes the others, which take far longer, itself.
@@ -37,8 +41,6 @@ const EMPTY_DIRECTORY: &str = "/.tideyard/nothing";
 
 pub(super) const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 pub(super) const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
-/// Read-only stops `chmod` on a device, not writing to it.
-const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
 
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const LINKS: &[(&str, &str)] = &[
@@ -51,22 +53,6 @@ const LINKS: &[(&str, &str)] = &[
 
 /// Whether something is at a path of the host.
 type Exists<'a> = &'a dyn Fn(&Path) -> bool;
-
-enum Item<'a> {
-    Mount(&'a Source),
-    Link(&'a Path),
-    File(&'a str),
-    Device,
-    Proc {
-        allows_nested: bool,
-    },
-    Terminals,
-    SharedMemory(TmpfsSize),
-    /// A directory of the root's file system that stays writable. That is cheaper than another file system, and all
-    /// of them share one size.
-    Temporary,
-    Directory,
-}
 
 pub(super) struct Builder {
     identity: Identity,
@@ -228,183 +214,6 @@ impl Builder {
         steps.extend([Step::BindToCores(cores.set.into()), Step::Seccomp(filter), Step::Execute]);
         steps
     }
-
-    /// Puts each thing in place after whatever encloses it.
-    fn place_all<'a>(
-        &mut self,
-        own: impl Iterator<Item = (&'a str, Item<'a>)>,
-        mounts: &'a [Mount],
-        links: impl IntoIterator<Item = &'a Link>,
-        exists: Exists<'_>,
-    ) {
-        let mut items: Vec<_> = (own.map(|(path, item)| (Path::new(path), item)))
-            .chain(mounts.iter().map(|it| (it.target.as_path(), Item::Mount(&it.source))))
-            .chain(links.into_iter().map(|link| (link.path.as_path(), Item::Link(&link.target))))
-            .collect();
-        items.sort_by_key(|(target, _)| *target);
-        let overlaid = || mounts.iter().filter(|it| matches!(it.source, Source::Overlaid { .. }));
-        for (target, item) in items {
-            let is_cover = matches!(
-                item,
-                Item::Mount(
-                    Source::Scrubbed { .. }
-                        | Source::Guard { guard: Guard::HideFile | Guard::HideDirectory, .. }
-                )
-            );
-            self.place(target, item, exists);
-            if is_cover
-                && overlaid().any(|it| target.starts_with(&it.target))
-                && let Some(bind) = self.steps.pop_if(|it| matches!(it, Step::Bind { .. }))
-            {
-                self.steps.push(Step::IfPresent(Box::new(bind)));
-            }
-        }
-    }
-
-    fn place(&mut self, target: &Path, item: Item<'_>, exists: Exists<'_>) {
-        match item {
-            Item::Mount(source) => self.place_mount(target, source, exists),
-            Item::Link(to) if !self.made.contains(target) => self.make(target, Node::Symlink(c_path(to))),
-            Item::Link(_) => {}
-            Item::File(contents) => {
-                let staged = Path::new("/.tideyard").join(target.file_name().unwrap_or_default());
-                self.make(&staged, Node::File { contents: contents.into(), mode: 0o444 });
-                self.bind(Origin::Inside(c_path(&staged)), target, READ_ONLY);
-            }
-            Item::Device => {
-                self.make(target, Node::MountPoint);
-                self.bind(Origin::Host(c_path(target)), target, DEVICE);
-            }
-            Item::Proc { allows_nested } => {
-                self.mount(c"proc", &Options::new(), target, WRITABLE | MOUNT_ATTR_NOEXEC);
-                self.steps.push(Step::Sysctl(c"proc/sys/net/ipv4/ip_unprivileged_port_start", "0"));
-                // The kernel gives a nested namespace a new /proc only if no part of ours is covered.
-                match allows_nested {
-                    true => self.steps.push(Step::Sysctl(c"proc/sys/user/max_user_namespaces", "1024")),
-                    false => {
-                        self.bind(Origin::Inside(c"/proc/sys".into()), Path::new("/proc/sys"), READ_ONLY)
-                    }
-                }
-            }
-            Item::Terminals => {
-                let options = &[(c"ptmxmode", c"0666"), (c"mode", c"0620"), (c"max", c"256")];
-                self.mount(c"devpts", options, target, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC);
-            }
-            Item::SharedMemory(size) => self.mount(c"tmpfs", &tmpfs_options(size, c"1777"), target, WRITABLE),
-            Item::Temporary => self.keep_in_memory(target),
-            Item::Directory => self.make(target, Node::Directory),
-        }
-    }
-
-    fn place_mount(&mut self, target: &Path, source: &Source, exists: Exists<'_>) {
-        match source {
-            Source::Host { path, is_directory, access } => {
-                let (ownership, flags, rights) = match (access, is_directory) {
-                    (Access::Write, true) => (Ownership::Owner, WRITABLE, Rights::WriteTree),
-                    (Access::Write, false) => (Ownership::Owner, WRITABLE, Rights::WriteFile),
-                    (Access::ReadAsOwner, true) => (Ownership::Owner, READ_ONLY, Rights::ReadTree),
-                    (Access::ReadAsOwner, false) => (Ownership::Owner, READ_ONLY, Rights::ReadFile),
-                    (Access::Read, true) => (Ownership::OwnerIfPrivate, READ_ONLY, Rights::ReadTree),
-                    (Access::Read, false) => (Ownership::OwnerIfPrivate, READ_ONLY, Rights::ReadFile),
-                };
-                self.make(target, if *is_directory { Node::Directory } else { Node::MountPoint });
-                self.bind(on_host(path, ownership, self.supplied), target, flags);
-                if *access == Access::Write || !self.has_rule_above(target) {
-                    self.allow(target, rights);
-                }
-                self.mounted.push((target.to_owned(), false));
-            }
-            Source::Private { path } => {
-                self.make(target, Node::Directory);
-                self.bind(on_host(path, Ownership::Unchanged, self.supplied), target, WRITABLE);
-                self.mounted.push((target.to_owned(), true));
-                self.allow(target, Rights::WriteTree);
-            }
-            Source::Scrubbed { contents } => {
-                let file = scrubbed_copy(target);
-                self.make(&file, Node::File { contents: contents.clone(), mode: 0o444 });
-                self.bind(Origin::Inside(c_path(&file)), target, READ_ONLY);
-            }
-            Source::Overlaid { path, or_read_only } => {
-                // An earlier run may have left a file or a link on the way.
-                let first = self.steps.len();
-                self.make(target, Node::Directory);
-                let making = self.steps.split_off(first);
-                self.steps.extend(making.into_iter().map(|step| Step::Optional(Box::new(step))));
-                if *or_read_only {
-                    self.bind(on_host(path, Ownership::OwnerIfPrivate, self.supplied), target, READ_ONLY);
-                }
-                let within =
-                    |(lower, top): &(PathBuf, PathBuf)| Some(top.join(path.strip_prefix(lower).ok()?));
-                let origin = Origin::Host(c_path(&self.overlaid.iter().find_map(within).unwrap_or_default()));
-                let bind = Step::Bind { origin, target: c_path(target), flags: WRITABLE };
-                self.steps.push(Step::Optional(Box::new(bind)));
-                if !self.has_rule_above(target) {
-                    self.allow(target, Rights::WriteTree);
-                }
-                self.mounted.push((target.to_owned(), false));
-            }
-            Source::Empty { writable } => {
-                self.mount(c"tmpfs", &[(c"mode", c"0755"), (c"size", c"16m")], target, WRITABLE);
-                self.sealed.extend((!writable).then(|| c_path(target)));
-            }
-            Source::Copy { files } => {
-                self.mount(c"tmpfs", &[(c"mode", c"0755"), (c"size", c"16m")], target, WRITABLE);
-                for file in files {
-                    self.make(
-                        &target.join(&file.name),
-                        Node::File { contents: file.contents.clone(), mode: file.mode },
-                    );
-                }
-            }
-            Source::Tracked { .. } | Source::Guard { .. } => {
-                self.make(target, Node::MountPoint);
-                if let Some((origin, flags)) = renewable(target, source, self.supplied, exists) {
-                    self.bind(origin, target, flags);
-                }
-            }
-        }
-    }
-
-    /// Makes a node and its missing parents, unless a directory of the user's is mounted there.
-    fn make(&mut self, path: &Path, node: Node) {
-        let Some(parent) = path.parent().filter(|_| !self.made.contains(path)) else { return };
-        let enclosing = self.mounted.iter().rev().find(|(mount, _)| path.starts_with(mount));
-        if enclosing.is_some_and(|(mount, own)| !own || mount == path) {
-            return;
-        }
-        let is_on_root = enclosing.is_none() && !matches!(self.root, Root::Sealed);
-        self.make(parent, Node::Directory);
-        self.made.insert(path.to_owned());
-        if is_on_root { self.make_on_root(path, node) } else { self.steps.push(making(path, node)) }
-    }
-
-    fn bind(&mut self, origin: Origin, target: &Path, flags: u64) {
-        self.steps.push(Step::Bind { origin, target: c_path(target), flags });
-    }
-
-    fn mount(
-        &mut self,
-        kind: &'static CStr,
-        options: &[(&'static CStr, impl AsRef<CStr>)],
-        target: &Path,
-        flags: u64,
-    ) {
-        self.make(target, Node::MountDirectory);
-        let options = options.iter().map(|(key, value)| (*key, value.as_ref().into())).collect();
-        self.steps.push(Step::Mount { kind, options, target: c_path(target), flags });
-        self.mounted.push((target.to_owned(), kind == c"tmpfs"));
-        self.allow(target, Rights::WriteTree);
-    }
-
-    /// Whether it lies in a directory of the sandbox's own, whose Landlock rule holds for the mounts in it too.
-    fn has_rule_above(&self, target: &Path) -> bool {
-        self.mounted.iter().any(|(mount, own)| *own && target.starts_with(mount))
-    }
-
-    fn allow(&mut self, target: &Path, rights: Rights) {
-        self.rules.push((c_path(target), rights));
-    }
 }
 
 /// With root, an image's packages expect their own directories in the others. A build keeps even /tmp.
@@ -430,44 +239,6 @@ pub(super) fn on_host(path: &Path, ownership: Ownership, supplied: bool) -> Orig
     if supplied { Origin::Supplied(c_path(path), ownership) } else { Origin::Host(c_path(path)) }
 }
 
-fn scrubbed_copy(target: &Path) -> PathBuf {
-    let digest = blake3::hash(target.as_os_str().as_bytes()).to_hex();
-    Path::new("/.tideyard/scrubbed").join(&digest[..32])
-}
-
-/// How to bind a source that must be bound again when the host replaces its file.
-pub(super) fn renewable(
-    target: &Path,
-    source: &Source,
-    supplied: bool,
-    exists: Exists<'_>,
-) -> Option<(Origin, u64)> {
-    let inside = |path: &Path| Origin::Inside(c_path(path));
-    Some(match source {
-        Source::Tracked { path } if exists(path) => (on_host(path, Ownership::Owner, supplied), READ_ONLY),
-        Source::Scrubbed { .. } => (inside(&scrubbed_copy(target)), READ_ONLY),
-        Source::Tracked { .. } => (inside(Path::new(EMPTY_FILE)), READ_ONLY),
-        Source::Guard { guard: Guard::Pin, .. } => (inside(target), WRITABLE),
-        Source::Guard { guard: Guard::ReadOnly | Guard::Brokered, .. } => (inside(target), READ_ONLY),
-        Source::Guard { guard: Guard::Writable, path } => {
-            (on_host(path, Ownership::Owner, supplied), WRITABLE)
-        }
-        Source::Guard { guard: Guard::HideFile, .. } => (inside(Path::new(UNREADABLE_FILE)), READ_ONLY),
-        Source::Guard { guard: Guard::HideDirectory, .. } => (inside(Path::new(EMPTY_DIRECTORY)), READ_ONLY),
-        _ => return None,
-    })
-}
-
-pub(super) fn share(directory: &Path, target: &Path, identity: &Identity) -> Step {
-    let name = c_path(Path::new(target.file_name().unwrap_or_default()));
-    Step::Rebind {
-        origin: on_host(directory, Ownership::Owner, identity.leaves_root),
-        target: c_path(target),
-        flags: READ_ONLY,
-        make: Some(MountPoint { parent: c_path(Path::new(SHARED)), name, owner: identity.inside }),
-    }
-}
-
 /// Paths come from the file system, so none holds NUL. One that did would become empty, and fail.
 pub(super) fn c_path(path: &Path) -> CString {
     CString::new(path.as_os_str().as_bytes()).unwrap_or_default()
@@ -477,7 +248,7 @@ pub(super) fn c_path(path: &Path) -> CString {
 mod tests {
     use super::super::identity::Ids;
     use super::*;
-    use crate::plan::{Rootfs, Target, Workspace};
+    use crate::plan::{Access, Guard, Mount, Rootfs, Source, Target, Workspace};
     use crate::policy::Config;
 
     fn described(mounts: Vec<(&str, Source)>) -> Vec<String> {
