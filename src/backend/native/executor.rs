@@ -31,15 +31,16 @@ struct Executor<'a> {
     root: Option<OwnedFd>,
     /// The sandbox's root, while the stage has its place.
     set_aside: Option<OwnedFd>,
-    /// The directory in which the last node was made, since the next is often made there too.
-    parent: Option<(&'a CStr, OwnedFd)>,
+    /// The directory in which the last node was made, or the mount point that was last found. The next step often
+    /// needs it too.
+    opened: Option<(&'a CStr, OwnedFd)>,
     /// The one that is not in force.
     umask: Mode,
 }
 
 /// The parts of a list of steps after the first. The parent sets each before it lets the child past the
 /// `AwaitHost` that ends the one before.
-pub(super) type Later = [OnceLock<Vec<Step>>; 2];
+pub(super) type Later = [OnceLock<Vec<Step>>; 3];
 
 /// All the steps. A part is looked at only when the iterator gets there.
 pub(super) fn steps<'a>(first: &'a [Step], later: &'a Later) -> impl Iterator<Item = &'a Step> {
@@ -49,7 +50,7 @@ pub(super) fn steps<'a>(first: &'a [Step], later: &'a Later) -> impl Iterator<It
 /// The child's whole life.
 pub(super) fn run(first: &[Step], later: &Later, host: BorrowedFd<'_>) -> Result<()> {
     let mut executor =
-        Executor { host, root: None, set_aside: None, parent: None, umask: Mode::WGRP | Mode::WOTH };
+        Executor { host, root: None, set_aside: None, opened: None, umask: Mode::WGRP | Mode::WOTH };
     for (step, action) in (0..).zip(steps(first, later)) {
         if let Err(errno) = executor.perform(action) {
             control::send(host, &Message::Failed { step, errno })?;
@@ -96,14 +97,21 @@ impl<'a> Executor<'a> {
                 let root = new_mount(c"tmpfs", options, libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV)?;
                 // On top of the old root, it hides nothing: absolute paths go on starting underneath.
                 rustix::mount::move_mount(&root, c"", CWD, c"/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-                (self.root, self.parent) = (Some(root), None);
+                (self.root, self.opened) = (Some(root), None);
                 Ok(())
             }
             Step::Make { parent, name, node } => {
-                let known = self.parent.take().filter(|(path, _)| *path == parent.as_c_str());
+                let known = self.opened.take().filter(|(path, _)| *path == parent.as_c_str());
                 let directory = known.map_or_else(|| self.open(parent), |(_, directory)| Ok(directory))?;
-                make(self.parent.insert((parent, directory)).1.as_fd(), name, node)
+                make(self.opened.insert((parent, directory)).1.as_fd(), name, node)
             }
+            Step::MakeIfMissing { path, steps } => match self.open(path) {
+                Ok(found) => {
+                    self.opened = Some((path.as_c_str(), found));
+                    Ok(())
+                }
+                Err(_) => steps.iter().try_for_each(|step| self.perform(step)),
+            },
             Step::Bind { origin, target, flags } => self.attach(self.tree(origin, *flags)?, target),
             Step::Mount { kind, options, target, flags } => {
                 self.attach(new_mount(kind, options, *flags)?, target)
@@ -114,7 +122,7 @@ impl<'a> Executor<'a> {
                     MountFlags::NODEV | if *has_set_id { MountFlags::empty() } else { MountFlags::NOSUID };
                 // Unlike the newer calls, this one takes more than 256 bytes of layers on every kernel.
                 rustix::mount::mount(c"overlay", relative(target)?, c"overlay", flags, options.as_c_str())?;
-                (self.root, self.parent) = (Some(self.open(target)?), None);
+                (self.root, self.opened) = (Some(self.open(target)?), None);
                 Ok(())
             }
             Step::OpenUmask | Step::RestoreUmask => {
@@ -130,11 +138,11 @@ impl<'a> Executor<'a> {
             Step::Stage(options) => {
                 let stage = new_mount(c"tmpfs", options, libc::MOUNT_ATTR_NOSUID)?;
                 rustix::mount::move_mount(&stage, c"", CWD, STAGE, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-                (self.set_aside, self.parent) = (self.root.replace(stage), None);
+                (self.set_aside, self.opened) = (self.root.replace(stage), None);
                 Ok(())
             }
             Step::Unstage => {
-                (self.root, self.parent) = (self.set_aside.take(), None);
+                (self.root, self.opened) = (self.set_aside.take(), None);
                 Ok(())
             }
             Step::Optional(step) => self.perform(step).inspect_err(|_| {
@@ -173,7 +181,7 @@ impl<'a> Executor<'a> {
                 let descriptors = [next()?, next()?, next()?, next()?, next()?];
                 let program = next()?;
                 // Their numbers may be among those that the guest gets.
-                (self.root, self.parent) = (None, None);
+                (self.root, self.opened) = (None, None);
                 sys::execute(program, c"tideyard-guest", descriptors)
             }
             Step::Rebind { origin, target, flags, make } => {
@@ -221,10 +229,15 @@ impl<'a> Executor<'a> {
     }
 
     fn attach(&mut self, tree: OwnedFd, target: &CStr) -> Result<()> {
-        // The mount may come to lie over it.
-        self.parent.take_if(|(path, _)| path.to_bytes().starts_with(target.to_bytes()));
+        // Like `open`, these flags follow no link at the end.
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-        rustix::mount::move_mount(tree, c"", self.open(target)?, c"", flags)
+        match self.opened.as_ref().and_then(|(path, place)| Some((place, name_in(path, target)?))) {
+            Some((place, name)) => rustix::mount::move_mount(tree, c"", place, name, flags)?,
+            None => rustix::mount::move_mount(tree, c"", self.open(target)?, c"", flags)?,
+        }
+        // The mount may have come to lie over it.
+        self.opened.take_if(|(path, _)| path.to_bytes().starts_with(target.to_bytes()));
+        Ok(())
     }
 
     fn landlock(&self, abi: u32, rules: &[(std::ffi::CString, Rights)]) -> Result<()> {
@@ -254,7 +267,7 @@ impl<'a> Executor<'a> {
             _ => supplied,
         };
         rustix::thread::move_into_thread_name_spaces(sandbox, ThreadNameSpaceType::MOUNT)?;
-        (self.root, self.parent) = (Some(open_exactly(CWD, c"/")?), None);
+        (self.root, self.opened) = (Some(open_exactly(CWD, c"/")?), None);
         if let Some(MountPoint { parent, name, owner }) = point {
             // The root is sealed, but a copy of its mount, which only we see, need not be.
             let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_EMPTY_PATH;
@@ -270,6 +283,16 @@ impl<'a> Executor<'a> {
 fn relative(path: &CStr) -> Result<&CStr> {
     let rest = path.to_bytes_with_nul().get(1..).and_then(|rest| CStr::from_bytes_with_nul(rest).ok());
     rest.map(|rest| if rest.is_empty() { c"." } else { rest }).ok_or(Errno::INVAL)
+}
+
+/// The last name of `path` if it lies directly in `place`, and an empty one if it is `place`.
+fn name_in<'a>(place: &CStr, path: &'a CStr) -> Option<&'a CStr> {
+    if path == place {
+        return Some(c"");
+    }
+    let place = place.to_bytes().strip_suffix(b"/").unwrap_or(place.to_bytes());
+    let name = path.to_bytes_with_nul().strip_prefix(place)?.strip_prefix(b"/")?;
+    CStr::from_bytes_with_nul(name).ok().filter(|_| !name.contains(&b'/'))
 }
 
 pub(super) fn become_user(ids: Ids) -> Result<()> {
@@ -329,7 +352,9 @@ fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
         }
         Node::StickyDirectory => rustix::fs::mkdirat(parent, name, Mode::RWXU)
             .and_then(|()| rustix::fs::chmodat(parent, name, Mode::from_raw_mode(0o1777), AtFlags::empty())),
-        Node::MountPoint => create(0o644).map(drop),
+        Node::MountPoint => {
+            rustix::fs::mknodat(parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
+        }
         Node::File { contents, mode } => return rustix::io::write(create(*mode)?, contents).map(drop),
         Node::SharedFile(contents) => {
             let written = rustix::io::write(create(0o644)?, contents)?;
@@ -380,6 +405,16 @@ fn configure(protocol: Option<Protocol>, messages: &Messages) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_path_of_more_than_one_name_is_never_left_to_move_mount() {
+        assert_eq!(name_in(c"/a", c"/a"), Some(c""));
+        assert_eq!(name_in(c"/a", c"/a/b"), Some(c"b"));
+        assert_eq!(name_in(c"/", c"/a"), Some(c"a"));
+        for path in [c"/a/b/c", c"/a/b/", c"/ab", c"/ab/c", c"/"] {
+            assert_eq!(name_in(c"/a", path), None);
+        }
+    }
 
     #[test]
     fn a_link_replaces_an_earlier_runs_link_but_no_file() {

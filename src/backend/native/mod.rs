@@ -189,6 +189,9 @@ impl Native {
             if plan.allow_root {
                 ownership::open_to_accounts(plan);
             }
+            if let Some(overlays) = builder.add_overlays(plan) {
+                child.go_on(self.review(overlays, &diagnostics), &identity)?;
+            }
             let renewals = Replaceable::among(&plan.mounts);
             let exists = |path: &std::path::Path| path.symlink_metadata().is_ok();
             let rest = builder.finish(plan, landlock_abi, cores, &Quirks::inspect(plan, &identity), &exists);

@@ -66,6 +66,11 @@ pub(super) enum Step {
         name: CString,
         node: Node,
     },
+    /// The `Make`s of a path and its parents, which are left out if it is there.
+    MakeIfMissing {
+        path: CString,
+        steps: Vec<Step>,
+    },
     Bind {
         origin: Origin,
         target: CString,
@@ -188,6 +193,7 @@ impl fmt::Display for Step {
             Self::Make { parent, name, .. } => {
                 write!(f, "make {}/{}", text(parent).trim_end_matches('/'), text(name))
             }
+            Self::MakeIfMissing { path, .. } => write!(f, "make {}", text(path)),
             Self::Bind { origin, target, .. } | Self::Rebind { origin, target, .. } => match origin {
                 Origin::Host(source) | Origin::Supplied(source, _) => {
                     write!(f, "mount {} at {}", text(source), text(target))

@@ -1,7 +1,7 @@
 //! Turns a plan into the steps that build the sandbox. Nothing here touches the machine.
 //!
-//! The steps come in three parts, and the child runs each while the host works out the next: the namespaces, what
-//! every sandbox has, and the plan's own mounts.
+//! The steps come in parts, and the child runs each while the host works out the next: the namespaces, what every
+//! sandbox has, any overlays, and the plan's own mounts.
 
 mod place;
 mod renewal;
@@ -65,6 +65,8 @@ pub(super) struct Builder {
     /// The mounts so far, each with whether mount points may be made in it.
     mounted: Vec<(PathBuf, bool)>,
     made: HashSet<PathBuf>,
+    /// The mounts in which an earlier run may have made the mount points.
+    lasting: Vec<PathBuf>,
     /// Where each of the plan's overlays shows its lower directory.
     overlaid: Vec<(PathBuf, PathBuf)>,
 }
@@ -104,9 +106,9 @@ impl Builder {
         let network = if is_image { std::mem::take(&mut steps) } else { Vec::new() };
         steps
             .extend((!is_image).then(|| Step::NewRoot(tmpfs_options(TmpfsSize::tmp(&plan.limits), c"0755"))));
-        let (rules, sealed, mounted, made, overlaid) = Default::default();
+        let (rules, sealed, mounted, made, lasting, overlaid) = Default::default();
         let mut this =
-            Self { identity, root, supplied: false, steps, rules, sealed, mounted, made, overlaid };
+            Self { identity, root, supplied: false, steps, rules, sealed, mounted, made, lasting, overlaid };
         if matches!(this.root, Root::Open(_)) {
             this.steps.push(Step::Own { path: c"/".into(), owner: identity.root(), mode: 0o755 });
         }
@@ -155,6 +157,14 @@ impl Builder {
         files.into_iter().for_each(|(path, contents)| self.make(&path, Node::SharedFile(contents)));
     }
 
+    /// The part with the plan's overlays, if the child can mount them while [`Self::finish`] works out the rest.
+    pub fn add_overlays(&mut self, plan: &Plan) -> Option<Vec<Step>> {
+        self.steps.extend(overlays::steps(&plan.overlays, self.supplied));
+        self.overlaid = overlays::places(&plan.overlays);
+        let is_apart = !plan.overlays.is_empty() && !matches!(self.root, Root::Image(..));
+        is_apart.then(|| self.steps.drain(..).chain([Step::AwaitHost]).collect())
+    }
+
     /// What this sandbox sees of the user's, and the layers that close it in.
     pub fn finish(
         mut self,
@@ -185,8 +195,6 @@ impl Builder {
                 self.allow(path, Rights::WriteTree);
             }
         }
-        self.steps.extend(overlays::steps(&plan.overlays, self.supplied));
-        self.overlaid = overlays::places(&plan.overlays);
         // The host's links have no place among an image's files.
         self.place_all(files, &plan.mounts, plan.links.iter().filter(|_| plan.layers.is_none()), exists);
         plan.volumes.keys().for_each(|path| self.mirror_volume(path));
@@ -280,7 +288,6 @@ mod tests {
         let expected = [
             "make /h",
             "mount /store/h at /h",
-            "make /h/p",
             "make /h/p/w",
             "mount /h/p/w at /h/p/w",
             "protect /h/p/w/.git",

@@ -112,7 +112,7 @@ impl Builder {
                     (Access::Read, true) => (Ownership::OwnerIfPrivate, READ_ONLY, Rights::ReadTree),
                     (Access::Read, false) => (Ownership::OwnerIfPrivate, READ_ONLY, Rights::ReadFile),
                 };
-                self.make(target, if *is_directory { Node::Directory } else { Node::MountPoint });
+                self.make_mount_point(target, if *is_directory { Node::Directory } else { Node::MountPoint });
                 self.bind(on_host(path, ownership, self.supplied), target, flags);
                 if *access == Access::Write || !self.has_rule_above(target) {
                     self.allow(target, rights);
@@ -123,6 +123,7 @@ impl Builder {
                 self.make(target, Node::Directory);
                 self.bind(on_host(path, Ownership::Unchanged, self.supplied), target, WRITABLE);
                 self.mounted.push((target.to_owned(), true));
+                self.lasting.push(target.to_owned());
                 self.allow(target, Rights::WriteTree);
             }
             Source::Scrubbed { contents } => {
@@ -133,7 +134,7 @@ impl Builder {
             Source::Overlaid { path, or_read_only } => {
                 // An earlier run may have left a file or a link on the way.
                 let first = self.steps.len();
-                self.make(target, Node::Directory);
+                self.make_mount_point(target, Node::Directory);
                 let making = self.steps.split_off(first);
                 self.steps.extend(making.into_iter().map(|step| Step::Optional(Box::new(step))));
                 if *or_read_only {
@@ -168,6 +169,16 @@ impl Builder {
                     self.bind(origin, target, flags);
                 }
             }
+        }
+    }
+
+    /// In a home that lasts, one look mostly finds it, with all its parents.
+    fn make_mount_point(&mut self, path: &Path, node: Node) {
+        let first = self.steps.len();
+        self.make(path, node);
+        if self.steps.len() > first && self.lasting.iter().any(|it| path.starts_with(it)) {
+            let steps = self.steps.split_off(first);
+            self.steps.push(Step::MakeIfMissing { path: c_path(path), steps });
         }
     }
 
