@@ -29,6 +29,8 @@ pub struct Defaults {
     pub process_limit: u64,
     pub descriptor_limit: u64,
     pub memory_is_limited: bool,
+    /// Opening it for writing later would take a round trip through the thread that answers seccomp.
+    pub null: File,
 }
 
 pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
@@ -37,7 +39,6 @@ pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
     let mut standard = Vec::<OwnedFd>::new();
     for (number, attach) in (0..).zip([spawn.stdin, spawn.stdout, spawn.stderr]) {
         standard.push(match (attach, &terminal, standard.get(1)) {
-            // To open a file for writing takes a round trip through the thread that answers seccomp.
             (Attach::Null, ..) if number == 0 => File::open("/dev/null")?.into(),
             (Attach::Null, ..) => sys::null()?.into(),
             (Attach::Channel, ..) if number == 0 => task.pipe_input()?,
@@ -46,7 +47,7 @@ pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
             }
             (Attach::Terminal, Some((_, device)), _) => device.try_clone()?,
             (Attach::Stdout, _, Some(stdout)) => stdout.try_clone()?,
-            (Attach::Lent, ..) => take_lent(number)?,
+            (Attach::Lent, ..) => take_lent(number, &defaults.null)?,
             _ => return Err(io::ErrorKind::InvalidInput.into()),
         });
     }
@@ -63,13 +64,13 @@ pub fn start(spawn: Spawn, defaults: &Defaults) -> io::Result<Task> {
 }
 
 /// A lent descriptor serves one command; a copy left here would be open to every later one.
-fn take_lent(number: i32) -> io::Result<OwnedFd> {
+fn take_lent(number: i32, null: &File) -> io::Result<OwnedFd> {
     let lent = match number {
         0 => io::stdin().as_fd().try_clone_to_owned(),
         1 => io::stdout().as_fd().try_clone_to_owned(),
         _ => io::stderr().as_fd().try_clone_to_owned(),
     }?;
-    sys::replace_standard(number, &sys::null()?)?;
+    sys::replace_standard(number, null)?;
     Ok(lent)
 }
 

@@ -60,6 +60,7 @@ struct Server {
 
 /// Serves the host until it closes the stream or dies, and then kills whatever is left.
 pub fn serve(link: [File; 2], broker_socket: Option<UnixStream>) -> io::Result<()> {
+    sys::share_one_heap();
     let stream = HostStream::open(link)?;
     let oom_score = OomScore::open();
     sys::hide(super::NAME)?;

@@ -33,6 +33,7 @@ impl Server {
                 .and_then(|()| sys::hide(NAME))
                 .map_err(|error| format!("cannot set up sudo: {error}"))?;
         }
+        let null = sys::null().map_err(|error| format!("cannot open /dev/null: {error}"))?;
         // Last, since its thread must inherit all the other confinement.
         let (socket, hidden, has_root) = (self.broker_socket.take(), self.hidden.clone(), self.has_root);
         let has_thread =
@@ -69,6 +70,7 @@ impl Server {
             process_limit: process_limit + u64::from(setup.process_slack),
             memory_is_limited: setup.memory_is_limited,
             descriptor_limit: setup.descriptor_limit,
+            null,
         });
         sys::set_descriptor_limit(u64::MAX);
         Ok(())

@@ -15,6 +15,8 @@ unsafe extern "C" {
     pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
     pub safe fn listen(fd: c_int, backlog: c_int) -> c_int;
     pub safe fn lseek(fd: c_int, offset: i64, whence: c_int) -> i64;
+    #[cfg(target_env = "gnu")]
+    pub safe fn mallopt(option: c_int, value: c_int) -> c_int;
     pub safe fn setgid(gid: u32) -> c_int;
     pub safe fn setpgid(pid: c_int, group: c_int) -> c_int;
     pub safe fn setsid() -> c_int;

@@ -57,6 +57,15 @@ fn close_from(first: RawFd, end: RawFd) {
     }
 }
 
+/// glibc would give each thread a heap of its own, which takes time to make, and to copy at each fork.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    {
+        const M_ARENA_MAX: c_int = -8;
+        c::mallopt(M_ARENA_MAX, 1);
+    }
+}
+
 pub fn new_session() {
     c::setsid();
 }
