@@ -30,6 +30,11 @@ pub(crate) fn enable() {
     IS_ENABLED.store(true, Ordering::Relaxed);
 }
 
+/// Whether this process is a server.
+pub(crate) fn is_enabled() -> bool {
+    IS_ENABLED.load(Ordering::Relaxed)
+}
+
 /// All that runs in one lane at a time is on one thread. Clones are the same lane.
 #[derive(Clone, Default)]
 pub(crate) struct Lane(Arc<Mutex<Weak<Place>>>);
@@ -66,7 +71,7 @@ impl Lane {
     }
 
     fn place(&self) -> Option<Arc<Place>> {
-        if !IS_ENABLED.load(Ordering::Relaxed) {
+        if !is_enabled() {
             return None;
         }
         let mut known = lock(&self.0);
@@ -107,7 +112,8 @@ async fn until_idle(worker: Weak<Handle>) {
         tokio::time::sleep(IDLE_INTERVAL).await;
         // A lane takes a worker only under this lock.
         let mut workers = lock(&WORKERS);
-        if worker.strong_count() <= 1 {
+        // A task that the lanes' work has left behind may still be delivering bytes.
+        if worker.strong_count() <= 1 && Handle::current().metrics().num_alive_tasks() == 0 {
             return workers.retain(|it| Arc::as_ptr(it) != worker.as_ptr());
         }
     }

@@ -99,15 +99,16 @@ impl Sender {
     pub async fn write(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<(), WriteError> {
         let mut accepted = 0;
         while accepted < bytes.len() {
-            let length = (bytes.len() - accepted).min(CHUNK).min(self.credit.available_permits().max(1));
-            let permits = self.credit.acquire_many(length as u32);
-            let permits = match timeout {
+            let first = self.credit.acquire();
+            let first = match timeout {
                 Some(timeout) => {
-                    tokio::time::timeout(timeout, permits).await.or(Err(WriteError::Stalled { accepted }))?
+                    tokio::time::timeout(timeout, first).await.or(Err(WriteError::Stalled { accepted }))?
                 }
-                None => permits.await,
+                None => first.await,
             };
-            permits.or(Err(WriteError::Closed))?.forget();
+            first.or(Err(WriteError::Closed))?.forget();
+            // Only now is it known how much credit has come.
+            let length = 1 + self.credit.forget_permits((bytes.len() - accepted).min(CHUNK) - 1);
             self.send(&ToGuest::Data { bytes: Blob(bytes[accepted..][..length].to_vec()) });
             accepted += length;
         }

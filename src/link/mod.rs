@@ -7,6 +7,7 @@
 mod channel;
 mod greeting;
 mod time_limit;
+mod turns;
 
 use std::collections::HashMap;
 use std::io;
@@ -24,6 +25,7 @@ use crate::sync::lock;
 pub(crate) use channel::{Channel, Sender, WriteError};
 pub(crate) use greeting::read_greeting;
 use time_limit::TimeLimit;
+use turns::Turns;
 
 /// Flow control keeps the backlog far below this, unless the guest has stopped reading.
 const MAX_BACKLOG: usize = 256 << 20;
@@ -268,8 +270,8 @@ impl Link {
     async fn read_frames(&self, mut reader: Reader) -> io::Result<()> {
         const IDLE_CAPACITY: usize = 1024;
         read_greeting(&mut reader).await?;
-        let mut received = Vec::with_capacity(IDLE_CAPACITY);
-        while reader.read_buf(&mut received).await? > 0 {
+        let (mut received, mut turns) = (Vec::with_capacity(IDLE_CAPACITY), Turns::default());
+        while let length @ 1.. = reader.read_buf(&mut received).await? {
             let (mut rest, mut bulk) = (&received[..], received.len() >= IDLE_CAPACITY);
             while let Some((id, message)) =
                 wire::take_frame(&mut rest, MAX_GUEST_FRAME).map_err(|_| io::ErrorKind::InvalidData)?
@@ -287,6 +289,7 @@ impl Link {
             } else {
                 received.shrink_to(received.len() + IDLE_CAPACITY)
             }
+            turns.moved(length).await;
         }
         Ok(())
     }
@@ -341,6 +344,7 @@ impl Link {
     }
 
     async fn write_frames(&self, mut writer: Writer) -> io::Result<()> {
+        let mut turns = Turns::default();
         while self.is_up() {
             let frames = {
                 let mut state = self.state();
@@ -352,6 +356,7 @@ impl Link {
             } else {
                 writer.write_all(&frames).await?;
                 writer.flush().await?;
+                turns.moved(frames.len()).await;
             }
         }
         Ok(())
