@@ -79,7 +79,8 @@ impl Gatekeeper {
         tokio::select! {
             biased;
             () = self.serve(inner, opening, connection, sent) => {}
-            () = denied => {}
+            // A busy connection uses up the task's budget, which must not put the denial off.
+            () = tokio::task::coop::unconstrained(denied) => {}
         }
     }
 }

@@ -85,8 +85,10 @@ impl Gatekeeper {
 
     fn question_about(&self, destination: &Destination) -> Option<Question> {
         let (host, port, questions) = (&destination.host, Some(destination.port), &self.live.questions);
-        let timeout = self.network.ask.filter(|_| self.may_ask_about(host, port))?;
-        let (rule, mut asked) = (Rule::allowing(host, port)?, lock(&questions.asked));
+        let timeout = self.network.ask?;
+        // The rules are read under this lock, so that a change on another thread is either seen or closes the question.
+        let mut asked = lock(&questions.asked);
+        let rule = Rule::allowing(host, port).filter(|_| self.may_ask_about(host, port))?;
         if let Some(known) = asked.iter().find(|it| it.rule == rule) {
             return Some(known.clone());
         }
