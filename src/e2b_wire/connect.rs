@@ -73,6 +73,11 @@ fn encode(flags: u8, value: &impl Serialize) -> Vec<u8> {
     let mut frame = vec![flags, 0, 0, 0, 0];
     // Only a map whose keys are not strings could fail.
     let _ = serde_json::to_writer(&mut frame, value);
+    with_length(frame)
+}
+
+/// Completes a frame that has room for its flags and its length, and then its JSON.
+pub(super) fn with_length(mut frame: Vec<u8>) -> Vec<u8> {
     let length = (frame.len() - 5) as u32;
     frame[1..5].copy_from_slice(&length.to_be_bytes());
     frame

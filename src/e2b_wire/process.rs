@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use base64::engine::Simd;
+use base64::engine::general_purpose::{PAD, STANDARD, STANDARD_NO_PAD};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Empty, messages};
+use super::{Empty, connect, messages};
 
 pub const SERVICE: &str = "/process.Process/";
 
@@ -113,6 +114,27 @@ messages! {
     }
 }
 
+impl Output {
+    /// The frame of an [`Update`] with this output. Base64 needs no escaping, and serde's search for what does would
+    /// take most of the time that a flood costs.
+    pub fn frame(&self) -> Vec<u8> {
+        let (name, Bytes(bytes)) = match self {
+            Self::Stdout(bytes) => ("stdout", bytes),
+            Self::Stderr(bytes) => ("stderr", bytes),
+            Self::Pty(bytes) => ("pty", bytes),
+        };
+        let (mut frame, end) =
+            (["\0\0\0\0\0", r#"{"event":{"data":{""#, name, r#"":""#].concat().into_bytes(), br#""}}}"#);
+        let (start, length) = (frame.len(), bytes.len().div_ceil(3) * 4);
+        frame.reserve_exact(length + end.len());
+        frame.resize(start + length, 0);
+        // That fails only for lack of room.
+        let _ = Simd::standard(PAD).encode_slice(bytes, &mut frame[start..]);
+        frame.extend_from_slice(end);
+        connect::with_length(frame)
+    }
+}
+
 /// Base64 on the wire, of either alphabet.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bytes(pub Vec<u8>);
@@ -129,5 +151,21 @@ impl<'de> Deserialize<'de> for Bytes {
         let text = text.trim_end_matches('=');
         let url_safe = |_| base64::engine::general_purpose::URL_SAFE_NO_PAD.decode(text);
         STANDARD_NO_PAD.decode(text).or_else(url_safe).map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_frame_of_output_is_the_one_that_serde_makes() {
+        for length in (0..300).chain([1 << 16]) {
+            let bytes = Bytes((0..length).map(|at: usize| (at * 7) as u8).collect());
+            for output in [Output::Stdout, Output::Stderr, Output::Pty].map(|kind| kind(bytes.clone())) {
+                let frame = output.frame();
+                assert_eq!(frame, connect::message(&Update { event: Some(Event::Data(output)) }));
+            }
+        }
     }
 }

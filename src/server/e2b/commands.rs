@@ -27,9 +27,6 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 /// The kernel's limit on one argument, without its NUL.
 const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 
-/// Output of this size is encoded on another thread, so that a flood does not hold up other sandboxes' calls.
-const BULK_BYTES: usize = 16 << 10;
-
 /// Each stays until all that it started has ended, but callers see it only until its own end.
 #[derive(Default)]
 pub struct Table(Mutex<Vec<Arc<Command>>>);
@@ -260,7 +257,7 @@ impl Command {
         for lines in hints.into_iter().chain({ warnings }.rest()) {
             self.warn(lines).await;
         }
-        self.broadcast(wire::Event::End(end_of(exit)), false).await;
+        self.broadcast(|| connect::message(&update(wire::Event::End(end_of(exit)))), true).await;
         lock(&self.readers).clear();
         // Dropping `process` would kill what it left in the background.
         while !matches!(process.next().await?, Event::Closed) {}
@@ -281,19 +278,14 @@ impl Command {
             Stream::Stdout => Output::Stdout,
             Stream::Stderr | Stream::Terminal => Output::Stderr,
         };
-        let (is_bulk, event) = (bytes.len() >= BULK_BYTES, wire::Event::Data(kind(wire::Bytes(bytes))));
-        self.broadcast(event, is_bulk).await;
+        self.broadcast(move || kind(wire::Bytes(bytes)).frame(), false).await;
     }
 
     /// Waits for the slowest reader, so the command does too.
-    async fn broadcast(&self, event: wire::Event, is_bulk: bool) {
+    async fn broadcast(&self, encode: impl FnOnce() -> Vec<u8>, is_last: bool) {
         let readers = Vec::from_iter(lock(&self.readers).iter().filter(|it| !it.is_closed()).cloned());
         if !readers.is_empty() {
-            let is_last = matches!(event, wire::Event::End(_));
-            let encode = move || Bytes::from(connect::message(&update(event)));
-            let frame = if is_bulk { tokio::task::spawn_blocking(encode).await } else { Ok(encode()) };
-            // That fails only as the runtime ends. The readers must not take the rest for the whole.
-            let Ok(frame) = frame else { return lock(&self.readers).clear() };
+            let frame = Bytes::from(encode());
             for reader in readers {
                 let _ = reader.send((frame.clone(), is_last)).await;
             }
