@@ -2,12 +2,16 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::SystemTime;
 
 use super::super::wire::{self, Labels};
 use super::{children, remove, status, sys, temporary_directory};
+
+/// How much of a file one system call copies or frees. What wakes on this core meanwhile, such as another sandbox's
+/// command, may have to wait for the whole call.
+const SLICE: u64 = 512 << 10;
 
 fn make_parents(path: &Path) -> io::Result<&Path> {
     let directory = path.parent().ok_or(io::Error::from_raw_os_error(sys::EISDIR))?;
@@ -30,7 +34,8 @@ pub fn save(path: &Path, labels: &Labels, input: &mut impl Read) -> io::Result<u
             let size = wire::copy_chunks(input, &mut staged)?;
             if sys::name_file(&staged, path).is_err() {
                 staged.rewind()?;
-                io::copy(&mut staged, &mut File::create(path)?)?;
+                copy_in_slices(&staged, size, &open_emptied(path, size)?)?;
+                let _ = empty_in_slices(&staged);
             }
             size
         }
@@ -44,6 +49,43 @@ pub fn save(path: &Path, labels: &Labels, input: &mut impl Read) -> io::Result<u
         file.set_modified(SystemTime::now())?;
     }
     status::set_labels(path, labels).map(|()| size)
+}
+
+/// Leaves the file as it is if `size` bytes would not fit in its place.
+fn open_emptied(path: &Path, size: u64) -> io::Result<File> {
+    // Opening a file of an image without emptying it copies it, which is worth it only for contents of its size.
+    let is_gradual = fs::metadata(path).is_ok_and(|old| old.len() <= size.saturating_mul(2));
+    let file = File::options().write(true).create(true).truncate(!is_gradual).open(path)?;
+    if is_gradual {
+        let freed = file.metadata()?.blocks().saturating_mul(512);
+        // A file system that has no size of its own reports none.
+        let space = sys::capacity(&file).map(|it| it.space);
+        if space.is_ok_and(|it| it.size > 0 && it.left.saturating_add(freed) < size) {
+            return Err(io::Error::from_raw_os_error(sys::ENOSPC));
+        }
+        empty_in_slices(&file)?;
+    }
+    Ok(file)
+}
+
+fn empty_in_slices(file: &File) -> io::Result<()> {
+    for slice in (1..file.metadata()?.len().div_ceil(SLICE)).rev() {
+        file.set_len(slice * SLICE)?;
+        std::thread::yield_now();
+    }
+    file.set_len(0)
+}
+
+fn copy_in_slices(from: &File, size: u64, mut to: &File) -> io::Result<()> {
+    for slice in 0..size.div_ceil(SLICE) {
+        if slice > 0 {
+            // For a file that was emptied, the kernel would do all of this when it is closed.
+            sys::start_writeback(to, (slice - 1) * SLICE, SLICE);
+            std::thread::yield_now();
+        }
+        io::copy(&mut from.take(SLICE), &mut to)?;
+    }
+    Ok(())
 }
 
 pub fn relocate(from: &Path, to: &Path) -> io::Result<()> {

@@ -22,6 +22,7 @@ unsafe extern "C" {
     pub safe fn setsid() -> c_int;
     pub safe fn setuid(uid: u32) -> c_int;
     pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    pub safe fn sync_file_range(fd: c_int, offset: i64, length: i64, flags: u32) -> c_int;
     pub safe fn umask(mask: u32) -> u32;
     pub safe fn unshare(flags: c_int) -> c_int;
     pub fn access(path: *const c_char, mode: c_int) -> c_int;

@@ -42,6 +42,12 @@ pub fn name_file(file: &File, path: &Path) -> io::Result<()> {
     check(unsafe { c::linkat(AT_FDCWD, from.as_ptr(), AT_FDCWD, to.as_ptr(), AT_SYMLINK_FOLLOW) }).map(drop)
 }
 
+/// Starts to write a part of the file to the disk, and does not wait for that. It is only advice.
+pub fn start_writeback(file: &File, offset: u64, length: u64) {
+    const SYNC_FILE_RANGE_WRITE: u32 = 2;
+    c::sync_file_range(file.as_raw_fd(), offset as i64, length as i64, SYNC_FILE_RANGE_WRITE);
+}
+
 /// The kind of the file system at `path`, and its used and its whole size.
 fn file_system(path: &CStr) -> (u64, u64, u64) {
     let mut status = [0; 16];
