@@ -107,6 +107,13 @@ impl Shortage {
 /// While this lives, a command's guest hears how much memory Tideyard's cgroup has left.
 pub(super) struct CgroupReports {
     _listener: Arc<Listener>,
+    first_look: tokio::task::AbortHandle,
+}
+
+impl Drop for CgroupReports {
+    fn drop(&mut self) {
+        self.first_look.abort();
+    }
 }
 
 struct Listener {
@@ -122,7 +129,7 @@ impl CgroupReports {
         static SAMPLER: OnceLock<Option<Thread>> = OnceLock::new();
         let listener = Arc::new(Listener { sender, told: Mutex::default() });
         let weak = Arc::downgrade(&listener);
-        tokio::spawn(async move {
+        let first_look = tokio::spawn(async move {
             tokio::time::sleep(FIRST_LOOK).await;
             let spawn = || {
                 let cgroups = Some(limited_cgroups()).filter(|all| !all.is_empty())?;
@@ -136,7 +143,7 @@ impl CgroupReports {
                 sampler.unpark();
             }
         });
-        Self { _listener: listener }
+        Self { _listener: listener, first_look: first_look.abort_handle() }
     }
 }
 
