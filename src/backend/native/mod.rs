@@ -208,6 +208,11 @@ impl Native {
             child.supply(crate::host::guest_file::open().map_err(SetupError::GuestImage)?)?;
             Ok((ours, renewals, broker.zip(plan.brokered.clone())))
         })?;
+        if crate::workers::is_enabled() {
+            // A server would hold the guest twice for all of its life.
+            static RELEASED: std::sync::Once = std::sync::Once::new();
+            RELEASED.call_once(sys::release_embedded_guest);
+        }
         let (broker_socket, directories) = broker.unzip();
         let mut sockets = sent.sockets.into_iter();
         let (queries, mut proxies) = (sockets.next(), Vec::from_iter(sockets.map(TcpListener::from)));

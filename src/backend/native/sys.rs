@@ -1,6 +1,6 @@
 //! The system calls that rustix lacks, and the one place where a process is cloned.
 //!
-//! Everything here but [`Child`], [`Spawned`] and the last three may run between clone and exec. So it never
+//! Everything here but [`Child`], [`Spawned`] and the last four may run between clone and exec. So it never
 //! allocates, and it stays away from the C library, whose `errno` the child would share with its parent.
 
 use std::ffi::{CStr, c_int, c_long, c_void};
@@ -365,4 +365,15 @@ pub(crate) fn release_memory() {
     unsafe {
         libc::malloc_trim(0)
     };
+}
+
+/// Lets go of the pages that hold the embedded guest, once that has been copied. A later read maps them again.
+pub(super) fn release_embedded_guest() {
+    /// No supported system has larger pages.
+    const PAGE: usize = 64 << 10;
+    let range = crate::host::guest_file::EMBEDDED.as_ptr_range();
+    let (start, end) = (range.start.addr().next_multiple_of(PAGE), range.end.addr() / PAGE * PAGE);
+    let first = range.start.with_addr(start).cast_mut().cast();
+    // SAFETY: the pages lie within a constant of the program's file, so they come back with the same contents.
+    unsafe { libc::madvise(first, end.saturating_sub(start), libc::MADV_DONTNEED) };
 }
