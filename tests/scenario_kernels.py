@@ -35,6 +35,7 @@ pytestmark = pytest.mark.only_as("user")
 def test_r_and_java(host, language, keep, hello, variable, wait, fail):
     prefix = os.environ["TIDEYARD_TEST_KERNELS"]
     host.prepend_path(f"{prefix}/bin")
+    host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{prefix}/wheels"}
     E2bServer(host, f"--readable-root={prefix}")
     sandbox = Sandbox.create("base", envs={"NAME": "usual"})
 

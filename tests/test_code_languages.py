@@ -6,6 +6,7 @@ import pytest
 
 from harness.client import warnings_of
 from harness.code import cell, replies, value
+from harness.index import Index, wheel
 from harness.kernels import ipykernel
 from harness.observe import Sleeper
 
@@ -102,3 +103,28 @@ def test_a_kernel_that_is_missing_or_broken_is_named(host):
         error = server.error("run_code", code="1", language=language, context=language)
         assert (error.code, words in error.message) == (code, True), error
     assert value(server, "1", context="cobol") == "1"
+
+
+def test_a_jdk_gets_its_kernel_once_or_an_error_with_the_remedy(host, lab, base_dir):
+    """The package holds ipykernel under Java's name. scripts/kernels tries the real one."""
+    packages, spec = ipykernel(base_dir)
+    index, programs = Index(lab), host.mkdir(host.elsewhere / "bin")
+    host.env["PIP_INDEX_URL"] = index.url
+    flags = [f"--readable-root={it}" for it in (packages, programs)]
+    (programs / "python3").symlink_to("/usr/bin/python3")
+    without_jdk = host.mcp(*flags, f"--env=PATH={programs}")
+    error = without_jdk.error("run_code", code="1", language="java")
+    assert (error.code, "put a JDK, 11 or later" in error.message) == ("not_found", True)
+    assert index.requests == []
+
+    host.write(programs / "jshell", "#!/bin/sh\n", mode=0o755)
+    flags.append(f"--env=PATH={programs}:/usr/bin:/bin")
+    server = host.mcp(*flags)
+    error = server.error("run_code", code="1", language="java")
+    assert (error.code, "the Python package jjava" in error.message) == ("install_failed", True)
+    files = {"jjava-1.0a8.data/data/share/jupyter/kernels/java/kernel.json": spec}
+    index.add(wheel("jjava", "1.0a8", files=files))
+    for each in server, host.mcp(*flags):
+        assert value(each, "6 * 7", language="java") == "42"
+    assert len(index.downloads) == 1
+    assert cell(server, "import jjava")["error"]["name"] == "ModuleNotFoundError"

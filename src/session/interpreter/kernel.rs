@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Language;
+use super::download::Download;
 use super::parking::{Parked, Serving};
-use super::program::{self, Compiler, NEEDS_COMPILER, NO_PROGRAM, Program};
+use super::program::{self, NEEDS_DOWNLOAD, NO_PROGRAM, Program};
 use super::protocol::{Item, Splitter, new_marker};
 use crate::error::{ErrorCode, Result};
 use crate::sandbox::{Event, Exit, Handle, Killed, Process, Stream};
@@ -54,24 +55,24 @@ pub(super) struct Kernel {
     heard: VecDeque<Heard>,
     /// The caller's package set that it has been told of.
     pub packages: Option<PathBuf>,
-    _compiler: Option<Compiler>,
+    _download: Option<Download>,
 }
 
 impl Kernel {
     /// Returns once it takes cells, and interrupts.
     pub async fn start(python: &Arc<PythonEnvironment>, language: &Language, cwd: &Path) -> Result<Self> {
-        let (sandbox, mut compiler) = (&python.sandbox, None);
+        let (sandbox, mut download) = (&python.sandbox, None);
         loop {
             let marker = new_marker()?;
-            let Program { command, greeting } = Program::new(language, &marker, compiler.as_ref());
+            let Program { command, greeting } = Program::new(language, &marker, download.as_ref());
             let command = program::with_account(command.cwd(cwd).unattended(sandbox.policy()), sandbox);
             let command = python.prepare_with(command, true).await?;
             let process = sandbox.spawn(command).await.map_err(|failure| match failure.error.code() {
                 ErrorCode::NotFound if failure.program_failed => program::missing(language, sandbox),
                 _ => failure.error,
             })?;
-            let may_fetch = *language == Language::TypeScript && compiler.is_none();
-            let mut kernel = Self::new(process, marker, compiler);
+            let may_fetch = download.is_none();
+            let mut kernel = Self::new(process, marker, download);
             let ready = async {
                 // If it reads none of this, its exit says why.
                 let _ = kernel.handle().write(&greeting, None).await;
@@ -81,9 +82,14 @@ impl Kernel {
                 let cause = format!("it did not answer in {} s. {}", START_TIMEOUT.as_secs(), kernel.said());
                 return Err(program::broken(language, &cause));
             };
-            compiler = match outcome? {
+            download = match outcome? {
                 None => return Ok(kernel),
-                Some(NEEDS_COMPILER) if may_fetch => Some(Compiler::fetch(sandbox).await?),
+                Some(NEEDS_DOWNLOAD) if may_fetch && *language == Language::TypeScript => {
+                    Some(Download::typescript_compiler(sandbox).await?)
+                }
+                Some(NEEDS_DOWNLOAD) if may_fetch && language.name() == "java" => {
+                    Some(Download::java_kernel(sandbox).await?)
+                }
                 Some(NO_PROGRAM) if kernel.said().is_empty() => {
                     return Err(program::missing(language, sandbox));
                 }
@@ -95,7 +101,7 @@ impl Kernel {
         }
     }
 
-    fn new(process: Process, marker: Vec<u8>, compiler: Option<Compiler>) -> Self {
+    fn new(process: Process, marker: Vec<u8>, download: Option<Download>) -> Self {
         let incoming = [(); 2].map(|()| Incoming {
             splitter: Splitter::new(marker.clone()),
             fragment: Vec::new(),
@@ -111,7 +117,7 @@ impl Kernel {
             incoming,
             heard: VecDeque::new(),
             packages: None,
-            _compiler: compiler,
+            _download: download,
         }
     }
 

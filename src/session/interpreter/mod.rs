@@ -6,6 +6,7 @@
 mod background;
 mod bash;
 mod cell;
+mod download;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod kernel;

@@ -7,16 +7,15 @@
 //! host parses nothing more for it.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
-use std::time::Duration;
 
 use serde_json::json;
 
 use super::Language;
-use crate::error::{Error, ErrorCode, Result};
+use super::download::Download;
+use crate::error::{Error, ErrorCode};
 use crate::plan::Rootfs;
 use crate::sandbox::{Command, Exit, Sandbox};
-use crate::session::packages::{self, Cached, NO_PYTHON, Npm};
+use crate::session::packages::{self, NO_PYTHON};
 
 /// These files of `python/`, with a NUL between them.
 macro_rules! python {
@@ -49,12 +48,9 @@ const JAVASCRIPT: &[(&str, &str)] =
 /// the second lets it go on after an interrupt in a callback.
 const NODE: &str = "command -v node >/dev/null || exit 127
 exec node --expose-internals --no-force-async-hooks-checks -e \"$@\" 3<&0 </dev/null";
-/// What Node has had built in since 22.6.
-const TYPESCRIPT_COMPILER: &str = "amaro@1.3.0";
-const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(40);
 
 pub(super) const NO_PROGRAM: Exit = Exit::Code(NO_PYTHON);
-pub(super) const NEEDS_COMPILER: Exit = Exit::Code(93);
+pub(super) const NEEDS_DOWNLOAD: Exit = Exit::Code(93);
 const NO_KERNEL: Exit = Exit::Code(94);
 
 pub(super) struct Program {
@@ -64,10 +60,13 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub fn new(language: &Language, marker: &[u8], compiler: Option<&Compiler>) -> Self {
+    pub fn new(language: &Language, marker: &[u8], download: Option<&Download>) -> Self {
         match language {
-            Language::Python => Self::python(PYTHON, marker, None),
-            Language::Jupyter(name) => Self::python(JUPYTER, marker, Some(name)),
+            Language::Python => Self::python(PYTHON, marker, &[]),
+            Language::Jupyter(name) => {
+                let kernels = download.map(|it| it.inside.as_os_str()).unwrap_or_default();
+                Self::python(JUPYTER, marker, &[OsStr::new(name), kernels])
+            }
             Language::Bash => {
                 let mark = String::from_utf8_lossy(&marker[1..]);
                 let command =
@@ -78,7 +77,7 @@ impl Program {
                 let setup = json!({
                     "marker": marker,
                     "typescript": *language == Language::TypeScript,
-                    "compiler": compiler.map(|it| it.inside.to_string_lossy()),
+                    "compiler": download.map(|it| it.inside.to_string_lossy()),
                     "files": std::collections::BTreeMap::from_iter(JAVASCRIPT.iter().copied()),
                 });
                 let (boot, greeting) = (include_str!("javascript/boot.js"), setup.to_string().into_bytes());
@@ -89,7 +88,7 @@ impl Program {
         }
     }
 
-    fn python(source: &str, marker: &[u8], argument: Option<&str>) -> Self {
+    fn python(source: &str, marker: &[u8], arguments: &[&OsStr]) -> Self {
         let bootstrap = format!(
             "import sys\n\
              if sys.version_info < (3, 9): sys.exit('this is Python ' + sys.version.split()[0])\n\
@@ -104,7 +103,7 @@ impl Program {
             source.len()
         );
         Self {
-            command: packages::python3(["-u", "-c", &bootstrap]).args(argument),
+            command: packages::python3(["-u", "-c", &bootstrap]).args(arguments),
             greeting: [DEFERRED.as_bytes(), source.as_bytes(), marker].concat(),
         }
     }
@@ -147,10 +146,14 @@ pub(super) fn exited(language: &Language, exit: Exit, said: &str) -> Error {
     match language {
         Language::Jupyter(name) if exit == NO_KERNEL => ErrorCode::NotFound
             .because(format!("the sandbox has no Jupyter kernel for {name} (it has: {})", said.trim()))
-            .advise(
-                "use python, javascript, typescript or bash, or install such a kernel in the sandbox or its \
-                 image, as IRkernel is for R and JJava for Java",
-            ),
+            .advise(match name.as_str() {
+                "java" => "put a JDK, 11 or later, on the sandbox's PATH, and Tideyard adds the kernel",
+                "r" => "install R with IRkernel on this machine or in the image (Debian: r-cran-irkernel)",
+                _ => {
+                    "use python, javascript, typescript or bash, or install such a kernel in the sandbox or its \
+                     image, as IRkernel is for R"
+                }
+            }),
         _ => broken(language, &format!("{}. {said}", super::kernel::ending_words(exit))),
     }
 }
@@ -168,29 +171,4 @@ pub(super) fn broken(language: &Language, cause: &str) -> Error {
     };
     let cause = cause.split_whitespace().collect::<Vec<_>>().join(" ");
     ErrorCode::Io.because(format!("{what} could not start: {cause}")).advise(remedy)
-}
-
-/// TypeScript's, for a Node that has none. It is downloaded once, outside the sandbox.
-pub(super) struct Compiler {
-    inside: PathBuf,
-    _cached: Cached,
-}
-
-impl Compiler {
-    pub async fn fetch(sandbox: &Sandbox) -> Result<Self> {
-        let fetched =
-            tokio::time::timeout(DOWNLOAD_TIMEOUT, Npm::fetch(TYPESCRIPT_COMPILER, sandbox.config()));
-        let late = || Err(ErrorCode::InstallFailed.because("the registry did not answer"));
-        let cached = fetched.await.unwrap_or_else(|_| late()).map_err(|error| {
-            ErrorCode::InstallFailed
-                .because(format!(
-                    "the sandbox's Node has no TypeScript compiler, and none could be had ({error})"
-                ))
-                .advise(
-                    "use Node 22.6 or later, or put the npm package amaro in the workspace's node_modules",
-                )
-        })?;
-        let inside = sandbox.files().share(&cached.path).await?.join("node_modules/amaro");
-        Ok(Self { inside, _cached: cached })
-    }
 }

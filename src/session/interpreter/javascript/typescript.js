@@ -2,7 +2,7 @@
 "use strict";
 const { createRequire } = require("node:module");
 
-const NEEDS_COMPILER = 93; // program.rs then fetches one.
+const NEEDS_DOWNLOAD = 93; // download.rs then fetches a compiler.
 
 function findCompiler() {
   const places = [
@@ -16,7 +16,7 @@ function findCompiler() {
       if (setup.compiler && load === places.at(-1)) throw error;
     }
   }
-  process.exit(NEEDS_COMPILER);
+  process.exit(NEEDS_DOWNLOAD);
 }
 
 const { transformSync } = findCompiler();

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import select
+import shutil
 import signal
 import socket
 import string
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from .link import Link, attempt, encode
     from .zmtp import Peer
 
-NO_KERNEL = 94  # program.rs knows it.
+NEEDS_DOWNLOAD, NO_KERNEL = 93, 94  # program.rs knows them.
 PORTS = ("shell", "iopub", "control", "stdin", "hb")
 DELIMITER = b"<IDS|MSG>"
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -256,9 +257,13 @@ def free_ports() -> dict[str, int]:
 
 
 def bridge() -> None:
-    link, spec = Link(), find_spec(sys.argv[1])
+    name, downloaded = sys.argv[1:]
+    link, spec = Link(), find_spec(name, downloaded)
+    # The kernel runs cells in JShell, which a JRE lacks.
+    if spec is None and name == "java" and not downloaded and shutil.which("jshell"):
+        sys.exit(NEEDS_DOWNLOAD)
     if spec is None:
-        print(", ".join(installed()) or "none", file=sys.stderr)
+        print(", ".join(installed(downloaded)) or "none", file=sys.stderr)
         sys.exit(NO_KERNEL)
     running = Bridge(link, spec)
     try:

@@ -32,9 +32,11 @@ def data_directories() -> list[Path]:
     return [*map(Path, filter(None, listed)), *(it / "jupyter" for it in shares)]
 
 
-def installed() -> dict[str, Path]:
+def installed(downloaded: str) -> dict[str, Path]:
+    """`downloaded` is one more directory of data, or empty."""
     found: dict[str, Path] = {}
-    for directory in filter(lambda it: os.access(it / "kernels", os.R_OK), data_directories()):
+    directories = data_directories() + ([Path(downloaded)] if downloaded else [])
+    for directory in filter(lambda it: os.access(it / "kernels", os.R_OK), directories):
         for file in sorted(directory.glob("kernels/*/kernel.json")):
             found.setdefault(file.parent.name.lower(), file)
     return found
@@ -47,9 +49,9 @@ def read_spec(file: Path) -> dict[str, Any]:
     return {**spec, "language": str(spec["language"]).lower(), "directory": str(file.parent)}
 
 
-def find_spec(name: str) -> dict[str, Any] | None:
+def find_spec(name: str, downloaded: str) -> dict[str, Any] | None:
     """The kernel of this name, or else the first for the language of this name."""
-    found = installed()
+    found = installed(downloaded)
     for file in [found[name]] if name in found else found.values():
         try:
             spec = read_spec(file)
