@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from e2b import SandboxException
+from e2b import SandboxException, Template, wait_for_url
 from e2b_code_interpreter import Sandbox
 
-from harness.e2b import E2bServer, out
+from harness.e2b import E2bServer, failure, out
 from harness.host import REPOSITORY
 from harness.index import Index, wheel
 from harness.observe import wait_until
@@ -59,3 +59,22 @@ def test_the_config_file_can_replace_it(host):
     settings = '[templates.code-interpreter-v1]\npackage = ["pebble"]\n'
     E2bServer(host, f"--config={host.config(host.root / 'c.toml', settings)}")
     assert Sandbox.create().run_code("import pebble; pebble.VERSION").text == "1.0"
+
+
+@pytest.mark.needs("curl")
+def test_its_health_can_be_checked_from_inside_and_no_cell_run(host):
+    settings = "[templates.code-interpreter-v1]\n"
+    E2bServer(host, f"--config={host.config(host.root / 'c.toml', settings)}")
+    ready = wait_for_url("http://localhost:49999/health")
+    Template.build(Template().from_template("code-interpreter-v1").set_ready_cmd(ready), "mine")
+    built = Sandbox.create("mine")
+    built.pause(mode="filesystem")
+    for sandbox in Sandbox.create(), built.connect():
+        assert out(sandbox, "curl -fsS 0.0.0.0:49999/health") == '"OK"'
+
+    cell = """curl -s -w %{http_code} -d '{"code": "1"}' localhost:49999/execute"""
+    assert out(sandbox, cell).endswith("run cells with the SDK\n403")
+    silent_client = "exec 3<>/dev/tcp/127.0.0.1/49999"
+    assert out(sandbox, f"{silent_client}; curl -fsS localhost:49999/health") == '"OK"'
+    # Elsewhere the port is free for a server of the user's own.
+    assert failure(Sandbox.create("base"), "curl -s localhost:49999/health").exit_code == 7

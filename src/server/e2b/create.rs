@@ -21,6 +21,7 @@ use crate::audit::WarningKind;
 use crate::e2b_wire::control::{Network, NewSandbox};
 use crate::error::ErrorCode;
 use crate::gateway::EgressProxy;
+use crate::policy::built_in::CODE_INTERPRETER;
 use crate::policy::network::Narrowing;
 use crate::policy::{Kept, Policy, Request};
 use crate::session::Session;
@@ -203,6 +204,7 @@ impl Server {
             }),
             ..self.settings_of(origin.map_or(&requested.template_id, |it| &it.settings))?
         };
+        let is_code_interpreter = request.template.as_deref() == Some(CODE_INTERPRETER);
         let launched = self.fleet.launch(request, lifetime, &Wait::default()).await;
         let session = launched.map_err(|error| match error.code() {
             ErrorCode::LimitReached if self.sandbox_count() >= ceiling.fleet.max_sandboxes as usize => {
@@ -222,6 +224,9 @@ impl Server {
                 ErrorCode::InstallFailed => error.advise("the template `base` adds no packages").into(),
                 _ => error.into(),
             });
+        }
+        if is_code_interpreter {
+            super::code::inside::answer_health_checks(session.sandbox());
         }
         let instance = Instance::new(session, record.origin.clone().unwrap_or_default());
         record.id = instance.session.id().into();

@@ -1,5 +1,6 @@
 //! The code interpreter: cells, in contexts that keep their variables.
 
+pub mod inside;
 mod lines;
 
 use std::collections::BTreeMap;
@@ -53,11 +54,14 @@ fn find(instance: &Instance, id: &str) -> Reply<Context> {
     found.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, format!("Context {id:.64} not found")))
 }
 
+fn health() -> Router {
+    Router::new().route("/health", get(Json("OK")))
+}
+
 /// Each request has its sandbox as an extension.
 pub fn routes() -> Router {
     let unknown = async || (StatusCode::NOT_FOUND, "the code interpreter has no such route");
-    Router::new()
-        .route("/health", get(Json("OK")))
+    health()
         .route("/execute", post(execute))
         .route("/contexts", get(list_contexts).post(create_context))
         .route("/contexts/{id}", delete(remove_context))
