@@ -5,6 +5,7 @@ mod system;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
@@ -86,8 +87,14 @@ pub(crate) fn resolve_new(path: &Path) -> io::Result<PathBuf> {
 
 /// Resolves as much of `path` as exists.
 pub(crate) fn resolve_partly(path: &Path) -> (Resolved, io::Result<()>) {
-    let mut resolved = Resolved { real: "/".into(), links: Vec::new(), is_directory: true };
-    let outcome = std::path::absolute(path).and_then(|path| walk(&path, &mut resolved));
+    let real = PathBuf::with_capacity(path.as_os_str().len() + 1);
+    let mut resolved = Resolved { real, links: Vec::new(), is_directory: true };
+    let known = split_remembered(path);
+    resolved.real.push(known.map_or("/".as_ref(), |(start, _)| start));
+    let outcome = match known {
+        Some((_, rest)) => walk(rest, &mut resolved),
+        None => std::path::absolute(path).and_then(|path| walk(&path, &mut resolved)),
+    };
     (resolved, outcome)
 }
 
@@ -104,15 +111,26 @@ thread_local! {
 /// is sound for a result that may be out of date by the time it is used anyway, as a layout is: whoever
 /// uses one must follow no link.
 pub(crate) fn remembering<T>(work: impl FnOnce() -> T) -> T {
-    struct Forget;
-    impl Drop for Forget {
+    struct Restore(Option<BTreeSet<OsString>>);
+    impl Drop for Restore {
         fn drop(&mut self) {
-            DIRECTORIES.set(None);
+            DIRECTORIES.set(self.0.take());
         }
     }
-    DIRECTORIES.set(Some(BTreeSet::new()));
-    let _forget = Forget;
+    let _outer = Restore(DIRECTORIES.replace(Some(BTreeSet::new())));
     work()
+}
+
+/// The longest start of a path that is spelled as a remembered directory is, and the relative rest.
+fn split_remembered(path: &Path) -> Option<(&OsStr, &Path)> {
+    let bytes = path.as_os_str().as_bytes();
+    let mut ends = [bytes.len()].into_iter().chain(memchr::memrchr_iter(b'/', bytes));
+    let end = DIRECTORIES.with_borrow(|known| {
+        let known = known.as_ref()?;
+        ends.find(|end| known.contains(OsStr::from_bytes(&bytes[..*end])))
+    })?;
+    let slashes = bytes[end..].iter().take_while(|byte| **byte == b'/').count();
+    Some((OsStr::from_bytes(&bytes[..end]), OsStr::from_bytes(&bytes[end + slashes..]).as_ref()))
 }
 
 fn walk(path: &Path, resolved: &mut Resolved) -> io::Result<()> {
@@ -223,6 +241,22 @@ mod tests {
         fs::rename(root.join("a"), root.join("b")).unwrap();
         symlink("b", root.join("a")).unwrap();
         assert_eq!(real(&root.join("a")).unwrap(), root.join("b"));
+    }
+
+    #[test]
+    fn remembering_changes_no_result() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        fs::create_dir_all(root.join("a/b")).unwrap();
+        fs::write(root.join("a/file"), "").unwrap();
+        symlink("a/b", root.join("link")).unwrap();
+        let spellings =
+            ["a/b", "a/b/", "a//b", "a/./b/..", "a/b//../file", "link/../b", "a/missing/x", "a/bb"];
+        let all = || {
+            let resolve = |it| resolve_partly(format!("{}/{it}", root.display()).as_ref());
+            spellings.map(resolve).map(|(it, outcome)| (it.real.as_os_str().to_owned(), it, outcome.is_ok()))
+        };
+        assert_eq!(remembering(|| [all(), all()]), [all(), all()]);
     }
 
     #[test]

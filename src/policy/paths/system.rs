@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use super::{Link, Resolved, home, resolve};
+use super::{Link, Resolved, home, remembering, resolve};
 
 pub(crate) const SYSTEM_PATHS: &[&str] = &[
     "/usr",
@@ -57,7 +57,8 @@ fn is_in_place(path: &Path) -> bool {
 pub(crate) fn relocated_system_paths() -> &'static [Resolved] {
     static FOUND: LazyLock<Vec<Resolved>> = LazyLock::new(|| {
         let mut found: Vec<Resolved> = Vec::new();
-        for path in SYSTEM_PATHS.iter().chain(RELOCATABLE).filter_map(|path| relocated(Path::new(path))) {
+        let all = SYSTEM_PATHS.iter().chain(RELOCATABLE).filter_map(|path| relocated(Path::new(path)));
+        for path in remembering(|| Vec::from_iter(all)) {
             if !found.iter().any(|outer| path.real.starts_with(&outer.real)) {
                 found.retain(|inner| !inner.real.starts_with(&path.real));
                 found.push(path);
