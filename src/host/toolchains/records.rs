@@ -46,7 +46,7 @@ struct Scan {
 }
 
 /// One file, so that launches at the same time cannot mix one's finds with another's versions.
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Default, PartialEq, Deserialize, Serialize)]
 struct Walk {
     seen: Seen,
     found: BTreeSet<PathBuf>,
@@ -68,10 +68,12 @@ impl Records {
         }
         let mut walk: Walk = load(&details);
         if !self.is_unchanged(&walk.seen) {
-            walk = self.walk(&walk.seen.iter().filter_map(|it| it.1).collect(), now);
-            if !is_dry {
-                save(&details, &walk);
+            let new = self.walk(&walk.seen.iter().filter_map(|it| it.1).collect(), now);
+            // Until a change has settled, each launch finds the same.
+            if !is_dry && new != walk {
+                save(&details, &new);
             }
+            walk = new;
         }
         let scan = Scan { time: now, witnessed, found: walk.found };
         if !is_dry && (scan.witnessed.is_some() || last.witnessed.is_some() || scan.found != last.found) {
