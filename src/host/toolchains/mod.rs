@@ -288,10 +288,10 @@ impl<'a> Finder<'a> {
 
     /// Rules out the home, its ancestors and the directories in it that hold a bit of everything.
     fn is_narrow(&self, root: &Path) -> bool {
-        !self.home.starts_with(root)
-            && ![".local", ".local/share", ".config", ".cache"]
-                .iter()
-                .any(|name| root == self.home.join(name))
+        match root.strip_prefix(self.home) {
+            Ok(rest) => !["", ".local", ".local/share", ".config", ".cache"].map(Path::new).contains(&rest),
+            Err(_) => !self.home.starts_with(root),
+        }
     }
 
     fn show_path(&mut self, path: &Path) {

@@ -10,11 +10,13 @@ use std::path::{Path, PathBuf};
 use crate::host::children;
 
 pub(in crate::host) fn matches(pattern: &str, name: &[u8]) -> bool {
-    match pattern.split_once('*') {
-        Some((start, end)) => {
-            name.strip_prefix(start.as_bytes()).is_some_and(|rest| rest.ends_with(end.as_bytes()))
-        }
-        None => pattern.as_bytes() == name,
+    matches_bytes(pattern.as_bytes(), name)
+}
+
+fn matches_bytes(pattern: &[u8], name: &[u8]) -> bool {
+    match pattern.iter().position(|byte| *byte == b'*') {
+        Some(at) => name.strip_prefix(&pattern[..at]).is_some_and(|rest| rest.ends_with(&pattern[at + 1..])),
+        None => pattern == name,
     }
 }
 
@@ -25,9 +27,9 @@ pub(super) fn is_named(path: &Path, pattern: &str) -> bool {
 /// What is left of a real path without the last names, if those match.
 pub(super) fn strip_suffix<'a>(path: &'a Path, pattern: &str) -> Option<&'a Path> {
     let mut rest = path.as_os_str().as_bytes();
-    for wanted in pattern.rsplit_terminator('/') {
+    for wanted in pattern.as_bytes().rsplit(|byte| *byte == b'/').filter(|it| !it.is_empty()) {
         let (parent, name) = rest.split_at(rest.iter().rposition(|byte| *byte == b'/')?);
-        rest = matches(wanted, &name[1..]).then_some(parent)?;
+        rest = matches_bytes(wanted, &name[1..]).then_some(parent)?;
     }
     Some(if rest.is_empty() { Path::new("/") } else { Path::new(OsStr::from_bytes(rest)) })
 }
@@ -52,7 +54,14 @@ pub(super) fn expand_all(root: &Path, patterns: &[&str]) -> Vec<PathBuf> {
         }
         found
     };
-    patterns.iter().flat_map(|it| it.split_terminator('/').fold(vec![root.to_owned()], &mut step)).collect()
+    let mut paths = Vec::with_capacity(patterns.len());
+    for pattern in patterns {
+        match pattern.is_empty() || pattern.contains('*') {
+            true => paths.extend(pattern.split_terminator('/').fold(vec![root.to_owned()], &mut step)),
+            false => paths.push(root.join(pattern)),
+        }
+    }
+    paths
 }
 
 #[cfg(test)]
