@@ -1,5 +1,6 @@
 //! Locks and threads.
 
+use std::any::Any;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::error::{ErrorCode, Result};
@@ -20,6 +21,16 @@ pub(crate) async fn on_thread<T: Send + 'static>(
 pub(crate) fn start_on_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
+    // With the types erased, Tokio's task is compiled once and not for each caller.
+    let work: Box<dyn FnOnce() -> Outcome + Send> = Box::new(move || Outcome(Box::new(work())));
     let task = tokio::task::spawn_blocking(work);
-    async move { task.await.map_err(|error| ErrorCode::Internal.because(error))? }
+    async move {
+        let Outcome(outcome) = task.await.map_err(|error| ErrorCode::Internal.because(error))?;
+        match outcome.downcast::<Result<T>>() {
+            Ok(outcome) => *outcome,
+            Err(_) => Err(ErrorCode::Internal.because("a thread has returned another type")),
+        }
+    }
 }
+
+struct Outcome(Box<dyn Any + Send>);

@@ -75,12 +75,15 @@ impl Audit {
 
     /// Callers record before they act, and do not act if this fails.
     pub fn record(&self, event: &str, fields: impl FnOnce() -> Value) -> Result<()> {
-        let Some(mut file) = self.file.as_deref() else { return Ok(()) };
+        self.file.as_deref().map_or(Ok(()), |file| self.write(file, event, fields()))
+    }
+
+    fn write(&self, mut file: &File, event: &str, fields: Value) -> Result<()> {
         let mut record = json!({"time": format!("{:.3}", jiff::Timestamp::now()), "event": event});
         if let Some(sandbox) = &self.sandbox {
             record["sandbox"] = sandbox.as_ref().into();
         }
-        if let Value::Object(fields) = fields() {
+        if let Value::Object(fields) = fields {
             for (name, mut value) in fields {
                 if name != "decision" {
                     self.redact(&mut value);

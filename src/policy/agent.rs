@@ -69,7 +69,8 @@ pub(crate) struct Profile {
 
 impl Profile {
     pub fn built_in() -> Result<BTreeMap<String, Self>> {
-        toml::from_str(BUILT_IN).map_err(Error::internal)
+        let profiles: toml::Table = BUILT_IN.parse().map_err(Error::internal)?;
+        BTreeMap::deserialize(profiles).map_err(Error::internal)
     }
 }
 

@@ -28,6 +28,9 @@ impl<R, F: Future<Output = Result<Reply<R>>> + Send + 'static> Work<R> for F {}
 
 type Handler = Box<dyn Fn(Context, Object) -> BoxFuture<'static, Result<ToolOutput>> + Send + Sync>;
 
+/// A tool's function with its arguments. What is done around it is then compiled once, and not for each tool.
+type Ready = Box<dyn FnOnce(Call) -> BoxFuture<'static, Result<Reply<Value>>> + Send>;
+
 pub(super) struct Registry {
     pub tools: Vec<Tool>,
     handlers: Vec<Handler>,
@@ -45,13 +48,13 @@ impl Registry {
         self.handlers[index](context, arguments).await
     }
 
-    fn describe<A: Arguments, R: Structured>(
+    fn describe(
         &mut self,
         name: &'static str,
         side_effect: SideEffect,
         description: String,
+        [mut input_schema, mut output_schema]: [Object; 2],
     ) -> &mut Object {
-        let (mut input_schema, mut output_schema) = (schema::for_arguments::<A>(), schema::for_result::<R>());
         input_schema.insert("additionalProperties".into(), false.into());
         let warnings = json!({"type": "array", "items": {"type": "string"}});
         schema::add_property(&mut output_schema, "warnings", warnings);
@@ -67,9 +70,11 @@ impl Registry {
         description: impl Into<String>,
         run: fn(Context, A) -> F,
     ) {
-        self.describe::<A, R>(name, effect, description.into());
+        self.describe(name, effect, description.into(), schemas::<A, R>());
         self.handlers.push(Box::new(move |context, arguments| {
-            Box::pin(async move { run(context, schema::parse(arguments)?).await?.render(Vec::new()) })
+            Box::pin(async move {
+                Ok(run(context, schema::parse(arguments)?).await?.into_json()?.render(Vec::new()))
+            })
         }));
     }
 
@@ -82,7 +87,11 @@ impl Registry {
         run: fn(Call, A) -> F,
     ) {
         let id = json!({"type": "string", "description": if self.has_others { "From launch_sandbox; omit it for the default sandbox." } else { "Omit it." }});
-        schema::add_property(self.describe::<A, R>(name, effect, description.into()), SANDBOX_ID, id);
+        schema::add_property(
+            self.describe(name, effect, description.into(), schemas::<A, R>()),
+            SANDBOX_ID,
+            id,
+        );
         self.handlers.push(in_sandbox(run, false));
     }
 
@@ -94,7 +103,7 @@ impl Registry {
         description: impl Into<String>,
         run: fn(Call, A) -> F,
     ) {
-        let input_schema = self.describe::<A, R>(name, effect, description.into());
+        let input_schema = self.describe(name, effect, description.into(), schemas::<A, R>());
         schema::add_property(input_schema, SANDBOX_ID, json!({"type": "string"}));
         if let Value::Array(required) = input_schema.entry("required").or_insert(json!([])) {
             required.insert(0, SANDBOX_ID.into());
@@ -103,25 +112,42 @@ impl Registry {
     }
 }
 
+fn schemas<A: Arguments, R: Structured>() -> [Object; 2] {
+    [schema::for_arguments::<A>(), schema::for_result::<R>()]
+}
+
 fn in_sandbox<A: Arguments, R: Structured, F: Work<R>>(run: fn(Call, A) -> F, needs_id: bool) -> Handler {
-    Box::new(move |mut context, mut arguments| {
-        Box::pin(async move {
-            let id = match arguments.remove(SANDBOX_ID).unwrap_or_default() {
-                Value::String(id) => Some(id),
-                Value::Null if needs_id => {
-                    return Err(Error::invalid("missing argument `sandbox_id`; launch_sandbox gives one"));
-                }
-                Value::Null => None,
-                _ => return Err(Error::invalid("`sandbox_id`: expected a string")),
-            };
-            let arguments = schema::parse(arguments)?;
-            if id.is_none() {
-                context.await_image().await?;
-            }
-            let session = context.fleet.get(id.as_deref()).await?;
-            let reply = run(Call { session: session.clone(), context }, arguments).await?;
-            session.copy_back().await;
-            reply.render(session.sandbox().take_warning_texts().await)
-        })
+    Box::new(move |context, mut arguments| {
+        let id = take_id(&mut arguments, needs_id);
+        let ready = schema::parse::<A>(arguments).map(|arguments| -> Ready {
+            Box::new(move |call| Box::pin(async move { run(call, arguments).await?.into_json() }))
+        });
+        Box::pin(run_in_sandbox(context, id, ready))
     })
+}
+
+fn take_id(arguments: &mut Object, needs_id: bool) -> Result<Option<String>> {
+    match arguments.remove(SANDBOX_ID).unwrap_or_default() {
+        Value::String(id) => Ok(Some(id)),
+        Value::Null if needs_id => {
+            Err(Error::invalid("missing argument `sandbox_id`; launch_sandbox gives one"))
+        }
+        Value::Null => Ok(None),
+        _ => Err(Error::invalid("`sandbox_id`: expected a string")),
+    }
+}
+
+async fn run_in_sandbox(
+    mut context: Context,
+    id: Result<Option<String>>,
+    run: Result<Ready>,
+) -> Result<ToolOutput> {
+    let (id, run) = (id?, run?);
+    if id.is_none() {
+        context.await_image().await?;
+    }
+    let session = context.fleet.get(id.as_deref()).await?;
+    let reply = run(Call { session: session.clone(), context }).await?;
+    session.copy_back().await;
+    Ok(reply.render(session.sandbox().take_warning_texts().await))
 }

@@ -1,6 +1,7 @@
 //! A tool's result, as JSON and as text.
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::{Image, ToolOutput};
 use crate::error::{Error, Result, printable};
@@ -27,9 +28,16 @@ impl<T: Serialize> Reply<T> {
         Self { warnings, ..self }
     }
 
+    pub fn into_json(self) -> Result<Reply<Value>> {
+        let result = serde_json::to_value(&self.result).map_err(Error::internal)?;
+        Ok(Reply { text: self.text, result, images: self.images, warnings: self.warnings })
+    }
+}
+
+impl Reply<Value> {
     /// `warnings` are the sandbox's, and come before the call's own.
-    pub fn render(self, mut warnings: Vec<String>) -> Result<ToolOutput> {
-        let mut structured = serde_json::to_value(&self.result).map_err(Error::internal)?;
+    pub fn render(self, mut warnings: Vec<String>) -> ToolOutput {
+        let mut structured = self.result;
         let mut text = self.text;
         warnings.extend(self.warnings.iter().map(|warning| printable(warning)));
         for warning in &warnings {
@@ -38,7 +46,7 @@ impl<T: Serialize> Reply<T> {
         if !warnings.is_empty() {
             structured["warnings"] = warnings.into();
         }
-        Ok(ToolOutput { structured, text, images: self.images })
+        ToolOutput { structured, text, images: self.images }
     }
 }
 

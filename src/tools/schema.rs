@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use schemars::generate::SchemaSettings;
+use schemars::generate::{Contract, SchemaGenerator, SchemaSettings};
 use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
@@ -16,29 +16,39 @@ pub(super) type Object = Map<String, Value>;
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct NoArguments {}
 
-/// An optional argument is shown as its plain type, which more clients and models understand than a
-/// union with null. Null is accepted all the same.
 pub(super) fn for_arguments<T: JsonSchema>() -> Object {
-    generate::<T>(SchemaSettings::draft2020_12().with_transform(RecursiveTransform(|schema: &mut Schema| {
-        if let Some(Value::Array(types)) = schema.get("type") {
-            schema.insert("type".into(), types[0].clone());
-        }
-        if let Some(Value::Array(choices)) = schema.get_mut("enum") {
-            choices.retain(|choice| !choice.is_null());
-        }
-    })))
+    tidied(generator(Contract::Deserialize).into_root_schema_for::<T>())
 }
 
 pub(super) fn for_result<T: JsonSchema>() -> Object {
-    generate::<T>(SchemaSettings::draft2020_12().for_serialize())
+    tidied(generator(Contract::Serialize).into_root_schema_for::<T>())
 }
 
-fn generate<T: JsonSchema>(mut settings: SchemaSettings) -> Object {
-    (settings.inline_subschemas, settings.meta_schema) = (true, None);
+fn generator(contract: Contract) -> SchemaGenerator {
+    let mut settings = SchemaSettings::draft2020_12();
+    if contract.is_deserialize() {
+        settings = settings.with_transform(RecursiveTransform(without_null));
+    }
+    (settings.contract, settings.inline_subschemas, settings.meta_schema) = (contract, true, None);
     // Strict validators reject formats such as "uint64".
-    let settings =
-        settings.with_transform(RecursiveTransform(|schema: &mut Schema| _ = schema.remove("format")));
-    let mut schema = std::mem::take(settings.into_generator().into_root_schema_for::<T>().ensure_object());
+    settings
+        .with_transform(RecursiveTransform(|schema: &mut Schema| _ = schema.remove("format")))
+        .into_generator()
+}
+
+/// An optional argument is shown as its plain type, which more clients and models understand than a
+/// union with null. Null is accepted all the same.
+fn without_null(schema: &mut Schema) {
+    if let Some(Value::Array(types)) = schema.get("type") {
+        schema.insert("type".into(), types[0].clone());
+    }
+    if let Some(Value::Array(choices)) = schema.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+    }
+}
+
+fn tidied(mut schema: Schema) -> Object {
+    let mut schema = std::mem::take(schema.ensure_object());
     schema.retain(|key, _| key != "title" && key != "description");
     schema.entry("properties").or_insert(Object::new().into());
     schema
@@ -64,18 +74,20 @@ pub(super) fn refuse_unknown(tool: &str, schema: &Object, arguments: &Object) ->
 }
 
 pub(super) fn parse<T: DeserializeOwned>(arguments: Object) -> Result<T> {
-    serde_path_to_error::deserialize(Value::Object(arguments)).map_err(|error| {
-        // Serde quotes the value that it was given, which may be huge or a secret.
-        let cause = error.inner().to_string();
-        let cause = match cause.rsplit_once(", expected ") {
-            Some((_, expected)) => format!("expected {}", in_json_terms(expected)),
-            None => cause.replace("missing field", "missing argument"),
-        };
-        match error.path().iter().next() {
-            Some(_) => Error::invalid(format!("`{:.100}`: {cause:.200}", error.path().to_string())),
-            None => Error::invalid(format!("{cause:.200}")),
-        }
-    })
+    serde_path_to_error::deserialize(Value::Object(arguments)).map_err(|error| wrong_argument(&error))
+}
+
+fn wrong_argument(error: &serde_path_to_error::Error<serde_json::Error>) -> Error {
+    // Serde quotes the value that it was given, which may be huge or a secret.
+    let cause = error.inner().to_string();
+    let cause = match cause.rsplit_once(", expected ") {
+        Some((_, expected)) => format!("expected {}", in_json_terms(expected)),
+        None => cause.replace("missing field", "missing argument"),
+    };
+    match error.path().iter().next() {
+        Some(_) => Error::invalid(format!("`{:.100}`: {cause:.200}", error.path().to_string())),
+        None => Error::invalid(format!("{cause:.200}")),
+    }
 }
 
 fn in_json_terms(expected: &str) -> &str {

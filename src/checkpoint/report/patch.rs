@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use sha1::{Digest, Sha1};
-use similar::{Algorithm, DiffTag};
+use similar::DiffTag;
+use similar::algorithms::{Capture, Compact, Replace, myers};
 
 use super::{listed, spell};
 use crate::checkpoint::{Change, Diff, Node};
@@ -198,7 +199,10 @@ fn quoted(path: &Path) -> String {
 fn hunks(before: &[u8], after: &[u8]) -> Vec<u8> {
     let [old, new] = [before, after].map(|it| it.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
     let deadline = Some(Instant::now() + DIFF_TIMEOUT);
-    let steps = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
+    // The crate's shorter way would compile each of its algorithms.
+    let mut steps = Compact::new(Replace::new(Capture::new()), &old[..], &new[..]);
+    let Ok(()) = myers::diff_deadline(&mut steps, &old[..], 0..old.len(), &new[..], 0..new.len(), deadline);
+    let steps = steps.into_inner().into_inner().into_ops();
     let mut out = Vec::new();
     for group in similar::group_diff_ops(steps, CONTEXT_LINES) {
         let span = |side: fn(&similar::DiffOp) -> std::ops::Range<usize>| {

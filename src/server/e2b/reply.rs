@@ -98,6 +98,17 @@ impl IntoResponse for Refusal {
 
 /// An empty body counts as `{}`.
 pub async fn read_json<T: DeserializeOwned>(body: Body) -> crate::error::Result<T> {
+    let bytes = read_json_text(body).await?;
+    let mut reader = serde_json::Deserializer::from_slice(if bytes.is_empty() { b"{}" } else { &bytes });
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| wrong_body(&error))?;
+    reader.end().map(|()| value).map_err(|error| wrong_body(&error))
+}
+
+fn wrong_body(error: &dyn Display) -> Error {
+    Error::invalid(format!("the body is not what this route takes: {:.500}", error.to_string()))
+}
+
+async fn read_json_text(body: Body) -> crate::error::Result<Vec<u8>> {
     let too_large = || ErrorCode::TooLarge.because("a JSON body is at most 64 MiB");
     if axum::body::HttpBody::size_hint(&body).lower() > MAX_JSON_BYTES as u64 {
         return Err(too_large());
@@ -113,11 +124,7 @@ pub async fn read_json<T: DeserializeOwned>(body: Body) -> crate::error::Result<
     if has_too_many_values(&bytes) {
         return Err(ErrorCode::TooLarge.because(TOO_MANY_VALUES));
     }
-    let invalid =
-        |error: &dyn Display| Error::invalid(format!("the body is not what this route takes: {error:.500}"));
-    let mut reader = serde_json::Deserializer::from_slice(if bytes.is_empty() { b"{}" } else { &bytes });
-    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| invalid(&error.to_string()))?;
-    reader.end().map(|()| value).map_err(|error| invalid(&error.to_string()))
+    Ok(bytes)
 }
 
 pub fn read_query<T: DeserializeOwned>(uri: &Uri) -> Reply<T> {

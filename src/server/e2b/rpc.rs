@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use super::instance::Instance;
 use super::reply::{BodySender, MAX_JSON_BYTES, Refusal, read_json, streamed_body};
+use crate::backend::BoxFuture;
 use crate::e2b_wire::connect::{self, Code, Decoder, Failure, Frame, STREAM_TYPE};
 use crate::e2b_wire::header;
 use crate::error::{Error, ErrorCode};
@@ -60,12 +61,19 @@ pub fn method<F>(handle: impl Fn(Arc<Instance>, Call) -> F + Copy + Send + Sync 
 where
     F: Future<Output = RpcResult> + Send + 'static,
 {
+    route(Arc::new(move |instance, call| Box::pin(handle(instance, call))))
+}
+
+/// Boxed, so that what is done around a method is compiled once.
+type Handler = Arc<dyn Fn(Arc<Instance>, Call) -> BoxFuture<'static, RpcResult> + Send + Sync>;
+
+fn route(handle: Handler) -> MethodRouter {
     any(move |Extension(instance): Extension<Arc<Instance>>, request: Request| {
-        serve(request, move |call| handle(instance, call))
+        serve(request, handle, instance)
     })
 }
 
-async fn serve<F: Future<Output = RpcResult>>(request: Request, handle: impl FnOnce(Call) -> F) -> Response {
+async fn serve(request: Request, handle: Handler, instance: Arc<Instance>) -> Response {
     let (parts, body) = request.into_parts();
     let kind = text(&parts.headers, CONTENT_TYPE).and_then(|it| it.split(';').next()).unwrap_or_default();
     let is_stream = kind == STREAM_TYPE;
@@ -79,8 +87,11 @@ async fn serve<F: Future<Output = RpcResult>>(request: Request, handle: impl FnO
             let timeout = timeout.filter(|ms| (1..10_000_000_000).contains(ms)).map(Duration::from_millis);
             let (body, decoder) = (body.into_data_stream(), Decoder::new(MAX_JSON_BYTES));
             let method = parts.uri.path().trim_start_matches('/').into();
-            handle(Call { method, headers: parts.headers, timeout, began: Instant::now(), body, decoder })
-                .await
+            handle(
+                instance,
+                Call { method, headers: parts.headers, timeout, began: Instant::now(), body, decoder },
+            )
+            .await
         }
         Err(_) => Err(Code::InvalidArgument.because("Connect-Timeout-Ms must be a whole number")),
     };
