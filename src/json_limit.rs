@@ -8,6 +8,7 @@ const BASE_VALUES: usize = 32_768;
 /// And one more for this many of its bytes.
 const BYTES_PER_VALUE: usize = 256;
 
+#[cfg(any(feature = "mcp", feature = "e2b"))]
 pub(crate) const TOO_MANY_VALUES: &str = "the message has more JSON values and keys than the limit of 32768, plus \
      one for every 256 bytes; send fewer at a time, or put the data in a file";
 

@@ -81,7 +81,7 @@ mod guest;
 mod host;
 #[cfg(feature = "images")]
 mod image;
-#[cfg(any(feature = "mcp", feature = "e2b"))]
+#[cfg(any(feature = "mcp", feature = "e2b", feature = "containers"))]
 mod json_limit;
 mod link;
 mod operator;

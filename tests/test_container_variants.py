@@ -1,6 +1,8 @@
 """Engines that differ from the rig's: the real one, behind a proxy that adds the difference."""
 
+import base64
 import contextlib
+import json
 import re
 import shlex
 import socket
@@ -151,3 +153,56 @@ def test_packages_scripts_do_not_run_if_the_engine_leaves_them_a_network(host, e
     result = host.tideyard("run", "--apt-package=networked", "--", "true")
     assert result.code == TIDEYARD_FAILED
     assert "did not take the network away" in result.err
+
+
+class Endless(EngineProxy):
+    """An image or a build has a say in what an engine answers."""
+
+    def __init__(self, host, action, status):
+        super().__init__(host)
+        self.action, self.status, self.was_read_to_the_end = action, status, False
+
+    def answer(self, action, headers):
+        return action == self.action and self.pieces()
+
+    def pieces(self):
+        yield f'HTTP/1.1 {self.status} -\r\n\r\n{{"message": "'.encode()
+        yield from [b"x" * (1 << 20)] * 256
+        self.was_read_to_the_end = True
+
+
+@docker
+@pytest.mark.parametrize(("action", "status"), [("json", 200), ("json", 500), ("create", 200)])
+def test_reply_without_end_is_refused(host, action, status):
+    proxy = Endless(host, action, status)
+    result = host.tideyard("run", "--image", "127.0.0.1:5000/absent:1", "--", "true")
+    assert "its reply is larger than the limit of 16 MiB" in result.err
+    assert (result.code, proxy.was_read_to_the_end) == (TIDEYARD_FAILED, False)
+
+
+class RecordsLogin(EngineProxy):
+    def answer(self, action, headers):
+        self.login = headers["X-Registry-Auth"]
+
+
+@docker
+def test_login_is_in_the_alphabet_that_engines_read(host):
+    proxy, login = RecordsLogin(host), {"username": "tess", "password": "???>>>"}
+    settings = {"auths": {"127.0.0.1:5000": login}}
+    host.write(host.home / ".docker/config.json", json.dumps(settings))
+    host.tideyard("run", "--image", "127.0.0.1:5000/absent:1", "--", "true")
+    sent = json.dumps({"serveraddress": "127.0.0.1:5000"} | login, separators=(",", ":"))
+    assert proxy.login == base64.urlsafe_b64encode(sent.encode()).decode()
+
+
+class ReportsManyMounts(EngineProxy):
+    """As it does when --hide matches thousands of files, which would take long to mount."""
+
+    def inspect(self, config):
+        config["Mounts"] *= 10_000 // len(config["Mounts"])
+
+
+@docker
+def test_container_may_have_thousands_of_mounts(host):
+    ReportsManyMounts(host)
+    assert host.inside("echo started").ok() == "started"

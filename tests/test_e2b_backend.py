@@ -275,6 +275,12 @@ def test_command_runs_once_and_its_streams_are_whole_whatever_breaks(host, servi
     assert proxy.injected.keys() == {429, 502, "cut"}
 
 
+def test_agent_that_answers_without_end_is_not_listened_to(host, proxy):
+    proxy.choose = first(1, INPUT, Fault(200, after_forwarding=True, is_endless=True))
+    assert host.inside("cat", E2B, input="whole").ok() == "whole"
+    assert proxy.injected == {200: 1}
+
+
 def test_deletion_is_retried_and_its_failure_told(host, service, proxy):
     proxy.choose = first(3, "/sandboxes", Fault(503), "DELETE")
     assert (host.inside("true", E2B).err, service.sandboxes()) == ("", [])

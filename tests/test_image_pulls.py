@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import threading
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -227,6 +228,82 @@ def test_a_token_goes_to_the_registry_and_not_where_it_redirects(host, lab):
     log_in(host, REMOTE)
     assert host.tideyard("pull", f"{REMOTE}/a").ok() == image.id
     assert [shown for _, shown in storage.requests] == [None, None]
+
+
+def test_a_redirect_that_goes_on_elsewhere_gets_no_login_and_asks_for_none(host, lab):
+    def elsewhere(request):
+        if request.path == "/first":
+            return request.answer(307, Location="/second")
+        return request.answer(401, WWW_Authenticate='Bearer realm="http://127.0.0.1:5001/token"')
+
+    def redirect(request):
+        if not request.headers["Authorization"]:
+            return request.answer(401, WWW_Authenticate='Basic realm="tests"')
+        return request.answer(307, Location="http://127.0.0.1:5001/first")
+
+    storage = serve(lab, note("unused"), elsewhere, port=5001)
+    serve(lab, note("unused"), redirect)
+    log_in(host, MOCK[:-4])
+    assert "does not show it to this login" in host.tideyard("pull", MOCK).err
+    assert storage.requests == [("/first", None), ("/second", None)]
+
+
+@pytest.mark.parametrize("key", ["token", "access_token"])
+def test_a_token_that_expires_in_a_pull_is_renewed(host, lab, key):
+    image, valid = note("long"), set()
+    challenge = 'Basic realm="x", Bearer service="a, \\"b",realm="http://127.0.0.1:5000/token?c=d"'
+
+    def each_token_serves_once(request):
+        if request.path.startswith("/token"):
+            valid.add(f"Bearer {len(mock.requests)}")
+            return request.answer(200, json.dumps({key: str(len(mock.requests))}).encode())
+        if request.headers["Authorization"] in valid:
+            return valid.clear()
+        return request.answer(401, WWW_Authenticate=challenge)
+
+    mock = serve(lab, image, each_token_serves_once)
+    assert host.tideyard("pull", MOCK).ok() == image.id
+    asked = [parse_qs(urlsplit(path).query) for path, _ in mock.requests if "/token" in path]
+    assert asked == [{"c": ["d"], "scope": ["repository:a:pull"], "service": ['a, "b']}] * 3
+
+
+@pytest.mark.parametrize(
+    ("part", "status", "words"),
+    [
+        ("token", 200, "its token is larger than the limit of 64 KiB"),
+        ("token", 401, "without a login"),
+        ("manifest", 200, "its manifest is larger than the limit of 8 MiB"),
+        ("manifest", 404, "does not have it"),
+        ("config", 200, "its config is larger than the limit of 8 MiB"),
+        ("layer", 200, "bytes that its manifest says"),
+        ("layer", 400, "it answers with the status 400"),
+    ],
+)
+def test_a_reply_without_end_is_refused(host, lab, part, status, words):
+    image = note("endless", compress=bytes)
+    digests = {"config": image.id, "layer": image.layers[0]["digest"]}
+
+    def endless(request):
+        if request.path == "/v2/":
+            return request.answer(
+                401, WWW_Authenticate='Bearer realm="http://127.0.0.1:5000/token"'
+            )
+        if digests.get(part, part) in request.path:
+            return request.answer_without_end(status, request.blob or b"")
+        return request.path.startswith("/token") and request.answer(200, b'{"token": "t"}')
+
+    mock = serve(lab, image, endless)
+    assert words in host.tideyard("pull", MOCK).err
+    assert (mock.was_read_to_the_end, stored(host), layers_of(host)) == (False, {}, [])
+
+
+def test_redirects_and_the_size_that_a_layer_claims_have_limits(host, lab):
+    image = note("huge")
+    image.layers[0]["size"] = 1 << 60
+    mock = serve(lab, image, lambda it: "/loop/" in it.path and it.answer(307, Location=it.path))
+    assert "the limit of 10 times" in host.tideyard("pull", "127.0.0.1:5000/loop").err
+    assert "the limit of 200 GiB" in host.tideyard("pull", MOCK).err
+    assert mock.downloads(image.layers[0]) == 0
 
 
 @pytest.mark.parametrize("part", ["manifest", "config", "layer"])

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use globset::{GlobBuilder, GlobMatcher};
 
 use crate::policy::paths::normalize;
 
@@ -16,7 +16,7 @@ pub(crate) struct Exclusions(Vec<Rule>);
 
 struct Rule {
     pattern: PathBuf,
-    matcher: Gitignore,
+    matcher: GlobMatcher,
     is_exception: bool,
 }
 
@@ -26,13 +26,16 @@ impl Exclusions {
             let (pattern, is_exception) =
                 line.strip_prefix('!').map_or((line, false), |rest| (rest.trim(), true));
             let pattern = normalize(&Path::new("/").join(pattern));
-            let mut glob = without_alternatives(&pattern.to_string_lossy());
-            // To Docker, `**.env` matches at any depth. To git, it is `*.env`.
-            if glob.strip_prefix("/**").is_some_and(|rest| !rest.is_empty() && !rest.starts_with('/')) {
-                glob.insert_str(3, "/*");
+            let mut glob = without_alternatives(&pattern.to_string_lossy()[1..]);
+            // To Docker, `**.env` matches at any depth, and `a/**` only what is in `a`.
+            if glob.strip_prefix("**").is_some_and(|rest| !rest.is_empty() && !rest.starts_with('/')) {
+                glob.insert_str(2, "/*");
             }
-            let matcher = GitignoreBuilder::new("").add_line(None, &glob)?.build()?;
-            Ok::<_, ignore::Error>(Rule { pattern, matcher, is_exception })
+            if glob.ends_with("/**") {
+                glob.push_str("/*");
+            }
+            let glob = GlobBuilder::new(&glob).literal_separator(true).allow_unclosed_class(true).build()?;
+            Ok::<_, globset::Error>(Rule { pattern, matcher: glob.compile_matcher(), is_exception })
         };
         let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
         let rules = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(rule);
@@ -41,7 +44,10 @@ impl Exclusions {
 
     /// `path` is relative.
     pub fn exclude(&self, path: &Path) -> bool {
-        let matches = |rule: &&Rule| rule.matcher.matched_path_or_any_parents(path, false).is_ignore();
+        // As to Docker, the pattern `.` matches nothing.
+        let matches = |rule: &&Rule| {
+            rule.pattern != Path::new("/") && path.ancestors().any(|part| rule.matcher.is_match(part))
+        };
         self.0.iter().rfind(matches).is_some_and(|rule| !rule.is_exception)
     }
 
@@ -81,6 +87,7 @@ mod tests {
     fn patterns_mean_what_they_do_to_docker() {
         assert_eq!(kept("./secret\nbuild/\n*.log\n{src,x}"), ["src/build/b", "src/c.log"]);
         assert_eq!(kept("**.log\n**ret"), ["build/a", "src/build/b"]);
+        assert_eq!(kept(".\nsrc/**\n[a"), ["secret", "build/a"]);
         assert_eq!(kept("*\n!src\n**/*.log"), ["src/build/b"]);
     }
 

@@ -15,6 +15,8 @@ pub(crate) mod ids;
 pub(crate) mod ignored;
 pub(crate) mod overlay;
 pub(crate) mod processes;
+#[cfg(any(feature = "images", feature = "e2b"))]
+pub(crate) mod reply;
 pub(crate) mod reserve;
 pub(crate) mod saved_hosts;
 pub(crate) mod ssh;

@@ -116,7 +116,7 @@ impl Descriptor {
         check_size(&bytes)?;
         match spelled(Sha256::new_with_prefix(&bytes)) == self.digest {
             true => Ok(bytes),
-            false => Err(Error::invalid(format!("the contents of {} do not match that digest", self.digest))),
+            false => Err(Error::invalid(format!("the file {} does not match its digest", self.digest))),
         }
     }
 }

@@ -34,7 +34,7 @@ pub(crate) use copy::{Context, Filter, Source, Transfer, changed_mode};
 use fetch::Fetch;
 pub(crate) use prune::Listed;
 #[cfg(feature = "serve")]
-pub(crate) use registry::proxy_settings;
+pub(crate) use registry::client_builder;
 pub(crate) use staging::Staged;
 pub(crate) use store::{Image, Images, Layer};
 

@@ -72,6 +72,8 @@ class Fault:
     pieces: int = -1
     header: str = ""
     message: str = "made up"
+    # The status comes with a body that has no end.
+    is_endless: bool = False
 
 
 class Chaos:
@@ -134,6 +136,12 @@ class Proxy(contextlib.ExitStack):
             head, headers = _head(answered)
         if fault.status:
             self.injected[fault.status] += 1
+            if fault.is_endless:
+                client.sendall(f"HTTP/1.1 {fault.status} -\r\n\r\n".encode())
+                for _ in range(256):
+                    client.sendall(bytes(1 << 20))
+                self.injected["read to the end"] += 1
+                raise EOFError
             text = json.dumps({"code": fault.status, "message": fault.message})
             lines = [f"HTTP/1.1 {fault.status} No", "Connection: close", fault.header]
             lines += [f"Content-Length: {len(text)}"]

@@ -40,6 +40,9 @@ class EngineProxy(contextlib.ExitStack):
     def refuse(self, action):
         """Returns why a call such as `start` fails, or None."""
 
+    def answer(self, action, headers):
+        """Returns the pieces of an answer in place of the engine's, or None."""
+
     def feed(self, client, engine):
         """Carries an attached container's input."""
         forward(client, engine)
@@ -63,6 +66,10 @@ class EngineProxy(contextlib.ExitStack):
             action = re.sub(r"\?.*", "", target).rpartition("/")[2]
             if reason := self.refuse(action):
                 return _answer(client, 500, {"message": reason})
+            if pieces := self.answer(action, headers):
+                for piece in pieces:
+                    client.sendall(piece)
+                return None
             if "/containers/create" in target:
                 self.create((wanted := json.loads(body))["HostConfig"])
                 body = json.dumps(wanted).encode()

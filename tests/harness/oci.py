@@ -172,6 +172,7 @@ class MockRegistry:
 
     def __init__(self, image, misbehave=lambda request: False):
         self.image, self.misbehave, self.requests = image, misbehave, []
+        self.was_read_to_the_end = False
 
     def handle(self, connection):
         _Handler(connection, ("lab", 0), self)
@@ -194,6 +195,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         self.wfile.write(body)
+        return True
+
+    def answer_without_end(self, status, start=b""):
+        """Until the client hangs up, which raises. One that takes 256 MiB has no limit."""
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(start)
+        for _ in range(256):
+            self.wfile.write(bytes(1 << 20))
+        self.server.was_read_to_the_end = True
         return True
 
     def log_message(self, *_):

@@ -1,11 +1,11 @@
 //! Builds images, and names each by a digest of what went into it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::path::Path;
 
-use bollard::query_parameters::BuildImageOptionsBuilder;
-use futures_util::StreamExt;
+use serde_json::Value;
 
+use super::api::{ApiError, target, text};
 use super::context::{FILE_NAME, pack};
 use super::engine::Engine;
 use super::image::{self, Image};
@@ -134,20 +134,16 @@ impl Build {
 
         let proxies =
             PROXY_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
-        let arguments: HashMap<_, _> = proxies.chain(syntax::platform_arguments(&self.file)).collect();
-        let mut options =
-            BuildImageOptionsBuilder::new().dockerfile(FILE_NAME).t(name).forcerm(true).buildargs(&arguments);
-        if let Some(network) = self.network.mode(engine.kind) {
-            options = options.networkmode(network);
-        }
-        let mut reports =
-            engine.api.build_image(options.build(), None, Some(bollard::body_full(self.context.into())));
-        let mut tail = VecDeque::new();
-        while let Some(report) = reports.next().await {
-            let report = report.map_err(|error| failure(engine, error, &tail))?;
-            for line in
-                report.stream.iter().flat_map(|text| text.lines()).map(plain).filter(|line| !line.is_empty())
-            {
+        let arguments = Value::from_iter(proxies.chain(syntax::platform_arguments(&self.file))).to_string();
+        let mut options = vec![("dockerfile", FILE_NAME), ("t", name), ("buildargs", arguments.as_str())];
+        // The last chooses Docker's legacy builder.
+        options.extend([("rm", "true"), ("forcerm", "true"), ("version", "1")]);
+        options.extend(self.network.mode(engine.kind).map(|mode| ("networkmode", mode)));
+        let (build, mut tail) = (target("/build", &options), VecDeque::new());
+        let reports = engine.api.follow(&build, &[("content-type", "application/x-tar")], self.context).await;
+        let mut reports = reports.map_err(|error| failure(engine, error, &tail))?;
+        while let Some(report) = reports.next().await.map_err(|error| failure(engine, error, &tail))? {
+            for line in text(&report["stream"]).lines().map(plain).filter(|line| !line.is_empty()) {
                 if line.to_lowercase().starts_with("step ") {
                     progress.report(format!("building: {line:.100}"));
                 } else if !line.starts_with("--") && !line.starts_with("Removing intermediate") {
@@ -161,7 +157,7 @@ impl Build {
 }
 
 /// The log's end says why a step failed. The engine's own words then only repeat the step.
-fn failure(engine: &Engine, error: bollard::errors::Error, tail: &VecDeque<String>) -> Error {
+fn failure(engine: &Engine, error: ApiError, tail: &VecDeque<String>) -> Error {
     let (failed, log) = (engine.failed("build the image", error), Vec::from(tail.clone()).join(" | "));
     let remedy = match log.contains("apt-get: not found") {
         true => "`apt_packages` needs an image of Debian's family",

@@ -5,25 +5,21 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bollard::errors::Error as ApiError;
-use bollard::{API_DEFAULT_VERSION, Docker};
 use tokio::net::UnixStream;
 
 use super::Kind;
+use super::api::{Api, ApiError, text};
 use super::service::Service;
 use crate::diagnostics::without_credentials;
-use crate::error::{Error, ErrorCode, Result, describe, root_cause};
+use crate::error::{Error, ErrorCode, Result, describe};
 use crate::host::engine_settings::{docker_directory, read_json, runtime_directory};
 use crate::plan::{Guard, Mount, Plan, Source};
 use crate::policy::paths::Untrusted;
 
-/// For the first byte of an answer. A build or a pull may then take as long as it needs.
-const ANSWER_SECONDS: u64 = 120;
-
 #[derive(Clone)]
 pub(super) struct Engine {
     pub kind: Kind,
-    pub api: Docker,
+    pub api: Api,
     /// A container's root is then the user who runs the engine.
     pub is_rootless: bool,
     /// For the programs that we run on the host: ours, without what a sandbox can write.
@@ -79,27 +75,20 @@ impl Engine {
     }
 
     async fn at(kind: Kind, url: String) -> Result<Self, String> {
-        let api = || client(&url).map_err(|error| error.to_string());
-        let (api, is_rootless) = match url.strip_prefix("unix://") {
+        let api = Api::at(&url);
+        let is_rootless = match url.strip_prefix("unix://") {
             // Asking Podman for its `info` would take longer than a launch.
             Some(socket) => {
                 let peer = UnixStream::connect(socket).await.and_then(|stream| stream.peer_cred());
-                let uid = peer.map_err(|error| describe(&error))?.uid();
-                (api()?, uid != 0)
+                peer.map_err(|error| describe(&error))?.uid() != 0
             }
             None if url.starts_with("tcp://") && env::var_os("DOCKER_TLS_VERIFY").is_none_or(|it| it.is_empty()) => {
-                let api = api()?;
-                let options = api.info().await.map_err(|error| root_cause(&error).to_string())?.security_options;
-                (api, options.into_iter().flatten().any(|option| option.contains("rootless")))
+                let info = api.get("/info").await.map_err(|error| error.to_string())?;
+                info["SecurityOptions"].as_array().into_iter().flatten().any(|it| text(it).contains("rootless"))
             }
             None => return Err("the workspace is mounted, so the engine must be on this machine, at unix:// or at tcp:// without TLS".into()),
         };
         Ok(Self { kind, api, is_rootless, url, service: None, path: OsString::new() })
-    }
-
-    /// The same, without the connections that belong to another runtime.
-    pub fn anew(&self) -> Option<Self> {
-        Some(Self { api: client(&self.url).ok()?, ..self.clone() })
     }
 
     /// Whoever reaches the engine can leave the container, even through a read-only mount.
@@ -120,10 +109,15 @@ impl Engine {
         guards
     }
 
+    pub async fn version_text(&self) -> Result<String> {
+        let answer =
+            self.api.get("/version").await.map_err(|error| self.failed("ask for its version", error))?;
+        Ok(text(&answer["Version"]).into())
+    }
+
     /// The major and the minor number.
     pub async fn version(&self) -> Result<(u32, u32)> {
-        let answer = self.api.version().await.map_err(|error| self.failed("ask for its version", error))?;
-        let text = answer.version.unwrap_or_default();
+        let text = self.version_text().await?;
         let mut numbers = text.split(['.', '-']).map_while(|part| part.parse().ok());
         numbers.next().zip(numbers.next()).ok_or_else(|| {
             let name = self.kind.name();
@@ -138,28 +132,9 @@ impl Engine {
 
     /// `attempt` completes "cannot ...".
     pub fn failed(&self, attempt: &str, error: ApiError) -> Error {
-        let cause = match &error {
-            ApiError::DockerResponseServerError { message, .. }
-            | ApiError::DockerStreamError { error: message } => message.trim().to_owned(),
-            other => other.to_string(),
-        };
         ErrorCode::BackendUnavailable
-            .because(format!("{} cannot {attempt}: {cause}", self.kind.name()))
+            .because(format!("{} cannot {attempt}: {error}", self.kind.name()))
             .caused_by(error)
-    }
-}
-
-pub(super) fn status_of(error: &ApiError) -> Option<u16> {
-    match error {
-        ApiError::DockerResponseServerError { status_code, .. } => Some(*status_code),
-        _ => None,
-    }
-}
-
-fn client(url: &str) -> Result<Docker, ApiError> {
-    match url.starts_with("unix://") {
-        true => Docker::connect_with_unix(url, ANSWER_SECONDS, API_DEFAULT_VERSION),
-        false => Docker::connect_with_http(url, ANSWER_SECONDS, API_DEFAULT_VERSION),
     }
 }
 

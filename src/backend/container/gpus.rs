@@ -1,6 +1,6 @@
 //! Asks each engine for GPUs in the form that it takes.
 
-use bollard::models::DeviceRequest;
+use serde_json::{Value, json};
 
 use super::Kind;
 use super::engine::Engine;
@@ -11,26 +11,21 @@ use crate::plan::Plan;
 const PODMAN_WITH_CDI: (u32, u32) = (5, 4);
 
 /// Docker takes a count. Podman takes only names of the Container Device Interface (CDI).
-pub(super) async fn requests(engine: &Engine, plan: &Plan) -> Result<Option<Vec<DeviceRequest>>> {
+pub(super) async fn request(engine: &Engine, plan: &Plan) -> Result<Option<Value>> {
     let request = match (plan.gpus.count, engine.kind) {
         (0, _) => return Ok(None),
-        (count, Kind::Docker) => DeviceRequest {
-            count: Some(count.into()),
-            capabilities: Some(vec![vec!["gpu".into()]]),
-            ..DeviceRequest::default()
-        },
-        (count, Kind::Podman) if engine.version().await? >= PODMAN_WITH_CDI => DeviceRequest {
-            driver: Some("cdi".into()),
-            device_ids: Some((0..count).map(|index| format!("nvidia.com/gpu={index}")).collect()),
-            ..DeviceRequest::default()
-        },
+        (count, Kind::Docker) => json!({"Count": count, "Capabilities": [["gpu"]]}),
+        (count, Kind::Podman) if engine.version().await? >= PODMAN_WITH_CDI => {
+            let names = Vec::from_iter((0..count).map(|index| format!("nvidia.com/gpu={index}")));
+            json!({"Driver": "cdi", "DeviceIDs": names})
+        }
         (_, Kind::Podman) => {
             return Err(ErrorCode::Unsupported
                 .because("this podman ignores `gpu_count`")
                 .advise("use Podman 5.4 or later, or docker"));
         }
     };
-    Ok(Some(vec![request]))
+    Ok(Some(request))
 }
 
 /// Adds the remedy for a container that did not start.

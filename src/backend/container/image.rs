@@ -4,10 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use bollard::query_parameters::CreateImageOptionsBuilder;
-use futures_util::TryStreamExt;
-
-use super::engine::{Engine, status_of};
+use super::api::{escaped, target, text};
+use super::engine::Engine;
 use super::{build, credentials};
 use crate::backend::guest_program::Program;
 use crate::error::{ErrorCode, Result};
@@ -102,17 +100,17 @@ pub(super) async fn once(
 }
 
 async fn find(engine: &Engine, name: &str) -> Result<Option<Image>> {
-    let found = match engine.api.inspect_image(name).await {
-        Err(error) if status_of(&error) == Some(404) => return Ok(None),
+    let found = match engine.api.get(&format!("/images/{}/json", escaped(name))).await {
+        Err(error) if error.status() == Some(404) => return Ok(None),
         other => other.map_err(|error| engine.failed(&format!("inspect the image {name}"), error))?,
     };
-    let entries = found.config.and_then(|config| config.env).unwrap_or_default();
-    let variables = entries.iter().filter_map(|entry| entry.split_once('='));
+    let entries = found["Config"]["Env"].as_array().into_iter().flatten();
+    let variables = entries.filter_map(|entry| text(entry).split_once('='));
     Ok(Some(Image {
-        id: found.id.unwrap_or_else(|| name.into()),
+        id: found["Id"].as_str().unwrap_or(name).into(),
         variables: variables.map(|(name, value)| (name.into(), value.into())).collect(),
         name: name.into(),
-        platform: (found.os.unwrap_or_default(), found.architecture.unwrap_or_default()),
+        platform: (text(&found["Os"]).into(), text(&found["Architecture"]).into()),
     }))
 }
 
@@ -124,25 +122,27 @@ async fn pull(engine: &Engine, name: &str, progress: &Progress) -> Result<()> {
     progress.report(format!("pulling the image {name}"));
     // Without a tag, Docker would pull them all.
     let has_version = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
-    let tagged = if has_version { name.into() } else { format!("{name}:latest") };
-    let options = CreateImageOptionsBuilder::new().from_image(&tagged);
-    let mut reports =
-        engine.api.create_image(Some(options.build()), None, credentials::for_image(engine, name).await);
-    let (mut layers, mut reported) = (HashMap::new(), Instant::now());
+    let tagged: String = if has_version { name.into() } else { format!("{name}:latest") };
+    let create = target("/images/create", &[("fromImage", tagged.as_str())]);
+    let login = credentials::for_image(engine, name).await;
+    let login = login.as_deref().map(|login| ("x-registry-auth", login));
+    let (mut layers, mut reported) = (HashMap::<String, (u64, u64)>::new(), Instant::now());
     let failed = |error| {
         engine.failed(&format!("pull the image {name}"), error).advise(format!(
             "check the name given to --image, and for a private one run `{} login`",
             engine.kind.name()
         ))
     };
-    while let Some(report) = reports.try_next().await.map_err(failed)? {
-        if let (Some(layer), Some("Downloading"), Some(detail)) =
-            (report.id, report.status.as_deref(), report.progress_detail)
-        {
-            layers.insert(layer, (detail.current.unwrap_or_default(), detail.total.unwrap_or_default()));
+    let mut reports = engine.api.follow(&create, login.as_slice(), Vec::new()).await.map_err(failed)?;
+    while let Some(report) = reports.next().await.map_err(failed)? {
+        if report["status"] == "Downloading" {
+            let bytes = |field: &str| report["progressDetail"][field].as_u64().unwrap_or_default();
+            layers.insert(text(&report["id"]).to_owned(), (bytes("current"), bytes("total")));
         }
         if reported.elapsed() > REPORT_INTERVAL {
-            let (done, all) = layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.0, sum.1 + layer.1));
+            let (done, all) = layers.values().fold((0u64, 0u64), |sum, layer| {
+                (sum.0.saturating_add(layer.0), sum.1.saturating_add(layer.1))
+            });
             progress.report(format!(
                 "pulling the image {name}: {} of {} MB",
                 done / 1_000_000,

@@ -7,10 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bollard::query_parameters::{RemoveContainerOptionsBuilder, WaitContainerOptionsBuilder};
-use futures_util::StreamExt;
-
-use super::engine::{Engine, status_of};
+use super::engine::Engine;
 use super::limits::Enforced;
 use super::mounts::Stage;
 use crate::backend::replaced::Replaceable;
@@ -43,12 +40,10 @@ impl Container {
 }
 
 async fn remove(engine: &Engine, name: &str) {
-    let options = || Some(RemoveContainerOptionsBuilder::new().force(true).v(true).build());
+    let target = format!("/containers/{name}?force=true&v=true");
     // The engine may be removing it already, and then refuses until that is done.
-    let is_gone =
-        |outcome: Result<(), _>| !outcome.is_err_and(|error| matches!(status_of(&error), Some(409 | 500)));
     let insist = async {
-        while !is_gone(engine.api.remove_container(name, options()).await) {
+        while engine.api.delete(&target).await.is_err_and(|error| matches!(error.status(), Some(409 | 500))) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
@@ -61,11 +56,7 @@ impl Drop for Container {
         if *self.is_removed.get_mut() {
             return;
         }
-        finish_on_own_thread(async || {
-            if let Some(engine) = self.engine.anew() {
-                remove(&engine, &self.name).await;
-            }
-        });
+        finish_on_own_thread(async || remove(&self.engine, &self.name).await);
     }
 }
 
@@ -145,12 +136,13 @@ impl Instance for Running {
         Box::pin(async {
             let Container { engine, name, .. } = &self.container;
             let tag = crate::host::random_hex(6)?;
-            let options = bollard::query_parameters::CommitContainerOptionsBuilder::new().container(name);
             // Its processes are stopped already, and a rootless engine may be unable to pause it.
-            let options = options.repo("localhost/tideyard-snapshot").tag(&tag).pause(false).build();
-            let committed =
-                engine.api.commit_container(options, bollard::models::ContainerConfig::default()).await;
-            Ok(Some(committed.map_err(|error| engine.failed("commit the container", error))?.id))
+            let commit =
+                format!("/commit?container={name}&repo=localhost/tideyard-snapshot&tag={tag}&pause=false");
+            let committed = engine.api.post(&commit, Some(&serde_json::json!({}))).await;
+            let committed = committed.map_err(|error| engine.failed("commit the container", error))?;
+            let id = committed["Id"].as_str().ok_or(super::api::ApiError::Malformed);
+            Ok(Some(id.map_err(|error| engine.failed("commit the container", error))?.to_owned()))
         })
     }
 
@@ -158,9 +150,8 @@ impl Instance for Running {
         Box::pin(async {
             let Container { engine, name, ends_by_itself, is_removed } = &self.container;
             if *ends_by_itself {
-                let mut exit =
-                    engine.api.wait_container(name, Some(WaitContainerOptionsBuilder::new().build()));
-                let _ = tokio::time::timeout(REMOVAL_TIMEOUT, exit.next()).await;
+                let wait = format!("/containers/{name}/wait?condition=not-running");
+                let _ = tokio::time::timeout(REMOVAL_TIMEOUT, engine.api.post(&wait, None)).await;
             }
             remove(engine, name).await;
             is_removed.store(true, Ordering::Relaxed);

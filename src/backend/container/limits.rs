@@ -6,7 +6,8 @@
 use std::io;
 use std::time::Duration;
 
-use bollard::models::{ContainerInspectResponse, HostConfig};
+use serde::Deserialize;
+use serde_json::Value;
 use tokio::io::AsyncReadExt;
 
 use super::Kind;
@@ -20,6 +21,31 @@ use crate::plan::Plan;
 const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPORT_BYTES: usize = 64;
 const BY_ENGINE: &str = "the engine's cgroup";
+
+/// What the engine is asked for.
+pub(super) struct Resources {
+    pub memory: Option<i64>,
+    pub nano_cpus: Option<i64>,
+    pub pids_limit: i64,
+    pub gpus: Option<Value>,
+}
+
+/// A container as the engine describes it, without its mounts, of which there may be thousands.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Inspected {
+    pub host_config: Given,
+}
+
+/// What the engine says that it has set.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Given {
+    runtime: Option<String>,
+    pids_limit: Option<i64>,
+    nano_cpus: Option<i64>,
+    cpu_quota: Option<i64>,
+}
 
 pub(super) struct Enforced {
     pub memory: bool,
@@ -37,26 +63,23 @@ pub(super) fn shares_kernel(runtime: &str) -> bool {
     ["runc", "runc.v2", "crun", "youki", "nvidia"].iter().any(|plain| runtime.ends_with(plain))
 }
 
-pub(super) fn wanted(plan: &Plan) -> HostConfig {
+pub(super) fn wanted(plan: &Plan, gpus: Option<Value>) -> Resources {
     let limits = &plan.limits;
     // Docker refuses more than there are, which would be no limit anyway.
     let cores = std::thread::available_parallelism().map_or(f64::MAX, |count| count.get() as f64);
     let (more_processes, more_memory) = if has_own_kernel(plan) { (1024, 256 << 20) } else { (0, 0) };
-    let memory = limits.memory.map(|bytes| bytes as i64 + more_memory);
-    HostConfig {
-        memory,
-        memory_swap: memory,
+    Resources {
+        memory: limits.memory.map(|bytes| bytes as i64 + more_memory),
         nano_cpus: limits.cpus.filter(|cpus| *cpus < cores).map(|cpus| (cpus * 1e9) as i64),
-        pids_limit: Some(i64::from(limits.processes) + i64::from(own_processes(true)) + more_processes),
-        ..HostConfig::default()
+        pids_limit: i64::from(limits.processes) + i64::from(own_processes(true)) + more_processes,
+        gpus,
     }
 }
 
 /// Before the start, since a container under another runtime must not run at all.
-pub(super) fn check_runtime(engine: &Engine, plan: &Plan, given: &ContainerInspectResponse) -> Result<()> {
-    let runtime = given.host_config.as_ref().and_then(|config| config.runtime.as_ref());
+pub(super) fn check_runtime(engine: &Engine, plan: &Plan, given: &Given) -> Result<()> {
     if plan.provider.runtime.is_none()
-        || runtime == plan.provider.runtime.as_ref()
+        || given.runtime == plan.provider.runtime
         || (engine.kind == Kind::Podman && engine.has_own_runtime())
     {
         return Ok(());
@@ -98,8 +121,8 @@ pub(super) async fn reported(reader: &mut Reader) -> Result<CgroupLimits> {
 pub(super) fn verify(
     engine: &Engine,
     plan: &Plan,
-    wanted: &HostConfig,
-    given: &ContainerInspectResponse,
+    wanted: &Resources,
+    given: &Given,
     found: &CgroupLimits,
 ) -> Result<Enforced> {
     let holds = |wanted: Option<i64>, found: Option<u64>| {
@@ -107,13 +130,12 @@ pub(super) fn verify(
     };
     let (has_cgroup, has_cpus) = if has_own_kernel(plan) {
         // That kernel hides the host's cgroups. An engine that is root's reports only what it has set.
-        let given = given.host_config.clone().filter(|_| !engine.is_rootless).unwrap_or_default();
-        let is_set = |limit: Option<i64>| limit.is_some_and(|limit| limit > 0);
+        let is_set = |limit: Option<i64>| !engine.is_rootless && limit.is_some_and(|it| it > 0);
         (is_set(given.pids_limit), is_set(given.nano_cpus) || is_set(given.cpu_quota))
     } else {
         // One more, since the engine rounds in its own way.
         let millicores = wanted.nano_cpus.map(|nanocores| nanocores / 1_000_000 + 1);
-        (holds(wanted.pids_limit, found.processes), holds(millicores, found.millicores))
+        (holds(Some(wanted.pids_limit), found.processes), holds(millicores, found.millicores))
     };
     if wanted.nano_cpus.is_some() && !has_cpus {
         return Err(ErrorCode::Unsupported

@@ -4,6 +4,8 @@
 //! closes that stdin when our connection ends, however we end; the guest then exits, and the engine
 //! removes the container.
 
+mod api;
+mod attach;
 mod build;
 mod context;
 mod credentials;
@@ -17,26 +19,20 @@ mod service;
 mod settings;
 mod syntax;
 
-use std::io;
 use std::sync::Arc;
 use std::time::Instant;
-
-use bollard::container::LogOutput;
-use bollard::models::HostConfig;
-use bollard::query_parameters::{AttachContainerOptionsBuilder, CreateContainerOptionsBuilder};
-use futures_util::StreamExt;
-use tokio_util::io::StreamReader;
 
 use super::guest_program::Program;
 use super::replaced::Replaceable;
 use super::{Backend, BoxFuture, Capabilities, Finding, Interception, Isolation, Launch, Launched};
 use crate::error::{Error, ErrorCode, Result};
-use crate::link::{Reader, Writer};
 use crate::plan::{Plan, Rootfs, Workspace};
 use crate::policy::image::Recipe;
 use crate::policy::paths::Untrusted;
 use crate::policy::{Config, Provider};
 use crate::progress::Progress;
+use api::{target, text};
+use attach::attach;
 use engine::Engine;
 use instance::{Cleanup, Container, Running};
 use mounts::{BROKER_SOCKET, HANDOVER_SOCKET, Stage};
@@ -64,14 +60,9 @@ impl Kind {
                     .because("no podman service is listening")
                     .advise("where Podman is installed, --backend podman starts a private one")
             })?;
-            let version =
-                engine.api.version().await.map_err(|error| engine.failed("ask for its version", error))?;
+            let version = engine.version_text().await?;
             let rootless = if engine.is_rootless { ", rootless" } else { "" };
-            Ok::<_, Error>(format!(
-                "version {}{rootless}, answers at {}",
-                version.version.unwrap_or_default(),
-                engine.url
-            ))
+            Ok::<_, Error>(format!("version {version}{rootless}, answers at {}", engine.url))
         };
         match answer.await {
             Ok(detail) => Finding::ok(self.name(), detail),
@@ -101,8 +92,7 @@ impl Containers {
         let began = Instant::now();
         let program = Program::of(&plan.provider)?;
         let engine = self.connect().await?;
-        let device_requests = gpus::requests(&engine, plan).await?;
-        let resources = HostConfig { device_requests, ..limits::wanted(plan) };
+        let resources = limits::wanted(plan, gpus::request(&engine, plan).await?);
         let began = diagnostics.step("connect", began);
         // Also after `prepare`: the image may have been removed since, or its tag moved.
         let image = image::obtain(&engine, &plan.image, &self.untrusted, &progress).await?;
@@ -118,27 +108,30 @@ impl Containers {
         let handover = plan.network.is_on().then(|| stage.listen_at(HANDOVER_SOCKET).ok()).flatten();
         let handover = handover.map(|listener| (listener, HANDOVER_SOCKET.into()));
         let binds = stage.binds(self.kind)?;
-        let wanted = settings::container(self.kind, plan, &image, binds, ids, &id, resources.clone());
+        let wanted = settings::container(self.kind, plan, &image, binds, ids, &id, &resources);
         let name = format!("tideyard-{}", crate::host::random_hex(6)?);
         let container = Container::claim(engine, name, plan.allow_root);
         let (engine, name) = (&container.engine, &container.name);
         let _cleanup = Cleanup::start(&container, &stage.hosts_guest())?;
 
-        let options = CreateContainerOptionsBuilder::new().name(name).build();
-        let created = engine.api.create_container(Some(options), wanted);
+        let create = target("/containers/create", &[("name", name.as_str())]);
+        let created = engine.api.post(&create, Some(&wanted));
         created.await.map_err(|error| engine.failed("create the container", error))?;
         let began = diagnostics.step("create", began);
-        let (given, streams) = tokio::join!(engine.api.inspect_container(name, None), attach(engine, name));
+        let inspect = format!("/containers/{name}/json");
+        let (given, streams) =
+            tokio::join!(engine.api.get_fields::<limits::Inspected>(&inspect), attach(engine, name));
         let given = given.map_err(|error| engine.failed("inspect the container", error))?;
-        limits::check_runtime(engine, plan, &given)?;
+        let given = &given.host_config;
+        limits::check_runtime(engine, plan, given)?;
         // Podman sets up a container's devices when it is attached to, and Docker when it starts.
         let explain = |error| gpus::explain(engine, plan, error);
         let (mut reader, writer) = streams.map_err(explain)?;
-        let started = engine.api.start_container(name, None).await;
+        let started = engine.api.post(&format!("/containers/{name}/start"), None).await;
         started.map_err(|error| explain(engine.failed("start the container", error)))?;
         let found = limits::reported(&mut reader).await?;
         diagnostics.step("start", began);
-        let enforced = limits::verify(engine, plan, &resources, &given, &found)?;
+        let enforced = limits::verify(engine, plan, &resources, given, &found)?;
 
         Ok(Launched {
             reader,
@@ -192,10 +185,10 @@ impl Backend for Containers {
         let runtime = self.provider.runtime.as_deref();
         // Podman takes longer than a launch to say the same.
         let docker_agrees = async move || {
-            let info = self.connect().await.ok()?.api.info().await.ok()?;
+            let info = self.connect().await.ok()?.api.get("/info").await.ok()?;
             let is_our_kernel =
-                info.kernel_version?.as_bytes() == rustix::system::uname().release().to_bytes();
-            Some(is_our_kernel && (runtime.is_some() || limits::shares_kernel(&info.default_runtime?)))
+                text(&info["KernelVersion"]).as_bytes() == rustix::system::uname().release().to_bytes();
+            Some(is_our_kernel && (runtime.is_some() || limits::shares_kernel(text(&info["DefaultRuntime"]))))
         };
         Box::pin(async move {
             self.may_have_broker() && (self.kind == Kind::Podman || docker_agrees().await == Some(true))
@@ -211,22 +204,4 @@ impl Backend for Containers {
     fn launch<'a>(&'a self, plan: &'a Arc<Plan>, launch: Launch) -> BoxFuture<'a, Result<Launched>> {
         Box::pin(self.start(plan, launch))
     }
-}
-
-async fn attach(engine: &Engine, name: &str) -> Result<(Reader, Writer)> {
-    let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true);
-    // Podman looks for ctrl-p ctrl-q even without a terminal, and would hold back or swallow those bytes.
-    let options = options.detach_keys("").build();
-    let attached = engine.api.attach_container(name, Some(options)).await;
-    let attached = attached.map_err(|error| engine.failed("attach to the container", error))?;
-    let engine = engine.kind.name();
-    let frames = attached.output.map(move |piece| match piece {
-        Ok(LogOutput::StdOut { message }) => Ok(message),
-        // The guest writes nothing there, so this is the runtime's word on why it cannot run.
-        Ok(other) => Err(io::Error::other(format!("{engine} says: {:.300}", other.to_string().trim()))),
-        Err(error) => Err(io::Error::other(format!("the connection to {engine} broke: {error}"))),
-    });
-    let end =
-        futures_util::stream::iter([Err(io::Error::other("its container was stopped, or its engine was"))]);
-    Ok((Box::new(StreamReader::new(frames.chain(end))), Box::new(attached.input)))
 }

@@ -8,8 +8,8 @@ use std::os::unix::fs::{PermissionsExt, fchown, lchown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use bollard::models::{Mount as Bind, MountType};
 use rustix::fs::{Mode, OFlags};
+use serde_json::{Value, json};
 
 use super::Kind;
 use crate::backend::account_files;
@@ -192,7 +192,7 @@ impl Stage {
 
     /// In the API's two forms. Podman joins the fields of the first with commas, unquoted, and the second
     /// has colons between them.
-    pub fn binds(&self, kind: Kind) -> Result<(Vec<Bind>, Vec<String>)> {
+    pub fn binds(&self, kind: Kind) -> Result<(Vec<Value>, Vec<String>)> {
         let (mut structured, mut joined) = (Vec::new(), Vec::new());
         for Placed { source, target, writable, .. } in &self.placed {
             let refused = |reason| {
@@ -205,13 +205,7 @@ impl Stage {
             let (from, to) = source.to_str().zip(target.to_str()).ok_or_else(|| refused("is not UTF-8"))?;
             let holds = |marks: &[char]| from.contains(marks) || to.contains(marks);
             if kind == Kind::Docker || !holds(&[',', '"', '\n', '\r', '=']) {
-                structured.push(Bind {
-                    source: Some(from.into()),
-                    target: Some(to.into()),
-                    typ: Some(MountType::BIND),
-                    read_only: Some(!writable),
-                    ..Bind::default()
-                });
+                structured.push(json!({"Type": "bind", "Source": from, "Target": to, "ReadOnly": !writable}));
             } else if holds(&[':']) {
                 return Err(refused("has both a colon and a comma, a quote or the like"));
             } else {

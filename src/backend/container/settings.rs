@@ -1,16 +1,15 @@
 //! What the engine is asked to make, and what the guest is left to do.
 
-use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig};
+use serde_json::{Value, json};
 
 use super::Kind;
 use super::engine::Engine;
 use super::image::Image;
 use super::instance::LABEL;
-use super::limits::Enforced;
+use super::limits::{Enforced, Resources};
 use super::mounts::BROKER_SOCKET;
 use crate::backend::guest_program::Program;
 use crate::backend::tmpfs::TmpfsSize;
@@ -46,7 +45,7 @@ pub(super) fn ids(engine: &Engine, plan: &Plan) -> (u32, u32) {
 }
 
 /// With root, /var/tmp and /run are the image's, where packages expect their own directories.
-fn in_memory(kind: Kind, plan: &Plan, (uid, gid): (u32, u32)) -> HashMap<String, String> {
+fn in_memory(kind: Kind, plan: &Plan, (uid, gid): (u32, u32)) -> Value {
     let options = |size: TmpfsSize| format!("rw,exec,nosuid,nodev,mode=1777,size={}", size.bytes);
     // The runtime gives each the mode of the image's directory, and only its owner can write /run.
     let owner = if kind == Kind::Podman { "U".into() } else { format!("uid={uid},gid={gid}") };
@@ -55,71 +54,76 @@ fn in_memory(kind: Kind, plan: &Plan, (uid, gid): (u32, u32)) -> HashMap<String,
         ["/var/tmp", "/run"].into_iter().filter(|_| !plan.allow_root).map(|path| (path, small.clone()));
     let all = others.chain([("/tmp", options(TmpfsSize::tmp(&plan.limits)))]);
     let free = all.filter(|(path, _)| plan.mounts.iter().all(|it| it.target != Path::new(path)));
-    free.map(|(path, options)| (path.into(), options)).collect()
+    free.collect()
 }
 
-fn sysctls() -> HashMap<String, String> {
+fn sysctls() -> Value {
     // Docker would turn IPv6 off, and leave ::1 in /etc/hosts.
     let ipv6 = Path::new("/proc/sys/net/ipv6").exists().then_some("net.ipv6.conf.lo.disable_ipv6");
-    ipv6.into_iter()
-        .chain(["net.ipv4.ip_unprivileged_port_start"])
-        .map(|name| (name.into(), "0".into()))
-        .collect()
+    ipv6.into_iter().chain(["net.ipv4.ip_unprivileged_port_start"]).map(|name| (name, "0")).collect()
 }
 
 pub(super) fn container(
     kind: Kind,
     plan: &Plan,
     image: &Image,
-    (mounts, binds): (Vec<bollard::models::Mount>, Vec<String>),
+    (mounts, binds): (Vec<Value>, Vec<String>),
     (uid, gid): (u32, u32),
     id: &str,
-    limits: HostConfig,
-) -> ContainerCreateBody {
-    let list = |words: &[&str]| Some(words.iter().map(|word| word.to_string()).collect());
-    let host_config = HostConfig {
-        auto_remove: Some(true),
-        init: Some(false),
-        network_mode: Some("none".into()),
-        extra_hosts: list(&[&format!("{HOSTNAME}:127.0.0.1")]),
-        sysctls: Some(sysctls()),
-        // A shared project may be open to the user only through one of these.
-        group_add: rustix::process::getgroups()
-            .ok()
-            .filter(|_| uid != 0 && uid == rustix::process::geteuid().as_raw())
-            .map(|groups| groups.iter().map(|group| group.as_raw().to_string()).collect()),
-        cap_drop: list(&["ALL"]),
-        cap_add: list(&ROOTS_CAPABILITIES.map(|(name, _)| name)).filter(|_| plan.allow_root),
+    resources: &Resources,
+) -> Value {
+    // A shared project may be open to the user only through one of these.
+    let groups = rustix::process::getgroups()
+        .ok()
+        .filter(|_| uid != 0 && uid == rustix::process::geteuid().as_raw())
+        .map(|groups| Vec::from_iter(groups.iter().map(|group| group.as_raw().to_string())));
+    let capabilities = plan.allow_root.then(|| ROOTS_CAPABILITIES.map(|(name, _)| name));
+    let mut host_config = json!({
+        "AutoRemove": true,
+        "Init": false,
+        "NetworkMode": "none",
+        "ExtraHosts": [format!("{HOSTNAME}:127.0.0.1")],
+        "Sysctls": sysctls(),
+        "GroupAdd": groups,
+        "CapDrop": ["ALL"],
+        "CapAdd": capabilities,
         // With SELinux's labels on, the workspace would have to be relabelled for good.
         // The guest sets no-new-privileges: under snap's Docker, a container that starts with it cannot exec.
-        security_opt: list(&["label=disable"]),
-        readonly_rootfs: Some(!plan.allow_root),
-        tmpfs: Some(in_memory(kind, plan, (uid, gid))),
-        shm_size: Some(TmpfsSize::shm(&plan.limits).bytes as i64),
-        mounts: Some(mounts),
-        binds: Some(binds),
+        "SecurityOpt": ["label=disable"],
+        "ReadonlyRootfs": !plan.allow_root,
+        "Tmpfs": in_memory(kind, plan, (uid, gid)),
+        "ShmSize": TmpfsSize::shm(&plan.limits).bytes as i64,
+        "Mounts": mounts,
+        "Binds": binds,
         // The stream holds every secret, and all output.
-        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
-        runtime: plan.provider.runtime.clone(),
-        ..limits
-    };
-    ContainerCreateBody {
-        image: Some(image.id.clone()),
-        entrypoint: list(&[GUEST_PATH]),
-        cmd: list(&[ON_STDIO]),
-        user: Some(if plan.allow_root { "0:0".into() } else { format!("{uid}:{gid}") }),
-        working_dir: Some("/".into()),
-        hostname: Some(HOSTNAME.into()),
-        labels: Some([(LABEL.into(), id.into())].into()),
-        healthcheck: Some(HealthConfig { test: list(&["NONE"]), ..HealthConfig::default() }),
-        open_stdin: Some(true),
-        stdin_once: Some(true),
-        attach_stdin: Some(true),
-        attach_stdout: Some(true),
-        attach_stderr: Some(true),
-        host_config: Some(host_config),
-        ..ContainerCreateBody::default()
+        "LogConfig": {"Type": "none"},
+        "Runtime": plan.provider.runtime,
+        "Memory": resources.memory,
+        "MemorySwap": resources.memory,
+        "NanoCpus": resources.nano_cpus,
+        "PidsLimit": resources.pids_limit,
+        "DeviceRequests": resources.gpus.as_ref().map(|request| [request]),
+    });
+    if let Some(fields) = host_config.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
     }
+    let user = if plan.allow_root { "0:0".into() } else { format!("{uid}:{gid}") };
+    json!({
+        "Image": image.id,
+        "Entrypoint": [GUEST_PATH],
+        "Cmd": [ON_STDIO],
+        "User": user,
+        "WorkingDir": "/",
+        "Hostname": HOSTNAME,
+        "Labels": {LABEL: id},
+        "Healthcheck": {"Test": ["NONE"]},
+        "OpenStdin": true,
+        "StdinOnce": true,
+        "AttachStdin": true,
+        "AttachStdout": true,
+        "AttachStderr": true,
+        "HostConfig": host_config,
+    })
 }
 
 pub(super) fn guest_config(

@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
-use super::api::{Api, REQUEST_TIMEOUT, backoff, checked, json, retried, retry_after};
+use super::api::{Api, REQUEST_TIMEOUT, backoff, body, checked, json, retried, retry_after};
 use super::lease::Deadline;
 use crate::backend::BoxFuture;
 use crate::backend::remote::{Attach, SOCKET};
@@ -154,7 +154,7 @@ impl Agent {
                 match response.status() {
                     StatusCode::OK => {
                         // Read to its end, so that the connection is used again.
-                        response.bytes().await.ok()?;
+                        body(response).await;
                         break;
                     }
                     // That one alone says that nothing was done.

@@ -9,6 +9,7 @@ use crate::e2b_wire::control::{Change, Detail, NewSandbox, Sandbox};
 use crate::e2b_wire::{ENVD_PORT, header};
 use crate::error::{Error, ErrorCode, Result, root_cause};
 use crate::host::enable_tls;
+use crate::host::reply::body_within;
 use crate::plan::USER;
 use crate::policy::Credentials;
 
@@ -167,14 +168,9 @@ pub(super) fn backoff(attempt: u32) -> Duration {
     Duration::from_millis(u64::from(50 + jitter) << attempt.min(6))
 }
 
-async fn body(mut response: Response) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    while bytes.len() < MAX_BODY_BYTES
-        && let Ok(Some(chunk)) = response.chunk().await
-    {
-        bytes.extend_from_slice(&chunk);
-    }
-    bytes
+/// Empty if it breaks off, or is past the limit.
+pub(super) async fn body(response: Response) -> Vec<u8> {
+    body_within(response, MAX_BODY_BYTES).await.ok().flatten().unwrap_or_default()
 }
 
 /// `attempt` completes "cannot ...".

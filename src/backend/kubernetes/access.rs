@@ -3,19 +3,24 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hyper_util::client::legacy::connect::HttpConnector;
+use http_body_util::Limited;
+use hyper::Response;
+use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{AuthError, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 
+use super::connector::connector;
 use super::plugin;
 use crate::error::{Error, ErrorCode, Result, root_cause};
 use crate::host::enable_tls;
 use crate::policy::paths::{self, Untrusted};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A watch that has brought this much ends, and is opened again.
+pub(super) const MAX_REPLY_BYTES: usize = 32 << 20;
 
 /// Which cluster, and where in it.
 #[derive(Clone, PartialEq)]
@@ -86,22 +91,15 @@ impl Access {
 /// This blocks while a credential plugin runs.
 pub(super) fn client(config: &Config) -> Result<Client, kube::Error> {
     enable_tls();
-    if config.proxy_url.is_some() {
-        return config.clone().try_into();
-    }
-    // The crate's own connector leaves Nagle's algorithm on, which holds up a command's frames by 40 ms.
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(config.connect_timeout);
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
-        .build(config.rustls_https_connector_with_connector(tcp)?);
+        .build(config.rustls_https_connector_with_connector(connector(config)?)?);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
+        .map_response(|response: Response<Incoming>| response.map(|body| Limited::new(body, MAX_REPLY_BYTES)))
         .service(http);
     Ok(Client::new(service, &config.default_namespace))
 }

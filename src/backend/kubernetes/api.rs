@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::stream::BoxStream;
+use http_body_util::LengthLimitError;
 use kube::api::{AttachParams, DeleteParams, ListParams, Patch, WatchEvent, WatchParams};
 use kube::client::Connection;
 use kube::core::{Request, Status};
@@ -12,8 +13,8 @@ use kube::{Client, Config};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::access::{self, innermost};
-use crate::error::{Error, ErrorCode, Result};
+use super::access::{self, MAX_REPLY_BYTES, innermost};
+use crate::error::{Error, ErrorCode, Result, root_cause};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a server that has answered before may be away or busy, as it is for a restart.
@@ -135,6 +136,11 @@ impl Api {
                 Ok(Err(kube::Error::Api(status))) => {
                     let is_busy = status.code == 429 || status.code >= 500 || status.reason == "Conflict";
                     (self.refusal(verb, kind, &status).caused_by(kube::Error::Api(status)), is_busy)
+                }
+                Ok(Err(error)) if root_cause(&error).is::<LengthLimitError>() => {
+                    let cause =
+                        format!("its reply is larger than the limit of {} MiB", MAX_REPLY_BYTES >> 20);
+                    (self.unreachable(&cause), false)
                 }
                 // Not kept as the source, since it may quote the output of a credential plugin.
                 Ok(Err(error)) => {

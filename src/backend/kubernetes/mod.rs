@@ -12,6 +12,7 @@
 
 mod access;
 mod api;
+mod connector;
 mod exec;
 mod guest;
 mod lease;

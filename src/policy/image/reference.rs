@@ -16,8 +16,7 @@ pub(crate) enum Reference {
     Archive(Archive),
 }
 
-/// `[REGISTRY/]REPOSITORY[:TAG][@DIGEST]`. The registry client has a parser too, but compiles a regular
-/// expression for it, which takes longer than a launch.
+/// `[REGISTRY/]REPOSITORY[:TAG][@DIGEST]`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Name {
     registry: Option<String>,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use reqwest::{Client, NoProxy, Proxy, StatusCode, redirect};
+use reqwest::StatusCode;
 use ring::hmac;
 use serde::Deserialize;
 use serde_json::Value;
@@ -15,8 +15,9 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, ErrorCode, Result, root_cause};
 use crate::host::engine_settings::Login;
-use crate::host::{enable_tls, hex};
-use crate::image::{Access, proxy_settings};
+use crate::host::hex;
+use crate::host::reply::body_within;
+use crate::image::{Access, client_builder};
 use crate::sync::on_thread;
 
 const TARGET: &str = "AmazonEC2ContainerRegistry_V20150921.GetAuthorizationToken";
@@ -92,9 +93,9 @@ impl AwsKey {
     }
 
     async fn ask(&self, host: &str) -> Result<(StatusCode, Vec<u8>)> {
-        let settings = proxy_settings(host);
+        let builder = client_builder(host).map_err(unreachable)?.timeout(TIMEOUT);
         // It reads the host's CAs.
-        let client = on_thread(move || client(settings).map_err(unreachable)).await?;
+        let client = on_thread(move || builder.build().map_err(unreachable)).await?;
         let time = Timestamp::now().strftime("%Y%m%dT%H%M%SZ").to_string();
         let request = client
             .post(format!("https://{host}/"))
@@ -103,15 +104,12 @@ impl AwsKey {
             .header("x-amz-date", time)
             .header("x-amz-target", TARGET)
             .body(BODY);
-        let mut response = request.send().await.map_err(unreachable)?;
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
-            body.extend_from_slice(&chunk);
-            if body.len() > MAX_REPLY_BYTES {
-                return Err(unusable(&format!("its reply is over {} KiB", MAX_REPLY_BYTES >> 10)));
-            }
-        }
-        Ok((response.status(), body))
+        let response = request.send().await.map_err(unreachable)?;
+        let status = response.status();
+        let body = body_within(response, MAX_REPLY_BYTES).await.map_err(unreachable)?;
+        let body =
+            body.ok_or_else(|| unusable(&format!("its reply is over {} KiB", MAX_REPLY_BYTES >> 10)))?;
+        Ok((status, body))
     }
 
     fn read(&self, status: StatusCode, body: &[u8]) -> Result<Login> {
@@ -129,21 +127,6 @@ impl AwsKey {
             false => unusable(&cause),
         })
     }
-}
-
-fn client((proxy, direct): (Option<String>, Option<String>)) -> reqwest::Result<Client> {
-    enable_tls();
-    let mut builder = Client::builder()
-        .user_agent(concat!("tideyard/", env!("CARGO_PKG_VERSION")))
-        .https_only(true)
-        .redirect(redirect::Policy::none())
-        .timeout(TIMEOUT)
-        .no_proxy();
-    if let Some(proxy) = proxy {
-        builder =
-            builder.proxy(Proxy::https(proxy)?.no_proxy(direct.as_deref().and_then(NoProxy::from_string)));
-    }
-    builder.build()
 }
 
 fn login_in(reply: &Value) -> Option<Login> {
