@@ -1,6 +1,8 @@
 """`https://` before `get_host`, with the local CA or the user's certificate."""
 
 import datetime
+import os
+import re
 import ssl
 import subprocess
 from ipaddress import ip_address
@@ -12,6 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from e2b import Sandbox
 
 from harness.e2b import E2bServer, out, serve_files
+from harness.host import python
 from harness.lab import API, PRIVATE
 from harness.mocks import authority
 from harness.node import find_node
@@ -50,11 +53,55 @@ def test_the_printed_variables_make_clients_trust_a_sandboxs_port(host, api, san
         handshake(api, API, bundle)
 
 
-def test_the_server_says_where_programs_cannot_resolve_the_names(host, lab):
+@pytest.fixture
+def plain_resolver(host, lab):
     (host.root / "etc/resolv.conf").write_text("nameserver 127.0.0.1\n")
-    assert "nss-myhostname" in E2bServer(host).log
+
+
+@pytest.mark.usefixtures("plain_resolver")
+def test_python_and_node_reach_a_port_where_the_host_does_not_resolve_its_name(host, lab):
+    host.env["XDG_DATA_HOME"] = str(host.home / "my data")
+    api, sandbox = E2bServer(host), Sandbox.create()
+    sandbox.files.write("note", "hello")
+    serve_files(api, sandbox)
+    url = f"https://{sandbox.get_host(8000)}/note"
+    exports = "".join(re.findall(r"^export .*\n", api.log, re.MULTILINE))
+    in_shell = ["sh", "-ec", exports + 'exec "$@"', "sh"]
+
+    get = python(f"import urllib.request as it; print(it.urlopen('{url}').read().decode())")
+    assert "name resolution" in host.outside(get).err
+    assert host.outside([*in_shell, *get]).ok() == "hello"
+    # The user's own path and start-up code stay, and the working directory is not added.
+    own = host.write(host.elsewhere / "sitecustomize.py", "print('own')").parent
+    assert host.outside([*in_shell, *get], env={"PYTHONPATH": str(own)}).ok() == "own\nhello"
+    assert "" not in host.outside([*in_shell, "printenv", "PYTHONPATH"]).ok().split(":")
+
+    fetch = f"fetch('{url}').then((it) => it.text()).then(console.log)"
+    node = [*lab.command_prefix(), *in_shell, find_node(22), "-e", fetch]
+    env = {"PATH": os.environ["PATH"], "NODE_OPTIONS": re.search("`(--require .*?)`", api.log)[1]}
+    assert subprocess.check_output(node, env=env) == b"hello\n"
+
+
+@pytest.mark.usefixtures("plain_resolver")
+def test_a_program_gets_the_preloads_only_where_it_needs_them(host):
+    own = {"PYTHONPATH": "/mine", "NODE_OPTIONS": "--no-warnings"}
+    source = """
+import os, socket
+print(os.environ["PYTHONPATH"], os.environ["NODE_OPTIONS"], sep="\\n")
+for name in "80-a.localhost", b"80-a.localhost", "80-a.notlocalhost", "80-a.localhost.test":
+    try:
+        print(socket.getaddrinfo(name, 80)[0][4][0])
+    except socket.gaierror:
+        print("unknown")"""
+    serve = [host.binary, "serve", "--", *python(source)]
+    path, options, *found = host.outside(serve, env=own).ok().splitlines()
+    assert path.endswith(":/mine")
+    assert re.fullmatch('--require ".*" --no-warnings', options)
+    assert found == ["127.0.0.1", "127.0.0.1", "unknown", "unknown"]
+
     (host.root / "etc/nsswitch.conf").write_text("passwd: files\nhosts: files myhostname\n")
-    assert "nss-myhostname" not in E2bServer(host).log
+    serve = [host.binary, "serve", "--", "printenv", *own]
+    assert host.outside(serve, env=own).ok().splitlines() == [*own.values()]
 
 
 def test_the_bundles_keep_what_was_trusted_and_do_not_grow(host):

@@ -6,6 +6,7 @@ from e2b import Sandbox, Secret, SecretException, SecretNotFoundException
 from harness.api import CURL, SECRET, VALUE, serve_api
 from harness.e2b import E2bServer, out
 from harness.lab import API, allow
+from harness.observe import wait_until
 
 pytest_plugins = ["harness.e2b"]
 pytestmark = [pytest.mark.only_as("user"), pytest.mark.needs("curl")]
@@ -112,6 +113,8 @@ def test_rules_stay_under_the_operators_ceiling(host, service):
         ({OTHER: rule(A="1\r\nB: 2")}, "400.*one line"),
         ({OTHER: rule(A="${e2b.secrets.v2.1}", a="1")}, "400.*cannot repeat"),
         ({"*": rule(A="1")}, "400.*no domain"),
+        ({f"{OTHER}:8443": rule(A="1")}, "400.*no domain"),
+        ({"80-a.localhost:1": rule(A="1")}, "400.*no domain"),
         ({OTHER: rule(A="${e2b.identity.tokens.a}")}, "501.*workload identity"),
     ]:
         with pytest.raises(Exception, match=refusal):
@@ -121,3 +124,50 @@ def test_rules_stay_under_the_operators_ceiling(host, service):
     assert out(sandbox, f"{CURL} https://{OTHER}/") == "mine"
     assert "--allow-request allows only" in out(sandbox, f"{CURL} -X DELETE https://{OTHER}/")
     assert service.lines == ["GET /"]
+
+
+# Answers with the Authorization of every request so far.
+RECALL = """
+import http.server
+seen = []
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        seen.append(str(self.headers["Authorization"]))
+        self.do_GET()
+    def do_GET(self):
+        self.send_response(200); self.end_headers(); self.wfile.write(" ".join(seen).encode())
+http.server.HTTPServer(("", 8000), Handler).serve_forever()
+"""
+
+
+def start_recalling(api):
+    sandbox = Sandbox.create()
+    sandbox.commands.run(f"python3 -c '{RECALL}'", background=True).disconnect()
+    wait_until(lambda: api.visit(sandbox, 8000).status == 200, "the web server")
+    return sandbox
+
+
+@pytest.mark.usefixtures("lab")
+def test_a_sandbox_reaches_a_sibling_and_a_rule_is_for_that_one_alone(host):
+    api = E2bServer(host, argv=[host.binary, "serve", *allow("localhost:49980")])
+    meant, other = start_recalling(api), start_recalling(api)
+    name, secret = meant.get_host(8000), Secret.fill(Secret.create("key", VALUE))
+    sandbox = Sandbox.create()
+    assert out(sandbox, f"{CURL} -X POST https://{name}/") == "None"
+
+    sandbox.update_network({"rules": {name: rule(Authorization=secret)}})
+    assert out(sandbox, f"{CURL} -X POST https://{name}/") == f"None {secret}"
+    assert api.visit(meant, 8000).text == f"None {VALUE}"
+    out(sandbox, f"{CURL} -X POST https://{other.get_host(8000)}/")
+    out(sandbox, f"{CURL} -X POST -H 'Host: {other.get_host(8000)}' https://{name}/")
+    assert api.visit(other, 8000).text == "None None"
+    assert out(sandbox, f"{CURL} https://0{name}/") == "None [redacted]"
+
+
+@pytest.mark.usefixtures("lab")
+def test_public_addresses_do_not_include_siblings(host):
+    api = E2bServer(host, "--network")
+    name, sandbox = start_recalling(api).get_host(8000), Sandbox.create()
+    assert out(sandbox, f"curl -s http://{name}/; echo $?") == "7"
+    with pytest.raises(Exception, match=f"403.*--allow-host localhost:{api.port}"):
+        sandbox.update_network({"rules": {name: rule(A="1")}})

@@ -76,8 +76,10 @@ def move_into_archive(host, api, data, archive):
     """Stops the server, and packs what it has stored in `data` for tests/released/."""
     api.process.terminate()
     api.wait()
-    # The CA, the seeded settings and the mount points are this machine's.
-    left_out = [f"--exclude={it}" for it in ("ca.*", "ca-*.pem", "home/.[a-z]*", "ty-*")]
+    # The CA, the preloads, the seeded settings and the mount points are this machine's.
+    left_out = [
+        f"--exclude={it}" for it in ("ca.*", "ca-*.pem", "port-names", "home/.[a-z]*", "ty-*")
+    ]
     packed = host.outside(["tar", "-cz", "--owner=0", "--group=0", *left_out, "-C", data, "."])
     with archive.open("xb") as file:
         file.write(packed.stdout)

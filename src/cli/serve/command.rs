@@ -10,6 +10,7 @@ use std::process::Command;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getpgrp, getrlimit, kill_process, prlimit};
 
+use super::port_names::Preloads;
 use super::variables::Variables;
 use crate::cli::run::signals::Signals;
 use crate::cli::say;
@@ -25,6 +26,7 @@ pub(super) async fn run(program: &OsStr, arguments: &[OsString], variables: &Var
     let mut command = Command::new(program);
     // With E2B_DEBUG, the SDKs would go to fixed ports instead.
     command.args(arguments).envs(variables.all.iter().cloned()).env_remove("E2B_DEBUG").envs(no_proxy());
+    command.envs(variables.preloads.iter().flat_map(Preloads::variables));
     let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => {

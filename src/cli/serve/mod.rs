@@ -1,6 +1,7 @@
 //! `tideyard serve`
 
 mod command;
+mod port_names;
 mod variables;
 
 use std::ffi::OsString;
@@ -13,8 +14,10 @@ use clap::builder::Resettable;
 
 use super::{load_config, say, stop_signal};
 use crate::error::{Error, Result};
+use crate::gateway::opened::trust::add_local_ca;
 use crate::host::random_hex;
 use crate::host::store::Store;
+use crate::policy::network::Host;
 use crate::policy::{Policy, SandboxMode, Settings};
 use crate::server::e2b::state::{self, Owner, StateDirectory};
 use crate::server::e2b::{self, Server};
@@ -83,6 +86,10 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     let owner = Owner::new(listener.address, key, listener.made_token.is_some());
     let state = Arc::new(StateDirectory::claim(&store, &owner)?);
     let variables = Variables::new(&args.http, &listener, &tls, &state, &config.policy)?;
+    // Sandboxes that may reach this server reach each other through it.
+    if config.policy.network.decide(&Host::Loopback, Some(listener.address.port())).is_some() {
+        tls.local_ca().into_iter().for_each(add_local_ca);
+    }
     listener.tls = Some(tls.into());
     let (stop, network) =
         (args.command.is_empty().then(stop_signal).transpose()?, network_in_words(&config.policy));
@@ -93,11 +100,12 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     let child = args.command.split_first().map(|(program, rest)| command::run(program, rest, &variables));
     if child.is_none() {
         say(network);
-        if args.http.domain(listener.address).starts_with("localhost") && !resolves_names_below_localhost() {
-            say(
-                "get_host gives names below localhost, which on this host perhaps only browsers and curl resolve; \
-                 nss-myhostname does that for every program",
-            );
+        if let Some(preloads) = &variables.preloads {
+            say(format!(
+                "this host does not resolve get_host's names below localhost; PYTHONPATH below does that for Python, \
+                 `{}` in NODE_OPTIONS for Node, and nss-myhostname for every program",
+                preloads.node_option()
+            ));
         }
         if let count @ 1.. = server.sandbox_count() {
             say(format!("sandboxes from before: {count}; connecting resumes them, without their processes"));
@@ -138,17 +146,6 @@ fn refuse_what_cannot_apply(flags: &Settings) -> Result<()> {
     }
     let reason = "the E2B API has no such request; drop it";
     super::misuse::refuse_unusable(flags, &["--allow-install", "--max-gpus"], reason)
-}
-
-/// Judged by the settings, since a look-up would go to the network's resolver.
-fn resolves_names_below_localhost() -> bool {
-    let has = |file: &str, start: &str, wanted: &[&str]| {
-        let text = std::fs::read_to_string(file).unwrap_or_default();
-        let mut words = text.lines().filter(|it| it.starts_with(start)).flat_map(str::split_whitespace);
-        words.any(|word| wanted.contains(&word))
-    };
-    has("/etc/nsswitch.conf", "hosts:", &["myhostname", "resolve"])
-        || has("/etc/resolv.conf", "nameserver", &["127.0.0.53"])
 }
 
 fn network_in_words(policy: &Policy) -> String {

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 
+use super::port_names::{Preloads, host_resolves_them};
 use crate::error::{Result, quoted};
 use crate::gateway::opened::trust::for_host_programs;
 use crate::host::store::replace_private;
@@ -16,6 +17,8 @@ const KEY: &str = "E2B_API_KEY";
 
 pub(super) struct Variables {
     pub all: Vec<(&'static str, OsString)>,
+    /// Present where the host cannot resolve the names of the sandboxes' ports.
+    pub preloads: Option<Preloads>,
     is_key_chosen: bool,
 }
 
@@ -43,17 +46,20 @@ impl Variables {
             (KEY, &key),
         ];
         let mut all = Vec::from(own.map(|(name, value)| (name, value.into())));
+        let is_local = domain.split(':').next().is_some_and(|it| it.ends_with("localhost"));
         // Under another name, a proxy has the certificate.
-        if let Some(ca) =
-            tls.local_ca().filter(|_| domain.split(':').next().is_some_and(|it| it.ends_with("localhost")))
-        {
+        if let Some(ca) = tls.local_ca().filter(|_| is_local) {
             for (names, file, contents) in for_host_programs(ca, &policy.untrusted()) {
                 let path = state.path().join(file);
                 replace_private(&path, &contents)?;
                 all.extend(names.iter().map(|name| (*name, path.clone().into())));
             }
         }
-        Ok(Self { all, is_key_chosen: chosen.is_some() })
+        let preloads = match is_local && !host_resolves_them() {
+            true => Preloads::write(state.path().join("port-names"))?,
+            false => None,
+        };
+        Ok(Self { all, preloads, is_key_chosen: chosen.is_some() })
     }
 
     /// As lines for a shell. A key that the operator chose is not shown.
@@ -62,6 +68,7 @@ impl Variables {
             KEY if self.is_key_chosen => format!("export {name}=\"$TIDEYARD_TOKEN\"\n"),
             _ => format!("export {name}={}\n", quoted(value)),
         };
-        let _ = std::io::stderr().write_all(String::from_iter(self.all.iter().map(line)).as_bytes());
+        let lines = self.all.iter().map(line).chain(self.preloads.iter().map(Preloads::export_for_python));
+        let _ = std::io::stderr().write_all(String::from_iter(lines).as_bytes());
     }
 }

@@ -145,7 +145,8 @@ impl Exchange {
     ) -> Result<Response<Body>, Failure> {
         let client = head.extensions.remove::<OnUpgrade>().filter(|_| request::is_websocket(&head));
         request::prepare_for_next_hop(&mut head);
-        let (used, needles) = self.add_secrets(&mut head).await.map_err(Failure::Explained)?;
+        let (used, needles) =
+            self.add_secrets(&mut head, authority.host()).await.map_err(Failure::Explained)?;
         if !needles.is_empty() {
             request::ask_for_plain_response(&mut head.headers);
         }
@@ -180,7 +181,7 @@ impl Exchange {
 
     /// Returns the secrets that were put in, and what the response must not hold. That is every value for this
     /// host, since a server can also echo what an earlier request has sent.
-    async fn add_secrets(&self, head: &mut Parts) -> Result<(Vec<&Entry>, Arc<Needles>), String> {
+    async fn add_secrets(&self, head: &mut Parts, name: &str) -> Result<(Vec<&Entry>, Arc<Needles>), String> {
         let Site { opener, destination, tls_name, .. } = &*self.site;
         let is_private = tls_name.is_some() || is_loopback(&destination.host);
         let (mut used, mut swaps, site) = (Vec::new(), Vec::new(), self.site.clone());
@@ -201,7 +202,7 @@ impl Exchange {
         }
         swap::apply(head, &swaps, &mut needles).or(Err("with the secret in it, the request is malformed"))?;
         if let Some(rules) = opener.header_rules(destination).filter(|_| tls_name.is_some()) {
-            let hidden = rules.apply(destination, &mut head.headers)?;
+            let hidden = rules.apply(destination, name, &mut head.headers)?;
             hidden.iter().for_each(|it| needles.add_in_every_form(&it.value, &it.placeholder));
         }
         Ok((used, needles.into()))

@@ -70,8 +70,14 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub(crate) trait HeaderRules: Send + Sync {
     /// Without a port, it asks about any.
     fn opens(&self, host: &Host, port: Option<u16>) -> bool;
-    /// Returns what the response is to be scrubbed of, or why the request cannot be sent.
-    fn apply(&self, destination: &Destination, headers: &mut HeaderMap) -> Result<Vec<Hidden>, String>;
+    /// Returns what the response is to be scrubbed of, or why the request cannot be sent. `site` is the name that
+    /// the server will see, which on the loopback says more than `destination` does.
+    fn apply(
+        &self,
+        destination: &Destination,
+        site: &str,
+        headers: &mut HeaderMap,
+    ) -> Result<Vec<Hidden>, String>;
 }
 
 /// A value that must not come back, and what takes its place.

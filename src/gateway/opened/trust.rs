@@ -49,6 +49,9 @@ const BUNDLE_VARIABLES: [&str; 12] = [
 /// This one adds to them.
 const EXTRA_VARIABLE: &str = "NODE_EXTRA_CA_CERTS";
 
+/// The CA of this process's own server, as PEM. It can vouch for the loopback alone.
+static LOCAL_CA: OnceLock<String> = OnceLock::new();
+
 pub(super) struct Trust {
     found: Found,
     config: OnceCell<Arc<ClientConfig>>,
@@ -67,6 +70,12 @@ struct Found {
 
 pub(super) fn bundle_path() -> PathBuf {
     Path::new(DIRECTORY).join(BUNDLE)
+}
+
+/// Has the gateway, and the sandboxes that start from now on, trust the server that this process runs.
+#[cfg(feature = "serve")]
+pub(crate) fn add_local_ca(pem: &str) {
+    LOCAL_CA.get_or_init(|| pem.into());
 }
 
 /// For a program on the host that is to trust `ca` besides all that it trusts now: variables, each with the name and
@@ -95,7 +104,11 @@ impl Trust {
     /// Sandboxes share it for as long as the host's files stay the same.
     pub fn of_host(untrusted: &Untrusted) -> Arc<Self> {
         static LAST: Mutex<Option<Arc<Trust>>> = Mutex::new(None);
-        let found = Found::read(untrusted);
+        let mut found = Found::read(untrusted);
+        if let Some(ca) = LOCAL_CA.get() {
+            found.roots.extend_from_slice(ca.as_bytes());
+            found.for_node.extend_from_slice(ca.as_bytes());
+        }
         let mut last = lock(&LAST);
         last.take_if(|last| last.found != found);
         last.get_or_insert_with(|| Arc::new(Self { found, config: OnceCell::new(), files: OnceLock::new() }))

@@ -239,7 +239,8 @@ impl Server {
     pub(super) fn network_rules(&self, requested: &NewSandbox, ceiling: &Policy) -> Reply<NetworkRules> {
         let network = requested.network.clone().unwrap_or_default();
         let narrowing = narrowing(&network, requested.allow_internet_access, ceiling)?;
-        let headers = HeaderRules::new(network.rules.as_ref(), &ceiling.network, &self.secrets)?;
+        let headers =
+            HeaderRules::new(network.rules.as_ref(), &ceiling.network, &self.domain, &self.secrets)?;
         Ok(NetworkRules { narrowing, headers, proxy: egress_proxy::parse(Some(&network), &ceiling.network)? })
     }
 

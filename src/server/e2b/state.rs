@@ -7,9 +7,9 @@
 //! is one server's directory.
 //!
 //! - `FORMAT`: the version of this layout. Any other is refused.
-//! - `ca.pem`, `ca.key`: the local CA, which all servers share. It is not the CA that sandboxes trust.
+//! - `ca.pem`, `ca.key`: the local CA, which all servers share. It is not the gateway's CA.
 //! - `N/lock`, `N/server.json`: the lock, and the [`Owner`], whose key's digest is BLAKE3.
-//! - `N/ca-bundle.pem`, `N/ca-extra.pem`: what the printed variables name, written at each start.
+//! - `N/ca-bundle.pem`, `N/ca-extra.pem`, `N/port-names/`: what the printed variables name, written at each start.
 //! - `N/sandboxes/ID.json`, `N/logs/ID.json`: a sandbox's [`Record`], and the log of its earlier starts.
 //! - `N/files/ID/`: its `home`, `workspace`, `tmp` and `var-tmp`, and an image's writable `layer`, or without an
 //!   image what root has written, in `root`. Without a record, it is deleted.
