@@ -107,8 +107,10 @@ def test_contexts_are_apart_listed_restarted_and_removed(sandbox, language, keep
             act(context)
     with pytest.raises(NotFoundException):
         sandbox.run_code(show, context=context)
-    with pytest.raises(SandboxException, match="no directory"):
+    with pytest.raises(SandboxException, match="no directory; make it first"):
         sandbox.create_code_context(cwd="/missing", language=language)
+    with pytest.raises(SandboxException, match="its home need the operator's --allow-root"):
+        sandbox.create_code_context(cwd="/root/work", language=language)
 
 
 @pytest.mark.portable

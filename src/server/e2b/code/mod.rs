@@ -105,7 +105,11 @@ async fn create_context(instance: Extension<Arc<Instance>>, body: Body) -> TextR
     let (session, language) = (&instance.session, language(new.language.as_deref())?);
     let found = FileApi::new(session.sandbox(), false)?.describe(&cwd).await.map(super::filesystem::entry);
     if !found.is_ok_and(|it| it.r#type == Some(crate::e2b_wire::filesystem::FileType::Directory)) {
-        return Err(Refusal::invalid(format!("cwd '{}' is no directory", cwd.display())).into());
+        let remedy = match cwd.starts_with("/root") && !session.policy().allow_root {
+            true => "root and its home need the operator's --allow-root",
+            false => "make it first",
+        };
+        return Err(Refusal::invalid(format!("cwd '{}' is no directory; {remedy}", cwd.display())).into());
     }
     Ok(Json(describe(&session.contexts().create(&language, &cwd).await?)))
 }
