@@ -103,7 +103,7 @@ def test_only_what_has_changed_is_looked_at_even_after_all_was_read(host):
     assert watches(server) > FILES
     # An editor needs those.
     assert watches(server, "inotify") < FILES / 4
-    server.output("grep -r 1 tree >/dev/null; echo >>tree/d3/s3/f3")
+    server.output("grep -r 1 tree >/dev/null; echo >>tree/d3/s3/f3; touch . tree")
     wait_for_the_watch(server)
 
     log = host.root / "trace"
@@ -119,6 +119,17 @@ def test_only_what_has_changed_is_looked_at_even_after_all_was_read(host):
     tracer.wait()
     assert set(re.findall(r"tree/d\d/s\d", log.read_text())) == {"tree/d3/s3"}
     assert set(re.findall(r'["/](f\d+)"', log.read_text())) == {"f3"}
+
+
+@pytest.mark.as_root_too
+def test_a_directorys_new_mode_is_found(host):
+    make_large_tree(host)
+    server = watching(host, host.mcp())
+    for mode in "700", "0", "755":
+        host.outside(f"chmod {mode} tree/d4; touch tree").ok()
+        assert changes(server) == {"tree/d4": "modified"}
+        checkpoint(host, server)
+        wait_for_the_watch(server)
 
 
 def test_writes_through_a_mapping_that_stays_open_are_found(host):

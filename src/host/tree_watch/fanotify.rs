@@ -33,6 +33,8 @@ pub(super) enum Event<'a> {
     /// It was moved or deleted.
     Left(&'a [u8]),
     Changed(&'a [u8]),
+    /// A directory's own times, mode, owner or attributes were set.
+    Touched(&'a [u8]),
     /// The kernel does not say whether for writing.
     Opened(&'a [u8]),
     /// Anything may have happened.
@@ -129,7 +131,7 @@ fn take_event(events: &mut &[u8], each: &mut impl FnMut(Event<'_>)) -> Option<()
         each(Event::Left(inode?));
     }
     if mask & CHANGE_EVENTS != 0 {
-        each(Event::Changed(inode?));
+        each(if mask & FAN_ONDIR == 0 { Event::Changed(inode?) } else { Event::Touched(inode?) });
     }
     if mask & (FAN_OPEN | FAN_CLOSE_WRITE) != 0 {
         each(Event::Opened(inode?));

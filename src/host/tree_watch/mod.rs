@@ -16,7 +16,6 @@ mod fanotify;
 mod follower;
 mod state;
 
-use std::collections::HashSet;
 use std::ffi::{CStr, CString, OsStr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -33,7 +32,7 @@ use super::sys;
 use crate::sync::lock;
 pub(crate) use changes::Changes;
 use fanotify::{DIRECTORY_EVENTS, FILE_EVENTS, Group};
-use state::{Handle, State};
+use state::{Handle, State, Unread};
 
 /// A smaller tree is scanned in a few milliseconds, and so is not worth a thread and one of the user's groups.
 pub(crate) const MIN_FILES: u64 = 1000;
@@ -194,7 +193,7 @@ impl TreeWatch {
         let (mut guard, mut changes) = (lock(&self.shared.state), Changes::default());
         let state = &mut *guard;
         state.catch_up(&self.shared.group);
-        let unread = state.unread.insert(self.number, Some(HashSet::new())).flatten();
+        let unread = state.unread.insert(self.number, Some(Unread::default())).flatten();
         state.is_full = false;
         state.opened.shrink_to_fit();
         // Each gets another chance to be found without a writer.
@@ -208,7 +207,8 @@ impl TreeWatch {
         let opened: Vec<Arc<Path>> =
             state.opened.iter().filter_map(|it| state.paths.get(it).cloned()).collect();
         drop(guard);
-        unread.iter().for_each(|path| changes.add(path));
+        unread.changed.iter().for_each(|path| changes.add(path));
+        unread.touched.iter().for_each(|path| changes.add_touched(path));
         opened.iter().for_each(|path| changes.add_opened(path));
         Some(changes)
     }

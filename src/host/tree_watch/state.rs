@@ -17,6 +17,14 @@ const MAX_UNREAD: usize = 100_000;
 pub(super) type Handle = Arc<[u8]>;
 
 #[derive(Default)]
+pub(super) struct Unread {
+    /// Each with all that is below it.
+    pub changed: HashSet<Arc<Path>>,
+    /// Directories, without what is in them.
+    pub touched: HashSet<Arc<Path>>,
+}
+
+#[derive(Default)]
 pub(super) struct State {
     pub paths: HashMap<Handle, Arc<Path>>,
     pub handles: BTreeMap<Arc<Path>, Handle>,
@@ -27,7 +35,7 @@ pub(super) struct State {
     /// How often each was checked since the last scan.
     pub checks: HashMap<Handle, u8>,
     /// By the reader's number. `None` if anything may have changed.
-    pub unread: HashMap<u64, Option<HashSet<Arc<Path>>>>,
+    pub unread: HashMap<u64, Option<Unread>>,
     /// A mark was refused since the last scan.
     pub is_full: bool,
 }
@@ -55,6 +63,12 @@ impl State {
                     self.report(&path);
                 }
             }
+            Event::Touched(inode) => {
+                if let Some(path) = self.paths.get(inode) {
+                    // Only a scan adds to those that are watched, so this needs no limit.
+                    self.unread.values_mut().flatten().for_each(|it| _ = it.touched.insert(path.clone()));
+                }
+            }
             Event::Opened(inode) => {
                 if let Some(handle) = self.paths.get_key_value(inode).map(|it| it.0.clone()) {
                     self.note_opened(handle);
@@ -75,8 +89,8 @@ impl State {
     fn report(&mut self, path: &Arc<Path>) {
         for unread in self.unread.values_mut() {
             match unread {
-                Some(paths) if path.parent().is_some() && paths.len() < MAX_UNREAD => {
-                    paths.insert(path.clone());
+                Some(Unread { changed, .. }) if path.parent().is_some() && changed.len() < MAX_UNREAD => {
+                    changed.insert(path.clone());
                 }
                 _ => *unread = None,
             }
