@@ -58,8 +58,9 @@ pub(super) fn fanotify_mark(
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// The `struct file_handle` of what has this name, or with an empty name of the descriptor. No link is followed.
-pub(super) fn file_handle(directory: BorrowedFd<'_>, name: &CStr) -> io::Result<Vec<u8>> {
+/// The `struct file_handle` of what has this name, or with an empty name of the descriptor, and the id of its mount.
+/// No link is followed.
+pub(super) fn file_handle(directory: BorrowedFd<'_>, name: &CStr) -> io::Result<(Vec<u8>, u64)> {
     let (mut handle, mut mount) = ([0u8; HANDLE_HEADER_BYTES + MAX_HANDLE_BYTES], 0i32);
     handle[..4].copy_from_slice(&(MAX_HANDLE_BYTES as u32).to_ne_bytes());
     // SAFETY: the name ends with a zero, and the handle has the room that its header states.
@@ -77,7 +78,7 @@ pub(super) fn file_handle(directory: BorrowedFd<'_>, name: &CStr) -> io::Result<
         return Err(io::Error::last_os_error());
     }
     let length = u32::from_ne_bytes([handle[0], handle[1], handle[2], handle[3]]) as usize;
-    Ok(handle[..HANDLE_HEADER_BYTES + length.min(MAX_HANDLE_BYTES)].to_vec())
+    Ok((handle[..HANDLE_HEADER_BYTES + length.min(MAX_HANDLE_BYTES)].to_vec(), mount as u64))
 }
 
 /// Since 1970, by the clock that stamps files, which lags by up to a tick of the kernel's.

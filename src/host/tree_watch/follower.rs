@@ -73,7 +73,7 @@ fn check(shared: &Shared, files: &[Handle]) {
     };
     let open = |file: &Handle, path: &Path| {
         let (opened, _) = open_at(&shared.top, path, OFlags::NONBLOCK | OFlags::NOCTTY).ok()?;
-        sys::file_handle(opened.as_fd(), c"").is_ok_and(|it| it[..] == file[..]).then_some(opened)
+        sys::file_handle(opened.as_fd(), c"").is_ok_and(|(it, _)| it[..] == file[..]).then_some(opened)
     };
     let mut opened: Vec<(&Handle, OwnedFd)> =
         paths.iter().filter_map(|(file, path)| Some((*file, open(file, path)?))).collect();

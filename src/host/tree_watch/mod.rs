@@ -134,7 +134,11 @@ impl Shared {
         if known.is_none() && !(has_room && path.parent().is_none_or(|it| state.handles.contains_key(it))) {
             return false;
         }
-        let Ok(handle) = sys::file_handle(directory, name).map(Handle::from) else { return false };
+        let handle = match sys::file_handle(directory, name) {
+            Ok((handle, mount)) if mount == self.place.mount => Handle::from(handle),
+            // A mount that comes during this scan and goes before the next would be in neither one's table.
+            _ => return false,
+        };
         match known {
             Some(known) if known == handle => return true,
             Some(_) => state.forget(path),
