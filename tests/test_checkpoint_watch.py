@@ -167,6 +167,7 @@ def test_what_gets_no_mark_or_no_watch_is_scanned(host):
     first, second = watching(host, host.connect([*prefix, *host.mcp_argv()])), host.mcp()
     checkpoint(host, second)
     assert (watches(first), watches(second)) == (500, 0)
+    assert first.log.count("raise the sysctl fs.fanotify.max_user_marks") == 1
     wait_for_the_watch(first)
     edited = [path.relative_to(host.workspace) for path in host.workspace.glob("tree/*/*/f7")]
     for path in edited:

@@ -9,7 +9,7 @@
 //!
 //! Everything is scanned where fanotify is refused, as in a Docker container by default, and in a Btrfs subvolume
 //! before Linux 6.8. A user has about 9,000 marks for each GiB of memory (`fs.fanotify.max_user_marks`), and the files
-//! that get none are looked at by every scan.
+//! that get none are looked at by every scan. Only root may mark a whole file system or a mount instead.
 
 mod changes;
 mod fanotify;
@@ -150,6 +150,13 @@ impl Shared {
         }
         if let Err(error) = self.group.mark(directory, name, events) {
             state.is_full |= matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::ENOMEM));
+            if error.raw_os_error() == Some(libc::ENOSPC) && !std::mem::replace(&mut state.has_warned, true) {
+                crate::operator::warn(format!(
+                    "only {} of a workspace's files and directories can be watched, so the rest are scanned each \
+                     time; to make that fast, raise the sysctl fs.fanotify.max_user_marks",
+                    state.paths.len()
+                ));
+            }
             return false;
         }
         let path = Arc::<Path>::from(path);

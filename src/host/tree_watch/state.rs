@@ -38,6 +38,8 @@ pub(super) struct State {
     pub unread: HashMap<u64, Option<Unread>>,
     /// A mark was refused since the last scan.
     pub is_full: bool,
+    /// The operator has heard that the marks have run out.
+    pub has_warned: bool,
 }
 
 impl State {
