@@ -60,7 +60,7 @@ def soak(stage: Stage, options: argparse.Namespace) -> None:
     tools = rehearse(cast(random.Random(options.seed)))
     expect("the tools that no scene calls", sorted(tools - calls.counts.keys()), [])
     time.sleep(RELEASE_SECONDS)
-    idle = holdings.counts(stage)
+    idle, first_files = holdings.counts(stage), holdings.files(stage)
 
     def is_over(number: int, began: float) -> bool:
         if options.seconds is None:
@@ -76,9 +76,10 @@ def soak(stage: Stage, options: argparse.Namespace) -> None:
         counts = ", ".join(f"{count} {name}" for name, count in (held | histories).items())
         print(f"round {number}: {calls.total} calls, {sizes.measure(stage)}, {counts}", flush=True)
         if held != idle:
-            files = sorted(holdings.open_files(stage))
             raise Failure(
-                f"at rest the servers hold {held}, and not {idle}; they have open {files}"
+                f"at rest the servers hold {held}, and not {idle}; "
+                f"they have open {sorted(holdings.open_files(stage))}; "
+                f"new on the disk are {sorted(holdings.files(stage) - first_files)}"
             )
     print("Scenes:", ", ".join(f"{count} {name}" for name, count in scenes.counts.most_common()))
     sizes.expect_flat()

@@ -12,7 +12,7 @@ from soak.servers import Stage
 SETTLING_SECONDS = 15
 # A server keeps a bounded history of output and of ended sandboxes, which the first half fills.
 GROWTH = 1.15
-MEMORY_NOISE, DISK_NOISE, FILES_NOISE = 8 << 20, 1 << 20, 20
+MEMORY_NOISE, DISK_NOISE = 8 << 20, 1 << 20
 # Checkpoints stay until `tideyard clean`, and a server keeps that from so many ended sandboxes' by
 # a descriptor on each. So they are held to this bound, and left out of the other figures.
 CHECKPOINTS, HELD_HISTORIES = ".local/share/tideyard/checkpoints", 100
@@ -21,12 +21,20 @@ CHECKPOINTS, HELD_HISTORIES = ".local/share/tideyard/checkpoints", 100
 def counts(stage: Stage) -> dict[str, int]:
     """What must be the same each time."""
     processes = [pid for it in stage.servers for pid in usage.family(it.pid)]
-    scratch = ".cache/tideyard/scratch/*/*", ".local/share/tideyard/serve/*/files/*"
     return {
         "descriptors": sum(CHECKPOINTS not in it for it in open_files(stage)),
         "processes": len(processes),
         "mounts": _mounts(processes, stage.home),
-        "directories": sum(len(list(stage.home.glob(it))) for it in scratch),
+        "files": len(files(stage)),
+    }
+
+
+def files(stage: Stage) -> set[str]:
+    return {
+        f"{directory}/{name}"
+        for directory, directories, names in os.walk(stage.home)
+        if CHECKPOINTS not in directory
+        for name in directories + names
     }
 
 
@@ -75,23 +83,15 @@ class Sizes:
 
     def measure(self, stage: Stage) -> str:
         mcp, serve = usage.resident(stage.mcp.pid), usage.resident(stage.serve.pid)
-        blocks = [
-            os.lstat(f"{directory}/{name}").st_blocks
-            for directory, directories, files in os.walk(stage.home)
-            if CHECKPOINTS not in directory
-            for name in directories + files
-        ]
-        disk = sum(blocks) * 512
+        disk = sum(os.lstat(it).st_blocks for it in files(stage)) * 512
         for name, noise, size in (
             ("the bytes of mcp's memory", MEMORY_NOISE, mcp),
             ("the bytes of serve's memory", MEMORY_NOISE, serve),
             ("the bytes on the disk", DISK_NOISE, disk),
-            ("the files on the disk", FILES_NOISE, len(blocks)),
         ):
             self._series.setdefault((name, noise), []).append(size)
         return (
-            f"mcp {mcp / 2**20:.1f} MiB, serve {serve / 2**20:.1f} MiB, "
-            f"disk {disk / 2**20:.1f} MiB in {len(blocks)} files"
+            f"mcp {mcp / 2**20:.1f} MiB, serve {serve / 2**20:.1f} MiB, disk {disk / 2**20:.1f} MiB"
         )
 
     def expect_flat(self) -> None:
