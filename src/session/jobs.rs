@@ -1,6 +1,6 @@
 //! Commands whose output is kept, so that a caller can leave them running and come back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -55,7 +55,15 @@ pub(crate) struct Ending {
 }
 
 #[derive(Default)]
-pub(crate) struct Jobs(Mutex<(u64, BTreeMap<u64, Arc<Job>>)>);
+pub(crate) struct Jobs(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    last: u64,
+    jobs: BTreeMap<u64, Arc<Job>>,
+    /// Those that have no process left.
+    closed: BTreeSet<u64>,
+}
 
 impl Jobs {
     /// Keeps a process's output under a new id. `command` is what lists show. A job in the foreground has a limit
@@ -63,7 +71,7 @@ impl Jobs {
     pub fn add(self: &Arc<Self>, command: &str, process: Process, is_foreground: bool) -> Arc<Job> {
         let mut shown: String = command.chars().take(COMMAND_CHARACTERS).collect();
         shown.extend((shown.len() < command.len()).then_some(" [...]"));
-        let (last, jobs) = &mut *lock(&self.0);
+        let Table { last, jobs, .. } = &mut *lock(&self.0);
         *last += 1;
         let job = Arc::new(Job {
             id: format!("p{last}"),
@@ -76,16 +84,16 @@ impl Jobs {
             state: watch::Sender::default(),
         });
         jobs.insert(*last, job.clone());
-        tokio::spawn(job.clone().follow(process, is_foreground, Arc::downgrade(self)));
+        tokio::spawn(job.clone().follow(*last, process, is_foreground, Arc::downgrade(self)));
         job
     }
 
     pub fn all(&self) -> Vec<Arc<Job>> {
-        lock(&self.0).1.values().cloned().collect()
+        lock(&self.0).jobs.values().cloned().collect()
     }
 
     pub fn get(&self, id: &str) -> Result<Arc<Job>> {
-        lock(&self.0).1.values().find(|job| job.id == id).cloned().ok_or_else(|| {
+        lock(&self.0).jobs.values().find(|job| job.id == id).cloned().ok_or_else(|| {
             ErrorCode::UnknownProcess
                 .because(format!("no process has the id {id:.64?}"))
                 .advise(format!("list_processes shows the running ones and the last {ENDED_JOBS} that ended"))
@@ -93,16 +101,21 @@ impl Jobs {
     }
 
     pub fn clear(&self) {
-        lock(&self.0).1.clear();
+        lock(&self.0).jobs.clear();
     }
 
-    fn trim(&self) {
-        let jobs = &mut lock(&self.0).1;
-        let ended = jobs.iter().rev().filter(|(_, job)| job.state().closed);
-        // A call that is still reading a job holds a reference, and may yet name it to its caller.
-        let unused = ended.skip(ENDED_JOBS).filter(|(_, job)| Arc::strong_count(job) == 1);
-        let forgotten: Vec<u64> = unused.map(|(number, _)| *number).collect();
-        forgotten.iter().for_each(|number| _ = jobs.remove(number));
+    /// Notes that a job has no process left, and forgets the oldest of those.
+    fn retire(&self, number: u64) {
+        let Table { jobs, closed, .. } = &mut *lock(&self.0);
+        closed.insert(number);
+        let oldest = Vec::from_iter(closed.iter().take(closed.len().saturating_sub(ENDED_JOBS)).copied());
+        for number in oldest {
+            // A call that is still reading a job holds a reference, and may yet name it to its caller.
+            if jobs.get(&number).is_none_or(|job| Arc::strong_count(job) == 1) {
+                jobs.remove(&number);
+                closed.remove(&number);
+            }
+        }
     }
 }
 
@@ -200,7 +213,13 @@ impl Job {
     }
 
     /// Records the process's events. It must not keep the sandbox alive.
-    async fn follow(self: Arc<Self>, mut process: Process, mut is_limited: bool, jobs: Weak<Jobs>) {
+    async fn follow(
+        self: Arc<Self>,
+        number: u64,
+        mut process: Process,
+        mut is_limited: bool,
+        jobs: Weak<Jobs>,
+    ) {
         let failure = loop {
             match process.next().await {
                 Ok(Event::Output(stream, bytes)) => {
@@ -221,7 +240,7 @@ impl Job {
             self.conclude(&process, Exit::KILLED, process.killed().or(Some(Killed::Stopped)), failure);
         }
         self.state.send_modify(|state| state.closed = true);
-        jobs.upgrade().iter().for_each(|jobs| jobs.trim());
+        jobs.upgrade().iter().for_each(|jobs| jobs.retire(number));
     }
 
     /// Returns how much has been written in all.

@@ -31,6 +31,7 @@ use elicitation::Step;
 #[derive(Clone)]
 struct Server(Arc<ToolSet>);
 
+// rmcp makes one future of all these methods and moves it several times for each request, so the large ones are boxed.
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         let mut capabilities =
@@ -49,7 +50,7 @@ impl ServerHandler for Server {
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         Ok(ListToolsResult::with_all_items(
-            self.0.describe().await.iter().map(|tool| self.describe(tool)).collect(),
+            Box::pin(self.0.describe()).await.iter().map(|tool| self.describe(tool)).collect(),
         ))
     }
 
@@ -70,7 +71,7 @@ impl ServerHandler for Server {
 
     async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
         let tell = async {
-            if self.0.description_changed().await {
+            if Box::pin(self.0.description_changed()).await {
                 let _ = context.sink().notify_tool_list_changed().await;
             }
             std::future::pending().await
@@ -83,7 +84,7 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListResourcesResult, ErrorData> {
-        let all = self.0.resources().await.map_err(failure)?.into_iter().map(|it| {
+        let all = Box::pin(self.0.resources()).await.map_err(failure)?.into_iter().map(|it| {
             let mut resource = Resource::new(it.uri, it.name);
             (resource.description, resource.size) = (it.description.map(Into::into), it.size);
             resource.mime_type = it.media_type.map(Into::into);
@@ -109,7 +110,7 @@ impl ServerHandler for Server {
         _: RequestContext<RoleServer>,
     ) -> Result<ReadResourceResponse, ErrorData> {
         let uri = request.uri.as_str();
-        let contents = self.0.read_resource(uri).await.map_err(|error| match error.code() {
+        let contents = Box::pin(self.0.read_resource(uri)).await.map_err(|error| match error.code() {
             ErrorCode::NotFound => {
                 ErrorData::resource_not_found(error.to_string(), Some(json!({"uri": uri})))
             }
@@ -170,7 +171,7 @@ impl ServerHandler for Server {
         let outcome = tokio::select! {
             biased;
             () = context.ct.cancelled() => return Err(ErrorData::internal_error("the call was cancelled", None)),
-            step = elicitation::call(self.0.clone(), request, progress, &context) => match step? {
+            step = Box::pin(elicitation::call(self.0.clone(), request, progress, &context)) => match step? {
                 Step::Done(outcome) => outcome,
                 Step::NeedsInput(request) => return Ok(request.into()),
             },
