@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import (
@@ -207,6 +209,19 @@ def test_flood_of_output_leaves_the_servers_memory_flat(api, sandbox):
     sandbox.commands.run("head -c 200M /dev/zero; touch over", background=True).disconnect()
     wait_until(lambda: sandbox.files.exists("over"), "output that nobody wants to pass")
     assert peak_memory(api.process.pid) - before < 20 << 20
+    assert unread.kill()
+
+
+def test_floods_and_uploads_that_take_turns_arrive_whole_and_in_order(sandbox):
+    def echo(box):
+        text = os.urandom(1 << 20).hex()
+        box.files.write("text", text)
+        return box.commands.run("cat text").stdout == text
+
+    # Its output is not read, which must hold up nobody else.
+    unread = sandbox.commands.run("yes", background=True)
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(echo, [sandbox, Sandbox.create(), Sandbox.create()])) == [True] * 3
     assert unread.kill()
 
 

@@ -3,6 +3,8 @@
 import hashlib
 import random
 import shlex
+import socket
+import time
 
 import pytest
 from e2b import ALL_TRAFFIC, Sandbox
@@ -11,6 +13,7 @@ from harness.api import BEARER, CURL, SECRET, VALUE, serve_api
 from harness.e2b import E2bServer, failure, listed, out
 from harness.lab import API, OTHER_PUBLIC, PRIVATE, PUBLIC, allow
 from harness.mocks import Recorder, authority
+from harness.observe import wait_until
 from harness.socks import PROXY, SocksProxy
 
 pytest_plugins = ["harness.e2b"]
@@ -109,6 +112,27 @@ def test_over_tls(host, lab):
     assert proxy.asked == [f"{API}:443", f"{PUBLIC}:7000"]
     _, detail = api.api("GET", f"/sandboxes/{sandbox.sandbox_id}")
     assert detail["network"]["egressProxy"]["tls"] == {"enabled": True, "serverName": PROXY}
+
+
+def test_an_upload_outlives_its_connection_on_the_way_to_a_slow_proxy(host, lab):
+    class SlowProxy(SocksProxy):
+        received = None
+
+        def _relay(self, client, server):
+            # Below TLS, which has no way to end one direction alone.
+            socket.socket.shutdown(client, socket.SHUT_WR)
+            # For longer than a worker with no connection stays.
+            time.sleep(2.5)
+            self.received = len(client.makefile("rb").read())
+
+    proxy, size = SlowProxy(lab, tls=True), 5_000_000
+    lab.serve(Recorder().handle, PUBLIC, 7000)
+    E2bServer(host, "--network")
+    tls = {"ca_cert": authority().bundle.decode()}
+    sandbox = Sandbox.create(network=through(proxy.address, tls=tls))
+    out(sandbox, f"head -c {size} /dev/zero > /dev/tcp/{PUBLIC}/7000")
+    wait_until(lambda: proxy.received is not None, "the proxy to have read all")
+    assert proxy.received == size
 
 
 def test_a_proxy_that_fails_fails_the_connection(host, lab):

@@ -86,6 +86,19 @@ def test_write_keeps_the_file_and_a_broken_one_changes_nothing(api, sandbox):
     assert out(sandbox, "cat a; echo; ls").split() == ["new", "a", "link"]
 
 
+def test_a_large_file_is_overwritten_whole_or_left_as_it_was(host):
+    E2bServer(host, "--memory=64m")
+    sandbox, path, half = Sandbox.create(), "/dev/shm/file", 1 << 19
+    for size in 3 * half + 1, 4 * half, 3 * half - 1, half, 0, 2 * half + 1:
+        content = os.urandom(size)
+        sandbox.files.write(path, content)
+        assert sandbox.files.read(path, format="bytes") == content
+    # It fits beside the old one, but not a second time.
+    with pytest.raises(NotEnoughSpaceException):
+        sandbox.files.write(path, bytes(10 << 20))
+    assert sandbox.files.read(path, format="bytes") == content
+
+
 def test_failures_are_told_apart(host, canary):
     E2bServer(host, "--memory=32m")
     sandbox = Sandbox.create()
