@@ -10,6 +10,8 @@
 pub(super) mod notify;
 pub(super) mod unshared;
 
+use std::collections::BTreeMap;
+
 use libc::{EAFNOSUPPORT, ENOSYS, EPERM, c_int, c_long};
 
 use crate::guest::wire::supervisor::Subject;
@@ -104,6 +106,9 @@ pub(super) struct Instruction {
 /// A piece of a filter that ends in a verdict on every path, or else falls out at its end.
 type Block = Vec<Instruction>;
 
+/// What judges each call, by its number. Each block ends in a verdict on every path.
+type Cases = BTreeMap<c_long, Block>;
+
 const ARCHITECTURE: u32 = if cfg!(target_arch = "aarch64") { 0xc000_00b7 } else { 0xc000_003e };
 /// Calls with this bit pass for x86-64 ones, but have other numbers.
 const X32: c_int = 0x4000_0000;
@@ -112,7 +117,9 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
     let unless_allowed = |test: Block| [test, allow()].concat();
     // A 32-bit program's calls have other numbers too, and none of them could be allowed.
     let native_only = vec![jump(libc::BPF_JEQ, ARCHITECTURE, 1, 0), verdict(libc::SECCOMP_RET_KILL_PROCESS)];
-    let mut filter = [load(4), native_only, load(0), if_any_bit(X32, refuse(ENOSYS))].concat();
+    let mut cases = Cases::new();
+    let mut judge =
+        |calls: &[c_long], block: Block| cases.extend(calls.iter().map(|call| (*call, block.clone())));
 
     // A set-id program left in the workspace would give its owner's rights to any user of the host.
     // Directories may have the setgid bit, so a `chmod` with that one is left to [`notify`] too.
@@ -125,16 +132,16 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
             test = [argument(flags), if_any_bit(libc::O_CREAT | libc::O_TMPFILE & !libc::O_DIRECTORY, test)]
                 .concat();
         }
-        filter.extend(if_any_of([call], unless_allowed(test)));
+        judge(&[call], unless_allowed(test));
     }
     // These type into a terminal.
     let injects =
         [argument(1), if_any_of([libc::TIOCSTI, libc::TIOCLINUX].map(|it| it as u32), refuse(EPERM))];
-    filter.extend(if_any_of([libc::SYS_ioctl], unless_allowed(injects.concat())));
+    judge(&[libc::SYS_ioctl], unless_allowed(injects.concat()));
     // With either as the signal for I/O, a stopped sandbox could wake while nothing watches it.
     let wakes = [argument(2), if_any_of([libc::SIGCONT, libc::SIGKILL], refuse(EPERM))];
     let wakes = [argument(1), if_any_of([F_SETSIG], wakes.concat())];
-    filter.extend(if_any_of([libc::SYS_fcntl], unless_allowed(wakes.concat())));
+    judge(&[libc::SYS_fcntl], unless_allowed(wakes.concat()));
     // A new user namespace gives capabilities back, and with them most of the kernel's attack surface.
     let namespaces = match extras.nesting {
         None => libc::CLONE_NEWUSER,
@@ -142,8 +149,8 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
         Some(_) => 0,
     };
     let nests = [argument(0), if_any_bit(namespaces, refuse(EPERM))];
-    filter.extend(if_any_of([libc::SYS_clone, libc::SYS_unshare], unless_allowed(nests.concat())));
-    filter.extend(if_any_of([libc::SYS_socket, libc::SYS_socketpair], usual_families()));
+    judge(&[libc::SYS_clone, libc::SYS_unshare], unless_allowed(nests.concat()));
+    judge(&[libc::SYS_socket, libc::SYS_socketpair], usual_families());
 
     let affinity = extras.no_affinity.then_some(libc::SYS_sched_setaffinity);
     let (mut forbidden, mut absent) = (FORBIDDEN.concat(), OPAQUE.to_vec());
@@ -152,11 +159,24 @@ pub(super) fn compile(extras: Extras) -> Vec<Instruction> {
         Some(_) => absent.extend(NEWER_MOUNTS),
     }
     if extras.nesting.is_some_and(|it| it.no_attributes) {
-        filter.extend(if_any_of(SET_ATTRIBUTES, refuse(libc::EOPNOTSUPP)));
+        judge(&SET_ATTRIBUTES, refuse(libc::EOPNOTSUPP));
     }
-    filter.extend(if_any_of(forbidden.into_iter().chain(affinity), refuse(EPERM)));
-    filter.extend(if_any_of(absent, refuse(ENOSYS)));
-    unless_allowed(filter)
+    forbidden.extend(affinity);
+    judge(&forbidden, refuse(EPERM));
+    judge(&absent, refuse(ENOSYS));
+    [load(4), native_only, load(0), if_any_bit(X32, refuse(ENOSYS)), by_number(cases)].concat()
+}
+
+/// Goes to the case for the number that was loaded, and allows a call that has none. It is a binary search, since
+/// the kernel loads a filter by running it for every number, to learn which calls it need never ask about.
+fn by_number(mut cases: Cases) -> Block {
+    const FEW: usize = 4;
+    let Some(&middle) = cases.keys().nth(cases.len() / 2).filter(|_| cases.len() > FEW) else {
+        return cases.into_iter().flat_map(|(call, block)| if_any_of([call], block)).chain(allow()).collect();
+    };
+    let above = by_number(cases.split_off(&middle));
+    let below = by_number(cases);
+    [vec![jump(libc::BPF_JGE, middle as u32, below.len(), 0)], below, above].concat()
 }
 
 /// The filter as a guest takes it.
@@ -225,6 +245,23 @@ fn if_any_of(values: impl IntoIterator<Item = impl Into<i64>>, then: Block) -> B
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_search_finds_each_case_and_allows_the_rest() {
+        let has_case = |number: c_long| number % 7 < 2;
+        let case = |number: c_long| if has_case(number) { refuse(number as c_int) } else { allow() };
+        let filter = by_number((0..100).filter(|it| has_case(*it)).map(|it| (it, case(it))).collect());
+        for number in 0..100 {
+            let mut at = 0;
+            while u32::from(filter[at].code) != libc::BPF_RET {
+                let Instruction { code, skip_if_true, skip_if_false, operand } = filter[at];
+                let is_split = u32::from(code) == libc::BPF_JMP | libc::BPF_JGE;
+                let holds = if is_split { number >= operand } else { number == operand };
+                at += 1 + usize::from(if holds { skip_if_true } else { skip_if_false });
+            }
+            assert_eq!(filter[at], case(c_long::from(number))[0]);
+        }
+    }
 
     #[test]
     fn every_jump_fits_its_byte() {

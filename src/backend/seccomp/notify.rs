@@ -4,7 +4,7 @@
 
 use libc::{ENOSYS, EPERM, c_int, c_long};
 
-use super::{Block, CHMODS, allow, argument, encode, if_any_bit, if_any_of, load, refuse, verdict};
+use super::{Block, CHMODS, Cases, allow, argument, by_number, encode, if_any_bit, load, refuse, verdict};
 use crate::guest::wire::Blob;
 use crate::guest::wire::notify::{BrokerSetup, FOR_WRITING, FileCall, Notify};
 use crate::guest::wire::supervisor::Subject;
@@ -79,7 +79,7 @@ fn filter(
     hides: bool,
     action: impl Fn(FileCall) -> Block,
 ) -> Blob {
-    let mut filter = load(0);
+    let mut cases = Cases::new();
     for &(number, call) in calls {
         let only_if = |at: u8, bits| [argument(at), if_any_bit(bits, action(call)), allow()].concat();
         let test = match call {
@@ -102,7 +102,7 @@ fn filter(
             FileCall::Utimensat => only_if(1, -1),
             _ => action(call),
         };
-        filter.extend(if_any_of([number], test));
+        cases.insert(number, test);
     }
-    Blob(encode(&[filter, allow()].concat()))
+    Blob(encode(&[load(0), by_number(cases)].concat()))
 }
