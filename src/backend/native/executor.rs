@@ -342,9 +342,10 @@ fn new_mount(kind: &CStr, options: &[(&CStr, impl AsRef<CStr>)], flags: u64) -> 
 }
 
 fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
-    let create = |mode| {
+    let create = |mode: u32, contents: &[u8]| -> Result<()> {
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
-        rustix::fs::openat(parent, name, flags, Mode::from_raw_mode(mode))
+        let file = rustix::fs::openat(parent, name, flags, Mode::from_raw_mode(mode))?;
+        (rustix::io::write(file, contents)? == contents.len()).then_some(()).ok_or(Errno::NOSPC)
     };
     let result = match node {
         Node::Directory | Node::MountDirectory => {
@@ -355,11 +356,9 @@ fn make(parent: BorrowedFd<'_>, name: &CStr, node: &Node) -> Result<()> {
         Node::MountPoint => {
             rustix::fs::mknodat(parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
         }
-        Node::File { contents, mode } => return rustix::io::write(create(*mode)?, contents).map(drop),
-        Node::SharedFile(contents) => {
-            let written = rustix::io::write(create(0o644)?, contents)?;
-            return (written == contents.len()).then_some(()).ok_or(Errno::NOSPC);
-        }
+        Node::File { contents, mode } => return create(*mode, contents),
+        Node::SharedFile(contents) => return create(0o644, contents),
+        Node::Program(contents) => return create(0o700, contents),
         Node::Whiteout => rustix::fs::mknodat(parent, name, FileType::CharacterDevice, Mode::empty(), 0),
         Node::Symlink(target) => {
             let link = || rustix::fs::symlinkat(target.as_c_str(), parent, name);

@@ -146,6 +146,8 @@ pub(super) enum Node {
     },
     /// A file whose contents are too large to copy at each launch.
     SharedFile(std::sync::Arc<Vec<u8>>),
+    /// For its owner alone.
+    Program(&'static [u8]),
     Symlink(CString),
     /// Hides its name in an overlay's lower layers.
     Whiteout,

@@ -218,7 +218,7 @@ impl Builder {
         self.make(Path::new(OWNED_LIST), Node::File { contents: list, mode: 0o444 });
         let (programs, sudo) = (Path::new(OWN_PROGRAMS), Path::new(OWN_PROGRAMS).join("sudo"));
         self.mount(c"tmpfs", &[(c"mode", c"0755")], programs, MOUNT_ATTR_NODEV);
-        self.make(&sudo, Node::File { contents: EMBEDDED.into(), mode: 0o700 });
+        self.make(&sudo, Node::Program(EMBEDDED));
         // The image's other accounts are no sudoers.
         self.steps.push(Step::Own { path: c_path(&sudo), owner: Ids { uid: 0, gid }, mode: 0o4750 });
         self.sealed.push(c_path(programs));
