@@ -73,6 +73,20 @@ def test_a_path_gets_the_narrowest_flag_that_helps(host):
     assert flags_in(merged.out) == ["--readable-root", str(notes)]
 
 
+def test_a_commands_words_tell_a_write_from_a_read(host):
+    """With both streams in one pipe, they are all that is known."""
+    out, notes = host.mkdir(host.elsewhere / "out"), host.write(host.home / "notes", "")
+    host.write("a", "")
+    for command, flags in [
+        (f"cp a {out}/", ["--writable-root", str(out)]),
+        (f"true && touch {out}/a", ["--writable-root", str(out)]),
+        (f"cp {notes} b", ["--readable-root", str(notes)]),
+        # This write succeeds, in the sandbox's own home.
+        ("echo >>~/notes; false", []),
+    ]:
+        assert flags_in(host.outside(f"{host.run_line(command)} 2>&1").out) == flags, command
+
+
 def test_a_worktree_beside_the_workspace_needs_a_root_and_not_git_write(host):
     app = make_repository(host, host.home / "src/app")
     command = "git worktree add --detach ../other"

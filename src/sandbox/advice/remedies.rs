@@ -105,8 +105,14 @@ pub(crate) fn unwritable(sandbox: &Sandbox, inside: &Path) -> Option<String> {
     let existing = path.ancestors().find(|it| it.exists())?;
     let root =
         policy.readable_roots.iter().map(|it| it.real.as_path()).filter(|it| path.starts_with(it)).max();
+    // It can write there, if not to the host's file of that name.
+    let is_own = |it: &Path| it == plan.home || ["/tmp", "/var/tmp", "/run"].map(Path::new).contains(&it);
     // What is shown without a grant is a toolchain, whose programs the host runs.
     if path.starts_with(&plan.host_workdir)
+        || (root.is_none()
+            && plan.workspace == Workspace::Mounted
+            && path.parent().is_some_and(is_own)
+            && !path.is_dir())
         || (root.is_none() && plan.view.shows(existing))
         || sight(plan, existing) >= Sight::ThroughGit
     {

@@ -21,6 +21,7 @@ const MISSING: &[&str] = &[
     "not exist",
     "n't exist",
     "nonexistent",
+    "non-existing",
     "cannot find",
     "cannot open",
     "cannot access",

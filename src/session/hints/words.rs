@@ -59,21 +59,33 @@ pub(super) fn local_ports(text: &str) -> Vec<u16> {
     after.filter_map(number).take(MAX_PORTS).collect()
 }
 
-/// The first word of each simple command in a script.
-pub(super) fn programs(command: &str) -> impl Iterator<Item = &str> {
+fn simple_commands(command: &str) -> impl Iterator<Item = &str> {
     let script = command.split_once(" -c ").filter(|it| it.0.ends_with("sh")).map_or(command, |it| it.1);
-    script
-        .split([';', '&', '|', '\n', '('])
-        .filter_map(|it| it.split_whitespace().find(|it| !it.contains('=')))
+    script.split([';', '&', '|', '\n', '('])
 }
 
-/// Whether a script redirects output to this path, or opens it as Python does for writing.
+/// The first word of each simple command in a script.
+pub(super) fn programs(command: &str) -> impl Iterator<Item = &str> {
+    simple_commands(command).filter_map(|it| it.split_whitespace().find(|it| !it.contains('=')))
+}
+
+/// Whether a script redirects output to this path, makes it or copies to it, or opens it as Python does for writing.
 pub(super) fn writes_to(command: &str, path: &str) -> bool {
     const QUOTES: [char; 3] = [' ', '\'', '"'];
     let has_writing_mode = |rest: &str| {
         let mode = rest.trim_start_matches(QUOTES).strip_prefix(',');
         mode.is_some_and(|it| it.trim_start_matches(QUOTES).starts_with(['w', 'a', 'x']))
     };
-    command.split('>').skip(1).any(|it| it.trim_start_matches(QUOTES).starts_with(path))
+    let is_target = |simple: &str| {
+        let mut words =
+            simple.split_whitespace().take_while(|it| !it.contains('>')).map(|it| it.trim_matches(QUOTES));
+        match words.next() {
+            Some("cp" | "mv" | "ln" | "install" | "rsync") => words.last() == Some(path),
+            Some("touch" | "mkdir" | "tee") => words.any(|it| it == path),
+            _ => false,
+        }
+    };
+    simple_commands(command).any(is_target)
+        || command.split('>').skip(1).any(|it| it.trim_start_matches(QUOTES).starts_with(path))
         || command.split(path).skip(1).any(has_writing_mode)
 }
