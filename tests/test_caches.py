@@ -298,6 +298,20 @@ SETTINGS = {
         '[[index]]\nurl = "https://other.example.test/?key={0}"\n',
         ["https://uv.example.test/simple", "default = true"],
     ),
+    ".bunfig.toml": (
+        '[install]\nregistry = {{ url = "https://bun.example.test/", token = "{0}" }}\n'
+        '[install.scopes]\na = "https://me:{0}@a.example.test/"\n',
+        ['registry = "https://bun.example.test/"', 'a = "https://a.example.test/"'],
+    ),
+    ".config/pnpm/auth.ini": (
+        "@a:registry=https://a.example.test/\r\n//a.example.test/:_authToken={}",
+        ["@a:registry=https://a.example.test/"],
+    ),
+    ".config/pnpm/config.yaml": (
+        "minimumReleaseAge: 1440\nhttpsProxy: http://me:{0}@proxy\n"
+        "registries:\n  '@a': https://me:{0}@a.example.test/\n",
+        ["minimumReleaseAge: 1440", 'registries:\n  "@a": "https://a.example.test/"'],
+    ),
     ".m2/settings.xml": (
         toolchains.MAVEN_SETTINGS,
         ["<id>corp</id>", "https://maven.example.test/"],
@@ -318,6 +332,35 @@ def test_registries_come_without_their_tokens(host):
         "corp.test",
         "corp=https://uv.example.test/",
     ]
+    assert_no_canary(host, canaries)
+
+
+def test_pip_and_uv_never_fall_back_to_the_public_index(host):
+    toolchains.link_file(host, toolchains.find_program("uv"), host.home / ".local/bin/uv")
+    host.prepend_path(host.home / ".local/bin")
+    index = "http://localhost:1/simple"
+    host.write(host.home / ".config/uv/uv.toml", f'[pip]\nindex-url = "{index}"\n')
+    result = host.inside("echo own | UV_HTTP_RETRIES=0 uv pip compile -")
+    assert (f"{index}/own" in result.err, "pypi" in result.err) == (True, False), result.err
+
+    settings = f"[global]\nindex-url = {index}\nno-index = yes\nfind-links = ~/wheels\n"
+    host.write(host.home / ".config/pip/pip.conf", settings)
+    seen = host.inside(
+        "printenv PIP_INDEX_URL PIP_NO_INDEX PIP_FIND_LINKS", "--allow-host", "a.test"
+    )
+    assert seen.ok().split() == [index, "1", "~/wheels"]
+
+
+def test_settings_that_change_a_build_come_along(host):
+    stand_ins(host, "cargo")
+    patch = '[patch.crates-io]\na = {{ git = "https://me:{}@git.example.test/a" }}\n'
+    go = "GOFLAGS=-tags=corp -ldflags=-X=main.key={} -mod=vendor\nCGO_ENABLED=0\n"
+    canaries = [
+        host.plant(host.home / ".cargo/config.toml", patch),
+        host.plant(host.home / ".config/go/env", go),
+    ]
+    assert host.inside("echo $GOFLAGS $CGO_ENABLED").ok() == "-tags=corp -mod=vendor 0"
+    assert 'git = "https://git.example.test/a"' in host.inside("cat ~/.cargo/config.toml").ok()
     assert_no_canary(host, canaries)
 
 

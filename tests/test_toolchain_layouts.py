@@ -221,6 +221,54 @@ def test_compiled_program_is_shown_alone_and_may_become_a_link(host):
     assert host.inside(["say", "link"]).ok() == "link"
 
 
+@pytest.mark.needs("cc")
+@pytest.mark.parametrize("prefix", [".local", "apps/tool"])
+def test_compiled_program_keeps_its_own_libraries(host, prefix):
+    """The system has a zlib too, which would be loaded in its place."""
+    root = host.home / prefix
+    host.write("z.c", 'const char *zlibVersion() { return "mine"; }')
+    host.write(
+        "main.c", "#include <stdio.h>\nchar *zlibVersion(); int main() { puts(zlibVersion()); }"
+    )
+    host.outside(
+        f"mkdir -p {root}/bin {root}/lib && cc -shared -Wl,-soname,libz.so.1 z.c -o {root}/lib/libz.so.1.0"
+        f" && ln -s libz.so.1.0 {root}/lib/libz.so.1"
+        f" && cc main.c {root}/lib/libz.so.1 '-Wl,-rpath,$ORIGIN/../lib' -o {root}/bin/tool"
+    ).ok()
+    host.prepend_path(root / "bin")
+    names = ["lib/notes", "share/tools/a", "etc/tool/a", "bin/deploy"]
+    if prefix == ".local":
+        names.append("share/tool/login")
+    else:
+        modules = host.write(root / "share/tool-4.1/modules", "shown")
+        assert host.inside(["cat", modules]).ok() == "shown"
+    canaries = [host.plant(root / name) for name in names]
+    assert host.inside(["tool"]).ok() == "mine"
+    assert_no_canary(host, canaries)
+
+
+def test_substitute_is_named_in_a_crowded_directory_too(host):
+    own = script(host, host.home / "bin/uname", "echo mine")
+    for number in range(300):
+        host.write(own.with_name(f"script-{number}"), "")
+    host.prepend_path(own.parent)
+    assert f"--readable-root {own}" in host.inside(["uname"]).err
+
+
+def test_uv_chooses_the_python_that_it_does_outside(host):
+    """No such version is installed, so uv names the one that it was asked for."""
+    toolchains.link_file(host, toolchains.find_program("uv"), host.home / ".local/bin/uv")
+    host.prepend_path(host.home / ".local/bin")
+    find = "uv python find --offline"
+    pin = host.write(host.home / ".config/uv/.python-version", "3.97\n")
+    assert "3.97" in host.inside(find).err
+    pin.unlink()
+    host.inside(find).ok()
+    host.write(host.root / ".python-version", "3.98\n")
+    assert "3.98" in host.inside(find).err
+    assert "3.99" in host.inside(find, env={"UV_PYTHON": "3.99"}).err
+
+
 def test_what_pip_installed_for_the_user_runs(host):
     site = host.outside("python3 -m site --user-site").out.strip()
     host.write(f"{site}/greeter.py", "def main(): print('hello')\n")

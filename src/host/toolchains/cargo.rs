@@ -3,13 +3,24 @@
 use std::env;
 use std::path::PathBuf;
 
-use super::logins::{in_clone, without_logins};
+use super::logins::{has_login, in_clone, without_logins};
 use super::{Finder, WITHHELD_REGISTRY};
 use crate::host::{children, directory_from};
 
 /// The tables of cargo's config that decide how a build goes. The others may hold tokens.
-const SHARED_TABLES: &[&str] =
-    &["alias", "build", "profile", "registries", "source", "target", "term", "unstable"];
+const SHARED_TABLES: &[&str] = &[
+    "alias",
+    "build",
+    "patch",
+    "paths",
+    "profile",
+    "registries",
+    "resolver",
+    "source",
+    "target",
+    "term",
+    "unstable",
+];
 
 impl Finder<'_> {
     pub(super) fn add_rustup(&mut self) {
@@ -79,17 +90,27 @@ fn without_credentials(config: &str) -> Option<String> {
     let mut config: toml::Table = config.parse().ok()?;
     config.retain(|name, _| SHARED_TABLES.contains(&name));
     for (name, table) in &mut config {
-        let (toml::Value::Table(table), "registries" | "source") = (table, name.as_str()) else { continue };
-        for entry in table.iter_mut().filter_map(|(_, entry)| entry.as_table_mut()) {
-            entry.retain(|key, _| !["token", "secret-key", "credential-provider"].contains(&key));
-            for (_, value) in entry {
-                if let toml::Value::String(url) = value {
-                    *url = if url.contains('?') { WITHHELD_REGISTRY.into() } else { without_logins(url) };
-                }
-            }
+        if ["patch", "registries", "source"].contains(&name.as_str()) {
+            drop_credentials(table);
         }
     }
     Some(config.to_string())
+}
+
+fn drop_credentials(value: &mut toml::Value) {
+    match value {
+        toml::Value::Table(table) => {
+            // `[patch]` has URLs as keys.
+            table.retain(|key, _| {
+                !["token", "secret-key", "credential-provider"].contains(&key) && !has_login(key)
+            });
+            table.iter_mut().for_each(|(_, inner)| drop_credentials(inner));
+        }
+        toml::Value::String(url) => {
+            *url = if url.contains('?') { WITHHELD_REGISTRY.into() } else { without_logins(url) };
+        }
+        _ => {}
+    }
 }
 
 #[cfg(test)]

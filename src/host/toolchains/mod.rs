@@ -4,6 +4,8 @@
 //! like that. Their credential files are left out.
 
 mod activation;
+mod beside;
+mod bun;
 mod caches;
 mod cargo;
 mod layouts;
@@ -14,6 +16,7 @@ pub(crate) mod npm;
 mod npmrc;
 pub(super) mod pattern;
 pub(crate) mod pip;
+mod pnpm;
 mod program;
 mod recorders;
 mod records;
@@ -76,7 +79,11 @@ pub(crate) const SETTINGS_FILES: &[&str] = &[
     ".yarnrc",
     ".yarnrc.yml",
     ".config/pnpm/rc",
+    ".config/pnpm/auth.ini",
+    ".config/pnpm/config.yaml",
+    ".bunfig.toml",
     ".config/uv/uv.toml",
+    ".config/uv/.python-version",
     ".m2/settings.xml",
     ".tool-versions",
     ".asdfrc",
@@ -112,6 +119,8 @@ pub(crate) struct Finder<'a> {
     configured: BTreeMap<&'static str, String>,
     /// The names of those that the toolchains found so far obey.
     version_files: BTreeSet<&'static str>,
+    /// What each prefix of no known layout has beside its programs.
+    prefixes: BTreeMap<PathBuf, Vec<PathBuf>>,
     pub exposure: Exposure,
 }
 
@@ -122,7 +131,7 @@ impl<'a> Finder<'a> {
         inner_home: &'a Path,
         can_reach: &'a dyn Fn(Option<&str>) -> bool,
     ) -> Self {
-        let (is_own, search_path, configured, version_files, exposure) = Default::default();
+        let (is_own, search_path, configured, version_files, prefixes, exposure) = Default::default();
         Self {
             untrusted,
             home,
@@ -132,6 +141,7 @@ impl<'a> Finder<'a> {
             search_path,
             configured,
             version_files,
+            prefixes,
             exposure,
         }
     }

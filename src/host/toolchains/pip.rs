@@ -191,7 +191,8 @@ pub(super) fn logs_in(untrusted: &Untrusted) -> bool {
 }
 
 impl Finder<'_> {
-    /// Points pip in the sandbox at the user's index, without its login, if that can be reached.
+    /// Points pip in the sandbox at the user's index, without its login. On the user's own workspace it does so even
+    /// if that cannot be reached, or pip would ask the public index for private packages' names.
     pub(super) fn add_pip_index(&mut self, extras: Extras) {
         if !self.is_own && !(self.can_reach)(None) {
             return;
@@ -201,7 +202,7 @@ impl Finder<'_> {
                 return extras != Extras::Nothing && (self.can_reach)(None);
             }
             let host = url.split_once("://").and_then(|(_, rest)| rest.split(['/', ':']).next());
-            host.is_some_and(|host| (self.can_reach)(Some(host)))
+            self.is_own || host.is_some_and(|host| (self.can_reach)(Some(host)))
         };
         let settings = read_settings(self.untrusted, self.home);
         let mut lines = Vec::new();
@@ -209,6 +210,14 @@ impl Finder<'_> {
             let urls = settings.get(name).into_iter().flat_map(|it| it.split_whitespace());
             let urls: Vec<_> = urls.filter_map(|it| self.registry_url(it)).filter(is_reachable).collect();
             lines.extend((!urls.is_empty()).then(|| (variable, urls.join(" "))));
+        }
+        if self.is_own {
+            let places = settings.get("find-links").into_iter().flat_map(|it| it.split_whitespace());
+            let places: Vec<_> = places.filter_map(|it| self.package_place(it)).collect();
+            lines.extend((!places.is_empty()).then(|| ("PIP_FIND_LINKS", places.join(" "))));
+            for (name, variable) in [("no-index", "PIP_NO_INDEX"), ("pre", "PIP_PRE")] {
+                lines.extend(settings.contains_key(name).then(|| (variable, "1".to_owned())));
+            }
         }
         // pip uses its cache for a host without TLS only if that is trusted, so this matters offline too.
         if let Some(hosts) = settings.get("trusted-host").filter(|_| self.is_own || !lines.is_empty()) {

@@ -25,16 +25,60 @@ const NPM_SWITCHES: &[&str] = &[
     "audit",
     "fund",
     "update-notifier",
+    "save-prefix",
+    "package-lock",
+    "lockfile-version",
+    "omit-lockfile-registry-resolved",
+    "minimum-release-age",
+    "node-linker",
+    "shamefully-hoist",
+    "auto-install-peers",
 ];
-const UV_KEYS: &[&str] = &["index-strategy", "exclude-newer", "native-tls", "python-preference"];
+const UV_KEYS: &[&str] = &[
+    "index-strategy",
+    "exclude-newer",
+    "native-tls",
+    "system-certs",
+    "python-preference",
+    "no-index",
+    "prerelease",
+    "resolution",
+];
 const UV_INDEX_KEYS: &[&str] = &["name", "default", "explicit", "format"];
-const GO_PATTERNS: &[&str] = &["GOPRIVATE", "GONOPROXY", "GONOSUMDB", "GOINSECURE", "GOTOOLCHAIN"];
+const GO_PATTERNS: &[&str] = &[
+    "GOPRIVATE",
+    "GONOPROXY",
+    "GONOSUMDB",
+    "GOINSECURE",
+    "GOTOOLCHAIN",
+    "GOEXPERIMENT",
+    "GO111MODULE",
+    "CGO_ENABLED",
+];
+/// The starts of the `GOFLAGS` that are kept. Others, such as `-ldflags`, may hold a token.
+const GO_FLAGS: &[&str] = &["-mod=", "-modcacherw", "-tags=", "-trimpath", "-buildvcs"];
+/// They choose an interpreter, an environment or packages' versions, and hold no secret.
+const CHOICE_VARIABLES: &[&str] = &[
+    "UV_PYTHON",
+    "UV_PYTHON_PREFERENCE",
+    "UV_MANAGED_PYTHON",
+    "UV_NO_MANAGED_PYTHON",
+    "UV_PROJECT_ENVIRONMENT",
+    "UV_EXCLUDE_NEWER",
+    "UV_INDEX_STRATEGY",
+    "UV_PRERELEASE",
+    "UV_RESOLUTION",
+    "PIPENV_VENV_IN_PROJECT",
+];
 /// Each holds a URL, or a list of them.
 const URL_VARIABLES: &[&str] = &[
     "UV_DEFAULT_INDEX",
     "UV_INDEX",
     "UV_INDEX_URL",
     "UV_EXTRA_INDEX_URL",
+    "BUN_CONFIG_REGISTRY",
+    "pnpm_config_registry",
+    "PNPM_CONFIG_REGISTRY",
     "YARN_REGISTRY",
     "YARN_NPM_REGISTRY_SERVER",
     "COREPACK_NPM_REGISTRY",
@@ -45,13 +89,27 @@ const URL_VARIABLES: &[&str] = &[
 impl Finder<'_> {
     pub(super) fn add_registries(&mut self) {
         self.add_npm_settings();
+        self.add_pnpm_settings();
         self.add_yarn_settings();
+        self.add_bun_settings();
         self.add_uv_settings();
         self.add_go_settings();
         self.add_maven_settings();
         for name in URL_VARIABLES {
             let value = env::var(name).ok().and_then(|it| self.public_urls(&it));
             self.exposure.env.extend(value.map(|value| (name.into(), value.into())));
+        }
+        if self.is_own {
+            let choices = CHOICE_VARIABLES.iter().filter_map(|name| Some((name.into(), env::var_os(name)?)));
+            self.exposure.env.extend(choices);
+        }
+    }
+
+    /// One of `find-links`. A directory is named and not shown, since it may be one such as `~/Downloads`.
+    pub(super) fn package_place(&self, place: &str) -> Option<String> {
+        match place.contains("://") {
+            true => self.registry_url(place),
+            false => self.is_own.then(|| place.into()),
         }
     }
 
@@ -120,8 +178,6 @@ impl Finder<'_> {
     }
 
     fn add_yarn_settings(&mut self) {
-        let unquoted =
-            |text: &str| text.split(" #").next().unwrap_or(text).trim().trim_matches(['"', '\'']).to_owned();
         let classic = self.read_text(&self.home.join(".yarnrc")).unwrap_or_default();
         let registry = |line: &str| {
             let (name, url) = line.split_once(' ').filter(|(name, _)| is_npm_registry(&unquoted(name)))?;
@@ -156,6 +212,12 @@ impl Finder<'_> {
         if let Some(directory) = settings.get("cache-dir").and_then(toml::Value::as_str) {
             self.configured.insert("UV_CACHE_DIR", directory.into());
         }
+        self.set(".config/uv/uv.toml", self.public_uv_settings(&settings).to_string());
+    }
+
+    /// Of the file, or of its `pip` table.
+    fn public_uv_settings(&self, settings: &toml::Table) -> toml::Table {
+        let place = |value: &toml::Value| Some(toml::Value::from(self.package_place(value.as_str()?)?));
         let url = |value: &toml::Value| Some(toml::Value::from(self.registry_url(value.as_str()?)?));
         let index = |value: &toml::Value| {
             let mut index = value.as_table()?.clone();
@@ -163,18 +225,19 @@ impl Finder<'_> {
             index.insert("url".into(), url(value.get("url")?)?);
             Some(toml::Value::from(index))
         };
-        let kept = |(key, value): (String, toml::Value)| {
+        let kept = |(key, value): (&String, &toml::Value)| {
             let value = match key.as_str() {
-                "index-url" => url(&value)?,
+                "pip" => toml::Value::Table(self.public_uv_settings(value.as_table()?)),
+                "find-links" => toml::Value::Array(value.as_array()?.iter().filter_map(place).collect()),
+                "index-url" => url(value)?,
                 "extra-index-url" => toml::Value::Array(value.as_array()?.iter().filter_map(url).collect()),
                 "index" => toml::Value::Array(value.as_array()?.iter().filter_map(index).collect()),
-                key if self.is_own && UV_KEYS.contains(&key) => value,
+                key if self.is_own && UV_KEYS.contains(&key) => value.clone(),
                 _ => return None,
             };
-            Some((key, value))
+            Some((key.clone(), value))
         };
-        let settings: toml::Table = settings.into_iter().filter_map(kept).collect();
-        self.set(".config/uv/uv.toml", settings.to_string());
+        settings.iter().filter_map(kept).collect()
     }
 
     /// From the variables, or from the file that `go env -w` writes.
@@ -201,6 +264,10 @@ impl Finder<'_> {
             let is_off = setting("GOSUMDB").filter(|it| it == "off").map(|it| (&"GOSUMDB", it));
             let patterns = GO_PATTERNS.iter().filter_map(|name| Some((name, setting(name)?)));
             self.exposure.env.extend(patterns.chain(is_off).map(|(name, it)| (name.into(), it.into())));
+            let flags: String = setting("GOFLAGS").unwrap_or_default();
+            let is_kept = |flag: &&str| GO_FLAGS.iter().any(|it| flag.starts_with(it));
+            let kept = Vec::from_iter(flags.split_whitespace().filter(is_kept)).join(" ");
+            self.exposure.env.extend((!kept.is_empty()).then(|| ("GOFLAGS".into(), kept.into())));
         }
     }
 
@@ -219,12 +286,17 @@ impl Finder<'_> {
     }
 }
 
-fn is_npm_registry(name: &str) -> bool {
+/// A value in YAML, without its quotes and a comment.
+pub(super) fn unquoted(text: &str) -> String {
+    text.split(" #").next().unwrap_or(text).trim().trim_matches(['"', '\'']).to_owned()
+}
+
+pub(super) fn is_npm_registry(name: &str) -> bool {
     name.ends_with("registry") && npmrc::is_source(name)
 }
 
 /// What a variable fills in may be a token, so only `${HOME}` and those in a registry's host are filled in.
-fn npm_setting(line: &str) -> Option<(String, String)> {
+pub(super) fn npm_setting(line: &str) -> Option<(String, String)> {
     if !line.replace("${HOME}", "").contains("${") {
         return npmrc::assignment(line);
     }

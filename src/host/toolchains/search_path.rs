@@ -19,7 +19,8 @@ use super::layouts::SINGLE_FILES;
 use super::pattern::{expand, is_named};
 use crate::policy::paths::{self, Resolved, is_system_path};
 
-/// Of a directory with more programs than this, only [`RUNTIMES`] are looked at, since each takes a mount.
+/// Of a directory with more programs than this, only [`RUNTIMES`] are looked at, since each takes a mount. In
+/// one that is not shown, so are those in whose place another would run.
 const MAX_LOOSE_PROGRAMS: usize = 256;
 const RUNTIMES: &[&str] =
     &["cargo", "deno", "git", "go", "java", "node", "npm", "python", "python3", "ruby", "uv"];
@@ -118,7 +119,12 @@ impl Finder<'_> {
         let mut programs: Vec<_> =
             entries.filter(|it| it.file_type().is_ok_and(may_be_unseen)).map(|it| it.path()).collect();
         if programs.len() > MAX_LOOSE_PROGRAMS {
-            programs.retain(|program| RUNTIMES.iter().any(|name| is_named(program, name)));
+            let others = self.search_path.iter().skip_while(|it| **it != directory.real).skip(1);
+            let has_namesake = |name: &OsStr| !is_shown && others.clone().any(|it| it.join(name).exists());
+            programs.retain(|program| {
+                RUNTIMES.iter().any(|name| is_named(program, name))
+                    || program.file_name().is_some_and(has_namesake)
+            });
         }
         let mut withheld = Vec::new();
         for program in programs {
@@ -167,6 +173,9 @@ impl Finder<'_> {
         };
         self.exposure.found.insert(file.real.clone(), kind);
         self.show(file.clone());
+        if kind == "program" {
+            self.add_what_is_beside(&file.real);
+        }
         true
     }
 

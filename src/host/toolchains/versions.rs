@@ -21,6 +21,9 @@ const MISE_TOOL_OPTIONS: &[&str] = &["version", "exe", "bin", "bin_path", "match
 impl Finder<'_> {
     pub(super) fn add_version_files(&mut self, workspace: Option<&Path>) {
         let above: Vec<_> = workspace.iter().flat_map(|it| it.ancestors().skip(1)).collect();
+        if self.is_own {
+            self.add_uvs_choice();
+        }
         // The nearest goes to the root directory, where each manager's search ends, and where its mount point
         // does not last as one in the home would.
         for name in std::mem::take(&mut self.version_files) {
@@ -54,6 +57,14 @@ impl Finder<'_> {
             // Its record of what the user trusts is not shown, and here a project's config can do no harm.
             self.exposure.env.extend(workspace.map(|it| ("MISE_TRUSTED_CONFIG_PATHS".into(), it.into())));
         }
+    }
+
+    /// uv has no layout by which to know of it, since any package manager may have installed it.
+    fn add_uvs_choice(&mut self) {
+        self.version_files.insert(".python-version");
+        let pinned = self.read_text(&self.config_home().join("uv/.python-version")).unwrap_or_default();
+        let versions = pinned.lines().filter(|it| !it.starts_with('#'));
+        self.set(".config/uv/.python-version", versions.flat_map(|it| [it, "\n"]).collect());
     }
 
     /// A directory above the workspace may be another sandbox's, which could point a link at a secret.
