@@ -18,7 +18,8 @@ use crate::error::Result;
 use crate::host::children;
 use crate::host::store::Store;
 use crate::host::toolchains::Cache;
-use crate::policy::{Policy, paths};
+use crate::policy::Policy;
+use crate::policy::paths::{self, is_within};
 
 /// Where the guest finds what a sandbox has written to the caches, so as to count it.
 pub(crate) const CACHE_WRITES: &str = "/.tideyard/cache-writes";
@@ -59,11 +60,11 @@ impl Plan {
             return Ok(());
         };
         // What the operator has granted by name stays as it was granted.
-        let overlaps = |path: &Path, other: &Path| path.starts_with(other) || other.starts_with(path);
+        let overlaps = |path: &Path, other: &Path| is_within(path, other) || is_within(other, path);
         let is_granted = |target: &Path| policy.roots().any(|root| overlaps(target, &root.real));
         // A link of the host's that the sandbox has leads to the cache by itself.
         let is_linked = |target: &Path| {
-            self.view.shows(target) || self.links.iter().any(|link| target.starts_with(&link.path))
+            self.view.shows(target) || self.links.iter().any(|link| is_within(target, &link.path))
         };
         for Cache { real, targets, .. } in &mut caches {
             targets.retain(|target| !is_granted(target) && (target == real || !is_linked(target)));
@@ -83,7 +84,7 @@ impl Plan {
         caches.sort_by(|a, b| a.real.cmp(&b.real));
         let mut mount_points = mount_points();
         mount_points.retain(|point| {
-            point.starts_with(host_home) || caches.iter().any(|it| point.starts_with(&it.real))
+            is_within(point, host_home) || caches.iter().any(|it| is_within(point, &it.real))
         });
         for cache in caches {
             // The kernel refuses a layer that would uncover what is under a mount.

@@ -71,6 +71,15 @@ pub(crate) fn normalize(path: &Path) -> PathBuf {
     plain
 }
 
+/// The same as `path.starts_with(base)`, for a launch's loops. It parses neither where they differ within a name.
+pub(crate) fn is_within(path: &Path, base: &Path) -> bool {
+    let (ours, theirs) = (path.as_os_str().as_bytes(), base.as_os_str().as_bytes());
+    let shared = ours.iter().zip(theirs).take_while(|(a, b)| a == b).count();
+    // A further slash or a `.` could be another spelling of the same path.
+    let is_in_name = |bytes: &[u8]| !matches!(bytes[shared..], [] | [b'/', ..] | [b'.'] | [b'.', b'/', ..]);
+    !(is_in_name(ours) && is_in_name(theirs)) && path.starts_with(base)
+}
+
 /// As `canonicalize`, which does not tell whose links it followed.
 pub(crate) fn resolve(path: &Path) -> io::Result<Resolved> {
     let (resolved, outcome) = resolve_partly(path);
@@ -181,7 +190,7 @@ pub(crate) struct Untrusted(pub Vec<PathBuf>);
 
 impl Untrusted {
     pub fn contains(&self, real: &Path) -> bool {
-        self.0.iter().any(|root| real.starts_with(root))
+        self.0.iter().any(|root| is_within(real, root))
     }
 
     /// Whether a sandbox can write a directory, or anything in it.
@@ -257,6 +266,14 @@ mod tests {
             spellings.map(resolve).map(|(it, outcome)| (it.real.as_os_str().to_owned(), it, outcome.is_ok()))
         };
         assert_eq!(remembering(|| [all(), all()]), [all(), all()]);
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn is_within_agrees_with_starts_with(start in "[ab./]{0,4}", a in "[ab./]{0,4}", b in "[ab./]{0,4}") {
+            let (path, base) = (PathBuf::from(format!("{start}{a}")), PathBuf::from(format!("{start}{b}")));
+            assert_eq!(is_within(&path, &base), path.starts_with(&base));
+        }
     }
 
     #[test]

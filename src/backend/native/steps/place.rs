@@ -12,7 +12,7 @@ use super::root::Root;
 use super::{Builder, Exists, READ_ONLY, WRITABLE, c_path, making, on_host, tmpfs_options};
 use crate::backend::tmpfs::TmpfsSize;
 use crate::plan::{Access, Guard, Mount, Source};
-use crate::policy::paths::Link;
+use crate::policy::paths::{Link, is_within};
 
 /// Read-only stops `chmod` on a device, not writing to it.
 const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
@@ -176,7 +176,7 @@ impl Builder {
     fn make_mount_point(&mut self, path: &Path, node: Node) {
         let first = self.steps.len();
         self.make(path, node);
-        if self.steps.len() > first && self.lasting.iter().any(|it| path.starts_with(it)) {
+        if self.steps.len() > first && self.lasting.iter().any(|it| is_within(path, it)) {
             let steps = self.steps.split_off(first);
             self.steps.push(Step::MakeIfMissing { path: c_path(path), steps });
         }
@@ -185,7 +185,7 @@ impl Builder {
     /// Makes a node and its missing parents, unless a directory of the user's is mounted there.
     pub(super) fn make(&mut self, path: &Path, node: Node) {
         let Some(parent) = path.parent().filter(|_| !self.made.contains(path)) else { return };
-        let enclosing = self.mounted.iter().rev().find(|(mount, _)| path.starts_with(mount));
+        let enclosing = self.mounted.iter().rev().find(|(mount, _)| is_within(path, mount));
         if enclosing.is_some_and(|(mount, own)| !own || mount == path) {
             return;
         }
@@ -215,7 +215,7 @@ impl Builder {
 
     /// Whether it lies in a directory of the sandbox's own, whose Landlock rule holds for the mounts in it too.
     fn has_rule_above(&self, target: &Path) -> bool {
-        self.mounted.iter().any(|(mount, own)| *own && target.starts_with(mount))
+        self.mounted.iter().any(|(mount, own)| *own && is_within(target, mount))
     }
 
     pub(super) fn allow(&mut self, target: &Path, rights: Rights) {
