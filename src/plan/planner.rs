@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use super::environment::inherited;
 use super::view::View;
 use super::{
-    Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Plan, Reason, Rootfs, Source, Storage, Target, Workspace,
+    Access, Guard, IMAGE_HOME, IMAGE_WORKSPACE, Overlay, Plan, Reason, Rootfs, Source, Storage, Target,
+    Workspace,
 };
 use crate::error::{Error, Result};
 use crate::host::git::Repository;
@@ -20,11 +21,26 @@ const DISPLACED_HOME: &str = "/.tideyard/home";
 impl Plan {
     /// It reads the host's files, so it may block.
     pub fn new(policy: &Policy, target: Target, storage: &mut Storage) -> Result<Self> {
-        paths::remembering(|| Self::inspect(policy, target, storage))
+        Self::announcing_overlays(policy, target, storage, &mut |_| {})
+    }
+
+    /// Like [`Self::new`], for a launch that mounts the overlays, which is slow, while the rest is planned.
+    pub fn announcing_overlays(
+        policy: &Policy,
+        target: Target,
+        storage: &mut Storage,
+        announce: &mut dyn FnMut(&[Overlay]),
+    ) -> Result<Self> {
+        paths::remembering(|| Self::inspect(policy, target, storage, announce))
     }
 
     /// The paths stay the host's to the end, so that each guard is found once, wherever the workspace appears.
-    fn inspect(policy: &Policy, target: Target, storage: &mut Storage) -> Result<Self> {
+    fn inspect(
+        policy: &Policy,
+        target: Target,
+        storage: &mut Storage,
+        announce: &mut dyn FnMut(&[Overlay]),
+    ) -> Result<Self> {
         let (store, named_home) = (Store::locate()?, paths::home().unwrap_or_default());
         let real_home = paths::resolve(&named_home).ok();
         let host_home = real_home.as_ref().map_or(named_home, |it| it.real.clone());
@@ -58,6 +74,8 @@ impl Plan {
             }
         }
         attribute(&mut this, Reason::Toolchain(None));
+        // Nothing below may change them.
+        announce(&this.overlays);
         if target.workspace == Workspace::Mounted {
             this.add_chosen_directories(policy, &store, storage)?;
         }

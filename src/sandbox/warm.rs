@@ -93,10 +93,12 @@ impl WarmSandbox {
         let certificates = certificates_and_files(&policy);
         let begin = backend.begin(&policy, target, diagnostics);
         let make_plan = move || {
-            let head_start = begin.map(|begin| begin(is_alone)).transpose();
+            let mut head_start = begin.map(|begin| begin(is_alone)).transpose();
             let granted = GrantedDirectories::of(&policy);
-            let plan = Arc::new(Plan::new(&policy, target, &mut storage)?);
-            Ok((plan, granted, storage, head_start?))
+            let plan = Plan::announcing_overlays(&policy, target, &mut storage, &mut |overlays| {
+                head_start.iter_mut().flatten().for_each(|it| it.mount_overlays(overlays));
+            })?;
+            Ok((Arc::new(plan), granted, storage, head_start?))
         };
         let (plan, granted, storage, head_start) =
             if is_alone { make_plan()? } else { on_thread(make_plan).await? };

@@ -50,7 +50,7 @@ use crate::diagnostics::Diagnostics;
 use crate::error::{Error, Result};
 use crate::guest::wire::Account;
 use crate::guest::wire::notify::BrokerSetup;
-use crate::plan::{Plan, Rootfs, Target, Workspace};
+use crate::plan::{Overlay, Plan, Rootfs, Target, Workspace};
 use crate::policy::{IsolationLevel, NetworkMode, Policy};
 #[cfg(feature = "images")]
 use crate::{image::Image, policy::image::Recipe, progress::Progress};
@@ -76,6 +76,22 @@ pub(crate) struct HeadStart {
     /// Absent while the child has only the namespaces to make.
     begun: Option<Begun>,
     cores: limits::Cores,
+    diagnostics: Diagnostics,
+}
+
+impl HeadStart {
+    /// Has the child mount the coming plan's overlays now, unless its root is one too.
+    pub fn mount_overlays(&mut self, overlays: &[Overlay]) {
+        let Some((identity, begun)) = self.begun.as_mut().filter(|_| !overlays.is_empty()) else { return };
+        let Ok(builder) = begun else { return };
+        let steps = builder.overlays_ahead(overlays);
+        self.diagnostics.details("step", steps.iter());
+        let stores = overlays.iter().map(|it| &it.store).filter(|_| identity.leaves_root);
+        let handed = ownership::hand_over_stores(stores, identity);
+        if let Err(error) = handed.and_then(|()| self.child.go_on(steps, identity)) {
+            *begun = Err(error);
+        }
+    }
 }
 
 /// A failure waits for the child's own report, which is likely to name its cause.
@@ -147,7 +163,7 @@ impl Native {
         // A root that is an overlay takes the whole plan.
         let begun = (plan.rootfs == Rootfs::Host && !plan.keeps_hosts_root())
             .then(|| self.hand_common_steps(plan, &child, cgroup.as_ref(), diagnostics));
-        Ok(HeadStart { child, cgroup, begun, cores })
+        Ok(HeadStart { child, cgroup, begun, cores, diagnostics: diagnostics.clone() })
     }
 
     fn hand_common_steps(
@@ -176,7 +192,7 @@ impl Native {
     ) -> Result<Started> {
         let head_start =
             head_start.map_or_else(|| self.clone_child(plan, lent.is_some(), &diagnostics), Ok)?;
-        let HeadStart { cgroup, child, begun, cores } = head_start;
+        let HeadStart { cgroup, child, begun, cores, .. } = head_start;
         let (identity, builder) =
             begun.unwrap_or_else(|| self.hand_common_steps(plan, &child, cgroup.as_ref(), &diagnostics));
         let (lent, pid) = (lent.unwrap_or_default(), Some(child.pid));
@@ -188,9 +204,6 @@ impl Native {
             }
             if plan.allow_root {
                 ownership::open_to_accounts(plan);
-            }
-            if let Some(overlays) = builder.add_overlays(plan) {
-                child.go_on(self.review(overlays, &diagnostics), &identity)?;
             }
             let renewals = Replaceable::among(&plan.mounts);
             let exists = |path: &std::path::Path| path.symlink_metadata().is_ok();

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use rustix::fs::Mode;
 
@@ -32,19 +33,15 @@ pub(super) fn hand_over(
     });
     let stores =
         plan.overlays.iter().map(|it| &it.store).chain(plan.layers.iter().flat_map(|it| &it.writable));
-    let layers =
-        stores.chain(&plan.kept_root).flat_map(|store| ["", "upper", "work"].map(|name| store.join(name)));
+    hand_over_stores(stores.chain(&plan.kept_root), identity)?;
     // Root inside may have given a volume to an account.
-    let has_owner = |path: &std::path::PathBuf| {
+    let has_owner = |path: &PathBuf| {
         plan.allow_root
             && path
                 .metadata()
                 .is_ok_and(|it| IdMap::get().in_image(Ids::of(&it)).is_some_and(|it| it.uid != USER_ID))
     };
-    for path in private.filter(|it| !has_owner(it)).chain(layers) {
-        std::os::unix::fs::lchown(&path, Some(identity.on_host.uid), Some(identity.on_host.gid))
-            .map_err(|error| SetupError::Chown(path, error))?;
-    }
+    private.filter(|it| !has_owner(it)).try_for_each(|path| chown(path, identity))?;
     // `> /dev/stderr` opens the pipe anew, which its mode must allow. Only its holders can name it.
     for (pipe, access) in lent.iter().zip([Mode::ROTH, Mode::WOTH, Mode::WOTH]) {
         let Some(pipe) = pipe else { continue };
@@ -53,4 +50,18 @@ pub(super) fn hand_over(
             .map_err(|errno| SetupError::Descriptors(io::Error::from(errno)))?;
     }
     Ok(())
+}
+
+/// Each holds an overlay's upper and work directories.
+pub(super) fn hand_over_stores<'a>(
+    stores: impl Iterator<Item = &'a PathBuf>,
+    identity: &Identity,
+) -> Result<(), SetupError> {
+    let mut paths = stores.flat_map(|store| ["", "upper", "work"].map(|name| store.join(name)));
+    paths.try_for_each(|path| chown(path, identity))
+}
+
+fn chown(path: PathBuf, identity: &Identity) -> Result<(), SetupError> {
+    std::os::unix::fs::lchown(&path, Some(identity.on_host.uid), Some(identity.on_host.gid))
+        .map_err(|error| SetupError::Chown(path, error))
 }

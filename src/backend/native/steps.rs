@@ -23,7 +23,7 @@ use super::system::{self, HOSTNAME, Quirks, System};
 use super::{netlink, overlays, privileges, redirect, ssh};
 use crate::backend::seccomp;
 use crate::backend::tmpfs::TmpfsSize;
-use crate::plan::{Plan, SHARED};
+use crate::plan::{Overlay, Plan, SHARED};
 use crate::policy::NetworkMode;
 use crate::policy::paths::TEMPORARY_PATHS;
 use place::Item;
@@ -157,12 +157,15 @@ impl Builder {
         files.into_iter().for_each(|(path, contents)| self.make(&path, Node::SharedFile(contents)));
     }
 
-    /// The part with the plan's overlays, if the child can mount them while [`Self::finish`] works out the rest.
-    pub fn add_overlays(&mut self, plan: &Plan) -> Option<Vec<Step>> {
-        self.steps.extend(overlays::steps(&plan.overlays, self.supplied));
-        self.overlaid = overlays::places(&plan.overlays);
-        let is_apart = !plan.overlays.is_empty() && !matches!(self.root, Root::Image(..));
-        is_apart.then(|| self.steps.drain(..).chain([Step::AwaitHost]).collect())
+    /// A part of its own, for overlays that are known before the rest of the plan.
+    pub fn overlays_ahead(&mut self, overlays: &[Overlay]) -> Vec<Step> {
+        self.add_overlays(overlays);
+        self.steps.drain(..).chain([Step::AwaitHost]).collect()
+    }
+
+    fn add_overlays(&mut self, overlays: &[Overlay]) {
+        self.steps.extend(overlays::steps(overlays, self.supplied));
+        self.overlaid = overlays::places(overlays);
     }
 
     /// What this sandbox sees of the user's, and the layers that close it in.
@@ -194,6 +197,9 @@ impl Builder {
             if plan.mounts.iter().all(|mount| !path.starts_with(&mount.target)) {
                 self.allow(path, Rights::WriteTree);
             }
+        }
+        if self.overlaid.is_empty() {
+            self.add_overlays(&plan.overlays);
         }
         // The host's links have no place among an image's files.
         self.place_all(files, &plan.mounts, plan.links.iter().filter(|_| plan.layers.is_none()), exists);
