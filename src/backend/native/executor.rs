@@ -51,8 +51,13 @@ pub(super) fn steps<'a>(first: &'a [Step], later: &'a Later) -> impl Iterator<It
 pub(super) fn run(first: &[Step], later: &Later, host: BorrowedFd<'_>) -> Result<()> {
     let mut executor =
         Executor { host, root: None, set_aside: None, opened: None, umask: Mode::WGRP | Mode::WOTH };
+    let mut last = Ok(());
     for (step, action) in (0..).zip(steps(first, later)) {
-        if let Err(errno) = executor.perform(action) {
+        if matches!(action, Step::Otherwise(_)) && last.is_ok() {
+            continue;
+        }
+        last = executor.perform(action);
+        if let Err(errno) = last {
             control::send(host, &Message::Failed { step, errno })?;
             if !matches!(action, Step::Optional(_)) {
                 return Err(errno);
@@ -151,6 +156,7 @@ impl<'a> Executor<'a> {
                     let _ = relative(target).map(|it| rustix::fs::unlinkat(root, it, AtFlags::REMOVEDIR));
                 }
             }),
+            Step::Otherwise(step) => self.perform(step),
             Step::IfPresent(step) => match self.perform(step) {
                 Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(()),
                 outcome => outcome,

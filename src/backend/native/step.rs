@@ -87,6 +87,8 @@ pub(super) enum Step {
     Unstage,
     /// The sandbox can do without it, so a failure is reported and does not end the launch.
     Optional(Box<Step>),
+    /// Takes the place of the `Optional` step before it, if that has failed.
+    Otherwise(Box<Step>),
     /// A mount over a file in an overlay. Where the sandbox's own copy has no such file, the host's does not show.
     IfPresent(Box<Step>),
     /// Makes one mount read-only, and not those below it.
@@ -204,7 +206,7 @@ impl fmt::Display for Step {
             },
             Self::Mount { kind, target, .. } => write!(f, "mount {} at {}", text(kind), text(target)),
             Self::Stage(_) | Self::Unstage => write!(f, "make room for the overlays"),
-            Self::Optional(step) | Self::IfPresent(step) => step.fmt(f),
+            Self::Optional(step) | Self::Otherwise(step) | Self::IfPresent(step) => step.fmt(f),
             Self::Seal(target) => write!(f, "make {} read-only", text(target)),
             Self::PivotRoot => write!(f, "switch to the new root (pivot_root)"),
             Self::DropPrivileges | Self::KeepPrivileges { .. } => write!(f, "drop the capabilities"),

@@ -137,14 +137,19 @@ impl Builder {
                 self.make_mount_point(target, Node::Directory);
                 let making = self.steps.split_off(first);
                 self.steps.extend(making.into_iter().map(|step| Step::Optional(Box::new(step))));
-                if *or_read_only {
-                    self.bind(on_host(path, Ownership::OwnerIfPrivate, self.supplied), target, READ_ONLY);
-                }
+                let mut read_only = or_read_only.then(|| Step::Bind {
+                    origin: on_host(path, Ownership::OwnerIfPrivate, self.supplied),
+                    target: c_path(target),
+                    flags: READ_ONLY,
+                });
+                // A tree that the parent has cloned is quicker to mount underneath than to discard.
+                self.steps.extend(read_only.take_if(|_| self.supplied));
                 let within =
                     |(lower, top): &(PathBuf, PathBuf)| Some(top.join(path.strip_prefix(lower).ok()?));
                 let origin = Origin::Host(c_path(&self.overlaid.iter().find_map(within).unwrap_or_default()));
                 let bind = Step::Bind { origin, target: c_path(target), flags: WRITABLE };
                 self.steps.push(Step::Optional(Box::new(bind)));
+                self.steps.extend(read_only.map(|it| Step::Otherwise(Box::new(it))));
                 if !self.has_rule_above(target) {
                     self.allow(target, Rights::WriteTree);
                 }
