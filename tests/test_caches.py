@@ -233,6 +233,20 @@ def test_go_installs_into_its_own_copy_of_its_bin(host):
     assert not tool.with_name("tool2").exists()
 
 
+def test_toolchain_stays_read_only_where_the_kernel_refuses_its_overlay(host):
+    tool = toolchains.script(host, host.home / "go/bin/tool", "echo tool")
+    host.prepend_path(tool.parent)
+    data = host.mkdir(host.root / "data")
+    host.env["XDG_DATA_HOME"] = str(data)
+    # An upper directory must be on the same mount as its work directory.
+    upper = f"{data}/tideyard/homes/*/caches/*/upper"
+    inside = host.run_line(f"tool && ! touch {tool} 2>/dev/null")
+    script = f"{host.run_line('true')} && mount --bind {upper} {upper} && {inside}"
+    result = host.outside(["unshare", "-Urm", "sh", "-c", script])
+    assert result.ok() == "tool"
+    assert "the kernel refused an overlay" in result.err
+
+
 @pytest.mark.as_root_too
 @pytest.mark.parametrize("root", [".local/share/mise", ".asdf"])
 def test_version_manager_installs_into_its_own_copy(host, root):
