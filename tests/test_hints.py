@@ -58,6 +58,8 @@ def test_a_path_gets_the_narrowest_flag_that_helps(host):
         ("cat linked/a", {}, "readable", notes),
         ("cat ~/shortcut/old", {}, "readable", host.home / "shortcut/old"),
         (f"echo >{out}/new", {}, "writable", out),
+        ("echo >~/notes/a", {}, "writable", notes),
+        ("echo >$HOME/notes/new", {}, "writable", notes.parent),
         (f"touch {out}/old", {}, "writable", out / "old"),
         (f"mkdir -p {out}/a/b", {}, "writable", out),
     ]:
@@ -97,7 +99,7 @@ def test_a_worktree_beside_the_workspace_needs_a_root_and_not_git_write(host):
 def test_no_flag_is_named_that_would_not_help_or_would_open_credentials(host):
     names = ".ssh/id_ed25519 .aws/config .netrc .config/gh/hosts.yml"
     names += " .kaggle/kaggle.json Downloads/kaggle.json .cdsapirc .config/doctl/config.yaml"
-    names += " other/.env other/tls.key other/a.hidden"
+    names += " other/.env other/tls.key other/a.hidden .config/pnpm/auth.ini"
     secrets = [host.plant(host.home / name).path for name in names.split()]
     secrets += [host.write(host.home / "other/closed", "", mode=0o600), host.home / ".config/gh"]
     host.symlink("harmless", secrets[0])

@@ -23,7 +23,8 @@ const IN_HOME: &str = ".config/gh .config/hub .config/glab-cli .config/gcloud .c
     .config/chromium .config/BraveSoftware .config/Code .config/Claude .local/share/keyrings .cargo/credentials.toml \
     .m2/settings.xml .gradle/gradle.properties .gem/credentials .cache/huggingface/token .config/kaggle .config/doctl \
     .config/hcloud .config/heroku .config/netlify .config/configstore .config/ngrok .config/stripe .config/openstack \
-    .config/pypoetry/auth.toml .config/NuGet .nuget/NuGet .local/share/com.vercel.cli .bundle/config .hex/hex.config";
+    .config/pypoetry/auth.toml .config/NuGet .nuget/NuGet .local/share/com.vercel.cli .bundle/config .hex/hex.config \
+    .config/pnpm .config/mise .config/go/env .cargo/config.toml";
 const ON_HOST: &str = "/run/user /run/secrets /run/credentials /var/lib/docker /var/lib/kubelet /etc/shadow";
 /// Any other socket, such as an engine's or an agent's, acts with the user's rights.
 const DATABASE_SOCKETS: &str = ".s.PGSQL. mysql mariadb redis mongodb";

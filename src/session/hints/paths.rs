@@ -88,7 +88,14 @@ fn in_line(sandbox: &Sandbox, attempt: &Attempt<'_>, line: &str, folded: &str) -
     }
     // A path's own words say nothing of what was done to it.
     let prose = String::from_iter(folded.split(' ').filter(|it| !it.contains('/')).flat_map(|it| [it, " "]));
-    let is_written = |word: &str| has_any(&prose, WRITING) || words::writes_to(attempt.command, word);
+    // A shell's message has the path as the shell has expanded it.
+    let is_written = |word: &str| {
+        let in_home = Path::new(word).strip_prefix(&sandbox.plan().home).ok();
+        let typed =
+            in_home.into_iter().flat_map(|it| ["~", "$HOME"].map(|home| format!("{home}/{}", it.display())));
+        has_any(&prose, WRITING)
+            || typed.chain([word.to_owned()]).any(|it| words::writes_to(attempt.command, &it))
+    };
     let hint = guesses.iter().rev().filter(|_| is_missing || is_confined).find_map(|(word, path)| {
         match is_written(word) {
             // If the host lacks the directory too, the command would fail there as well.
