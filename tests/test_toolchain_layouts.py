@@ -117,6 +117,13 @@ LAYOUTS = {
         [".linuxbrew/bin/brew"],
         [".linuxbrew/etc/my.cnf", ".linuxbrew/Homebrew/Library/Taps/a/b/.git/config"],
     ),
+    "shared prefix": (
+        "local/bin",
+        "local/lib/node_modules/t/cli.js",
+        "local/bin/tool",
+        ["local/bin/node"],
+        ["local/etc/rclone.conf", "local/src/app/.env"],
+    ),
     "opt": ("opt/t/bin", "opt/t/bin/tool", None, [], ["opt/t/etc/t.conf", "opt/t/.env"]),
     "link into opt": ("bin", "opt/t/libexec/tool", "bin/tool", [], ["opt/t/var/db", "bin/notes"]),
 }
@@ -231,7 +238,8 @@ def test_compiled_program_keeps_its_own_libraries(host, prefix):
         "main.c", "#include <stdio.h>\nchar *zlibVersion(); int main() { puts(zlibVersion()); }"
     )
     host.outside(
-        f"mkdir -p {root}/bin {root}/lib && cc -shared -Wl,-soname,libz.so.1 z.c -o {root}/lib/libz.so.1.0"
+        f"mkdir -p {root}/bin {root}/lib"
+        f" && cc -shared -Wl,-soname,libz.so.1 z.c -o {root}/lib/libz.so.1.0"
         f" && ln -s libz.so.1.0 {root}/lib/libz.so.1"
         f" && cc main.c {root}/lib/libz.so.1 '-Wl,-rpath,$ORIGIN/../lib' -o {root}/bin/tool"
     ).ok()
@@ -259,7 +267,7 @@ def test_uv_chooses_the_python_that_it_does_outside(host):
     """No such version is installed, so uv names the one that it was asked for."""
     toolchains.link_file(host, toolchains.find_program("uv"), host.home / ".local/bin/uv")
     host.prepend_path(host.home / ".local/bin")
-    find = "uv python find --offline"
+    find = "uv venv --offline /tmp/venv"
     pin = host.write(host.home / ".config/uv/.python-version", "3.97\n")
     assert "3.97" in host.inside(find).err
     pin.unlink()

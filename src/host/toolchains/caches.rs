@@ -75,7 +75,8 @@ const LAYOUTS: &[Layout] = &[
     cache("ivy", JVM, &["~/.ivy2/cache"]),
     cache("coursier", JVM, &["$COURSIER_CACHE", "$XDG_CACHE_HOME/coursier/v1", "~/.cache/coursier/v1"]),
     Layout {
-        only: &["_cacache", "_npx", "_prebuilds", "_libvips"],
+        // The programs in `_npx` have saved their data beside their scripts. npx unpacks them again.
+        only: &["_cacache", "_prebuilds", "_libvips"],
         masked: &["_logs"],
         ..cache("npm", NODE, &["$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"])
     },
@@ -93,7 +94,10 @@ const LAYOUTS: &[Layout] = &[
             ],
         )
     },
-    cache("pnpm metadata", NODE, &["$npm_config_cache_dir", "$XDG_CACHE_HOME/pnpm", "~/.cache/pnpm"]),
+    Layout {
+        masked: &["dlx"],
+        ..cache("pnpm metadata", NODE, &["$npm_config_cache_dir", "$XDG_CACHE_HOME/pnpm", "~/.cache/pnpm"])
+    },
     cache("yarn", NODE, &["$YARN_CACHE_FOLDER", "$XDG_CACHE_HOME/yarn", "~/.cache/yarn"]),
     Layout {
         shown: &["cache", "metadata"],

@@ -14,7 +14,9 @@ pub(super) struct Layout {
     /// Paths that must all exist.
     marks: &'static [&'static str],
     /// What a sandbox sees of it. The empty path is all of it, and `!name` makes an exception.
-    pub shown: &'static [&'static str],
+    shown: &'static [&'static str],
+    /// It may have been installed into a prefix that holds other things too, such as `~/local`.
+    may_share_root: bool,
     /// Files that may hold credentials, or that fail in a read-only toolchain, as pyenv's hook does
     /// that rewrites its shims after `pip install`.
     pub hidden: &'static [&'static str],
@@ -48,6 +50,7 @@ const fn prefix(kind: &'static str, marks: &'static [&'static str]) -> Layout {
         at: &[],
         marks,
         shown: &[""],
+        may_share_root: false,
         hidden: &[],
         scrubbed: &[],
         activations: &[],
@@ -60,6 +63,11 @@ const fn prefix(kind: &'static str, marks: &'static [&'static str]) -> Layout {
         version_files: &[],
         takes_installs: false,
     }
+}
+
+/// The same for one that is installed with `--prefix`.
+const fn installed(kind: &'static str, marks: &'static [&'static str]) -> Layout {
+    Layout { may_share_root: true, ..prefix(kind, marks) }
 }
 
 /// Recognised by where it is.
@@ -125,9 +133,11 @@ const ASDF: Layout = Layout {
 const NODE: Layout = Layout {
     programs: &["bin", "lib/node_modules/**"],
     hidden: &["etc/npmrc"],
-    ..prefix("node", &["bin/node", "lib/node_modules"])
+    ..installed("node", &["bin/node", "lib/node_modules"])
 };
 
+/// What a prefix has in `etc`, `var` and at its top is settings and data.
+const CODE: &[&str] = &["bin", "sbin", "lib", "lib64", "libexec", "include", "share"];
 const IN_OPT: &[&str] = &["opt/*", "opt/*/*"];
 
 /// The first that matches counts.
@@ -285,15 +295,21 @@ pub(super) const LAYOUTS: &[Layout] = &[
     NODE,
     Layout { marks: &["bin/node", "include/node"], ..NODE },
     // Where `npm install --global` puts programs if it is given a prefix of its own.
-    Layout { kind: "npm", marks: &["lib/node_modules"], shown: &["bin", "lib/node_modules"], ..NODE },
-    Layout { hidden: &["pip.conf"], ..prefix("python", &["bin/python3", "lib", "include"]) },
+    Layout {
+        kind: "npm",
+        may_share_root: false,
+        marks: &["lib/node_modules"],
+        shown: &["bin", "lib/node_modules"],
+        ..NODE
+    },
+    Layout { hidden: &["pip.conf"], ..installed("python", &["bin/python3", "lib", "include"]) },
     Layout { variables: &["GOROOT"], ..prefix("go", &["bin/go", "pkg/tool", "src"]) },
     Layout { takes_installs: true, ..place("go", &["go", "$GOPATH"], &["bin"]) },
-    prefix("rust", &["bin/rustc", "lib/rustlib"]),
+    installed("rust", &["bin/rustc", "lib/rustlib"]),
     prefix("java", &["bin/java", "release"]),
     Layout { maven_settings: &["conf/settings.xml"], ..prefix("maven", &["bin/mvn", "boot"]) },
-    Layout { hidden: &["init.d", "gradle.properties"], ..prefix("gradle", &["bin/gradle", "lib"]) },
-    Layout { hidden: &["etc/gemrc"], ..prefix("ruby", &["bin/ruby", "lib/ruby"]) },
+    Layout { hidden: &["init.d", "gradle.properties"], ..installed("gradle", &["bin/gradle", "lib"]) },
+    Layout { hidden: &["etc/gemrc"], ..installed("ruby", &["bin/ruby", "lib/ruby"]) },
     Layout {
         shown: &["bin", "gems", "specifications", "extensions"],
         variables: &["GEM_HOME", "GEM_PATH"],
@@ -315,11 +331,10 @@ pub(super) const LAYOUTS: &[Layout] = &[
     Layout { variables: &["OPAM_SWITCH_PREFIX"], ..place("opam", &[".opam/*"], &["bin", "lib", "share"]) },
     // An application that keeps its libraries beside its program, as browsers do.
     Layout { programs: &[""], at: IN_OPT, hidden: &[".env"], ..prefix("opt", &["lib*.so"]) },
-    // What a prefix has in `etc`, `var` and at its top is settings and data.
     Layout {
         programs: &["bin", "sbin", "lib/**", "libexec/**", "share/**"],
         hidden: &["bin/.env", "bin/setenv.sh"],
-        ..place("opt", IN_OPT, &["bin", "sbin", "lib", "lib64", "libexec", "include", "share"])
+        ..place("opt", IN_OPT, CODE)
     },
 ];
 
@@ -336,6 +351,14 @@ impl Layout {
             Some(top) => directory.ancestors().find_map(|it| root_above(it, top)),
             None => root_above(directory, programs),
         })
+    }
+
+    /// What a sandbox sees of `root`. One that is named for a version holds that release alone.
+    pub fn shown(&self, root: &Path) -> &'static [&'static str] {
+        let name = root.file_name().unwrap_or_default().to_string_lossy();
+        let is_version =
+            |word: &str| word.trim_start_matches('v').starts_with(|it: char| it.is_ascii_digit());
+        if self.may_share_root && !name.split('-').any(is_version) { CODE } else { self.shown }
     }
 
     fn is_root(&self, root: &Path) -> bool {

@@ -195,7 +195,7 @@ impl<'a> Finder<'a> {
 
     fn add_layout(&mut self, layout: &Layout, root: &Path) {
         let (exceptions, shown): (Vec<&str>, Vec<&str>) =
-            layout.shown.iter().partition(|it| it.starts_with('!'));
+            layout.shown(root).iter().partition(|it| it.starts_with('!'));
         for part in expand_all(root, &shown) {
             if !exceptions.iter().any(|name| is_named(&part, &name[1..])) {
                 self.show_path(&part);
