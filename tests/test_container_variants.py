@@ -42,6 +42,11 @@ def test_snap_docker_runs_a_sandbox_that_gains_no_privileges(host, flags):
     assert status_fields(host.inside("cat /proc/self/status", *flags).ok())["NoNewPrivs"] == "1"
 
 
+@docker
+def test_a_containers_loopback_is_not_paced(host):
+    assert host.inside("cat /proc/sys/net/ipv4/tcp_congestion_control").ok().strip() != "bbr"
+
+
 class PodmanWithoutSystemd(EngineProxy):
     """Rootless on cgroup v2, it reports the limits that it was given, and crun skips them."""
 

@@ -60,7 +60,14 @@ fn in_memory(kind: Kind, plan: &Plan, (uid, gid): (u32, u32)) -> Value {
 fn sysctls() -> Value {
     // Docker would turn IPv6 off, and leave ::1 in /etc/hosts.
     let ipv6 = Path::new("/proc/sys/net/ipv6").exists().then_some("net.ipv6.conf.lo.disable_ipv6");
-    ipv6.into_iter().chain(["net.ipv4.ip_unprivileged_port_start"]).map(|name| (name, "0")).collect()
+    let zeros = ipv6.into_iter().chain(["net.ipv4.ip_unprivileged_port_start"]).map(|name| (name, "0"));
+    // A container has only a loopback, with no queue to protect, yet the host's BBR would pace what it sends.
+    let lists = |file: &str, name: &str| {
+        let names = std::fs::read_to_string(Path::new("/proc/sys/net/ipv4").join(file)).unwrap_or_default();
+        names.split_whitespace().any(|it| it == name)
+    };
+    let is_paced = lists("tcp_congestion_control", "bbr") && lists("tcp_allowed_congestion_control", "reno");
+    zeros.chain(is_paced.then_some(("net.ipv4.tcp_congestion_control", "reno"))).collect()
 }
 
 pub(super) fn container(
