@@ -159,6 +159,11 @@ def test_two_stars_ignore_a_name_at_any_depth(host):
     assert build(host, BASE + "COPY . /all\n", "find /all -type f").ok() == "/all/src/kept"
 
 
+def test_an_ignore_pattern_that_is_too_large_is_refused(host):
+    host.write(".dockerignore", "?" * 300_000)
+    assert "cannot use the pattern" in build(host, BASE + "COPY . /all\n").err
+
+
 @with_a_range
 def test_files_that_only_another_account_can_read_are_copied(host, ids):
     text = BASE + "COPY --from=small:1 /var/db /root/db\nCOPY --chown=db Dockerfile /var/db/\n"

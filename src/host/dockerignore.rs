@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::{GlobBuilder, GlobSet};
 
 use crate::policy::paths::normalize;
 
@@ -16,7 +16,8 @@ pub(crate) struct Exclusions(Vec<Rule>);
 
 struct Rule {
     pattern: PathBuf,
-    matcher: GlobMatcher,
+    /// A set of one, since a single glob's matcher panics if the pattern is too large.
+    matcher: GlobSet,
     is_exception: bool,
 }
 
@@ -35,11 +36,14 @@ impl Exclusions {
                 glob.push_str("/*");
             }
             let glob = GlobBuilder::new(&glob).literal_separator(true).allow_unclosed_class(true).build()?;
-            Ok::<_, globset::Error>(Rule { pattern, matcher: glob.compile_matcher(), is_exception })
+            Ok::<_, globset::Error>(Rule { pattern, matcher: GlobSet::new([glob])?, is_exception })
         };
         let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
         let rules = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(rule);
-        rules.collect::<Result<_, _>>().map(Self).map_err(io::Error::other)
+        rules.collect::<Result<_, _>>().map(Self).map_err(|error: globset::Error| {
+            let pattern = error.glob().map(|glob| format!(" {glob:.80}")).unwrap_or_default();
+            io::Error::other(format!("cannot use the pattern{pattern}: {}; correct it", error.kind()))
+        })
     }
 
     /// `path` is relative.

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use globset::GlobBuilder;
+use globset::{GlobBuilder, GlobSet};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
@@ -69,9 +69,13 @@ pub(super) trait Tree {
                 continue;
             }
             let matcher = GlobBuilder::new(&without_alternatives(part)).build();
-            let matcher = matcher
-                .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?
-                .compile_matcher();
+            // A single glob's matcher panics if the pattern is too large.
+            let matcher = matcher.and_then(|glob| GlobSet::new([glob])).map_err(|error| {
+                io::Error::new(
+                    io::ErrorKind::InvalidInput,
+                    format!("cannot use the pattern {part:.80}: {}", error.kind()),
+                )
+            })?;
             for parent in std::mem::take(&mut found) {
                 if let (real, Some(Node { kind: Kind::Directory, .. })) =
                     resolve(|it| self.entry(it), &parent)?
