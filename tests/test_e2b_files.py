@@ -5,6 +5,8 @@ import hashlib
 import io
 import json
 import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
@@ -97,6 +99,31 @@ def test_a_large_file_is_overwritten_whole_or_left_as_it_was(host):
     with pytest.raises(NotEnoughSpaceException):
         sandbox.files.write(path, bytes(10 << 20))
     assert sandbox.files.read(path, format="bytes") == content
+
+
+def test_uploads_to_one_file_are_never_blended(sandbox):
+    contents = [bytes([n]) * (n << 18) for n in range(3, 7)]
+    paths = ["file", "file", "/home/user/file", "../user/file"]
+    with ThreadPoolExecutor(len(contents)) as pool:
+        for _ in range(15):
+            list(pool.map(sandbox.files.write, paths, contents))
+            found = sandbox.files.read("file", format="bytes")
+            assert (set(found), len(found)) in [({it[0]}, len(it)) for it in contents]
+
+
+def test_an_overwrite_that_has_begun_outlasts_its_client(api, sandbox):
+    size = 48 << 20
+    sandbox.commands.run(f"head -c {size} /dev/zero > file")
+    shrinks = f"import os\nprint(flush=True)\nwhile os.stat('file').st_size == {size}: pass"
+    watcher = iter(sandbox.commands.run(f'python3 -c "{shrinks}"', background=True))
+    next(watcher)
+    url = urlsplit(sandbox.upload_url("file"))
+    head = f"POST {url.path}?{url.query} HTTP/1.1\r\nHost: {url.netloc}\r\n"
+    with socket.create_connection(("127.0.0.1", api.port)) as client:
+        client.sendall(f"{head}Content-Length: {size - 1}\r\n\r\n".encode() + b"x" * (size - 1))
+        list(watcher)
+    state = "echo $(wc -c < file) $(tail -c 1 file)"
+    wait_until(lambda: out(sandbox, state) == f"{size - 1} x", "the whole file")
 
 
 def test_failures_are_told_apart(host, canary):

@@ -4,18 +4,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use tokio::sync::{RwLock, RwLockWriteGuard, watch};
+use tokio::sync::{RwLockWriteGuard, watch};
 use tokio::time::Instant;
 
 use super::templates::catalog::Origin;
+use super::uploads::Uploads;
 use super::warnings::Warnings;
 use super::{commands, metrics};
 use crate::error::Result;
 use crate::policy::Limits;
 use crate::sandbox::Frozen;
 use crate::session::Session;
-
-const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Instance {
     pub session: Session,
@@ -27,8 +26,7 @@ pub struct Instance {
     pub watchers: super::watch::Table,
     pub metrics: metrics::History,
     pub warnings: Warnings,
-    /// Shared by the uploads that are replacing a file's contents.
-    pub saving: RwLock<()>,
+    pub uploads: Uploads,
     is_ending: AtomicBool,
     is_paused: watch::Sender<bool>,
     /// Held while it is being frozen or thawed.
@@ -51,7 +49,7 @@ impl Instance {
             watchers: Default::default(),
             metrics: Default::default(),
             warnings: Warnings::new(session.notices()),
-            saving: Default::default(),
+            uploads: Default::default(),
             is_ending: false.into(),
             is_paused: watch::Sender::new(false),
             frozen: Default::default(),
@@ -73,7 +71,7 @@ impl Instance {
 
     /// Hold this while ending it, if its files are to stay, so that no upload leaves half a file.
     pub async fn hold_uploads(&self) -> Option<RwLockWriteGuard<'_, ()>> {
-        tokio::time::timeout(SAVE_TIMEOUT, self.saving.write()).await.ok()
+        self.uploads.hold().await
     }
 
     pub fn is_paused(&self) -> bool {

@@ -33,6 +33,7 @@ pub(crate) mod state;
 mod stored;
 mod templates;
 mod transfer;
+mod uploads;
 mod user;
 mod volumes;
 mod warnings;

@@ -194,8 +194,7 @@ async fn save<E: std::fmt::Display>(
             piece.map_err(|error| Refusal::invalid(format!("the upload is cut or damaged: {error}")))?;
         upload.write(&piece).await.map_err(refusal)?;
     }
-    let _saving = instance.saving.read().await;
-    upload.finish().await.map_err(refusal)?;
+    instance.uploads.finish(upload, path).await.map_err(refusal)?;
     let (name, metadata) = (name_of(path), labels.iter().cloned().collect());
     Ok(Written { name, path: path.to_string_lossy().into(), r#type: "file".into(), metadata })
 }
