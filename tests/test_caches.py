@@ -214,6 +214,8 @@ def test_cache_behind_a_link_that_a_toolchain_needs(host):
     assert (result.ok(), result.err) == ("package", "")
 
 
+# In a namespace with one id, the real root has no other id to change to, and is refused.
+@pytest.mark.only_as("user")
 @pytest.mark.needs("unshare")
 def test_mount_in_the_home_does_not_cost_the_caches(host, jar):
     wheel, drive = (
@@ -234,6 +236,8 @@ def test_go_installs_into_its_own_copy_of_its_bin(host):
     assert not tool.with_name("tool2").exists()
 
 
+@pytest.mark.only_as("user")
+@pytest.mark.needs("unshare")
 def test_toolchain_stays_read_only_where_the_kernel_refuses_its_overlay(host):
     tool = toolchains.script(host, host.home / "go/bin/tool", "echo tool")
     host.prepend_path(tool.parent)
