@@ -138,6 +138,21 @@ const NODE: Layout = Layout {
 
 /// What a prefix has in `etc`, `var` and at its top is settings and data.
 const CODE: &[&str] = &["bin", "sbin", "lib", "lib64", "libexec", "include", "share"];
+/// Also each tool of uv and pipx, and Poetry's own environment.
+const VENV: Layout = Layout {
+    // `python -m venv .` makes a whole project the root.
+    shown: &["bin", "lib", "lib64", "include", "share", "pyvenv.cfg"],
+    // virtualenvwrapper's hooks, in which people export their secrets.
+    hidden: &["bin/preactivate", "bin/postactivate", "bin/predeactivate", "bin/postdeactivate", "bin/.env"],
+    activations: &["bin/activate", "bin/activate.csh", "bin/activate.fish"],
+    linked_programs: &["bin/python"],
+    variables: &["VIRTUAL_ENV"],
+    ..prefix("venv", &["pyvenv.cfg"])
+};
+
+/// One that a project's manager keeps outside the project, and installs into.
+pub(super) const PROJECT_VENV: Layout = Layout { takes_installs: true, ..VENV };
+
 const IN_OPT: &[&str] = &["opt/*", "opt/*/*"];
 
 /// The first that matches counts.
@@ -227,23 +242,7 @@ pub(super) const LAYOUTS: &[Layout] = &[
         maven_settings: &["Cellar/maven/*/libexec/conf/settings.xml"],
         ..prefix("homebrew", &["bin/brew", "Cellar"])
     },
-    // Also each tool of uv and pipx, and Poetry's own environment.
-    Layout {
-        // `python -m venv .` makes a whole project the root.
-        shown: &["bin", "lib", "lib64", "include", "share", "pyvenv.cfg"],
-        // virtualenvwrapper's hooks, in which people export their secrets.
-        hidden: &[
-            "bin/preactivate",
-            "bin/postactivate",
-            "bin/predeactivate",
-            "bin/postdeactivate",
-            "bin/.env",
-        ],
-        activations: &["bin/activate", "bin/activate.csh", "bin/activate.fish"],
-        linked_programs: &["bin/python"],
-        variables: &["VIRTUAL_ENV"],
-        ..prefix("venv", &["pyvenv.cfg"])
-    },
+    VENV,
     PYENV,
     // pyenv itself is installed elsewhere, by the system's package manager.
     Layout { programs: &["shims"], marks: &["versions", "shims/python3"], ..PYENV },

@@ -8,6 +8,7 @@ mod beside;
 mod bun;
 mod caches;
 mod cargo;
+mod environments;
 mod layouts;
 mod logins;
 mod maven;
@@ -167,7 +168,9 @@ impl<'a> Finder<'a> {
             self.add_registries();
         }
         if self.is_own {
-            self.add_user_site(extras == Extras::ReadOnlyCaches { is_in_place: true });
+            let is_in_place = extras == Extras::ReadOnlyCaches { is_in_place: true };
+            self.add_user_site(is_in_place);
+            workspace.filter(|_| !is_in_place).into_iter().for_each(|it| self.add_project_environments(it));
         }
         if extras == Extras::Caches {
             return self.add_caches();
