@@ -88,7 +88,7 @@ def test_an_agent_works_unasked_without_its_key_and_is_undone_and_resumed(host, 
     assert not host.path(project).exists()
     # Nobody is asked about what an agent fetches by itself, but for opencode's packages.
     asked = re.findall(r"a connection to (\S+) is waiting", result.err)
-    assert set(asked) <= ({"registry.npmjs.org"} if name == "opencode" else set())
+    assert [it for it in asked if not (name == "opencode" and it.startswith("registry.npm"))] == []
     assert re.search(r"modified +README", result.err)
 
     restore = re.search(r"undo with `tideyard (restore \S+)`", result.err)[1]

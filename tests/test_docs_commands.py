@@ -148,7 +148,7 @@ def test_agent_starts_without_its_key_and_sums_up(host, command):
 START, PS, ALLOW, EXEC, DIFF, RESTORE_ONE, RESTORE, RESUME = printed(
     "tideyard agent claude --name work",
     "tideyard ps",
-    r"tideyard allow work pypi\.org .*",
+    r"tideyard allow work example\.com .*",
     "tideyard exec work",
     "tideyard diff",
     r"tideyard restore --path README\.md",
@@ -156,8 +156,8 @@ START, PS, ALLOW, EXEC, DIFF, RESTORE_ONE, RESTORE, RESUME = printed(
     "tideyard agent claude .*-- --continue",
 )
 AGENT = """#!/bin/bash
-[[ ${*: -1} == --continue ]] && exec curl -sf http://pypi.org/
-curl -sf http://pypi.org/ > fetched
+[[ ${*: -1} == --continue ]] && exec curl -sf http://example.com/
+curl -sf http://example.com/ > fetched
 echo ruined > README.md; git add -A; git commit -qm Ruin
 until [[ -e /tmp/quit ]]; do sleep 0.02; done
 """
@@ -165,15 +165,15 @@ until [[ -e /tmp/quit ]]; do sleep 0.02; done
 
 @pytest.mark.needs("curl")
 def test_coding_agent_guide_from_start_to_end(host, lab):
-    lab.site("pypi.org")
+    lab.site("example.com")
     host.write("README.md", "mine\n")
     make_repository(host, host.workspace)
     host.write(stand_in(host, "claude"), AGENT, mode=0o755)
     host.env["ANTHROPIC_API_KEY"] = KEY
 
     agent = host.spawn(typed(START))
-    assert pending(host) == ["pypi.org"]
-    assert re.search(r"work.*pypi\.org", host.outside(PS).ok(), re.DOTALL)
+    assert pending(host) == ["example.com"]
+    assert re.search(r"work.*example\.com", host.outside(PS).ok(), re.DOTALL)
     host.outside(ALLOW).ok()
     shell = Terminal(host).start(EXEC)
     shell.type("touch /tmp/quit; exit\n")

@@ -73,7 +73,11 @@ const PAGES: &[Page] = &[
             ("--publish PORT", "Make its dev server reachable on your loopback"),
             ("--detach", "Go on without this terminal"),
         ],
-        examples: &["claude", "claude --allow-host pypi.org -- --continue", "codex -- exec 'fix the tests'"],
+        examples: &[
+            "claude",
+            "claude --allow-host example.com -- --continue",
+            "codex -- exec 'fix the tests'",
+        ],
         refused: misuse::NOT_FOR_RUN,
     },
     Page {
@@ -166,7 +170,7 @@ const PAGES: &[Page] = &[
     Page {
         command: "allow",
         common: &[],
-        examples: &["web pypi.org --save", "sb4f localhost:5432"],
+        examples: &["web example.com --save", "sb4f localhost:5432"],
         refused: &[],
     },
     Page { command: "checkpoint", common: &[], examples: &["before-upgrade", "--list"], refused: &[] },
