@@ -37,7 +37,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use basis::Basis;
 pub use builder::PolicyBuilder;
 pub use config::Config;
-#[cfg(feature = "_remote")]
+#[cfg(feature = "e2b")]
 pub(crate) use config::Credentials;
 pub(crate) use config::FleetLimits;
 pub(crate) use file::default_path as default_config_path;
