@@ -15,7 +15,7 @@ use crate::host::hidden::Finder;
 use crate::host::ids::IdMap;
 use crate::plan::{Plan, Reason, Rootfs, Sight, Storage, Target, Workspace};
 use crate::policy::network::Host;
-use crate::policy::paths::{self, is_system_path, normalize};
+use crate::policy::paths::{self, TEMPORARY_PATHS, is_system_path, normalize};
 use crate::policy::{Policy, SandboxMode};
 use crate::sandbox::Sandbox;
 
@@ -106,7 +106,7 @@ pub(crate) fn unwritable(sandbox: &Sandbox, inside: &Path) -> Option<String> {
     let root =
         policy.readable_roots.iter().map(|it| it.real.as_path()).filter(|it| path.starts_with(it)).max();
     // It can write there, if not to the host's file of that name.
-    let is_own = |it: &Path| it == plan.home || ["/tmp", "/var/tmp", "/run"].map(Path::new).contains(&it);
+    let is_own = |it: &Path| it == plan.home || TEMPORARY_PATHS.map(Path::new).contains(&it);
     // What is shown without a grant is a toolchain, whose programs the host runs.
     if path.starts_with(&plan.host_workdir)
         || (root.is_none()
