@@ -9,11 +9,8 @@ use std::path::{Path, PathBuf};
 
 use crate::host::children;
 
-pub(in crate::host) fn matches(pattern: &str, name: &[u8]) -> bool {
-    matches_bytes(pattern.as_bytes(), name)
-}
-
-fn matches_bytes(pattern: &[u8], name: &[u8]) -> bool {
+pub(in crate::host) fn matches(pattern: impl AsRef<[u8]>, name: &[u8]) -> bool {
+    let pattern = pattern.as_ref();
     match pattern.iter().position(|byte| *byte == b'*') {
         Some(at) => name.strip_prefix(&pattern[..at]).is_some_and(|rest| rest.ends_with(&pattern[at + 1..])),
         None => pattern == name,
@@ -29,7 +26,7 @@ pub(super) fn strip_suffix<'a>(path: &'a Path, pattern: &str) -> Option<&'a Path
     let mut rest = path.as_os_str().as_bytes();
     for wanted in pattern.as_bytes().rsplit(|byte| *byte == b'/').filter(|it| !it.is_empty()) {
         let (parent, name) = rest.split_at(rest.iter().rposition(|byte| *byte == b'/')?);
-        rest = matches_bytes(wanted, &name[1..]).then_some(parent)?;
+        rest = matches(wanted, &name[1..]).then_some(parent)?;
     }
     Some(if rest.is_empty() { Path::new("/") } else { Path::new(OsStr::from_bytes(rest)) })
 }
